@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PACKAGES := checkpoint configs data modeling parallel tasks training
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo test test-e2e lint format setup
+
+demo: .venv/core  ## Train a tiny Qwen3 on two FSDP2 ranks, then ask it a question
+	timeout 600 $(BIN)/torchrun --nproc_per_node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1 \
+		tasks/train_text.py configs/text/demo.yaml --train.checkpoint.overwrite
+	$(BIN)/isotrain generate output/demo/model --prompt "What is the capital of Kenya?"
+
+test: setup  ## The quick suite
+	$(BIN)/pytest -n 2
+
+test-e2e: setup  ## Real models and data, and many real launches
+	$(BIN)/pytest -m e2e
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: setup
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+setup: .venv/dev $(PACKAGES:%=build/types/isotrain/%)
+
+.venv/core: pyproject.toml requirements.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements.txt -e .
+	touch $@
+
+.venv/dev: .venv/core requirements-dev.txt
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+# Type checkers can't follow the mapping of folders to isotrain.* in pyproject.toml, so they get links.
+build/types/isotrain/%:
+	mkdir -p $(@D)
+	touch $(@D)/__init__.py
+	ln -sfn ../../../$* $@

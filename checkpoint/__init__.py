@@ -1,0 +1,1 @@
+"""Weights and run state to and from disk: load, save, resume, export."""

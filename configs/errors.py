@@ -1,0 +1,57 @@
+"""The one error type for users' mistakes, and helpers that word its messages."""
+
+import difflib
+import importlib
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+class UserError(Exception):
+    """Something the user can mend. The message names the key, or the file and row, and the remedy."""
+
+
+class RowError(UserError):
+    """One row of data is broken. Whoever knows the file and the row adds them to the message."""
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that text from a file can't steer the terminal."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def brief(value: object, limit: int = 80) -> str:
+    text = repr(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def reason(error: BaseException) -> str:
+    """The gist of a library's error, to quote in a message."""
+    lines = (getattr(error, "strerror", None) or str(error)).strip().splitlines()
+    return lines[0][:300].rstrip(".") if lines else type(error).__name__
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def import_extra(module: str, key: str, package: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(f"{key} needs {package}, which failed to import: run `pip install {package}`.") from error
+
+
+@contextmanager
+def writing(path: object) -> Iterator[None]:
+    """Turn a failed write into a message that names the place."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Could not write {path}: {reason(error)}. Check its free space and permissions, then run again."
+        ) from error

@@ -1,0 +1,229 @@
+"""Every key of a recipe: its type, default, meaning and range, and whether a resumed run may change it."""
+
+import copy
+import datetime
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from isotrain.configs.errors import UserError
+
+# What it takes to change a key when resuming:
+#   free: nothing. explicit: a `load_path`. stream: a `load_path` and `reset_data`. fixed: a new run.
+#   content: the key names files, and what they hold is compared instead.
+Change = Literal["free", "explicit", "stream", "fixed", "content"]
+
+
+def key(default: Any, meaning: str, change: Change = "explicit", **limits: float) -> Any:
+    """Declare a key. `limits` are any of `least`, `above`, `most` and `below`, and apply to each item of a list."""
+    metadata = {"meaning": meaning, "change": change, "limits": limits}
+    if isinstance(default, list | dict):
+        return field(default_factory=lambda: copy.copy(default), metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+@dataclass
+class LoraConfig:
+    enable: bool = key(False, "Train low-rank adapters and freeze the rest.", "fixed")
+    rank: int = key(16, "The adapters' rank.", "fixed", least=1)
+    alpha: float = key(32.0, "Their output is scaled by alpha / rank.", "fixed", above=0)
+    dropout: float = key(0.0, "Dropout on their input.", least=0, below=1)
+    target_modules: list[str] = key(["all-linear"], "Names of the layers to adapt, such as [q_proj,v_proj].", "fixed")
+    adapter_path: str | None = key(
+        None, "Go on training this peft adapter; its own rank, alpha and targets apply.", "content"
+    )
+
+    def __post_init__(self) -> None:
+        require(self.enable or not self.adapter_path, "model.lora.adapter_path needs model.lora.enable true.")
+        require(self.target_modules, "model.lora.target_modules is empty: name some layers, or all-linear.")
+
+
+@dataclass
+class ModelConfig:
+    model_path: str | None = key(None, "Folder or hub name of a model with weights.", "content")
+    config_path: str | None = key(None, "Instead of model_path: a model's config, for random weights.", "content")
+    model_config: dict[str, Any] = key({}, "Fields that override the model's config.")
+    tokenizer_path: str | None = key(None, "Folder or hub name of the tokenizer; unset means the model's.", "content")
+    trust_remote_code: bool = key(False, "Run Python code that comes with the model or the tokenizer.", "free")
+    lora: LoraConfig = field(default_factory=LoraConfig)
+
+    @property
+    def source(self) -> str:
+        return self.model_path or self.config_path or ""
+
+    def __post_init__(self) -> None:
+        require(self.source, "No model is named: set model.model_path, or model.config_path for random weights.")
+
+
+@dataclass
+class DataConfig:
+    train_path: list[str] = key([], "File, folder, glob or URL, or a list of them.", "content")
+    eval_path: list[str] = key([], "The same, for evaluation; each entry is also reported by name.", "free")
+    subset: str | None = key(None, "Which subset of a hub or saved data set to read.", "content")
+    split: str = key("train", "Which split train_path reads, where it holds several.", "content")
+    eval_split: str | None = key(None, "Which split eval_path reads; unset means validation, or else test.", "free")
+    weights: list[float] = key([], "Shares of samples, one for each entry of train_path.", "stream", above=0)
+    data_type: Literal["auto", "plaintext", "conversation", "prompt_completion", "tokenized"] = key(
+        "auto", "How rows are read; auto goes by their columns.", "stream"
+    )
+    text_keys: list[str] = key([], "The column or columns to read; unset or auto means the usual names.", "stream")
+    text_unit: Literal["line", "paragraph", "file"] = key("line", "What one document is in a .txt file.", "stream")
+    chat_template: str | None = key(
+        None, "chatml, or a Jinja file; unset means the tokenizer's, or chatml if it has none.", "content"
+    )
+    template_date: str | None = key(
+        None, "The date (YYYY-MM-DD) for templates that print one; unset means the day the run began.", "stream"
+    )
+    train_on: Literal["assistant", "last_turn", "all"] = key(
+        "assistant", "What carries loss in a chat: every assistant turn, the last one, or all tokens.", "stream"
+    )
+    max_seq_len: int = key(2048, "Tokens in a row.", "stream", least=2)
+    packing: bool = key(True, "Fill each row with several samples; false means one sample to a row.", "stream")
+    isolate_documents: bool = key(True, "false lets attention run across the documents of a row.")
+    shuffle: bool = key(True, "false deals file row i to row i mod global_batch_size of the batch.", "stream")
+    skip_bad_rows: bool = key(False, "Skip and count broken rows instead of stopping at the first.")
+
+    def __post_init__(self) -> None:
+        if self.text_keys == ["auto"]:
+            self.text_keys = []
+        require(self.train_path, "No data is named: set data.train_path to a file, folder, glob or URL.")
+        require(
+            len(self.weights) in (0, len(self.train_path)),
+            f"data.weights has {len(self.weights)} entries and data.train_path has {len(self.train_path)}: "
+            "give one weight for each path.",
+        )
+        require(
+            len(self.text_keys) <= 2 or self.data_type == "plaintext",
+            "data.text_keys takes one column, or a prompt's and an answer's. "
+            "To join more into one text, set data.data_type to plaintext.",
+        )
+        require(
+            len(self.text_keys) != 1 or self.data_type != "prompt_completion",
+            "With data.data_type prompt_completion, data.text_keys names two columns: [prompt,completion].",
+        )
+        try:
+            datetime.date.fromisoformat(self.template_date or "2000-01-01")
+        except ValueError:
+            raise UserError(f"data.template_date must look like 2025-01-31, not {self.template_date!r}.") from None
+
+
+@dataclass
+class OptimizerConfig:
+    type: Literal["adamw", "muon"] = key("adamw", "muon applies to hidden matrices, with AdamW for the rest.", "fixed")
+    lr: float = key(5e-5, "Peak learning rate.", least=0)
+    lr_min: float = key(0.0, "Learning rate at the end of the decay.", least=0)
+    lr_decay_style: Literal["constant", "linear", "cosine", "wsd"] = key(
+        "cosine", "The schedule after warm-up; wsd holds the peak, then falls linearly over the last fifth."
+    )
+    lr_warmup_ratio: float = key(0.0, "Share of the run spent warming up.", least=0, most=1)
+    lr_warmup_steps: int = key(0, "Instead of lr_warmup_ratio: steps spent warming up.", least=0)
+    weight_decay: float = key(0.0, "Decoupled weight decay; norms and biases get none.", least=0)
+    betas: list[float] = key([0.9, 0.95], "Adam's two decay rates.", least=0, below=1)
+    eps: float = key(1e-8, "Adam's epsilon.", above=0)
+    max_grad_norm: float = key(1.0, "Gradients are clipped to this norm; 0 turns clipping off.", least=0)
+
+    def __post_init__(self) -> None:
+        require(len(self.betas) == 2, "train.optimizer.betas takes two numbers, such as [0.9,0.95].")
+        require(self.lr_min <= self.lr, f"train.optimizer.lr_min ({self.lr_min}) must not exceed lr ({self.lr}).")
+
+
+@dataclass
+class GradientCheckpointingConfig:
+    enable: bool = key(False, "Recompute each block's activations in the backward pass, to save memory.", "free")
+
+
+@dataclass
+class FSDPConfig:
+    fsdp_mode: Literal["fsdp2", "ddp"] = key("fsdp2", "ddp keeps the whole model on every rank.", "free")
+    reshard_after_forward: bool = key(True, "true is ZeRO-3; false is ZeRO-2.", "free")
+    reshard_after_backward: bool = key(True, "false keeps parameters gathered between micro-batches.", "free")
+    offload: bool = key(False, "Keep parameters and moments in host memory.", "free")
+
+
+@dataclass
+class AcceleratorConfig:
+    fsdp_config: FSDPConfig = field(default_factory=FSDPConfig)
+    dp_replicate_size: int = key(1, "HSDP: copies of the model, each sharded over its share of ranks.", "free", least=1)
+    ulysses_size: int = key(1, "Ranks that share each row, cutting it along the sequence.", "free", least=1)
+
+
+@dataclass
+class CheckpointConfig:
+    output_dir: str = key("output", "The run's folder.", "free")
+    save_steps: int = key(500, "Steps between checkpoints, with one more at the end; 0 writes none.", "free", least=0)
+    keep_last: int = key(3, "How many of the newest checkpoints are kept.", "free", least=1)
+    keep_every: int | None = key(None, "Also keep checkpoints whose step is a multiple of this.", "free", least=1)
+    save_async: bool = key(True, "Write checkpoints while training goes on.", "free")
+    save_hf_weights: bool = key(True, "Export a Hugging Face folder at the end.", "free")
+    export_dtype: Literal["auto", "bf16", "fp16", "fp32"] = key(
+        "auto", "Type of the exported weights; auto means the source model's.", "free"
+    )
+    load_path: str = key(
+        "auto", "auto resumes the newest whole checkpoint in output_dir; or a checkpoint's folder.", "free"
+    )
+    reset_data: bool = key(False, "With load_path: keep weights, optimizer and step, but start the data anew.", "free")
+    overwrite: bool = key(False, "Start afresh in a used folder, deleting the earlier run's files.", "free")
+
+    def __post_init__(self) -> None:
+        require(
+            not self.reset_data or self.load_path != "auto",
+            "train.checkpoint.reset_data needs train.checkpoint.load_path: name the checkpoint to go on from.",
+        )
+
+
+@dataclass
+class WandbConfig:
+    enable: bool = key(False, "Log to Weights & Biases.", "free")
+    project: str = key("isotrain", "Its project.", "free")
+    name: str | None = key(None, "Its run name; unset means the name of output_dir.", "free")
+
+
+@dataclass
+class TensorBoardConfig:
+    enable: bool = key(False, "Write TensorBoard events to output_dir/runs.", "free")
+
+
+@dataclass
+class TrainConfig:
+    global_batch_size: int = key(8, "Rows in a step, over all ranks.", "stream", least=1)
+    micro_batch_size: int = key(1, "Rows in a forward pass; never changes the result.", "free", least=1)
+    pad_to_length: bool = key(False, "Give every micro-batch one fixed shape; never changes the result.", "free")
+    num_train_epochs: float | None = key(None, "Passes over the data; 1 if max_steps is unset too.", "free", above=0)
+    max_steps: int | None = key(None, "Steps in the whole run; whichever limit comes first ends it.", "free", least=1)
+    time_limit_minutes: float | None = key(None, "Save and stop this long after the launch.", "free", above=0)
+    seed: int = key(42, "Seed of the data order, the initial weights and dropout.", "stream", least=0)
+    enable_full_determinism: bool = key(False, "Repeat bit for bit on one layout, or raise an error.", "free")
+    precision: Literal["auto", "bf16", "fp32"] = key(
+        "auto", "Type of the arithmetic; auto is bf16 where it is fast. Weights and moments stay fp32.", "free"
+    )
+    eval_steps: int = key(0, "Steps between evaluations; with eval_path, one also runs at the end.", "free", least=0)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    gradient_checkpointing: GradientCheckpointingConfig = field(default_factory=GradientCheckpointingConfig)
+    accelerator: AcceleratorConfig = field(default_factory=AcceleratorConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+    tensorboard: TensorBoardConfig = field(default_factory=TensorBoardConfig)
+
+    @property
+    def epochs(self) -> float | None:
+        """The limit on epochs that is in force, if any."""
+        return 1.0 if self.num_train_epochs is None and self.max_steps is None else self.num_train_epochs
+
+
+@dataclass
+class Config:
+    """The recipe of `train_text.py`."""
+
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+
+    def __post_init__(self) -> None:
+        require(
+            self.data.eval_path or not self.train.eval_steps,
+            "train.eval_steps is set, but there is nothing to evaluate: set data.eval_path, or train.eval_steps to 0.",
+        )

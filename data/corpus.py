@@ -1,0 +1,102 @@
+"""A recipe's data, opened and checked: its sources, and the encoder that turns their rows into samples."""
+
+import itertools
+import logging
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from isotrain.configs.errors import RowError, UserError
+from isotrain.configs.schema import Config
+from isotrain.data.batch import Sample
+from isotrain.data.container import Record, check_value
+from isotrain.data.discovery import find_files
+from isotrain.data.encoder import Encoder
+from isotrain.data.formats import Document
+from isotrain.data.manifest import Manifest, build_manifest
+from isotrain.data.messages import Chat
+from isotrain.data.reader import WINDOW_BYTES
+from isotrain.data.tokenizer import Codec, load_tokenizer
+
+log = logging.getLogger(__name__)
+
+
+class Corpus:
+    def __init__(self, config: Config, encoder: type[Encoder], vocab_size: int = 0) -> None:
+        """`vocab_size` is the model's, which may be larger than the tokenizer's."""
+        self.config = data = config.data
+        self.tokenizer = load_tokenizer(config.model)
+        self.codec = Codec(self.tokenizer, data)
+        self.encoder = encoder(self.codec, max(vocab_size, len(self.tokenizer)))
+
+        entries = {entry: find_files("data.train_path", entry, data.subset, data.split) for entry in data.train_path}
+        groups = [[entry] for entry in data.train_path] if data.weights else [data.train_path]
+        self.sources = [
+            build_manifest(
+                ", ".join(group), [file for entry in group for file in entries[entry]], data, self.encoder.select
+            )
+            for group in groups
+        ]
+        self.eval_sets = {
+            name: build_manifest(
+                entry, find_files("data.eval_path", entry, data.subset, data.eval_split), data, self.encoder.select
+            )
+            for name, entry in zip(_short_names(data.eval_path), data.eval_path, strict=True)
+        }
+
+        kinds = self._kinds(self.sources)
+        if Chat in kinds | self._kinds(list(self.eval_sets.values())):
+            self.codec.enable_chats()
+        # The tokens that training teaches the model to end on.
+        self.stop_ids: list[int] = [self.codec.eos] if Document in kinds else []
+        if self.codec.template and Chat in kinds:
+            self.stop_ids += self.tokenizer.convert_tokens_to_ids(self.codec.template.ends)
+        largest = max((unit for source in self.sources for unit in source.units), key=lambda unit: unit.size)
+        if data.shuffle and largest.size > WINDOW_BYTES // 2:
+            log.warning(
+                f"{largest.container.file} has {largest.size >> 20} MiB that can only be read in order. Its rows are "
+                f"shuffled within windows of up to {WINDOW_BYTES >> 20} MiB, and resuming skips through it. "
+                "Parquet with small row groups, or uncompressed JSON Lines, has neither limit."
+            )
+
+    def _kinds(self, sources: list[Manifest]) -> set[type]:
+        """The kinds of text among the first rows. Broken rows are reported when the stream reaches them."""
+        kinds: set[type] = set()
+        for record in itertools.chain.from_iterable(source.peek() for source in sources):
+            with suppress(RowError):
+                kinds.update(map(type, self._parse(record)[0]))
+        return kinds
+
+    def _parse(self, record: Record) -> tuple[list[Document | Chat], Any]:
+        row = record.decode()
+        check_value(row)
+        return self.encoder.parse(row)
+
+    def encode(self, records: Sequence[Record], counts: Counter[str]) -> list[list[Sample]]:
+        """Each record's samples: none if it is dropped, and several if it is split."""
+        prepared: list[Any] = []
+        for record in records:
+            try:
+                texts, extra = self._parse(record)
+                prepared.append(([self.encoder.mark(text, counts) for text in texts], extra))
+            except RowError as error:
+                if not self.config.skip_bad_rows:
+                    raise UserError(f"{record}: {error}. To skip such rows, set data.skip_bad_rows.") from None
+                counts["broken"] += 1
+                prepared.append(None)
+        encoded = iter(self.codec.tokenize([marked for item in prepared if item for marked in item[0]]))
+        return [
+            self.encoder.finish([next(encoded) for _ in item[0]], item[1], counts) if item else [] for item in prepared
+        ]
+
+    def fingerprints(self) -> dict[str, str]:
+        return {"files of data.train_path": " ".join(x.fingerprint for x in self.sources)} | self.codec.fingerprints()
+
+
+def _short_names(entries: list[str]) -> list[str]:
+    """Each entry's last part without extensions, numbered where two are alike."""
+    names = [re.sub(r"[^\w/.-]", "", entry.partition("?")[0]).split("/") for entry in entries]
+    stems = [next((part.split(".")[0] for part in reversed(parts) if part.split(".")[0]), "eval") for parts in names]
+    return [stem if stems.count(stem) == 1 else f"{stem}_{number}" for number, stem in enumerate(stems, 1)]

@@ -1,0 +1,1 @@
+"""Building a transformers model, its attention function, its output heads, and LoRA."""

@@ -1,0 +1,45 @@
+"""The balancing loss of mixture-of-experts models."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from isotrain.modeling.architecture import HFConfig
+from isotrain.parallel.sequence import sum_parts
+
+
+class Balance(NamedTuple):
+    losses: Tensor  # [rows], before the coefficient; equal to the experts per token when the load is even
+    load: Tensor  # [layers, experts] how many real tokens chose each
+
+
+def balance_coefficient(architecture: HFConfig) -> float | None:
+    """None for a model that has no such loss."""
+    text = architecture.get_text_config()
+    is_routed = hasattr(text, "output_router_logits") and getattr(text, "num_experts_per_tok", None)
+    coefficient: float | None = getattr(text, "router_aux_loss_coef", None) if is_routed else None
+    return coefficient
+
+
+def balance(
+    router_logits: Sequence[Tensor], rows: Tensor, count: int, top_k: int, group: dist.ProcessGroup | None
+) -> Balance:
+    """The Switch Transformer loss as transformers computes it, but for each of `count` rows.
+
+    A row is the same on any layout, where a micro-batch is not. `rows` [T] gives each token's; padding has -1.
+    """
+    member = (rows == torch.arange(count, device=rows.device)[:, None]).float()  # [rows, T]
+    probabilities, choices = [], []
+    for logits in router_logits:
+        routing = logits.flatten(0, -2).float().softmax(-1)  # [T, experts]
+        chosen = torch.zeros_like(routing).scatter_(1, routing.topk(top_k).indices, 1.0)
+        probabilities.append(member @ routing)
+        choices.append(member @ chosen)
+    probability, choice = sum_parts(torch.stack(probabilities), group), sum_parts(torch.stack(choices), group)
+    # Each is [layers, rows, experts]. Normalised over experts, they give a row's mean over its layers and tokens.
+    mean_probability, share = (F.normalize(x.sum(0), p=1, dim=-1) for x in (probability, choice))
+    return Balance((mean_probability * share).sum(-1) * share.shape[-1] * top_k, choice.sum(1))

@@ -1,0 +1,159 @@
+"""LoRA through peft. The layers are peft's, put into the plain model in place; names, seeds and merging are here."""
+
+import logging
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from isotrain.configs.errors import UserError, import_extra, reason
+from isotrain.configs.loader import locate
+from isotrain.configs.schema import LoraConfig
+from isotrain.configs.seeds import derive_seed
+from isotrain.modeling.architecture import HFModel, meta_parameters
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+ADAPTER = "default"
+_WRAPPERS = re.compile(r"(?<![^.])(base_layer|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_VARIANTS = ("use_dora", "lora_bias", "trainable_token_indices", "layer_replication", "alora_invocation_tokens")
+
+
+def base_state_dict(state_dict: Mapping[str, T]) -> dict[str, T]:
+    """A wrapped model's state dict under the base model's names, without the adapters' own entries.
+
+    It undoes what peft, FSDP, `torch.compile` and activation checkpointing add to names. Nothing is merged.
+    """
+    kept = {
+        name: value for name, value in state_dict.items() if not is_adapter(name) and ".original_module." not in name
+    }
+    return {base_name(name): value for name, value in kept.items()}
+
+
+def base_name(name: str) -> str:
+    return re.sub(r"modules_to_save\.\w+\.", "", _WRAPPERS.sub("", name).removeprefix("base_model.model."))
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_" in name
+
+
+def peft_name(name: str) -> str:
+    """A parameter's key in an adapter's file."""
+    return "base_model.model." + re.sub(r"(\.lora_\w+)\.\w+\.", r"\1.", name)
+
+
+def add_lora(lm: HFModel, config: LoraConfig, trains_embeddings: bool) -> None:
+    peft = import_extra("peft", "model.lora.enable", "peft")
+    if config.adapter_path:
+        settings = _load_settings(peft, config.adapter_path)
+        settings.lora_dropout, settings.inference_mode, settings.init_lora_weights = config.dropout, False, True
+    else:
+        targets = config.target_modules[0] if config.target_modules == ["all-linear"] else config.target_modules
+        settings = peft.LoraConfig(
+            r=config.rank, lora_alpha=config.alpha, lora_dropout=config.dropout, target_modules=targets
+        )
+        _check_targets(lm, config.target_modules)
+    settings.task_type = "SEQ_CLS" if hasattr(lm, "score") else "CAUSAL_LM"
+    inject(lm, settings, ADAPTER)
+    if hasattr(lm, "score"):
+        lm.score.requires_grad_(True)
+    if trains_embeddings:
+        log.info("The vocabulary grew, so the embedding and the output layer train along with the adapters.")
+        for layer in filter(None, (lm.get_input_embeddings(), lm.get_output_embeddings())):
+            layer.requires_grad_(True)
+
+
+def inject(lm: HFModel, settings: Any, name: str) -> None:
+    peft = import_extra("peft", "model.lora.enable", "peft")
+    settings.modules_to_save = None  # what trains in full is a plain parameter here, not a copy in a wrapper
+    try:
+        with meta_parameters():
+            peft.inject_adapter_in_model(settings, lm, name)
+    except ValueError as error:
+        raise UserError(f"model.lora.target_modules: {reason(error)}. Name linear layers, or all-linear.") from None
+    if any(hasattr(layer, "lora_A") for layer in (lm.get_input_embeddings(), lm.get_output_embeddings())):
+        raise UserError("LoRA can't adapt the embedding or the output layer. Take it out of the target modules.")
+
+
+def _check_targets(lm: HFModel, targets: list[str]) -> None:
+    """peft passes over a misspelt name as long as another one matches."""
+    names = [name for name, _ in (*lm.named_modules(), *lm.named_parameters())]
+    if any(name.endswith("experts.gate_up_proj") for name in names):
+        names += ["gate_proj", "up_proj", "w1", "w2", "w3"]  # the names on disk, which peft translates
+    for target in targets if targets != ["all-linear"] else ():
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            linear = {name.rpartition(".")[2] for name, x in lm.base_model.named_modules() if isinstance(x, nn.Linear)}
+            raise UserError(
+                f"model.lora.target_modules: the model has no {target}. It has {', '.join(sorted(linear))}."
+            )
+
+
+def _load_settings(peft: Any, path: str) -> Any:
+    try:
+        settings = peft.PeftConfig.from_pretrained(locate(path))
+    except (ValueError, OSError, TypeError) as error:
+        raise UserError(f"model.lora.adapter_path: {reason(error)}. Name an adapter's folder.") from None
+    variants = [name for name in _VARIANTS if getattr(settings, name, None)]
+    variants += [
+        f"modules_to_save {name}" for name in settings.modules_to_save or () if name not in ("score", "classifier")
+    ]
+    variants += ["bias"] if getattr(settings, "bias", "none") != "none" else []
+    if not isinstance(settings, peft.LoraConfig) or variants:
+        raise UserError(
+            f"model.lora.adapter_path: {path} is not plain LoRA ({', '.join(variants) or settings.peft_type}). "
+            "Merge it into its base model, and name that in model.model_path."
+        )
+    return settings
+
+
+def fresh_adapter(name: str, shape: torch.Size, seed: int) -> Tensor:
+    """peft's default start: A uniform, as a linear layer is, and B zero."""
+    if ".lora_B." in name:
+        return torch.zeros(shape)
+    bound = 1 / math.sqrt(shape[1])
+    generator = torch.Generator().manual_seed(derive_seed(seed, "lora", name))
+    return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+
+
+def merger(lm: HFModel, read: Callable[[str], Tensor]) -> Callable[[str], Tensor]:
+    """From a reader of whole tensors by wrapped name, make one that adds each weight's adapter to it."""
+    layers = {
+        base_name(f"{path}.{getattr(layer, 'parameter_name', 'weight')}"): (path, layer)
+        for path, layer in lm.named_modules()
+        if ADAPTER in getattr(layer, "lora_A", ())
+    }
+
+    def read_merged(name: str) -> Tensor:
+        weight = read(name)
+        if base_name(name) not in layers:
+            return weight
+        path, layer = layers[base_name(name)]
+        weight = weight.float()
+        factors = [
+            (getattr(layer, x)[ADAPTER], "weight", read(f"{path}.{x}.{ADAPTER}.weight")) for x in ("lora_A", "lora_B")
+        ]
+        with _holding([(layer.get_base_layer(), name.rpartition(".")[2], weight), *factors]):
+            delta: Tensor = layer.get_delta_weight(ADAPTER)
+        return weight + delta.to(weight.device)
+
+    return read_merged
+
+
+@contextmanager
+def _holding(values: list[tuple[nn.Module, str, Tensor]]) -> Iterator[None]:
+    """Put whole tensors in the place of sharded or meta parameters for a moment."""
+    before = [getattr(module, name) for module, name, _ in values]
+    for module, name, value in values:
+        setattr(module, name, nn.Parameter(value, requires_grad=False))
+    try:
+        yield
+    finally:
+        for (module, name, _), parameter in zip(values, before, strict=True):
+            setattr(module, name, parameter)

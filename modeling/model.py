@@ -1,0 +1,194 @@
+"""The model that training sees. It takes a batch and returns numbers for its targets, never logits."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from isotrain.configs.errors import UserError
+from isotrain.configs.schema import Config, ModelConfig
+from isotrain.data.batch import Batch
+from isotrain.modeling.architecture import HFConfig, HFModel, build_skeleton, check_length, find_blocks, vocab_size
+from isotrain.modeling.attention import Segments, has_flash
+from isotrain.modeling.experts import Balance, balance, balance_coefficient
+from isotrain.modeling.head import Head, Transform, score_logits
+from isotrain.modeling.lora import add_lora
+from isotrain.parallel.mesh import Mesh
+from isotrain.parallel.numerics import compute_dtype
+from isotrain.parallel.sequence import sum_parts
+
+T = TypeVar("T")
+
+
+class Model(nn.Module):
+    """The root of sharding. `lm` is the plain transformers model, and its names are the ones that are saved."""
+
+    def __init__(self, lm: HFModel, mesh: Mesh, dtype: torch.dtype, flash: bool) -> None:
+        super().__init__()
+        self.lm: HFModel = lm
+        self.blocks = find_blocks(lm)
+        self.device, self.dtype, self.flash, self.group = mesh.world.device, dtype, flash, mesh.sequence_group
+        self.transform = Transform.of(lm.config)
+        self.balance_coefficient = balance_coefficient(lm.config)
+        self.score = score_logits
+        # The start-up probe turns these off for a model that they would get wrong.
+        self.packs = True  # segments share a forward pass, through our attention function
+        self.chunks_head = True
+
+    def forward(self, compute: Callable[[], T]) -> T:
+        """FSDP gathers the root's parameters around this call, so all that uses them goes through it."""
+        return compute()
+
+    def loss_sum(self, batch: Batch) -> tuple[Tensor, Balance | None]:
+        """Cross-entropy summed over the targets, and for a mixture of experts its balancing loss."""
+
+        def compute() -> tuple[Tensor, Balance | None]:
+            states, routers = self.states(batch, self.balance_coefficient is not None)
+            states, mine = self._select(states, batch.sources)
+            targets = self._move(batch.targets[mine])
+            if self.chunks_head:
+                loss = self.head().loss_sum(states, targets)
+            else:
+                loss = nn.functional.cross_entropy(states.float(), targets, reduction="sum")
+            if not routers:
+                return sum_parts(loss, self.group), None
+            rows, top_k = self._move(self._slice(batch.rows)), self.lm.config.get_text_config().num_experts_per_tok
+            if not self.packs:  # each token of a padded sequence, and a filler's none
+                rows = rows[: routers[0].flatten(0, -2).shape[0]]
+            return sum_parts(loss, self.group), balance(routers, rows, int(batch.rows.max()) + 1, top_k, self.group)
+
+        result: tuple[Tensor, Balance | None] = self(compute)
+        return result
+
+    def logprobs(self, batch: Batch, temperature: float = 1.0, entropy: bool = False) -> tuple[Tensor, Tensor]:
+        """[N] each target's log-probability, and [N] the entropy there if asked for."""
+
+        def compute() -> tuple[Tensor, Tensor]:
+            states, mine = self._select(self.states(batch)[0], batch.sources)
+            targets = self._move(batch.targets[mine])
+            if self.chunks_head:
+                values, entropies = self.head(temperature).logprobs(states, targets, entropy)
+            else:
+                logprobs = torch.log_softmax(states.float() / temperature, -1)
+                values = logprobs.gather(1, targets[:, None]).squeeze(1)
+                entropies = torch.special.entr(logprobs.detach().exp()).sum(-1)
+            return self._assemble(values, mine, len(batch.targets)), self._assemble(entropies, mine, len(batch.targets))
+
+        result: tuple[Tensor, Tensor] = self(compute)
+        return result
+
+    def scores(self, batch: Batch) -> Tensor:
+        """[sequences] a reward model's score at each one's last token."""
+
+        def compute() -> Tensor:
+            states, mine = self._select(self.states(batch)[0], batch.ends)
+            return self._assemble(self.lm.score(states).float().flatten().clone(), mine, len(batch.ends))
+
+        result: Tensor = self(compute)
+        return result
+
+    def head(self, temperature: float = 1.0) -> Head:
+        linear = self.lm.get_output_embeddings()
+        return Head(
+            linear.weight, linear.bias, dataclasses.replace(self.transform, temperature=temperature), self.score
+        )
+
+    def states(self, batch: Batch, routers: bool = False) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """The last hidden states [T, H] of this rank's tokens (or logits, if the head can't be chunked)."""
+        arguments: dict[str, Any] = {"output_router_logits": routers} if self.balance_coefficient is not None else {}
+        if self.packs:
+            ids = self._slice(batch.input_ids)[None]
+            arguments["position_ids"] = self._move(self._slice(batch.positions)[None])
+            arguments["layout"] = Segments(batch.segments, self.device, self.flash, self.group)
+        else:
+            ids, places = _side_by_side(batch)
+        states, output = self.run(self._move(ids), **arguments)
+        states = states.flatten(0, 1)
+        return states if self.packs else states[self._move(places)], getattr(output, "router_logits", None) or ()
+
+    def run(self, ids: Tensor, **arguments: Any) -> tuple[Tensor, Any]:
+        output = (self.lm.base_model if self.chunks_head else self.lm)(input_ids=ids, use_cache=False, **arguments)
+        return output.last_hidden_state if self.chunks_head else output.logits, output
+
+    def _move(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, non_blocking=True)
+
+    def _slice(self, tokens: Tensor) -> Tensor:
+        return tokens if self.group is None else tokens.chunk(self.group.size())[self.group.rank()]
+
+    def _select(self, states: Tensor, places: Tensor) -> tuple[Tensor, Tensor | slice]:
+        """The states at those of `places` that this rank holds, and which of `places` they are."""
+        if self.group is None:
+            return states.index_select(0, self._move(places)), slice(None)
+        mine = (places // len(states) == self.group.rank()).nonzero().flatten()
+        return states.index_select(0, self._move(places[mine] % len(states))), mine
+
+    def _assemble(self, values: Tensor, mine: Tensor | slice, count: int) -> Tensor:
+        if isinstance(mine, slice):
+            return values
+        return sum_parts(values.new_zeros(count).index_copy(0, self._move(mine), values), self.group)
+
+
+def _side_by_side(batch: Batch) -> tuple[Tensor, Tensor]:
+    """Sequences as the rows of a plain batch, padded on the right, where a causal model needs no mask.
+
+    Also gives the place of each of the batch's tokens in the flattened result.
+    """
+    spans = [torch.arange(segment.start, segment.stop) for segment in batch.segments]
+    ends = set(batch.ends.tolist()) or {batch.segments[0].stop - 1}
+    sequences = [
+        span if segment.parent is None else torch.cat([spans[segment.parent], span])
+        for segment, span in zip(batch.segments, spans, strict=True)
+        if segment.stop - 1 in ends
+    ]
+    index = nn.utils.rnn.pad_sequence(sequences, batch_first=True)
+    places = torch.zeros_like(batch.input_ids)
+    for number, sequence in enumerate(sequences):
+        places[sequence] = number * index.shape[1] + torch.arange(len(sequence))
+    return batch.input_ids[index], places
+
+
+def build_model(
+    config: Config,
+    architecture: HFConfig,
+    mesh: Mesh,
+    tokens: int,
+    source: ModelConfig | None = None,
+    scores: bool = False,
+) -> Model:
+    """On the meta device, with room for `tokens` tokens. A `source` other than the recipe's gives a frozen model."""
+    train, device = config.train, mesh.world.device
+    check_length(architecture, config.data.max_seq_len)
+    text = architecture.get_text_config()
+    if (heads := getattr(text, "num_attention_heads", 1)) % mesh.sequence_size:
+        raise UserError(f"train.accelerator.ulysses_size must divide the model's {heads} attention heads.")
+    grows = tokens > vocab_size(architecture)
+    if grows:  # never shrink: many models pad their embedding
+        architecture = type(architecture).from_dict(architecture.to_dict())
+        architecture.get_text_config().vocab_size = tokens
+    lm = build_skeleton(architecture, config.model.trust_remote_code, scores)
+    dtype = compute_dtype(train.precision, device)
+    model = Model(lm, mesh, dtype, has_flash(device, dtype, train.enable_full_determinism))
+
+    if source is not None:
+        lm.requires_grad_(False)
+    elif config.model.lora.enable:
+        add_lora(lm, config.model.lora, grows)
+    for parameter in lm.parameters():
+        if not parameter.requires_grad:  # no updates to lose, so no need for fp32
+            parameter.data = parameter.data.to(dtype)
+    for block in model.blocks:  # in place, so that no wrapper gets into a name
+        if train.gradient_checkpointing.enable:
+            block.forward = functools.partial(_recomputed, block.forward)
+    return model
+
+
+def _recomputed(forward: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    result: T = checkpoint(forward, *args, use_reentrant=False, **kwargs)
+    return result

@@ -1,0 +1,1 @@
+"""Process group, device mesh, sharding, sequence exchange and determinism."""

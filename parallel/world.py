@@ -1,0 +1,144 @@
+"""The process group: joining it, small agreements between ranks, and ending with one message."""
+
+import datetime
+import os
+import sys
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from isotrain.configs.errors import UserError, printable
+from isotrain.configs.logs import start_logging
+
+T = TypeVar("T")
+Number = TypeVar("Number", int, float)
+
+_TIMEOUT = datetime.timedelta(minutes=30)
+_OUT_OF_MEMORY = (
+    "Out of device memory. In this order, try: a smaller train.micro_batch_size; train.gradient_checkpointing.enable; "
+    "train.accelerator.fsdp_config.fsdp_mode fsdp2 with both reshard keys true; more GPUs; "
+    "train.accelerator.ulysses_size for long rows; model.lora.enable; train.accelerator.fsdp_config.offload."
+)
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+    started: float = field(default_factory=time.monotonic)
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, values: Mapping[str, Number]) -> dict[str, Number]:
+        """Every rank passes the same names. Whole numbers are summed exactly."""
+        is_whole = all(isinstance(value, int) for value in values.values())
+        totals = torch.tensor(list(values.values()), dtype=torch.int64 if is_whole else torch.float64)
+        return dict(zip(values, self._reduce(totals, dist.ReduceOp.SUM).tolist(), strict=True))
+
+    def max(self, value: float) -> float:
+        return self._reduce(torch.tensor(value, dtype=torch.float64), dist.ReduceOp.MAX).item()
+
+    def _reduce(self, tensor: torch.Tensor, operation: Any) -> torch.Tensor:
+        if self.size > 1:
+            tensor = tensor.to(self.device)
+            dist.all_reduce(tensor, operation)
+        return tensor
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block raises a `UserError` on any rank, it does on all, and none is left waiting for another."""
+        message = None
+        try:
+            yield
+        except UserError as error:
+            message = str(error)
+        if self.max(message is not None):
+            raise UserError(next(filter(None, self.gather(message))))
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Act on the first rank alone, and give every rank the result or the error."""
+        with self.together():
+            result = action() if self.is_main else None
+        answer: T = self.gather(result)[0]  # type: ignore[assignment]
+        return answer
+
+
+@contextmanager
+def start_world() -> Iterator[World]:
+    """Join torchrun's process group, or make one of a single process. A `UserError` inside ends the job."""
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    device = torch.device("cuda", local_rank) if torch.cuda.is_available() else torch.device("cpu")
+    if "RANK" in os.environ:
+        store, rank, size = next(dist.rendezvous("env://", timeout=_TIMEOUT))
+        store = dist.PrefixStore(_attempt_name(store, rank, size), store)
+    else:
+        store, rank, size = dist.HashStore(), 0, 1
+    start_logging(sys.stdout, speaks=rank == 0)
+    try:
+        if device.type == "cuda":
+            if local_rank >= (count := torch.cuda.device_count()):
+                raise UserError(f"This machine has {count} GPU(s): lower --nproc_per_node to {count}.")
+            torch.cuda.set_device(device)
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
+        with suppress(Finished):
+            yield World(rank, size, device)
+    except UserError as error:
+        _fail(store, str(error))
+    except torch.OutOfMemoryError:
+        _fail(store, _OUT_OF_MEMORY)
+    except KeyboardInterrupt:
+        _fail(store, "Interrupted.", status=130)
+    except RuntimeError:
+        with suppress(RuntimeError):
+            if store.check(["reported"]):  # this is only the echo of another rank's exit
+                raise SystemExit(1) from None
+        raise
+    dist.destroy_process_group()
+
+
+class Finished(Exception):
+    """Raised on every rank when there is nothing left to do."""
+
+
+def _fail(store: dist.Store, message: str, status: int = 1) -> NoReturn:
+    """The first rank to fail prints. The others wait for that, since torchrun ends them all when one exits."""
+    with suppress(RuntimeError):  # the store is gone, with a rank that has already printed
+        if store.add("failures", 1) == 1:
+            print(f"isotrain: error: {printable(message)}", file=sys.stderr, flush=True)
+            store.set("reported", "")
+        store.wait(["reported"], datetime.timedelta(seconds=30))
+    raise SystemExit(status)
+
+
+def _attempt_name(store: dist.Store, rank: int, size: int) -> str:
+    """A name that these ranks share and no earlier attempt had.
+
+    torchrun keeps its store over restarts, so without one, ranks could read the addresses of dead processes.
+    """
+    name = uuid.uuid4().hex
+    if rank:
+        store.set(f"hello/{rank}", name)
+        name = store.get(f"reply/{name}").decode()
+        store.add(f"joined/{name}", 1)
+    while not rank and store.add(f"joined/{name}", 0) < size - 1:
+        for other in range(1, size):
+            store.set(f"reply/{store.get(f'hello/{other}').decode()}", name)
+        time.sleep(0.01)
+    return name

@@ -1,0 +1,1 @@
+"""Entry scripts, and the `isotrain` command."""

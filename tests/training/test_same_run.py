@@ -1,0 +1,111 @@
+"""The promise: one curve, that of a plain transformers loop, on every layout."""
+
+import pytest
+import torch
+
+from support import FSDP, MODES, SAMPLE, assert_same_curve, column, timeless, write_jsonl
+from support.models import load_plain, logits_of
+from support.ranks import attempt, train
+from support.reference import base_settings, loss_sum, packed_plain_loop, plain_loop, streamed_rows, token_rows
+
+LAYOUTS = MODES | {
+    "one rank": (1, {}),
+    "micro-batches of 3": (1, {"train.micro_batch_size": 3}),
+    "padded": (2, {"train.pad_to_length": True, "train.micro_batch_size": 2}),
+    "three ranks with fillers": (3, {}),
+    "four ranks": (4, {}),
+    "kept gathered": (2, {FSDP + "reshard_after_forward": False, FSDP + "reshard_after_backward": False}),
+    "kept gathered after backward only": (2, {FSDP + "reshard_after_backward": False}),
+    "offloaded": (2, {FSDP + "offload": True}),
+    "offloaded on one rank": (1, {FSDP + "offload": True}),
+    "recomputed": (2, {"train.gradient_checkpointing.enable": True}),
+    "ulysses": (2, {"train.accelerator.ulysses_size": 2}),
+    "ulysses 2 x 2": (4, {"train.accelerator.ulysses_size": 2, "train.gradient_checkpointing.enable": True}),
+    "ulysses beyond the kv heads": (4, {"train.accelerator.ulysses_size": 4, "train.micro_batch_size": 4}),
+}
+
+
+@pytest.fixture(scope="module")
+def plain(tiny, settings):
+    model = load_plain(tiny)
+    lines = packed_plain_loop(model, settings)
+    with torch.no_grad():
+        sums, counts = zip(*(loss_sum(model, row) for row in token_rows(3, seed=1)), strict=True)
+    return lines, logits_of(model), sum(sums).item() / sum(counts)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_gives_the_plain_loops_curve_evaluation_and_weights(layout, settings, plain, tmp_path):
+    ranks, changes = LAYOUTS[layout]
+    held_out = {"data.eval_path": write_jsonl(tmp_path / "eval.jsonl", token_rows(3, seed=1)), "train.eval_steps": 2}
+    lines = train(settings | changes | held_out, tmp_path / "run", ranks)
+    assert_same_curve(lines, plain[0], names=("loss", "grad_norm", "lr"))
+    assert [line["step"] for line in lines if "eval_loss" in line] == [2, 4]
+    assert lines[-1]["eval_loss"] == pytest.approx(plain[2], rel=1e-4)
+    torch.testing.assert_close(logits_of(load_plain(tmp_path / "run" / "model")), plain[1], atol=2e-3, rtol=0)
+
+
+def test_unpacked_steps_follow_the_file_with_a_short_last_step_warm_up_and_decay(tiny, tmp_path):
+    rows = token_rows(18)
+    settings = base_settings(tiny, write_jsonl(tmp_path / "rows.jsonl", rows), data__packing=False, data__shuffle=False)
+    settings |= {"train.max_steps": 5, "train.num_train_epochs": 1, "train.optimizer.lr_decay_style": "cosine"}
+    lines = train(
+        settings | {"train.optimizer.lr_warmup_steps": 5, "train.optimizer.weight_decay": 20}, tmp_path / "run", 3
+    )
+    steps = [rows[at : at + 4] for at in range(0, 18, 4)]
+    assert_same_curve(lines, plain_loop(load_plain(tiny), steps, warmup=5, decay=20), names=("loss", "grad_norm", "lr"))
+    assert column(lines, "samples") == [4, 4, 4, 4, 2]
+    assert column(lines, "tokens") == [sum(len(row["input_ids"]) for row in step) for step in steps]
+    assert column(lines, "target_tokens") == [sum(x != -100 for row in step for x in row["labels"]) for step in steps]
+    assert lines[-1]["epoch"] == 1
+
+
+def test_without_isolation_a_row_is_one_document(tiny, settings, tmp_path):
+    lines = train(settings | {"data.isolate_documents": False, "train.micro_batch_size": 2}, tmp_path, 2)
+    steps = [
+        [{name: [x for document in row for x in document[name]] for name in ("input_ids", "labels")} for row in rows]
+        for rows in streamed_rows(settings, 4)
+    ]
+    assert_same_curve(lines, plain_loop(load_plain(tiny), steps))
+
+
+def test_fewer_rows_than_ranks(tiny, tmp_path):
+    rows = token_rows(2)
+    lines = train(base_settings(tiny, write_jsonl(tmp_path / "rows.jsonl", rows)), tmp_path / "run", 3)
+    assert_same_curve(lines, plain_loop(load_plain(tiny), [rows]))
+
+
+def test_more_ranks_than_lanes_says_how_idle_they_are(settings, tmp_path):
+    outcome = attempt(settings | {"train.global_batch_size": 2, "train.checkpoint.output_dir": tmp_path}, 3)
+    assert outcome.status == 0
+    assert "33% idle. A train.global_batch_size of 3 would divide" in outcome.output
+
+
+def test_a_deterministic_run_repeats_bit_for_bit_even_with_dropout(settings, tmp_path):
+    settings = settings | {"train.enable_full_determinism": True, "model.model_config.attention_dropout": 0.3}
+    first, second = (train(settings, tmp_path / name, 2) for name in "ab")
+    assert timeless(first) == timeless(second)
+    assert len({(tmp_path / name / "model" / "model.safetensors").read_bytes() for name in "ab"}) == 1
+    assert (
+        train(settings | {"model.model_config.attention_dropout": 0.0}, tmp_path / "c")[0]["loss"] != first[0]["loss"]
+    )
+
+
+def test_random_weights_are_the_same_on_any_layout_and_follow_the_seed(settings, tmp_path):
+    settings = settings | {"model.model_path": None, "model.config_path": SAMPLE, "train.optimizer.lr": 0}
+    for name, ranks, seed in [("one", 1, 1), ("three", 3, 1), ("other", 1, 2)]:
+        train(settings | {"train.seed": seed, "train.max_steps": 1}, tmp_path / name, ranks)
+    one, three, other = (load_plain(tmp_path / name / "model").state_dict() for name in ("one", "three", "other"))
+    torch.testing.assert_close(one, three, atol=0, rtol=0)
+    first, second = (one[f"model.layers.{layer}.mlp.up_proj.weight"] for layer in (0, 1))
+    assert first.std().item() == pytest.approx(0.02, rel=0.05)
+    assert not torch.equal(first, second)
+    assert not torch.equal(first, other["model.layers.0.mlp.up_proj.weight"])
+    assert one["model.norm.weight"].eq(1).all()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_bf16_stays_near_fp32(ranks, settings, plain, tmp_path):
+    lines = train(settings | {"train.precision": "bf16"}, tmp_path, ranks)
+    assert_same_curve(lines, plain[0], rtol=2e-2)
+    assert lines[0]["loss"] != pytest.approx(plain[0][0]["loss"], rel=1e-6)

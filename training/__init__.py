@@ -1,0 +1,1 @@
+"""The step, the loop, objectives, optimizer and schedule, and metrics."""

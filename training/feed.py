@@ -1,0 +1,90 @@
+"""From a stream to each step's micro-batches, with the ranks agreed on their number and on the totals."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from isotrain.configs.schema import Config
+from isotrain.data.batch import Batch, Sample, collate, join
+from isotrain.data.corpus import Corpus
+from isotrain.data.encoder import EVENTS
+from isotrain.data.manifest import Manifest
+from isotrain.data.prefetch import prefetch
+from isotrain.data.stream import LaneState, Step, Stream, lanes_of
+from isotrain.modeling.model import Model
+from isotrain.parallel.mesh import Mesh
+
+log = logging.getLogger(__name__)
+
+Rows = Sequence[Sequence[Sample]]
+
+
+@dataclass
+class Fed:
+    local: Step
+    batches: list[Batch]
+    totals: dict[str, int]  # over all ranks: samples, tokens, target_tokens, ticks, has_more
+    counts: Counter[str]  # likewise
+
+
+class Feed:
+    def __init__(self, config: Config, corpus: Corpus, model: Model, mesh: Mesh) -> None:
+        self.config, self.corpus, self.model, self.mesh = config, corpus, model, mesh
+        rows, ranks = config.train.global_batch_size, mesh.data_size
+        self.lanes = lanes_of(mesh.data_rank, ranks, rows)
+        if rows % ranks:
+            above = -(-rows // ranks) * ranks
+            sizes = " or ".join(str(size) for size in (above - ranks, above) if size)
+            log.warning(
+                f"{rows} rows a step don't divide over {ranks} ranks, which leaves them {1 - rows / above:.0%} idle. "
+                f"A train.global_batch_size of {sizes} would divide."
+            )
+
+    @contextmanager
+    def open(
+        self, state: Sequence[LaneState] | None = None, eval_set: Manifest | None = None
+    ) -> Iterator[Iterator[Fed]]:
+        stream = Stream(self.corpus, self.config.train, self.lanes, state, eval_set)
+        with prefetch(map(lambda step: (step, self.collate(step.rows)), stream)) as steps:  # noqa: C417
+            yield iter(lambda: self._agree(steps), None)
+
+    def _agree(self, steps: Iterator[tuple[Step, list[Batch]]]) -> Fed:
+        with self.mesh.world.together():
+            step, batches = next(steps)
+        mine = count_tokens(step.rows, batches) | {"ticks": step.ticks, "has_more": int(step.has_more)}
+        totals = self.total(mine | {event: step.counts[event] for event in EVENTS})
+        return Fed(step, self.fill(batches), totals, Counter({event: totals.pop(event) for event in EVENTS}))
+
+    def total(self, values: dict[str, int]) -> dict[str, int]:
+        return self.mesh.world.sum({name: value * self.mesh.counts_rows for name, value in values.items()})
+
+    def collate(self, rows: Rows) -> list[Batch]:
+        data, train = self.config.data, self.config.train
+        if not data.isolate_documents:
+            rows = [[join(row)] if len(row) > 1 else row for row in rows]
+        if not self.model.packs:
+            return [self._batch([[sample]]) for row in rows for sample in row]
+        return [
+            self._batch(rows[at : at + train.micro_batch_size]) for at in range(0, len(rows), train.micro_batch_size)
+        ]
+
+    def fill(self, batches: list[Batch]) -> list[Batch]:
+        """Add fillers of weight zero, so that every rank goes through the sharded layers as often."""
+        missing = int(self.mesh.world.max(len(batches))) - len(batches)
+        return batches + [self._batch([]) for _ in range(missing)]
+
+    def _batch(self, rows: Rows) -> Batch:
+        train = self.config.train
+        longest = train.micro_batch_size * self.config.data.max_seq_len * self.corpus.encoder.sequences
+        batch = collate(rows, longest if train.pad_to_length and self.model.packs else 0, self.mesh.sequence_size)
+        return batch.pinned() if self.model.device.type == "cuda" else batch
+
+
+def count_tokens(rows: Rows, batches: list[Batch]) -> dict[str, int]:
+    return {
+        "samples": sum(map(len, rows)),
+        "tokens": sum(len(sample) for row in rows for sample in row),
+        "target_tokens": sum(len(batch.targets) for batch in batches),
+    }

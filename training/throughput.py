@@ -1,0 +1,68 @@
+"""Speed and memory figures. Only needed arithmetic counts: no padding, no recomputation, no head without a target."""
+
+import resource
+import sys
+
+import torch
+
+from isotrain.data.batch import Batch
+from isotrain.modeling.model import Model
+
+# Dense bf16 TFLOP/s, from the makers' data sheets. The first name that matches applies.
+_PEAKS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "H800": 989,
+    "GB200": 2500,
+    "B200": 2250,
+    "A100": 312,
+    "A800": 312,
+    "L40S": 362,
+    "RTX 4090": 165,
+    "MI300X": 1307,
+}
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
+    if device.type != "cuda" or dtype != torch.bfloat16:
+        return None
+    name = torch.cuda.get_device_name(device)
+    return next((peak * 1e12 for known, peak in _PEAKS.items() if known in name), None)
+
+
+def peak_memory_gib(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+class Flops:
+    """A weight costs 2 operations a token forward, 2 backward, and 2 more if it trains."""
+
+    def __init__(self, model: Model) -> None:
+        config = model.lm.config.get_text_config()
+        self.per_token = 0.0
+        for parameter in (x for block in model.blocks for x in block.parameters() if x.ndim >= 2):
+            active = (
+                getattr(config, "num_experts_per_tok", len(parameter)) / len(parameter) if parameter.ndim == 3 else 1
+            )
+            self.per_token += parameter.numel() * active * (6 if parameter.requires_grad else 4)
+        head = model.lm.get_output_embeddings()
+        self.per_target = 0 if head is None else head.weight.numel() * (6 if head.weight.requires_grad else 4)
+        heads = getattr(config, "num_attention_heads", 0)
+        self.per_pair = 12 * heads * (getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1))
+        window = getattr(config, "sliding_window", None)
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention" if window else "full_attention"] * len(
+            model.blocks
+        )
+        self.full, self.sliding, self.window = kinds.count("full_attention"), kinds.count("sliding_attention"), window
+
+    def of(self, batch: Batch) -> float:
+        keys = batch.positions[batch.rows >= 0] + 1  # that each real token sees
+        pairs = self.full * int(keys.sum()) + (
+            self.sliding * int(keys.clamp(max=self.window).sum()) if self.window else 0
+        )
+        return float(self.per_token * len(keys) + self.per_target * len(batch.targets) + self.per_pair * pairs)
