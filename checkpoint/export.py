@@ -90,7 +90,7 @@ def export_model(folder: Path | None, lm: HFModel, read: Reader, assets: Assets,
     files = {name: content for name, content in assets.items() if name != "adapter_config.json"}
     files["config.json"] = (json.dumps(config, indent=2) + "\n").encode()
     plain = build_skeleton(lm.config, trust, scores=hasattr(lm, "score"))
-    parameters, read_merged = dict(lm.named_parameters()), merger(lm, read)
+    parameters, read_merged = dict(lm.named_parameters()), merger(lm, read, computes=folder is not None)
 
     def blocks() -> Iterator[dict[str, Tensor]]:
         """Block by block, since transformers may fuse several tensors of one on disk."""

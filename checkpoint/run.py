@@ -30,7 +30,7 @@ from isotrain.checkpoint.format import (
     saved_tensors,
 )
 from isotrain.checkpoint.saver import Saver
-from isotrain.checkpoint.weights import fingerprint_model
+from isotrain.checkpoint.weights import fingerprint_model, starting_weights
 from isotrain.configs.errors import UserError, writing
 from isotrain.configs.keys import values_of
 from isotrain.configs.loader import dump_config, locate
@@ -210,8 +210,13 @@ class Run:
         """Export, and mark the run as finished."""
         tensors, is_main = stored_tensors(lm), self.world.is_main
 
+        # Frozen weights are read from the source again, since those in memory may be rounded to bf16.
+        frozen = [name for name, parameter in lm.named_parameters() if not parameter.requires_grad]
+        with self.world.together():
+            stored = starting_weights(lm, self.config.model, frozen, self.config.train.seed) if frozen else {}
+
         def read(name: str) -> Tensor:
-            return whole(tensors[name])
+            return stored[name]()[...] if name in stored else whole(tensors[name])
 
         if self.options.save_hf_weights:
             if self.config.model.lora.enable:

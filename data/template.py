@@ -5,6 +5,7 @@ either is blanked out before the search, so the delimiters that are found all co
 """
 
 import datetime
+import functools
 import itertools
 import json
 import re
@@ -71,7 +72,7 @@ class ChatTemplate:
             [token for token in needed if token not in tokenizer.get_added_vocab()], special_tokens=True
         )
         tokens = {token.content: token.special for token in tokenizer.added_tokens_decoder.values()}
-        self._atom = re.compile(_any_of(tokens) + "|.", re.DOTALL)
+        self._atom = re.compile(_any_of(tokens) + "|</?think>|.", re.DOTALL)
 
         self.header = self._find_header(whole, asked, prompted)
         after_call = with_tools.partition("Q7")[2].partition("Q8")[0]
@@ -131,7 +132,7 @@ class ChatTemplate:
                 tools=chat.tools or None,
                 tokenize=False,
                 add_generation_prompt=prompt,
-                strftime_now=self.date.strftime,
+                chat_template=_dated(self.tokenizer.get_chat_template(None, chat.tools or None), self.date),
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise RowError(f"the chat template fails ({reason(error)}). {_USE_CHATML}") from None
@@ -170,6 +171,13 @@ class ChatTemplate:
         if count not in (len(spans), len(joined)):
             raise RowError(f"the chat template renders {count} assistant turn(s) as {len(spans)}. {_USE_CHATML}")
         return spans if len(spans) == count else joined
+
+
+@functools.lru_cache
+def _dated(template: str, date: datetime.date) -> str:
+    """Write the date into the template, or the data would change at midnight."""
+    call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+    return re.sub(call, lambda match: json.dumps(date.strftime(match[2])), template)
 
 
 def _check_complete(text: str, spans: list[Span], chat: Chat, counts: Counter[str]) -> None:

@@ -21,6 +21,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 ADAPTER = "default"
+_FACTORS = ("lora_A", "lora_B")
 _WRAPPERS = re.compile(r"(?<![^.])(base_layer|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _VARIANTS = ("use_dora", "lora_bias", "trainable_token_indices", "layer_replication", "alora_invocation_tokens")
 
@@ -122,8 +123,11 @@ def fresh_adapter(name: str, shape: torch.Size, seed: int) -> Tensor:
     return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 
 
-def merger(lm: HFModel, read: Callable[[str], Tensor]) -> Callable[[str], Tensor]:
-    """From a reader of whole tensors by wrapped name, make one that adds each weight's adapter to it."""
+def merger(lm: HFModel, read: Callable[[str], Tensor], computes: bool) -> Callable[[str], Tensor]:
+    """From a reader of whole tensors, make one that adds each weight's adapter to it.
+
+    Ranks that only help to gather make the same reads, but need not compute.
+    """
     layers = {
         base_name(f"{path}.{getattr(layer, 'parameter_name', 'weight')}"): (path, layer)
         for path, layer in lm.named_modules()
@@ -135,13 +139,13 @@ def merger(lm: HFModel, read: Callable[[str], Tensor]) -> Callable[[str], Tensor
         if base_name(name) not in layers:
             return weight
         path, layer = layers[base_name(name)]
-        weight = weight.float()
-        factors = [
-            (getattr(layer, x)[ADAPTER], "weight", read(f"{path}.{x}.{ADAPTER}.weight")) for x in ("lora_A", "lora_B")
-        ]
-        with _holding([(layer.get_base_layer(), name.rpartition(".")[2], weight), *factors]):
+        values = [(getattr(layer, x)[ADAPTER], "weight", read(f"{path}.{x}.{ADAPTER}.weight")) for x in _FACTORS]
+        if not computes:
+            return weight
+        weight = weight.to(values[0][2].device, torch.float32)
+        with _holding([(layer.get_base_layer(), name.rpartition(".")[2], weight), *values]):
             delta: Tensor = layer.get_delta_weight(ADAPTER)
-        return weight + delta.to(weight.device)
+        return weight + delta
 
     return read_merged
 

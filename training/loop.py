@@ -40,7 +40,7 @@ def is_over(state: RunState, run: Run) -> bool:
     config = run.config.train
     if config.epochs and config.epochs % 1 == 0 and len(run.config.data.weights) < 2:
         return state.step >= (config.max_steps or math.inf)
-    return progress_of(state, config) >= 1
+    return progress_of(state, config) >= 1 - 1e-10  # ticks are rounded down
 
 
 def train(run: Run, model: Model, optimizer: Optimizer, corpus: Corpus, objective: Objective, mesh: Mesh) -> bool:

@@ -1,0 +1,9 @@
+# The Qwen3-30B-A3B mixture of experts, for 16 GPUs of 80 GB or more.
+extends: qwen3_8b.yaml
+model:
+  model_path: Qwen/Qwen3-30B-A3B-Base
+train:
+  gradient_checkpointing:
+    enable: true
+  checkpoint:
+    output_dir: output/qwen3-30b-a3b

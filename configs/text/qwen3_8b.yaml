@@ -1,0 +1,12 @@
+# Qwen3-8B in full, for 8 GPUs of 80 GB or more.
+extends: qwen3.yaml
+model:
+  model_path: Qwen/Qwen3-8B-Base
+data:
+  max_seq_len: 4096
+train:
+  global_batch_size: 64
+  optimizer:
+    lr: 1e-5
+  checkpoint:
+    output_dir: output/qwen3-8b

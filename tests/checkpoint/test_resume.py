@@ -1,0 +1,318 @@
+import json
+import os
+import resource
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from isotrain.checkpoint import export, run
+from isotrain.tasks import cli, train_text
+from support import FSDP, assert_same_curve, column, flags, metrics, timeless, write_jsonl
+from support.models import load_plain, logits_of, save_tiny_model
+from support.ranks import attempt, spawn, start, train
+from support.reference import base_settings, token_rows
+
+OUT, LOAD = "train.checkpoint.output_dir", "train.checkpoint.load_path"
+
+
+@pytest.fixture(scope="module")
+def recipe(tiny, tmp_path_factory):
+    """With shuffling, packing, mixing, warm-up and an epoch's end in the way."""
+    folder = tmp_path_factory.mktemp("data")
+    paths = [write_jsonl(folder / f"{count}.jsonl", token_rows(count, seed=count)) for count in (30, 9)]
+    return base_settings(tiny, paths) | {
+        "data.weights": [2, 1],
+        "train.num_train_epochs": 2,
+        "train.optimizer.lr_warmup_steps": 3,
+        "train.enable_full_determinism": True,
+        "train.checkpoint.save_steps": 1,
+        "train.checkpoint.keep_last": 100,
+    }
+
+
+@pytest.fixture(scope="module")
+def unbroken(recipe, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    assert len(train(recipe, folder, 2)) >= 6
+    return folder
+
+
+def crashed_after(step, unbroken, folder):
+    """The folder as a crash leaves it: metrics that run ahead of the last checkpoint, and a half-written line."""
+    shutil.copytree(unbroken, folder, ignore=shutil.ignore_patterns("model"), dirs_exist_ok=True)
+    for later in range(step + 1, 100):
+        shutil.rmtree(checkpoint(folder, later), ignore_errors=True)
+    (folder / "run.json").write_text((folder / "run.json").read_text().replace('"finished": true', '"finished": false'))
+    (folder / "metrics.jsonl").write_bytes((folder / "metrics.jsonl").read_bytes()[:-20])
+    return folder
+
+
+def checkpoint(folder, step):
+    return folder / "checkpoints" / f"global_step_{step}"
+
+
+def kept(folder):
+    return sorted(int(path.name.rpartition("_")[2]) for path in (folder / "checkpoints").iterdir())
+
+
+def weights(folder):
+    return (folder / "model" / "model.safetensors").read_bytes()
+
+
+def test_stopping_at_every_step_changes_no_bit_even_with_dropout(recipe, tmp_path):
+    recipe = recipe | {"model.model_config.attention_dropout": 0.2}
+    lines = train(recipe, tmp_path / "whole", 2)
+    for step in range(1, len(lines) + 1):
+        assert len(train(recipe | {"train.time_limit_minutes": 1e-9}, tmp_path / "pieces", 2)) == step
+    assert timeless(metrics(tmp_path / "pieces")) == timeless(lines)
+    assert weights(tmp_path / "pieces") == weights(tmp_path / "whole")
+
+
+@pytest.mark.parametrize(
+    ("ranks", "changes"),
+    [
+        (1, {}),
+        (3, {}),
+        (2, {FSDP + "fsdp_mode": "ddp"}),
+        (4, {"train.accelerator.dp_replicate_size": 2, "train.accelerator.ulysses_size": 2}),
+    ],
+)
+def test_resuming_on_another_layout_and_back(ranks, changes, recipe, unbroken, tmp_path):
+    crashed_after(2, unbroken, tmp_path)
+    assert len(train(recipe | changes | {"train.time_limit_minutes": 1e-9}, tmp_path, ranks)) == 3
+    lines = train(recipe, tmp_path, 2)
+    assert_same_curve(lines, metrics(unbroken))
+    assert_same_curve(lines, metrics(unbroken), rtol=0, names=("step", "epoch", "lr", "tokens", "target_tokens"))
+
+
+def flip(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda folder: flip(folder / "rank-00001.safetensors"),
+        lambda folder: os.truncate(folder / "rank-00000.safetensors", 9000),
+        lambda folder: (folder / "rank-00001.safetensors").unlink(),
+        lambda folder: flip(folder / "state.json"),
+        lambda folder: flip(folder / "checksums.json"),
+    ],
+)
+def test_damage_falls_back_visibly_and_deletes_nothing(damage, recipe, unbroken, tmp_path):
+    damage(checkpoint(crashed_after(4, unbroken, tmp_path), 4))
+    checkpoint(tmp_path, 99).mkdir()
+    outcome = attempt(recipe | {OUT: tmp_path}, 2)
+    assert "global_step_4 is damaged" in outcome.output and f"Resuming from {checkpoint(tmp_path, 3)}" in outcome.output
+    assert timeless(metrics(tmp_path)) == timeless(metrics(unbroken)) and weights(tmp_path) == weights(unbroken)
+    assert len(list(tmp_path.glob("checkpoints/global_step_4.damaged-*"))) == 1
+
+
+def test_when_every_checkpoint_is_damaged_nothing_restarts_silently(recipe, unbroken, tmp_path):
+    flip(checkpoint(crashed_after(1, unbroken, tmp_path), 1) / "rank-00000.safetensors")
+    attempt(recipe | {OUT: tmp_path}).assert_refused("Every checkpoint")
+    attempt(recipe | {OUT: tmp_path / "new", LOAD: checkpoint(tmp_path, 1)}).assert_refused("is damaged")
+
+
+def test_changes_are_refused_or_applied_visibly(recipe, unbroken, tmp_path):
+    folder = crashed_after(3, unbroken, tmp_path / "run")
+    before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    recipe, explicit = recipe | {OUT: folder}, {LOAD: checkpoint(folder, 3)}
+    lr, seed = {"train.optimizer.lr": 1e-4}, {"train.seed": 1}
+    attempt(recipe | lr, 2).assert_refused("train.optimizer.lr: 0.002 -> 0.0001", "--train.checkpoint.load_path")
+    attempt(recipe | {"model.model_path": save_tiny_model(tmp_path / "other", seed=1)}).assert_refused("the model")
+    attempt(recipe | explicit | seed).assert_refused("train.seed: 42 -> 1", "reset_data")
+    attempt(recipe | explicit | {"data.train_path": recipe["data.train_path"][::-1]}).assert_refused("the files")
+    attempt(recipe | explicit | {"train.optimizer.type": "muon"}).assert_refused("isotrain export")
+    attempt(recipe | explicit | {"model.model_config.num_hidden_layers": 3}).assert_refused("another model")
+    attempt(recipe | {LOAD: checkpoint(folder, 1)}).assert_refused("would replace")
+    attempt(recipe | {LOAD: folder, OUT: tmp_path / "new"}).assert_refused("Did you mean", "global_step_3")
+    assert before == {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+    assert "train.optimizer.lr: 0.002 -> 0.0001" in attempt(recipe | explicit | lr).output
+    assert metrics(folder)[3]["loss"] == pytest.approx(metrics(unbroken)[3]["loss"], rel=1e-5)
+    assert metrics(folder)[3]["lr"] == pytest.approx(1e-4)
+
+
+def test_annealing_on_new_data_survives_a_requeue(recipe, unbroken, tokens, tmp_path):
+    anneal = recipe | {"data.train_path": tokens, "data.weights": None, "train.num_train_epochs": 1}
+    anneal |= {LOAD: checkpoint(unbroken, 4), "train.checkpoint.reset_data": True}
+    lines = train(anneal, tmp_path / "whole")
+    assert lines[0]["step"] == 5 and sum(column(lines, "samples")) == 60
+    train(anneal | {"train.time_limit_minutes": 1e-9}, tmp_path / "pieces")
+    assert timeless(train(anneal, tmp_path / "pieces")) == timeless(lines)
+
+
+def test_moved_data_and_a_moved_model_resume(recipe, unbroken, tmp_path):
+    moved = {
+        "data.train_path": [shutil.copy(path, tmp_path) for path in recipe["data.train_path"]],
+        "model.model_path": shutil.copytree(recipe["model.model_path"], tmp_path / "moved"),
+    }
+    assert timeless(train(recipe | moved, crashed_after(3, unbroken, tmp_path / "run"), 2)) == timeless(
+        metrics(unbroken)
+    )
+
+
+def test_a_finished_run_says_so_and_can_be_extended_or_overwritten(settings, tmp_path):
+    settings = settings | {OUT: tmp_path, "train.checkpoint.save_steps": 3, "train.checkpoint.keep_last": 1}
+    first = train(settings, tmp_path)
+    outcome = attempt({}, 2, recipe=[str(tmp_path / "config.yaml")])
+    assert outcome.status == 0 and "is finished" in outcome.output and metrics(tmp_path) == first
+    longer = train(settings | {"train.max_steps": 10, "train.checkpoint.keep_every": 6}, tmp_path)
+    assert longer[:4] == first and column(longer, "step") == list(range(1, 11)) and kept(tmp_path) == [6, 10]
+    (tmp_path / "notes.txt").write_text("mine")
+    assert timeless(train(settings | {"train.checkpoint.overwrite": True}, tmp_path)) == timeless(first)
+    assert kept(tmp_path) == [4] and (tmp_path / "notes.txt").exists()
+    attempt(settings | {"model.model_path": tmp_path / "model", "train.checkpoint.overwrite": True}).assert_refused(
+        "its own source"
+    )
+
+
+def test_a_used_folder_without_checkpoints_is_protected(settings, tmp_path):
+    train(settings, tmp_path / "run")
+    assert not (tmp_path / "run" / "checkpoints").exists()
+    attempt(settings | {OUT: tmp_path / "run", "train.seed": 1}).assert_refused("another recipe", "overwrite")
+    attempt(settings | {OUT: tmp_path / "run", "train.max_steps": 9}).assert_refused("no checkpoint")
+    write_jsonl(tmp_path / "foreign" / "model" / "file", [1])
+    attempt(settings | {OUT: tmp_path / "foreign"}).assert_refused("already holds model")
+
+
+def impatient(argv):
+    run.LOCK_WAIT_SECONDS = 0
+    train_text.main(argv)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+def test_a_signal_to_one_rank_saves_and_stops_all_and_a_live_folder_is_locked(number, settings, tmp_path):
+    settings = settings | {OUT: tmp_path, "train.max_steps": 10**6, "train.checkpoint.save_steps": 10**5}
+    job = start(settings, 2)
+    job.wait_for(lambda: "step 2 " in job.output)
+    try:
+        spawn(1, impatient, flags(settings)).assert_refused("Another job is running")
+    finally:
+        os.kill(job.processes[1].pid, number)
+    outcome = job.wait()
+    assert outcome.status == 0 and f"for {number.name}" in outcome.output
+    assert kept(tmp_path) == [len(metrics(tmp_path))] and not (tmp_path / "model").exists()
+
+
+def with_small_files(argv):
+    if os.environ["RANK"] == "1":
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+    train_text.main(argv)
+
+
+@pytest.mark.parametrize("in_background", [True, False])
+def test_a_failed_write_is_an_error_that_leaves_the_last_good_checkpoint(in_background, recipe, unbroken, tmp_path):
+    crashed_after(1, unbroken, tmp_path)
+    changes = {OUT: tmp_path, "train.checkpoint.keep_last": 1, "train.checkpoint.save_async": in_background}
+    spawn(2, with_small_files, flags(recipe | changes)).assert_refused("Could not write", "global_step_2", "too large")
+    assert kept(tmp_path) == [1]
+    assert timeless(train(recipe, tmp_path, 2)) == timeless(metrics(unbroken))
+
+
+def with_bad_steps(argv, bad):
+    objective, calls = train_text.language_model, iter(range(1, 100))
+
+    def spoiled(model, batch):
+        result = objective(model, batch)
+        if next(calls) in bad and os.environ["RANK"] == "1":
+            result.loss = result.loss * float("nan")
+        return result
+
+    train_text.language_model = spoiled
+    train_text.main(argv)
+
+
+def test_a_bad_gradient_is_skipped_and_several_in_a_row_stop_the_run(recipe, tmp_path):
+    argv = flags(recipe | {OUT: tmp_path, "train.micro_batch_size": 2, "train.checkpoint.keep_last": 2})
+    outcome = spawn(2, with_bad_steps, argv, [2, 4, 5, 6])
+    outcome.assert_refused("not finite in 3 step(s)", "train.optimizer.lr")
+    assert "Step 2 was skipped" in outcome.output
+    assert [line["step"] for line in metrics(tmp_path) if line.get("skipped") and line["grad_norm"] is None] == [
+        2,
+        4,
+        5,
+        6,
+    ]
+    assert kept(tmp_path) == [1, 3]
+    saved = load_file(checkpoint(tmp_path, 3) / "rank-00000.safetensors") | load_file(
+        checkpoint(tmp_path, 3) / "rank-00001.safetensors"
+    )
+    assert all(tensor.isfinite().all() for tensor in saved.values())
+    assert saved["optimizer.model.norm.weight.step"] == 2
+
+
+def wandb_steps(folder):
+    """Read the offline runs' own logs, which are records in LevelDB's framing."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    steps = []
+    for path in sorted(folder.glob("wandb/offline-run-*/*.wandb")):
+        content, at, record = path.read_bytes(), 7, b""
+        while at + 7 <= len(content):
+            length, kind = int.from_bytes(content[at + 4 : at + 6], "little"), content[at + 6]
+            record, at = record + content[at + 7 : at + 7 + length], at + 7 + length
+            at += -at % 32768 if -at % 32768 < 7 else 0
+            if kind in (1, 4):
+                parsed, record = Record.FromString(record), b""
+                values = {x.key or x.nested_key[0]: json.loads(x.value_json) for x in parsed.history.item}
+                steps += [(path.name, values["_step"], values["train/loss"])] if values else []
+    return steps
+
+
+def test_tensorboard_and_wandb_go_on_with_no_step_twice(settings, tmp_path):
+    settings = settings | {
+        "train.tensorboard.enable": True,
+        "train.wandb.enable": True,
+        "train.checkpoint.save_steps": 2,
+    }
+    settings |= {"train.optimizer.lr_decay_style": "constant"}
+    train(settings, tmp_path)
+    shutil.rmtree(checkpoint(tmp_path, 4))
+    lines = train(settings | {"train.max_steps": 6}, tmp_path, 2)
+    events = EventAccumulator(str(tmp_path / "runs")).Reload()
+    assert [event.step for event in events.Scalars("train/loss")] == [1, 2, 3, 4, 5, 6]
+    (mean,) = events.Scalars("train/train_loss")
+    assert mean.value == pytest.approx(sum(column(lines, "loss")) / 6)
+    names, steps, losses = zip(*wandb_steps(tmp_path), strict=True)
+    assert len(set(names)) == 1 and list(steps) == [1, 2, 3, 4, 5, 6]
+    assert list(losses) == pytest.approx(column(lines, "loss"), rel=1e-5)
+
+
+def test_export_from_a_checkpoint_equals_the_runs_own_also_in_several_shards(unbroken, tmp_path, monkeypatch, capsys):
+    assert cli.main(["export", str(unbroken), str(tmp_path / "model")]) == 0
+    assert {x.name: x.read_bytes() for x in (tmp_path / "model").iterdir()} == {
+        x.name: x.read_bytes() for x in (unbroken / "model").iterdir()
+    }
+    monkeypatch.setattr(export, "SHARD_BYTES", 30_000)
+    assert cli.main(["export", str(unbroken), str(tmp_path / "shards")]) == 0
+    assert len(list((tmp_path / "shards").glob("model-0000?-of-0000?.safetensors"))) > 2
+    assert torch.equal(logits_of(load_plain(tmp_path / "shards")), logits_of(load_plain(unbroken / "model")))
+    assert cli.main(["export", str(checkpoint(unbroken, 1)), str(tmp_path / "model")]) == 2
+    assert "already exists" in capsys.readouterr().err
+
+
+def test_a_checkpoint_is_safetensors_and_json(unbroken):
+    suffixes = {path.suffix for path in checkpoint(unbroken, 1).rglob("*") if path.is_file()}
+    assert suffixes == {".safetensors", ".json"}
+
+
+def test_a_checkpoint_of_format_1_resumes(tmp_path):
+    """The fixture is frozen: it stands for what users have stored, so it is never written again."""
+    fixture = Path(__file__).parent / "format_1"
+    shutil.copytree(fixture, tmp_path, dirs_exist_ok=True)
+    paths = {"model.config_path": fixture / "source", "data.train_path": fixture / "source" / "train.jsonl"}
+    lines = train(paths, tmp_path, 3, recipe=[str(fixture / "config.yaml")])
+    expected = [json.loads(line) for line in (fixture / "expected.jsonl").read_text().splitlines()]
+    assert lines[:3] == metrics(fixture)
+    assert_same_curve(lines, expected, names=("loss", "grad_norm", "lr", "tokens", "epoch"))
+    assert cli.main(["export", str(checkpoint(fixture, 3)), str(tmp_path / "exported")]) == 0
+    assert logits_of(load_plain(tmp_path / "exported")).isfinite().all()

@@ -1,0 +1,3 @@
+#!/usr/bin/env bash
+source "$(dirname "$0")/common.sh"
+sft Qwen3-0.6B-Base-sft "$@"

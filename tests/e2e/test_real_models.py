@@ -1,0 +1,70 @@
+"""SmolLM2-135M on real data. `pytest -m e2e -s` prints the figures."""
+
+import math
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from support import flags, hub_model, metrics, real_data
+from support.ranks import torchrun
+
+pytestmark = pytest.mark.e2e
+
+
+def launch(settings, folder, ranks=1):
+    arguments = flags(settings | {"train.checkpoint.output_dir": folder, "train.checkpoint.save_steps": 0})
+    outcome = torchrun(ranks, "tasks/train_text.py", *arguments, timeout=1500)
+    assert outcome.status == 0, outcome.output
+    return metrics(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "limit"), [({}, 3.5), ({"data.packing": False}, 3.5), ({"data.isolate_documents": False}, 6.5)]
+)
+def test_pretraining_on_c4(changes, limit, tmp_path):
+    settings = {
+        "model.model_path": hub_model("HuggingFaceTB/SmolLM2-135M"),
+        "data.train_path": real_data("c4_en_1000.jsonl"),
+        "data.max_seq_len": 1024,
+        "train.global_batch_size": 2,
+        "train.max_steps": 5,
+        "train.optimizer.lr": 1e-5,
+        "train.tensorboard.enable": True,
+    }
+    launch(settings | changes, tmp_path)
+    (event,) = EventAccumulator(str(tmp_path / "runs")).Reload().Scalars("train/train_loss")
+    print(changes, "train/train_loss", event.value)
+    assert 2.5 < event.value < limit
+    assert (tmp_path / "model" / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    "changes", [{"train.optimizer.lr": 2e-4}, {"model.lora.enable": True, "train.optimizer.lr": 1e-3}]
+)
+def test_fine_tuning_on_no_robots(changes, tmp_path):
+    rows = real_data("no_robots_test_messages.jsonl").read_bytes().splitlines(keepends=True)
+    (tmp_path / "train.jsonl").write_bytes(b"".join(rows[:480]))
+    (tmp_path / "held_out.jsonl").write_bytes(b"".join(rows[480:]))
+    settings = {
+        "model.model_path": hub_model("HuggingFaceTB/SmolLM2-135M"),
+        "data.train_path": tmp_path / "train.jsonl",
+        "data.eval_path": tmp_path / "held_out.jsonl",
+        "data.max_seq_len": 512,
+        "train.global_batch_size": 2,
+        "train.micro_batch_size": 2,
+        "train.max_steps": 24,
+    }
+    before = launch(settings | {"train.max_steps": 1, "train.optimizer.lr": 0}, tmp_path / "before")[-1]["eval_loss"]
+    after = launch(settings | changes, tmp_path / "run")[-1]["eval_loss"]
+    print(changes, "held-out loss", before, "->", after)
+    assert math.isfinite(before) and after < before - 0.05
+
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "model", dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "run" / "model")
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    answer = tokenizer.decode(model.generate(**inputs, max_new_tokens=40)[0, inputs["input_ids"].shape[1] :])
+    print(repr(answer))
+    assert "Paris" in answer

@@ -1,0 +1,129 @@
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp import fully_shard
+
+from isotrain.modeling.lora import base_state_dict
+from isotrain.parallel.world import start_world
+from isotrain.tasks import cli
+from support import MODES, SAMPLE, assert_same_curve, timeless
+from support.models import load_plain, logits_of, save_tiny_model
+from support.ranks import attempt, spawn, train
+from support.reference import packed_plain_loop
+
+LORA = {"model.lora.enable": True, "model.lora.rank": 8, "model.lora.alpha": 16}
+
+
+def assert_adapter_equals_export(source, run):
+    merged, base = load_plain(run / "model"), load_plain(source)
+    before = logits_of(base)
+    if merged.config.vocab_size > base.config.vocab_size:
+        base.resize_token_embeddings(merged.config.vocab_size, mean_resizing=False)
+    torch.testing.assert_close(
+        logits_of(peft.PeftModel.from_pretrained(base, run / "adapter")), logits_of(merged), atol=1e-4, rtol=0
+    )
+    assert (logits_of(merged)[..., : before.shape[-1]] - before).abs().max() > 0.01
+
+
+@pytest.fixture(scope="module")
+def adapter(tiny, tmp_path_factory):
+    """Made by peft itself, with B already away from zero."""
+    torch.manual_seed(0)
+    config = peft.LoraConfig(
+        r=4, lora_alpha=6, target_modules=["q_proj", "down_proj"], init_lora_weights=False, use_rslora=True
+    )
+    peft.get_peft_model(load_plain(tiny), config).save_pretrained(folder := tmp_path_factory.mktemp("adapter"))
+    return folder
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_continuing_an_adapter_gives_pefts_curve_in_every_mode(mode, tiny, adapter, settings, tmp_path):
+    ranks, changes = MODES[mode]
+    changes = changes | {"model.lora.adapter_path": adapter, "train.gradient_checkpointing.enable": mode == "zero3"}
+    lines = train(settings | LORA | changes, tmp_path, ranks)
+    plain = peft.PeftModel.from_pretrained(load_plain(tiny), adapter, is_trainable=True)
+    assert_same_curve(lines, packed_plain_loop(plain, settings))
+    assert_adapter_equals_export(tiny, tmp_path)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt2", "qwen3_moe", "gpt_oss"])
+def test_a_fresh_adapter_is_the_same_on_any_layout_resumes_and_exports(family, settings, tmp_path):
+    source = save_tiny_model(tmp_path / "source", family)
+    settings = settings | LORA | {"model.model_path": source, "train.checkpoint.save_steps": 2}
+    lines = train(settings, tmp_path / "one")
+    train(settings | {"train.time_limit_minutes": 1e-9}, tmp_path / "two", 3)
+    assert_same_curve(train(settings, tmp_path / "two", 2), lines)
+    assert_adapter_equals_export(source, tmp_path / "two")
+    merged = load_file(tmp_path / "two/model/model.safetensors")
+    assert {k: x.shape for k, x in merged.items()} == {
+        k: x.shape for k, x in load_file(source / "model.safetensors").items()
+    }
+    assert all(".lora_" in key for key in load_file(tmp_path / "two/checkpoints/global_step_4/rank-00000.safetensors"))
+
+    assert cli.main(["export", str(tmp_path / "two"), str(tmp_path / "again/model")]) == 0
+    assert cli.main(["export", str(tmp_path / "two"), str(tmp_path / "again/adapter"), "--adapter"]) == 0
+    torch.testing.assert_close(load_file(tmp_path / "again/model/model.safetensors"), merged)
+    assert_adapter_equals_export(source, tmp_path / "again")
+    continued = train(settings | {"model.lora.adapter_path": tmp_path / "two/adapter"}, tmp_path / "on")
+    assert continued[0]["loss"] == pytest.approx(
+        packed_plain_loop(load_plain(tmp_path / "two/model"), settings)[0]["loss"], rel=1e-4
+    )
+
+
+def test_a_bf16_base_with_fp32_adapters_and_dropout_resumes_exactly(settings, tmp_path):
+    source = save_tiny_model(tmp_path / "source", dtype=torch.bfloat16)
+    settings = settings | LORA | {"model.model_path": source, "train.precision": "bf16", "model.lora.dropout": 0.1}
+    settings |= {"train.checkpoint.save_steps": 9, "train.enable_full_determinism": True}
+    train(settings | {"train.time_limit_minutes": 1e-9}, tmp_path / "pieces", 2)
+    assert timeless(train(settings, tmp_path / "pieces", 2)) == timeless(train(settings, tmp_path / "whole", 2))
+    assert {x.dtype for x in load_file(tmp_path / "whole/adapter/adapter_model.safetensors").values()} == {
+        torch.float32
+    }
+
+
+def test_the_merge_starts_from_the_stored_weights_not_their_bf16_copy(tiny, settings, tmp_path):
+    train(settings | LORA | {"train.precision": "bf16"}, tmp_path, 2)
+    assert_adapter_equals_export(tiny, tmp_path)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "llama"])
+def test_new_tokens_are_trained_and_saved(family, settings, tmp_path):
+    source = save_tiny_model(tmp_path / "source", family, vocab_size=500)
+    train(
+        settings | LORA | {"model.model_path": source, "data.train_path": SAMPLE / "train.jsonl"}, tmp_path / "run", 2
+    )
+    assert_adapter_equals_export(source, tmp_path / "run")
+
+
+def test_mistakes(settings, tmp_path):
+    settings = settings | LORA | {"train.checkpoint.output_dir": tmp_path}
+    attempt(settings | {"model.lora.target_modules": ["q_proj", "v_prog"]}).assert_refused("no v_prog", "v_proj")
+    attempt(settings | {"model.lora.target_modules": ["lm_head"]}).assert_refused("output layer")
+    attempt(settings | {"model.lora.adapter_path": tmp_path}).assert_refused("adapter")
+    assert "leaves its output layer frozen" in attempt(settings | {"data.train_path": SAMPLE / "train.jsonl"}).output
+
+
+def compare_sharded_names(folder):
+    with start_world():
+        base = load_plain(folder)
+        adapted = peft.get_peft_model(
+            load_plain(folder), peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
+        )
+        layers = adapted.base_model.model.model.layers
+        layers[0], layers[1] = checkpoint_wrapper(layers[0]), torch.compile(layers[1])
+        for module in (*base.model.layers, base, *layers, adapted):
+            fully_shard(module)
+        for wrapped in (adapted.state_dict(), dict(adapted.named_parameters(remove_duplicate=False))):
+            assert any("lora_A" in name for name in wrapped)
+            ours, theirs = (
+                {k: (x.shape, x.to_local().shape) for k, x in y.items()}
+                for y in (base_state_dict(wrapped), base.state_dict())
+            )
+            assert ours == theirs
+
+
+def test_mapped_names_and_shapes_equal_the_sharded_base_models(tiny):
+    outcome = spawn(2, compare_sharded_names, tiny)
+    assert outcome.status == 0, outcome.output

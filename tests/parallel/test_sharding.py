@@ -1,0 +1,87 @@
+"""What each mode really communicates."""
+
+import json
+from collections import Counter
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from isotrain.tasks import train_text
+from isotrain.training import loop
+from support import FSDP, flags
+from support.ranks import spawn
+
+BLOCKS, MICRO_BATCHES = 2, 3
+UNITS = BLOCKS + 1
+
+
+def count_one_step(argv, path):
+    counts, step = Counter(), loop.train_step
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            first = args[0][0] if args and isinstance(args[0], list) and args[0] else None
+            is_metrics = isinstance(first, torch.Tensor) and first.dtype == torch.float64
+            for kind in ("allgather", "reduce_scatter", "allreduce"):
+                counts[kind] += operation.namespace == "c10d" and kind in operation.name() and not is_metrics
+            return operation(*args, **kwargs or {})
+
+    def counted(model, *arguments):
+        counts["held"] = sum(x.to_local().numel() for x in model.parameters()) / sum(
+            x.numel() for x in model.parameters()
+        )
+        with Counting():
+            return step(model, *arguments)
+
+    loop.train_step = counted
+    train_text.main(argv)
+    path.write_text(json.dumps(counts))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "changes", "gathers", "scatters", "reduces", "held"),
+    [
+        (2, {}, MICRO_BATCHES * (UNITS + BLOCKS), MICRO_BATCHES * UNITS, 0, 0.5),
+        (2, {FSDP + "reshard_after_forward": False}, MICRO_BATCHES * UNITS, MICRO_BATCHES * UNITS, 0, 0.5),
+        (2, {FSDP + "reshard_after_backward": False}, UNITS + MICRO_BATCHES * BLOCKS, MICRO_BATCHES * UNITS, 0, 0.5),
+        (
+            2,
+            {FSDP + "reshard_after_forward": False, FSDP + "reshard_after_backward": False},
+            UNITS,
+            MICRO_BATCHES * UNITS,
+            0,
+            0.5,
+        ),
+        (2, {FSDP + "fsdp_mode": "ddp"}, 0, 0, UNITS, 1),
+        (
+            4,
+            {"train.accelerator.dp_replicate_size": 2},
+            MICRO_BATCHES * (UNITS + BLOCKS),
+            MICRO_BATCHES * UNITS,
+            UNITS,
+            0.5,
+        ),
+    ],
+)
+def test_collectives_in_a_step(ranks, changes, gathers, scatters, reduces, held, settings, tmp_path):
+    step = {
+        "train.max_steps": 1,
+        "train.global_batch_size": ranks * MICRO_BATCHES,
+        "train.checkpoint.output_dir": tmp_path,
+    }
+    outcome = spawn(ranks, count_one_step, flags(settings | step | changes), tmp_path / "counts.json")
+    assert outcome.status == 0, outcome.output
+    expected = {"allgather": gathers, "reduce_scatter": scatters, "allreduce": reduces, "held": held}
+    assert json.loads((tmp_path / "counts.json").read_text()) == expected
+
+
+def use_an_operation_that_cannot_repeat(argv):
+    train_text.language_model = lambda *_: torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))
+    train_text.main(argv)
+
+
+def test_deterministic_mode_raises_rather_than_warns(settings, tmp_path):
+    argv = flags(settings | {"train.enable_full_determinism": True, "train.checkpoint.output_dir": tmp_path})
+    outcome = spawn(1, use_an_operation_that_cannot_repeat, argv)
+    assert outcome.status and "RuntimeError: put_ does not have a deterministic implementation" in outcome.output

@@ -1,0 +1,49 @@
+import json
+
+import pytest
+from transformers import AutoTokenizer
+
+from isotrain.tasks.cli import main
+from support import SAMPLE, write_jsonl
+
+DEMO = ["inspect", "configs/text/demo.yaml"]
+
+
+def test_inspect_json_is_the_file_in_order(capsys):
+    assert main([*DEMO, "--json", "--limit", "20"]) == 0
+    samples = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    rows = [json.loads(line)["messages"] for line in (SAMPLE / "train.jsonl").read_text().splitlines()[:20]]
+    tokenizer = AutoTokenizer.from_pretrained(SAMPLE)
+    for sample, (question, answer) in zip(samples, rows, strict=True):
+        assert question["content"] in tokenizer.decode(sample["input_ids"])
+        learned = [x for x, label in zip(sample["input_ids"], sample["labels"], strict=True) if label == x]
+        assert tokenizer.decode(learned) == answer["content"] + "<|im_end|>"
+
+
+def test_inspect_shows_targets_shares_and_repeats_and_no_control_characters(tmp_path, capsys):
+    paths = [write_jsonl(tmp_path / f"{n}.jsonl", [{"prompt": "\x1b[2J", "completion": "yes"}] * n) for n in (900, 100)]
+    assert main([*DEMO, f"data.train_path=[{paths[0]},{paths[1]}]", "--data.weights", "[1,1]"]) == 0
+    text = capsys.readouterr().out
+    assert "\\x1b[2J\u27e6yes<|endoftext|>\u27e7" in text and "\x1b" not in text
+    repeats = [float(line.split("repeated ")[1].split()[0]) for line in text.splitlines() if "repeated" in line]
+    assert repeats == pytest.approx([500 / 900, 500 / 100], rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "words"),
+    [
+        (lambda lines: lines[1].update(loss=2.0001), 0, "agree over 3 steps"),
+        (lambda lines: lines[1].update(grad_norm=1.001), 1, "Step 2 differs: grad_norm"),
+        (lambda lines: lines[1].update(loss=None), 1, "Step 2 has no finite loss"),
+        (lambda lines: lines[1].update(loss=float("nan")), 1, "Step 2"),
+        (lambda lines: lines.pop(), 1, "Step 3 is missing"),
+    ],
+)
+def test_compare(change, status, words, tmp_path, capsys):
+    lines = [{"step": step, "loss": 2.0, "grad_norm": 1.0} for step in (1, 2, 3)]
+    write_jsonl(tmp_path / "a" / "metrics.jsonl", lines)
+    change(lines)
+    write_jsonl(tmp_path / "b" / "metrics.jsonl", lines)
+    assert main(["compare", str(tmp_path / "a"), str(tmp_path / "b")]) == status
+    assert words in capsys.readouterr().out
+    assert main(["compare", str(tmp_path / "a"), str(tmp_path / "nowhere")]) == 2
