@@ -33,7 +33,7 @@ if __name__ == "__main__":
         config = load_config(Config, ["model.model_path=HuggingFaceTB/SmolLM2-135M", "data.train_path=unused"])
         set_up_process(config.train, world.device)
         mesh = build_mesh(config.train.accelerator, world)
-        model = build_model(config, load_architecture(config.model), mesh, tokens=0)
+        model = build_model(config, load_architecture(config.model), mesh, 0)
         shard(model, model.blocks, mesh, config.train)
         load_weights(model, config, world)
         choose_path(model, mesh, config.data.max_seq_len)

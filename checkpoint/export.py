@@ -41,7 +41,9 @@ def build_assets(
     saved.architectures, saved.dtype = [type(lm).__name__], source_dtype(config, architecture)
     with writing(tempfile.gettempdir()), tempfile.TemporaryDirectory() as folder:
         if lm.can_generate():
-            settings = _generation_settings(config, saved, stop_ids)
+            settings = _generation_settings(
+                config, saved, stop_ids, not lm.get_output_embeddings().weight.requires_grad
+            )
             settings.to_json_file(Path(folder, "generation_config.json"))  # save_pretrained rejects some stock ones
         saved.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
@@ -55,25 +57,16 @@ def build_assets(
         return {str(x.relative_to(folder)): x.read_bytes() for x in Path(folder).rglob("*") if x.is_file()}
 
 
-def generation_settings(config: ModelConfig, architecture: HFConfig) -> Any:
+def _generation_settings(config: ModelConfig, architecture: HFConfig, taught: list[int], is_head_frozen: bool) -> Any:
     try:
-        return GenerationConfig.from_pretrained(locate(config.source))
+        settings: Any = GenerationConfig.from_pretrained(locate(config.source))
     except (OSError, ValueError):
-        return GenerationConfig.from_model_config(architecture)
-
-
-def stop_ids_of(settings: Any) -> list[int]:
-    ids = settings.eos_token_id
-    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
-
-
-def _generation_settings(config: ModelConfig, architecture: HFConfig, taught: list[int]) -> Any:
-    settings = generation_settings(config, architecture)
-    known = stop_ids_of(settings)
+        settings = GenerationConfig.from_model_config(architecture)
+    known = [settings.eos_token_id] if isinstance(settings.eos_token_id, int) else list(settings.eos_token_id or [])
     if new := [token for token in dict.fromkeys(taught) if token not in known]:
         settings.eos_token_id = known + new
         settings._from_model_config = False  # or loading would derive it from the config again
-        if config.lora.enable and architecture.get_text_config().vocab_size > max(new) + 1:
+        if is_head_frozen:
             log.warning(
                 "This model has not learned to stop at the chat template's end-of-turn token, and LoRA leaves its "
                 "output layer frozen. If answers don't end, start from an instruct model or train in full."

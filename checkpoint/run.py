@@ -34,7 +34,7 @@ from isotrain.checkpoint.weights import fingerprint_model, starting_weights
 from isotrain.configs.errors import UserError, writing
 from isotrain.configs.keys import values_of
 from isotrain.configs.loader import dump_config, locate
-from isotrain.configs.schema import Config
+from isotrain.configs.schema import Config, ModelConfig
 from isotrain.data.corpus import Corpus
 from isotrain.modeling.architecture import HFConfig, HFModel, stored_tensors
 from isotrain.parallel.sharding import whole
@@ -43,7 +43,7 @@ from isotrain.parallel.world import Finished, World
 log = logging.getLogger(__name__)
 
 LOCK_WAIT_SECONDS = 5.0  # for the ranks of a job that was just ended to go
-_RESULTS = ("metrics.jsonl", "completions.jsonl", "checkpoints", "model", "adapter", "runs")
+_RESULTS = ("metrics.jsonl", "completions.jsonl", "checkpoints", "model", "adapter", "runs", "trace.json")
 _LENGTH_KEYS = ("train.max_steps", "train.num_train_epochs", "train.checkpoint.save_hf_weights")
 
 
@@ -127,10 +127,13 @@ class Run:
             raise UserError(f"{self.folder} holds results that going on from {folder} would replace: {FRESH_START}.")
         return newest if is_newest else read_checkpoint(folder, self.world)
 
-    def check(self, task: str, corpus: Corpus, **others: str) -> None:
-        """Compare with the earlier run, before the model loads. `others` are further fingerprints."""
-        model = self.world.on_main(lambda: fingerprint_model(self.config.model))
-        self.fingerprints = {"task": task, "model": model} | corpus.fingerprints() | others
+    def check(self, corpus: Corpus, reference: ModelConfig | None = None) -> None:
+        """Compare with the earlier run, before the model loads."""
+        models = {"model": self.config.model, "reference model": reference}
+        self.fingerprints = self.world.on_main(
+            lambda: {name: fingerprint_model(x) if x else "" for name, x in models.items()}
+        )
+        self.fingerprints |= {"task": self.config.task} | corpus.fingerprints()
         if len(set(map(str, self.world.gather(self.fingerprints)))) > 1:
             raise UserError("The ranks see different data or tokenizer files. Give every node the same ones.")
         stored = self.checkpoint.fingerprints if self.checkpoint else self.record.get("fingerprints", {})

@@ -110,6 +110,8 @@ def keys_of(schema: type, prefix: str = "") -> dict[str, Key]:
         optional = isinstance(kind, types.UnionType)
         default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
         keys[name] = Key(name, typing.get_args(kind)[0] if optional else kind, optional, default, **field.metadata)
+    for name, default in getattr(schema, "defaults", {}).items():
+        keys[name] = dataclasses.replace(keys[name], default=default)
     return keys
 
 

@@ -11,7 +11,7 @@ import yaml
 
 from isotrain.configs.errors import UserError, brief, reason, suggestion
 from isotrain.configs.keys import Key, build, keys_of, show, untyped
-from isotrain.configs.schema import Config
+from isotrain.configs.schema import TASKS, Config
 
 ConfigT = TypeVar("ConfigT", bound=Config)
 
@@ -21,6 +21,20 @@ _ALTERNATIVES = [
     ("model.model_path", "model.config_path"),
     ("train.optimizer.lr_warmup_ratio", "train.optimizer.lr_warmup_steps"),
 ]
+
+
+class OtherTask(UserError):
+    def __init__(self, name: str, task: str) -> None:
+        super().__init__(f"{name} belongs to another task. Run tasks/train_{task}.py, or remove it.")
+        self.task = task
+
+
+def load_any_config(argv: Sequence[str]) -> Config:
+    """For the tools, which go by the recipe's sections."""
+    try:
+        return load_config(Config, argv)
+    except OtherTask as error:
+        return load_config(TASKS[error.task], argv)
 
 
 def load_config(schema: type[ConfigT], argv: Sequence[str]) -> ConfigT:
@@ -34,12 +48,13 @@ def load_config(schema: type[ConfigT], argv: Sequence[str]) -> ConfigT:
         raise UserError("Name a recipe, such as configs/text/qwen3.yaml. --help lists the keys.")
     recipe = locate(argv[0])
     has_recipe = os.path.isfile(recipe) or not (recipe.startswith("-") or "=" in recipe)
-    values: dict[str, Any] = {}
+    values = dict(schema.defaults)
     for path, tree in _recipes(Path(recipe)) if has_recipe else ():
         try:
             _apply(values, _flatten(tree, keys), keys)
         except UserError as error:
-            raise UserError(f"{path}: {error}") from None
+            error.args = (f"{path}: {error}",)
+            raise
     _apply(values, _overrides(argv[has_recipe:], keys), keys)
     config: ConfigT = build(schema, values)
     return config
@@ -179,6 +194,8 @@ def _members(section: str, keys: dict[str, Key]) -> list[str]:
 def _unknown(name: str, keys: dict[str, Key]) -> UserError:
     if members := _members(name, keys):
         return UserError(f"{name} is a section, not a key. Set a key in it, such as {members[0]}.")
+    if (task := name.partition(".")[0]) in TASKS.keys() - {"text"} and not _members(task, keys):
+        return OtherTask(name, task)
     misplaced = [known for known in keys if known.rpartition(".")[2] == name.rpartition(".")[2]]
     hint = f" Did you mean {misplaced[0]}?" if len(misplaced) == 1 else suggestion(name, keys)
     return UserError(f"Unknown key {name}.{hint or ' --help lists the keys.'}")

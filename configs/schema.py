@@ -3,7 +3,7 @@
 import copy
 import datetime
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from isotrain.configs.errors import UserError
 
@@ -81,8 +81,10 @@ class DataConfig:
     train_on: Literal["assistant", "last_turn", "all"] = key(
         "assistant", "What carries loss in a chat: every assistant turn, the last one, or all tokens.", "stream"
     )
-    max_seq_len: int = key(2048, "Tokens in a row.", "stream", least=2)
-    packing: bool = key(True, "Fill each row with several samples; false means one sample to a row.", "stream")
+    max_seq_len: int = key(2048, "Tokens in a row; for a pair, the prompt plus its longer answer.", "stream", least=2)
+    packing: bool = key(
+        True, "Fill each row with several samples; false means one to a row, as pairs always are.", "stream"
+    )
     isolate_documents: bool = key(True, "false lets attention run across the documents of a row.")
     shuffle: bool = key(True, "false deals file row i to row i mod global_batch_size of the batch.", "stream")
     skip_bad_rows: bool = key(False, "Skip and count broken rows instead of stopping at the first.")
@@ -95,15 +97,6 @@ class DataConfig:
             len(self.weights) in (0, len(self.train_path)),
             f"data.weights has {len(self.weights)} entries and data.train_path has {len(self.train_path)}: "
             "give one weight for each path.",
-        )
-        require(
-            len(self.text_keys) <= 2 or self.data_type == "plaintext",
-            "data.text_keys takes one column, or a prompt's and an answer's. "
-            "To join more into one text, set data.data_type to plaintext.",
-        )
-        require(
-            len(self.text_keys) != 1 or self.data_type != "prompt_completion",
-            "With data.data_type prompt_completion, data.text_keys names two columns: [prompt,completion].",
         )
         try:
             datetime.date.fromisoformat(self.template_date or "2000-01-01")
@@ -134,6 +127,22 @@ class OptimizerConfig:
 @dataclass
 class GradientCheckpointingConfig:
     enable: bool = key(False, "Recompute each block's activations in the backward pass, to save memory.", "free")
+    selective: bool = key(False, "With enable: keep matrix products and attention, and recompute the rest.", "free")
+
+    def __post_init__(self) -> None:
+        require(self.enable or not self.selective, "train.gradient_checkpointing.selective needs its enable key too.")
+
+
+@dataclass
+class CompileConfig:
+    enable: bool = key(False, "Compile each block and the output head with torch.compile.", "free")
+
+
+@dataclass
+class ProfileConfig:
+    enable: bool = key(False, "Write a Chrome trace of the first rank to output_dir/trace.json.", "free")
+    start_step: int = key(3, "The first step in the trace, counted from this launch.", "free", least=1)
+    steps: int = key(1, "How many steps it covers.", "free", least=1)
 
 
 @dataclass
@@ -189,8 +198,8 @@ class TensorBoardConfig:
 
 @dataclass
 class TrainConfig:
-    global_batch_size: int = key(8, "Rows in a step, over all ranks.", "stream", least=1)
-    micro_batch_size: int = key(1, "Rows in a forward pass; never changes the result.", "free", least=1)
+    global_batch_size: int = key(8, "Rows (or pairs) in a step, over all ranks.", "stream", least=1)
+    micro_batch_size: int = key(1, "Rows (or pairs) in a forward pass; never changes the result.", "free", least=1)
     pad_to_length: bool = key(False, "Give every micro-batch one fixed shape; never changes the result.", "free")
     num_train_epochs: float | None = key(None, "Passes over the data; 1 if max_steps is unset too.", "free", above=0)
     max_steps: int | None = key(None, "Steps in the whole run; whichever limit comes first ends it.", "free", least=1)
@@ -203,6 +212,8 @@ class TrainConfig:
     eval_steps: int = key(0, "Steps between evaluations; with eval_path, one also runs at the end.", "free", least=0)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     gradient_checkpointing: GradientCheckpointingConfig = field(default_factory=GradientCheckpointingConfig)
+    torch_compile: CompileConfig = field(default_factory=CompileConfig)
+    profile: ProfileConfig = field(default_factory=ProfileConfig)
     accelerator: AcceleratorConfig = field(default_factory=AcceleratorConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
@@ -215,8 +226,35 @@ class TrainConfig:
 
 
 @dataclass
+class DPOOptions:
+    beta: float = key(0.1, "The scale of the implicit reward; SimPO wants about 2.", above=0)
+    loss_type: Literal["sigmoid", "ipo", "hinge", "robust", "simpo"] = key("sigmoid", "simpo uses no reference.")
+    label_smoothing: float = key(0.0, "For robust: the share of pairs taken to be mislabelled.", least=0, below=0.5)
+    simpo_gamma: float = key(0.5, "For simpo: the margin that the reward should reach.", least=0)
+    sft_weight: float = key(0.0, "Adds this multiple of the chosen answers' cross-entropy per token.", least=0)
+    ref_model_path: str | None = key(None, "The reference model; unset means the starting policy.", "content")
+
+    def __post_init__(self) -> None:
+        is_simpo = self.loss_type == "simpo"
+        require(
+            self.loss_type == "robust" or not self.label_smoothing, "dpo.label_smoothing needs dpo.loss_type robust."
+        )
+        require(is_simpo or self.simpo_gamma == DPOOptions.simpo_gamma, "dpo.simpo_gamma needs dpo.loss_type simpo.")
+        require(not is_simpo or not self.ref_model_path, "simpo uses no reference: unset dpo.ref_model_path.")
+
+
+@dataclass
+class RewardOptions:
+    margin: float = key(0.0, "How far the chosen score should lead; a margin column adds to it.", least=0)
+    center_coefficient: float = key(0.0, "Adds this multiple of (chosen + rejected) squared; try 0.01.", least=0)
+
+
+@dataclass
 class Config:
-    """The recipe of `train_text.py`."""
+    """The recipe of `train_text.py`, and the base of the other tasks'."""
+
+    task: ClassVar[str] = "text"  # also the name of the task's own section
+    defaults: ClassVar[dict[str, Any]] = {}  # where the task's differ from those above
 
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
@@ -227,3 +265,48 @@ class Config:
             self.data.eval_path or not self.train.eval_steps,
             "train.eval_steps is set, but there is nothing to evaluate: set data.eval_path, or train.eval_steps to 0.",
         )
+        self.check_task()
+
+    def check_task(self) -> None:
+        columns, kind = len(self.data.text_keys), self.data.data_type
+        require(
+            columns <= 2 or kind == "plaintext",
+            "data.text_keys takes one column, or a prompt's and an answer's. "
+            "To join more into one text, set data.data_type to plaintext.",
+        )
+        require(
+            columns != 1 or kind != "prompt_completion",
+            "With data.data_type prompt_completion, data.text_keys names two columns: [prompt,completion].",
+        )
+
+
+@dataclass
+class _PairConfig(Config):
+    def check_task(self) -> None:
+        data = self.data
+        require(
+            len(data.text_keys) in (0, 2, 3), "For pairs, data.text_keys is [prompt,chosen,rejected], or the last two."
+        )
+        require(data.data_type != "tokenized", "Pairs are read as text or messages: set data.data_type to auto.")
+        require(data.isolate_documents, "data.isolate_documents applies to train_text.py only: leave it true.")
+        require(data.train_on == "assistant", "data.train_on applies to train_text.py only: leave it out.")
+        require(not self.model.lora.dropout, "Dropout is off in preference training: set model.lora.dropout to 0.")
+
+
+@dataclass
+class DPOConfig(_PairConfig):
+    task: ClassVar[str] = "dpo"
+    defaults: ClassVar[dict[str, Any]] = {"train.optimizer.lr": 1e-6}
+
+    dpo: DPOOptions = field(default_factory=DPOOptions)
+
+
+@dataclass
+class RewardConfig(_PairConfig):
+    task: ClassVar[str] = "reward"
+    defaults: ClassVar[dict[str, Any]] = {"train.optimizer.lr": 1e-4}
+
+    reward: RewardOptions = field(default_factory=RewardOptions)
+
+
+TASKS: dict[str, type[Config]] = {schema.task: schema for schema in (Config, DPOConfig, RewardConfig)}

@@ -1,6 +1,7 @@
 """Samples, and the one batch type: a flat run of tokens cut into segments."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -32,6 +33,12 @@ class Sample:
     def target_count(self) -> int:
         return int(np.count_nonzero(self.labels[1:] != IGNORED))
 
+    def sequences(self) -> list["Sample"]:
+        """The document itself, or the prompt with each of its children."""
+        edges = np.cumsum([len(self) - sum(self.children), *self.children])
+        picks = [np.r_[: edges[0], start:stop] for start, stop in itertools.pairwise(edges)]
+        return [Sample(self.ids[pick], self.labels[pick]) for pick in picks] or [self]
+
 
 class Segment(NamedTuple):
     start: int
@@ -52,6 +59,8 @@ class Batch:
     ends: Tensor  # [sequences] each one's last token
     segments: list[Segment]
     samples: list[Sample]
+    row_count: int
+    totals: dict[str, int] = dataclasses.field(default_factory=dict)  # counts over the whole step, on all ranks
 
     def pinned(self) -> Self:
         """In page-locked memory, from which a GPU copies without making the host wait."""
@@ -104,4 +113,5 @@ def collate(rows: Sequence[Sequence[Sample]], length: int = 0, multiple: int = 1
         ends=torch.tensor(ends, dtype=torch.int64),
         segments=segments,
         samples=samples,
+        row_count=len(rows),
     )

@@ -18,6 +18,7 @@ from isotrain.data.tokenizer import Codec
 EVENTS = {
     "broken": "broken rows skipped (data.skip_bad_rows)",
     "empty": "rows dropped for having nothing to learn",
+    "identical": "pairs dropped for having the same answer twice",
     "too_long": "rows dropped for not fitting data.max_seq_len",
     "cut": "rows cut to data.max_seq_len",
     "lost_tokens": "tokens lost to those drops and cuts",
@@ -52,6 +53,10 @@ class Encoder:
 
     def finish(self, texts: list[Encoded], extra: Any, counts: Counter[str]) -> list[Sample]:
         raise NotImplementedError
+
+    def tally(self, samples: Sequence[Sample]) -> dict[str, int]:
+        """Counts that the objective needs for the whole step. It finds their sums in `Batch.totals`."""
+        return {}
 
     def mark(self, text: Document | Chat, counts: Counter[str]) -> Marked:
         if isinstance(text, Document):

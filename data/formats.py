@@ -12,6 +12,7 @@ from isotrain.data.batch import IGNORED, Ints
 from isotrain.data.container import Row
 from isotrain.data.messages import Chat, Message, structured, to_chat, to_messages
 
+IS_A_PAIR = "this is preference data, with no one answer to learn. Use train_dpo.py, or name columns in data.text_keys"
 CHAT_EXTRAS = ("system", "system_prompt", "tools", "functions")
 _MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _EXTRAS = (*CHAT_EXTRAS, *_MASKS, "input", "context", "history", "labels", "attention_mask")
@@ -56,6 +57,8 @@ class Tokens:
 def match_format(names: Collection[str], formats: Sequence[tuple[str, ...]]) -> list[tuple[str, ...]]:
     if matches := [columns for columns in formats if all(column in names for column in columns)]:
         return matches
+    if formats is _FORMATS["auto"] and ("chosen" in names or "preferred_output" in names):
+        raise RowError(IS_A_PAIR)
     raise RowError(
         f"the columns found ({', '.join(map(str, names))[:300] or 'none'}) make no known format "
         f"({', '.join('+'.join(columns) for columns in formats)}). Name the columns to read in data.text_keys"
@@ -89,7 +92,7 @@ def parse_row(row: Row, config: DataConfig) -> Document | Chat | Tokens:
         return Document(as_text(row, columns[0]))
     messages = to_messages(first, columns[0])
     if row.get("chosen") and row.get("rejected") and messages[-1]["role"] != "assistant":
-        raise RowError("the row is a preference pair, with no answer in its conversation. Use train_dpo.py")
+        raise RowError(IS_A_PAIR)
     return to_chat(messages, row)
 
 
@@ -125,11 +128,12 @@ def prompt_messages(row: Row, column: str) -> list[Message]:
     history = structured(row.get("history"), "history") or []
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise RowError(f"history must be a list of [question, answer] pairs, not {brief(history)}")
-    earlier = [{"role": role, "content": text} for pair in history for role, text in zip(_PAIR, pair, strict=True)]
+    earlier = [
+        {"role": role, "content": text}
+        for pair in history
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
     return (to_messages(earlier, "history") if earlier else []) + messages
-
-
-_PAIR = ("user", "assistant")
 
 
 def _exchange(row: Row, columns: tuple[str, ...], kind: str) -> Document | Chat:

@@ -20,6 +20,7 @@ _ROLES = {
     }.items()
     for alias in aliases.split()
 }
+_FIELDS = ("role", "from", "name", "tool_call_id", "weight", "train")  # what a message with no text may hold
 
 
 @dataclass
@@ -80,8 +81,9 @@ def _message(raw: Any) -> Message:
         content, more_reasoning, more_calls = _parts(content)
         reasoning, calls = reasoning or more_reasoning, calls + more_calls
     elif content is None:
-        if not calls and not reasoning and (others := set(raw) & {"text", "message", "parts", "body", "contents"}):
-            raise RowError(f"a message keeps its text under {others.pop()}. Name that field content")
+        others = [name for name, value in raw.items() if value and name not in _FIELDS]
+        if others and not calls and not reasoning:
+            raise RowError(f"a message has no content, but has {brief(others[0])}. Name its text content")
         content = ""
     elif role == "tool" and not isinstance(content, str):
         content = json.dumps(content, ensure_ascii=False, default=str)

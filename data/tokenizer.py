@@ -82,6 +82,15 @@ class Codec:
         if self.template.added_tokens:
             log.info(f"Added the chat template's tokens to the tokenizer: {' '.join(self.template.added_tokens)}")
 
+    def choose_padding(self) -> int:
+        """transformers scores the last token that isn't padding, so that must be a token which never ends a text."""
+        tokenizer = self.tokenizer
+        endings = {None, tokenizer.eos_token, *(self.template.ends if self.template else ())}
+        spare = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        choices = [tokenizer.pad_token, tokenizer.unk_token, *spare, "<|pad|>"]
+        tokenizer.add_special_tokens({"pad_token": next(token for token in choices if token not in endings)})
+        return int(tokenizer.pad_token_id)
+
     def fingerprints(self) -> dict[str, str]:
         """Hashes of behaviour, not of files, which differ with the version of the library that wrote them."""
         probe = self.backend.encode(" The Caf\u00e9's 1234.5\n\n\tcaf\u0065\u0301  x_y", add_special_tokens=False).ids

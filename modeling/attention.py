@@ -110,7 +110,7 @@ class Segments:
         for segment, query, key, value in zip(self.segments, q.split(self.lengths), keys, values, strict=True):
             if segment.parent is not None:
                 key, value = torch.cat([keys[segment.parent], key]), torch.cat([values[segment.parent], value])
-            outputs.append(_causal(query, key, value, options))
+            outputs += [_causal(query, key, value, options)] if len(query) else []  # a pair may share nothing
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
     def _flash(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:

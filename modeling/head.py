@@ -1,6 +1,6 @@
 """The output head, run on targets only and in chunks, so that no tokens x vocabulary tensor exists."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,6 +60,7 @@ class Head:
     weight: Tensor  # [V, H]
     bias: Tensor | None
     transform: Transform
+    chunk_targets: int
     score: Callable[..., tuple[Tensor, Tensor | None, Tensor | None]] = score_logits  # or its compiled form
 
     def loss_sum(self, hidden: Tensor, targets: Tensor) -> Tensor:
@@ -77,12 +78,10 @@ class Head:
             F.linear(hidden, self.weight, self.bias), targets, self.transform, wants_gradient, wants_entropy
         )
 
-
-def _chunks(hidden: Tensor) -> Iterator[slice]:
-    """Chunks of equal size, since a small last one would cost a whole pass over the weights for little."""
-    count = -(-len(hidden) // CHUNK_TARGETS.get(hidden.device.type, CHUNK_TARGETS["cuda"]))
-    for number in range(count):
-        yield slice(len(hidden) * number // count, len(hidden) * (number + 1) // count)
+    def chunks(self, length: int) -> list[slice]:
+        """Of equal size, since a small last one would cost a whole pass over the weights for little."""
+        count = -(-length // self.chunk_targets)
+        return [slice(length * number // count, length * (number + 1) // count) for number in range(count)]
 
 
 class _HeadGradients:
@@ -121,7 +120,7 @@ class _LossSum(torch.autograd.Function):
         total = torch.zeros((), device=hidden.device)
         to_hidden = torch.empty_like(hidden)
         to_head = _HeadGradients(head, ctx.needs_input_grad[1:3] if learns else (False, False))
-        for rows in _chunks(hidden):
+        for rows in head.chunks(len(hidden)):
             logprobs, _, gradient = head.chunk(hidden[rows], targets[rows], learns)
             total -= logprobs.sum()
             if learns:
@@ -148,7 +147,7 @@ class _Logprobs(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         logprobs, entropies = (torch.zeros(len(hidden), device=hidden.device) for _ in range(2))
         to_hidden, gradient = torch.empty_like(hidden), None
-        for rows in _chunks(hidden):
+        for rows in head.chunks(len(hidden)):
             del gradient
             logprobs[rows], entropy, gradient = head.chunk(hidden[rows], targets[rows], learns, entropic)
             if entropic:
@@ -165,7 +164,7 @@ class _Logprobs(torch.autograd.Function):
         hidden, targets, to_hidden = ctx.saved_tensors
         factors = -upstream[:, None]
         to_head = _HeadGradients(ctx.head, ctx.needs_input_grad[1:3])
-        for rows in reversed(list(_chunks(hidden))) if any(ctx.needs_input_grad[1:3]) else ():
+        for rows in reversed(ctx.head.chunks(len(hidden))) if any(ctx.needs_input_grad[1:3]) else ():
             gradient = ctx.head.chunk(hidden[rows], targets[rows], True)[2] if ctx.last is None else ctx.last
             to_head.add(gradient, hidden[rows], factors[rows])
             gradient = ctx.last = None

@@ -1,8 +1,10 @@
 """LoRA through peft. The layers are peft's, put into the plain model in place; names, seeds and merging are here."""
 
+import copy
 import logging
 import math
 import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -20,7 +22,7 @@ T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
-ADAPTER = "default"
+ADAPTER, _STARTING_ADAPTER = "default", "start"
 _FACTORS = ("lora_A", "lora_B")
 _WRAPPERS = re.compile(r"(?<![^.])(base_layer|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _VARIANTS = ("use_dora", "lora_bias", "trainable_token_indices", "layer_replication", "alora_invocation_tokens")
@@ -71,11 +73,39 @@ def add_lora(lm: HFModel, config: LoraConfig, trains_embeddings: bool) -> None:
             layer.requires_grad_(True)
 
 
+def keep_starting_adapter(lm: HFModel, dtype: torch.dtype) -> None:
+    """Add a frozen twin of the adapter, which loads from the same file."""
+    trains = {name for name, parameter in lm.named_parameters() if parameter.requires_grad}
+    inject(lm, copy.deepcopy(lm.peft_config[ADAPTER]), _STARTING_ADAPTER)
+    for name, parameter in lm.named_parameters():
+        parameter.requires_grad_(name in trains)
+        if name not in trains:
+            parameter.data = parameter.data.to(dtype)
+    _activate(lm, [ADAPTER])
+
+
+@contextmanager
+def as_it_started(lm: HFModel) -> Iterator[None]:
+    """Run with the starting adapter, or with none if training began with a fresh one."""
+    _activate(lm, [_STARTING_ADAPTER])  # a layer passes over an adapter that it doesn't have
+    try:
+        yield
+    finally:
+        _activate(lm, [ADAPTER])
+
+
+def _activate(lm: HFModel, adapters: list[str]) -> None:
+    """Through peft's private field, since its public switches also change `requires_grad` under FSDP's feet."""
+    for layer in lm.modules():
+        if hasattr(layer, "lora_A"):
+            layer._active_adapter = adapters
+
+
 def inject(lm: HFModel, settings: Any, name: str) -> None:
     peft = import_extra("peft", "model.lora.enable", "peft")
     settings.modules_to_save = None  # what trains in full is a plain parameter here, not a copy in a wrapper
     try:
-        with meta_parameters():
+        with meta_parameters(), warnings.catch_warnings(action="ignore"):  # about settings that peft mends itself
             peft.inject_adapter_in_model(settings, lm, name)
     except ValueError as error:
         raise UserError(f"model.lora.target_modules: {reason(error)}. Name linear layers, or all-linear.") from None

@@ -1,13 +1,12 @@
 """The model that training sees. It takes a batch and returns numbers for its targets, never logits."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from isotrain.configs.errors import UserError
 from isotrain.configs.schema import Config, ModelConfig
@@ -15,7 +14,7 @@ from isotrain.data.batch import Batch
 from isotrain.modeling.architecture import HFConfig, HFModel, build_skeleton, check_length, find_blocks, vocab_size
 from isotrain.modeling.attention import Segments, has_flash
 from isotrain.modeling.experts import Balance, balance, balance_coefficient
-from isotrain.modeling.head import Head, Transform, score_logits
+from isotrain.modeling.head import CHUNK_TARGETS, Head, Transform, score_logits
 from isotrain.modeling.lora import add_lora
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.numerics import compute_dtype
@@ -35,6 +34,7 @@ class Model(nn.Module):
         self.transform = Transform.of(lm.config)
         self.balance_coefficient = balance_coefficient(lm.config)
         self.score = score_logits
+        self.chunk_targets = CHUNK_TARGETS[self.device.type]
         # The start-up probe turns these off for a model that they would get wrong.
         self.packs = True  # segments share a forward pass, through our attention function
         self.chunks_head = True
@@ -59,7 +59,7 @@ class Model(nn.Module):
             rows, top_k = self._move(self._slice(batch.rows)), self.lm.config.get_text_config().num_experts_per_tok
             if not self.packs:  # each token of a padded sequence, and a filler's none
                 rows = rows[: routers[0].flatten(0, -2).shape[0]]
-            return sum_parts(loss, self.group), balance(routers, rows, int(batch.rows.max()) + 1, top_k, self.group)
+            return sum_parts(loss, self.group), balance(routers, rows, batch.row_count, top_k, self.group)
 
         result: tuple[Tensor, Balance | None] = self(compute)
         return result
@@ -93,9 +93,8 @@ class Model(nn.Module):
 
     def head(self, temperature: float = 1.0) -> Head:
         linear = self.lm.get_output_embeddings()
-        return Head(
-            linear.weight, linear.bias, dataclasses.replace(self.transform, temperature=temperature), self.score
-        )
+        transform = dataclasses.replace(self.transform, temperature=temperature)
+        return Head(linear.weight, linear.bias, transform, self.chunk_targets, self.score)
 
     def states(self, batch: Batch, routers: bool = False) -> tuple[Tensor, tuple[Tensor, ...]]:
         """The last hidden states [T, H] of this rank's tokens (or logits, if the head can't be chunked)."""
@@ -124,7 +123,8 @@ class Model(nn.Module):
         """The states at those of `places` that this rank holds, and which of `places` they are."""
         if self.group is None:
             return states.index_select(0, self._move(places)), slice(None)
-        mine = (places // len(states) == self.group.rank()).nonzero().flatten()
+        owners = np.array(places.tolist(), np.int64) // len(states)  # in numpy, which `isotrain plan` doesn't fake
+        mine = torch.from_numpy(np.flatnonzero(owners == self.group.rank()))
         return states.index_select(0, self._move(places[mine] % len(states))), mine
 
     def _assemble(self, values: Tensor, mine: Tensor | slice, count: int) -> Tensor:
@@ -174,21 +174,15 @@ def build_model(
     dtype = compute_dtype(train.precision, device)
     model = Model(lm, mesh, dtype, has_flash(device, dtype, train.enable_full_determinism))
 
+    if scores and not hasattr(lm, "score"):
+        raise UserError(
+            f"transformers has no last-token classifier for {architecture.model_type}. Choose another model."
+        )
+    if (lora := (source or config.model).lora).enable:
+        add_lora(lm, lora, trains_embeddings=grows and source is None)
     if source is not None:
         lm.requires_grad_(False)
-    elif config.model.lora.enable:
-        add_lora(lm, config.model.lora, grows)
     for parameter in lm.parameters():
         if not parameter.requires_grad:  # no updates to lose, so no need for fp32
             parameter.data = parameter.data.to(dtype)
-    for block in model.blocks:  # in place, so that no wrapper gets into a name
-        if train.gradient_checkpointing.enable:
-            block.forward = functools.partial(_recomputed, block.forward)
     return model
-
-
-def _recomputed(forward: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    result: T = checkpoint(forward, *args, use_reentrant=False, **kwargs)
-    return result

@@ -1,5 +1,6 @@
 """FSDP2 over a model's blocks, and access to sharded tensors. DDP is a mesh whose shard dimension is one."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import cast
 
@@ -30,6 +31,9 @@ def shard(model: nn.Module, blocks: Sequence[nn.Module], mesh: Mesh, config: Tra
         # Gradients are summed, not averaged: the step divides once, by the weight of the whole batch.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
+    # Gather the next block while this one computes. FSDP does so by itself in the backward pass.
+    for block, following in itertools.pairwise(cast(Sequence[FSDPModule], blocks)):
+        block.set_modules_to_forward_prefetch([following])
 
 
 def begin_micro_batch(model: nn.Module, config: FSDPConfig, is_last: bool) -> None:

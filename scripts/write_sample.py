@@ -1,4 +1,4 @@
-"""Write configs/sample/: a few hundred generated chats, and a tiny Qwen3 config with a tokenizer made for them."""
+"""Write configs/sample/: generated chats and pairs, and a tiny Qwen3 config with a tokenizer made for them."""
 
 import json
 import random
@@ -23,12 +23,17 @@ QUESTIONS = ["What is {}?", "Tell me {}.", "Do you know {}?", "I forgot {}.", "P
 def write_chats() -> list[str]:
     rng = random.Random(0)
     splits: dict[str, list[list[str]]] = {"train": [], "validation": []}
+    pairs = []
     for facts, subject, answer in TOPICS:
-        for name, value in (fact.split() for fact in facts.split(",")):
+        known = [fact.split() for fact in facts.split(",")]
+        for (name, value), (_, wrong) in zip(known, known[1:] + known[:1], strict=True):
+            sides = {"chosen": answer.format(name, value), "rejected": answer.format(name, wrong)}
+            pairs.append({"question": QUESTIONS[0].format(subject.format(name))} | sides)
             chats = [[question.format(subject.format(name)), answer.format(name, value)] for question in QUESTIONS]
             if rng.random() < 0.5:
                 splits["validation"].append(chats.pop(rng.randrange(1, len(chats))))
             splits["train"] += chats
+    (FOLDER / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     for split, chats in splits.items():
         rows = [{"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]} for q, a in chats]
         (FOLDER / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -33,6 +33,13 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("runs", type=Path, nargs=2, metavar="RUN", help="a run's folder, or a metrics.jsonl")
     compare.add_argument("--rtol", type=float, default=1e-4, help="relative tolerance (default: %(default)s)")
 
+    plan = command(
+        "plan", "Memory per GPU for each layout, with no GPU.", "%(prog)s CONFIG [overrides] --gpus N --gpu-memory GIB"
+    )
+    plan.add_argument("--gpus", type=_positive, required=True, metavar="N")
+    plan.add_argument("--gpu-memory", type=float, required=True, metavar="GIB")
+    plan.add_argument("--only-recipe", action="store_true", help="measure the recipe's own layout, and no other")
+
     generate = command("generate", "Try an exported model.")
     generate.add_argument("model", help="a model's folder, or a hub name")
     generate.add_argument("--prompt", required=True)
@@ -72,6 +79,10 @@ def _run(options: argparse.Namespace, recipe: list[str]) -> int:
         is_same, verdict = compare(options.runs[0], options.runs[1], options.rtol)
         print(printable(verdict))
         return 0 if is_same else 1
+    elif options.command == "plan":
+        from isotrain.tasks.plan import plan
+
+        return 0 if plan(recipe, options.gpus, options.gpu_memory, options.only_recipe) else 1
     elif options.command == "generate":
         from isotrain.tasks.generate import generate
 

@@ -12,33 +12,47 @@ from contextlib import suppress
 import numpy as np
 
 from isotrain.configs.errors import UserError, printable
-from isotrain.configs.loader import load_config
-from isotrain.configs.schema import Config
+from isotrain.configs.loader import load_any_config, load_config
+from isotrain.configs.schema import Config, DPOConfig
 from isotrain.data.batch import IGNORED, Sample
 from isotrain.data.container import Record
 from isotrain.data.corpus import Corpus
-from isotrain.data.encoder import TextEncoder, describe_events
+from isotrain.data.encoder import Encoder, TextEncoder, describe_events
+from isotrain.data.formats import IS_A_PAIR
 from isotrain.data.manifest import read_unit
+from isotrain.data.pairs import PairEncoder, RewardEncoder
 from isotrain.data.reader import EPOCH_TICKS
 from isotrain.data.stream import Stream
 from isotrain.modeling.architecture import load_architecture, vocab_size
 
 _SHOWN_SAMPLES, _SHOWN_CHARACTERS = 3, 600  # of each stretch of a sample
+_ENCODERS: dict[str, type[Encoder]] = {"text": TextEncoder, "dpo": PairEncoder, "reward": RewardEncoder}
 _DEFAULT_LIMIT = 20_000
 
 
 def inspect_data(argv: list[str], as_json: bool, limit: int | None) -> None:
-    config = load_config(Config, argv)
+    config = load_any_config(argv)
+    try:
+        _inspect(config, as_json, limit)
+    except UserError as error:
+        # A recipe with no section of a task's own may still be meant for pairs.
+        if config.task != "text" or IS_A_PAIR not in str(error):
+            raise
+        _inspect(load_config(DPOConfig, argv), as_json, limit)
+
+
+def _inspect(config: Config, as_json: bool, limit: int | None) -> None:
     vocabulary = 0
     with suppress(UserError):  # a tokenizer is enough
         vocabulary = vocab_size(load_architecture(config.model))
-    corpus = Corpus(config, TextEncoder, vocabulary)
+    corpus = Corpus(config, _ENCODERS[config.task], vocabulary)
     if as_json:
         counts: Counter[str] = Counter()
         found = False
         for _, sample in itertools.islice(_in_file_order(corpus, counts), limit):
             found = True
-            print(json.dumps({"input_ids": sample.ids.tolist(), "labels": _labels(sample)}))
+            for sequence in sample.sequences():
+                print(json.dumps({"input_ids": sequence.ids.tolist(), "labels": _labels(sequence)}))
         if not found:
             raise _nothing(counts)
         print(*describe_events(counts), sep="\n", end="\n" if counts.total() else "", file=sys.stderr)
@@ -50,7 +64,10 @@ def inspect_data(argv: list[str], as_json: bool, limit: int | None) -> None:
         _in_file_order(corpus, Counter()), min(limit or _DEFAULT_LIMIT, _SHOWN_SAMPLES)
     ):
         print(f"\n--- {printable(str(record))}: {len(sample)} tokens, {sample.target_count} learned")
-        print(_highlight(sample, corpus, marks))
+        edges = list(itertools.accumulate([0, len(sample) - sum(sample.children), *sample.children]))
+        for name, (start, stop) in zip(["prompt", "chosen", "rejected"], itertools.pairwise(edges), strict=False):
+            text = _highlight(sample.ids[start:stop].tolist(), _labels(sample)[start:stop], corpus, marks)
+            print(f"[{name}]\n{text}" if sample.children else text)
     print("", *map(printable, _summary(config, corpus, limit or _DEFAULT_LIMIT)), sep="\n")
 
 
@@ -67,11 +84,9 @@ def _labels(sample: Sample) -> list[int]:
     return [IGNORED, *sample.labels[1:].tolist()]  # nothing comes before the first token to predict it
 
 
-def _highlight(sample: Sample, corpus: Corpus, marks: tuple[str, str]) -> str:
+def _highlight(ids: list[int], labels: list[int], corpus: Corpus, marks: tuple[str, str]) -> str:
     parts = []
-    for learned, run in itertools.groupby(
-        zip(sample.ids.tolist(), _labels(sample), strict=True), lambda x: x[1] != IGNORED
-    ):
+    for learned, run in itertools.groupby(zip(ids, labels, strict=True), lambda x: x[1] != IGNORED):
         text = corpus.codec.backend.decode([token for token, _ in run], skip_special_tokens=False)
         if (extra := len(text) - _SHOWN_CHARACTERS) > 50:
             text = f"{text[: _SHOWN_CHARACTERS // 2]} [... {extra:,} characters ...] {text[-_SHOWN_CHARACTERS // 2 :]}"
@@ -109,7 +124,8 @@ def _summary(config: Config, corpus: Corpus, limit: int) -> Iterator[str]:
     yield f"  tokens           {sum(lengths):,}, of which {targets:,} are learned ({targets / sum(lengths):.0%})"
     low, median, high, top = np.percentile(lengths, [0, 50, 95, 100], method="nearest")
     yield f"  lengths          shortest {low}, median {median}, 95th percentile {high}, longest {top}"
-    yield f"  fill             {np.mean(fills) / config.data.max_seq_len:.1%} of {config.data.max_seq_len} tokens a row"
+    if corpus.encoder.packs:
+        yield f"  fill             {np.mean(fills) / config.data.max_seq_len:.1%} of {config.data.max_seq_len} tokens a row"
     yield f"  steps per epoch  {'' if is_whole else 'about '}{round(steps / share):,} of {train.global_batch_size} rows"
     yield from (f"  {event}" for event in describe_events(counts) or ["no rows dropped, cut or changed"])
     total = sum(source.size for source in corpus.sources)

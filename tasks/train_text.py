@@ -12,6 +12,7 @@ from isotrain.configs.schema import Config
 from isotrain.data.corpus import Corpus
 from isotrain.data.encoder import TextEncoder
 from isotrain.modeling.architecture import load_architecture, vocab_size
+from isotrain.modeling.blocks import transform_blocks
 from isotrain.modeling.model import build_model
 from isotrain.modeling.probe import choose_path
 from isotrain.parallel.mesh import build_mesh
@@ -33,7 +34,7 @@ def main(argv: list[str]) -> None:
         run = Run(config, world)
         architecture = load_architecture(config.model)
         corpus = Corpus(config, TextEncoder, vocab_size(architecture))
-        run.check("text", corpus)
+        run.check(corpus)
 
         model = build_model(config, architecture, mesh, len(corpus.tokenizer))  # on the meta device
         shard(model, model.blocks, mesh, config.train)
@@ -41,6 +42,7 @@ def main(argv: list[str]) -> None:
         optimizer = Optimizer(model, mesh, config.train.optimizer)
         run.restore(model.lm, optimizer.state)
         choose_path(model, mesh, config.data.max_seq_len)
+        transform_blocks(model, config.train)  # recomputation and compilation
 
         run.begin(model.lm, architecture, corpus)
         if train(run, model.train(), optimizer, corpus, language_model, mesh):

@@ -1,5 +1,6 @@
 """From a stream to each step's micro-batches, with the ranks agreed on their number and on the totals."""
 
+import dataclasses
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -54,8 +55,10 @@ class Feed:
         with self.mesh.world.together():
             step, batches = next(steps)
         mine = count_tokens(step.rows, batches) | {"ticks": step.ticks, "has_more": int(step.has_more)}
+        mine |= self.corpus.encoder.tally([item.sample for item in step.taken])
         totals = self.total(mine | {event: step.counts[event] for event in EVENTS})
-        return Fed(step, self.fill(batches), totals, Counter({event: totals.pop(event) for event in EVENTS}))
+        batches = [dataclasses.replace(batch, totals=totals) for batch in self.fill(batches)]
+        return Fed(step, batches, totals, Counter({event: totals.pop(event) for event in EVENTS}))
 
     def total(self, values: dict[str, int]) -> dict[str, int]:
         return self.mesh.world.sum({name: value * self.mesh.counts_rows for name, value in values.items()})

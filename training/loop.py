@@ -22,7 +22,7 @@ from isotrain.training.objectives import Objective
 from isotrain.training.optimizer import Optimizer, learning_rate
 from isotrain.training.step import evaluate, train_step
 from isotrain.training.stopping import stop_requests
-from isotrain.training.throughput import Flops, peak_flops, peak_memory_gib
+from isotrain.training.throughput import Flops, peak_flops, peak_memory_gib, profiling
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +54,7 @@ def train(run: Run, model: Model, optimizer: Optimizer, corpus: Corpus, objectiv
         stop_reason = stack.enter_context(stop_requests(world, config.time_limit_minutes))
         steps = stack.enter_context(feed.open(state.lanes))
         stack.callback(run.saver.wait)
+        profile_step = stack.enter_context(profiling(config.profile, run.folder / "trace.json", world))
         clock = time.perf_counter()
         while not is_last and not stop:
             asked = time.perf_counter()
@@ -75,6 +76,7 @@ def train(run: Run, model: Model, optimizer: Optimizer, corpus: Corpus, objectiv
             is_last = is_over(state, run) or not fed.totals["has_more"]
             seconds = time.perf_counter() - clock
             clock += seconds
+            profile_step()
 
             line = {"step": state.step, "epoch": state.ticks / EPOCH_TICKS, **metrics, "lr": lr}
             line |= {name: fed.totals[name] for name in ("samples", "tokens", "target_tokens")}

@@ -29,7 +29,7 @@ def language_model(model: Model, batch: Batch) -> Result:
     if balance is None:
         return Result(loss, len(batch.targets))
     # A row's balancing loss counts as often as the row has targets, so that it is averaged as the main loss is.
-    targets = torch.bincount(batch.rows[batch.sources], minlength=len(balance.losses))
+    targets = torch.zeros(batch.row_count).index_add(0, batch.rows[batch.sources], torch.ones(len(batch.sources)))
     balancing = (balance.losses * targets.to(loss.device, non_blocking=True)).sum()
     total = loss + (model.balance_coefficient or 0.0) * balancing
     return Result(total, len(batch.targets), {"loss": loss, "balance_loss": balancing}, balance.load)

@@ -45,6 +45,16 @@ class Sums:
         return means, weight
 
 
+def accumulate(model: Model, objective: Objective, batches: list[Batch], config: TrainConfig) -> Sums:
+    sums = Sums()
+    for number, batch in enumerate(batches, 1):
+        begin_micro_batch(model, config.accelerator.fsdp_config, is_last=number == len(batches))
+        result = objective(model, batch)
+        result.loss.backward()
+        sums.add(result)
+    return sums
+
+
 def train_step(
     model: Model,
     optimizer: Optimizer,
@@ -55,13 +65,7 @@ def train_step(
     config: TrainConfig,
 ) -> dict[str, float]:
     """A gradient that isn't finite never reaches the weights: every rank sees the same norm, and skips."""
-    sums = Sums()
-    for number, batch in enumerate(batches, 1):
-        begin_micro_batch(model, config.accelerator.fsdp_config, is_last=number == len(batches))
-        result = objective(model, batch)
-        result.loss.backward()
-        sums.add(result)
-    metrics, weight = sums.means(mesh)
+    metrics, weight = accumulate(model, objective, batches, config).means(mesh)
     norm = global_norm(optimizer.gradients(), mesh) / (weight or 1.0)
     if math.isfinite(norm):
         limit = config.optimizer.max_grad_norm or math.inf

@@ -1,12 +1,20 @@
 """Speed and memory figures. Only needed arithmetic counts: no padding, no recomputation, no head without a target."""
 
+import logging
 import resource
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
+from isotrain.configs.schema import ProfileConfig
 from isotrain.data.batch import Batch
 from isotrain.modeling.model import Model
+from isotrain.parallel.world import World
+
+log = logging.getLogger(__name__)
 
 # Dense bf16 TFLOP/s, from the makers' data sheets. The first name that matches applies.
 _PEAKS = {
@@ -37,6 +45,24 @@ def peak_memory_gib(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**30
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+@contextmanager
+def profiling(config: ProfileConfig, path: Path, world: World) -> Iterator[Callable[[], None]]:
+    """Gives a function to call after each step."""
+    if not config.enable or not world.is_main:
+        yield lambda: None
+        return
+    warmup = min(1, config.start_step - 1)
+    schedule = torch.profiler.schedule(
+        wait=config.start_step - 1 - warmup, warmup=warmup, active=config.steps, repeat=1
+    )
+    with torch.profiler.profile(
+        schedule=schedule, on_trace_ready=lambda x: x.export_chrome_trace(str(path))
+    ) as profiler:
+        yield profiler.step
+    if not path.exists():
+        log.warning("The run ended before train.profile.start_step, so there is no trace.")
 
 
 class Flops:

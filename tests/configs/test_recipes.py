@@ -3,17 +3,19 @@
 import math
 
 import pytest
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from isotrain.configs.loader import load_config
-from isotrain.configs.schema import Config
-from support import ROOT, SAMPLE
+from isotrain.configs.loader import load_any_config
+from support import ROOT, SAMPLE, write_jsonl
 from support.models import load_plain, save_tiny_model
 from support.ranks import train
 
 
-@pytest.mark.parametrize("recipe", sorted(ROOT.glob("configs/text/*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "recipe", sorted(ROOT.glob("configs/*/*.yaml")), ids=lambda path: f"{path.parent.name}/{path.stem}"
+)
 def test_recipe_runs_shrunk(recipe, tmp_path):
-    config = load_config(Config, [str(recipe)])
+    config = load_any_config([str(recipe)])
     name = config.model.source.lower()
     family = "qwen3_moe" if "a3b" in name else "llama" if "llama" in name or "smollm" in name else "qwen3"
     shrunk = {
@@ -25,6 +27,18 @@ def test_recipe_runs_shrunk(recipe, tmp_path):
         "train.global_batch_size": 4,
         "train.max_steps": 2,
     }
-    lines = train(shrunk, tmp_path / "run", max(2, config.train.accelerator.ulysses_size), recipe=[str(recipe)])
+    if config.task != "text":
+        pairs = write_jsonl(
+            tmp_path / "pairs.jsonl", [{"question": "Which?", "chosen": "This", "rejected": "That"}] * 8
+        )
+        shrunk |= {"data.train_path": pairs, "data.eval_path": pairs}
+    lines = train(
+        shrunk,
+        tmp_path / "run",
+        max(2, config.train.accelerator.ulysses_size),
+        task=recipe.parent.name,
+        recipe=[str(recipe)],
+    )
     assert len(lines) == 2 and all(math.isfinite(line["loss"]) for line in lines)
-    assert load_plain(tmp_path / "run" / "model").config.model_type == family
+    kind = AutoModelForSequenceClassification if config.task == "reward" else AutoModelForCausalLM
+    assert load_plain(tmp_path / "run" / "model", kind).config.model_type == family

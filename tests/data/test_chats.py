@@ -243,7 +243,7 @@ def test_a_template_that_wants_arguments_as_text_gets_them(encode, tmp_path):
             {"messages": [turn("user", [{"type": "image", "url": "a"}])]},
             "line 1: a message has a content part of type 'image'",
         ),
-        ("chatml", {"messages": [{"role": "user", "text": "a"}]}, "keeps its text under text"),
+        ("chatml", {"messages": [{"role": "user", "text": "a"}]}, "has no content, but has 'text'"),
         ("nonesuch", {"messages": CHAT}, "must be chatml or a Jinja file"),
     ],
 )

@@ -1,15 +1,13 @@
 import pytest
 import torch
 
-from isotrain.modeling import head
 from isotrain.modeling.head import Head, Transform
 
 
 @pytest.mark.parametrize("count", [0, 3, 11])
 @pytest.mark.parametrize("trains", [True, False])
 @pytest.mark.parametrize(("scale", "cap", "temperature"), [(1.0, None, 1.0), (0.5, None, 0.7), (2.0, 3.0, 0.7)])
-def test_chunks_give_the_values_and_gradients_of_the_formula(count, trains, scale, cap, temperature, monkeypatch):
-    monkeypatch.setitem(head.CHUNK_TARGETS, "cpu", 4)
+def test_chunks_give_the_values_and_gradients_of_the_formula(count, trains, scale, cap, temperature):
     torch.manual_seed(0)
     hidden, weight, bias = torch.randn(count, 8), torch.randn(20, 8), torch.randn(20)
     inputs = [x.requires_grad_() for x in ([hidden, weight, bias] if trains else [hidden])]
@@ -18,7 +16,7 @@ def test_chunks_give_the_values_and_gradients_of_the_formula(count, trains, scal
     distribution = ((torch.tanh(logits / cap) * cap if cap else logits) / temperature).softmax(-1)
     expected = distribution[torch.arange(count), targets].log()
 
-    ours = Head(weight, bias, Transform(scale, cap, temperature))
+    ours = Head(weight, bias, Transform(scale, cap, temperature), chunk_targets=4)
     logprobs, entropy = ours.logprobs(hidden, targets, wants_entropy=True)
     torch.testing.assert_close(entropy, -(distribution * distribution.log()).sum(-1))
     for a, b in [(3 * ours.loss_sum(hidden, targets), -3 * expected.sum()), (logprobs @ factors, expected @ factors)]:

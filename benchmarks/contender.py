@@ -1,0 +1,132 @@
+"""One trainer in the side-by-side benchmark. It takes a step each time trainers.py gives it the turn."""
+
+import importlib
+import json
+import os
+import signal
+import sys
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from isotrain.parallel.numerics import keep_freed_memory
+from isotrain.training.throughput import peak_memory_gib
+
+IS_MAIN = os.environ.get("RANK", "0") == "0"
+TIMEOUT_SECONDS = 1800
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+class Turns:
+    def __init__(self) -> None:
+        self.wait()  # even to start, since two trainers at once slow each other tenfold
+
+    def end(self, loss: float, **more: float) -> None:
+        """Report the step that just ended, and wait. Nothing of this is timed."""
+        if DEVICE.type == "cuda":
+            torch.cuda.synchronize()
+        result = {"loss": loss, "seconds": time.perf_counter() - self.began, "memory": peak_memory_gib(DEVICE)}
+        if IS_MAIN:
+            print("\nturn", json.dumps(result | more), flush=True)
+        self.wait()
+
+    def wait(self) -> None:
+        if IS_MAIN:
+            sys.stdin.readline()
+        if dist.is_initialized():
+            dist.barrier()
+        self.began = time.perf_counter()
+
+
+def run_isotrain(job: dict[str, Any], turns: Turns) -> None:
+    from isotrain.training import loop
+    from isotrain.training.throughput import Flops
+
+    step, feed_next = loop.train_step, loop.Feed._agree
+    waits = []
+
+    def timed_feed(*arguments: Any) -> Any:
+        began = time.perf_counter()
+        fed = feed_next(*arguments)
+        waits.append(time.perf_counter() - began)
+        return fed
+
+    def reported_step(
+        model: Any, optimizer: Any, objective: Any, batches: Any, lr: float, mesh: Any, config: Any
+    ) -> Any:
+        metrics = step(model, optimizer, objective, batches, lr, mesh, config)
+        flops = mesh.world.sum({"flops": sum(map(Flops(model).of, batches))})
+        turns.end(metrics["loss"], waited=waits[-1], **flops)
+        return metrics
+
+    loop.train_step, loop.Feed._agree = reported_step, timed_feed
+    settings = {
+        "model.model_path": job["model"],
+        "model.lora.enable": job["lora"],
+        "data.train_path": job["data"],
+        "data.max_seq_len": job["length"],
+        "data.packing": False,  # so that the samples of a step are the file's; a micro-batch is laid out as a packed row
+        "data.shuffle": False,
+        "train.global_batch_size": job["batch"],
+        "train.precision": "bf16" if DEVICE.type == "cuda" else "fp32",
+        "train.optimizer.lr": job["lr"],
+        "train.optimizer.lr_decay_style": "constant",
+        "train.checkpoint.output_dir": job["output"],
+        "train.checkpoint.save_steps": 0,
+        "train.checkpoint.save_hf_weights": False,
+    }
+    if job["pairs"]:
+        del settings["data.packing"]
+    script = importlib.import_module("isotrain.tasks.train_" + ("dpo" if job["pairs"] else "text"))
+    script.main([f"{k}={v}" for k, v in (settings | job["options"]).items()])
+
+
+def run_trl(job: dict[str, Any], turns: Turns) -> None:
+    import datasets
+    import peft
+    import transformers
+    import trl
+
+    class Report(transformers.TrainerCallback):
+        def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+            if "loss" in logs:
+                turns.end(float(logs["loss"]))
+
+    options = job["options"]
+    if options.pop("allocator", False):
+        keep_freed_memory()
+    each = job["batch"] // int(os.environ.get("WORLD_SIZE", 1))
+    size = min(each, options.pop("per_device_train_batch_size", each))
+    kind, trainer = (trl.DPOConfig, trl.DPOTrainer) if job["pairs"] else (trl.SFTConfig, trl.SFTTrainer)
+    config = kind(
+        job["output"],
+        per_device_train_batch_size=size,
+        gradient_accumulation_steps=each // size,
+        max_length=None,
+        num_train_epochs=1,
+        learning_rate=job["lr"],
+        lr_scheduler_type="constant",
+        adam_beta2=0.95,
+        bf16=DEVICE.type == "cuda",
+        use_cpu=DEVICE.type == "cpu",
+        train_sampling_strategy="sequential",
+        ddp_find_unused_parameters=False,
+        logging_steps=1,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+        model_init_kwargs={"dtype": torch.float32},
+        **options,
+    )
+    with open(job["data"]) as lines:
+        rows = datasets.Dataset.from_list([json.loads(line) for line in lines])
+    adapter = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if job["lora"] else None
+    trainer(job["model"], args=config, train_dataset=rows, peft_config=adapter, callbacks=[Report()]).train()
+
+
+if __name__ == "__main__":
+    signal.alarm(TIMEOUT_SECONDS)
+    description = json.loads(sys.argv[1])
+    (run_trl if description["trl"] else run_isotrain)(description, Turns())

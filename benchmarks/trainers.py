@@ -1,0 +1,214 @@
+"""isotrain beside TRL, on the same samples. The trainers stay alive together and take turns, step by step.
+
+python benchmarks/trainers.py DATA_FOLDER [WORKLOAD...]     # SmolLM2-135M-Instruct on real data
+python benchmarks/trainers.py - gpu-2048 gpu-4096           # Qwen3-0.6B's shape, with no download
+"""
+
+import argparse
+import json
+import os
+import random
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
+
+from isotrain.configs.loader import locate
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HAS_GPU = torch.cuda.is_available()
+
+
+@dataclass
+class Contender:
+    name: str
+    options: dict[str, Any] = field(default_factory=dict)
+    ranks: int = 1
+    threads: int = os.cpu_count() or 1
+
+
+def rows(count: int, **more: Any) -> dict[str, Any]:
+    return {"train.micro_batch_size": count} | {f"train.{key}".replace("__", "."): x for key, x in more.items()}
+
+
+OURS = Contender("isotrain", rows(4))
+SINGLY = {"per_device_train_batch_size": 1, "gradient_checkpointing": False}
+TRL_FASTEST = Contender("TRL, one sample a forward", SINGLY)
+TRL_ALLOCATOR = Contender("TRL, the same with our allocator setting", SINGLY | {"allocator": True})
+TRL_PACKED = Contender("TRL, packed (padding_free)", {"padding_free": True, "gradient_checkpointing": False})
+TRL_DEFAULT = Contender("TRL, defaults")
+RECOMPUTED = rows(4, gradient_checkpointing__enable=True)
+GPU = [Contender("isotrain", rows(4, torch_compile__enable=True)), TRL_PACKED, TRL_DEFAULT]
+# Each is its data, and its contenders. The first is the one that speeds are compared with.
+WORKLOADS: dict[str, tuple[str, list[Contender]]] = {
+    "chat": ("chat", [TRL_FASTEST, OURS, TRL_ALLOCATOR, Contender("isotrain, one row a forward", rows(1))]),
+    "chat-others": ("chat", [TRL_FASTEST, TRL_DEFAULT, TRL_PACKED]),
+    "pretrain": ("text", [TRL_FASTEST, OURS, TRL_ALLOCATOR]),
+    "lora": ("chat", [TRL_FASTEST, OURS, TRL_ALLOCATOR]),
+    "ranks": (
+        "chat",
+        [
+            Contender("isotrain, one rank of one thread", rows(4), 1, 1),
+            Contender("isotrain, two sharded ranks", rows(4), 2, 1),
+            Contender("TRL, two ranks", SINGLY, 2, 1),
+        ],
+    ),
+    "options": (
+        "chat",
+        [
+            OURS,
+            Contender("isotrain, compiled", rows(4, torch_compile__enable=True)),
+            Contender(
+                "isotrain, selective recomputation", RECOMPUTED | rows(4, gradient_checkpointing__selective=True)
+            ),
+            Contender("isotrain, full recomputation", RECOMPUTED),
+        ],
+    ),
+    "dpo": ("pairs", [TRL_FASTEST, Contender("isotrain", rows(2)), TRL_ALLOCATOR]),
+    "gpu-2048": ("2048", GPU),
+    "gpu-4096": ("4096", GPU),
+}
+
+
+def samples(kind: str, folder: Path, model: str) -> Iterator[dict[str, Any]]:
+    """Tokenised by plain transformers, and never cut: long ones are passed over."""
+    if kind.isdigit():
+        rng = random.Random(0)
+        while True:
+            yield {"input_ids": [rng.randrange(151_936) for _ in range(int(kind))]}
+    names = {"chat": "no_robots_test_messages", "text": "c4_en_1000", "pairs": "orca_dpo_openai_format"}
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    for row in map(json.loads, (folder / f"{names[kind]}.jsonl").read_bytes().splitlines()):
+        if kind == "text":
+            if len(ids := [*tokenizer.encode(row["text"]), tokenizer.eos_token_id]) <= 1024:
+                yield {"input_ids": ids}
+        elif kind == "chat":
+            ids = tokenizer.apply_chat_template(row["messages"])["input_ids"]
+            asked = len(tokenizer.apply_chat_template(row["messages"][:-1], add_generation_prompt=True)["input_ids"])
+            if len(ids) <= 512:
+                yield {"input_ids": ids, "labels": [-100] * asked + ids[asked:-1] + [-100]}
+        else:
+            prompt = tokenizer.apply_chat_template(row["input"]["messages"], add_generation_prompt=True, tokenize=False)
+            answers = [row[side][0]["content"].strip() for side in ("preferred_output", "non_preferred_output")]
+            if max(len(tokenizer.encode(prompt + answer)) for answer in answers) < 1024:
+                yield {"prompt": prompt, "chosen": answers[0], "rejected": answers[1]}
+
+
+def random_qwen3(folder: Path) -> str:
+    shape = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "head_dim": 128}
+    config = Qwen3Config(
+        vocab_size=151_936, num_attention_heads=16, num_key_value_heads=8, tie_word_embeddings=True, **shape
+    )
+    if not folder.exists():
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        AutoTokenizer.from_pretrained(locate("configs/sample")).save_pretrained(folder)
+    return str(folder)
+
+
+def product_rate() -> float:
+    """Operations a second in a large matrix product, now: the machine's speed drifts."""
+    size, device, dtype = (8192, "cuda", torch.bfloat16) if HAS_GPU else (2048, "cpu", torch.float32)
+    matrix = torch.randn(size, size, device=device, dtype=dtype)
+    (matrix @ matrix)[0, 0].item()
+    began = time.perf_counter()
+    for _ in range(6):
+        (matrix @ matrix)[0, 0].item()
+    return 6 * 2 * size**3 / (time.perf_counter() - began)
+
+
+class Running:
+    def __init__(self, contender: Contender, job: dict[str, Any], scratch: Path) -> None:
+        output = Path(tempfile.mkdtemp(dir=scratch))
+        self.name, self.log, self.results = contender.name, output / "log", []
+        job = job | {
+            "trl": contender.name.startswith("TRL"),
+            "options": contender.options,
+            "output": str(output / "run"),
+        }
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1], "WORLD_SIZE": contender.ranks}
+        shared |= {"OMP_NUM_THREADS": contender.threads, "LOCAL_WORLD_SIZE": contender.ranks}
+        words = [sys.executable, str(Path(__file__).with_name("contender.py")), json.dumps(job)]
+        self.processes = []
+        for rank in range(contender.ranks):
+            own = os.environ | {name: str(x) for name, x in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}
+            if contender.ranks == 1:  # or TRL would wrap its model for nothing
+                own = os.environ | {"OMP_NUM_THREADS": str(contender.threads)}
+            with open(self.log, "a") as log:
+                pipes = {"stdin": subprocess.PIPE, "stdout": log if rank else subprocess.PIPE, "stderr": log}
+                self.processes.append(subprocess.Popen(words, env=own, text=True, **pipes))
+
+    def take_turn(self) -> None:
+        print(file=self.processes[0].stdin, flush=True)
+        line = next((line for line in self.processes[0].stdout if line.startswith("turn ")), None)
+        if line is None:
+            raise SystemExit(f"{self.name} failed:\n{self.log.read_text()[-3000:]}")
+        self.results.append(json.loads(line.removeprefix("turn ")))
+
+
+def race(workload: str, folder: Path, steps: int, scratch: Path) -> None:
+    kind, contenders = WORKLOADS[workload]
+    model = random_qwen3(scratch / "qwen3") if kind.isdigit() else MODEL
+    batch = {"text": 6, "chat": 8}.get(kind, 4)
+    source = samples(kind, folder, model)
+    batches = [[next(source) for _ in range(batch)] for _ in range(steps + 1)]
+    (data := scratch / f"{workload}.jsonl").write_text(
+        "".join(json.dumps(row) + "\n" for step in batches for row in step)
+    )
+    job = {"model": model, "data": str(data), "batch": batch, "length": 4096, "lora": workload == "lora"}
+    job |= {"pairs": kind == "pairs", "lr": 1e-6 if kind == "pairs" else 1e-5}
+    runs, rates = [Running(contender, job, scratch) for contender in contenders], []
+    try:
+        for step in range(steps + 1):  # the first warms up, and is not counted
+            for run in runs if step % 2 else runs[::-1]:
+                run.take_turn()
+                rates += [product_rate()] if step else []
+    finally:
+        for process in (process for run in runs for process in run.processes):
+            process.kill()
+            process.wait()
+    work = batch * steps if kind == "pairs" else sum(len(row["input_ids"]) for step in batches[1:] for row in step)
+    report(workload, runs, work, "Pairs" if kind == "pairs" else "Tokens", statistics.median(rates))
+
+
+def report(workload: str, runs: list[Running], work: int, unit: str, rate: float) -> None:
+    flops = max(sum(x.get("flops", 0) for x in run.results[1:]) for run in runs)
+    print(f"\n{workload}: {work} {unit.lower()} timed; a matrix product runs at {rate / 1e9:.0f} GFLOP/s\n")
+    print(f"| Trainer | {unit}/s | Speed (range over steps) | Of the product rate | Peak GiB | Data wait | Loss gap |")
+    print("| --- " * 7 + "|")
+    for run in runs:
+        seconds, first = (sum(x["seconds"] for x in each.results[1:]) for each in (run, runs[0]))
+        pairs = list(zip(runs[0].results, run.results, strict=True))
+        ratios = [a["seconds"] / b["seconds"] for a, b in pairs[1:]]
+        gap = max(abs(b["loss"] / a["loss"] - 1) for a, b in pairs)
+        share = f"{flops / seconds / rate:.0%}" if flops and unit == "Tokens" else "-"
+        wait = f"{sum(x['waited'] for x in run.results[1:]) / seconds:.2%}" if "waited" in run.results[0] else "-"
+        speed = f"{first / seconds:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(
+            f"| {run.name} | {work / seconds:.3g} | {speed} | {share} | {run.results[-1]['memory']:.1f} | {wait} | {gap:.0e} |",
+            flush=True,
+        )
+        # Each trainer draws its own LoRA matrices, which moves the later losses a little.
+        if gap > (2e-2 if HAS_GPU else 1e-3 if workload == "lora" else 1e-4):
+            raise SystemExit(f"The losses of {run.name} and {runs[0].name} differ.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", type=Path, help="the folder with the files that docs/benchmarks.md lists")
+    parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
+    parser.add_argument("--steps", type=int, default=10 if HAS_GPU else 3)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        for chosen in options.workloads or [x for x in WORKLOADS if x.startswith("gpu") == HAS_GPU]:
+            race(chosen, options.data, options.steps, Path(name))

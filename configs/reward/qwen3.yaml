@@ -1,0 +1,21 @@
+# A reward model from Qwen3-0.6B, on UltraFeedback.
+model:
+  model_path: Qwen/Qwen3-0.6B
+
+data:
+  train_path: hf://datasets/trl-lib/ultrafeedback_binarized
+  eval_path: hf://datasets/trl-lib/ultrafeedback_binarized
+  max_seq_len: 2048
+
+reward:
+  center_coefficient: 0.01
+
+train:
+  global_batch_size: 64
+  micro_batch_size: 2
+  eval_steps: 200
+  optimizer:
+    lr: 1e-5
+    lr_warmup_ratio: 0.1
+  checkpoint:
+    output_dir: output/qwen3-reward

@@ -1,0 +1,91 @@
+"""Options for speed and memory change neither the curve nor the names."""
+
+import json
+
+import pytest
+import torch
+
+from isotrain.modeling import model
+from isotrain.tasks import train_text
+from isotrain.training import loop
+from support import assert_same_curve, flags, metrics
+from support.flash import cpu_flash
+from support.models import load_plain, save_tiny_model
+from support.ranks import spawn, train
+from support.reference import packed_plain_loop
+
+RECOMPUTE = {"train.gradient_checkpointing.enable": True}
+SELECTIVE = RECOMPUTE | {"train.gradient_checkpointing.selective": True}
+OUT = "train.checkpoint.output_dir"
+
+
+@pytest.fixture(scope="module")
+def wide(settings, tmp_path_factory):
+    """Wide enough for oneDNN's products, and with biases."""
+    shape = {"hidden_size": 128, "intermediate_size": 160, "head_dim": 32, "initializer_range": 0.1}
+    source = save_tiny_model(tmp_path_factory.mktemp("wide"), "llama", attention_bias=True, **shape)
+    settings = settings | {"model.model_path": source, "train.max_steps": 6}
+    return settings, packed_plain_loop(load_plain(source), settings)
+
+
+@pytest.mark.parametrize(("ranks", "changes"), [(1, {}), (2, RECOMPUTE), (1, SELECTIVE), (2, SELECTIVE)])
+def test_recomputation(ranks, changes, wide, tmp_path):
+    assert_same_curve(train(wide[0] | changes, tmp_path, ranks), wide[1])
+
+
+def compile_only_in_the_first_step(argv):
+    step = loop.train_step
+
+    def once(*arguments):
+        result = step(*arguments)
+        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 3
+        torch.compiler.set_stance("fail_on_recompile")
+        return result
+
+    loop.train_step = once
+    train_text.main(argv)
+
+
+@pytest.mark.parametrize(("ranks", "changes"), [(2, RECOMPUTE), pytest.param(1, SELECTIVE, marks=pytest.mark.e2e)])
+def test_compiled_blocks_never_recompile_as_lengths_and_boundaries_change(ranks, changes, wide, tmp_path):
+    outcome = spawn(
+        ranks,
+        compile_only_in_the_first_step,
+        flags(wide[0] | changes | {"train.torch_compile.enable": True, OUT: tmp_path}),
+    )
+    assert outcome.status == 0, outcome.output
+    assert_same_curve(metrics(tmp_path), wide[1])
+    load_plain(tmp_path / "model")
+
+
+def through_flash(argv):
+    model.has_flash = lambda *_: True
+    with cpu_flash() as calls:
+        train_text.main(argv)
+    assert calls
+
+
+def test_a_whole_run_through_the_flash_call(wide, tmp_path):
+    outcome = spawn(2, through_flash, flags(wide[0] | {"train.pad_to_length": True, OUT: tmp_path}))
+    assert outcome.status == 0 and "variable-length flash attention" in outcome.output, outcome.output
+    assert_same_curve(metrics(tmp_path), wide[1])
+
+
+def test_the_profiler_writes_a_chrome_trace(settings, tmp_path):
+    train(settings | {"train.profile.enable": True}, tmp_path, 2)
+    names = [event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]]
+    assert names.count("Optimizer.step#AdamW.step") == 1 and "aten::mm" in names
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("changes", "rtol"),
+    [
+        ({}, 1e-4),
+        ({"train.accelerator.fsdp_config.offload": True, "train.enable_full_determinism": True}, 1e-4),
+        ({"train.precision": "bf16", "train.checkpoint.save_steps": 2}, 3e-2),
+        ({"train.precision": "bf16", "train.torch_compile.enable": True, **SELECTIVE}, 3e-2),
+    ],
+)
+def test_on_gpus(changes, rtol, wide, tmp_path):
+    assert_same_curve(train(wide[0] | changes, tmp_path, min(2, torch.cuda.device_count()), gpu=True), wide[1], rtol)

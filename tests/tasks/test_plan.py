@@ -1,0 +1,109 @@
+"""The plan's figures against a real run's, as torch's profiler sees them."""
+
+import json
+
+import pytest
+import torch
+
+from isotrain.configs.loader import load_config
+from isotrain.configs.schema import Config
+from isotrain.modeling.architecture import load_architecture
+from isotrain.tasks import cli, plan, train_text
+from isotrain.training import loop
+from support import FSDP, flags, write_jsonl
+from support.models import save_tiny_model
+from support.ranks import spawn
+from support.reference import base_settings
+
+QWEN3 = {"vocab_size": 151_936, "num_attention_heads": 32, "head_dim": 128, "max_position_embeddings": 32768}
+SHAPES = {
+    "qwen3_8b": {
+        "model_type": "qwen3",
+        "num_hidden_layers": 36,
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_key_value_heads": 8,
+    },
+    "qwen3_30b_a3b": {"model_type": "qwen3_moe", "num_hidden_layers": 48, "hidden_size": 2048, "num_key_value_heads": 4}
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+}
+
+
+def measure_and_estimate(argv, ranks, path):
+    step, peaks = loop.train_step, []
+
+    def measured(model, optimizer, *arguments):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            result = step(model, optimizer, *arguments)
+        events = sorted(
+            (x for x in profile.profiler.kineto_results.events() if x.name() == "[memory]"), key=lambda x: x.start_ns()
+        )
+        trainable = sum(x.numel() for x in optimizer.parameters) / ranks
+        peaks.append(3 * 4 * trainable + torch.tensor([x.nbytes() for x in events]).cumsum(0).max().item())
+        return result
+
+    loop.train_step = measured
+    train_text.main(argv)
+    config = load_config(Config, argv)
+    path.write_text(json.dumps([peaks[0], plan.estimate(config, load_architecture(config.model), ranks).peak]))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "changes"),
+    [(1, {}), (2, {}), (2, {"train.gradient_checkpointing.enable": True, FSDP + "reshard_after_forward": False})],
+)
+def test_the_estimate_is_within_15_percent_of_measured_tensor_memory(ranks, changes, tmp_path):
+    shape = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 6, "head_dim": 64, "vocab_size": 4096}
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": list(range(512))}] * 4)
+    settings = base_settings(save_tiny_model(tmp_path / "model", **shape), data, data__max_seq_len=512)
+    outcome = spawn(
+        ranks,
+        measure_and_estimate,
+        flags(settings | changes | {"train.checkpoint.output_dir": tmp_path / "run"}),
+        ranks,
+        tmp_path / "out",
+    )
+    assert outcome.status == 0, outcome.output
+    measured, estimated = json.loads((tmp_path / "out").read_text())
+    print(f"measured {measured / 2**20:.1f} MiB, estimated {estimated / 2**20:.1f} MiB")
+    assert estimated == pytest.approx(measured, rel=0.15)
+
+
+def run_plan(folder, name, *arguments, **changes):
+    (folder / "config.json").write_text(json.dumps(QWEN3 | SHAPES[name] | changes))
+    outcome = spawn(
+        1, run_cli, ["plan", f"configs/text/{name}.yaml", "--model.config_path", str(folder), *map(str, arguments)]
+    )
+    print(outcome.output)
+    return outcome
+
+
+def run_cli(argv):
+    return cli.main(argv)
+
+
+def test_the_table_and_the_overrides(tmp_path):
+    outcome = run_plan(
+        tmp_path, "qwen3_8b", "--gpus", 8, "--gpu-memory", 24, "--train.global_batch_size", 8, num_hidden_layers=2
+    )
+    rows = {line[:36].strip(): line[36:].split() for line in outcome.output.splitlines()}
+    parameters = 2 * 151_936 * 4096 + 2 * 192_946_432
+    assert float(rows["DDP"][0]) == pytest.approx(12 * parameters / 2**30, abs=0.1) and rows["DDP"][3] == "no"
+    assert float(rows["ZeRO-2"][2]) == pytest.approx((2 + 4) * parameters * 7 / 8 / 2**30, abs=0.1)
+    assert outcome.status == 0 and f"Best that fits: ZeRO-2. Add: --{FSDP}reshard_after_forward false" in outcome.output
+
+
+def test_experts_with_ulysses_that_fit_nowhere(tmp_path):
+    arguments = ["--gpus", 8, "--gpu-memory", 1, "--only-recipe", "--train.accelerator.ulysses_size", 8]
+    outcome = run_plan(tmp_path, "qwen3_30b_a3b", *arguments, num_hidden_layers=1)
+    assert outcome.status == 1 and "None fits" in outcome.output
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize("gpus", [8, 64, 512])
+@pytest.mark.parametrize("name", SHAPES)
+def test_large_models_build_and_step(name, gpus, tmp_path):
+    outcome = run_plan(
+        tmp_path, name, "--gpus", gpus, "--gpu-memory", 141, "--only-recipe", "--train.global_batch_size", gpus
+    )
+    assert outcome.status == 0, outcome.output
