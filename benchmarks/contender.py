@@ -44,14 +44,11 @@ def run_isotrain(job: dict[str, Any], turns: Turns) -> None:
     from isotrain.training import loop
     from isotrain.training.throughput import Flops
 
-    step, feed_next = loop.train_step, loop.Feed._agree
-    waits = []
+    step, count_data, waits = loop.train_step, loop._count_data, []
 
-    def timed_feed(*arguments: Any) -> Any:
-        began = time.perf_counter()
-        fed = feed_next(*arguments)
-        waits.append(time.perf_counter() - began)
-        return fed
+    def note_wait(state: Any, fed: Any) -> None:
+        waits.append(fed.waited)
+        count_data(state, fed)
 
     def reported_step(
         model: Any, optimizer: Any, objective: Any, batches: Any, lr: float, mesh: Any, config: Any
@@ -61,7 +58,7 @@ def run_isotrain(job: dict[str, Any], turns: Turns) -> None:
         turns.end(metrics["loss"], waited=waits[-1], **flops)
         return metrics
 
-    loop.train_step, loop.Feed._agree = reported_step, timed_feed
+    loop.train_step, loop._count_data = reported_step, note_wait
     settings = {
         "model.model_path": job["model"],
         "model.lora.enable": job["lora"],

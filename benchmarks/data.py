@@ -9,6 +9,7 @@ import multiprocessing
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -49,19 +50,30 @@ def rate_and_fill(source: Path, scratch: Path) -> None:
     config, corpus = open_data(path)
     rows = [json.loads(line) for line in path.read_bytes().splitlines()]
     texts = [row.get("text") or corpus.tokenizer.apply_chat_template(row["messages"], tokenize=False) for row in rows]
-    backend, ours, theirs = corpus.codec.backend, [], []
+    batches = [texts[at : at + 1000] for at in range(0, len(texts), 1000)]
+    backend, rates = corpus.codec.backend, []
+
+    def rate(count: Callable[[], int]) -> float:
+        began = time.perf_counter()
+        return count() / (time.perf_counter() - began)
+
     for _ in range(3):
-        began = time.perf_counter()
-        batches = (backend.encode_batch_fast(texts[at : at + 1000]) for at in range(0, len(texts), 1000))
-        theirs.append(sum(len(x.ids) for batch in batches for x in batch) / (time.perf_counter() - began))
-        began = time.perf_counter()
-        lengths = one_pass(config, corpus)
-        ours.append(sum(map(sum, lengths)) / (time.perf_counter() - began))
-    share = statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
-    passes = (lengths, one_pass(*open_data(source, "train.global_batch_size=1")), one_pass(*open_data(source)))
+        usual = rate(
+            lambda: sum(len(x) for batch in batches for x in corpus.tokenizer(batch, verbose=False)["input_ids"])
+        )
+        raw = rate(lambda: sum(len(x.ids) for batch in batches for x in backend.encode_batch_fast(batch)))
+        ours = rate(lambda: sum(map(sum, one_pass(config, corpus))))
+        rates.append((ours, ours / usual, ours / raw))
+    ours, of_usual, of_raw = map(statistics.median, zip(*rates, strict=True))
+    passes = (
+        one_pass(config, corpus),
+        one_pass(*open_data(source, "train.global_batch_size=1")),
+        one_pass(*open_data(source)),
+    )
     fills = [statistics.fmean(row for step in steps for row in step) / LENGTH for steps in passes]
     print(
-        f"{source.name}: {statistics.median(ours):,.0f} tokens/s, {share:.0%} of the tokenizer's own rate. Rows are "
+        f"{source.name}: {ours:,.0f} tokens/s: {of_usual:.0%} of tokenizer(texts), {of_raw:.0%} of encode_batch_fast. "
+        "Rows are "
         f"{fills[0]:.1%} full; on the file as it is, {fills[1]:.1%} with 1 row a step and {fills[2]:.1%} with {LANES}.",
         flush=True,
     )

@@ -47,7 +47,7 @@ TRL_ALLOCATOR = Contender("TRL, the same with our allocator setting", SINGLY | {
 TRL_PACKED = Contender("TRL, packed (padding_free)", {"padding_free": True, "gradient_checkpointing": False})
 TRL_DEFAULT = Contender("TRL, defaults")
 RECOMPUTED = rows(4, gradient_checkpointing__enable=True)
-GPU = [Contender("isotrain", rows(4, torch_compile__enable=True)), TRL_PACKED, TRL_DEFAULT]
+GPU = [TRL_FASTEST, Contender("isotrain", rows(2, torch_compile__enable=True)), TRL_DEFAULT]  # each sample fills a row
 # Each is its data, and its contenders. The first is the one that speeds are compared with.
 WORKLOADS: dict[str, tuple[str, list[Contender]]] = {
     "chat": ("chat", [TRL_FASTEST, OURS, TRL_ALLOCATOR, Contender("isotrain, one row a forward", rows(1))]),

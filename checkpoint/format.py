@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -106,7 +106,7 @@ class Tensors:
         self.reader = dcp.HuggingFaceStorageReader(str(folder))
         self.metadata = self.reader.read_metadata()
         self.reader.read_metadata = lambda: self.metadata  # type: ignore[method-assign]  # once, not for each load
-        self.entries: dict[str, Any] = self.metadata.state_dict_metadata
+        self.entries = cast(dict[str, Any], self.metadata.state_dict_metadata)
         self.shapes = {name: entry.size for name, entry in self.entries.items()}
 
     def fill(self, tensors: dict[str, Tensor]) -> None:

@@ -12,6 +12,7 @@ MAX_ROW_BYTES = 32 << 20
 MAX_ROW_DEPTH = 64
 TOO_LARGE = f"the row is larger than {MAX_ROW_BYTES >> 20} MiB. Split it into smaller rows"
 TOO_DEEP = f"the row is nested more than {MAX_ROW_DEPTH} levels deep. Flatten it"
+DECODER = json.JSONDecoder(strict=False)  # a raw tab or line break inside a string is harmless
 
 Row = dict[str, Any]
 # Picks the columns to read from those that a file has, or raises RowError if they are of no known format.
@@ -65,7 +66,7 @@ class Container:
 
 def parse_json(text: str) -> Any:
     try:
-        return json.loads(text, strict=False)
+        return DECODER.decode(text)
     except RecursionError:
         raise RowError(TOO_DEEP) from None
     except json.JSONDecodeError as error:

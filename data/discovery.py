@@ -58,8 +58,6 @@ def _choose_split(key: str, entry: str, splits: dict[str, list[File]], split: st
     is_default = split == (None if key == "data.eval_path" else "train")
     if is_default and (len(splits) <= 1 or names == [split]):
         return sorted((file for files in splits.values() for file in files), key=str)
-    if not names and key == "data.train_path":
-        return splits.get("", [])  # data.split applies to the entries that have splits
     if "" in splits and names:
         raise UserError(
             f"{key}: {entry} holds files of the split {' and '.join(names)}, and others of no split, such as "

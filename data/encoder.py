@@ -75,7 +75,7 @@ class Encoder:
         if self.codec.template is None:
             raise RowError(
                 "the row is a chat, but the first rows of the data are not, so no template was set up. "
-                "Put the chats in a file of their own, and list it in data.train_path"
+                "Put the chats in a file of their own, and list it first in data.train_path"
             )
         return self.codec.template.render(chat, counts, prompt)
 

@@ -19,7 +19,7 @@ from isotrain.data.textual import HEAD_BYTES, JsonValues, Lines, Passages, Table
 
 LINE_UNIT_BYTES = 1 << 20
 _MAX_LINE_UNITS = 1 << 16
-_PEEKED_FILES, _PEEKED_ROWS = 16, 64
+_PEEKED_FILES, _PEEKED_ROWS = 32, 64
 
 
 @dataclass(frozen=True)

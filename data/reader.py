@@ -77,12 +77,11 @@ class Reader:
 
     def window(self, place: Place) -> Window:
         if place not in self._cache:
-            # Lanes drift apart a little, so the window before is kept for those behind.
-            while len(self._cache) > 64 or (
-                len(self._cache) > 1 and sum(window.size for window in self._cache.values()) > self.budget
-            ):
+            # Lanes drift apart, so windows are kept for those behind; past a limit, they must read them again.
+            while len(self._cache) > 64 or sum(window.size for window in self._cache.values()) > 2 * WINDOW_BYTES:
                 self._cache.popitem(last=False)
             self._cache[place] = self._load(place)
+        self._cache.move_to_end(place)
         return self._cache[place]
 
     def forget(self, before: Place) -> None:

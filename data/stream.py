@@ -8,6 +8,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -107,7 +108,8 @@ class Stream(Iterator[Step]):
         self.seats = [self.width // (count_readers(x, self.width) if self.shuffles else 1) for x in self.sources]
         self.readers: dict[tuple[int, int], Reader] = {}
         self.lanes = [Lane(self, number) for number in mine]
-        self.saved = state
+        self.saved, self.has_begun = state, False
+        self.workers = ThreadPoolExecutor(3, "encode")
 
     def reader(self, source: int, lane: int) -> Reader:
         seats = self.seats[source]
@@ -119,9 +121,12 @@ class Stream(Iterator[Step]):
 
     def __next__(self) -> Step:
         step = Step()
-        for lane in self.lanes:
+        for lane in self.lanes if not self.has_begun else ():
             if self.saved:
                 lane.restore(self.saved[lane.number])
+            lane.encode_ahead()
+        self.has_begun = True
+        for lane in self.lanes:
             lane.refill(step)
             if row := lane.pack():
                 step.rows.append([item.sample for item in row])
@@ -130,7 +135,6 @@ class Stream(Iterator[Step]):
             lane.refill(step)  # now, to know whether this step is the last
             step.has_more |= bool(lane.pending) or self.epochs is None
             step.snapshots.append(Snapshot(tuple(lane.cursors), lane.draws, tuple(lane.pending)))
-        self.saved = None
         for (source, index), reader in self.readers.items():
             seats = self.seats[source]
             reader.forget(min(lane.cursors[source].place for lane in self.lanes if lane.number // seats == index))
@@ -144,38 +148,59 @@ class Lane:
         self.draws = 0
         self.offset = derive_seed(stream.seed, "mix", number)
         self.pending: list[Pending] = []  # oldest first
+        self.ahead: tuple[list[Cursor], Future[tuple[list[list[Sample]], Counter[str]]]] | None = None
 
     def pack(self) -> list[Pending]:
-        """The oldest pending sample, and then every one that still fits."""
-        row, rest = self.pending[:1], self.pending[1:]
-        if row and self.stream.packs:
-            room, rest = self.stream.corpus.config.max_seq_len - len(row[0].sample), []
-            for item in self.pending[1:]:
-                if len(item.sample.ids) <= room:
-                    row.append(item)
-                    room -= len(item.sample.ids)
-                else:
-                    rest.append(item)
-        self.pending = rest
+        """Samples by age while they fit half a row, then the longest that fit, which saves short ones for gaps."""
+        if not self.stream.packs or not self.pending:
+            return [self.pending.pop(0)] if self.pending else []
+        limit = self.stream.corpus.config.max_seq_len
+        sizes = [len(item.sample.ids) for item in self.pending]
+        oldest = max(1, bisect.bisect_right(list(itertools.accumulate(sizes)), limit // 2))
+        taken, room = set(range(oldest)), limit - sum(sizes[:oldest])
+        # One source's epoch is finished before the next, as far as the gaps allow.
+        epochs = [item.cursor.place.epoch * (len(self.cursors) == 1) for item in self.pending]
+        for at in sorted(range(oldest, len(sizes)), key=lambda at: (epochs[at], -sizes[at])):
+            if sizes[at] <= room:
+                taken.add(at)
+                room -= sizes[at]
+        row = [self.pending[at] for at in sorted(taken)]
+        self.pending = [item for at, item in enumerate(self.pending) if at not in taken]
         return row
 
     def refill(self, step: Step) -> None:
         dropped = 0
-        while len(self.pending) < (_MIN_PENDING if self.stream.packs else 1):
-            drawn: list[Drawn] = []
-            size = 0
-            while len(drawn) < _REFILL_ROWS and size < _REFILL_BYTES and (row := self._draw(drawn)):
-                drawn.append(row)
-                size += row[1].size
-            if not drawn:
-                return
+        while len(self.pending) < (_MIN_PENDING if self.stream.packs else 1) and (drawn := self._draw_chunk()):
             before = len(self.pending)
             unused = self._admit(drawn, step.counts)
+            self.encode_ahead()
             step.ticks += unused
             dropped = dropped + unused if len(self.pending) == before else 0
             # With no limit on epochs, data that gives no sample would keep this loop going for ever.
             if self.stream.epochs is None and dropped * self.stream.width > 2 * EPOCH_TICKS:
                 return
+
+    def _draw_chunk(self) -> list[Drawn]:
+        drawn: list[Drawn] = []
+        size = 0
+        while len(drawn) < _REFILL_ROWS and size < _REFILL_BYTES and (row := self._draw(drawn)):
+            drawn.append(row)
+            size += row[1].size
+        return drawn
+
+    def encode_ahead(self) -> None:
+        """Start on the likely next chunk, so that one lane's templating overlaps another's tokenising.
+
+        The cursors are put back, so this changes neither the order nor the state.
+        """
+        cursors, draws = list(self.cursors), self.draws
+        drawn = self._draw_chunk()
+        self.cursors, self.draws = cursors, draws
+        self.ahead = ([cursor for cursor, _, _ in drawn], self.stream.workers.submit(self._encode, drawn))
+
+    def _encode(self, drawn: list[Drawn]) -> tuple[list[list[Sample]], Counter[str]]:
+        counts: Counter[str] = Counter()
+        return self.stream.corpus.encode([record for _, record, _ in drawn], counts), counts
 
     def _draw(self, drawn: list[Drawn]) -> Drawn | None:
         """The lane's next row and its ticks, unless that lies beyond the run, or too far ahead."""
@@ -201,7 +226,9 @@ class Lane:
     def _admit(self, drawn: list[Drawn], counts: Counter[str]) -> int:
         """Tokenise rows into `pending`, and return the ticks of those that were dropped."""
         unused = 0
-        encoded = self.stream.corpus.encode([record for _, record, _ in drawn], counts)
+        was_foreseen = self.ahead is not None and self.ahead[0] == [cursor for cursor, _, _ in drawn]
+        encoded, events = self.ahead[1].result() if self.ahead and was_foreseen else self._encode(drawn)
+        counts += events
         for (cursor, _, ticks), samples in zip(drawn, encoded, strict=True):
             count = len(samples)
             unused += 0 if samples else ticks

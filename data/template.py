@@ -141,7 +141,10 @@ class ChatTemplate:
     def render(self, chat: Chat, counts: Counter[str], prompt: bool = False) -> Marked:
         """The template's text with one span for each assistant message. `prompt` opens a further, empty turn."""
         text = trusted = self._apply(chat, prompt)
-        messages, tools = _map_text([chat.messages, chat.tools], lambda part: self._forgery.sub(_blank, part))
+        messages, tools = chat.messages, chat.tools
+        is_plain = not tools and all(len(message) == 2 for message in messages)  # roles and content, and no more
+        if not is_plain or any(self._forgery.search(message["content"]) for message in messages):
+            messages, tools = _map_text([messages, tools], lambda part: self._forgery.sub(_blank, part))
         is_forged = messages != chat.messages or tools != chat.tools
         if is_forged:
             counts["escaped"] += 1

@@ -12,7 +12,17 @@ from typing import IO, Any
 import pyarrow as pa
 
 from isotrain.configs.errors import RowError, UserError
-from isotrain.data.container import MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, Container, Record, Select, Unit, parse_json
+from isotrain.data.container import (
+    DECODER,
+    MAX_ROW_BYTES,
+    TOO_DEEP,
+    TOO_LARGE,
+    Container,
+    Record,
+    Select,
+    Unit,
+    parse_json,
+)
 from isotrain.data.storage import File
 
 HEAD_BYTES = 64 << 10
@@ -167,7 +177,6 @@ class JsonValues(_Sequential):
     """A JSON array of rows, or rows that each take several lines."""
 
     def parse(self, stream: IO[str]) -> Parsed:
-        decoder = json.JSONDecoder(strict=False)
         buffer, at, number, in_array = "", 0, 1, False
         while True:
             start = _BETWEEN_VALUES.match(buffer, at).end()  # type: ignore[union-attr]
@@ -176,7 +185,7 @@ class JsonValues(_Sequential):
                 at, in_array = at + 1, not in_array
                 continue
             try:
-                _, end = decoder.raw_decode(buffer, at)
+                _, end = DECODER.raw_decode(buffer, at)
             except RecursionError:
                 raise UserError(f"{self.file}, line {number}: {TOO_DEEP}.") from None
             except json.JSONDecodeError as error:

@@ -55,7 +55,7 @@ class Codec:
         self.backend.no_padding()
         self.template: ChatTemplate | None = None
 
-    @property
+    @functools.cached_property
     def eos(self) -> int:
         if self.tokenizer.eos_token_id is None:
             raise UserError("The tokenizer has no EOS token to end text with. Set eos_token in tokenizer_config.json.")

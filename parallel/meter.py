@@ -17,7 +17,7 @@ _TRAFFIC = {"allgather": 1, "reduce_scatter": 1, "alltoall": 1, "allreduce": 2}
 
 class Meter(TorchDispatchMode):
     def __init__(self, existing: Iterable[Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.sizes: dict[int, int] = {}
         self.held = self.peak = 0
         self.sent = 0.0
@@ -57,9 +57,9 @@ class Meter(TorchDispatchMode):
             return storage
 
         torch.UntypedStorage.resize_ = noted_resize  # type: ignore[method-assign, assignment]
-        super().__enter__()
+        super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
     def __exit__(self, *details: Any) -> None:
         torch.UntypedStorage.resize_ = self.resize  # type: ignore[method-assign]
-        super().__exit__(*details)
+        super().__exit__(*details)  # type: ignore[no-untyped-call]

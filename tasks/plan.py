@@ -56,7 +56,7 @@ def plan(argv: list[str], gpus: int, gpu_memory: float, only_recipe: bool) -> bo
     if train.global_batch_size % (ranks := max(1, gpus // train.accelerator.ulysses_size)):
         print(f"Some GPUs would be idle: make train.global_batch_size a multiple of {ranks}.")
     print(f"\n{'layout':36}{'state GiB':>10}{'peak GiB':>10}{'sent GiB/step':>15}  fits")
-    fitting = []
+    fitting: list[Any] = []
     for name, changes in {"the recipe's": {}}.items() if only_recipe else _layouts(gpus):
         if fitting and changes.get(_RECOMPUTE):
             break  # recomputation only ever costs time
@@ -106,6 +106,11 @@ def estimate(config: Config, architecture: HFConfig, gpus: int) -> Estimate:
         with fake_tensors:
             allocate(model, world.device)
             optimizer = Optimizer(model, mesh, train.optimizer)
+            # DTensor works out each new operation on whole-size fakes, which the meter must not see.
+            for parameter in optimizer.parameters:
+                parameter.grad = torch.zeros_like(parameter).add_(parameter.detach())
+            optimizer.step(lr=1e-3, scale=1.0)
+            optimizer.zero_grad()
             sent_before = []
 
             def objective(*arguments: Any) -> Any:

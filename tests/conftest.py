@@ -12,6 +12,7 @@ from support.reference import base_settings, token_rows  # noqa: E402
 
 torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking whether there is a GPU must not spoil later forks
 os.environ["HF_DATASETS_DISABLE_PROGRESS_BARS"] = "1"
 
 

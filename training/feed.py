@@ -2,15 +2,17 @@
 
 import dataclasses
 import logging
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from isotrain.configs.errors import UserError
 from isotrain.configs.schema import Config
 from isotrain.data.batch import Batch, Sample, collate, join
 from isotrain.data.corpus import Corpus
-from isotrain.data.encoder import EVENTS
+from isotrain.data.encoder import EVENTS, describe_events
 from isotrain.data.manifest import Manifest
 from isotrain.data.prefetch import prefetch
 from isotrain.data.stream import LaneState, Step, Stream, lanes_of
@@ -28,6 +30,7 @@ class Fed:
     batches: list[Batch]
     totals: dict[str, int]  # over all ranks: samples, tokens, target_tokens, ticks, has_more
     counts: Counter[str]  # likewise
+    waited: float  # seconds, until the slowest rank had its batches
 
 
 class Feed:
@@ -51,14 +54,37 @@ class Feed:
         with prefetch(map(lambda step: (step, self.collate(step.rows)), stream)) as steps:  # noqa: C417
             yield iter(lambda: self._agree(steps), None)
 
+    def one_pass(self, eval_set: Manifest) -> Iterator[Fed]:
+        with self.open(eval_set=eval_set) as steps:
+            for fed in steps:
+                yield fed
+                if not fed.totals["has_more"]:
+                    return
+
+    def check_eval_sets(self) -> None:
+        """Read them once before training, so that a broken row doesn't show only at the end."""
+        for manifest in self.corpus.eval_sets.values():
+            counts: Counter[str] = Counter()
+            for fed in self.one_pass(manifest):
+                counts += fed.counts + Counter(samples=fed.totals["samples"])
+            events = "; ".join(describe_events(counts))
+            if not counts["samples"]:
+                raise UserError(
+                    f"data.eval_path: {manifest.name} has nothing to evaluate ({events}). Check data.max_seq_len."
+                )
+            if events:
+                log.info(f"Evaluation data, {manifest.name}: {events}.")
+
     def _agree(self, steps: Iterator[tuple[Step, list[Batch]]]) -> Fed:
+        asked = time.perf_counter()
         with self.mesh.world.together():
             step, batches = next(steps)
         mine = count_tokens(step.rows, batches) | {"ticks": step.ticks, "has_more": int(step.has_more)}
         mine |= self.corpus.encoder.tally([item.sample for item in step.taken])
         totals = self.total(mine | {event: step.counts[event] for event in EVENTS})
         batches = [dataclasses.replace(batch, totals=totals) for batch in self.fill(batches)]
-        return Fed(step, batches, totals, Counter({event: totals.pop(event) for event in EVENTS}))
+        counts = Counter({event: totals.pop(event) for event in EVENTS})
+        return Fed(step, batches, totals, counts, time.perf_counter() - asked)
 
     def total(self, values: dict[str, int]) -> dict[str, int]:
         return self.mesh.world.sum({name: value * self.mesh.counts_rows for name, value in values.items()})

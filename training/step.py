@@ -1,12 +1,12 @@
 """One optimizer step, and evaluation: sums over micro-batches and ranks, divided once by the total weight."""
 
+import dataclasses
 import math
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from isotrain.configs.errors import UserError
 from isotrain.configs.schema import TrainConfig
 from isotrain.data.batch import Batch
 from isotrain.modeling.model import Model
@@ -83,20 +83,11 @@ def evaluate(model: Model, objective: Objective, feed: Feed) -> dict[str, float]
     metrics: dict[str, float] = {}
     for name, manifest in sets.items():
         sums = Sums()
-        with feed.open(eval_set=manifest) as steps:
-            for fed in steps:
-                for batch in fed.batches:
-                    result = objective(model, batch)
-                    result.expert_load = None
-                    sums.add(result)
-                    overall.add(result)
-                if not fed.totals["has_more"]:
-                    break
-        means, weight = sums.means(feed.mesh)
-        if not weight:
-            raise UserError(
-                f"data.eval_path: {manifest.name} has nothing to evaluate. Look at it with `isotrain inspect`."
-            )
+        for batch in (batch for fed in feed.one_pass(manifest) for batch in fed.batches):
+            result = dataclasses.replace(objective(model, batch), expert_load=None)
+            sums.add(result)
+            overall.add(result)
+        means, _ = sums.means(feed.mesh)
         metrics |= {f"eval_{metric}/{name}": value for metric, value in means.items() if len(sets) > 1}
     reshard(model)
     model.train(was_training)

@@ -3,6 +3,7 @@
 import logging
 import resource
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,7 @@ from isotrain.configs.schema import ProfileConfig
 from isotrain.data.batch import Batch
 from isotrain.modeling.model import Model
 from isotrain.parallel.world import World
+from isotrain.training.feed import Fed, Feed
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +65,27 @@ def profiling(config: ProfileConfig, path: Path, world: World) -> Iterator[Calla
         yield profiler.step
     if not path.exists():
         log.warning("The run ended before train.profile.start_step, so there is no trace.")
+
+
+class Speedometer:
+    """Wall time between the ends of steps, and what follows from it."""
+
+    def __init__(self, model: Model, feed: Feed) -> None:
+        self.feed, self.flops, self.peak = feed, Flops(model), peak_flops(model.device, model.dtype)
+        self.clock = time.perf_counter()
+
+    def lap(self, fed: Fed) -> dict[str, float]:
+        world, seconds = self.feed.mesh.world, time.perf_counter() - self.clock
+        self.clock += seconds
+        figures = {
+            "step_seconds": seconds,
+            "data_seconds": fed.waited,
+            "tokens_per_second": fed.totals["tokens"] / seconds,
+        }
+        if self.peak:
+            done = self.feed.total({"flops": int(sum(map(self.flops.of, fed.batches)))})["flops"]
+            figures["mfu"] = done / (seconds * self.peak * world.size)
+        return figures | {"peak_memory_gib": world.max(peak_memory_gib(world.device))}
 
 
 class Flops:

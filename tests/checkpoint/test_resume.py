@@ -136,6 +136,7 @@ def test_changes_are_refused_or_applied_visibly(recipe, unbroken, tmp_path):
     attempt(recipe | {LOAD: folder, OUT: tmp_path / "new"}).assert_refused("Did you mean", "global_step_3")
     assert before == {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
+    attempt(recipe | explicit | {OUT: tmp_path / "short", "train.max_steps": 2}).assert_refused("nothing to train")
     assert "train.optimizer.lr: 0.002 -> 0.0001" in attempt(recipe | explicit | lr).output
     assert metrics(folder)[3]["loss"] == pytest.approx(metrics(unbroken)[3]["loss"], rel=1e-5)
     assert metrics(folder)[3]["lr"] == pytest.approx(1e-4)

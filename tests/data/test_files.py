@@ -186,6 +186,7 @@ def test_splits_are_never_mixed_unasked(tmp_path):
     files = [write(tmp_path / "own", "jsonl", [{"text": name}], name) for name in ("data", "test")]
     assert "others of no split" in refusal(tmp_path / "own")
     assert texts_of(files) == ["data", "test"]
+    assert "It has: none" in refusal(tmp_path / "own" / "d*", data__split="test")
     assert "listed twice" in refusal([files[0], files[0]])
     assert "no files at" in refusal(tmp_path / "nowhere")
 

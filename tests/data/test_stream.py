@@ -114,9 +114,9 @@ def test_each_epoch_and_each_seed_has_its_own_order(tmp_path):
 def test_the_order_is_pinned_since_checkpoints_depend_on_it(tmp_path, small_windows):
     rows = [{"input_ids": [number // 500, number % 500, *[7] * (number * 7 % 23)]} for number in range(2000)]
     steps = run(*corpus_of(write(tmp_path, "jsonl", rows), data__max_seq_len=32, train__global_batch_size=2))
-    assert len(steps) == 417
-    assert steps[0][0] == [[983, 980, 981, 102], [225, 228, 224, 1288]]
-    assert steps[300][0] == [[1425, 1421], [1820, 418]]
+    assert len(steps) == 411
+    assert steps[0][0] == [[983, 980, 1829], [225, 1274]]
+    assert steps[300][0] == [[1443, 1160, 1567], [780, 420]]
 
 
 def test_rows_are_full_and_never_too_long(tmp_path):

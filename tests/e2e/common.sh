@@ -4,7 +4,7 @@
 #   NPROC             ranks (default: the number of GPUs, or 2)
 set -euo pipefail
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
-[ ! -x "$ROOT/.venv/bin/torchrun" ] || PATH="$PATH:$ROOT/.venv/bin"
+command -v torchrun >/dev/null || PATH="$ROOT/.venv/bin:$PATH"
 
 sft() {
     local output=$1 gpus

@@ -13,9 +13,9 @@ from support.ranks import torchrun
 pytestmark = pytest.mark.e2e
 
 
-def launch(settings, folder, ranks=1):
+def launch(settings, folder, task="text"):
     arguments = flags(settings | {"train.checkpoint.output_dir": folder, "train.checkpoint.save_steps": 0})
-    outcome = torchrun(ranks, "tasks/train_text.py", *arguments, timeout=1500)
+    outcome = torchrun(1, f"tasks/train_{task}.py", *arguments, timeout=1500)
     assert outcome.status == 0, outcome.output
     return metrics(folder)
 
@@ -68,3 +68,26 @@ def test_fine_tuning_on_no_robots(changes, tmp_path):
     answer = tokenizer.decode(model.generate(**inputs, max_new_tokens=40)[0, inputs["input_ids"].shape[1] :])
     print(repr(answer))
     assert "Paris" in answer
+
+
+@pytest.mark.parametrize(("task", "lr"), [("dpo", 2e-5), ("reward", 1e-4)])
+def test_preference_training_on_orca(task, lr, tmp_path):
+    rows = real_data("orca_dpo_openai_format.jsonl").read_bytes().splitlines(keepends=True)
+    (tmp_path / "train.jsonl").write_bytes(b"".join(rows[:170]))
+    (tmp_path / "held_out.jsonl").write_bytes(b"".join(rows[170:]))
+    settings = {
+        "model.model_path": hub_model("HuggingFaceTB/SmolLM2-135M-Instruct"),
+        "data.train_path": tmp_path / "train.jsonl",
+        "data.eval_path": tmp_path / "held_out.jsonl",
+        "data.max_seq_len": 320,
+        "train.global_batch_size": 4,
+        "train.micro_batch_size": 2,
+        "train.precision": "bf16",
+        "train.checkpoint.save_hf_weights": False,
+    }
+    # The untrained DPO policy ties with its reference on every pair, so "before" ranks by its own mean log-probability.
+    untrained = {"train.max_steps": 1, "train.optimizer.lr": 0} | ({"dpo.loss_type": "simpo"} if task == "dpo" else {})
+    before = launch(settings | untrained, tmp_path / "before", task=task)[-1]
+    lines = launch(settings | {"train.optimizer.lr": lr}, tmp_path / "run", task=task)
+    print(task, sum(line["samples"] for line in lines), "pairs; accuracy", before["eval_accuracy"], "->", lines[-1])
+    assert lines[-1]["eval_accuracy"] > 0.5

@@ -68,7 +68,8 @@ class Job:
         self.processes = []
         for rank in range(ranks):
             environment = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-            self.processes.append(_CONTEXT.Process(target=_rank, args=(environment, self.log, function, arguments)))
+            context = multiprocessing.get_context("spawn") if gpu else _CONTEXT  # CUDA doesn't survive a fork
+            self.processes.append(context.Process(target=_rank, args=(environment, self.log, function, arguments)))
             self.processes[-1].start()
 
     @property

@@ -1,20 +1,49 @@
 """What a user sees of a run that goes wrong, and of the rest that isn't the curve."""
 
-import pytest
+from collections import Counter
 
-from support import SAMPLE, column, write_jsonl
-from support.ranks import attempt, train
-from support.reference import base_settings, token_rows
+import pytest
+import torch
+
+from isotrain.data.stream import Stream
+from isotrain.tasks import train_text
+from support import SAMPLE, column, flags, hub_model, metrics, real_data, write_jsonl
+from support.ranks import attempt, spawn, train
+from support.reference import base_settings, open_corpus, token_rows
 
 OUT = "train.checkpoint.output_dir"
 
 
 def test_a_broken_row_on_one_rank_stops_all_with_one_message(tiny, tmp_path):
     path = write_jsonl(tmp_path / "rows.jsonl", [*token_rows(401), {"input_ids": "oops"}])
-    settings = base_settings(tiny, path, data__shuffle=False) | {OUT: tmp_path / "run"}
+    settings = base_settings(tiny, path, data__shuffle=False, train__checkpoint__save_steps=999) | {
+        OUT: tmp_path / "run"
+    }
     attempt(settings, 3).assert_refused("rows.jsonl, line 402", "data.skip_bad_rows")
-    outcome = attempt(settings | {"data.skip_bad_rows": True, OUT: tmp_path / "skipping"}, 3)
+    (saved,) = tmp_path.glob("run/checkpoints/*")
+    assert saved.name == f"global_step_{len(metrics(tmp_path / 'run'))}"
+    outcome = attempt(settings | {"data.skip_bad_rows": True, "train.checkpoint.load_path": saved}, 3)
     assert outcome.status == 0 and "Data: 1 broken rows skipped" in outcome.output
+    assert sum(column(metrics(tmp_path / "run"), "samples")) == 401
+
+
+def test_broken_evaluation_data_shows_before_training(settings, tmp_path):
+    path = write_jsonl(tmp_path / "rows.jsonl", [*token_rows(100), {"input_ids": "oops"}])
+    outcome = attempt(settings | {"data.eval_path": path, OUT: tmp_path / "run"}, 2)
+    outcome.assert_refused("rows.jsonl, line 101")
+    assert "step 1" not in outcome.output
+
+
+def out_of_memory(argv):
+    def objective(model, batch):
+        raise torch.OutOfMemoryError
+
+    train_text.language_model = objective
+    train_text.main(argv)
+
+
+def test_running_out_of_memory_names_the_settings_to_try(settings, tmp_path):
+    spawn(2, out_of_memory, flags(settings | {OUT: tmp_path})).assert_refused("train.micro_batch_size", "offload")
 
 
 @pytest.mark.parametrize("length", [{}, {"train.max_steps": 5}])
@@ -60,3 +89,33 @@ def test_the_resolved_recipe_repeats_the_run(settings, tmp_path):
         "data_seconds",
     }
     assert set(first[0]) == fields | {"tokens_per_second", "peak_memory_gib"}
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize(
+    ("name", "rows", "has_tools"),
+    [
+        ("c4_en_1000.jsonl", 1000, False),
+        ("no_robots_test_messages.jsonl", 500, False),
+        ("alpaca_en.json", 999, False),
+        ("gsm8k_test.jsonl", 1319, False),
+        ("gsm8k_train_first2000.jsonl", 2000, False),
+        ("gsm8k_test_save_to_disk", 1319, False),
+        ("glaive_toolcall_sharegpt_en.json", 300, True),
+        ("reasoning_tool_use_content_parts.jsonl", 50, True),
+        ("stock_openai_toolcalls.jsonl", 86, True),
+    ],
+)
+def test_real_files_train_by_their_path_alone(name, rows, has_tools, tiny, tmp_path):
+    """With SmolLM2's own tokenizer and template. Whatever happens to a row is counted."""
+    settings = {"model.model_path": tiny, "model.tokenizer_path": hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")}
+    settings |= {"data.train_path": real_data(name)} | ({"data.chat_template": "chatml"} if has_tools else {})
+    assert len(train(settings | {"train.max_steps": 1, "train.global_batch_size": 1}, tmp_path)) == 1
+    config, corpus = open_corpus(settings)
+    seen, counts = 0, Counter()
+    for step in Stream(corpus, config.train, range(8)):
+        seen, counts = seen + sum(item.piece == 0 for item in step.taken), counts + step.counts
+        if not step.has_more:
+            break
+    print(name, seen, dict(counts))
+    assert seen + counts["too_long"] == rows and counts.keys() <= {"split", "cut", "too_long", "lost_tokens"}

@@ -57,6 +57,13 @@ train:
     max_grad_norm: 1.0
   gradient_checkpointing:
     enable: false
+    selective: false
+  torch_compile:
+    enable: false
+  profile:
+    enable: false
+    start_step: 3
+    steps: 1
   accelerator:
     fsdp_config:
       fsdp_mode: fsdp2
