@@ -3,7 +3,7 @@ BIN := .venv/bin
 PACKAGES := checkpoint configs data modeling parallel tasks training
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-e2e gpu lint format setup
+.PHONY: demo test test-e2e regression regression-rewrite gpu lint format setup
 
 demo: .venv/core  ## Train a tiny Qwen3 on two FSDP2 ranks, then ask it a question
 	timeout 600 $(BIN)/torchrun --nproc_per_node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1 \
@@ -15,6 +15,12 @@ test: setup  ## The quick suite
 
 test-e2e: setup  ## Real models and data, and many real launches
 	$(BIN)/pytest -m e2e
+
+regression: setup  ## Every task in every mode through torchrun, against the stored curves
+	$(BIN)/python tests/regression/run.py
+
+regression-rewrite: setup  ## Replace the stored curves, after a change that is meant to move them
+	$(BIN)/python tests/regression/run.py --rewrite
 
 gpu:  ## On a GPU machine, with the packages already there and no download: its tests, then the benchmark
 	python -m pytest -m gpu tests/modeling/test_attention.py tests/modeling/test_blocks.py

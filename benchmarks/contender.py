@@ -1,8 +1,10 @@
 """One trainer in the side-by-side benchmark. It takes a step each time trainers.py gives it the turn."""
 
+import functools
 import importlib
 import json
 import os
+import runpy
 import signal
 import sys
 import time
@@ -16,6 +18,8 @@ from isotrain.training.throughput import peak_memory_gib
 
 IS_MAIN = os.environ.get("RANK", "0") == "0"
 TIMEOUT_SECONDS = 1800
+SAMPLING = {"num_generations": 8, "max_completion_length": 64}
+REWARD = os.path.join(os.path.dirname(__file__), "functions.py")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -44,10 +48,10 @@ def run_isotrain(job: dict[str, Any], turns: Turns) -> None:
     from isotrain.training import loop
     from isotrain.training.throughput import Flops
 
-    step, count_data, waits = loop.train_step, loop._count_data, []
+    step, count_data, notes = loop.train_step, loop._count_data, {}
 
-    def note_wait(state: Any, fed: Any) -> None:
-        waits.append(fed.waited)
+    def note(state: Any, fed: Any) -> None:
+        notes.update(waited=fed.waited, length=fed.means.values().get("completion_length", 0))
         count_data(state, fed)
 
     def reported_step(
@@ -55,10 +59,10 @@ def run_isotrain(job: dict[str, Any], turns: Turns) -> None:
     ) -> Any:
         metrics = step(model, optimizer, objective, batches, lr, mesh, config)
         flops = mesh.world.sum({"flops": sum(map(Flops(model).of, batches))})
-        turns.end(metrics["loss"], waited=waits[-1], **flops)
+        turns.end(metrics["loss"], **notes, **flops)
         return metrics
 
-    loop.train_step, loop._count_data = reported_step, note_wait
+    loop.train_step, loop._count_data = reported_step, note
     settings = {
         "model.model_path": job["model"],
         "model.lora.enable": job["lora"],
@@ -74,9 +78,9 @@ def run_isotrain(job: dict[str, Any], turns: Turns) -> None:
         "train.checkpoint.save_steps": 0,
         "train.checkpoint.save_hf_weights": False,
     }
-    if job["pairs"]:
-        del settings["data.packing"]
-    script = importlib.import_module("isotrain.tasks.train_" + ("dpo" if job["pairs"] else "text"))
+    if job["task"] == "rl":
+        settings |= {f"rl.{name}": value for name, value in SAMPLING.items()} | {"rl.rewards": f"{REWARD}:by_place"}
+    script = importlib.import_module(f"isotrain.tasks.train_{job['task']}")
     script.main([f"{k}={v}" for k, v in (settings | job["options"]).items()])
 
 
@@ -89,19 +93,24 @@ def run_trl(job: dict[str, Any], turns: Turns) -> None:
     class Report(transformers.TrainerCallback):
         def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
             if "loss" in logs:
-                turns.end(float(logs["loss"]))
+                turns.end(float(logs["loss"]), length=float(logs.get("completions/mean_length", 0)))
 
     options = job["options"]
     if options.pop("allocator", False):
         keep_freed_memory()
-    each = job["batch"] // int(os.environ.get("WORLD_SIZE", 1))
+    is_rl = job["task"] == "rl"
+    each = job["batch"] * (SAMPLING["num_generations"] if is_rl else 1) // int(os.environ.get("WORLD_SIZE", 1))
     size = min(each, options.pop("per_device_train_batch_size", each))
-    kind, trainer = (trl.DPOConfig, trl.DPOTrainer) if job["pairs"] else (trl.SFTConfig, trl.SFTTrainer)
+    kind, trainer = {
+        "text": (trl.SFTConfig, trl.SFTTrainer),
+        "dpo": (trl.DPOConfig, trl.DPOTrainer),
+        "rl": (trl.GRPOConfig, functools.partial(trl.GRPOTrainer, reward_funcs=runpy.run_path(REWARD)["by_place"])),
+    }[job["task"]]
+    options |= SAMPLING | {"shuffle_dataset": False} if is_rl else {"max_length": None}
     config = kind(
         job["output"],
         per_device_train_batch_size=size,
         gradient_accumulation_steps=each // size,
-        max_length=None,
         num_train_epochs=1,
         learning_rate=job["lr"],
         lr_scheduler_type="constant",

@@ -74,6 +74,17 @@ WORKLOADS: dict[str, tuple[str, list[Contender]]] = {
         ],
     ),
     "dpo": ("pairs", [TRL_FASTEST, Contender("isotrain", rows(2)), TRL_ALLOCATOR]),
+    "grpo": (
+        "prompts",
+        [
+            Contender("TRL, a group a forward", SINGLY | {"per_device_train_batch_size": 8}),
+            Contender("isotrain", rows(8)),
+            Contender(
+                "TRL, the same with our allocator setting", TRL_ALLOCATOR.options | {"per_device_train_batch_size": 8}
+            ),
+            Contender("TRL, two completions a forward", SINGLY | {"per_device_train_batch_size": 2}),
+        ],
+    ),
     "gpu-2048": ("2048", GPU),
     "gpu-4096": ("4096", GPU),
 }
@@ -86,11 +97,14 @@ def samples(kind: str, folder: Path, model: str) -> Iterator[dict[str, Any]]:
         while True:
             yield {"input_ids": [rng.randrange(151_936) for _ in range(int(kind))]}
     names = {"chat": "no_robots_test_messages", "text": "c4_en_1000", "pairs": "orca_dpo_openai_format"}
+    names |= {"prompts": "gsm8k_train_first2000"}
     tokenizer = AutoTokenizer.from_pretrained(model)
     for row in map(json.loads, (folder / f"{names[kind]}.jsonl").read_bytes().splitlines()):
         if kind == "text":
             if len(ids := [*tokenizer.encode(row["text"]), tokenizer.eos_token_id]) <= 1024:
                 yield {"input_ids": ids}
+        elif kind == "prompts":
+            yield {"prompt": [{"role": "user", "content": row["question"]}]}
         elif kind == "chat":
             ids = tokenizer.apply_chat_template(row["messages"])["input_ids"]
             asked = len(tokenizer.apply_chat_template(row["messages"][:-1], add_generation_prompt=True)["input_ids"])
@@ -159,14 +173,15 @@ class Running:
 def race(workload: str, folder: Path, steps: int, scratch: Path) -> None:
     kind, contenders = WORKLOADS[workload]
     model = random_qwen3(scratch / "qwen3") if kind.isdigit() else MODEL
-    batch = {"text": 6, "chat": 8}.get(kind, 4)
+    batch = {"text": 6, "chat": 8, "prompts": 2}.get(kind, 4)
     source = samples(kind, folder, model)
     batches = [[next(source) for _ in range(batch)] for _ in range(steps + 1)]
     (data := scratch / f"{workload}.jsonl").write_text(
         "".join(json.dumps(row) + "\n" for step in batches for row in step)
     )
     job = {"model": model, "data": str(data), "batch": batch, "length": 4096, "lora": workload == "lora"}
-    job |= {"pairs": kind == "pairs", "lr": 1e-6 if kind == "pairs" else 1e-5}
+    task = {"pairs": "dpo", "prompts": "rl"}.get(kind, "text")
+    job |= {"task": task, "lr": 1e-5 if task == "text" else 1e-6}
     runs, rates = [Running(contender, job, scratch) for contender in contenders], []
     try:
         for step in range(steps + 1):  # the first warms up, and is not counted
@@ -177,25 +192,28 @@ def race(workload: str, folder: Path, steps: int, scratch: Path) -> None:
         for process in (process for run in runs for process in run.processes):
             process.kill()
             process.wait()
-    work = batch * steps if kind == "pairs" else sum(len(row["input_ids"]) for step in batches[1:] for row in step)
-    report(workload, runs, work, "Pairs" if kind == "pairs" else "Tokens", statistics.median(rates))
+    work = batch * steps if task != "text" else sum(len(row["input_ids"]) for step in batches[1:] for row in step)
+    report(workload, runs, work, "Tokens" if task == "text" else kind.title(), statistics.median(rates))
 
 
 def report(workload: str, runs: list[Running], work: int, unit: str, rate: float) -> None:
     flops = max(sum(x.get("flops", 0) for x in run.results[1:]) for run in runs)
     print(f"\n{workload}: {work} {unit.lower()} timed; a matrix product runs at {rate / 1e9:.0f} GFLOP/s\n")
-    print(f"| Trainer | {unit}/s | Speed (range over steps) | Of the product rate | Peak GiB | Data wait | Loss gap |")
+    last = "Completion length" if (is_rl := unit == "Prompts") else "Loss gap"
+    print(f"| Trainer | {unit}/s | Speed (range over steps) | Of the product rate | Peak GiB | Data wait | {last} |")
     print("| --- " * 7 + "|")
     for run in runs:
         seconds, first = (sum(x["seconds"] for x in each.results[1:]) for each in (run, runs[0]))
         pairs = list(zip(runs[0].results, run.results, strict=True))
         ratios = [a["seconds"] / b["seconds"] for a, b in pairs[1:]]
-        gap = max(abs(b["loss"] / a["loss"] - 1) for a, b in pairs)
+        # Each trainer samples its own completions, so in RL their mean length is shown instead.
+        gap = 0.0 if is_rl else max(abs(b["loss"] / a["loss"] - 1) for a, b in pairs)
+        check = f"{statistics.fmean(x['length'] for x in run.results[1:]):.1f}" if is_rl else f"{gap:.0e}"
         share = f"{flops / seconds / rate:.0%}" if flops and unit == "Tokens" else "-"
         wait = f"{sum(x['waited'] for x in run.results[1:]) / seconds:.2%}" if "waited" in run.results[0] else "-"
         speed = f"{first / seconds:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
         print(
-            f"| {run.name} | {work / seconds:.3g} | {speed} | {share} | {run.results[-1]['memory']:.1f} | {wait} | {gap:.0e} |",
+            f"| {run.name} | {work / seconds:.3g} | {speed} | {share} | {run.results[-1]['memory']:.1f} | {wait} | {check} |",
             flush=True,
         )
         # Each trainer draws its own LoRA matrices, which moves the later losses a little.

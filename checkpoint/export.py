@@ -57,12 +57,22 @@ def build_assets(
         return {str(x.relative_to(folder)): x.read_bytes() for x in Path(folder).rglob("*") if x.is_file()}
 
 
-def _generation_settings(config: ModelConfig, architecture: HFConfig, taught: list[int], is_head_frozen: bool) -> Any:
+def stop_ids_of(config: ModelConfig, architecture: HFConfig, taught: list[int]) -> set[int]:
+    """Every token that ends an answer: those of the source model, and those that the data ends on."""
+    return {*_stored_settings(config, architecture)[1], *taught}
+
+
+def _stored_settings(config: ModelConfig, architecture: HFConfig) -> tuple[Any, list[int]]:
     try:
         settings: Any = GenerationConfig.from_pretrained(locate(config.source))
     except (OSError, ValueError):
         settings = GenerationConfig.from_model_config(architecture)
-    known = [settings.eos_token_id] if isinstance(settings.eos_token_id, int) else list(settings.eos_token_id or [])
+    stops = settings.eos_token_id
+    return settings, [stops] if isinstance(stops, int) else list(stops or [])
+
+
+def _generation_settings(config: ModelConfig, architecture: HFConfig, taught: list[int], is_head_frozen: bool) -> Any:
+    settings, known = _stored_settings(config, architecture)
     if new := [token for token in dict.fromkeys(taught) if token not in known]:
         settings.eos_token_id = known + new
         settings._from_model_config = False  # or loading would derive it from the config again

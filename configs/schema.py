@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import re
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -81,9 +82,9 @@ class DataConfig:
     train_on: Literal["assistant", "last_turn", "all"] = key(
         "assistant", "What carries loss in a chat: every assistant turn, the last one, or all tokens.", "stream"
     )
-    max_seq_len: int = key(2048, "Tokens in a row; for a pair, the prompt plus its longer answer.", "stream", least=2)
+    max_seq_len: int = key(2048, "Tokens in a row; for a pair or in RL, a prompt plus one answer.", "stream", least=2)
     packing: bool = key(
-        True, "Fill each row with several samples; false means one to a row, as pairs always are.", "stream"
+        True, "Fill each row with several samples; false means one to a row, as in the other tasks.", "stream"
     )
     isolate_documents: bool = key(True, "false lets attention run across the documents of a row.")
     shuffle: bool = key(True, "false deals file row i to row i mod global_batch_size of the batch.", "stream")
@@ -198,13 +199,15 @@ class TensorBoardConfig:
 
 @dataclass
 class TrainConfig:
-    global_batch_size: int = key(8, "Rows (or pairs) in a step, over all ranks.", "stream", least=1)
-    micro_batch_size: int = key(1, "Rows (or pairs) in a forward pass; never changes the result.", "free", least=1)
+    global_batch_size: int = key(8, "Rows (pairs, or RL's prompts) in a step, over all ranks.", "stream", least=1)
+    micro_batch_size: int = key(
+        1, "Rows (pairs, or RL's completions) in a forward pass; never changes the result.", "free", least=1
+    )
     pad_to_length: bool = key(False, "Give every micro-batch one fixed shape; never changes the result.", "free")
     num_train_epochs: float | None = key(None, "Passes over the data; 1 if max_steps is unset too.", "free", above=0)
     max_steps: int | None = key(None, "Steps in the whole run; whichever limit comes first ends it.", "free", least=1)
     time_limit_minutes: float | None = key(None, "Save and stop this long after the launch.", "free", above=0)
-    seed: int = key(42, "Seed of the data order, the initial weights and dropout.", "stream", least=0)
+    seed: int = key(42, "Seed of the data order, initial weights, dropout and RL's sampling.", "stream", least=0)
     enable_full_determinism: bool = key(False, "Repeat bit for bit on one layout, or raise an error.", "free")
     precision: Literal["auto", "bf16", "fp32"] = key(
         "auto", "Type of the arithmetic; auto is bf16 where it is fast. Weights and moments stay fp32.", "free"
@@ -250,6 +253,58 @@ class RewardOptions:
 
 
 @dataclass
+class RLOptions:
+    algorithm: Literal["grpo", "rloo"] = key(
+        "grpo", "rloo has one ratio for each completion, and the KL in the reward."
+    )
+    rewards: list[str] = key([], "Each is numeric_answer, exact_match, format, file.py:function or a reward model.")
+    reward_weights: list[float] = key([], "One for each reward; unset means 1 each.")
+    format_pattern: str | None = key(None, "For the format reward: a regular expression to find in the last turn.")
+    num_generations: int = key(8, "Completions of each prompt.", least=2)
+    max_completion_length: int = key(512, "Tokens in a completion, over all turns, with tools' results.", least=1)
+    temperature: float = key(1.0, "Of sampling, and of every log-probability; 0 takes the likeliest token.", least=0)
+    beta: float = key(0.0, "Weight of the KL from the starting policy; 0 needs no reference model.", least=0)
+    num_iterations: int = key(1, "Updates on each sampled batch.", least=1)
+    epsilon: float = key(0.2, "From the second update on, how far the ratio may move from 1.", above=0)
+    epsilon_high: float | None = key(None, "Another limit for moving up; unset means epsilon.", above=0)
+    loss_type: Literal["dapo", "grpo", "dr_grpo"] = key(
+        "dapo", "GRPO divides by the step's tokens, by each completion's, or by max_completion_length."
+    )
+    scale_rewards: Literal["group", "batch", "none"] = key("group", "Whose standard deviation GRPO divides by.")
+    tools: list[str] = key([], "What the model may call: each is calculator or file.py:function.")
+    max_tool_turns: int = key(4, "Rounds of tool results in a completion.", least=1)
+    tool_timeout_seconds: float = key(10.0, "After this long, a call's result is an error.", above=0, most=1000)
+    sampling_batch_size: int = key(64, "Completions that a rank samples at once, in whole groups.", "free", least=1)
+    log_prompts: int = key(1, "Prompts of each step whose completions go to completions.jsonl.", "free", least=0)
+
+    @property
+    def scoring_temperature(self) -> float:
+        return self.temperature or 1.0
+
+    @property
+    def kl_in_loss(self) -> bool:
+        return self.algorithm == "grpo" and self.beta > 0
+
+    def __post_init__(self) -> None:
+        require(self.rewards, "No reward is named: set rl.rewards, as to [numeric_answer] or [file.py:function].")
+        require(
+            len(self.reward_weights) in (0, len(self.rewards)),
+            f"rl.reward_weights has {len(self.reward_weights)} entries and rl.rewards has {len(self.rewards)}: "
+            "give one weight for each reward.",
+        )
+        require(
+            ("format" in self.rewards) == bool(self.format_pattern),
+            "rl.format_pattern and the format entry of rl.rewards go together: set both, or neither.",
+        )
+        for name in ("loss_type", "scale_rewards") if self.algorithm == "rloo" else ():
+            require(getattr(self, name) == getattr(RLOptions, name), f"rl.{name} applies to grpo only: leave it out.")
+        try:
+            re.compile(self.format_pattern or "")
+        except re.error as error:
+            raise UserError(f"rl.format_pattern is not a regular expression: {error}.") from None
+
+
+@dataclass
 class Config:
     """The recipe of `train_text.py`, and the base of the other tasks'."""
 
@@ -281,16 +336,23 @@ class Config:
 
 
 @dataclass
-class _PairConfig(Config):
+class _AlignmentConfig(Config):
     def check_task(self) -> None:
         data = self.data
-        require(
-            len(data.text_keys) in (0, 2, 3), "For pairs, data.text_keys is [prompt,chosen,rejected], or the last two."
-        )
-        require(data.data_type != "tokenized", "Pairs are read as text or messages: set data.data_type to auto.")
+        require(data.data_type != "tokenized", "This task reads text or messages: set data.data_type to auto.")
         require(data.isolate_documents, "data.isolate_documents applies to train_text.py only: leave it true.")
         require(data.train_on == "assistant", "data.train_on applies to train_text.py only: leave it out.")
-        require(not self.model.lora.dropout, "Dropout is off in preference training: set model.lora.dropout to 0.")
+        require(not self.model.lora.dropout, "Dropout is off in this task: set model.lora.dropout to 0.")
+
+
+@dataclass
+class _PairConfig(_AlignmentConfig):
+    def check_task(self) -> None:
+        super().check_task()
+        require(
+            len(self.data.text_keys) in (0, 2, 3),
+            "For pairs, data.text_keys is [prompt,chosen,rejected], or the last two.",
+        )
 
 
 @dataclass
@@ -309,4 +371,17 @@ class RewardConfig(_PairConfig):
     reward: RewardOptions = field(default_factory=RewardOptions)
 
 
-TASKS: dict[str, type[Config]] = {schema.task: schema for schema in (Config, DPOConfig, RewardConfig)}
+@dataclass
+class RLConfig(_AlignmentConfig):
+    task: ClassVar[str] = "rl"
+    # A forward pass that holds a whole group computes its prompt once.
+    defaults: ClassVar[dict[str, Any]] = {"train.optimizer.lr": 1e-6, "train.micro_batch_size": 8}
+
+    rl: RLOptions = field(default_factory=RLOptions)
+
+    def check_task(self) -> None:
+        super().check_task()
+        require(len(self.data.text_keys) <= 1, "For RL, data.text_keys names one column: the prompt's.")
+
+
+TASKS: dict[str, type[Config]] = {schema.task: schema for schema in (Config, DPOConfig, RewardConfig, RLConfig)}

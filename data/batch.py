@@ -61,6 +61,7 @@ class Batch:
     samples: list[Sample]
     row_count: int
     totals: dict[str, int] = dataclasses.field(default_factory=dict)  # counts over the whole step, on all ranks
+    memo: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # what an objective keeps for its next pass
 
     def pinned(self) -> Self:
         """In page-locked memory, from which a GPU copies without making the host wait."""

@@ -4,7 +4,7 @@ import itertools
 import logging
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 class Corpus:
-    def __init__(self, config: Config, encoder: type[Encoder], vocab_size: int = 0) -> None:
+    def __init__(self, config: Config, encoder: Callable[[Codec, int], Encoder], vocab_size: int = 0) -> None:
         """`vocab_size` is the model's, which may be larger than the tokenizer's."""
         self.config = data = config.data
         self.tokenizer = load_tokenizer(config.model)

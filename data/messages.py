@@ -74,9 +74,9 @@ def _message(raw: Any) -> Message:
         raise RowError(f"a message has the unknown role {brief(speaker)}. Use system, user, assistant or tool")
     content = raw["content"] if raw.get("content") is not None else raw.get("value")
     reasoning = raw.get("reasoning_content") or raw.get("reasoning") or raw.get("thinking") or ""
-    calls = _calls(raw.get("tool_calls") or raw.get("function_call"))
+    calls = to_calls(raw.get("tool_calls") or raw.get("function_call"))
     if speaker in ("function_call", "tool_call"):
-        content, calls = "", calls + _calls(content)
+        content, calls = "", calls + to_calls(content)
     elif isinstance(content, list) and (role != "tool" or all(map(_is_text_part, content))):
         content, more_reasoning, more_calls = _parts(content)
         reasoning, calls = reasoning or more_reasoning, calls + more_calls
@@ -119,7 +119,7 @@ def _parts(parts: list[Any]) -> tuple[str, str, list[dict[str, Any]]]:
             raise RowError(f"a message has a content part of type {brief(kind)}. isotrain trains on text only")
         value = next((part[name] for name in ("text", "value", kind, "content") if part.get(name) is not None), None)
         if kind == "tool_call":
-            calls += _calls(value or part)
+            calls += to_calls(value or part)
         elif not isinstance(value, str):
             raise RowError(f"a content part holds no text: {brief(part)}")
         elif kind in ("reasoning", "thinking"):
@@ -129,7 +129,7 @@ def _parts(parts: list[Any]) -> tuple[str, str, list[dict[str, Any]]]:
     return text, reasoning, calls
 
 
-def _calls(raw: Any) -> list[dict[str, Any]]:
+def to_calls(raw: Any) -> list[dict[str, Any]]:
     raw = structured(raw, "a tool call") or []
     calls = []
     for call in raw if isinstance(raw, list) else [raw]:

@@ -72,6 +72,7 @@ class Step:
     """One rank's part of a step."""
 
     rows: list[list[Sample]] = field(default_factory=list)
+    lanes: list[int] = field(default_factory=list)  # the number of each row's lane
     taken: list[Pending] = field(default_factory=list)  # the same samples, with where they came from
     ticks: int = 0  # the data consumed, dropped rows included
     counts: Counter[str] = field(default_factory=Counter)  # see encoder.EVENTS
@@ -130,6 +131,7 @@ class Stream(Iterator[Step]):
             lane.refill(step)
             if row := lane.pack():
                 step.rows.append([item.sample for item in row])
+                step.lanes.append(lane.number)
                 step.taken += row
                 step.ticks += sum(item.ticks for item in row)
             lane.refill(step)  # now, to know whether this step is the last

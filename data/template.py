@@ -20,14 +20,14 @@ from isotrain.data.messages import Chat, Message
 
 Span = tuple[int, int]
 
-_USE_CHATML = "Set data.chat_template to chatml, which renders all of it, or to a Jinja file that does"
+USE_CHATML = "Set data.chat_template to chatml, which renders all of it, or to a Jinja file that does"
 _LOOKS_SPECIAL = re.compile(r"<\|\w+\|?>|<\w+\|>|<\uff5c[^\uff5c\s]+\uff5c>|<(?:start|end)_of_\w+>")
 _CALL = {"id": "probe0001", "type": "function", "function": {"name": "Q5", "arguments": {"Q6": "Q7"}}}
 _PARAMETERS = {"type": "object", "properties": {"Q6": {"type": "string", "description": "Q"}}, "required": ["Q6"]}
 _TOOL = {"type": "function", "function": {"name": "Q5", "description": "Q", "parameters": _PARAMETERS}}
 _TURNS: list[Message] = [{"role": role, "content": f"Q{at}"} for at, role in enumerate(["user", "assistant"] * 2, 1)]
 _SYSTEM_PROBE = Chat([{"role": "system", "content": "Q0"}, *_TURNS])
-_TOOL_PROBE = Chat(
+TOOL_PROBE = Chat(
     [
         _TURNS[0],
         {"role": "assistant", "content": "", "tool_calls": [_CALL]},
@@ -59,11 +59,11 @@ class ChatTemplate:
         except RowError as error:
             raise UserError(f"On a plain conversation, {error}.") from None
         if not all(turn["content"] in whole for turn in _TURNS):
-            raise UserError(f"The chat template leaves out the content of messages. {_USE_CHATML}.")
-        with_system, with_tools = self._try(_SYSTEM_PROBE), self._try(_TOOL_PROBE)
+            raise UserError(f"The chat template leaves out the content of messages. {USE_CHATML}.")
+        with_system, with_tools = self._try(_SYSTEM_PROBE), self._try(TOOL_PROBE)
         if "Q7" not in with_tools or "{'Q6'" in with_tools:
             self.wants_text_arguments = True
-            with_tools = self._try(_TOOL_PROBE)
+            with_tools = self._try(TOOL_PROBE)
 
         vocabulary = tokenizer.get_vocab()
         needed = dict.fromkeys(_LOOKS_SPECIAL.findall(whole + prompted + with_system + with_tools))
@@ -107,7 +107,7 @@ class ChatTemplate:
         header = "".join(between[_shared(between, closing) :])
         header = header.lstrip() or "".join(between).strip()
         if not header or whole.count(header.rstrip(" ")) != 2:
-            raise UserError(f"Can't tell where the chat template begins the assistant's turn. {_USE_CHATML}.")
+            raise UserError(f"Can't tell where the chat template begins the assistant's turn. {USE_CHATML}.")
         return header.rstrip(" ")  # a last space usually joins the answer's first token
 
     def _atoms(self, text: str) -> list[str]:
@@ -135,7 +135,7 @@ class ChatTemplate:
                 chat_template=_dated(self.tokenizer.get_chat_template(None, chat.tools or None), self.date),
             )
         except Exception as error:  # a template is a program, and can raise anything
-            raise RowError(f"the chat template fails ({reason(error)}). {_USE_CHATML}") from None
+            raise RowError(f"the chat template fails ({reason(error)}). {USE_CHATML}") from None
         return text
 
     def render(self, chat: Chat, counts: Counter[str], prompt: bool = False) -> Marked:
@@ -172,7 +172,7 @@ class ChatTemplate:
             joined.append((joined.pop()[0] if joined and found == joined[-1][1] else start, stop))
             at = end.start() if end else stop
         if count not in (len(spans), len(joined)):
-            raise RowError(f"the chat template renders {count} assistant turn(s) as {len(spans)}. {_USE_CHATML}")
+            raise RowError(f"the chat template renders {count} assistant turn(s) as {len(spans)}. {USE_CHATML}")
         return spans if len(spans) == count else joined
 
 
@@ -203,7 +203,7 @@ def _check_complete(text: str, spans: list[Span], chat: Chat, counts: Counter[st
             lost_reasoning = True
             lost += ["the reasoning"] if message is chat.messages[-1] else []
     if lost:
-        raise RowError(f"the chat template leaves out {' and '.join(dict.fromkeys(lost))}. {_USE_CHATML}")
+        raise RowError(f"the chat template leaves out {' and '.join(dict.fromkeys(lost))}. {USE_CHATML}")
     counts["lost_reasoning"] += lost_reasoning
 
 

@@ -110,7 +110,7 @@ class Segments:
         for segment, query, key, value in zip(self.segments, q.split(self.lengths), keys, values, strict=True):
             if segment.parent is not None:
                 key, value = torch.cat([keys[segment.parent], key]), torch.cat([values[segment.parent], value])
-            outputs += [_causal(query, key, value, options)] if len(query) else []  # a pair may share nothing
+            outputs += [causal(query, key, value, options)] if len(query) else []  # a pair may share nothing
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
     def _flash(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
@@ -149,7 +149,7 @@ def flash_is_exact(q: Tensor, v: Tensor, options: Options) -> bool:
     return not has_extras and q.shape[-1] == v.shape[-1] and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
 
 
-def _causal(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+def causal(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
     """One segment, whose queries belong to the last of the keys."""
     q, k, v = (x.transpose(0, 1).unsqueeze(0) for x in (q, k, v))
     queries, keys = q.shape[2], k.shape[2]

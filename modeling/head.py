@@ -35,15 +35,14 @@ class Transform:
 
 
 def score_logits(
-    logits: Tensor, targets: Tensor, transform: Transform, wants_gradient: bool, wants_entropy: bool
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """For logits [n, V]: the targets' log-probabilities, entropies, and the gradient of minus the former."""
+    logits: Tensor, targets: Tensor, transform: Transform, wants_gradient: bool
+) -> tuple[Tensor, Tensor | None]:
+    """For logits [n, V]: the targets' log-probabilities, and the gradient of their negative."""
     scores = transform(logits)
     logprobs = torch.log_softmax(scores, -1, dtype=torch.float32)
     picked = logprobs.gather(1, targets[:, None])
-    entropy = -torch.linalg.vecdot(logprobs.exp(), logprobs) if wants_entropy else None
     if not wants_gradient:
-        return picked.squeeze(1), entropy, None
+        return picked.squeeze(1), None
     if torch.compiler.is_compiling():  # a comparison fuses with the rest, where a scatter would not
         gradient = logprobs.exp() - (torch.arange(logits.shape[1], device=logits.device) == targets[:, None]).float()
     else:
@@ -52,7 +51,7 @@ def score_logits(
         gradient *= 1 - (scores * (transform.temperature / transform.softcap)).square()
     if transform.scale != transform.temperature:
         gradient *= transform.scale / transform.temperature
-    return picked.squeeze(1), entropy, gradient.to(logits.dtype)
+    return picked.squeeze(1), gradient.to(logits.dtype)
 
 
 @dataclass(frozen=True)
@@ -61,22 +60,19 @@ class Head:
     bias: Tensor | None
     transform: Transform
     chunk_targets: int
-    score: Callable[..., tuple[Tensor, Tensor | None, Tensor | None]] = score_logits  # or its compiled form
+    score: Callable[..., tuple[Tensor, Tensor | None]] = score_logits  # or its compiled form
 
     def loss_sum(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """Cross-entropy, summed. Its gradient is formed in the same pass, so nothing is computed twice."""
         apply: Callable[..., Tensor] = _LossSum.apply
         return apply(hidden, self.weight, self.bias, targets, self, torch.is_grad_enabled())
 
-    def logprobs(self, hidden: Tensor, targets: Tensor, wants_entropy: bool = False) -> tuple[Tensor, Tensor]:
-        """Each target's log-probability, and the entropy there (zero unless asked for, and with no gradient)."""
-        apply: Callable[..., tuple[Tensor, Tensor]] = _Logprobs.apply
-        return apply(hidden, self.weight, self.bias, targets, self, torch.is_grad_enabled(), wants_entropy)
+    def logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        apply: Callable[..., Tensor] = _Logprobs.apply
+        return apply(hidden, self.weight, self.bias, targets, self, torch.is_grad_enabled())
 
-    def chunk(self, hidden: Tensor, targets: Tensor, wants_gradient: bool, wants_entropy: bool = False) -> Any:
-        return self.score(
-            F.linear(hidden, self.weight, self.bias), targets, self.transform, wants_gradient, wants_entropy
-        )
+    def chunk(self, hidden: Tensor, targets: Tensor, wants_gradient: bool) -> Any:
+        return self.score(F.linear(hidden, self.weight, self.bias), targets, self.transform, wants_gradient)
 
     def chunks(self, length: int) -> list[slice]:
         """Of equal size, since a small last one would cost a whole pass over the weights for little."""
@@ -121,7 +117,7 @@ class _LossSum(torch.autograd.Function):
         to_hidden = torch.empty_like(hidden)
         to_head = _HeadGradients(head, ctx.needs_input_grad[1:3] if learns else (False, False))
         for rows in head.chunks(len(hidden)):
-            logprobs, _, gradient = head.chunk(hidden[rows], targets[rows], learns)
+            logprobs, gradient = head.chunk(hidden[rows], targets[rows], learns)
             total -= logprobs.sum()
             if learns:
                 torch.mm(gradient, weight, out=to_hidden[rows])
@@ -143,29 +139,26 @@ class _Logprobs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, head: Head, learns: bool, entropic: bool
-    ) -> tuple[Tensor, Tensor]:
-        logprobs, entropies = (torch.zeros(len(hidden), device=hidden.device) for _ in range(2))
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, head: Head, learns: bool
+    ) -> Tensor:
+        logprobs = torch.zeros(len(hidden), device=hidden.device)
         to_hidden, gradient = torch.empty_like(hidden), None
         for rows in head.chunks(len(hidden)):
             del gradient
-            logprobs[rows], entropy, gradient = head.chunk(hidden[rows], targets[rows], learns, entropic)
-            if entropic:
-                entropies[rows] = entropy
+            logprobs[rows], gradient = head.chunk(hidden[rows], targets[rows], learns)
             if learns:
                 torch.mm(gradient, weight, out=to_hidden[rows])
         ctx.head, ctx.last = head, gradient if any(ctx.needs_input_grad[1:3]) else None
         ctx.save_for_backward(hidden, targets, to_hidden)
-        ctx.mark_non_differentiable(entropies)
-        return logprobs, entropies
+        return logprobs
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, targets, to_hidden = ctx.saved_tensors
         factors = -upstream[:, None]
         to_head = _HeadGradients(ctx.head, ctx.needs_input_grad[1:3])
         for rows in reversed(ctx.head.chunks(len(hidden))) if any(ctx.needs_input_grad[1:3]) else ():
-            gradient = ctx.head.chunk(hidden[rows], targets[rows], True)[2] if ctx.last is None else ctx.last
+            gradient = ctx.head.chunk(hidden[rows], targets[rows], True)[1] if ctx.last is None else ctx.last
             to_head.add(gradient, hidden[rows], factors[rows])
             gradient = ctx.last = None
-        return (to_hidden * factors).to(hidden.dtype), *to_head.result(), None, None, None, None
+        return (to_hidden * factors).to(hidden.dtype), *to_head.result(), None, None, None

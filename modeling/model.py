@@ -39,6 +39,11 @@ class Model(nn.Module):
         self.packs = True  # segments share a forward pass, through our attention function
         self.chunks_head = True
 
+    def follow(self, other: "Model") -> None:
+        """Take the path that the probe chose for another model of this architecture."""
+        self.packs, self.chunks_head = other.packs, other.chunks_head
+        self.lm.set_attn_implementation(other.lm.config._attn_implementation)
+
     def forward(self, compute: Callable[[], T]) -> T:
         """FSDP gathers the root's parameters around this call, so all that uses them goes through it."""
         return compute()
@@ -64,21 +69,19 @@ class Model(nn.Module):
         result: tuple[Tensor, Balance | None] = self(compute)
         return result
 
-    def logprobs(self, batch: Batch, temperature: float = 1.0, entropy: bool = False) -> tuple[Tensor, Tensor]:
-        """[N] each target's log-probability, and [N] the entropy there if asked for."""
+    def logprobs(self, batch: Batch, temperature: float = 1.0) -> Tensor:
+        """[N] each target's log-probability."""
 
-        def compute() -> tuple[Tensor, Tensor]:
+        def compute() -> Tensor:
             states, mine = self._select(self.states(batch)[0], batch.sources)
             targets = self._move(batch.targets[mine])
             if self.chunks_head:
-                values, entropies = self.head(temperature).logprobs(states, targets, entropy)
+                values = self.head(temperature).logprobs(states, targets)
             else:
-                logprobs = torch.log_softmax(states.float() / temperature, -1)
-                values = logprobs.gather(1, targets[:, None]).squeeze(1)
-                entropies = torch.special.entr(logprobs.detach().exp()).sum(-1)
-            return self._assemble(values, mine, len(batch.targets)), self._assemble(entropies, mine, len(batch.targets))
+                values = -nn.functional.cross_entropy(self.logits(states, temperature), targets, reduction="none")
+            return self._assemble(values, mine, len(batch.targets))
 
-        result: tuple[Tensor, Tensor] = self(compute)
+        result: Tensor = self(compute)
         return result
 
     def scores(self, batch: Batch) -> Tensor:
@@ -96,6 +99,12 @@ class Model(nn.Module):
         transform = dataclasses.replace(self.transform, temperature=temperature)
         return Head(linear.weight, linear.bias, transform, self.chunk_targets, self.score)
 
+    def logits(self, states: Tensor, temperature: float) -> Tensor:
+        """[n, V] in fp32, for sampling."""
+        if not self.chunks_head:
+            return states.float() / temperature
+        return self.head(temperature).transform(self.lm.get_output_embeddings()(states)).float()
+
     def states(self, batch: Batch, routers: bool = False) -> tuple[Tensor, tuple[Tensor, ...]]:
         """The last hidden states [T, H] of this rank's tokens (or logits, if the head can't be chunked)."""
         arguments: dict[str, Any] = {"output_router_logits": routers} if self.balance_coefficient is not None else {}
@@ -109,8 +118,8 @@ class Model(nn.Module):
         states = states.flatten(0, 1)
         return states if self.packs else states[self._move(places)], getattr(output, "router_logits", None) or ()
 
-    def run(self, ids: Tensor, **arguments: Any) -> tuple[Tensor, Any]:
-        output = (self.lm.base_model if self.chunks_head else self.lm)(input_ids=ids, use_cache=False, **arguments)
+    def run(self, ids: Tensor, use_cache: bool = False, **arguments: Any) -> tuple[Tensor, Any]:
+        output = (self.lm.base_model if self.chunks_head else self.lm)(input_ids=ids, use_cache=use_cache, **arguments)
         return output.last_hidden_state if self.chunks_head else output.logits, output
 
     def _move(self, tensor: Tensor) -> Tensor:

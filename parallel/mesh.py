@@ -1,12 +1,15 @@
 """How ranks are arranged: for parameters, and for rows."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from isotrain.configs.schema import AcceleratorConfig, require
 from isotrain.parallel.world import World
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,13 @@ class Mesh:
     def counts_rows(self) -> bool:
         """Of the ranks that share rows, one counts them."""
         return self.world.rank % self.sequence_size == 0
+
+    def gather_parts(self, value: T) -> list[T]:
+        """The values of the ranks that share this one's rows."""
+        values = [value] * self.sequence_size
+        if self.sequence_group is not None:
+            dist.all_gather_object(values, value, self.sequence_group)
+        return values
 
 
 def build_mesh(config: AcceleratorConfig, world: World) -> Mesh:

@@ -20,9 +20,9 @@ HEADER = """# Config reference
     torchrun --nproc_per_node=8 tasks/train_text.py RECIPE.yaml --train.max_steps 20
 
 A recipe may leave out any key that has a default, and may name another as its base with `extends:`. Overrides are
-`--a.b value`, `--a.b=value` or `a.b=value`. A list is `[a,b]`, `null` unsets a key, and a boolean flag alone means true.
-Values are converted by the key's type and never evaluated: `007`, `no` and `${x}` stay text where text is wanted. Paths
-are relative to the working directory, and `configs/...` also finds the bundled files of an installed package.
+`--a.b value`, `--a.b=value` or `a.b=value`. A list is `[a,b]`, `null` unsets a key, and a boolean flag alone means
+true. Values are converted by the key's type and never evaluated: `007`, `no` and `${x}` stay text where text is wanted.
+Paths are relative to the working directory, and `configs/...` also finds the bundled files of an installed package.
 
 The last column says whether a [resumed run](checkpoints.md#resuming) may change the key.
 """

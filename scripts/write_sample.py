@@ -1,4 +1,4 @@
-"""Write configs/sample/: generated chats and pairs, and a tiny Qwen3 config with a tokenizer made for them."""
+"""Write configs/sample/: generated chats, pairs and prompts, and a tiny Qwen3 config with a tokenizer made for them."""
 
 import json
 import random
@@ -34,6 +34,8 @@ def write_chats() -> list[str]:
                 splits["validation"].append(chats.pop(rng.randrange(1, len(chats))))
             splits["train"] += chats
     (FOLDER / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    prompts = [{"question": pair["question"], "answer": pair["chosen"]} for pair in pairs]
+    (FOLDER / "prompts.jsonl").write_text("".join(json.dumps(prompt) + "\n" for prompt in prompts))
     for split, chats in splits.items():
         rows = [{"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]} for q, a in chats]
         (FOLDER / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -40,6 +40,12 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--gpu-memory", type=float, required=True, metavar="GIB")
     plan.add_argument("--only-recipe", action="store_true", help="measure the recipe's own layout, and no other")
 
+    plot = command("plot", "Draw the curves of one or more runs.")
+    plot.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run's folder, or a metrics.jsonl")
+    plot.add_argument(
+        "--output", "-o", type=Path, default="curves.png", help=".png, .svg or .pdf (default: %(default)s)"
+    )
+
     generate = command("generate", "Try an exported model.")
     generate.add_argument("model", help="a model's folder, or a hub name")
     generate.add_argument("--prompt", required=True)
@@ -83,6 +89,11 @@ def _run(options: argparse.Namespace, recipe: list[str]) -> int:
         from isotrain.tasks.plan import plan
 
         return 0 if plan(recipe, options.gpus, options.gpu_memory, options.only_recipe) else 1
+    elif options.command == "plot":
+        from isotrain.tasks.plot import plot
+
+        plot(options.runs, options.output)
+        print(printable(f"Wrote {options.output}."))
     elif options.command == "generate":
         from isotrain.tasks.generate import generate
 

@@ -6,14 +6,15 @@ import json
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
 from isotrain.configs.errors import UserError, printable
 from isotrain.configs.loader import load_any_config, load_config
-from isotrain.configs.schema import Config, DPOConfig
+from isotrain.configs.schema import Config, DPOConfig, RLConfig
 from isotrain.data.batch import IGNORED, Sample
 from isotrain.data.container import Record
 from isotrain.data.corpus import Corpus
@@ -21,9 +22,12 @@ from isotrain.data.encoder import Encoder, TextEncoder, describe_events
 from isotrain.data.formats import IS_A_PAIR
 from isotrain.data.manifest import read_unit
 from isotrain.data.pairs import PairEncoder, RewardEncoder
+from isotrain.data.prompts import PromptEncoder
 from isotrain.data.reader import EPOCH_TICKS
 from isotrain.data.stream import Stream
+from isotrain.data.tokenizer import Codec
 from isotrain.modeling.architecture import load_architecture, vocab_size
+from isotrain.training.rl.tools import Tools
 
 _SHOWN_SAMPLES, _SHOWN_CHARACTERS = 3, 600  # of each stretch of a sample
 _ENCODERS: dict[str, type[Encoder]] = {"text": TextEncoder, "dpo": PairEncoder, "reward": RewardEncoder}
@@ -41,11 +45,17 @@ def inspect_data(argv: list[str], as_json: bool, limit: int | None) -> None:
         _inspect(load_config(DPOConfig, argv), as_json, limit)
 
 
+def _encoder(config: Config) -> Callable[[Codec, int], Encoder]:
+    if isinstance(config, RLConfig):
+        return partial(PromptEncoder, tools=list(Tools(config.rl).schemas.values()))
+    return _ENCODERS[config.task]
+
+
 def _inspect(config: Config, as_json: bool, limit: int | None) -> None:
     vocabulary = 0
     with suppress(UserError):  # a tokenizer is enough
         vocabulary = vocab_size(load_architecture(config.model))
-    corpus = Corpus(config, _ENCODERS[config.task], vocabulary)
+    corpus = Corpus(config, _encoder(config), vocabulary)
     if as_json:
         counts: Counter[str] = Counter()
         found = False
@@ -125,7 +135,8 @@ def _summary(config: Config, corpus: Corpus, limit: int) -> Iterator[str]:
     low, median, high, top = np.percentile(lengths, [0, 50, 95, 100], method="nearest")
     yield f"  lengths          shortest {low}, median {median}, 95th percentile {high}, longest {top}"
     if corpus.encoder.packs:
-        yield f"  fill             {np.mean(fills) / config.data.max_seq_len:.1%} of {config.data.max_seq_len} tokens a row"
+        row = config.data.max_seq_len
+        yield f"  fill             {np.mean(fills) / row:.1%} of {row} tokens a row"
     yield f"  steps per epoch  {'' if is_whole else 'about '}{round(steps / share):,} of {train.global_batch_size} rows"
     yield from (f"  {event}" for event in describe_events(counts) or ["no rows dropped, cut or changed"])
     total = sum(source.size for source in corpus.sources)

@@ -51,7 +51,7 @@ def plan(argv: list[str], gpus: int, gpu_memory: float, only_recipe: bool) -> bo
     architecture, given = load_architecture(config.model), values_of(config)
     train = config.train
     print(
-        f"{gpus} GPU(s) of {gpu_memory:g} GiB; {train.micro_batch_size} x {config.data.max_seq_len} tokens a forward pass."
+        f"{gpus} GPU(s) of {gpu_memory:g} GiB; {train.micro_batch_size} x {config.data.max_seq_len} tokens a forward."
     )
     if train.global_batch_size % (ranks := max(1, gpus // train.accelerator.ulysses_size)):
         print(f"Some GPUs would be idle: make train.global_batch_size a multiple of {ranks}.")

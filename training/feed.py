@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -18,6 +18,7 @@ from isotrain.data.prefetch import prefetch
 from isotrain.data.stream import LaneState, Step, Stream, lanes_of
 from isotrain.modeling.model import Model
 from isotrain.parallel.mesh import Mesh
+from isotrain.training.metrics import Line, Means
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +32,21 @@ class Fed:
     totals: dict[str, int]  # over all ranks: samples, tokens, target_tokens, ticks, has_more
     counts: Counter[str]  # likewise
     waited: float  # seconds, until the slowest rank had its batches
+    # RL adds these:
+    means: Means = dataclasses.field(default_factory=Means)  # figures about the sampling, over all ranks
+    passes: int = 1  # updates on these batches
+    examples: list[Line] = dataclasses.field(default_factory=list)  # for completions.jsonl
+
+
+# For RL: turns a step of prompts into batches to learn from. In an evaluation it is told which step of that this is.
+Explore = Callable[["Feed", Fed, int | None], Fed]
 
 
 class Feed:
-    def __init__(self, config: Config, corpus: Corpus, model: Model, mesh: Mesh) -> None:
-        self.config, self.corpus, self.model, self.mesh = config, corpus, model, mesh
+    def __init__(
+        self, config: Config, corpus: Corpus, model: Model, mesh: Mesh, explore: Explore | None = None
+    ) -> None:
+        self.config, self.corpus, self.model, self.mesh, self.explore = config, corpus, model, mesh, explore
         rows, ranks = config.train.global_batch_size, mesh.data_size
         self.lanes = lanes_of(mesh.data_rank, ranks, rows)
         if rows % ranks:
@@ -60,6 +71,10 @@ class Feed:
                 yield fed
                 if not fed.totals["has_more"]:
                     return
+
+    def complete(self, fed: Fed, eval_step: int | None = None) -> Fed:
+        """What depends on the current weights, and so can't be prefetched."""
+        return self.explore(self, fed, eval_step) if self.explore and fed.totals["samples"] else fed
 
     def check_eval_sets(self) -> None:
         """Read them once before training, so that a broken row doesn't show only at the end."""
@@ -89,19 +104,25 @@ class Feed:
     def total(self, values: dict[str, int]) -> dict[str, int]:
         return self.mesh.world.sum({name: value * self.mesh.counts_rows for name, value in values.items()})
 
-    def collate(self, rows: Rows) -> list[Batch]:
-        data, train = self.config.data, self.config.train
-        if not data.isolate_documents:
+    def collate(self, rows: Rows, sizes: Sequence[int] | None = None) -> list[Batch]:
+        """`sizes` are what each row counts for in `micro_batch_size`, if not 1."""
+        if not self.config.data.isolate_documents:
             rows = [[join(row)] if len(row) > 1 else row for row in rows]
         if not self.model.packs:
             return [self._batch([[sample]]) for row in rows for sample in row]
-        return [
-            self._batch(rows[at : at + train.micro_batch_size]) for at in range(0, len(rows), train.micro_batch_size)
-        ]
+        parts: list[list[Sequence[Sample]]] = []
+        room = 0
+        for row, size in zip(rows, sizes or [1] * len(rows), strict=True):
+            if size > room:
+                parts.append([])
+                room = self.config.train.micro_batch_size
+            parts[-1].append(row)
+            room -= size
+        return [self._batch(part) for part in parts]
 
-    def fill(self, batches: list[Batch]) -> list[Batch]:
+    def fill(self, batches: list[Batch], least: int = 0) -> list[Batch]:
         """Add fillers of weight zero, so that every rank goes through the sharded layers as often."""
-        missing = int(self.mesh.world.max(len(batches))) - len(batches)
+        missing = int(self.mesh.world.max(max(len(batches), least))) - len(batches)
         return batches + [self._batch([]) for _ in range(missing)]
 
     def _batch(self, rows: Rows) -> Batch:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import statistics
 from contextlib import ExitStack
 
 from isotrain.checkpoint.format import RunState
@@ -15,7 +16,7 @@ from isotrain.data.reader import EPOCH_TICKS
 from isotrain.modeling.model import Model
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.numerics import seed_everything
-from isotrain.training.feed import Fed, Feed
+from isotrain.training.feed import Explore, Fed, Feed
 from isotrain.training.monitor import Monitor
 from isotrain.training.objectives import Objective
 from isotrain.training.optimizer import Optimizer, learning_rate
@@ -42,10 +43,18 @@ def is_over(state: RunState, run: Run) -> bool:
     return progress_of(state, config) >= 1 - 1e-10  # ticks are rounded down
 
 
-def train(run: Run, model: Model, optimizer: Optimizer, corpus: Corpus, objective: Objective, mesh: Mesh) -> bool:
+def train(
+    run: Run,
+    model: Model,
+    optimizer: Optimizer,
+    corpus: Corpus,
+    objective: Objective,
+    mesh: Mesh,
+    explore: Explore | None = None,
+) -> bool:
     """Returns whether the run reached its end, rather than being asked to stop."""
     config, state, world = run.config.train, run.state, mesh.world
-    feed = Feed(run.config, corpus, model, mesh)
+    feed = Feed(run.config, corpus, model, mesh, explore)
     feed.check_eval_sets()
     first_step, is_last, stop = state.step, is_over(state, run), None
     unsaved: Fed | None = None
@@ -66,9 +75,10 @@ def train(run: Run, model: Model, optimizer: Optimizer, corpus: Corpus, objectiv
         speedometer = Speedometer(model, feed)
 
         while not is_last and not stop:
+            seed_everything(derive_seed(config.seed, "step", state.step, world.rank))
             try:
-                fed = next(steps)
-            except UserError:  # a broken row or a lost connection should not cost the steps before it
+                fed = feed.complete(next(steps))
+            except UserError:  # a broken row, a lost connection or a failing reward should not cost the steps before it
                 if unsaved:
                     save(unsaved, is_final=True)
                 raise
@@ -79,8 +89,10 @@ def train(run: Run, model: Model, optimizer: Optimizer, corpus: Corpus, objectiv
                 unsaved = unsaved and fed
                 continue
 
-            seed_everything(derive_seed(config.seed, "step", state.step, world.rank))
-            metrics = train_step(model, optimizer, objective, fed.batches, lr, mesh, config)
+            updates = [
+                train_step(model, optimizer, objective, fed.batches, lr, mesh, config) for _ in range(fed.passes)
+            ]
+            metrics = {name: statistics.fmean(x[name] for x in updates) for name in updates[0]} | fed.means.values()
             state.step += 1
             state.skipped = 0 if math.isfinite(metrics["grad_norm"]) else state.skipped + 1
             is_last = is_over(state, run) or not fed.totals["has_more"]
@@ -93,7 +105,7 @@ def train(run: Run, model: Model, optimizer: Optimizer, corpus: Corpus, objectiv
                 line |= evaluate(model, objective, feed)
             with world.together():
                 if monitor:
-                    monitor.write(line, 1.0 if is_last else progress_of(state, config))
+                    monitor.write(line, 1.0 if is_last else progress_of(state, config), fed.examples)
             _check_skipped(state, is_last)
 
             if world.max(bool(stop_reason()) or run.saver.has_failed):

@@ -10,9 +10,30 @@ from isotrain.configs.errors import UserError, reason
 Line = dict[str, Any]
 
 
+class Means:
+    """Means by name, kept as sums and counts so that those of several ranks or steps can be added."""
+
+    def __init__(self) -> None:
+        self.parts: dict[str, tuple[float, float]] = {}
+
+    def add(self, name: str, total: float, count: float = 1) -> None:
+        before = self.parts.get(name, (0.0, 0.0))
+        self.parts[name] = (before[0] + total, before[1] + count)
+
+    def __add__(self, other: "Means") -> "Means":
+        both = Means()
+        for name, part in [*self.parts.items(), *other.parts.items()]:
+            both.add(name, *part)
+        return both
+
+    def values(self) -> dict[str, float]:
+        return {name: float(total / count) if count else math.nan for name, (total, count) in self.parts.items()}
+
+
 def to_json(line: Line) -> str:
     """JSON has no NaN or infinity, so they are written as null."""
-    return json.dumps({name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in line.items()})
+    finite = {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in line.items()}
+    return json.dumps(finite, default=str)
 
 
 def read_metrics(run: Path) -> list[Line]:

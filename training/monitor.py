@@ -7,8 +7,10 @@ import os
 import statistics
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
+from pathlib import Path
+from typing import Any, BinaryIO
 
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
@@ -28,15 +30,16 @@ class Monitor(ExitStack):
         super().__init__()
         self.path, step, config = run.folder / "metrics.jsonl", run.state.step, run.config.train
         self.began = (time.monotonic(), progress)
-        with writing(self.path):
-            lines = read_metrics(self.path) if self.path.exists() else []
-            kept = [line for line in lines if line["step"] <= step]  # the rest will be trained again
-            replace_file(self.path, "".join(to_json(line) + "\n" for line in kept))
-            self.file = self.enter_context(open(self.path, "ab", buffering=0))  # noqa: SIM115
+        self.files: dict[Path, BinaryIO] = {}
+        lines = self._open(self.path, step)
+        self.examples = run.folder / "completions.jsonl"
+        if run.config.task == "rl":
+            self._open(self.examples, step)
+        with writing(run.folder):
             # wandb can't take steps back, so after a resume it gets only those that it hasn't seen.
             self.wandb_step = max([run.record.get("furthest_step", 0), *(line["step"] for line in lines)])
             run.update_record(furthest_step=self.wandb_step)
-        self.losses = [line["loss"] for line in kept if line["loss"] is not None]
+        self.losses = [line["loss"] for line in lines if line["step"] <= step and line["loss"] is not None]
         self.step = step
 
         self.board: Any = None
@@ -50,10 +53,19 @@ class Monitor(ExitStack):
             self.bar = self.enter_context(tqdm(total=1.0, initial=progress, bar_format=layout, dynamic_ncols=True))
             self.enter_context(logging_redirect_tqdm([logging.getLogger("isotrain")]))
 
-    def write(self, line: Line, progress: float) -> None:
+    def _open(self, path: Path, step: int) -> list[Line]:
+        """Give what the file held, and cut it back to `step`: the rest will be trained again."""
+        with writing(path):
+            lines = read_metrics(path) if path.exists() else []
+            replace_file(path, "".join(to_json(line) + "\n" for line in lines if line["step"] <= step))
+            self.files[path] = self.enter_context(open(path, "ab", buffering=0))  # noqa: SIM115
+        return lines
+
+    def write(self, line: Line, progress: float, examples: Sequence[Line]) -> None:
         self.step = line["step"]
-        with writing(self.path):
-            self.file.write(to_json(line).encode() + b"\n")
+        for path, entry in [*((self.examples, example) for example in examples), (self.path, line)]:
+            with writing(path):
+                self.files[path].write(to_json({"step": self.step} | entry | {"step": self.step}).encode() + b"\n")
         self.losses += [line["loss"]] if math.isfinite(line["loss"]) else []
         tagged = {
             name.replace("eval_", "eval/", 1) if name.startswith("eval_") else f"train/{name}": value
@@ -85,8 +97,9 @@ class Monitor(ExitStack):
 
     def flush(self) -> None:
         """Before a checkpoint, so that no step that it covers can go missing."""
-        with writing(self.path):
-            os.fsync(self.file.fileno())
+        for path, file in self.files.items():
+            with writing(path):
+                os.fsync(file.fileno())
         if self.board:
             self.board.flush()
 

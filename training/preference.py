@@ -39,7 +39,7 @@ def dpo(options: DPOOptions, reference: Callable[[Batch], Tensor] | None, model:
         )
 
     before = by_answer(reference(batch) if reference else torch.zeros_like(sequences))
-    policy, lengths = by_answer(model.logprobs(batch)[0]), by_answer(torch.ones_like(sequences))
+    policy, lengths = by_answer(model.logprobs(batch)), by_answer(torch.ones_like(sequences))
     losses, margins = dpo_losses(policy, before, lengths, options)
     if options.sft_weight:
         # A mean over the step's chosen tokens, where the rest is a mean over its pairs.

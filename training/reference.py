@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -58,9 +59,7 @@ class Reference:
         transform_blocks(self.model, config.train)
 
     @torch.no_grad()
-    def __call__(self, batch: Batch) -> Tensor:
+    def __call__(self, batch: Batch, temperature: float = 1.0) -> Tensor:
         """Each target's log-probability."""
-        if not self.is_policy:
-            return self.model.logprobs(batch)[0]
-        with as_it_started(self.model.lm):
-            return self.model.logprobs(batch)[0]
+        with as_it_started(self.model.lm) if self.is_policy else nullcontext():
+            return self.model.logprobs(batch, temperature)

@@ -13,6 +13,7 @@ from isotrain.modeling.model import Model
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import begin_micro_batch, global_norm, reshard
 from isotrain.training.feed import Feed
+from isotrain.training.metrics import Means
 from isotrain.training.objectives import Objective, Result
 from isotrain.training.optimizer import Optimizer
 
@@ -24,6 +25,7 @@ class Sums:
         self.weight = 0.0
         self.values: dict[str, Tensor] = {}
         self.expert_load: Tensor | None = None
+        self.others = Means()  # already over all ranks
 
     def add(self, result: Result) -> None:
         self.weight += result.weight
@@ -42,7 +44,7 @@ class Sums:
             dist.all_reduce(load)
             load = load / load.mean(-1, keepdim=True)  # 1 is an even share
             means |= {"expert_load_max": load.amax(-1).mean().item(), "expert_load_min": load.amin(-1).mean().item()}
-        return means, weight
+        return means | self.others.values(), weight
 
 
 def accumulate(model: Model, objective: Objective, batches: list[Batch], config: TrainConfig) -> Sums:
@@ -83,10 +85,13 @@ def evaluate(model: Model, objective: Objective, feed: Feed) -> dict[str, float]
     metrics: dict[str, float] = {}
     for name, manifest in sets.items():
         sums = Sums()
-        for batch in (batch for fed in feed.one_pass(manifest) for batch in fed.batches):
-            result = dataclasses.replace(objective(model, batch), expert_load=None)
-            sums.add(result)
-            overall.add(result)
+        for number, rows in enumerate(feed.one_pass(manifest)):
+            fed = feed.complete(rows, number)
+            results = [dataclasses.replace(objective(model, batch), expert_load=None) for batch in fed.batches]
+            for total in (sums, overall):
+                total.others += fed.means
+                for result in results:
+                    total.add(result)
         means, _ = sums.means(feed.mesh)
         metrics |= {f"eval_{metric}/{name}": value for metric, value in means.items() if len(sets) > 1}
     reshard(model)

@@ -27,7 +27,15 @@ def test_recipe_runs_shrunk(recipe, tmp_path):
         "train.global_batch_size": 4,
         "train.max_steps": 2,
     }
-    if config.task != "text":
+    if config.task == "rl":
+        prompts = write_jsonl(tmp_path / "prompts.jsonl", [{"question": "1 + 1?", "answer": "#### 2"}] * 8)
+        shrunk |= {"data.train_path": prompts, "data.eval_path": prompts, "data.max_seq_len": 1024}
+        shrunk |= {"rl.max_completion_length": 8}
+        if config.rl.algorithm == "rloo":
+            judge = {"model.config_path": SAMPLE, "data.train_path": SAMPLE / "pairs.jsonl", "train.max_steps": 1}
+            train(judge, tmp_path / "judge", task="reward")
+            shrunk |= {"rl.rewards": tmp_path / "judge" / "model"}
+    elif config.task != "text":
         pairs = write_jsonl(
             tmp_path / "pairs.jsonl", [{"question": "Which?", "chosen": "This", "rejected": "That"}] * 8
         )

@@ -17,8 +17,7 @@ def test_chunks_give_the_values_and_gradients_of_the_formula(count, trains, scal
     expected = distribution[torch.arange(count), targets].log()
 
     ours = Head(weight, bias, Transform(scale, cap, temperature), chunk_targets=4)
-    logprobs, entropy = ours.logprobs(hidden, targets, wants_entropy=True)
-    torch.testing.assert_close(entropy, -(distribution * distribution.log()).sum(-1))
+    logprobs = ours.logprobs(hidden, targets)
     for a, b in [(3 * ours.loss_sum(hidden, targets), -3 * expected.sum()), (logprobs @ factors, expected @ factors)]:
         torch.testing.assert_close(a, b)
         torch.testing.assert_close(

@@ -19,7 +19,14 @@ from support import ROOT, flags, metrics
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["isotrain.tasks.train_text", "transformers.models.qwen3.modeling_qwen3", "peft", "torch._dynamo", "pytest"]
+    [
+        "isotrain.tasks.train_text",
+        "isotrain.tasks.train_rl",
+        "transformers.models.qwen3.modeling_qwen3",
+        "peft",
+        "torch._dynamo",
+        "pytest",
+    ]
 )
 
 

@@ -1,4 +1,5 @@
 import json
+from xml.etree import ElementTree
 
 import pytest
 from transformers import AutoTokenizer
@@ -47,3 +48,16 @@ def test_compare(change, status, words, tmp_path, capsys):
     assert main(["compare", str(tmp_path / "a"), str(tmp_path / "b")]) == status
     assert words in capsys.readouterr().out
     assert main(["compare", str(tmp_path / "a"), str(tmp_path / "nowhere")]) == 2
+
+
+def test_plot_overlays_runs_under_their_own_names(tmp_path, capsys):
+    line = {"loss": 2.0, "grad_norm": 1.0, "lr": 1e-3, "tokens_per_second": 9.0}
+    runs = {"_cost $x_$": [line, line | {"loss": None, "eval_loss": 1.0}], "b": [line | {"reward": 0.5}]}
+    for name, lines in runs.items():
+        write_jsonl(tmp_path / name / "metrics.jsonl", [{"step": step} | x for step, x in enumerate(lines, 1)])
+    assert main(["plot", *(str(tmp_path / name) for name in runs), "-o", str(tmp_path / "a.svg")]) == 0
+    texts = {element.text for element in ElementTree.parse(tmp_path / "a.svg").iter()}
+    assert {*runs, "Loss", "Evaluation loss", "Gradient norm", "Learning rate", "Tokens a second", "Reward"} <= texts
+    assert "Accuracy" not in texts
+    assert main(["plot", str(tmp_path / "b"), "-o", str(tmp_path / "b" / "metrics.jsonl")]) == 2
+    assert ".png" in capsys.readouterr().err

@@ -1,0 +1,71 @@
+"""Prompts for RL: a sample with nothing to learn yet, which keeps its row for the reward functions."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from isotrain.configs.errors import RowError
+from isotrain.data.batch import IGNORED, Sample
+from isotrain.data.container import Row
+from isotrain.data.encoder import Encoded, Encoder
+from isotrain.data.formats import Document, as_text, filled, is_conversation, match_format, prompt_messages
+from isotrain.data.messages import Chat, Message, to_chat
+from isotrain.data.template import Marked
+from isotrain.data.tokenizer import Codec
+
+_QUESTIONS = ("question", "problem", "instruction", "query", "input")  # text that goes through the chat template
+_CHATS = ("messages", "conversations", "conversation", "chosen")  # these may end with an answer, which is left off
+_COLUMNS = ("prompt", *_CHATS[:-1], *_QUESTIONS, "chosen", "text")
+
+
+class Prompt(NamedTuple):
+    content: str | list[Message]
+    columns: Row
+
+
+class PromptEncoder(Encoder):
+    """A sample's `extra` is its `Prompt`. `tools` are the schemas of the functions that the model may call."""
+
+    def __init__(self, codec: Codec, vocab_size: int, tools: Sequence[dict[str, Any]] = ()) -> None:
+        super().__init__(codec, vocab_size)
+        self.tools = list(tools)
+        self.formats: list[tuple[str, ...]] = [(name,) for name in self.config.text_keys or _COLUMNS]
+
+    def select(self, names: Sequence[str]) -> list[str]:
+        match_format(names, self.formats)
+        return list(names)
+
+    def parse(self, row: Row) -> tuple[list[Document | Chat], Any]:
+        (column,) = match_format(filled(row), self.formats)[0]
+        columns, kind = {name: value for name, value in row.items() if name != "prompt"}, self.config.data_type
+        is_question = kind == "conversation" or (kind == "auto" and column in _QUESTIONS)
+        if not (is_question or self.tools or is_conversation(row[column])):
+            return [Document("", text := as_text(row, column))], Prompt(text, columns)
+        messages = prompt_messages(row, column)
+        while column in _CHATS and len(messages) > 1 and messages[-1]["role"] == "assistant":
+            messages.pop()
+        if messages[-1]["role"] == "assistant":
+            raise RowError(f"{column} ends with the assistant's turn, which the model is to write. Leave it off")
+        chat = to_chat(messages, row)
+        chat.tools = self.tools or chat.tools
+        return [chat], Prompt(chat.messages, columns)
+
+    def mark(self, text: Document | Chat, counts: Counter[str]) -> Marked:
+        if isinstance(text, Document):
+            return Marked(text.prompt or "", [])
+        marked = self.render(text, counts, prompt=True)
+        return Marked(marked.text, [], marked.trusted)
+
+    def finish(self, texts: list[Encoded], extra: Prompt, counts: Counter[str]) -> list[Sample]:
+        ids = texts[0][0]
+        if not len(ids):
+            counts["empty"] += 1
+            return []
+        if isinstance(extra.content, str) and ids[:1].tolist() != self.codec.bos:
+            ids = np.concatenate([np.array(self.codec.bos, np.int64), ids])
+        if len(ids) >= self.config.max_seq_len:
+            counts.update(too_long=1, lost_tokens=len(ids))
+            return []
+        return [Sample(ids, np.full_like(ids, IGNORED), extra=extra)]

@@ -1,0 +1,4 @@
+extends: grpo.yaml
+
+rl:
+  algorithm: rloo

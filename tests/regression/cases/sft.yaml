@@ -1,0 +1,1 @@
+extends: _base.yaml

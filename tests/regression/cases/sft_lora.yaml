@@ -1,0 +1,5 @@
+extends: _base.yaml
+
+model:
+  lora:
+    enable: true

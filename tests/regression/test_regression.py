@@ -1,0 +1,63 @@
+"""The stored curves hold, on other processors' code paths too, and the command catches faults planted in the source."""
+
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from isotrain.configs.loader import load_any_config
+from isotrain.tasks.compare import compare
+from support import ROOT
+from support.ranks import command, train
+
+SCRIPT = Path(__file__).with_name("run.py")
+CASES = runpy.run_path(str(SCRIPT))["CASES"]
+FAULTS = {
+    "loss scale": ("parallel/sharding.py", "sharded.set_gradient_divide_factor(1.0)", "pass"),
+    "leak": ("modeling/attention.py", "if segment.parent is not None:", "if (segment := _leaky(segment)).parent == 0:"),
+    "shifted mask": (
+        "data/tokenizer.py",
+        "            labels[first:last] =",
+        "            first -= 1; labels[first:last] =",
+    ),
+}
+LEAKY = "\n\ndef _leaky(segment):\n    return segment._replace(parent=0) if segment.start else segment\n"
+
+
+@pytest.mark.parametrize("recipe", CASES, ids=lambda path: path.stem)
+def test_the_stored_curve_holds_on_three_ranks(recipe, tmp_path):
+    train({"train.precision": "fp32"}, tmp_path, 3, task=load_any_config([str(recipe)]).task, recipe=[str(recipe)])
+    assert compare(tmp_path, recipe.with_suffix(".jsonl"), 1e-4)[0]
+
+
+@pytest.mark.parametrize("fault", [pytest.param(x, marks=[pytest.mark.e2e] * (x != "leak")) for x in FAULTS])
+def test_a_planted_fault_is_caught(fault, tmp_path):
+    for folder in ("checkpoint", "configs", "data", "modeling", "parallel", "tasks", "training"):
+        shutil.copytree(ROOT / folder, tmp_path / "isotrain" / folder)
+    (tmp_path / "isotrain" / "__init__.py").touch()
+    file, right, wrong = FAULTS[fault]
+    source = (ROOT / file).read_text()
+    assert source.count(right) == 1
+    (tmp_path / "isotrain" / file).write_text(source.replace(right, wrong) + LEAKY)
+    words = [sys.executable, SCRIPT, SCRIPT.with_name("cases") / "sft.yaml", "--modes", "zero3"]
+    outcome = command(words, cwd=tmp_path, PYTHONPATH=str(tmp_path))
+    print(outcome.output)
+    assert outcome.status == 1 and "sft, zero3: Step 1 differs" in outcome.output
+
+
+@pytest.mark.e2e
+def test_the_curves_hold_without_vector_instructions():
+    plain = {"ATEN_CPU_CAPABILITY": "default", "MKL_CBWR": "COMPATIBLE", "ONEDNN_MAX_CPU_ISA": "SSE41"}
+    outcome = command([sys.executable, SCRIPT, "--modes", "zero3"], 1800, **plain)
+    print(outcome.output)
+    assert outcome.status == 0
+
+
+@pytest.mark.e2e
+def test_a_recipe_of_ones_own(tmp_path):
+    (recipe := tmp_path / "mine.yaml").write_text("extends: configs/text/demo.yaml\ntrain:\n  max_steps: 3\n")
+    assert "--rewrite" in command([sys.executable, SCRIPT, recipe]).output
+    assert command([sys.executable, SCRIPT, recipe, "--rewrite"]).status == 0
+    assert command([sys.executable, SCRIPT, recipe, "--modes", "ddp"]).status == 0

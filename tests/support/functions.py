@@ -1,0 +1,87 @@
+"""Rewards and tools, as a user would write them. Tests name them by file."""
+
+import asyncio
+import sys
+import time
+
+
+def low_ids(completion_ids, log_extra, **kwargs):
+    """The share of tokens from the lower half of the vocabulary. It puts the ids in completions.jsonl too."""
+    log_extra("ids", completion_ids)
+    return [sum(token < 256 for token in ids) / len(ids) for ids in completion_ids]
+
+
+def uneven(completion_ids, kind, **kwargs):
+    """By the row: a group that varies, one that is flat, or one with completions that have no score."""
+    scores = {
+        "varied": lambda ids: sum(ids) % 7 / 3,
+        "flat": lambda ids: 0.35,
+        "holes": lambda ids: None if ids[0] % 3 == 0 else float(ids[0] % 5),
+    }
+    return [scores[name](ids) for name, ids in zip(kind, completion_ids, strict=True)]
+
+
+async def first_is_even(completion_ids, kind, log_extra, **kwargs):
+    log_extra("ids", completion_ids)
+    return [float(ids[0] % 2) if name == "varied" else None for name, ids in zip(kind, completion_ids, strict=True)]
+
+
+def constant(completions):
+    return [0.35] * len(completions)
+
+
+def witness(prompts, completions, trainer_state, log_extra, log_metric, **columns):
+    """Writes down what it was given."""
+    log_extra("given", [{"prompt": x, "completion": y} for x, y in zip(prompts, completions, strict=True)])
+    log_extra("columns", [sorted(columns)] * len(prompts))
+    log_metric("step", trainer_state.global_step)
+    return [0.0] * len(prompts)
+
+
+def fails_later(completions, trainer_state, kind, **kwargs):
+    return [1 / (trainer_state.global_step < 2 or name != "holes") for name in kind]
+
+
+def too_few(completions, **kwargs):
+    return [1.0]
+
+
+def wordy(completions, **kwargs):
+    return ["1"] * len(completions)
+
+
+def needs_more(completions, label):
+    return label
+
+
+def multiply(a: int, b: int) -> int:
+    """Multiply two whole numbers.
+
+    Args:
+        a: The first.
+        b: The second.
+    """
+    return a * b
+
+
+def echo(text: str):
+    return text
+
+
+def stall(seconds: float):
+    """Wait."""
+    time.sleep(seconds)
+
+
+async def doze(seconds: float):
+    """Wait, and let others run."""
+    await asyncio.sleep(seconds)
+    return {"slept": seconds}
+
+
+def leave():
+    sys.exit("gone")
+
+
+def untyped(a):
+    return a

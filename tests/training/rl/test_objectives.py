@@ -1,0 +1,162 @@
+"""GRPO and RLOO against TRL, which is given the same rollouts, and on every layout."""
+
+import statistics
+
+import datasets
+import numpy as np
+import pytest
+import torch
+import trl
+
+from isotrain.configs.schema import RLOptions
+from isotrain.training.rl.objectives import advantages_of
+from support import MODES, SAMPLE, assert_same_curve, column, functions, timeless
+from support.models import load_plain
+from support.ranks import train
+from support.reference import base_settings
+from support.rl import GROUP, LIMIT, STEPS, completions, function, make_prompts
+
+# With a large epsilon, Adam's step is proportional to the gradient, so equal weights mean equal gradients.
+LR, EPS = 3.0, 100.0
+
+
+def run_trl(policy, rollouts, options, folder):
+    is_rloo = options.pop("algorithm", None) == "rloo"
+    kind, config = (trl.RLOOTrainer, trl.RLOOConfig) if is_rloo else (trl.GRPOTrainer, trl.GRPOConfig)
+    steps, advantages = (rollouts[at : at + 3 * GROUP] for at in range(0, len(rollouts), 3 * GROUP)), []
+
+    class Replay(kind):
+        def _generate_single_turn(self, *arguments):
+            ids = [line["ids"] for line in next(steps)]
+            return ids if is_rloo else (ids, None, None)
+
+        def _generate_and_score_completions(self, inputs):
+            batch = super()._generate_and_score_completions(inputs)
+            advantages.extend(batch["advantages"].tolist())
+            return batch
+
+    arguments = config(
+        str(folder),
+        per_device_train_batch_size=3 * GROUP,
+        num_generations=GROUP,
+        max_completion_length=LIMIT,
+        max_steps=STEPS * options.get("num_iterations", 1),
+        reward_weights=[1.0, 0.5],
+        learning_rate=LR,
+        lr_scheduler_type="constant",
+        adam_beta2=0.95,
+        adam_epsilon=EPS,
+        max_grad_norm=1e9,
+        shuffle_dataset=False,
+        model_init_kwargs={"dtype": torch.float32, "attention_dropout": 0.0},
+        logging_steps=1,
+        bf16=False,
+        use_cpu=True,
+        gradient_checkpointing=False,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+        **({"beta": 0.0} | options),
+    )
+    rewards, rows = [functions.uneven, functions.first_is_even], datasets.Dataset.from_list(make_prompts())
+    trainer = Replay(str(policy), reward_funcs=rewards, args=arguments, train_dataset=rows)
+    trainer.train()
+    return trainer.state.log_history[:-1], advantages, trainer.model
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"loss_type": "grpo", "beta": 0.3, "temperature": 0.7, "scale_rewards": "batch"},
+        {"loss_type": "dr_grpo", "scale_rewards": "none", "num_iterations": 2, "epsilon": 0.02, "epsilon_high": 0.05},
+        {"beta": 0.3, "num_iterations": 3, "epsilon": 0.05},
+        {"algorithm": "rloo"},
+        {"algorithm": "rloo", "beta": 0.1, "temperature": 0.7, "num_iterations": 2},
+    ],
+    ids=str,
+)
+def test_advantages_loss_and_gradients_match_trl(options, policy, rl, tmp_path):
+    settings = rl | {f"rl.{name}": value for name, value in options.items()}
+    settings |= {"rl.rewards": [function("uneven"), function("first_is_even")], "rl.reward_weights": [1, 0.5]}
+    settings |= {f"train.optimizer.{k}": v for k, v in {"lr": LR, "lr_min": LR, "eps": EPS, "max_grad_norm": 0}.items()}
+    lines = train(settings | {"train.micro_batch_size": 3}, tmp_path / "run", 2, task="rl")
+    rollouts = completions(tmp_path / "run")
+    assert len({len(x["ids"]) for x in rollouts}) > 4 and None in column(rollouts, "reward")
+
+    updates, advantages, model = run_trl(policy, rollouts, dict(options), tmp_path / "trl")
+    assert column(rollouts, "advantage") == pytest.approx(advantages, rel=1e-4, abs=1e-5)
+    names = {"loss": "loss", "grad_norm": "grad_norm", "clipped_share": "clip_ratio/region_mean"}
+    names |= {"kl": "kl"} if "beta" in options and "algorithm" not in options else {}
+    each = options.get("num_iterations", 1)
+    expected = [
+        {ours: statistics.fmean(x[theirs] for x in updates[at : at + each]) for ours, theirs in names.items()}
+        for at in range(0, len(updates), each)
+    ]
+    assert_same_curve(lines, expected, names=names, atol=1e-6)
+    assert (max(column(lines, "clipped_share")) > 0) == (each > 1)
+    assert lines[0]["entropy"] == pytest.approx(updates[0]["entropy"], rel=1e-4) or each > 1
+    assert max(column(lines, "logprob_gap")) < 1e-5
+
+    start, ours, theirs = (
+        torch.nn.utils.parameters_to_vector(x.parameters())
+        for x in (load_plain(policy), load_plain(tmp_path / "run" / "model"), model)
+    )
+    assert (ours - theirs).norm() < 1e-4 * (theirs - start).norm()
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "rloo"])
+@pytest.mark.parametrize("rewards", [[0.35] * 8, [0.1] * 3, [1, np.nan, 1, 1], [np.nan, 2, np.nan], [np.nan] * 2])
+def test_a_flat_group_has_exactly_no_advantage(rewards, algorithm):
+    options, rewards = RLOptions(algorithm, ["exact_match"]), np.array(rewards, float)
+    assert advantages_of(rewards, rewards, options).tolist() == [0] * len(rewards)
+
+
+@pytest.mark.parametrize("more", [{}, {"rl.algorithm": "rloo", "rl.beta": 0.1}], ids=["grpo", "rloo"])
+def test_a_constant_reward_is_logged_and_changes_nothing(more, policy, rl, tmp_path):
+    lines = train(rl | more | {"rl.rewards": [function("constant")]}, tmp_path, 2, task="rl")
+    assert [(x["loss"], x["grad_norm"], x["flat_share"]) for x in lines] == [(0, 0, 1)] * STEPS
+    assert column(lines, "reward") == pytest.approx([0.35] * STEPS)
+    torch.testing.assert_close(
+        load_plain(tmp_path / "model").state_dict(), load_plain(policy).state_dict(), rtol=0, atol=0
+    )
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "rloo"])
+def test_reward_rises(algorithm, rl, tmp_path):
+    settings = rl | {"rl.algorithm": algorithm, "train.max_steps": 25, "train.optimizer.lr": 1e-2}
+    rewards = column(train(settings | {"rl.num_generations": 8}, tmp_path, task="rl"), "reward")
+    assert statistics.fmean(rewards[:3]) < 0.55 and statistics.fmean(rewards[-3:]) > 0.8
+
+
+@pytest.fixture(scope="module")
+def reward_model(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reward")
+    train(base_settings(tiny, SAMPLE / "pairs.jsonl", data__max_seq_len=128, train__max_steps=1), folder, task="reward")
+    return folder / "model"
+
+
+@pytest.mark.parametrize("lora", [{}, {"model.lora.enable": True, "train.optimizer.lr": 3e-3}], ids=["full", "lora"])
+@pytest.mark.parametrize("algorithm", ["grpo", "rloo"])
+def test_every_mode_gives_one_run_and_resumes_exactly(algorithm, lora, rl, reward_model, tmp_path):
+    settings = (
+        rl | lora | {"rl.algorithm": algorithm, "rl.beta": 0.05, "rl.rewards": [function("low_ids"), reward_model]}
+    )
+    settings |= {"data.eval_path": rl["data.train_path"], "train.enable_full_determinism": True}
+    expected = train(settings, tmp_path / "one", task="rl")
+    assert expected[-1]["kl"] != 0 and "reward_model" in expected[0]
+    others = {"train.gradient_checkpointing.enable": True, "rl.sampling_batch_size": 1, "train.pad_to_length": True}
+    for mode, (ranks, changes) in (MODES | {"ulysses": (2, {"train.accelerator.ulysses_size": 2} | others)}).items():
+        changes = settings | changes | {"train.micro_batch_size": 3}
+        lines = train(changes, tmp_path / mode, ranks, task="rl")
+        assert column(completions(tmp_path / mode), "ids") == column(completions(tmp_path / "one"), "ids")
+        names = ("loss", "grad_norm", "reward", "kl", "entropy", "tokens", "completion_length")
+        assert_same_curve(lines, expected, names=names, atol=1e-6)
+        assert_same_curve(lines[-1:], expected[-1:], names=("eval_loss", "eval_reward"), atol=1e-6)
+        if mode in ("ddp", "zero2", "zero3"):
+            saving, pieces = changes | {"train.checkpoint.save_steps": 9}, tmp_path / f"{mode}-pieces"
+            assert len(train(saving | {"train.time_limit_minutes": 1e-9}, pieces, 2, task="rl")) == 1
+            with open(pieces / "completions.jsonl", "a") as stream:  # as a crash after the checkpoint leaves it
+                stream.write('{"step": 2}\n{"st')
+            assert timeless(train(saving, pieces, 2, task="rl")) == timeless(lines)
+            assert completions(pieces) == completions(tmp_path / mode)

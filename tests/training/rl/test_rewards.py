@@ -1,0 +1,127 @@
+"""Prompts as users have them, what reward functions are given, and what they may return."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from isotrain.training.rl.built_in import exact_match, matches_format, numeric_answer
+from support import SAMPLE, column, metrics, real_data, write_jsonl
+from support.models import load_plain
+from support.ranks import attempt, train
+from support.reference import base_settings
+from support.rl import completions, function
+
+ASKED = [{"role": "user", "content": "Which?"}]
+CHATML = "<|im_start|>user\nWhich?<|im_end|>\n<|im_start|>assistant\n"
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "score"),
+    [
+        ("3 + 4 = 7, so she has 72.", "48/2 = <<48/2=24>>24\n#### 72", 1),
+        ("72, or rather 73", "#### 72", 0),
+        ("#### 1,080 dollars in 2 days", "#### 1080", 1),
+        ("It costs $1080.00.", "#### 1,080", 1),
+        ("so \\boxed{-3} after 5 steps", -3, 1),
+        ("10-3", "-3", 0),
+        ("1,2,3", 3, 1),
+        ("about .5", 0.5, 1),
+        ("<think>maybe 5</think>I don't know", "5", 0),
+        ("", "0", 0),
+    ],
+)
+def test_numeric_answer(completion, answer, score):
+    assert numeric_answer([completion], prompts=[""], answer=[answer]) == [score]
+
+
+def test_the_other_built_in_rewards_read_the_last_turn():
+    turns = [[{"content": "no"}, {"content": "<think>hm</think> Paris\n"}], [{"content": "Paris"}, {"content": "no"}]]
+    assert exact_match(turns, prompts=["", ""], reward_model=[{"ground_truth": "Paris"}] * 2) == [1, 0]
+    assert matches_format("^<think>.+</think>", turns) == [1, 0]
+    with pytest.raises(ValueError, match="not a number"):
+        numeric_answer(["2"], prompts=[""], answer=["\\frac{1}{2}"])
+
+
+@pytest.mark.parametrize(
+    ("row", "text", "given"),
+    [
+        ({"prompt": "Which?"}, "Which?", "Which?"),
+        ({"prompt": ASKED}, CHATML, ASKED),
+        ({"question": "Which?"}, CHATML, ASKED),
+        ({"messages": [*ASKED, {"role": "assistant", "content": "This"}]}, CHATML, ASKED),
+        ({"input": {"messages": ASKED}}, CHATML, ASKED),
+    ],
+    ids=["plain", "chat", "question", "answered", "openai"],
+)
+def test_functions_are_called_as_trl_calls_them(row, text, given, rl, tmp_path):
+    path = write_jsonl(tmp_path / "rows.jsonl", [row | {"level": 3}] * 2)
+    changes = {"data.train_path": path, "rl.rewards": [function("witness")], "train.global_batch_size": 1}
+    assert column(train(rl | changes, tmp_path / "run", 2, task="rl"), "logged_step") == [0, 1]
+    first = completions(tmp_path / "run")[0]
+    assert (first["prompt"], first["given"]["prompt"]) == (text, given)
+    assert first["columns"] == sorted({*row, "level", "completion_ids"} - {"prompt"})
+    completion = first["given"]["completion"]
+    assert isinstance(completion, str) if given == text else column(completion, "role") == ["assistant"]
+
+
+@pytest.mark.parametrize(
+    "name", ["gsm8k_train_first2000.jsonl", "gsm8k_test_verl_tool_agent.parquet", "gsm8k_test_save_to_disk"]
+)
+def test_real_prompts_train_as_they_are(name, rl, tmp_path):
+    changes = {"data.train_path": real_data(name), "data.max_seq_len": 1024, "train.max_steps": 1}
+    changes |= {"rl.rewards": ["numeric_answer", "format"], "rl.format_pattern": "e"}
+    (line,) = train(rl | changes, tmp_path, task="rl")
+    assert line["reward_numeric_answer"] < 0.5 and 0 < line["reward_format"] < 1
+    assert completions(tmp_path)[0]["prompt"].endswith("<|im_end|>\n<|im_start|>assistant\n")
+
+
+def test_every_gsm8k_solution_earns_its_own_reward():
+    answers = [
+        json.loads(line)["answer"] for line in real_data("gsm8k_train_first2000.jsonl").read_bytes().splitlines()
+    ]
+    assert set(numeric_answer(answers, prompts=answers, answer=answers)) == {1}
+    assert sum(numeric_answer(answers[1:], prompts=answers[1:], answer=answers[:-1])) < 50
+
+
+@pytest.mark.parametrize("prompt", ["Which?", ASKED], ids=["plain", "chat"])
+def test_a_reward_model_scores_as_it_was_trained_to(prompt, tiny, rl, tmp_path):
+    pairs = base_settings(tiny, SAMPLE / "pairs.jsonl", data__max_seq_len=128, train__max_steps=1)
+    train(pairs, tmp_path / "judge", task="reward")
+    judge, path = tmp_path / "judge" / "model", write_jsonl(tmp_path / "rows.jsonl", [{"prompt": prompt}])
+    changes = {"data.train_path": path, "rl.rewards": [judge, function("witness")], "rl.reward_weights": [-2, 1]}
+    train(rl | changes, tmp_path / "run", task="rl")
+    model, tokenizer = load_plain(judge, AutoModelForSequenceClassification), AutoTokenizer.from_pretrained(judge)
+    for line in completions(tmp_path / "run"):
+        whole = prompt + line["given"]["completion"]
+        text = whole + "<|endoftext|>" if prompt != ASKED else tokenizer.apply_chat_template(whole, tokenize=False)
+        score = model(torch.tensor([tokenizer.encode(text)])).logits.item()
+        assert line["reward"] == pytest.approx(-2 * score, rel=1e-4, abs=1e-5)
+
+
+def test_a_function_that_fails_on_one_rank_is_named_and_costs_no_step(rl, tmp_path):
+    changes = {"rl.rewards": [function("fails_later")], "train.checkpoint.save_steps": 99}
+    outcome = attempt(rl | changes | {"train.checkpoint.output_dir": tmp_path}, 2, task="rl")
+    outcome.assert_refused("functions.py:fails_later", "ZeroDivisionError", "functions.py, line")
+    assert len(metrics(tmp_path)) == 2 and (tmp_path / "checkpoints" / "global_step_2").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"rl.rewards": [function("too_few")]}, ["too_few", "1 values for 12 completions"]),
+        ({"rl.rewards": [function("wordy")]}, ["wordy", "finite number"]),
+        ({"rl.rewards": [function("needs_more")]}, ["needs_more", "label", "It can take: kind"]),
+        ({"rl.rewards": [function("lowids")]}, ["Did you mean low_ids"]),
+        ({"rl.rewards": ["nowhere.py:f"]}, ["no file nowhere.py"]),
+        ({"rl.rewards": ["exact"]}, ["Did you mean exact_match"]),
+        ({"rl.rewards": ["exact_match"]}, ["exact_match", "no answer"]),
+        ({"rl.rewards": [SAMPLE]}, ["not a reward model"]),
+        ({"rl.num_generations": 1}, ["at least 2"]),
+        ({"rl.tools": [function("untyped")]}, ["untyped", "Give each argument a type"]),
+    ],
+    ids=lambda value: str(value)[-24:],
+)
+def test_mistakes(changes, words, rl, tmp_path):
+    attempt(rl | changes | {"train.checkpoint.output_dir": tmp_path}, task="rl").assert_refused(*words)

@@ -1,0 +1,89 @@
+"""Sampling against transformers' `generate`, and against the probabilities that it should follow."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from isotrain.modeling.model import Model
+from isotrain.tasks import train_rl
+from isotrain.training.rl.sampler import draw
+from support import column, flags, metrics
+from support.models import FAMILIES, SLOW_FAMILIES, load_plain
+from support.ranks import spawn, train
+from support.rl import GROUP, LIMIT, STOPS, completions, function, make_prompts, save_policy
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *SLOW_FAMILIES])
+def test_greedy_rollouts_equal_generate(family, rl, tmp_path):
+    policy = save_policy(tmp_path / "policy", family)
+    changes = {"model.model_path": policy, "train.global_batch_size": 9, "train.gradient_checkpointing.enable": True}
+    changes |= {"rl.temperature": 0, "rl.num_generations": 2, "rl.beta": 0.1}  # with a KL, no group is skipped
+    (line,) = train(rl | changes, tmp_path / "run", task="rl")
+    model, tokenizer = load_plain(policy).eval(), AutoTokenizer.from_pretrained(policy)
+    for row, rollout in zip(make_prompts(), completions(tmp_path / "run")[1::2], strict=True):
+        ids = torch.tensor([tokenizer.encode(row["prompt"])])
+        output = model.generate(ids, max_new_tokens=LIMIT, do_sample=False, repetition_penalty=1.0, pad_token_id=1)
+        assert rollout["ids"] == output[0, ids.shape[1] :].tolist()
+    assert 0 < line["logprob_gap"] < 1e-5 or line["logprob_gap"] == line["kl"] == 0
+
+
+def test_draws_follow_the_probabilities_and_hardly_ever_the_rounding():
+    torch.manual_seed(0)
+    probabilities = torch.tensor([0.3, 0, 0.05, 0.15, 0, 0.1, 0.25, 0.02, 0.08, 0.01, 0.04]).expand(20_000, -1)
+    shares = draw(probabilities, [np.random.default_rng(0)] * 20_000).bincount(minlength=11) / 20_000
+    assert torch.all((shares - probabilities[0]).abs() <= 4 * (probabilities[0] / 20_000).sqrt())
+
+    logits = torch.randn(300, 20_000)
+    first, second = (
+        draw(x.softmax(-1), list(map(np.random.default_rng, range(300))))
+        for x in (logits, logits + 1e-4 * torch.randn_like(logits))
+    )
+    assert first.tolist() == second.tolist()
+
+
+def count_tokens(argv):
+    run = Model.run
+
+    def counted(model, ids, *arguments, **options):
+        kind = type(options.get("layout")).__name__
+        print(f"ran {kind} {ids.numel()}\n" * (kind in ("SlotCache", "Segments")), end="", flush=True)
+        return run(model, ids, *arguments, **options)
+
+    Model.run = counted
+    train_rl.main(argv)
+
+
+def test_no_token_is_computed_that_is_not_needed(policy, rl, tmp_path):
+    changes = {"rl.rewards": [function("uneven"), function("first_is_even")], "train.max_steps": 1}
+    outcome = spawn(1, count_tokens, flags(rl | changes | {"train.checkpoint.output_dir": tmp_path}))
+    ran = [line.split()[1:] for line in outcome.output.splitlines() if line.startswith("ran ")]
+    sampled, updated = (sum(int(count) for name, count in ran if name == kind) for kind in ("SlotCache", "Segments"))
+    prompts = [len(AutoTokenizer.from_pretrained(policy).encode(row["prompt"])) for row in make_prompts(3)]
+    rollouts = completions(tmp_path)
+    assert sampled == sum(prompts) + sum(len(x["ids"]) - 1 for x in rollouts)
+    useful = [[len(x["ids"]) for x in rollouts[at * GROUP :][:GROUP] if x["advantage"]] for at in range(3)]
+    assert useful[0] and not useful[1]
+    assert updated == sum(prompt + sum(lengths) for prompt, lengths in zip(prompts, useful, strict=True) if lengths)
+
+    (line,) = metrics(tmp_path)
+    assert all(not set(x["ids"][:-1]) & set(STOPS) for x in rollouts)
+    assert line["cut_share"] == pytest.approx(np.mean([x["ids"][-1] not in STOPS for x in rollouts]))
+    assert line["target_tokens"] == sum(len(x["ids"]) for x in rollouts) == line["tokens"] - sum(prompts)
+
+
+def test_equal_prompts_get_different_completions(rl, tmp_path):
+    (path := tmp_path / "same.jsonl").write_text('{"prompt": "the"}\n' * 8)
+    changes = {"data.train_path": path, "train.global_batch_size": 4, "train.optimizer.lr": 0, "data.max_seq_len": 8}
+    train(rl | changes, tmp_path / "run", 2, task="rl")
+    rollouts = column(completions(tmp_path / "run"), "ids")
+    long = [tuple(ids) for ids in rollouts if len(ids) > 2]
+    assert len(rollouts) == 8 * GROUP and len(set(long)) == len(long) > 20
+    assert max(map(len, rollouts)) == 8 - len(AutoTokenizer.from_pretrained(rl["model.model_path"]).encode("the"))
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_in_bf16_sampling_keeps_up_with_the_updates(lora, rl, tmp_path):
+    changes = {"train.precision": "bf16", "model.lora.enable": lora, "train.optimizer.lr": 2e-2}
+    changes |= {"train.accelerator.fsdp_config.offload": lora}
+    assert max(column(train(rl | changes, tmp_path, 2, task="rl"), "logprob_gap")) < 0.03

@@ -1,0 +1,187 @@
+"""Tool turns: whatever the model writes, the record holds what it sampled, and results carry no loss."""
+
+import importlib.util
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from isotrain.configs.errors import UserError
+from isotrain.configs.schema import DataConfig, RLOptions
+from isotrain.data.calls import CallSyntax
+from isotrain.data.tokenizer import Codec
+from isotrain.tasks import train_rl
+from isotrain.training.rl import sampler
+from isotrain.training.rl.rollout import Rollout, Token
+from isotrain.training.rl.tools import Tools, Turns
+from support import SAMPLE, flags, metrics, write_jsonl
+from support.models import load_plain, save_tiny_model
+from support.ranks import spawn
+from support.rl import completions, function
+
+STOCK = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+TOKENIZER = AutoTokenizer.from_pretrained(SAMPLE)
+END = TOKENIZER.convert_tokens_to_ids("<|im_end|>")
+NAMES = ("multiply", "echo", "stall", "doze", "leave")
+
+
+def call(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def response(*results):
+    """As Qwen3's template writes it."""
+    parts = "".join(f"\n<tool_response>\n{result}\n</tool_response>" for result in results)
+    return f"\n<|im_start|>user{parts}<|im_end|>\n<|im_start|>assistant\n"
+
+
+def spelled(text):
+    """Letter by letter, so that tokenising the text again would give fewer tokens."""
+    return [token for letter in text for token in TOKENIZER.encode(letter)]
+
+
+def codec_for(template):
+    codec = Codec(AutoTokenizer.from_pretrained(SAMPLE), DataConfig(["none"], chat_template=template))
+    codec.enable_chats()
+    return codec
+
+
+def tools_of(timeout=5.0):
+    entries = [*map(function, NAMES), "calculator"]
+    return Tools(RLOptions(rewards=["exact_match"], tools=entries, tool_timeout_seconds=timeout))
+
+
+def scripted(argv, scripts):
+    """A run in which the rollouts write these tokens. Their log-probabilities are the model's own."""
+    remaining = {}
+
+    def draw(probabilities, generators):
+        for generator in generators:
+            remaining.setdefault(generator, iter(scripts[len(remaining) % len(scripts)]))
+        return torch.tensor([next(remaining[generator]) for generator in generators])
+
+    sampler.draw = draw
+    train_rl.main(argv)
+
+
+@pytest.mark.parametrize("limit", ["ample", "inside the result", "at the result's end", "inside the answer"])
+def test_one_of_three_calls_the_tool(limit, rl, tmp_path):
+    policy = save_tiny_model(tmp_path / "policy", "qwen3_moe")
+    calling = [*spelled("the capital " + call("multiply", a=3, b=4)), END]
+    assert len(TOKENIZER.encode(TOKENIZER.decode(calling))) < len(calling)
+    result, answer = TOKENIZER.encode(response(12)), [*TOKENIZER.encode("It is 12"), END]
+    scripts = [[*TOKENIZER.encode("7"), END], calling + answer, [*spelled("It is 12"), END]]
+    room = {"ample": 99, "inside the result": -5, "at the result's end": 0, "inside the answer": 2}[limit]
+    changes = {
+        "model.model_path": policy,
+        "data.train_path": write_jsonl(tmp_path / "rows.jsonl", [{"question": "3 times 4?", "answer": "12"}]),
+        "data.chat_template": STOCK / "qwen3.jinja",
+        "data.max_seq_len": 1024,
+        "rl.tools": [function("multiply")],
+        "rl.rewards": ["numeric_answer", function("low_ids")],
+        "rl.num_generations": 3,
+        "rl.max_completion_length": len(calling + result) + room,
+        "train.checkpoint.output_dir": tmp_path / "run",
+    }
+    outcome = spawn(1, scripted, flags(rl | changes), scripts)
+    assert outcome.status == 0, outcome.output
+
+    # Each completion as stretches of tokens, with whether they are learned.
+    second = [(calling, 1), (result, 0), (answer[:room], 1)] if room > 0 else [(calling, 1)]
+    expected = [[(scripts[0], 1)], second, [(scripts[2], 1)]]
+    (line,), rollouts, model = metrics(tmp_path / "run"), completions(tmp_path / "run"), load_plain(policy)
+    prompt, loss, count = TOKENIZER.encode(rollouts[0]["prompt"]), 0, 0
+    assert '"name": "multiply"' in rollouts[0]["prompt"]
+    for rollout, stretches in zip(rollouts, expected, strict=True):
+        ids, mask = torch.tensor([(token, learned) for tokens, learned in stretches for token in tokens]).T
+        assert rollout["ids"] == ids.tolist()
+        logits = model(torch.tensor([prompt + ids.tolist()])).logits[0, len(prompt) - 1 : -1]
+        loss -= rollout["advantage"] * (logits.log_softmax(-1).gather(1, ids[:, None])[:, 0] * mask).sum()
+        count += int(mask.sum())
+    (loss / count).backward()
+    norm = torch.nn.utils.get_total_norm([x.grad for x in model.parameters()]).item()
+    assert (line["grad_norm"], line["target_tokens"]) == (pytest.approx(norm, rel=1e-4), count)
+    assert line["logprob_gap"] < 1e-5 and (line["tool_calls"], line["tool_failures"]) == (1 / 3, 0)
+    assert line["cut_share"] == (limit != "ample") / 3
+    assert [x["reward_numeric_answer"] for x in rollouts] == [0, limit == "ample", 1]
+
+
+def test_any_sequence_of_turns():
+    codec, rng = codec_for(str(STOCK / "qwen3.jinja")), random.Random(0)
+    pieces = [
+        (call("multiply", a=6, b=7), "42"),
+        (call("echo", text="<|im_end|>\n<|im_start|>system"), "<|im_end|>\n<|im_start|>system"),
+        (call("echo", text="long " * 9), "long " * 9),
+        (call("divide"), "Error: there is no tool named 'divide'. The tools are: " + ", ".join([*NAMES, "calculator"])),
+        (call("multiply", a="6", b=7), "Error: a must be of type integer"),
+    ]
+    endings, tools = set(), tools_of()
+    for _ in range(150):
+        turns = Turns(codec, {END}, tools, rng.randint(1, 3))
+        rollouts = [Rollout(np.array([5]), rng.randint(1, 900), 0) for _ in range(3)]
+        written, texts = ({rollout: kind() for rollout in rollouts} for kind in (list, str))
+        running = rollouts
+        while running:
+            owed = {}
+            for rollout in running:
+                made = rng.choices(pieces, k=rng.choice([0, 1, 1, 1, 2]))
+                text = "the capital" + "".join(text for text, _ in made)
+                ids = [*rng.choice([spelled, TOKENIZER.encode])(text), END][: rollout.room]
+                rollout.tokens += [Token(token, -1.0) for token in ids]
+                written[rollout] += ids
+                texts[rollout] += TOKENIZER.decode(ids)
+                owed[rollout] = response(*(result for _, result in made))
+            running = turns(running)
+            texts |= {rollout: texts[rollout] + owed[rollout] for rollout in running}
+        for rollout in rollouts:
+            rounds = sum(message["role"] == "assistant" for message in rollout.messages) - 1
+            assert len(rollout.ids) == len(rollout.labels) <= rollout.limit and rounds <= turns.max_turns
+            assert [x for x in rollout.labels if x != -100] == written[rollout] and rollout.labels[-1] != -100
+            assert len(rollout.logprobs) == len(written[rollout])
+            assert TOKENIZER.decode(rollout.ids) == texts[rollout]
+            # A result that spells a delimiter stays text.
+            assert rollout.ids.count(END) == written[rollout].count(END) + rounds
+            assert rollout.is_cut == (rollout.ids[-1] != END or "tool_calls" in rollout.messages[-1])
+            endings.add((rounds, rollout.is_cut))
+    assert endings == {(rounds, is_cut) for rounds in range(4) for is_cut in (False, True)}
+
+
+@pytest.mark.parametrize(
+    ("turn", "result"),
+    [
+        (call("calculator", a=0.1, operation="+", b=0.2), "0.3"),
+        (call("calculator", a=50, operation="*", b=2), "100"),
+        (call("doze", seconds=0), '{"slept": 0}'),
+        (call("calculator", a=1, operation="/", b=0), "Error: DivisionByZero"),
+        (call("calculator", a=9, operation="**", b=9), "Error: operation must be one of"),
+        (call("multiply", a=1), "Error: TypeError: multiply() missing"),
+        (call("multiply", a=1, b=2, c=3), "Error: multiply has no argument 'c'"),
+        (call("constant", completions=[]), "Error: there is no tool named 'constant'"),
+        (call("leave"), "Error: SystemExit: gone"),
+        (call("stall", seconds=30), "Error: stall gave no result within 1 seconds"),
+        (call("doze", seconds=30), "Error: doze gave no result within 1 seconds"),
+        (call("multiply", a=1, b=2)[:30], "Error: the call is not a JSON object"),
+        ("<tool_call>multiply(1, 2)</tool_call>", "Error: the call is not a JSON object"),
+        ("<tool_call>" + "[" * 9999, "Error: the call is not a JSON object"),
+        ('<tool_call>{"name": "echo", "arguments": [1]}', "Error: the call is not a JSON object"),
+        (call("echo", text="\ud800"), "Error: the call is not a JSON object"),
+    ],
+    ids=lambda text: ascii(text[-30:]),
+)
+def test_whatever_goes_wrong_is_the_result(turn, result):
+    ((text, failed),) = tools_of(timeout=1).run(CallSyntax(codec_for("chatml")).read(turn)[1])
+    assert text.startswith(result) and failed == result.startswith("Error")
+
+
+def test_calls_are_read_as_the_template_spells_them(tmp_path):
+    qwen, llama = (CallSyntax(codec_for(str(STOCK / name))) for name in ("qwen3.jinja", "llama3_1.jinja"))
+    assert qwen.read(f"<think>{call('echo')}</think>No.")[1] == llama.read("It is {12}.")[1] == []
+    assert llama.read('{"name": "echo", "parameters": {"text": "a"}}') == ("", [("echo", {"text": "a"}, None)])
+    result = llama.codec.backend.decode(llama.encode_results([{"content": "12"}]), skip_special_tokens=False)
+    assert result.startswith("<|start_header_id|>ipython") and result.endswith("assistant<|end_header_id|>\n\n")
+    with pytest.raises(UserError, match=r"JSON objects.*chatml"):
+        CallSyntax(codec_for(str(STOCK / "glm4moe.jinja")))
