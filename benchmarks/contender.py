@@ -68,7 +68,7 @@ def run_isotrain(job: dict[str, Any], turns: Turns) -> None:
         "model.lora.enable": job["lora"],
         "data.train_path": job["data"],
         "data.max_seq_len": job["length"],
-        "data.packing": False,  # so that the samples of a step are the file's; a micro-batch is laid out as a packed row
+        "data.packing": False,  # so that a step's samples are the file's; a micro-batch is laid out as a packed row
         "data.shuffle": False,
         "train.global_batch_size": job["batch"],
         "train.precision": "bf16" if DEVICE.type == "cuda" else "fp32",

@@ -3,13 +3,14 @@
 import fnmatch
 import json
 import logging
+import os
 import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import yaml
 
-from isotrain.configs.errors import UserError
+from isotrain.configs.errors import UserError, suggestion
 from isotrain.configs.loader import locate
 from isotrain.data.storage import File, list_files
 
@@ -37,7 +38,9 @@ def find_files(key: str, entry: str, subset: str | None, split: str | None) -> l
     if not files:
         is_name = re.fullmatch(r"[\w-]+/[\w-]+", entry)
         hub = f" For a data set on the Hugging Face hub, write hf://datasets/{entry}." if is_name else ""
-        raise UserError(f"{key}: there are no files at {entry}. Check the path.{hub}")
+        folder, name = os.path.split(locate(entry))
+        near = suggestion(name, os.listdir(folder or ".")) if os.access(f"{folder or '.'}/.", os.R_OK) else ""
+        raise UserError(f"{key}: there are no files at {entry}. Check the path.{hub or near}")
     splits = _card_splits(entry, files, subset)
     if splits is None:
         inside = {path: file for path, file in files.items() if subset and subset in path.split("/")[:-1]}

@@ -1,6 +1,8 @@
 """Linear layers on the CPU through oneDNN, whose fp32 products are up to a third faster than MKL's on AMD."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,21 +12,38 @@ _MIN_WIDTH = 128  # below this, as in an adapter, preparing the product costs mo
 
 
 def use_onednn(module: nn.Module) -> None:
-    if torch.backends.mkldnn.is_available():
-        for layer in module.modules():
-            if type(layer) is nn.Linear and min(layer.in_features, layer.out_features) >= _MIN_WIDTH:
-                layer.forward = functools.partial(_forward, layer)  # type: ignore[method-assign]
+    for layer in _wide_layers(module):
+        layer.forward = functools.partial(_forward, layer)  # type: ignore[method-assign]
+
+
+@contextmanager
+def prepacked(module: nn.Module) -> Iterator[None]:
+    """For sampling, whose products have so few rows that laying the weights out each time would be most of the work."""
+    layers = [x for x in _wide_layers(module) if x.weight.is_cpu and x.weight.dtype == torch.float32]
+    for layer in layers:
+        weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight)
+        layer.forward = functools.partial(_product, weight=weight, bias=layer.bias)  # type: ignore[method-assign]
+    yield
+    for layer in layers:
+        del layer.forward
+
+
+def _wide_layers(module: nn.Module) -> list[nn.Linear]:
+    layers = (layer for layer in module.modules() if type(layer) is nn.Linear and torch.backends.mkldnn.is_available())
+    return [layer for layer in layers if min(layer.in_features, layer.out_features) >= _MIN_WIDTH]
 
 
 def _forward(layer: nn.Linear, x: Tensor) -> Any:
     return _linear(x, layer.weight, layer.bias)
 
 
-@torch.library.custom_op("isotrain::linear", mutates_args=())
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """torch's operator is private, has no gradient, and compiles only with constant weights."""
     product: Tensor = torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
     return product
+
+
+_linear = torch.library.custom_op("isotrain::linear", _product, mutates_args=())
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

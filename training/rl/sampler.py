@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from isotrain.configs.schema import RLConfig
 from isotrain.modeling.architecture import HFConfig, assign, tied_names, vocab_size
+from isotrain.modeling.linear import prepacked
 from isotrain.modeling.model import Model, build_model
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import reshard, whole
@@ -31,7 +32,7 @@ class Sampler:
     @torch.no_grad()
     def sample(self, groups: Sequence[Sequence[Rollout]], respond: Respond) -> None:
         together = max(1, self.options.sampling_batch_size // self.options.num_generations)
-        with self._gathered():
+        with self._gathered(), prepacked(self.model):
             for at in range(0, len(groups), together):
                 self._sample(groups[at : at + together], respond)
 

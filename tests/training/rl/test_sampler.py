@@ -16,7 +16,8 @@ from support.rl import GROUP, LIMIT, STOPS, completions, function, make_prompts,
 
 @pytest.mark.parametrize("family", [*FAMILIES, *SLOW_FAMILIES])
 def test_greedy_rollouts_equal_generate(family, rl, tmp_path):
-    policy = save_policy(tmp_path / "policy", family)
+    wide = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 32, "initializer_range": 0.1}  # for oneDNN
+    policy = save_policy(tmp_path / "policy", family, **(wide if family == "qwen2" else {}))
     changes = {"model.model_path": policy, "train.global_batch_size": 9, "train.gradient_checkpointing.enable": True}
     changes |= {"rl.temperature": 0, "rl.num_generations": 2, "rl.beta": 0.1}  # with a KL, no group is skipped
     (line,) = train(rl | changes, tmp_path / "run", task="rl")
