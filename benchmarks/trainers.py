@@ -213,7 +213,9 @@ def report(workload: str, runs: list[Running], work: int, unit: str, rate: float
         wait = f"{sum(x['waited'] for x in run.results[1:]) / seconds:.2%}" if "waited" in run.results[0] else "-"
         speed = f"{first / seconds:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
         memory = run.results[-1]["memory"]
-        print(f"| {run.name} | {work / seconds:.3g} | {speed} | {share} | {memory:.1f} | {wait} | {check} |", flush=True)
+        print(
+            f"| {run.name} | {work / seconds:.3g} | {speed} | {share} | {memory:.1f} | {wait} | {check} |", flush=True
+        )
         # Each trainer draws its own LoRA matrices, which moves the later losses a little.
         if gap > (2e-2 if HAS_GPU else 1e-3 if workload == "lora" else 1e-4):
             raise SystemExit(f"The losses of {run.name} and {runs[0].name} differ.")

@@ -40,10 +40,13 @@ class CallSyntax:
     def read(self, turn: str) -> tuple[str, list[Call]]:
         """The text of a turn before its calls, and the calls. What the model only thinks of calling is not one."""
         thought, end_of_thought, answer = turn.rpartition("</think>")
+        if "<think>" in answer:
+            return turn, []
         if self.marker:
             text, *calls = answer.split(self.marker)
         else:
-            text, calls = ("", [answer]) if answer.lstrip().startswith("{") else (answer, [])
+            bare = answer.lstrip().removeprefix("<|python_tag|>")  # which Llama writes, though its template doesn't
+            text, calls = ("", [bare]) if bare.lstrip().startswith("{") else (answer, [])
         return thought + end_of_thought + text, [_read_call(call) for call in calls]
 
     def encode_results(self, results: Sequence[Message]) -> list[int]:

@@ -52,7 +52,7 @@ class Corpus:
         # The tokens that training teaches the model to end on.
         self.stop_ids: list[int] = [self.codec.eos] if Document in kinds else []
         if self.codec.template and Chat in kinds:
-            self.stop_ids += self.tokenizer.convert_tokens_to_ids(self.codec.template.ends)
+            self.stop_ids += self.tokenizer.convert_tokens_to_ids(self.codec.template.stops)
         largest = max((unit for source in self.sources for unit in source.units), key=lambda unit: unit.size)
         if data.shuffle and largest.size > WINDOW_BYTES // 2:
             log.warning(
@@ -68,6 +68,14 @@ class Corpus:
             with suppress(RowError):
                 kinds.update(map(type, self._parse(record)[0]))
         return kinds
+
+    def columns(self) -> list[str]:
+        """Those of the first rows of every source."""
+        names: dict[str, Any] = {}
+        for record in itertools.chain.from_iterable(x.peek() for x in [*self.sources, *self.eval_sets.values()]):
+            with suppress(RowError):
+                names |= record.decode()
+        return list(names)
 
     def _parse(self, record: Record) -> tuple[list[Document | Chat], Any]:
         row = record.decode()

@@ -89,6 +89,8 @@ class ChatTemplate:
         if not any(end in after_call for end in ends):
             ends += self._first(after_call, [token for token in tokens if tokens[token]])
         self.ends = list(dict.fromkeys(ends))
+        # Where the last turn has an end of its own, the other only separates: gpt-oss writes it after its reasoning.
+        self.stops = self.ends[1:] if len(set(found)) > 1 and found == self.ends[:2] else self.ends
         used = {atom for atom in self._atoms(whole + with_system) if tokens.get(atom) and "think" not in atom}
         own = {tokenizer.bos_token, tokenizer.eos_token, *self._atoms(self.header)}
         self.delimiters: list[str] = sorted(used | set(self.ends) | (own & tokens.keys()))

@@ -176,7 +176,7 @@ def _banded(q: Tensor, k: Tensor, v: Tensor, window: int, options: Options) -> T
 def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
     """[B, heads, T, D] throughout. No mask means causal."""
     is_plain = not options.softcap and options.sinks is None
-    if q.is_cuda or not is_plain:  # CUDA's memory-efficient kernel can't share KV heads
+    if q.shape[1] != k.shape[1] and (q.is_cuda or not is_plain):  # CUDA's memory-efficient kernel can't share KV heads
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     if is_plain:
         return F.scaled_dot_product_attention(

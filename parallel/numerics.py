@@ -21,6 +21,7 @@ def set_up_process(config: TrainConfig, device: torch.device) -> None:
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if device.type == "cpu":
         keep_freed_memory()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length, and ours keep changing
 
 
 def keep_freed_memory() -> None:

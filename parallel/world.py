@@ -23,7 +23,8 @@ _TIMEOUT = datetime.timedelta(minutes=30)
 _OUT_OF_MEMORY = (
     "Out of device memory. In this order, try: a smaller train.micro_batch_size; train.gradient_checkpointing.enable; "
     "train.accelerator.fsdp_config.fsdp_mode fsdp2 with both reshard keys true; more GPUs; "
-    "train.accelerator.ulysses_size for long rows; model.lora.enable; train.accelerator.fsdp_config.offload."
+    "train.accelerator.ulysses_size for long rows; model.lora.enable; train.accelerator.fsdp_config.offload. "
+    "In RL, try a smaller rl.sampling_batch_size first."
 )
 
 

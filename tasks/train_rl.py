@@ -44,7 +44,7 @@ def main(argv: list[str]) -> None:
         stop_ids = stop_ids_of(config.model, architecture, corpus.stop_ids)
         turns = Turns(corpus.codec, stop_ids, tools, config.rl.max_tool_turns)
         run.check(corpus)
-        rewards = Rewards(config, world.device)
+        rewards = Rewards(config, corpus.columns(), world.device)
 
         model = build_model(config, architecture, mesh, len(corpus.tokenizer))  # on the meta device
         reference = Reference(config, None, model, mesh, len(corpus.tokenizer)) if config.rl.beta else None

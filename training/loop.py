@@ -16,6 +16,7 @@ from isotrain.data.reader import EPOCH_TICKS
 from isotrain.modeling.model import Model
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.numerics import seed_everything
+from isotrain.parallel.sharding import reshard
 from isotrain.training.feed import Explore, Fed, Feed
 from isotrain.training.monitor import Monitor
 from isotrain.training.objectives import Objective
@@ -62,6 +63,7 @@ def train(
     def save(fed: Fed, is_final: bool) -> None:
         if monitor:
             monitor.flush()
+        reshard(model)  # a failure may come between forward passes
         lanes = [lane.to_json() for lane in fed.local.snapshots if mesh.counts_rows]
         run.save(model.lm, optimizer.state, lanes, is_final)
 
@@ -101,8 +103,12 @@ def train(
             line = {"step": state.step, "epoch": state.ticks / EPOCH_TICKS, **metrics, "lr": lr}
             line |= {name: fed.totals[name] for name in ("samples", "tokens", "target_tokens")} | speedometer.lap(fed)
             line |= {"skipped": True} if state.skipped else {}
-            if corpus.eval_sets and (is_last or _is_due(state.step, config.eval_steps)):
-                line |= evaluate(model, objective, feed)
+            failure = None
+            try:
+                if corpus.eval_sets and (is_last or _is_due(state.step, config.eval_steps)):
+                    line |= evaluate(model, objective, feed)
+            except UserError as error:  # the step is logged and saved first
+                failure = error
             with world.together():
                 if monitor:
                     monitor.write(line, 1.0 if is_last else progress_of(state, config), fed.examples)
@@ -113,11 +119,12 @@ def train(
                 stop = next(filter(None, world.gather(stop_reason())))
             unsaved = fed if config.checkpoint.save_steps else None
             # Saves of a run that is going wrong would push out the good checkpoints.
-            if unsaved and (
-                is_last or stop or (_is_due(state.step, config.checkpoint.save_steps) and not state.skipped)
-            ):
-                save(fed, is_final=is_last or bool(stop))
+            is_final = bool(is_last or stop or failure)
+            if unsaved and (is_final or (_is_due(state.step, config.checkpoint.save_steps) and not state.skipped)):
+                save(fed, is_final)
                 unsaved = None
+            if failure:
+                raise failure
         if monitor and is_last:
             monitor.finish()
 

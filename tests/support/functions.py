@@ -34,7 +34,7 @@ def witness(prompts, completions, trainer_state, log_extra, log_metric, **column
     """Writes down what it was given."""
     log_extra("given", [{"prompt": x, "completion": y} for x, y in zip(prompts, completions, strict=True)])
     log_extra("columns", [sorted(columns)] * len(prompts))
-    log_metric("step", trainer_state.global_step)
+    log_metric("progress", trainer_state.global_step / trainer_state.max_steps)
     return [0.0] * len(prompts)
 
 
@@ -77,6 +77,10 @@ async def doze(seconds: float):
     """Wait, and let others run."""
     await asyncio.sleep(seconds)
     return {"slept": seconds}
+
+
+async def block(seconds: float):
+    time.sleep(seconds)
 
 
 def leave():

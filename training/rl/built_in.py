@@ -13,7 +13,9 @@ Completion = str | list[Message]
 
 _ANSWER_COLUMNS = ("answer", "ground_truth", "reward_model", "solution")
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?", re.ASCII)
-_MARKED = re.compile(r"####[ \t]*(.*)|\\boxed\{([^{}]*)\}")
+_MARKED = re.compile(r"####[ \t]*(-?\$?\.?\d.*)|\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
+_TYPESETTING = re.compile(r"\\[!,]|\\(?=\$)|\{(?=,\})|(?<=\{,)\}")  # as in \$70{,}000
+_FRACTION = re.compile(r"\\[dt]?frac|\d/\d")
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 
 
@@ -23,9 +25,9 @@ def numeric_answer(completions: list[Completion], **columns: Any) -> list[float]
     for completion, answer in zip(completions, _answers(columns), strict=True):
         if not _NUMBER.fullmatch(wanted := (_marked(answer) or answer).strip()):
             raise ValueError(f"the row's answer, {brief(answer)}, is not a number and has none after ####")
-        text = _answer_of(completion)
-        given = _NUMBER.findall(_marked(text))[:1] or _NUMBER.findall(text)[-1:]
-        scores.append(float(bool(given) and _value(given[0]) == _value(wanted)))
+        marked = _marked(text := _TYPESETTING.sub("", _answer_of(completion)))
+        given = _NUMBER.findall(marked)[:1] or _NUMBER.findall(text)[-1:]
+        scores.append(float(bool(given) and not _FRACTION.search(marked) and _value(given[0]) == _value(wanted)))
     return scores
 
 
@@ -44,7 +46,7 @@ def _last_turn(completion: Completion) -> str:
 
 
 def _answer_of(completion: Completion) -> str:
-    return _last_turn(completion).rpartition("</think>")[2]
+    return _last_turn(completion).rpartition("</think>")[2].partition("<think>")[0]  # which was cut short
 
 
 def _marked(text: str) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import logging
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -66,7 +67,7 @@ class Explorer:
         self.engine.sample([group.rollouts for group in groups], self.respond)
         sampling_seconds = mesh.world.max(time.perf_counter() - began) if eval_step is None else 0.0
         with mesh.world.together():
-            means = self._score(groups)
+            means = self._score(groups, self._trainer_state(fed.totals["ticks"] if eval_step is None else 0))
         groups = sorted(itertools.chain(*mesh.gather_parts(groups)), key=lambda group: group.lane)
 
         rewards = [group.rewards for group in groups]
@@ -94,11 +95,15 @@ class Explorer:
         seeds = (derive_seed(self.config.train.seed, *occasion, lane, at) for at in range(options.num_generations))
         return Group(lane, prompt, [Rollout(prompt.ids, limit, seed) for seed in seeds])
 
-    def _score(self, groups: Sequence[Group]) -> Means:
-        state, size = self.state, self.config.rl.num_generations
-        progress = SimpleNamespace(
-            global_step=state.step, max_steps=self.config.train.max_steps, epoch=state.ticks / EPOCH_TICKS
-        )
+    def _trainer_state(self, ticks: int) -> SimpleNamespace:
+        """A run that ends by epochs has its number of steps estimated from the data consumed so far."""
+        state, train = self.state, self.config.train
+        pace = (state.step + bool(ticks)) / max(state.ticks + ticks, 1)
+        steps = min(train.max_steps or math.inf, (train.epochs or math.inf) * EPOCH_TICKS * pace)
+        return SimpleNamespace(global_step=state.step, max_steps=max(round(steps), 1), epoch=state.ticks / EPOCH_TICKS)
+
+    def _score(self, groups: Sequence[Group], progress: SimpleNamespace) -> Means:
+        size = self.config.rl.num_generations
         rollouts = [rollout for group in groups for rollout in group.rollouts]
         scores = self.rewards([group.prompt.extra for group in groups for _ in range(size)], rollouts, progress)
         columns = {"reward": scores.total} | {f"reward_{name}": values for name, values in scores.each.items()}

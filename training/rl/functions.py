@@ -45,6 +45,7 @@ def _load_module(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"_isotrain_user_{len(sys.modules)}", path)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))  # it may import the files beside it, as it could when run as a script
     spec.loader.exec_module(module)
     return module
 
@@ -66,6 +67,10 @@ def schedule(awaitable: Awaitable[Any]) -> Future[Any]:
         return await awaitable
 
     return asyncio.run_coroutine_threadsafe(wait(), _event_loop())
+
+
+def renew_event_loop() -> None:
+    _event_loop.cache_clear()
 
 
 @functools.cache

@@ -44,8 +44,9 @@ class Scores:
 
 
 class Rewards:
-    def __init__(self, config: RLConfig, device: torch.device) -> None:
-        self.entries = config.rl.rewards
+    def __init__(self, config: RLConfig, columns: Sequence[str], device: torch.device) -> None:
+        """`columns` are always passed, with None for rows that lack them, whichever rows this rank has."""
+        self.entries, self.columns = config.rl.rewards, [name for name in columns if name != "prompt"]
         self.weights = np.array(config.rl.reward_weights or [1.0] * len(self.entries))
         self.functions = [_load(entry, config, device) for entry in self.entries]
         names = [x.rpartition(":")[2] if names_a_function(x) else os.path.basename(x.rstrip("/")) for x in self.entries]
@@ -54,7 +55,7 @@ class Rewards:
     def __call__(self, prompts: Sequence[Prompt], rollouts: Sequence[Rollout], trainer_state: Any) -> Scores:
         """`prompts` has one entry for each rollout."""
         metrics, extras = defaultdict(list), {}
-        names = dict.fromkeys(name for prompt in prompts for name in prompt.columns)
+        names = dict.fromkeys([*self.columns, *(name for prompt in prompts for name in prompt.columns)])
         arguments: dict[str, list[Any]] = {name: [prompt.columns.get(name) for prompt in prompts] for name in names}
         arguments |= {
             "prompts": [prompt.content for prompt in prompts],
@@ -149,14 +150,22 @@ class RewardModel:
         )
         if missing := report["missing_keys"]:
             raise UserError(f"rl.rewards: {self.path} has no weights for {min(missing)}. Name a whole reward model.")
-        self.model, self.has_warned = model.to(device).eval(), False
+        self.model, self.warn = model.to(device).eval(), functools.cache(log.warning)  # each message once
+        text = architecture.get_text_config()
+        is_rotary = getattr(text, "rope_parameters", None)
+        positions = getattr(text, "max_position_embeddings", math.inf)
+        self.limit = math.inf if is_rotary else min(positions, self.tokenizer.model_max_length)
+
+    def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float | None]:
+        """One text at a time: with no padding, a score can't depend on its neighbours or on the layout."""
+        return [self._score(self._encode(x + y)) for x, y in zip(prompts, completions, strict=True)]
 
     @torch.no_grad()
-    def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float]:
-        """One text at a time: with no padding, a score can't depend on its neighbours or on the layout."""
-        texts = [self._encode(prompt + completion) for prompt, completion in zip(prompts, completions, strict=True)]
-        scores = [self.model(torch.tensor([ids], device=self.model.device)).logits[0, 0] for ids in texts]
-        return torch.stack(scores).tolist()
+    def _score(self, ids: list[int]) -> float | None:
+        if len(ids) > self.limit:
+            self.warn(f"{self.path} reads at most {self.limit} tokens, so longer texts get no score from it.")
+            return None
+        return float(self.model(torch.tensor([ids], device=self.model.device)).logits[0, 0])
 
     def _encode(self, text: Any) -> list[int]:
         tokenizer = self.tokenizer
@@ -166,11 +175,8 @@ class RewardModel:
             except Exception as error:
                 raise ValueError(f"its chat template fails ({reason(error)})") from None
         if not isinstance(text, str):
-            if not self.has_warned:
-                log.warning(
-                    f"{self.path} has no chat template, so it scores the messages' text, joined by blank lines."
-                )
-            text, self.has_warned = "\n\n".join(message["content"] for message in text), True
+            self.warn(f"{self.path} has no chat template, so it scores the messages' text, joined by blank lines.")
+            text = "\n\n".join(message["content"] for message in text)
         ids: list[int] = tokenizer.encode(text)
         # Reward models learn to score plain text at its EOS.
         return ids if tokenizer.eos_token_id in (None, *ids[-1:]) else [*ids, tokenizer.eos_token_id]

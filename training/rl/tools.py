@@ -17,7 +17,7 @@ from isotrain.data.calls import Call, CallSyntax
 from isotrain.data.messages import Message
 from isotrain.data.tokenizer import Codec
 from isotrain.training.rl.built_in import calculator
-from isotrain.training.rl.functions import Function, load_function, names_a_function, schedule
+from isotrain.training.rl.functions import Function, load_function, names_a_function, renew_event_loop, schedule
 from isotrain.training.rl.rollout import Rollout, Token
 
 _TYPES = {"integer": (int,), "number": (int, float), "string": (str,), "boolean": (bool,), "array": (list,)}
@@ -39,10 +39,12 @@ class Tools:
 
     def run(self, calls: Sequence[Call]) -> list[tuple[str, bool]]:
         """Each call's result as text, and whether it failed. Async tools run together, and others one at a time."""
-        results = []
-        for future in [self._start(call) for call in calls]:
+        futures, results = [self._start(call) for call in calls], []
+        if wait(futures, self.timeout + 1).not_done:  # an async tool that blocks can't even be cancelled
+            renew_event_loop()
+        for call, future in zip(calls, futures, strict=True):
             try:
-                result = future.result()
+                result = (future if future.done() else _failed(self._late(call))).result()
                 text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
                 results.append((text, False))
             except Exception as error:
@@ -50,16 +52,18 @@ class Tools:
         return [(text.encode(errors="replace").decode(), failed) for text, failed in results]
 
     def _start(self, call: Call) -> Future[Any]:
-        late = TimeoutError(f"{call.name} gave no result within {self.timeout:g} seconds")
         if fault := call.fault or self._find_fault(call):
             return _failed(ValueError(fault))
         function = functools.partial(self.functions[call.name], **call.arguments)
         if inspect.iscoroutinefunction(function):
-            return schedule(_in_time(function, self.timeout, late))
+            return schedule(_in_time(function, self.timeout, self._late(call)))
         future: Future[Any] = Future()
         # Python can't stop a thread, so one that is late is left behind, and doesn't keep the process alive.
         threading.Thread(target=_fulfil, args=(future, function), daemon=True).start()
-        return future if wait([future], self.timeout).done else _failed(late)
+        return future if wait([future], self.timeout).done else _failed(self._late(call))
+
+    def _late(self, call: Call) -> Exception:
+        return TimeoutError(f"{call.name} gave no result within {self.timeout:g} seconds")
 
     def _find_fault(self, call: Call) -> str | None:
         """Types are checked, since Python would gladly multiply a string by a billion."""
@@ -131,14 +135,17 @@ class Turns:
     def _end_turn(self, rollout: Rollout) -> list[Call]:
         """Note the turn as a message, and give the calls that are to be run."""
         given = [at for at, token in enumerate(rollout.tokens, 1) if token.logprob is None]
-        ids = rollout.ids[max(given, default=0) :]
+        whole, start = rollout.after(0), len(rollout.prompt) + max(given, default=0)
+        before, ids = whole[:start], whole[start:]
         rollout.is_cut = ids[-1] not in self.stop_ids
         said, decode = ids if rollout.is_cut else ids[:-1], self.codec.backend.decode
-        message: Message = {"role": "assistant", "content": decode(said, skip_special_tokens=True)}
+        # Some templates open the reasoning for the model. Without that tag, it would pass for the answer.
+        opened = "<think>\n" * (bool(self.codec.template) and decode(before[-8:]).rstrip().endswith("<think>"))
+        message: Message = {"role": "assistant", "content": opened + decode(said, skip_special_tokens=True)}
         rollout.messages.append(message)
-        if not self.syntax or self.codec.backend.id_to_token(ids[-1]) not in self.syntax.template.ends:
+        if not self.syntax or rollout.is_cut:
             return []
-        text, calls = self.syntax.read(decode(said, skip_special_tokens=False))
+        text, calls = self.syntax.read(opened + decode(said, skip_special_tokens=False))
         if calls:
             functions = [{"name": call.name, "arguments": call.arguments} for call in calls]
             message |= {"content": text, "tool_calls": [{"type": "function", "function": x} for x in functions]}

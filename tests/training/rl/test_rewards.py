@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, GPT2Config
 
 from isotrain.training.rl.built_in import exact_match, matches_format, numeric_answer
 from support import SAMPLE, column, metrics, real_data, write_jsonl
@@ -29,6 +29,11 @@ CHATML = "<|im_start|>user\nWhich?<|im_end|>\n<|im_start|>assistant\n"
         ("1,2,3", 3, 1),
         ("about .5", 0.5, 1),
         ("<think>maybe 5</think>I don't know", "5", 0),
+        ("<think>maybe 5", "5", 0),
+        ("#### Step 3: add\nThe answer is 18", "18", 1),
+        ("\\boxed{\\$70{,}000} or so", "70000", 1),
+        ("\\boxed{70,\\!000 \\text{ dollars}} in 2 years", "70000", 1),
+        ("\\boxed{\\frac{1}{2}}", "1", 0),
         ("", "0", 0),
     ],
 )
@@ -58,7 +63,7 @@ def test_the_other_built_in_rewards_read_the_last_turn():
 def test_functions_are_called_as_trl_calls_them(row, text, given, rl, tmp_path):
     path = write_jsonl(tmp_path / "rows.jsonl", [row | {"level": 3}] * 2)
     changes = {"data.train_path": path, "rl.rewards": [function("witness")], "train.global_batch_size": 1}
-    assert column(train(rl | changes, tmp_path / "run", 2, task="rl"), "logged_step") == [0, 1]
+    assert column(train(rl | changes, tmp_path / "run", 2, task="rl"), "logged_progress") == [0, 0.5]
     first = completions(tmp_path / "run")[0]
     assert (first["prompt"], first["given"]["prompt"]) == (text, given)
     assert first["columns"] == sorted({*row, "level", "completion_ids"} - {"prompt"})
@@ -105,6 +110,31 @@ def test_a_function_that_fails_on_one_rank_is_named_and_costs_no_step(rl, tmp_pa
     outcome = attempt(rl | changes | {"train.checkpoint.output_dir": tmp_path}, 2, task="rl")
     outcome.assert_refused("functions.py:fails_later", "ZeroDivisionError", "functions.py, line")
     assert len(metrics(tmp_path)) == 2 and (tmp_path / "checkpoints" / "global_step_2").exists()
+
+
+def test_a_reward_that_fails_in_evaluation_costs_no_step(rl, tmp_path):
+    changes = {"rl.rewards": [function("uneven")], "train.checkpoint.save_steps": 99}
+    changes |= {"data.eval_path": write_jsonl(tmp_path / "odd.jsonl", [{"prompt": "a"}] * 3)}
+    settings = rl | changes | {"train.checkpoint.output_dir": tmp_path / "run"}
+    attempt(settings, 2, task="rl").assert_refused("uneven", "KeyError")
+    assert len(train(settings | {"data.eval_path": None}, tmp_path / "run", task="rl")) == 3
+    assert (tmp_path / "run" / "checkpoints" / "global_step_3").exists() and (tmp_path / "run" / "model").exists()
+
+
+def test_a_file_imports_its_neighbours_and_gets_none_for_a_column_that_some_rows_lack(rl, tmp_path):
+    (tmp_path / "grading.py").write_text("def grade(level):\n    return level\n")
+    (tmp_path / "mine.py").write_text("from grading import grade\ndef f(level):\n    return list(map(grade, level))\n")
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "a", "level": 3}, {"prompt": "b"}])
+    changes = {"data.train_path": path, "rl.rewards": f"{tmp_path}/mine.py:f", "train.global_batch_size": 2}
+    assert column(train(rl | changes, tmp_path / "run", 2, task="rl"), "reward") == [3]
+
+
+def test_a_text_beyond_a_reward_models_positions_gets_no_score(rl, tmp_path):
+    config = GPT2Config(vocab_size=512, n_positions=24, n_embd=8, n_layer=1, n_head=1, num_labels=1)
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(tmp_path / "judge")
+    AutoTokenizer.from_pretrained(SAMPLE).save_pretrained(tmp_path / "judge")
+    train(rl | {"rl.rewards": tmp_path / "judge"}, tmp_path / "run", task="rl")
+    assert {type(x["reward"]) for x in completions(tmp_path / "run")} == {float, type(None)}
 
 
 @pytest.mark.parametrize(

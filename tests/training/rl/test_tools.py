@@ -26,7 +26,7 @@ from support.rl import completions, function
 STOCK = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 TOKENIZER = AutoTokenizer.from_pretrained(SAMPLE)
 END = TOKENIZER.convert_tokens_to_ids("<|im_end|>")
-NAMES = ("multiply", "echo", "stall", "doze", "leave")
+NAMES = ("multiply", "echo", "stall", "doze", "block", "leave")
 
 
 def call(name, **arguments):
@@ -163,6 +163,8 @@ def test_any_sequence_of_turns():
         (call("constant", completions=[]), "Error: there is no tool named 'constant'"),
         (call("leave"), "Error: SystemExit: gone"),
         (call("stall", seconds=30), "Error: stall gave no result within 1 seconds"),
+        (call("block", seconds=30), "Error: block gave no result within 1 seconds"),
+        (call("doze", seconds=0.01), '{"slept": 0.01}'),
         (call("doze", seconds=30), "Error: doze gave no result within 1 seconds"),
         (call("multiply", a=1, b=2)[:30], "Error: the call is not a JSON object"),
         ("<tool_call>multiply(1, 2)</tool_call>", "Error: the call is not a JSON object"),
@@ -177,10 +179,26 @@ def test_whatever_goes_wrong_is_the_result(turn, result):
     assert text.startswith(result) and failed == result.startswith("Error")
 
 
+def test_reasoning_that_the_prompt_opened_is_marked_as_reasoning():
+    rollout = Rollout(np.array(TOKENIZER.encode("<|im_start|>assistant\n<think>\n")), 99, 0)
+    rollout.tokens += [Token(token, -1.0) for token in [*TOKENIZER.encode(call("leave")), END]]
+    assert Turns(codec_for("chatml"), {END}, tools_of(), 1)([rollout]) == []
+    assert rollout.messages == [{"role": "assistant", "content": "<think>\n" + call("leave")}]
+
+
+@pytest.mark.parametrize(
+    ("name", "stops"), [("gptoss", ["<|return|>", "<|call|>"]), ("qwen3", ["<|im_end|>"]), ("phi3", ["<|end|>"])]
+)
+def test_a_token_that_only_ends_the_reasoning_stops_nothing(name, stops):
+    assert codec_for(str(STOCK / f"{name}.jinja")).template.stops == stops
+
+
 def test_calls_are_read_as_the_template_spells_them(tmp_path):
     qwen, llama = (CallSyntax(codec_for(str(STOCK / name))) for name in ("qwen3.jinja", "llama3_1.jinja"))
     assert qwen.read(f"<think>{call('echo')}</think>No.")[1] == llama.read("It is {12}.")[1] == []
     assert llama.read('{"name": "echo", "parameters": {"text": "a"}}') == ("", [("echo", {"text": "a"}, None)])
+    assert llama.read('<|python_tag|>{"name": "echo"}')[1] == [("echo", {}, None)]
+    assert qwen.read(f"<think>{call('echo')}")[1] == []
     result = llama.codec.backend.decode(llama.encode_results([{"content": "12"}]), skip_special_tokens=False)
     assert result.startswith("<|start_header_id|>ipython") and result.endswith("assistant<|end_header_id|>\n\n")
     with pytest.raises(UserError, match=r"JSON objects.*chatml"):
