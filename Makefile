@@ -1,12 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := checkpoint configs data modeling parallel tasks training
+TIMEOUT := $(if $(shell command -v timeout),timeout 600)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test test-e2e regression regression-rewrite gpu lint format setup
 
-demo: .venv/core  ## Train a tiny Qwen3 on two FSDP2 ranks, then ask it a question
-	timeout 600 $(BIN)/torchrun --nproc_per_node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1 \
+demo: .venv/core  ## Train a tiny Qwen3 on two FSDP2 ranks on the CPU, then ask it a question
+	CUDA_VISIBLE_DEVICES= $(TIMEOUT) $(BIN)/torchrun --nproc_per_node=2 \
+		--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1 \
 		tasks/train_text.py configs/text/demo.yaml --train.checkpoint.overwrite
 	$(BIN)/isotrain generate output/demo/model --prompt "What is the capital of Kenya?"
 
@@ -23,7 +25,7 @@ regression-rewrite: setup  ## Replace the stored curves, after a change that is 
 	$(BIN)/python tests/regression/run.py --rewrite
 
 gpu:  ## On a GPU machine, with the packages already there and no download: its tests, then the benchmark
-	python -m pytest -m gpu tests/modeling/test_attention.py tests/modeling/test_blocks.py
+	python -m pytest -m gpu tests/modeling/test_attention.py tests/test_gpu.py
 	python benchmarks/trainers.py - gpu-2048 gpu-4096
 
 lint: setup

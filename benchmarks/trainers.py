@@ -46,8 +46,12 @@ TRL_FASTEST = Contender("TRL, one sample a forward", SINGLY)
 TRL_ALLOCATOR = Contender("TRL, the same with our allocator setting", SINGLY | {"allocator": True})
 TRL_PACKED = Contender("TRL, packed (padding_free)", {"padding_free": True, "gradient_checkpointing": False})
 TRL_DEFAULT = Contender("TRL, defaults")
+RESHARDING = [f"train.accelerator.fsdp_config.reshard_after_{when}" for when in ("forward", "backward")]
 RECOMPUTED = rows(4, gradient_checkpointing__enable=True)
-GPU = [TRL_FASTEST, Contender("isotrain", rows(2, torch_compile__enable=True)), TRL_DEFAULT]  # each sample fills a row
+GPU = [  # each sample fills a row, so TRL pads nothing
+    Contender("TRL, two rows a forward, compiled", SINGLY | {"per_device_train_batch_size": 2, "torch_compile": True}),
+    Contender("isotrain, the same", rows(2, torch_compile__enable=True)),
+]
 # Each is its data, and its contenders. The first is the one that speeds are compared with.
 WORKLOADS: dict[str, tuple[str, list[Contender]]] = {
     "chat": ("chat", [TRL_FASTEST, OURS, TRL_ALLOCATOR, Contender("isotrain, one row a forward", rows(1))]),
@@ -60,6 +64,14 @@ WORKLOADS: dict[str, tuple[str, list[Contender]]] = {
             Contender("isotrain, one rank of one thread", rows(4), 1, 1),
             Contender("isotrain, two sharded ranks", rows(4), 2, 1),
             Contender("TRL, two ranks", SINGLY, 2, 1),
+        ],
+    ),
+    "ranks-packed": (
+        "rows",
+        [
+            Contender("isotrain, one rank of one thread", rows(2), 1, 1),
+            Contender("isotrain, two ranks, ZeRO-3", rows(2), 2, 1),
+            Contender("isotrain, two ranks, ZeRO-2 kept gathered", rows(2) | dict.fromkeys(RESHARDING, False), 2, 1),
         ],
     ),
     "options": (
@@ -91,18 +103,21 @@ WORKLOADS: dict[str, tuple[str, list[Contender]]] = {
 
 
 def samples(kind: str, folder: Path, model: str) -> Iterator[dict[str, Any]]:
-    """Tokenised by plain transformers, and never cut: long ones are passed over."""
+    """Tokenised by plain transformers. Long ones are passed over, so that no trainer cuts any."""
     if kind.isdigit():
         rng = random.Random(0)
         while True:
             yield {"input_ids": [rng.randrange(151_936) for _ in range(int(kind))]}
     names = {"chat": "no_robots_test_messages", "text": "c4_en_1000", "pairs": "orca_dpo_openai_format"}
-    names |= {"prompts": "gsm8k_train_first2000"}
+    names |= {"prompts": "gsm8k_train_first2000", "rows": "c4_en_1000"}
     tokenizer = AutoTokenizer.from_pretrained(model)
     for row in map(json.loads, (folder / f"{names[kind]}.jsonl").read_bytes().splitlines()):
         if kind == "text":
             if len(ids := [*tokenizer.encode(row["text"]), tokenizer.eos_token_id]) <= 1024:
                 yield {"input_ids": ids}
+        elif kind == "rows":  # all of one length, as packed rows are
+            if len(ids := tokenizer.encode(row["text"])) >= 512:
+                yield {"input_ids": ids[:512]}
         elif kind == "prompts":
             yield {"prompt": [{"role": "user", "content": row["question"]}]}
         elif kind == "chat":
@@ -173,7 +188,7 @@ class Running:
 def race(workload: str, folder: Path, steps: int, scratch: Path) -> None:
     kind, contenders = WORKLOADS[workload]
     model = random_qwen3(scratch / "qwen3") if kind.isdigit() else MODEL
-    batch = {"text": 6, "chat": 8, "prompts": 2}.get(kind, 4)
+    batch = {"text": 6, "chat": 8, "rows": 8, "prompts": 2}.get(kind, 4)
     source = samples(kind, folder, model)
     batches = [[next(source) for _ in range(batch)] for _ in range(steps + 1)]
     (data := scratch / f"{workload}.jsonl").write_text(

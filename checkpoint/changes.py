@@ -10,7 +10,7 @@ from isotrain.configs.schema import Change, Config
 
 log = logging.getLogger(__name__)
 
-_FINGERPRINT_CHANGES: dict[str, Change] = {"task": "fixed", "model": "explicit", "reference model": "explicit"}
+_FINGERPRINT_CHANGES: dict[str, Change] = {"task": "fixed", "reference model": "explicit"}
 FRESH_START = "choose another train.checkpoint.output_dir, or set train.checkpoint.overwrite to delete what is there"
 
 
@@ -30,8 +30,10 @@ def differences(
         for name, key in keys_of(type(config)).items()
         if (before := recipe.get(name, key.default)) != values[name] and key.change != "content"
     ]
+    # A LoRA checkpoint holds no base weights, so it is of no use with others.
+    changes: dict[str, Change] = {**_FINGERPRINT_CHANGES, "model": "fixed" if config.model.lora.enable else "explicit"}
     return found + [
-        Difference(f"the {name}", _FINGERPRINT_CHANGES.get(name, "stream"))
+        Difference(f"the {name}", changes.get(name, "stream"))
         for name, value in fingerprints.items()
         if stored.get(name, value) != value
     ]

@@ -1,6 +1,7 @@
 """A recipe and command-line overrides to a checked config."""
 
 import dataclasses
+import logging
 import os
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,8 @@ import yaml
 from isotrain.configs.errors import UserError, brief, reason, suggestion
 from isotrain.configs.keys import Key, build, keys_of, show, untyped
 from isotrain.configs.schema import TASKS, Config
+
+log = logging.getLogger(__name__)
 
 ConfigT = TypeVar("ConfigT", bound=Config)
 
@@ -57,6 +60,9 @@ def load_config(schema: type[ConfigT], argv: Sequence[str]) -> ConfigT:
             raise
     _apply(values, _overrides(argv[has_recipe:], keys), keys)
     config: ConfigT = build(schema, values)
+    for start, cause in config.switched_off().items():
+        for name in (name for name, value in values.items() if name.startswith(start) and value != keys[name].default):
+            log.warning(f"{name} does nothing here, since {cause}.")
     return config
 
 

@@ -227,6 +227,13 @@ class TrainConfig:
         """The limit on epochs that is in force, if any."""
         return 1.0 if self.num_train_epochs is None and self.max_steps is None else self.num_train_epochs
 
+    def __post_init__(self) -> None:
+        require(
+            not (self.torch_compile.enable and self.gradient_checkpointing.selective),
+            "train.gradient_checkpointing.selective can't be used with train.torch_compile.enable, whose compiler "
+            "chooses what to recompute by itself. Turn one of them off.",
+        )
+
 
 @dataclass
 class DPOOptions:
@@ -322,6 +329,15 @@ class Config:
         )
         self.check_task()
 
+    def switched_off(self) -> dict[str, str]:
+        """Keys that do nothing in this recipe, by the start of their names, with the reason."""
+        fsdp, train = "train.accelerator.fsdp_config.", self.train
+        sections = {"model.lora.": self.model.lora.enable, "train.profile.": train.profile.enable}
+        found = {name: f"{name}enable is false" for name, is_on in sections.items() if not is_on}
+        if train.accelerator.fsdp_config.fsdp_mode == "ddp":
+            found |= dict.fromkeys([f"{fsdp}reshard", "train.accelerator.dp_replicate_size"], "fsdp_mode is ddp")
+        return found
+
     def check_task(self) -> None:
         columns, kind = len(self.data.text_keys), self.data.data_type
         require(
@@ -382,6 +398,11 @@ class RLConfig(_AlignmentConfig):
     def check_task(self) -> None:
         super().check_task()
         require(len(self.data.text_keys) <= 1, "For RL, data.text_keys names one column: the prompt's.")
+
+    def switched_off(self) -> dict[str, str]:
+        found = {"rl.epsilon": "rl.num_iterations is 1"} if self.rl.num_iterations == 1 else {}
+        found |= {} if self.rl.tools else dict.fromkeys(["rl.max_tool_turns", "rl.tool_timeout"], "rl.tools is empty")
+        return super().switched_off() | found
 
 
 TASKS: dict[str, type[Config]] = {schema.task: schema for schema in (Config, DPOConfig, RewardConfig, RLConfig)}

@@ -47,6 +47,7 @@ class Corpus:
         }
 
         kinds = self._kinds(self.sources)
+        self.trains_on_chats = Chat in kinds
         if Chat in kinds | self._kinds(list(self.eval_sets.values())):
             self.codec.enable_chats()
         # The tokens that training teaches the model to end on.
@@ -100,7 +101,8 @@ class Corpus:
         ]
 
     def fingerprints(self) -> dict[str, str]:
-        return {"files of data.train_path": " ".join(x.fingerprint for x in self.sources)} | self.codec.fingerprints()
+        files = " ".join(source.fingerprint for source in self.sources)
+        return {"files of data.train_path": files} | self.codec.fingerprints(self.trains_on_chats)
 
 
 def _short_names(entries: list[str]) -> list[str]:

@@ -112,6 +112,11 @@ class Stream(Iterator[Step]):
         self.saved, self.has_begun = state, False
         self.workers = ThreadPoolExecutor(3, "encode")
 
+    def close(self) -> None:
+        """Lanes and their stream refer to each other, so their windows would wait for the cycle collector."""
+        self.workers.shutdown(cancel_futures=True)
+        self.readers.clear()
+
     def reader(self, source: int, lane: int) -> Reader:
         seats = self.seats[source]
         if (key := (source, lane // seats)) not in self.readers:

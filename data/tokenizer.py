@@ -91,12 +91,12 @@ class Codec:
         tokenizer.add_special_tokens({"pad_token": next(token for token in choices if token not in endings)})
         return int(tokenizer.pad_token_id)
 
-    def fingerprints(self) -> dict[str, str]:
+    def fingerprints(self, with_template: bool) -> dict[str, str]:
         """Hashes of behaviour, not of files, which differ with the version of the library that wrote them."""
         probe = self.backend.encode(" The Caf\u00e9's 1234.5\n\n\tcaf\u0065\u0301  x_y", add_special_tokens=False).ids
         parts = {
             "tokenizer": [sorted(self.tokenizer.get_vocab().items()), probe, self.bos, self.tokenizer.eos_token_id],
-            "chat template": self.template and self.tokenizer.chat_template,
+            "chat template": self.tokenizer.chat_template if with_template else None,
         }
         return {name: hashlib.sha256(json.dumps(part).encode()).hexdigest() for name, part in parts.items()}
 

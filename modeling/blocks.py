@@ -13,7 +13,7 @@ from isotrain.modeling.model import Model
 
 T = TypeVar("T")
 
-_COSTLY = ("::mm", "::addmm", "isotrain::linear", "::_grouped_mm", "::_scaled_dot_product", "::_varlen_attn")
+_COSTLY = ("::mm", "::addmm", "isotrain::linear", "::_scaled_dot_product", "::_varlen_attn")
 
 
 def transform_blocks(model: Model, config: TrainConfig) -> None:
@@ -27,19 +27,23 @@ def transform_blocks(model: Model, config: TrainConfig) -> None:
             # Blocks of one class share their compiled code. Attention stays outside it, and the length is symbolic.
             block.forward = torch.compile(block.forward, dynamic=True)
         if config.gradient_checkpointing.enable:
-            block.forward = functools.partial(_recomputed, block.forward, config.gradient_checkpointing.selective)
+            # transformers adds experts' biases to their products in place, and what changes can't be kept.
+            has_expert_bias = any(x.ndim > 1 and name.endswith("bias") for name, x in block.named_parameters())
+            kept = (*_COSTLY, *(() if has_expert_bias else ["::_grouped_mm"]))
+            block.forward = functools.partial(
+                _recomputed, block.forward, kept if config.gradient_checkpointing.selective else ()
+            )
 
 
-def _recomputed(forward: Callable[..., T], is_selective: bool, /, *args: Any, **kwargs: Any) -> T:
+def _recomputed(forward: Callable[..., T], kept: tuple[str, ...], /, *args: Any, **kwargs: Any) -> T:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    contexts = (
-        functools.partial(create_selective_checkpoint_contexts, _keep_costly) if is_selective else noop_context_fn
-    )
+    policy = functools.partial(_keep, kept)
+    contexts = functools.partial(create_selective_checkpoint_contexts, policy) if kept else noop_context_fn
     result: T = checkpoint(forward, *args, use_reentrant=False, context_fn=contexts, **kwargs)
     return result
 
 
-def _keep_costly(context: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    is_costly = any(name in operation.name() for name in _COSTLY)
+def _keep(kept: tuple[str, ...], context: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    is_costly = any(name in operation.name() for name in kept)
     return CheckpointPolicy.MUST_SAVE if is_costly else CheckpointPolicy.PREFER_RECOMPUTE

@@ -32,27 +32,40 @@ def choose_path(model: Model, mesh: Mesh, max_seq_len: int) -> None:
     ids = torch.randint(vocab_size(lm.config), (1, _FIRST + _SECOND), generator=torch.Generator().manual_seed(0))
     layout = _Watched([Segment(0, _FIRST), Segment(_FIRST, _FIRST + _SECOND)], model.device, flash=False)
 
-    def examine() -> tuple[str | None, str | None]:
-        lm.set_attn_implementation("eager")
+    def examine() -> tuple[str | None, ...]:
+        lm.set_attn_implementation(own_attention)
         head_fault = _check_head(model, ids.to(model.device))
         model.chunks_head = not head_fault
-        return head_fault, _check_attention(model, ids.to(model.device), layout, max_seq_len)
+        attention_fault = _check_attention(model, ids.to(model.device), layout, max_seq_len)
+        wants_flash = model.flash and not attention_fault
+        return head_fault, attention_fault, _check_flash(model, ids.to(model.device), layout) if wants_flash else None
 
     model.eval()
     with torch.no_grad(), _quiet():
         faults = mesh.world.gather(model(examine))
-        head_fault, attention_fault = (next(filter(None, found), None) for found in zip(*faults, strict=True))
+        head_fault, attention_fault, flash_fault = (
+            next(filter(None, found), None) for found in zip(*faults, strict=True)
+        )
         lm.set_attn_implementation(own_attention if attention_fault else attention.NAME)
     reshard(model)
     model.packs, model.chunks_head = not attention_fault, not head_fault
+    if flash_fault:
+        model.flash = False
+        log.warning(f"Flash attention is not used, which is slower: {flash_fault}.")
 
     if attention_fault and mesh.sequence_size > 1:
         raise UserError(f"{name} can't use train.accelerator.ulysses_size: {attention_fault}. Set it to 1.")
     if attention_fault:
-        log.warning(f"{name} runs one sample at a time, with its own attention, which is slower: {attention_fault}.")
+        log.warning(
+            f"{name} runs one sample at a time, whatever the micro-batch's size and padding, which is slower: "
+            f"{attention_fault}."
+        )
     else:
+        has_dropout = any(getattr(lm.config.get_text_config(), key, 0) for key in ("attention_dropout", "attn_pdrop"))
         kind = "variable-length flash attention" if model.flash and layout.fits_flash else "per-segment attention"
         log.info(f"Attention: {kind}, checked against the model's own.")
+        if model.flash and has_dropout:
+            log.info("While its dropout is on, the model uses per-segment attention.")
     if head_fault:
         log.warning(f"{name} computes logits for every token, which takes more memory: {head_fault}.")
 
@@ -133,6 +146,24 @@ def _check_attention(model: Model, ids: Tensor, layout: _Watched, max_seq_len: i
     if not _agree(model, packed, alone):
         return "packed documents give other results than separate ones"
     return _check_long_range(lm.config.get_text_config(), layout.windows, max_seq_len)
+
+
+def _check_flash(model: Model, ids: Tensor, layout: Segments) -> str | None:
+    """On two documents, and on a prompt with a child."""
+    positions = torch.arange(_FIRST + _SECOND, device=ids.device)[None]
+    try:
+        for segments in (layout.segments, [layout.segments[0], layout.segments[1]._replace(parent=0)]):
+            ours, plain = (
+                model.run(ids, position_ids=positions, layout=Segments(segments, model.device, flash))[0]
+                for flash in (True, False)
+            )
+            if not ours.isfinite().all() or not _agree(model, ours[:, _FIRST:], plain[:, _FIRST:]):
+                return "it gives other results than per-segment attention"
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, TypeError) as error:
+        return f"it fails on this device ({reason(error)})"
+    return None
 
 
 def _check_long_range(config: Any, windows: list[int | None], max_seq_len: int) -> str | None:

@@ -6,7 +6,7 @@ from isotrain.configs.errors import UserError
 from isotrain.training.metrics import read_metrics
 
 _COMPARED = ("loss", "grad_norm")
-_ROUNDING = 1e-6  # a loss that is a sum of terms which cancel, as in RL, is zero only up to this
+_RL_LOSS_SIZE = 0.1  # an RL loss is what is left when advantages cancel, and has the rounding error of their size
 
 
 def compare(first: Path, second: Path, rtol: float) -> tuple[bool, str]:
@@ -25,9 +25,9 @@ def compare(first: Path, second: Path, rtol: float) -> tuple[bool, str]:
             a, b = ours[step].get(name), theirs[step].get(name)
             if not isinstance(a, int | float) or not isinstance(b, int | float):
                 return False, f"Step {step} has no finite {name}: {a} against {b}."
-            size = max(abs(a), abs(b))
-            difference = abs(a - b) / size if size > (_ROUNDING if rtol else 0) else 0.0
-            if not difference <= rtol or a != a or b != b:
+            is_rl_loss = name == "loss" and "reward" in ours[step] | theirs[step]
+            difference = abs(a - b) / (max(abs(a), abs(b), _RL_LOSS_SIZE * is_rl_loss) or 1.0)
+            if not difference <= rtol:
                 return (
                     False,
                     f"Step {step} differs: {name} is {a} against {b} ({difference:.1e} relative, over {rtol:g}).",

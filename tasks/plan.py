@@ -60,6 +60,8 @@ def plan(argv: list[str], gpus: int, gpu_memory: float, only_recipe: bool) -> bo
     for name, changes in {"the recipe's": {}}.items() if only_recipe else _layouts(gpus):
         if fitting and changes.get(_RECOMPUTE):
             break  # recomputation only ever costs time
+        if changes.get(_SELECTIVE) and train.torch_compile.enable:
+            continue
         result = estimate(build(Config, given | changes), architecture, gpus)
         fits = result.peak <= _USABLE * gpu_memory * 2**30
         sizes = f"{result.state / 2**30:10.1f}{result.peak / 2**30:10.1f}{result.sent / 2**30:15.1f}"

@@ -5,7 +5,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from isotrain.configs.errors import UserError
@@ -62,7 +62,7 @@ class Feed:
         self, state: Sequence[LaneState] | None = None, eval_set: Manifest | None = None
     ) -> Iterator[Iterator[Fed]]:
         stream = Stream(self.corpus, self.config.train, self.lanes, state, eval_set)
-        with prefetch(map(lambda step: (step, self.collate(step.rows)), stream)) as steps:  # noqa: C417
+        with closing(stream), prefetch(map(lambda x: (x, self.collate(x.rows)), stream)) as steps:  # noqa: C417
             yield iter(lambda: self._agree(steps), None)
 
     def one_pass(self, eval_set: Manifest) -> Iterator[Fed]:

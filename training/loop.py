@@ -57,7 +57,7 @@ def train(
     config, state, world = run.config.train, run.state, mesh.world
     feed = Feed(run.config, corpus, model, mesh, explore)
     feed.check_eval_sets()
-    first_step, is_last, stop = state.step, is_over(state, run), None
+    first_step, first_ticks, is_last, stop = state.step, state.ticks, is_over(state, run), None
     unsaved: Fed | None = None
 
     def save(fed: Fed, is_final: bool) -> None:
@@ -87,7 +87,9 @@ def train(
             lr = learning_rate(config.optimizer, state.step, progress_of(state, config))
             _count_data(state, fed)
             if not fed.totals["samples"]:
-                is_last = not fed.totals["has_more"] or (not state.step and state.ticks >= 2 * EPOCH_TICKS)
+                if state.step == first_step and state.ticks - first_ticks >= 2 * EPOCH_TICKS:
+                    raise _nothing_to_learn(state)
+                is_last = not fed.totals["has_more"]
                 unsaved = unsaved and fed
                 continue
 
@@ -153,13 +155,17 @@ def _check_skipped(state: RunState, is_last: bool) -> None:
         )
 
 
+def _nothing_to_learn(state: RunState) -> UserError:
+    return UserError(
+        f"The data gives nothing to learn ({'; '.join(describe_events(state.counts))}). See what is read with "
+        "`isotrain inspect`, and check data.max_seq_len."
+    )
+
+
 def _report_end(run: Run, first_step: int, stop: str | None) -> None:
     step, events = run.state.step, describe_events(run.state.counts)
     if not step:
-        raise UserError(
-            f"The data gives nothing to learn ({'; '.join(events)}). See what is read with `isotrain inspect`, "
-            "and check data.max_seq_len."
-        )
+        raise _nothing_to_learn(run.state)
     if run.is_explicit and step == first_step:
         raise UserError(
             f"The checkpoint, at step {step}, leaves nothing to train. Raise train.max_steps or "

@@ -17,7 +17,7 @@ def stop_requests(world: World, time_limit_minutes: float | None) -> Iterator[Ca
     launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
 
     def note(number: int, frame: Any) -> None:
-        if number == signal.SIGINT and number in received:
+        if signal.SIGINT in received and number != signal.SIGUSR1:  # torchrun passes the second one on as SIGTERM
             raise KeyboardInterrupt
         received.append(number)
 

@@ -151,6 +151,24 @@ def test_annealing_on_new_data_survives_a_requeue(recipe, unbroken, tokens, tmp_
     assert timeless(train(anneal, tmp_path / "pieces")) == timeless(lines)
 
 
+def test_annealing_on_data_that_gives_nothing_ends(recipe, unbroken, tmp_path):
+    empty = write_jsonl(tmp_path / "empty.jsonl", [{"input_ids": [5]}] * 9)
+    changes = {"data.train_path": empty, "data.weights": None, "train.num_train_epochs": None, "train.max_steps": 9}
+    changes |= {LOAD: unbroken / "checkpoints" / "global_step_2", "train.checkpoint.reset_data": True}
+    attempt(recipe | changes | {OUT: tmp_path / "run"}, 2, timeout=60).assert_refused("nothing to learn")
+
+
+def test_chats_may_join_the_evaluation_but_lora_keeps_its_base(settings, tmp_path):
+    lora = settings | {"model.lora.enable": True, "train.checkpoint.save_steps": 9}
+    train(lora, tmp_path / "run")
+    chats = write_jsonl(tmp_path / "chats.jsonl", [{"question": "a", "answer": "b"}])
+    lines = train(lora | {"data.eval_path": chats, "train.max_steps": 5}, tmp_path / "run")
+    assert "eval_loss" in lines[4]
+    changes = {"model.model_path": save_tiny_model(tmp_path / "other", seed=1), OUT: tmp_path / "next"}
+    changes |= {LOAD: tmp_path / "run" / "checkpoints" / "global_step_4"}
+    attempt(lora | changes).assert_refused("can't be resumed", "the model")
+
+
 def test_moved_data_and_a_moved_model_resume(recipe, unbroken, tmp_path):
     moved = {
         "data.train_path": [shutil.copy(path, tmp_path) for path in recipe["data.train_path"]],

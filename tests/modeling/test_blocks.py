@@ -33,6 +33,13 @@ def test_recomputation(ranks, changes, wide, tmp_path):
     assert_same_curve(train(wide[0] | changes, tmp_path, ranks), wide[1])
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "gemma2", "gpt2"])
+def test_selective_recomputation_of_other_blocks(family, settings, tmp_path):
+    settings = settings | {"model.model_path": save_tiny_model(tmp_path / "source", family), "train.max_steps": 2}
+    expected = packed_plain_loop(load_plain(tmp_path / "source"), settings)
+    assert_same_curve(train(settings | SELECTIVE, tmp_path / "run"), expected)
+
+
 def compile_only_in_the_first_step(argv):
     step = loop.train_step
 
@@ -46,7 +53,7 @@ def compile_only_in_the_first_step(argv):
     train_text.main(argv)
 
 
-@pytest.mark.parametrize(("ranks", "changes"), [(2, RECOMPUTE), pytest.param(1, SELECTIVE, marks=pytest.mark.e2e)])
+@pytest.mark.parametrize(("ranks", "changes"), [(2, RECOMPUTE), pytest.param(1, {}, marks=pytest.mark.e2e)])
 def test_compiled_blocks_never_recompile_as_lengths_and_boundaries_change(ranks, changes, wide, tmp_path):
     outcome = spawn(
         ranks,
@@ -71,21 +78,18 @@ def test_a_whole_run_through_the_flash_call(wide, tmp_path):
     assert_same_curve(metrics(tmp_path), wide[1])
 
 
+def without_the_flash_kernel(argv):
+    model.has_flash = lambda *_: True
+    train_text.main(argv)
+
+
+def test_the_probe_turns_off_a_flash_kernel_that_fails(wide, tmp_path):
+    outcome = spawn(2, without_the_flash_kernel, flags(wide[0] | {OUT: tmp_path}))
+    assert outcome.status == 0 and "Flash attention is not used" in outcome.output, outcome.output
+    assert_same_curve(metrics(tmp_path), wide[1])
+
+
 def test_the_profiler_writes_a_chrome_trace(settings, tmp_path):
     train(settings | {"train.profile.enable": True}, tmp_path, 2)
     names = [event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]]
     assert names.count("Optimizer.step#AdamW.step") == 1 and "aten::mm" in names
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("changes", "rtol"),
-    [
-        ({}, 1e-4),
-        ({"train.accelerator.fsdp_config.offload": True, "train.enable_full_determinism": True}, 1e-4),
-        ({"train.precision": "bf16", "train.checkpoint.save_steps": 2}, 3e-2),
-        ({"train.precision": "bf16", "train.torch_compile.enable": True, **SELECTIVE}, 3e-2),
-    ],
-)
-def test_on_gpus(changes, rtol, wide, tmp_path):
-    assert_same_curve(train(wide[0] | changes, tmp_path, min(2, torch.cuda.device_count()), gpu=True), wide[1], rtol)

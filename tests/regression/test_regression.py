@@ -16,20 +16,20 @@ SCRIPT = Path(__file__).with_name("run.py")
 CASES = runpy.run_path(str(SCRIPT))["CASES"]
 FAULTS = {
     "loss scale": ("parallel/sharding.py", "sharded.set_gradient_divide_factor(1.0)", "pass"),
-    "leak": ("modeling/attention.py", "if segment.parent is not None:", "if (segment := _leaky(segment)).parent == 0:"),
+    "leak": ("data/batch.py", "Segment(at, at + trunk)", "Segment(at, at + trunk, 0 if at else None)"),
     "shifted mask": (
         "data/tokenizer.py",
         "            labels[first:last] =",
         "            first -= 1; labels[first:last] =",
     ),
 }
-LEAKY = "\n\ndef _leaky(segment):\n    return segment._replace(parent=0) if segment.start else segment\n"
 
 
 @pytest.mark.parametrize("recipe", CASES, ids=lambda path: path.stem)
 def test_the_stored_curve_holds_on_three_ranks(recipe, tmp_path):
     train({"train.precision": "fp32"}, tmp_path, 3, task=load_any_config([str(recipe)]).task, recipe=[str(recipe)])
-    assert compare(tmp_path, recipe.with_suffix(".jsonl"), 1e-4)[0]
+    is_same, verdict = compare(tmp_path, recipe.with_suffix(".jsonl"), 1e-4)
+    assert is_same, verdict
 
 
 @pytest.mark.parametrize("fault", [pytest.param(x, marks=[pytest.mark.e2e] * (x != "leak")) for x in FAULTS])
@@ -40,7 +40,7 @@ def test_a_planted_fault_is_caught(fault, tmp_path):
     file, right, wrong = FAULTS[fault]
     source = (ROOT / file).read_text()
     assert source.count(right) == 1
-    (tmp_path / "isotrain" / file).write_text(source.replace(right, wrong) + LEAKY)
+    (tmp_path / "isotrain" / file).write_text(source.replace(right, wrong))
     words = [sys.executable, SCRIPT, SCRIPT.with_name("cases") / "sft.yaml", "--modes", "zero3"]
     outcome = command(words, cwd=tmp_path, PYTHONPATH=str(tmp_path))
     print(outcome.output)

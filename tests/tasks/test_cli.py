@@ -50,6 +50,15 @@ def test_compare(change, status, words, tmp_path, capsys):
     assert main(["compare", str(tmp_path / "a"), str(tmp_path / "nowhere")]) == 2
 
 
+@pytest.mark.parametrize(
+    ("extra", "other", "status"), [({"reward": 1}, -2e-7, 0), ({"reward": 1}, 1e-4, 1), ({}, 2e-7, 1)]
+)
+def test_compare_knows_that_an_rl_loss_cancels(extra, other, status, tmp_path):
+    for name, loss in (("a", 1e-7), ("b", other)):
+        write_jsonl(tmp_path / name / "metrics.jsonl", [{"step": 1, "loss": loss, "grad_norm": 0} | extra])
+    assert main(["compare", str(tmp_path / "a"), str(tmp_path / "b")]) == status
+
+
 def test_plot_overlays_runs_under_their_own_names(tmp_path, capsys):
     line = {"loss": 2.0, "grad_norm": 1.0, "lr": 1e-3, "tokens_per_second": 9.0}
     runs = {"_cost $x_$": [line, line | {"loss": None, "eval_loss": 1.0}], "b": [line | {"reward": 0.5}]}

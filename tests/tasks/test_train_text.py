@@ -119,3 +119,9 @@ def test_real_files_train_by_their_path_alone(name, rows, has_tools, tiny, tmp_p
             break
     print(name, seen, dict(counts))
     assert seen + counts["too_long"] == rows and counts.keys() <= {"split", "cut", "too_long", "lost_tokens"}
+
+
+def test_a_key_that_does_nothing_is_named(settings, tmp_path):
+    outcome = attempt(settings | {"model.lora.rank": 4, "model.lora.alpha": 32, OUT: tmp_path}, 2)
+    assert outcome.status == 0 and outcome.output.count("does nothing") == 1
+    assert "model.lora.rank does nothing here, since model.lora.enable is false" in outcome.output

@@ -104,8 +104,9 @@ def test_random_weights_are_the_same_on_any_layout_and_follow_the_seed(settings,
     assert one["model.norm.weight"].eq(1).all()
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_bf16_stays_near_fp32(ranks, settings, plain, tmp_path):
-    lines = train(settings | {"train.precision": "bf16"}, tmp_path, ranks)
+@pytest.mark.parametrize("layout", ["one rank", *MODES, "offloaded", "ulysses"])
+def test_bf16_stays_near_fp32(layout, settings, plain, tmp_path):
+    ranks, changes = LAYOUTS[layout]
+    lines = train(settings | changes | {"train.precision": "bf16"}, tmp_path, ranks)
     assert_same_curve(lines, plain[0], rtol=2e-2)
     assert lines[0]["loss"] != pytest.approx(plain[0][0]["loss"], rel=1e-6)
