@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,9 @@ TRL_FASTEST = Contender("TRL, one sample a forward", SINGLY)
 TRL_ALLOCATOR = Contender("TRL, the same with our allocator setting", SINGLY | {"allocator": True})
 TRL_PACKED = Contender("TRL, packed (padding_free)", {"padding_free": True, "gradient_checkpointing": False})
 TRL_DEFAULT = Contender("TRL, defaults")
-RESHARDING = [f"train.accelerator.fsdp_config.reshard_after_{when}" for when in ("forward", "backward")]
+ONE_THREAD = Contender("isotrain, one rank of one thread", rows(4), 1, 1)
+TWO_RANKS = Contender("isotrain, two sharded ranks", rows(4), 2, 1)
+ZERO2 = {"train.accelerator.fsdp_config.reshard_after_forward": False}
 RECOMPUTED = rows(4, gradient_checkpointing__enable=True)
 GPU = [  # each sample fills a row, so TRL pads nothing
     Contender("TRL, two rows a forward, compiled", SINGLY | {"per_device_train_batch_size": 2, "torch_compile": True}),
@@ -58,22 +61,9 @@ WORKLOADS: dict[str, tuple[str, list[Contender]]] = {
     "chat-others": ("chat", [TRL_FASTEST, TRL_DEFAULT, TRL_PACKED]),
     "pretrain": ("text", [TRL_FASTEST, OURS, TRL_ALLOCATOR]),
     "lora": ("chat", [TRL_FASTEST, OURS, TRL_ALLOCATOR]),
-    "ranks": (
-        "chat",
-        [
-            Contender("isotrain, one rank of one thread", rows(4), 1, 1),
-            Contender("isotrain, two sharded ranks", rows(4), 2, 1),
-            Contender("TRL, two ranks", SINGLY, 2, 1),
-        ],
-    ),
-    "ranks-packed": (
-        "rows",
-        [
-            Contender("isotrain, one rank of one thread", rows(2), 1, 1),
-            Contender("isotrain, two ranks, ZeRO-3", rows(2), 2, 1),
-            Contender("isotrain, two ranks, ZeRO-2 kept gathered", rows(2) | dict.fromkeys(RESHARDING, False), 2, 1),
-        ],
-    ),
+    "ranks": ("chat", [ONE_THREAD, TWO_RANKS, Contender("TRL, two ranks", SINGLY, 2, 1)]),
+    "ranks-zero2": ("chat", [ONE_THREAD, Contender("isotrain, two ranks, ZeRO-2", rows(4) | ZERO2, 2, 1)]),
+    "ranks-packed": ("rows", [ONE_THREAD, TWO_RANKS]),
     "options": (
         "chat",
         [
@@ -178,7 +168,8 @@ class Running:
                 self.processes.append(subprocess.Popen(words, env=own, text=True, **pipes))
 
     def take_turn(self) -> None:
-        print(file=self.processes[0].stdin, flush=True)
+        with suppress(BrokenPipeError):  # it has died, most likely for want of memory
+            print(file=self.processes[0].stdin, flush=True)
         line = next((line for line in self.processes[0].stdout if line.startswith("turn ")), None)
         if line is None:
             raise SystemExit(f"{self.name} failed:\n{self.log.read_text()[-3000:]}")
