@@ -26,7 +26,7 @@ class CallSyntax:
 
     def __init__(self, codec: Codec) -> None:
         if codec.template is None:
-            raise UserError("rl.tools needs chats, and the first rows of the data gave none. Check data.train_path.")
+            raise UserError("The first rows of the data give no prompt for rl.tools. `isotrain inspect` shows why.")
         self.codec, self.template = codec, codec.template
         try:
             marked = self._render([{"role": "tool", "content": "Q8", "name": "Q5"}])

@@ -1,7 +1,7 @@
 """Prompts for RL: a sample with nothing to learn yet, which keeps its row for the reward functions."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,11 +26,16 @@ class Prompt(NamedTuple):
 
 
 class PromptEncoder(Encoder):
-    """A sample's `extra` is its `Prompt`. `tools` are the schemas of the functions that the model may call."""
+    """A sample's `extra` is its `Prompt`.
 
-    def __init__(self, codec: Codec, vocab_size: int, tools: Sequence[dict[str, Any]] = ()) -> None:
+    `tools` are the schemas of the functions that the model may call, and `check` raises for a row that can't be scored.
+    """
+
+    def __init__(
+        self, codec: Codec, vocab_size: int, tools: Sequence[dict[str, Any]], check: Callable[[Row], None]
+    ) -> None:
         super().__init__(codec, vocab_size)
-        self.tools = list(tools)
+        self.tools, self.check = list(tools), check
         self.formats: list[tuple[str, ...]] = [(name,) for name in self.config.text_keys or _COLUMNS]
 
     def select(self, names: Sequence[str]) -> list[str]:
@@ -41,7 +46,8 @@ class PromptEncoder(Encoder):
         (column,) = match_format(filled(row), self.formats)[0]
         columns, kind = {name: value for name, value in row.items() if name != "prompt"}, self.config.data_type
         is_question = kind == "conversation" or (kind == "auto" and column in _QUESTIONS)
-        if not (is_question or self.tools or is_conversation(row[column])):
+        self.check(row)
+        if row[column] == "" or not (is_question or self.tools or is_conversation(row[column])):
             return [Document("", text := as_text(row, column))], Prompt(text, columns)
         messages = prompt_messages(row, column)
         while column in _CHATS and len(messages) > 1 and messages[-1]["role"] == "assistant":

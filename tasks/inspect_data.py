@@ -8,7 +8,6 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
 
 import numpy as np
 
@@ -22,11 +21,11 @@ from isotrain.data.encoder import Encoder, TextEncoder, describe_events
 from isotrain.data.formats import IS_A_PAIR
 from isotrain.data.manifest import read_unit
 from isotrain.data.pairs import PairEncoder, RewardEncoder
-from isotrain.data.prompts import PromptEncoder
 from isotrain.data.reader import EPOCH_TICKS
 from isotrain.data.stream import Stream
 from isotrain.data.tokenizer import Codec
 from isotrain.modeling.architecture import load_architecture, vocab_size
+from isotrain.training.rl.explorer import prompt_encoder
 from isotrain.training.rl.tools import Tools
 
 _SHOWN_SAMPLES, _SHOWN_CHARACTERS = 3, 600  # of each stretch of a sample
@@ -47,7 +46,7 @@ def inspect_data(argv: list[str], as_json: bool, limit: int | None) -> None:
 
 def _encoder(config: Config) -> Callable[[Codec, int], Encoder]:
     if isinstance(config, RLConfig):
-        return partial(PromptEncoder, tools=list(Tools(config.rl).schemas.values()))
+        return prompt_encoder(config.rl, Tools(config.rl))
     return _ENCODERS[config.task]
 
 

@@ -12,7 +12,6 @@ from isotrain.checkpoint.weights import load_weights
 from isotrain.configs.loader import load_config
 from isotrain.configs.schema import RLConfig
 from isotrain.data.corpus import Corpus
-from isotrain.data.prompts import PromptEncoder
 from isotrain.modeling.architecture import load_architecture
 from isotrain.modeling.blocks import transform_blocks
 from isotrain.modeling.model import build_model
@@ -24,7 +23,7 @@ from isotrain.parallel.world import start_world
 from isotrain.training.loop import train
 from isotrain.training.optimizer import Optimizer
 from isotrain.training.reference import Reference
-from isotrain.training.rl.explorer import Explorer
+from isotrain.training.rl.explorer import Explorer, prompt_encoder
 from isotrain.training.rl.objectives import policy_gradient
 from isotrain.training.rl.rewards import Rewards
 from isotrain.training.rl.sampler import Sampler
@@ -40,7 +39,7 @@ def main(argv: list[str]) -> None:
         run = Run(config, world)
         architecture = load_architecture(config.model)
         tools = Tools(config.rl)
-        corpus = Corpus(config, partial(PromptEncoder, tools=list(tools.schemas.values())))
+        corpus = Corpus(config, prompt_encoder(config.rl, tools))
         stop_ids = stop_ids_of(config.model, architecture, corpus.stop_ids)
         turns = Turns(corpus.codec, stop_ids, tools, config.rl.max_tool_turns)
         run.check(corpus)

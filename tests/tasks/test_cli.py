@@ -70,3 +70,11 @@ def test_plot_overlays_runs_under_their_own_names(tmp_path, capsys):
     assert "Accuracy" not in texts
     assert main(["plot", str(tmp_path / "b"), "-o", str(tmp_path / "b" / "metrics.jsonl")]) == 2
     assert ".png" in capsys.readouterr().err
+
+
+def test_inspect_shows_rl_prompts_with_their_tools(capsys):
+    recipe = ["model.config_path=configs/sample", "data.train_path=configs/sample/prompts.jsonl"]
+    assert main(["inspect", *recipe, "rl.rewards=exact_match", "rl.tools=calculator"]) == 0
+    text = capsys.readouterr().out
+    assert '"name": "calculator"' in text and "capital of France?<|im_end|>\n<|im_start|>assistant\n" in text
+    assert "samples          50" in text

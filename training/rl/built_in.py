@@ -1,13 +1,14 @@
 """The rewards and tools that need no file of the user's."""
 
-import json
 import operator
 import re
+from collections.abc import Collection
 from decimal import Decimal
 from typing import Any, Literal
 
-from isotrain.configs.errors import brief
-from isotrain.data.messages import Message
+from isotrain.configs.errors import RowError, brief
+from isotrain.data.container import Row
+from isotrain.data.messages import Message, structured
 
 Completion = str | list[Message]
 
@@ -22,18 +23,16 @@ _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": oper
 def numeric_answer(completions: list[Completion], **columns: Any) -> list[float]:
     """1 if the number after #### or in \\boxed{}, or else the last number, equals the row's answer."""
     scores = []
-    for completion, answer in zip(completions, _answers(columns), strict=True):
-        if not _NUMBER.fullmatch(wanted := (_marked(answer) or answer).strip()):
-            raise ValueError(f"the row's answer, {brief(answer)}, is not a number and has none after ####")
+    for completion, wanted in zip(completions, map(_wanted_number, _rows(columns)), strict=True):
         marked = _marked(text := _TYPESETTING.sub("", _answer_of(completion)))
         given = _NUMBER.findall(marked)[:1] or _NUMBER.findall(text)[-1:]
-        scores.append(float(bool(given) and not _FRACTION.search(marked) and _value(given[0]) == _value(wanted)))
+        scores.append(float(bool(given) and not _FRACTION.search(marked) and _value(given[0]) == wanted))
     return scores
 
 
 def exact_match(completions: list[Completion], **columns: Any) -> list[float]:
     """1 if the answer equals the row's, apart from white space at the ends."""
-    pairs = zip(completions, _answers(columns), strict=True)
+    pairs = zip(completions, map(_wanted, _rows(columns)), strict=True)
     return [float(_answer_of(completion).strip() == answer.strip()) for completion, answer in pairs]
 
 
@@ -57,16 +56,34 @@ def _value(number: str) -> Decimal:
     return Decimal(re.sub("[$,]", "", number))
 
 
-def _answers(columns: dict[str, Any]) -> list[str]:
-    answers = []
-    for number in range(len(columns["prompts"])):
-        values = {name: columns[name][number] for name in _ANSWER_COLUMNS if name in columns}
-        if nested := values.get("reward_model"):  # as verl stores it
-            values["reward_model"] = (json.loads(nested) if isinstance(nested, str) else nested).get("ground_truth")
-        if (answer := next((value for value in values.values() if value is not None), None)) is None:
-            raise ValueError("a row has no answer, ground_truth, reward_model.ground_truth or solution to compare with")
-        answers.append(f"{Decimal(str(answer)):f}" if isinstance(answer, float) else str(answer))
-    return answers
+def check_row(rewards: Collection[str], row: Row) -> None:
+    """As a row is read, so that the message can name it, and `data.skip_bad_rows` applies."""
+    if "numeric_answer" in rewards:
+        _wanted_number(row)
+    if "exact_match" in rewards:
+        _wanted(row)
+
+
+def _rows(columns: dict[str, Any]) -> list[Row]:
+    names = [name for name in _ANSWER_COLUMNS if name in columns]
+    return [{name: columns[name][at] for name in names} for at in range(len(columns["prompts"]))]
+
+
+def _wanted(row: Row) -> str:
+    nested = structured(row.get("reward_model"), "reward_model")  # as verl stores it
+    row = row | {"reward_model": nested.get("ground_truth") if isinstance(nested, dict) else None}
+    if (answer := next((row[name] for name in _ANSWER_COLUMNS if row.get(name) is not None), None)) is None:
+        raise RowError(
+            "rl.rewards needs an answer, ground_truth, reward_model.ground_truth or solution, and finds none"
+        )
+    return str(answer)
+
+
+def _wanted_number(row: Row) -> Decimal:
+    number = (_marked(answer := _wanted(row)) or answer).strip()
+    if not re.fullmatch(_NUMBER.pattern + r"(?:[eE][+-]?\d{1,3})?", number, re.ASCII):
+        raise RowError(f"numeric_answer needs an answer that is a number, or has one after ####, not {brief(answer)}")
+    return _value(number)
 
 
 def calculator(a: float, operation: Literal["+", "-", "*", "/"], b: float) -> str:

@@ -5,8 +5,9 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,18 +15,26 @@ import numpy as np
 import torch
 
 from isotrain.checkpoint.format import RunState
-from isotrain.configs.schema import RLConfig
+from isotrain.configs.schema import RLConfig, RLOptions
 from isotrain.configs.seeds import derive_seed
 from isotrain.data.batch import Batch, Sample
+from isotrain.data.prompts import PromptEncoder
 from isotrain.data.reader import EPOCH_TICKS
+from isotrain.data.tokenizer import Codec
 from isotrain.training.feed import Fed, Feed
 from isotrain.training.metrics import Means
 from isotrain.training.reference import Reference
+from isotrain.training.rl.built_in import check_row
 from isotrain.training.rl.objectives import Outcome, advantages_of, is_flat
 from isotrain.training.rl.rewards import Floats, Rewards
 from isotrain.training.rl.rollout import Engine, Respond, Rollout
+from isotrain.training.rl.tools import Tools
 
 log = logging.getLogger(__name__)
+
+
+def prompt_encoder(options: RLOptions, tools: Tools) -> Callable[[Codec, int], PromptEncoder]:
+    return partial(PromptEncoder, tools=list(tools.schemas.values()), check=partial(check_row, options.rewards))
 
 
 @dataclass

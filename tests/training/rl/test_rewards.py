@@ -34,6 +34,7 @@ CHATML = "<|im_start|>user\nWhich?<|im_end|>\n<|im_start|>assistant\n"
         ("\\boxed{\\$70{,}000} or so", "70000", 1),
         ("\\boxed{70,\\!000 \\text{ dollars}} in 2 years", "70000", 1),
         ("\\boxed{\\frac{1}{2}}", "1", 0),
+        ("0.00001", 1e-5, 1),
         ("", "0", 0),
     ],
 )
@@ -45,8 +46,13 @@ def test_the_other_built_in_rewards_read_the_last_turn():
     turns = [[{"content": "no"}, {"content": "<think>hm</think> Paris\n"}], [{"content": "Paris"}, {"content": "no"}]]
     assert exact_match(turns, prompts=["", ""], reward_model=[{"ground_truth": "Paris"}] * 2) == [1, 0]
     assert matches_format("^<think>.+</think>", turns) == [1, 0]
-    with pytest.raises(ValueError, match="not a number"):
-        numeric_answer(["2"], prompts=[""], answer=["\\frac{1}{2}"])
+
+
+def test_a_row_with_no_usable_answer_is_named_or_skipped(rl, tmp_path):
+    (path := tmp_path / "rows.csv").write_text("question,answer\nOne?,1\nHalf?,\\frac{1}{2}\n,3\nTwo?,2E+00\n")
+    settings = rl | {"data.train_path": path, "rl.rewards": "numeric_answer", "train.checkpoint.output_dir": tmp_path}
+    attempt(settings, task="rl").assert_refused("rows.csv, line 3", "is a number", "data.skip_bad_rows")
+    assert sum(column(train(settings | {"data.skip_bad_rows": True}, tmp_path / "run", task="rl"), "samples")) == 2
 
 
 @pytest.mark.parametrize(
@@ -146,7 +152,7 @@ def test_a_text_beyond_a_reward_models_positions_gets_no_score(rl, tmp_path):
         ({"rl.rewards": [function("lowids")]}, ["Did you mean low_ids"]),
         ({"rl.rewards": ["nowhere.py:f"]}, ["no file nowhere.py"]),
         ({"rl.rewards": ["exact"]}, ["Did you mean exact_match"]),
-        ({"rl.rewards": ["exact_match"]}, ["exact_match", "no answer"]),
+        ({"rl.rewards": ["exact_match"]}, ["prompts.jsonl, line", "needs an answer"]),
         ({"rl.rewards": [SAMPLE]}, ["not a reward model"]),
         ({"rl.num_generations": 1}, ["at least 2"]),
         ({"rl.tools": [function("untyped")]}, ["untyped", "Give each argument a type"]),
