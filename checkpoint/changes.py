@@ -11,6 +11,7 @@ from isotrain.configs.schema import Change, Config
 log = logging.getLogger(__name__)
 
 _FINGERPRINT_CHANGES: dict[str, Change] = {"task": "fixed", "reference model": "explicit"}
+_REQUESTS = tuple(f"train.checkpoint.{name}" for name in ("load_path", "reset_data", "overwrite"))  # for one launch
 FRESH_START = "choose another train.checkpoint.output_dir, or set train.checkpoint.overwrite to delete what is there"
 
 
@@ -62,5 +63,5 @@ def check_resume(found: list[Difference], where: object, is_explicit: bool, rese
             "Set train.checkpoint.reset_data to keep the weights, optimizer and step, and start the data anew."
         )
     for difference in found:
-        if not difference.text.startswith(("train.checkpoint.load_path", "train.checkpoint.reset_data")):
+        if not difference.text.startswith(_REQUESTS):
             log.info(f"Changed since the checkpoint: {difference.text}")
