@@ -11,6 +11,8 @@ from isotrain.parallel.world import World
 
 T = TypeVar("T")
 
+_MAX_NEIGHBOURS = 8  # usually a node, and a cost that doesn't grow with the job
+
 
 @dataclass(frozen=True)
 class Mesh:
@@ -18,6 +20,7 @@ class Mesh:
     parameters: DeviceMesh  # (replicate, shard), or (shard,) with a single copy
     sequence_group: dist.ProcessGroup | None  # the ranks that share this one's rows
     sequence_size: int
+    neighbours: dist.ProcessGroup | None  # a few ranks with other rows, which may trade them with this one
 
     @property
     def data_rank(self) -> int:
@@ -39,10 +42,18 @@ class Mesh:
 
     def gather_parts(self, value: T) -> list[T]:
         """The values of the ranks that share this one's rows."""
-        values = [value] * self.sequence_size
-        if self.sequence_group is not None:
-            dist.all_gather_object(values, value, self.sequence_group)
-        return values
+        return _gather(value, self.sequence_group)
+
+    def gather_neighbours(self, value: T) -> list[T]:
+        return _gather(value, self.neighbours)
+
+
+def _gather(value: T, group: dist.ProcessGroup | None) -> list[T]:
+    if group is None:
+        return [value]
+    values = [value] * group.size()
+    dist.all_gather_object(values, value, group)
+    return values
 
 
 def build_mesh(config: AcceleratorConfig, world: World) -> Mesh:
@@ -57,8 +68,18 @@ def build_mesh(config: AcceleratorConfig, world: World) -> Mesh:
         parameters = init_device_mesh(kind, (copies, world.size // copies), mesh_dim_names=("replicate", "shard"))
     else:
         parameters = init_device_mesh(kind, (world.size,), mesh_dim_names=("shard",))
-    group = None
-    if config.ulysses_size > 1:
-        shape = (world.size // config.ulysses_size, config.ulysses_size)
-        group = init_device_mesh(kind, shape, mesh_dim_names=("data", "sequence")).get_group("sequence")
-    return Mesh(world, parameters, group, config.ulysses_size)
+    data_size = world.size // config.ulysses_size
+    near = max(size for size in range(1, _MAX_NEIGHBOURS + 1) if data_size % size == 0)
+    sequence_group, neighbours = _group(world, config.ulysses_size, 1), _group(world, near, config.ulysses_size)
+    return Mesh(world, parameters, sequence_group, config.ulysses_size, neighbours)
+
+
+def _group(world: World, size: int, stride: int) -> dist.ProcessGroup | None:
+    """This rank's group of `size` ranks that lie `stride` apart."""
+    if size == 1:
+        return None
+    starts = [block + at for block in range(0, world.size, size * stride) for at in range(stride)]
+    group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(
+        [list(range(start, start + size * stride, stride)) for start in starts]
+    )[0]
+    return group

@@ -1,6 +1,7 @@
 """From a stream to each step's micro-batches, with the ranks agreed on their number and on the totals."""
 
 import dataclasses
+import itertools
 import logging
 import time
 from collections import Counter
@@ -18,6 +19,7 @@ from isotrain.data.prefetch import prefetch
 from isotrain.data.stream import LaneState, Step, Stream, lanes_of
 from isotrain.modeling.model import Model
 from isotrain.parallel.mesh import Mesh
+from isotrain.training.dealing import deal
 from isotrain.training.metrics import Line, Means
 
 log = logging.getLogger(__name__)
@@ -49,6 +51,8 @@ class Feed:
         self.config, self.corpus, self.model, self.mesh, self.explore = config, corpus, model, mesh, explore
         rows, ranks = config.train.global_batch_size, mesh.data_size
         self.lanes = lanes_of(mesh.data_rank, ranks, rows)
+        # Packed rows are all about as long, and RL's prompts are not yet what it learns from.
+        self.trades = bool(mesh.neighbours) and not explore and not (config.data.packing and corpus.encoder.packs)
         if rows % ranks:
             above = -(-rows // ranks) * ranks
             sizes = " or ".join(str(size) for size in (above - ranks, above) if size)
@@ -62,7 +66,8 @@ class Feed:
         self, state: Sequence[LaneState] | None = None, eval_set: Manifest | None = None
     ) -> Iterator[Iterator[Fed]]:
         stream = Stream(self.corpus, self.config.train, self.lanes, state, eval_set)
-        with closing(stream), prefetch(map(lambda x: (x, self.collate(x.rows)), stream)) as steps:  # noqa: C417
+        collated = ((step, [] if self.trades else self.collate(step.rows)) for step in stream)
+        with closing(stream), prefetch(collated) as steps:
             yield iter(lambda: self._agree(steps), None)
 
     def one_pass(self, eval_set: Manifest) -> Iterator[Fed]:
@@ -94,6 +99,8 @@ class Feed:
         asked = time.perf_counter()
         with self.mesh.world.together():
             step, batches = next(steps)
+        if self.trades:
+            batches = self.trade(step.rows)
         mine = count_tokens(step.rows, batches) | {"ticks": step.ticks, "has_more": int(step.has_more)}
         mine |= self.corpus.encoder.tally([item.sample for item in step.taken])
         totals = self.total(mine | {event: step.counts[event] for event in EVENTS})
@@ -119,6 +126,16 @@ class Feed:
             parts[-1].append(row)
             room -= size
         return [self._batch(part) for part in parts]
+
+    def trade(self, rows: Rows, sizes: Sequence[int] | None = None) -> list[Batch]:
+        """Like `collate`, after neighbouring ranks have pooled their rows and taken about as many tokens each."""
+        if (group := self.mesh.neighbours) is None:
+            return self.collate(rows, sizes)
+        offered = list(zip(rows, sizes or [1] * len(rows), strict=True))
+        pool = list(itertools.chain(*self.mesh.gather_neighbours(offered)))
+        lengths, room = [sum(map(len, row)) for row, _ in pool], self.config.train.micro_batch_size
+        hand = deal(lengths, [size for _, size in pool], room, group.size())[group.rank()]
+        return [batch for part in hand for batch in self.collate([pool[row][0] for row in part])]
 
     def fill(self, batches: list[Batch], least: int = 0) -> list[Batch]:
         """Add fillers of weight zero, so that every rank goes through the sharded layers as often."""

@@ -21,7 +21,7 @@ from isotrain.data.batch import Batch, Sample
 from isotrain.data.prompts import PromptEncoder
 from isotrain.data.reader import EPOCH_TICKS
 from isotrain.data.tokenizer import Codec
-from isotrain.training.feed import Fed, Feed
+from isotrain.training.feed import Fed, Feed, Rows
 from isotrain.training.metrics import Means
 from isotrain.training.reference import Reference
 from isotrain.training.rl.built_in import check_row
@@ -144,7 +144,8 @@ class Explorer:
         """
         assert self.reference is not None
         sums, temperature = [], self.config.rl.scoring_temperature
-        for batch in self._batches(feed, [(group.prompt, [(x, 0.0) for x in group.rollouts]) for group in groups]):
+        rows = self._rows([(group.prompt, [(x, 0.0) for x in group.rollouts]) for group in groups])
+        for batch in feed.fill(feed.collate(*rows), least=1):
             gaps = (feed.model.logprobs(batch, temperature) - self.reference(batch, temperature)).cpu()
             sums += gaps.new_zeros(len(batch.ends)).index_add(0, batch.sequences, gaps).tolist()
         return np.array(sums, np.float64).reshape(-1, self.config.rl.num_generations)
@@ -165,12 +166,14 @@ class Explorer:
                 "updated_tokens": sum(len(x.logprobs) for x in updated),
             }
         )
-        return [dataclasses.replace(batch, totals=totals) for batch in self._batches(feed, kept)], totals
+        batches = feed.fill(feed.trade(*self._rows(kept)), least=1)
+        return [dataclasses.replace(batch, totals=totals) for batch in batches], totals
 
-    def _batches(self, feed: Feed, groups: Sequence[tuple[Sample, list[tuple[Rollout, float]]]]) -> list[Batch]:
+    def _rows(self, groups: Sequence[tuple[Sample, list[tuple[Rollout, float]]]]) -> tuple[Rows, list[int]]:
+        """Each group in parts that fit a micro-batch, and how many completions each part has."""
         size = self.config.train.micro_batch_size
         samples = [_sample(prompt, part[at : at + size]) for prompt, part in groups for at in range(0, len(part), size)]
-        return feed.fill(feed.collate([[x] for x in samples], [len(x.children) for x in samples]), least=1)
+        return [[x] for x in samples], [len(x.children) for x in samples]
 
     def _examples(self, feed: Feed, groups: list[Group], advantages: list[Floats]) -> list[dict[str, Any]]:
         def text(ids: list[int]) -> str:
