@@ -10,11 +10,11 @@ from typing import Any
 
 from isotrain.configs.errors import RowError, UserError
 from isotrain.configs.schema import Config
-from isotrain.data.batch import Sample
+from isotrain.data.batch import IGNORED, Sample
 from isotrain.data.container import Record, check_value
 from isotrain.data.discovery import find_files
 from isotrain.data.encoder import Encoder
-from isotrain.data.formats import Document
+from isotrain.data.formats import Document, Tokens
 from isotrain.data.manifest import Manifest, build_manifest
 from isotrain.data.messages import Chat
 from isotrain.data.reader import WINDOW_BYTES
@@ -46,29 +46,50 @@ class Corpus:
             for name, entry in zip(_short_names(data.eval_path), data.eval_path, strict=True)
         }
 
-        kinds = self._kinds(self.sources)
-        self.trains_on_chats = Chat in kinds
-        if Chat in kinds | self._kinds(list(self.eval_sets.values())):
+        peeked = [self._peek(source) for source in self.sources]
+        kinds = {type(x) for rows in peeked for x in rows}
+        endings = [token for rows in peeked for token in self._tokenized_ending(rows)]
+        # Tokenised rows that end on a token of their own were chats, so the export needs the recipe's template.
+        self.trains_on_chats = Chat in kinds or bool(
+            data.chat_template and set(endings) - {self.tokenizer.eos_token_id}
+        )
+        if self.trains_on_chats or any(isinstance(x, Chat) for y in self.eval_sets.values() for x in self._peek(y)):
             self.codec.enable_chats()
+        self.adds_tokens = bool(self.trains_on_chats and self.codec.template and self.codec.template.added_tokens)
         # The tokens that training teaches the model to end on.
-        self.stop_ids: list[int] = [self.codec.eos] if Document in kinds else []
+        self.stop_ids: list[int] = endings + ([self.codec.eos] if Document in kinds else [])
         if self.codec.template and Chat in kinds:
             self.stop_ids += self.tokenizer.convert_tokens_to_ids(self.codec.template.stops)
+        self._warn_about_files()
+
+    def _warn_about_files(self) -> None:
+        trained = {unit.container.file.url for source in self.sources for unit in source.units}
+        for manifest in self.eval_sets.values():
+            if both := [unit.container.file for unit in manifest.units if unit.container.file.url in trained]:
+                log.warning(f"{both[0]} is both trained and evaluated on, so that evaluation is not held out.")
         largest = max((unit for source in self.sources for unit in source.units), key=lambda unit: unit.size)
-        if data.shuffle and largest.size > WINDOW_BYTES // 2:
+        if self.config.shuffle and largest.size > WINDOW_BYTES // 2:
             log.warning(
                 f"{largest.container.file} has {largest.size >> 20} MiB that can only be read in order. Its rows are "
                 f"shuffled within windows of up to {WINDOW_BYTES >> 20} MiB, and resuming skips through it. "
                 "Parquet with small row groups, or uncompressed JSON Lines, has neither limit."
             )
 
-    def _kinds(self, sources: list[Manifest]) -> set[type]:
-        """The kinds of text among the first rows. Broken rows are reported when the stream reaches them."""
-        kinds: set[type] = set()
-        for record in itertools.chain.from_iterable(source.peek() for source in sources):
+    def _peek(self, source: Manifest) -> list[Document | Chat | Tokens]:
+        """What the first rows hold. Broken rows are reported when the stream reaches them."""
+        found: list[Document | Chat | Tokens] = []
+        for record in source.peek():
             with suppress(RowError):
-                kinds.update(map(type, self._parse(record)[0]))
-        return kinds
+                texts, extra = self._parse(record)
+                found += [extra] if isinstance(extra, Tokens) else texts
+        return found
+
+    def _tokenized_ending(self, rows: list[Document | Chat | Tokens]) -> list[int]:
+        """The special token that most tokenised rows end their targets on, if there is one."""
+        targets = [x.ids if x.labels is None else x.labels[x.labels != IGNORED] for x in rows if isinstance(x, Tokens)]
+        special = {number for number, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        counts = Counter(int(x[-1]) for x in targets if len(x))
+        return [token for token, count in counts.items() if token in special and 2 * count > len(targets)]
 
     def columns(self) -> list[str]:
         """Those of the first rows of every source."""

@@ -23,10 +23,16 @@ _UNREADABLE = re.compile(r"\.(bz2|xz|zip|tar|tgz|gz|zstd?|xlsx?)$", re.IGNORECAS
 _NOT_DATA = re.compile(
     r"(^|/)(\.|_|~\$)|(^|/)(dataset_infos?\.json|dataset_dict\.json|state\.json|(readme|license)\.txt)$", re.IGNORECASE
 )
-_SPLIT_WORD = re.compile(r"(?<![a-z])(train|training|validation|valid|val|dev|test|testing|eval)(?![a-z])")
-_SPLIT_ALIASES = {"training": "train", "testing": "test", "eval": "test"} | dict.fromkeys(
-    ("valid", "val", "dev"), "validation"
-)
+_SPLIT_ALIASES = {
+    alias: split
+    for split, aliases in {
+        "train": "train training",
+        "validation": "validation valid val dev",
+        "test": "test testing eval evaluation holdout heldout held_out held-out",
+    }.items()
+    for alias in aliases.split()
+}
+_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(_SPLIT_ALIASES)})(?:set|data)?(?![a-z])")
 _HUB_SHARD = re.compile(r"(?:^|/)(\w*(?:train|val|test)\w*)-\d{5}-of-\d{5}")
 
 
@@ -131,8 +137,10 @@ def _saved_splits(files: Mapping[str, File]) -> dict[str, list[File]]:
 def _named_splits(entry: str, files: Mapping[str, File]) -> dict[str, list[File]]:
     splits: dict[str, list[File]] = {}
     for path, file in _data_files(entry, files).items():
-        match = _HUB_SHARD.search(path.lower()) or _SPLIT_WORD.search(path.lower())
-        splits.setdefault(_SPLIT_ALIASES.get(match[1], match[1]) if match else "", []).append(file)
+        # A folder that is named just so decides. Otherwise the last word does, as in training_data_test.jsonl.
+        folders = [part for part in path.lower().split("/")[:-1] if part in _SPLIT_ALIASES]
+        word = (_HUB_SHARD.findall(path.lower()) or folders or _SPLIT_WORD.findall(path.lower()) or [""])[-1]
+        splits.setdefault(_SPLIT_ALIASES.get(word, word), []).append(file)
     return splits
 
 
@@ -144,6 +152,8 @@ def _data_files(entry: str, files: Mapping[str, File]) -> dict[str, File]:
             f"{entry} holds {packed[0]}, which isotrain can't read. Convert it to Parquet, JSON Lines or CSV "
             "(gzip and zstd are fine), or match the other files with a glob."
         )
+    if hidden := [path for path in files if path.startswith("_") and "/" not in path and _DATA_FILE.search(path)]:
+        log.warning(f"{entry}: passing over {hidden[0]}, since its name begins with an underscore.")
     if others:
         log.warning(f"{entry}: passing over {len(others)} file(s) of no known data type, such as {others[0]}.")
     return {path: file for path, file in visible.items() if _DATA_FILE.search(path)}

@@ -1,5 +1,6 @@
 """Row formats for pretraining and SFT: which columns make a sample, and of what kind."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,7 @@ from isotrain.data.messages import Chat, Message, structured, to_chat, to_messag
 IS_A_PAIR = "this is preference data, with no one answer to learn. Use train_dpo.py, or name columns in data.text_keys"
 CHAT_EXTRAS = ("system", "system_prompt", "tools", "functions")
 _MASKS = ("completion_mask", "assistant_masks", "loss_mask")
-_EXTRAS = (*CHAT_EXTRAS, *_MASKS, "input", "context", "history", "labels", "attention_mask")
+_EXTRAS = (*CHAT_EXTRAS, *_MASKS, "input", "context", "history", "completion", "labels", "attention_mask")
 _CHATS = [("messages",), ("conversations",), ("conversation",)]
 _EXCHANGES = [
     ("prompt", "completion"),
@@ -91,15 +92,18 @@ def parse_row(row: Row, config: DataConfig) -> Document | Chat | Tokens:
     if kind == "auto" and columns not in _CHATS and not is_conversation(first):
         return Document(as_text(row, columns[0]))
     messages = to_messages(first, columns[0])
-    if row.get("chosen") and row.get("rejected") and messages[-1]["role"] != "assistant":
-        raise RowError(IS_A_PAIR)
+    if messages[-1]["role"] != "assistant":
+        if row.get("completion"):
+            return _exchange(row, (columns[0], "completion"), kind)
+        if row.get("chosen") and row.get("rejected"):
+            raise RowError(IS_A_PAIR)
     return to_chat(messages, row)
 
 
 def is_conversation(value: Any) -> bool:
-    """Messages, also when a CSV file holds them as JSON text."""
+    """Messages, also when a CSV file holds them as JSON text, or as Python's, which is then refused."""
     if isinstance(value, str):
-        return value.startswith("[") and "".join(value[:40].split()).startswith(
+        return value.startswith("[") and "".join(value[:40].replace("'", '"').split()).startswith(
             ('[{"role":', '[{"from":', '[{"content":')
         )
     return isinstance(value, list | dict)
@@ -107,7 +111,7 @@ def is_conversation(value: Any) -> bool:
 
 def as_text(row: Row, column: str) -> str:
     value = row[column]
-    if not isinstance(value, str) and type(value) not in (int, float):
+    if not isinstance(value, str) and type(value) is not int and not (type(value) is float and math.isfinite(value)):
         raise RowError(f"{column} must be text, not {brief(value)}")
     return str(value)
 
@@ -119,12 +123,29 @@ def as_messages(row: Row, column: str, role: str) -> list[Message]:
     return to_messages(as_text(row, column), column, role)
 
 
+def _with_input(row: Row, column: str) -> str:
+    """Alpaca and its relatives keep a part of the prompt in another column. NaN is how pandas leaves that empty."""
+    names = ("input", "context") if column in ("instruction", "question") else ()
+    extras = [as_text(row, name) for name in names if row.get(name) not in (None, []) and row[name] == row[name]]
+    return "\n\n".join(filter(None, [as_text(row, column), *extras]))
+
+
+def plain_prompt(row: Row, column: str, kind: str) -> str:
+    """A prompt that goes through no template."""
+    text = _with_input(row, column)
+    for name in ("system", "system_prompt") if kind == "auto" else ():
+        if isinstance(row.get(name), str) and row[name].strip() not in text:
+            raise RowError(
+                f"{column} is plain text, which has no place for the row's {name}. Set data.data_type to "
+                "conversation to use it, or to prompt_completion to leave it out"
+            )
+    return text
+
+
 def prompt_messages(row: Row, column: str) -> list[Message]:
-    """A prompt with what Alpaca and its relatives keep beside it: earlier exchanges, and an input."""
-    messages = as_messages(row, column, "user")
-    if column in ("instruction", "question") and not is_conversation(row[column]):
-        extras = [as_text(row, name) for name in ("input", "context") if row.get(name)]
-        messages[0]["content"] = "\n\n".join(filter(None, [messages[0]["content"], *extras]))
+    """A prompt, after the earlier exchanges that Alpaca keeps beside it."""
+    value = row[column] if is_conversation(row[column]) else [{"role": "user", "content": _with_input(row, column)}]
+    messages = to_messages(value, column)
     history = structured(row.get("history"), "history") or []
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise RowError(f"history must be a list of [question, answer] pairs, not {brief(history)}")
@@ -136,14 +157,32 @@ def prompt_messages(row: Row, column: str) -> list[Message]:
     return (to_messages(earlier, "history") if earlier else []) + messages
 
 
+def lead_in(asked: list[Message], answer: list[Message]) -> list[Message]:
+    """The part of a prompt that goes before an answer's messages, which may repeat all of it, its end, or none."""
+    if not asked or answer[0]["role"] in ("assistant", "tool"):
+        return asked[:-1] if asked[-1:] == answer[:1] else asked
+    for start in range(len(asked)):
+        if asked[start:] == answer[: len(asked) - start]:
+            return asked[:start]
+    if asked[-1]["role"] == "assistant" and answer[0] not in asked:
+        return asked
+    return [x for x in asked[:1] if x["role"] == "system" != answer[0]["role"]]
+
+
 def _exchange(row: Row, columns: tuple[str, ...], kind: str) -> Document | Chat:
     prompt, answer = columns
     is_raw = kind == "prompt_completion" or (kind == "auto" and columns == ("prompt", "completion"))
     has_messages = is_conversation(row[prompt]) or is_conversation(row[answer])
     if is_raw and not has_messages:
-        return Document(as_text(row, answer), as_text(row, prompt))
-    asked = prompt_messages(row, prompt)
-    return to_chat(asked + as_messages(row, answer, "assistant"), row, len(asked) if has_messages else 0)
+        return Document(as_text(row, answer), plain_prompt(row, prompt, kind))
+    asked, answered = prompt_messages(row, prompt), as_messages(row, answer, "assistant")
+    context = row.get("context") if "context" not in columns and not has_messages else None
+    if isinstance(context, str) and context.strip() not in asked[-1]["content"]:
+        asked[-1]["content"] += f"\n\n{context}"
+    earlier = lead_in(asked, answered)
+    messages = earlier + answered
+    holds_prompt = messages[: len(asked)] == asked and len(messages) > len(asked)
+    return to_chat(messages, row, len(asked if holds_prompt else earlier) if has_messages else 0)
 
 
 def _tokens(row: Row, ids_column: str, labels_column: str) -> Tokens:

@@ -20,7 +20,8 @@ _ROLES = {
     }.items()
     for alias in aliases.split()
 }
-_FIELDS = ("role", "from", "name", "tool_call_id", "weight", "train")  # what a message with no text may hold
+_SWITCHES = ("train", "training", "loss")  # false for a turn that is not learned, as is a weight of 0
+_FIELDS = ("role", "from", "name", "tool_call_id", "weight", *_SWITCHES)  # what a message with no text may hold
 
 
 @dataclass
@@ -86,8 +87,8 @@ def _message(raw: Any) -> Message:
             raise RowError(f"a message has no content, but has {brief(others[0])}. Name its text content")
         content = ""
     elif role == "tool" and not isinstance(content, str):
-        content = json.dumps(content, ensure_ascii=False, default=str)
-    if type(content) in (int, float):
+        content = _as_json(content, "a tool's result")
+    if type(content) in (int, float) and content == content:  # not NaN
         content = str(content)
     if not isinstance(content, str) or not isinstance(reasoning, str):
         raise RowError(f"a message's content and reasoning must be text, not {brief(content or reasoning)}")
@@ -101,7 +102,7 @@ def _message(raw: Any) -> Message:
         message["tool_calls"] = calls
     if role == "tool":
         message |= {name: raw[name] for name in ("name", "tool_call_id") if raw.get(name)}
-    if raw.get("weight") == 0 or raw.get("train") is False:
+    if any(raw.get(name) in (0, "0", "false") for name in ("weight", *_SWITCHES)):
         message["weight"] = 0
     return message
 
@@ -155,4 +156,14 @@ def _function(raw: Any, what: str) -> tuple[dict[str, Any], dict[str, Any]]:
     function = structured(raw.get("function", raw), what) if isinstance(raw, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise RowError(f"{what} must be an object with a name, not {brief(raw)}")
+    _as_json(function, what)
     return function, raw
+
+
+def _as_json(value: Any, what: str) -> str:
+    """Parquet can hold dates, decimals and bytes, whose original spelling is lost."""
+
+    def refuse(other: Any) -> None:
+        raise RowError(f"{what} holds a {type(other).__name__} value, which JSON lacks. Store it as JSON text")
+
+    return json.dumps(value, ensure_ascii=False, default=refuse)

@@ -18,7 +18,9 @@ from isotrain.data.formats import (
     as_text,
     filled,
     is_conversation,
+    lead_in,
     match_format,
+    plain_prompt,
     prompt_messages,
 )
 from isotrain.data.messages import Chat, Message, to_chat
@@ -59,7 +61,7 @@ class PairEncoder(Encoder):
             or (kind == "auto" and prompt in ("question", "instruction", "input"))
         ):
             return [*_chats(row, prompt, chosen, rejected)], (_margin(row), None)
-        start = as_text(row, prompt) if prompt else ""
+        start = plain_prompt(row, prompt, kind) if prompt else ""
         sides = [as_text(row, side) for side in (chosen, rejected)]
         if all(side.startswith(start) for side in sides):
             sides = [side.removeprefix(start) for side in sides]
@@ -106,21 +108,17 @@ class RewardEncoder(PairEncoder):
 
 def _chats(row: Row, prompt: str | None, *sides: str) -> list[Chat]:
     first, second = answers = [as_messages(row, side, "assistant") for side in sides]
-    # Whole conversations hold the prompt themselves, whether or not a column repeats it.
-    shared = 0
-    while shared < min(len(first), len(second)) - 1 and first[shared] == second[shared]:
-        shared += 1
-    asked: list[Message] = prompt_messages(row, prompt) if prompt and prompt != "messages" else []
-    if first[0]["role"] != "assistant" and (shared or not asked):
-        asked = [x for x in asked[:1] if x["role"] == "system" != first[0]["role"]] + first[:shared]
-        answers = [first[shared:], second[shared:]]
-    elif prompt == "messages":
-        asked = prompt_messages(row, prompt)
-    if not asked and first[0]["role"] == "assistant":
+    is_whole = first[0]["role"] not in ("assistant", "tool")  # it holds the prompt, whether or not a column repeats it
+    asked: list[Message] = prompt_messages(row, prompt) if prompt and not (is_whole and prompt == "messages") else []
+    earlier = min((lead_in(asked, answer) for answer in answers), key=len)
+    if not earlier and not is_whole:
         raise RowError(
             f"the pair has no prompt. Put it in a column named prompt, or at the start of {' and '.join(sides)}"
         )
-    return [to_chat(asked + answer, row, len(asked)) for answer in answers]
+    shared = 0
+    while is_whole and shared < min(len(first), len(second)) - 1 and first[shared] == second[shared]:
+        shared += 1
+    return [to_chat(earlier + answer, row, len(earlier) + shared) for answer in answers]
 
 
 def _margin(row: Row) -> float:

@@ -10,7 +10,7 @@ from isotrain.configs.errors import RowError
 from isotrain.data.batch import IGNORED, Sample
 from isotrain.data.container import Row
 from isotrain.data.encoder import Encoded, Encoder
-from isotrain.data.formats import Document, as_text, filled, is_conversation, match_format, prompt_messages
+from isotrain.data.formats import Document, filled, is_conversation, match_format, plain_prompt, prompt_messages
 from isotrain.data.messages import Chat, Message, to_chat
 from isotrain.data.template import Marked
 from isotrain.data.tokenizer import Codec
@@ -48,7 +48,7 @@ class PromptEncoder(Encoder):
         is_question = kind == "conversation" or (kind == "auto" and column in _QUESTIONS)
         self.check(row)
         if row[column] == "" or not (is_question or self.tools or is_conversation(row[column])):
-            return [Document("", text := as_text(row, column))], Prompt(text, columns)
+            return [Document("", text := plain_prompt(row, column, kind))], Prompt(text, columns)
         messages = prompt_messages(row, column)
         while column in _CHATS and len(messages) > 1 and messages[-1]["role"] == "assistant":
             messages.pop()

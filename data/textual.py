@@ -225,11 +225,17 @@ class Table(_Sequential):
         for self.header_line, self.delimiter, self.names in headers:
             with suppress(RowError):
                 used = select(self.names)
-                break
+                if len(used) == len(self.names) or not self._follows_a_header(headers):
+                    break
         else:
             select(next((names for _, _, names in headers if any(names)), []))  # raises, listing what it found
         if twice := [name for name in used if name and self.names.count(name) > 1]:
             raise UserError(f"{self.file} has two columns named {twice[0]}. Rename one.")
+
+    def _follows_a_header(self, lines: list[tuple[int, str, list[str]]]) -> bool:
+        """A line as full as this one is no title. This one is then data that happens to spell a column's name."""
+        above = [cells for number, cut_at, cells in lines if number < self.header_line and cut_at == self.delimiter]
+        return any(sum(map(bool, cells)) >= max(2, sum(map(bool, self.names))) for cells in above)
 
     def parse(self, stream: IO[str]) -> Parsed:
         def lines() -> Iterator[str]:

@@ -8,12 +8,14 @@ import json
 import logging
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
+from transformers.utils import cached_file
 
 from isotrain.configs.errors import UserError, reason
 from isotrain.configs.loader import locate
@@ -27,10 +29,13 @@ _STAND_IN = "\ufdd0"  # a noncharacter, which Unicode reserves for a program's o
 
 
 def load_tokenizer(config: ModelConfig) -> Any:
-    key = (
-        "model.tokenizer_path" if config.tokenizer_path else f"model.{'model' if config.model_path else 'config'}_path"
-    )
-    path = locate(config.tokenizer_path or config.source)
+    choices = {
+        "model.tokenizer_path": config.tokenizer_path,
+        "model.lora.adapter_path": config.lora.adapter_path if _has_tokenizer(config.lora.adapter_path) else None,
+        "model.model_path": config.model_path,
+        "model.config_path": config.config_path,
+    }
+    key, path = next((key, locate(path)) for key, path in choices.items() if path)
     path = os.path.dirname(path) or "." if os.path.isfile(path) else path
     remedy = "Name a folder or a hub model with a tokenizer in model.tokenizer_path."
     try:
@@ -41,6 +46,13 @@ def load_tokenizer(config: ModelConfig) -> Any:
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
         raise UserError(f"{key}: {path} has no tokenizer.json. {remedy}")
     return tokenizer
+
+
+def _has_tokenizer(path: str | None) -> bool:
+    """An adapter's has the template and the tokens that it was trained with."""
+    with suppress(OSError, ValueError):
+        return bool(path and cached_file(locate(path), "tokenizer.json"))
+    return False
 
 
 class Codec:

@@ -1,5 +1,6 @@
 """Row formats and loss masks, with the stock templates that TRL ships."""
 
+import datetime
 import importlib.util
 import json
 import random
@@ -203,10 +204,33 @@ def test_exchanges_become_chats(encode):
         {"messages": [turn("user", "Add\n\n1 2"), turn("assistant", "3")]},
         {"instruction": "Add", "input": "1 2", "output": "3"},
         {"question": "Add\n\n1 2", "answer": 3},
+        {"prompt": "Add", "context": "1 2", "response": "3"},
+        {"instruction": "Add\n\n1 2", "input": float("nan"), "output": "3"},
+        {"messages": [turn("user", "Add\n\n1 2")], "completion": "3"},
+        {"prompt": "Add\n\n1 2", "completion": [turn("user", "Add\n\n1 2"), turn("assistant", "3")]},
         {"problem": "Add\n\n1 2", "solution": "3", "answer": "three"},
     ]
     samples = encode(rows)[0] + encode([{"q": "Add\n\n1 2", "a": "3"}], data__text_keys=["q", "a"])[0]
-    assert len({(x.ids.tobytes(), x.labels.tobytes()) for x in samples}) == 1 and len(samples) == 5
+    assert len({(x.ids.tobytes(), x.labels.tobytes()) for x in samples}) == 1 and len(samples) == 9
+
+
+def test_an_input_is_kept_without_a_template_and_when_it_is_zero(encode):
+    row = {"instruction": "Half", "input": 0, "output": "!"}
+    (sample,), _, tokenizer = encode([row], data__data_type="prompt_completion")
+    assert "Half\n\n0!" in tokenizer.decode(sample.ids)
+
+
+@pytest.mark.parametrize("mark", [{"weight": "0"}, {"train": False}, {"training": False}, {"loss": False}])
+def test_turns_that_are_marked_as_not_to_learn(mark, encode):
+    messages = [turn("user", "a"), turn("assistant", "b", **mark), turn("user", "c"), turn("assistant", "d")]
+    (sample,), _, tokenizer = encode([{"messages": messages}])
+    assert learned(sample, tokenizer) == ["d<|im_end|>"]
+
+
+def test_a_date_that_parquet_made_of_an_argument_is_refused(encode):
+    answer = turn("assistant", "", tool_calls=[call("book", day=datetime.datetime(2025, 3, 1))])
+    with pytest.raises(UserError, match="row 1: a tool call holds a datetime"):
+        encode([{"messages": [turn("user", "a"), answer]}], container="parquet")
 
 
 def test_deliberate_nulls_in_json_stay(encode):
@@ -244,6 +268,9 @@ def test_a_template_that_wants_arguments_as_text_gets_them(encode, tmp_path):
             "line 1: a message has a content part of type 'image'",
         ),
         ("chatml", {"messages": [{"role": "user", "text": "a"}]}, "has no content, but has 'text'"),
+        ("chatml", {"system": "Be brief", "prompt": "a", "completion": "b"}, "no place for the row's system"),
+        ("chatml", {"question": "a", "answer": float("nan")}, "answer must be text"),
+        ("chatml", {"prompt": str([CHAT[0]]), "completion": str([CHAT[1]])}, "not valid JSON"),
         ("nonesuch", {"messages": CHAT}, "must be chatml or a Jinja file"),
     ],
 )

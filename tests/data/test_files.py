@@ -191,6 +191,28 @@ def test_splits_are_never_mixed_unasked(tmp_path):
     assert "no files at" in refusal(tmp_path / "nowhere")
 
 
+@pytest.mark.parametrize(
+    ("trained", "held_out"),
+    [
+        ("training_data_train", "training_data_test"),
+        ("train_test_split/train", "train_test_split/test"),
+        ("train/test_cases", "test/test_cases"),
+        ("train", "evaluation"),
+        ("train", "held-out"),
+        ("trainset", "testset"),
+    ],
+)
+def test_a_held_out_file_is_told_by_its_name(trained, held_out, tmp_path):
+    for name in (trained, held_out):
+        write((tmp_path / name).parent, "jsonl", [{"text": name}], (tmp_path / name).name)
+    assert texts_of(tmp_path) == [trained]
+
+
+def test_a_row_that_spells_a_columns_name_is_no_header(tmp_path):
+    (tmp_path / "a.csv").write_text("id,type,body\n1,text,One\n2,text,Two\n")
+    assert "columns found (id, type, body)" in refusal(tmp_path / "a.csv")
+
+
 def test_the_fingerprint_follows_the_content_and_not_the_place(tmp_path):
     def fingerprint(folder, rows):
         return corpus_of(write(tmp_path / folder, "jsonl", rows, folder))[1].fingerprints()

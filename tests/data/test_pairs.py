@@ -35,6 +35,8 @@ def pairs_of(path, **settings):
         },
         {"prompt": [SYSTEM, ASKED], "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]},
         {"messages": [SYSTEM, ASKED], "chosen": GOOD, "rejected": BAD},
+        {"messages": [SYSTEM, ASKED, GOOD], "chosen": [GOOD], "rejected": [BAD]},
+        {"prompt": [SYSTEM, ASKED, BAD], "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]},
         {"system": "Be brief", "question": "Capital?", "chosen": "It is Paris", "rejected": "It is Rome"},
         {"input": {"messages": [SYSTEM, ASKED]}, "preferred_output": [GOOD], "non_preferred_output": [BAD]},
         {
@@ -64,6 +66,29 @@ def test_tokens_that_merge_across_the_prompts_end_lose_no_text(row, tmp_path):
     for sequence, answer in zip(pair.sequences(), ("capital", "#1"), strict=True):
         assert sequence.ids.tolist() == [*tokenizer.encode("What is the " + answer), tokenizer.eos_token_id]
         assert learned(sequence, tokenizer)[0].strip() == answer + "<|endoftext|>"
+
+
+@pytest.mark.parametrize("repeats", [0, 1])
+def test_sides_that_hold_only_the_last_question_keep_the_turns_before_it(repeats, tmp_path):
+    again = {"role": "user", "content": "Sure?"}
+    row = {"prompt": [ASKED, BAD, *[again] * repeats], "chosen": [again, GOOD], "rejected": [again, BAD]}
+    (pair,), _, tokenizer = pairs_of(write_jsonl(tmp_path / "a.jsonl", [row]))
+    prompt = tokenizer.apply_chat_template([ASKED, BAD, again], add_generation_prompt=True)["input_ids"]
+    assert pair.ids[: -sum(pair.children)].tolist() == prompt
+
+
+def test_sides_whose_prompts_differ_slightly_do_not_get_it_twice(tmp_path):
+    row = {"prompt": "Capital?", "chosen": [ASKED, GOOD], "rejected": [ASKED | {"content": "Capital? "}, BAD]}
+    (pair,), _, tokenizer = pairs_of(write_jsonl(tmp_path / "a.jsonl", [row]))
+    assert [tokenizer.decode(x.ids).count("Capital?") for x in pair.sequences()] == [1, 1]
+
+
+def test_a_system_prompt_beside_plain_text_is_not_lost(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"system": "Be brief", "prompt": "Q", "chosen": "A", "rejected": "B"}])
+    with pytest.raises(UserError, match="no place for the row's system"):
+        pairs_of(path)
+    (pair,), _, tokenizer = pairs_of(path, **{"data.data_type": "conversation"})
+    assert "Be brief" in tokenizer.decode(pair.ids)
 
 
 def test_long_and_identical_pairs_are_dropped_and_counted(tmp_path):
