@@ -48,7 +48,9 @@ class ModelConfig:
     model_path: str | None = key(None, "Folder or hub name of a model with weights.", "content")
     config_path: str | None = key(None, "Instead of model_path: a model's config, for random weights.", "content")
     model_config: dict[str, Any] = key({}, "Fields that override the model's config.")
-    tokenizer_path: str | None = key(None, "Folder or hub name of the tokenizer; unset means the model's.", "content")
+    tokenizer_path: str | None = key(
+        None, "Folder or hub name of the tokenizer; unset means the adapter's, or else the model's.", "content"
+    )
     trust_remote_code: bool = key(False, "Run Python code that comes with the model or the tokenizer.", "free")
     lora: LoraConfig = field(default_factory=LoraConfig)
 

@@ -30,7 +30,7 @@ def load_architecture(config: ModelConfig, key: str | None = None) -> HFConfig:
     if not os.path.exists(path) and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", path):
         raise UserError(f"{key}: there is no folder {path}. Name a model's folder, or a hub model as owner/name.")
     if os.path.isdir(path) and not os.path.exists(os.path.join(path, "config.json")):
-        raise UserError(f"{key}: {path} has no config.json. {_what_to_name(path)}")
+        raise UserError(f"{key}: {path} has no config.json. {_what_to_name(path, key)}")
     try:
         stored, _ = PreTrainedConfig.get_config_dict(path)
         architecture = AutoConfig.from_pretrained(path, trust_remote_code=config.trust_remote_code)
@@ -47,8 +47,10 @@ def load_architecture(config: ModelConfig, key: str | None = None) -> HFConfig:
     return architecture
 
 
-def _what_to_name(path: str) -> str:
+def _what_to_name(path: str, key: str) -> str:
     if os.path.exists(os.path.join(path, "adapter_config.json")):
+        if not key.startswith("model."):
+            return "It is an adapter: name the merged model, which is beside it in a run's folder."
         return "It is an adapter: name its base model here, and the adapter in model.lora.adapter_path."
     if os.path.exists(os.path.join(path, "state.json")):
         return "It is a checkpoint: name it in train.checkpoint.load_path, or run `isotrain export` on it."
@@ -64,7 +66,8 @@ def _with_overrides(architecture: HFConfig, stored: dict[str, Any], overrides: d
         *parents, last = [architecture.attribute_map.get(part, part) for part in name.split(".")]
         target, siblings = fields, known
         for parent in parents:
-            siblings = siblings.get(parent) or {}
+            if not isinstance(siblings := siblings.get(parent) or {}, dict):
+                raise UserError(f"model.model_config: {parent} is a single value, so there is no {name}.")
             target[parent] = target = {**siblings, **(target.get(parent) or {})}
         if last not in siblings and "rope" not in "".join(parents):
             hint = suggestion(last, siblings) or " See its config.json."
@@ -89,6 +92,13 @@ def describe_architecture(config: ModelConfig) -> str:
 
 def vocab_size(architecture: HFConfig) -> int:
     return int(getattr(architecture.get_text_config(), "vocab_size", 0))
+
+
+def layer_values(architecture: HFConfig, name: str) -> list[Any]:
+    """A field for each layer, or just once if they all have the same config. Read whole, one that differs raises."""
+    text = architecture.get_text_config()
+    layers = text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]
+    return [getattr(layer, name, None) for layer in layers]
 
 
 def check_length(architecture: HFConfig, max_seq_len: int) -> None:

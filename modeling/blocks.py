@@ -5,15 +5,17 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
+from isotrain.configs.errors import UserError
 from isotrain.configs.schema import TrainConfig
 from isotrain.modeling.linear import use_onednn
 from isotrain.modeling.model import Model
 
 T = TypeVar("T")
 
-_COSTLY = ("::mm", "::addmm", "isotrain::linear", "::_scaled_dot_product", "::_varlen_attn")
+_COSTLY = ("::mm", "::addmm", "::_grouped_mm", "isotrain::linear", "::_scaled_dot_product", "::_varlen_attn")
 
 
 def transform_blocks(model: Model, config: TrainConfig) -> None:
@@ -27,12 +29,17 @@ def transform_blocks(model: Model, config: TrainConfig) -> None:
             # Blocks of one class share their compiled code. Attention stays outside it, and the length is symbolic.
             block.forward = torch.compile(block.forward, dynamic=True)
         if config.gradient_checkpointing.enable:
-            # transformers adds experts' biases to their products in place, and what changes can't be kept.
-            has_expert_bias = any(x.ndim > 1 and name.endswith("bias") for name, x in block.named_parameters())
-            kept = (*_COSTLY, *(() if has_expert_bias else ["::_grouped_mm"]))
-            block.forward = functools.partial(
-                _recomputed, block.forward, kept if config.gradient_checkpointing.selective else ()
-            )
+            kept = _worth_keeping(block) if config.gradient_checkpointing.selective else ()
+            block.forward = functools.partial(_recomputed, block.forward, kept)
+
+
+def _worth_keeping(block: nn.Module) -> tuple[str, ...]:
+    """The costly operations, less those whose results this block goes on to change in place."""
+    changed = {
+        "::_grouped_mm": any(x.ndim > 1 and name.endswith("bias") for name, x in block.named_parameters()),
+        "::mm": any(hasattr(x, "parameter_name") for x in block.modules()),  # peft's adapter on a bare parameter
+    }
+    return tuple(name for name in _COSTLY if not changed.get(name))
 
 
 def _recomputed(forward: Callable[..., T], kept: tuple[str, ...], /, *args: Any, **kwargs: Any) -> T:
@@ -40,8 +47,20 @@ def _recomputed(forward: Callable[..., T], kept: tuple[str, ...], /, *args: Any,
         return forward(*args, **kwargs)
     policy = functools.partial(_keep, kept)
     contexts = functools.partial(create_selective_checkpoint_contexts, policy) if kept else noop_context_fn
-    result: T = checkpoint(forward, *args, use_reentrant=False, context_fn=contexts, **kwargs)
+    result: T = checkpoint(_explained, forward, *args, use_reentrant=False, context_fn=contexts, **kwargs)
     return result
+
+
+def _explained(forward: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    try:
+        return forward(*args, **kwargs)
+    except RuntimeError as error:
+        if "has been mutated" not in str(error):
+            raise
+        raise UserError(
+            "This model changes its products in place, so they can't be kept. "
+            "Set train.gradient_checkpointing.selective to false."
+        ) from None
 
 
 def _keep(kept: tuple[str, ...], context: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:

@@ -6,11 +6,13 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
+from transformers.utils import cached_file
 
 from isotrain.configs.errors import UserError, import_extra, reason
 from isotrain.configs.loader import locate
@@ -26,6 +28,7 @@ ADAPTER, _STARTING_ADAPTER = "default", "start"
 _FACTORS = ("lora_A", "lora_B")
 _WRAPPERS = re.compile(r"(?<![^.])(base_layer|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _VARIANTS = ("use_dora", "lora_bias", "trainable_token_indices", "layer_replication", "alora_invocation_tokens")
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # others, such as PiSSA, change the base weights
 
 
 def base_state_dict(state_dict: Mapping[str, T]) -> dict[str, T]:
@@ -63,12 +66,20 @@ def add_lora(lm: HFModel, config: LoraConfig, trains_embeddings: bool) -> None:
             r=config.rank, lora_alpha=config.alpha, lora_dropout=config.dropout, target_modules=targets
         )
         _check_targets(lm, config.target_modules)
+        # Some routers pass for linear layers, but return more than a product.
+        routers = [name for name, x in lm.named_modules() if isinstance(x, nn.Linear) and "Router" in type(x).__name__]
+        settings.exclude_modules = routers or None
     settings.task_type = "SEQ_CLS" if hasattr(lm, "score") else "CAUSAL_LM"
     inject(lm, settings, ADAPTER)
     if hasattr(lm, "score"):
         lm.score.requires_grad_(True)
+    # What the starting adapter holds in full goes on training, and so is in the new one too.
+    held = _stored_keys(config.adapter_path) if config.adapter_path else set()
+    for name, parameter in lm.named_parameters(remove_duplicate=False):
+        if peft_name(name) in held:
+            parameter.requires_grad_(True)
     if trains_embeddings:
-        log.info("The vocabulary grew, so the embedding and the output layer train along with the adapters.")
+        log.info("The vocabulary has new tokens, so the embedding and the output layer train along with the adapters.")
         for layer in filter(None, (lm.get_input_embeddings(), lm.get_output_embeddings())):
             layer.requires_grad_(True)
 
@@ -108,6 +119,8 @@ def inject(lm: HFModel, settings: Any, name: str) -> None:
         with meta_parameters(), warnings.catch_warnings(action="ignore"):  # about settings that peft mends itself
             peft.inject_adapter_in_model(settings, lm, name)
     except ValueError as error:
+        if "lora_dropout" in str(error):
+            raise UserError("peft has no dropout for adapters on experts: set model.lora.dropout to 0.") from None
         raise UserError(f"model.lora.target_modules: {reason(error)}. Name linear layers, or all-linear.") from None
     if any(hasattr(layer, "lora_A") for layer in (lm.get_input_embeddings(), lm.get_output_embeddings())):
         raise UserError("LoRA can't adapt the embedding or the output layer. Take it out of the target modules.")
@@ -135,6 +148,8 @@ def _load_settings(peft: Any, path: str) -> Any:
     variants += [
         f"modules_to_save {name}" for name in settings.modules_to_save or () if name not in ("score", "classifier")
     ]
+    start = getattr(settings, "init_lora_weights", True)
+    variants += [] if start in _PLAIN_STARTS else [f"init_lora_weights {start}"]
     variants += ["bias"] if getattr(settings, "bias", "none") != "none" else []
     if not isinstance(settings, peft.LoraConfig) or variants:
         raise UserError(
@@ -142,6 +157,13 @@ def _load_settings(peft: Any, path: str) -> Any:
             "Merge it into its base model, and name that in model.model_path."
         )
     return settings
+
+
+def _stored_keys(path: str) -> set[str]:
+    """A file that can't be read is reported when the weights load."""
+    with suppress(OSError, SafetensorError):
+        return set(safe_open(cached_file(locate(path), "adapter_model.safetensors"), "pt").keys())
+    return set()
 
 
 def fresh_adapter(name: str, shape: torch.Size, seed: int) -> Tensor:

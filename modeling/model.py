@@ -11,7 +11,15 @@ from torch import Tensor, nn
 from isotrain.configs.errors import UserError
 from isotrain.configs.schema import Config, ModelConfig
 from isotrain.data.batch import Batch
-from isotrain.modeling.architecture import HFConfig, HFModel, build_skeleton, check_length, find_blocks, vocab_size
+from isotrain.modeling.architecture import (
+    HFConfig,
+    HFModel,
+    build_skeleton,
+    check_length,
+    find_blocks,
+    layer_values,
+    vocab_size,
+)
 from isotrain.modeling.attention import Segments, has_flash
 from isotrain.modeling.experts import Balance, balance, balance_coefficient
 from isotrain.modeling.head import CHUNK_TARGETS, Head, Transform, score_logits
@@ -168,13 +176,17 @@ def build_model(
     tokens: int,
     source: ModelConfig | None = None,
     scores: bool = False,
+    new_tokens: bool = False,
 ) -> Model:
-    """On the meta device, with room for `tokens` tokens. A `source` other than the recipe's gives a frozen model."""
+    """On the meta device, with room for `tokens` tokens. A `source` other than the recipe's gives a frozen model.
+
+    With `new_tokens`, some have rows that were never trained, even if a padded embedding already has room for them.
+    """
     train, device = config.train, mesh.world.device
     check_length(architecture, config.data.max_seq_len)
-    text = architecture.get_text_config()
-    if (heads := getattr(text, "num_attention_heads", 1)) % mesh.sequence_size:
-        raise UserError(f"train.accelerator.ulysses_size must divide the model's {heads} attention heads.")
+    for heads in layer_values(architecture, "num_attention_heads"):
+        if (heads or 1) % mesh.sequence_size:
+            raise UserError(f"train.accelerator.ulysses_size must divide the model's {heads or 1} attention heads.")
     grows = tokens > vocab_size(architecture)
     if grows:  # never shrink: many models pad their embedding
         architecture = type(architecture).from_dict(architecture.to_dict())
@@ -188,7 +200,7 @@ def build_model(
             f"transformers has no last-token classifier for {architecture.model_type}. Choose another model."
         )
     if (lora := (source or config.model).lora).enable:
-        add_lora(lm, lora, trains_embeddings=grows and source is None)
+        add_lora(lm, lora, trains_embeddings=(grows or new_tokens) and source is None)
     if source is not None:
         lm.requires_grad_(False)
     for parameter in lm.parameters():

@@ -1,5 +1,6 @@
 """The start-up probe. It compares the fast path with the model's own forward pass, and turns off what differs."""
 
+import itertools
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from isotrain.configs.errors import UserError, reason
 from isotrain.data.batch import Segment
 from isotrain.modeling import attention
-from isotrain.modeling.architecture import vocab_size
+from isotrain.modeling.architecture import layer_values, vocab_size
 from isotrain.modeling.attention import Options, Segments, Unsupported, flash_is_exact
 from isotrain.modeling.model import Model
 from isotrain.parallel.mesh import Mesh
@@ -100,9 +101,9 @@ def _check_head(model: Model, ids: Tensor) -> str | None:
     with linear.register_forward_hook(substitute):
         logits = _own_forward(model, model.lm, ids).logits
     hidden = getattr(_own_forward(model, model.lm.base_model, ids), "last_hidden_state", None)
-    if not seen or hidden is None or not _agree(model, seen["hidden"], hidden, exact=True):
+    if not seen or hidden is None or not agree(model, seen["hidden"], hidden, exact=True):
         return "it changes the hidden states before its output layer"
-    if not _agree(model, model.transform(seen["products"]), logits, exact=True):
+    if not agree(model, model.transform(seen["products"]), logits, exact=True):
         return "it changes the logits after its output layer, in a way that isotrain doesn't know"
     return None
 
@@ -125,7 +126,7 @@ def _check_attention(model: Model, ids: Tensor, layout: _Watched, max_seq_len: i
     alone, start = model.run(ids[:, _FIRST:])[0], model.run(ids[:, _FIRST : _FIRST + 4])[0]
     if not alone.isfinite().all():
         raise UserError("The model gives NaN or infinity before any training. Check its weights and its config.")
-    if not _agree(model, start, alone[:, :4]):
+    if not agree(model, start, alone[:, :4]):
         raise UserError(f"{lm.config.model_type} lets tokens see later ones, so it can't learn to predict them.")
 
     lm.set_attn_implementation(attention.NAME)
@@ -143,7 +144,7 @@ def _check_attention(model: Model, ids: Tensor, layout: _Watched, max_seq_len: i
         return "its attention can't be replaced"
     if not packed.isfinite().all():
         return "its layers carry state from one packed document to the next"
-    if not _agree(model, packed, alone):
+    if not agree(model, packed, alone):
         return "packed documents give other results than separate ones"
     return _check_long_range(lm.config.get_text_config(), layout.windows, max_seq_len)
 
@@ -157,7 +158,7 @@ def _check_flash(model: Model, ids: Tensor, layout: Segments) -> str | None:
                 model.run(ids, position_ids=positions, layout=Segments(segments, model.device, flash))[0]
                 for flash in (True, False)
             )
-            if not ours.isfinite().all() or not _agree(model, ours[:, _FIRST:], plain[:, _FIRST:]):
+            if not ours.isfinite().all() or not agree(model, ours[:, _FIRST:], plain[:, _FIRST:]):
                 return "it gives other results than per-segment attention"
     except torch.OutOfMemoryError:
         raise
@@ -171,10 +172,10 @@ def _check_long_range(config: Any, windows: list[int | None], max_seq_len: int) 
     kinds = list(getattr(config, "layer_types", None) or [])
     if others := set(kinds) - {"full_attention", "sliding_attention"}:
         return f"it has layers of the kind {min(others)}"
-    window = getattr(config, "sliding_window", None)
-    if window and window < max_seq_len:
-        expected = [window if kind == "sliding_attention" else None for kind in kinds] or [window] * len(windows)
-        if windows != expected:
+    sizes = layer_values(config, "sliding_window")
+    if any(size and size < max_seq_len for size in sizes):
+        layers = zip(kinds or ["sliding_attention"] * len(windows), itertools.cycle(sizes))
+        if windows != [size if kind == "sliding_attention" else None for kind, size in layers]:
             return "only its own masks know its sliding window"
     rope = getattr(config, "rope_parameters", None) or {}
     for parameters in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
@@ -184,7 +185,7 @@ def _check_long_range(config: Any, windows: list[int | None], max_seq_len: int) 
     return None
 
 
-def _agree(model: Model, ours: Tensor, theirs: Tensor, exact: bool = False) -> bool:
+def agree(model: Model, ours: Tensor, theirs: Tensor, exact: bool = False) -> bool:
     """`exact` is for results of the same operations. Others differ by rounding, through every layer."""
     if ours.shape != theirs.shape:
         return False

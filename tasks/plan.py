@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from isotrain.configs.errors import UserError
+from isotrain.configs.errors import UserError, reason
 from isotrain.configs.keys import build, show, values_of
 from isotrain.configs.loader import load_any_config
 from isotrain.configs.schema import Config
@@ -62,7 +62,13 @@ def plan(argv: list[str], gpus: int, gpu_memory: float, only_recipe: bool) -> bo
             break  # recomputation only ever costs time
         if changes.get(_SELECTIVE) and train.torch_compile.enable:
             continue
-        result = estimate(build(Config, given | changes), architecture, gpus)
+        try:
+            result = estimate(build(Config, given | changes), architecture, gpus)
+        except (RuntimeError, AttributeError, TypeError, attention.Unsupported) as error:
+            raise UserError(
+                f"{architecture.model_type} doesn't run on fake tensors under this recipe ({reason(error)}). "
+                "`isotrain plan` needs the fast path, and bf16 for experts. Try a step of the real run instead."
+            ) from None
         fits = result.peak <= _USABLE * gpu_memory * 2**30
         sizes = f"{result.state / 2**30:10.1f}{result.peak / 2**30:10.1f}{result.sent / 2**30:15.1f}"
         print(f"{name:36}{sizes}  {'yes' if fits else 'no'}", flush=True)

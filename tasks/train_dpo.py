@@ -38,7 +38,8 @@ def main(argv: list[str]) -> None:
         source = reference_source(config.model, config.dpo.ref_model_path, corpus)
         run.check(corpus, source)
 
-        model = build_model(config, architecture, mesh, len(corpus.tokenizer))  # on the meta device
+        # The model is on the meta device until its weights load, straight into the shards.
+        model = build_model(config, architecture, mesh, len(corpus.tokenizer), new_tokens=corpus.adds_tokens)
         reference = (
             None if config.dpo.loss_type == "simpo" else Reference(config, source, model, mesh, len(corpus.tokenizer))
         )

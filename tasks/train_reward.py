@@ -38,7 +38,9 @@ def main(argv: list[str]) -> None:
         architecture.get_text_config().pad_token_id = corpus.codec.choose_padding()
         run.check(corpus)
 
-        model = build_model(config, architecture, mesh, len(corpus.tokenizer), scores=True)  # on the meta device
+        # The model is on the meta device until its weights load, straight into the shards.
+        tokens = len(corpus.tokenizer)
+        model = build_model(config, architecture, mesh, tokens, scores=True, new_tokens=corpus.adds_tokens)
         shard(model, model.blocks, mesh, config.train)
         load_weights(model, config, world, resumes=run.checkpoint is not None)
         optimizer = Optimizer(model, mesh, config.train.optimizer)

@@ -45,7 +45,8 @@ def main(argv: list[str]) -> None:
         run.check(corpus)
         rewards = Rewards(config, corpus.columns(), world.device)
 
-        model = build_model(config, architecture, mesh, len(corpus.tokenizer))  # on the meta device
+        # The model is on the meta device until its weights load, straight into the shards.
+        model = build_model(config, architecture, mesh, len(corpus.tokenizer), new_tokens=corpus.adds_tokens)
         reference = Reference(config, None, model, mesh, len(corpus.tokenizer)) if config.rl.beta else None
         shard(model, model.blocks, mesh, config.train)
         load_weights(model, config, world, resumes=run.checkpoint is not None)

@@ -36,7 +36,8 @@ def main(argv: list[str]) -> None:
         corpus = Corpus(config, TextEncoder, vocab_size(architecture))
         run.check(corpus)
 
-        model = build_model(config, architecture, mesh, len(corpus.tokenizer))  # on the meta device
+        # The model is on the meta device until its weights load, straight into the shards.
+        model = build_model(config, architecture, mesh, len(corpus.tokenizer), new_tokens=corpus.adds_tokens)
         shard(model, model.blocks, mesh, config.train)
         load_weights(model, config, world, resumes=run.checkpoint is not None)
         optimizer = Optimizer(model, mesh, config.train.optimizer)

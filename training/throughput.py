@@ -1,9 +1,11 @@
 """Speed and memory figures. Only needed arithmetic counts: no padding, no recomputation, no head without a target."""
 
+import itertools
 import logging
 import resource
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +14,7 @@ import torch
 
 from isotrain.configs.schema import ProfileConfig
 from isotrain.data.batch import Batch
+from isotrain.modeling.architecture import layer_values
 from isotrain.modeling.model import Model
 from isotrain.parallel.world import World
 from isotrain.training.feed import Fed, Feed
@@ -101,17 +104,16 @@ class Flops:
             self.per_token += parameter.numel() * active * (6 if parameter.requires_grad else 4)
         head = model.lm.get_output_embeddings()
         self.per_target = 0 if head is None else head.weight.numel() * (6 if head.weight.requires_grad else 4)
-        heads = getattr(config, "num_attention_heads", 0)
-        self.per_pair = 12 * heads * (getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1))
-        window = getattr(config, "sliding_window", None)
-        kinds = getattr(config, "layer_types", None) or ["sliding_attention" if window else "full_attention"] * len(
-            model.blocks
-        )
-        self.full, self.sliding, self.window = kinds.count("full_attention"), kinds.count("sliding_attention"), window
+        # For a query and a key, by the window of the layers that score them.
+        self.per_pair: Counter[int | None] = Counter()
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(model.blocks)
+        names = ("num_attention_heads", "head_dim", "hidden_size", "sliding_window")
+        shapes = zip(*(itertools.cycle(layer_values(config, name)) for name in names), strict=True)
+        for kind, (heads, size, width, window) in zip(kinds, shapes, strict=False):
+            if heads and kind in ("full_attention", "sliding_attention"):
+                self.per_pair[window if kind == "sliding_attention" else None] += 12 * heads * (size or width // heads)
 
     def of(self, batch: Batch) -> float:
         keys = batch.positions[batch.rows >= 0] + 1  # that each real token sees
-        pairs = self.full * int(keys.sum()) + (
-            self.sliding * int(keys.clamp(max=self.window).sum()) if self.window else 0
-        )
-        return float(self.per_token * len(keys) + self.per_target * len(batch.targets) + self.per_pair * pairs)
+        scores = sum(x * int((keys.clamp(max=window) if window else keys).sum()) for window, x in self.per_pair.items())
+        return float(self.per_token * len(keys) + self.per_target * len(batch.targets) + scores)

@@ -48,7 +48,7 @@ def test_continuing_an_adapter_gives_pefts_curve_in_every_mode(mode, tiny, adapt
     assert_adapter_equals_export(tiny, tmp_path)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gpt2", "qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("family", ["qwen3", "gpt2", "qwen3_moe", "gpt_oss", "llama4_text"])
 def test_a_fresh_adapter_is_the_same_on_any_layout_resumes_and_exports(family, settings, tmp_path):
     source = save_tiny_model(tmp_path / "source", family)
     settings = settings | LORA | {"model.model_path": source, "train.checkpoint.save_steps": 2}
@@ -95,6 +95,37 @@ def test_new_tokens_are_trained_and_saved(family, settings, tmp_path):
         settings | LORA | {"model.model_path": source, "data.train_path": SAMPLE / "train.jsonl"}, tmp_path / "run", 2
     )
     assert_adapter_equals_export(source, tmp_path / "run")
+
+
+def test_new_tokens_in_a_padded_embedding_are_trained_and_follow_the_adapter_with_their_template(settings, tmp_path):
+    source = save_tiny_model(tmp_path / "source", "llama", vocab_size=544)
+    text = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|done|>{% endfor %}"
+    (template := tmp_path / "own.jinja").write_text(text + "{% if add_generation_prompt %}<|assistant|>{% endif %}")
+    settings = settings | LORA | {"model.model_path": source, "data.train_path": SAMPLE / "train.jsonl"}
+    train(settings | {"data.chat_template": template}, tmp_path / "first")
+    before, after = (load_plain(x).lm_head.weight[512:515] for x in (source, tmp_path / "first/model"))
+    assert (before != after).all()
+
+    changes = {"model.lora.adapter_path": tmp_path / "first/adapter", "data.train_path": SAMPLE / "pairs.jsonl"}
+    lines = train(settings | changes, tmp_path / "second", task="dpo")
+    assert lines[0]["loss"] == pytest.approx(0.693147)
+    assert (tmp_path / "second/model/chat_template.jinja").read_text() == template.read_text()
+    assert_adapter_equals_export(source, tmp_path / "second")
+    twice = {"model.model_path": tmp_path / "first/model", "train.checkpoint.output_dir": tmp_path / "third"}
+    attempt(settings | changes | twice, task="dpo").assert_refused("would apply twice")
+
+
+def test_selective_recomputation_with_adapters_on_experts(settings, tmp_path):
+    settings = settings | LORA | {"model.model_path": save_tiny_model(tmp_path / "source", "qwen3_moe")}
+    selective = {"train.gradient_checkpointing.enable": True, "train.gradient_checkpointing.selective": True}
+    assert_same_curve(train(settings | selective, tmp_path / "a"), train(settings, tmp_path / "b"))
+
+
+def test_an_adapter_that_changes_its_base_is_refused(tiny, settings, tmp_path):
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights="pissa")
+    peft.get_peft_model(load_plain(tiny), config).save_pretrained(tmp_path / "pissa")
+    changes = {"model.lora.adapter_path": tmp_path / "pissa", "train.checkpoint.output_dir": tmp_path / "run"}
+    attempt(settings | LORA | changes).assert_refused("not plain LoRA", "pissa")
 
 
 def test_mistakes(settings, tmp_path):

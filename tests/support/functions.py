@@ -42,6 +42,10 @@ def fails_later(completions, trainer_state, kind, **kwargs):
     return [1 / (trainer_state.global_step < 2 or name != "holes") for name in kind]
 
 
+async def exits(completions):
+    sys.exit(3)
+
+
 def too_few(completions, **kwargs):
     return [1.0]
 
@@ -85,6 +89,10 @@ async def block(seconds: float):
 
 def leave():
     sys.exit("gone")
+
+
+def scale(by: int | float, values: list[int], options: dict | None = None):
+    return [by * value for value in values]
 
 
 def untyped(a):

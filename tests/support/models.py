@@ -28,6 +28,12 @@ FAMILIES = {
     "mistral": {"sliding_window": 8},
     "gemma2": {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 4, **_MIXED},
     "gemma3_text": _MIXED,
+    "gemma4_text": {
+        "global_head_dim": 16,
+        "vocab_size_per_layer_input": 512,
+        "hidden_size_per_layer_input": 8,
+        **_MIXED,
+    },
     "phi3": {"sliding_window": 8},
     "olmo2": {},
     "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.5, "residual_multiplier": 0.7},
@@ -48,6 +54,11 @@ SLOW_FAMILIES = {
     "llama4_text": (
         {"attention_chunk_size": 32, "intermediate_size_mlp": 48, "num_local_experts": 2, "router_aux_loss_coef": 0.0},
         "chunked_attention",
+    ),
+    "mamba2": ({"num_heads": 8, "n_groups": 1, "state_size": 8, "chunk_size": 8}, "can't be replaced"),
+    "bamba": (
+        {"attn_layer_indices": [1], "mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 8},
+        "one sample at a time",
     ),
     "hyperclovax": ({"logits_scaling": 3.0}, "logits for every token"),
 }

@@ -19,7 +19,7 @@ def count_products(argv, path):
         flops, document = throughput.Flops(model), Sample(np.arange(10), np.full(10, -100))
         # 55 pairs of a query and a key, in 2 layers of 4 heads of 8, at 4 operations forward and 8 backward.
         assert flops.of(collate([[document]], length=64)) == 10 * flops.per_token + 55 * 2 * 4 * 8 * 12
-        flops.per_pair = 0
+        flops.per_pair.clear()
         with FlopCounterMode(display=False) as counter:
             result = step(model, optimizer, objective, batches, *arguments)
         counts = counter.get_flop_counts()["Global"]

@@ -14,9 +14,11 @@ Completion = str | list[Message]
 
 _ANSWER_COLUMNS = ("answer", "ground_truth", "reward_model", "solution")
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?", re.ASCII)
-_MARKED = re.compile(r"####[ \t]*(-?\$?\.?\d.*)|\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
+# A numbered Markdown heading is no answer.
+_MARKED = re.compile(r"####[ \t]*(?!\d+[.)] +\S)(-?\$?\.?\d.*)|\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
 _TYPESETTING = re.compile(r"\\[!,]|\\(?=\$)|\{(?=,\})|(?<=\{,)\}")  # as in \$70{,}000
-_FRACTION = re.compile(r"\\[dt]?frac|\d/\d")
+_FORMULA = re.compile(r"\\(?:[dt]?frac|sqrt|pi)|\d(?:/\d|\^(?!\{?\\circ))")  # its first number is not its value
+_ENDS_IN_FORMULA = re.compile(r"(?:\d[/^]|\}\{|\\sqrt)\{?\d+\D*$")
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 
 
@@ -24,16 +26,17 @@ def numeric_answer(completions: list[Completion], **columns: Any) -> list[float]
     """1 if the number after #### or in \\boxed{}, or else the last number, equals the row's answer."""
     scores = []
     for completion, wanted in zip(completions, map(_wanted_number, _rows(columns)), strict=True):
-        marked = _marked(text := _TYPESETTING.sub("", _answer_of(completion)))
+        marked = _marked(text := _TYPESETTING.sub("", _answer_of(completion)).replace("\u2212", "-"))
         given = _NUMBER.findall(marked)[:1] or _NUMBER.findall(text)[-1:]
-        scores.append(float(bool(given) and not _FRACTION.search(marked) and _value(given[0]) == wanted))
+        is_formula = _FORMULA.search(marked) if marked else _ENDS_IN_FORMULA.search(text)
+        scores.append(float(bool(given) and not is_formula and _value(given[0]) == wanted))
     return scores
 
 
 def exact_match(completions: list[Completion], **columns: Any) -> list[float]:
-    """1 if the answer equals the row's, apart from white space at the ends."""
-    pairs = zip(completions, map(_wanted, _rows(columns)), strict=True)
-    return [float(_answer_of(completion).strip() == answer.strip()) for completion, answer in pairs]
+    """1 if the answer equals the row's, or one of its list, apart from white space at the ends."""
+    pairs = zip(completions, map(_wanted_texts, _rows(columns)), strict=True)
+    return [float(_answer_of(completion).strip() in answers) for completion, answers in pairs]
 
 
 def matches_format(pattern: str, completions: list[Completion]) -> list[float]:
@@ -61,7 +64,7 @@ def check_row(rewards: Collection[str], row: Row) -> None:
     if "numeric_answer" in rewards:
         _wanted_number(row)
     if "exact_match" in rewards:
-        _wanted(row)
+        _wanted_texts(row)
 
 
 def _rows(columns: dict[str, Any]) -> list[Row]:
@@ -69,18 +72,25 @@ def _rows(columns: dict[str, Any]) -> list[Row]:
     return [{name: columns[name][at] for name in names} for at in range(len(columns["prompts"]))]
 
 
-def _wanted(row: Row) -> str:
+def _wanted(row: Row) -> Any:
     nested = structured(row.get("reward_model"), "reward_model")  # as verl stores it
     row = row | {"reward_model": nested.get("ground_truth") if isinstance(nested, dict) else None}
     if (answer := next((row[name] for name in _ANSWER_COLUMNS if row.get(name) is not None), None)) is None:
         raise RowError(
             "rl.rewards needs an answer, ground_truth, reward_model.ground_truth or solution, and finds none"
         )
-    return str(answer)
+    return answer
+
+
+def _wanted_texts(row: Row) -> list[str]:
+    answers = answer if isinstance(answer := _wanted(row), list) else [answer]
+    if not answers or any(isinstance(x, list | dict) for x in answers):
+        raise RowError(f"exact_match needs an answer that is text, or a list of texts, not {brief(answer)}")
+    return [str(x).strip() for x in answers]
 
 
 def _wanted_number(row: Row) -> Decimal:
-    number = (_marked(answer := _wanted(row)) or answer).strip()
+    number = (_marked(answer := str(_wanted(row))) or answer).strip()
     if not re.fullmatch(_NUMBER.pattern + r"(?:[eE][+-]?\d{1,3})?", number, re.ASCII):
         raise RowError(f"numeric_answer needs an answer that is a number, or has one after ####, not {brief(answer)}")
     return _value(number)

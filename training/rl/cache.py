@@ -1,16 +1,26 @@
 """What the sampler remembers of earlier tokens: one batched KV cache, or for other models their own caches."""
 
 import copy
+import inspect
 import itertools
-from collections.abc import Sequence
+import logging
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from isotrain.modeling.architecture import vocab_size
 from isotrain.modeling.attention import Options, causal, masked_attention
 from isotrain.modeling.model import Model
-from isotrain.training.rl.rollout import Rollout
+from isotrain.modeling.probe import agree
+from isotrain.training.rl.rollout import Rollout, Token
+
+log = logging.getLogger(__name__)
+
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
 
 
 class SlotCache:
@@ -80,10 +90,11 @@ class SlotCache:
 
 
 class OwnCaches:
-    """For models that run one sample at a time. One that returns no cache reads its whole text for every token."""
+    """For models that run one sample at a time. With no `argument` to take a cache, each token rereads the text."""
 
-    def __init__(self, model: Model, rollouts: Sequence[Rollout]) -> None:
-        self.model = model
+    def __init__(self, model: Model, rollouts: Sequence[Rollout], argument: str | None) -> None:
+        self.model, self.argument = model, argument
+        self.takes_positions = "position_ids" in _arguments_of(model)
         self.caches: dict[Rollout, tuple[Any, int]] = dict.fromkeys(rollouts, (None, 0))
 
     def feed(self, rollouts: Sequence[Rollout]) -> Tensor:
@@ -92,12 +103,41 @@ class OwnCaches:
     def _feed(self, rollout: Rollout) -> Tensor:
         cache, length = self.caches[rollout]
         ids = torch.tensor([rollout.after(length)], device=self.model.device)
+        if self.argument is None:
+            return self.model.run(ids)[0][0, -1]
         # Recurrent layers go on from their state only when they are given a single token.
         for chunk in [ids] if cache is None else ids.split(1, 1):
-            states, output = self.model.run(chunk, use_cache=True, past_key_values=cache)
-            cache = getattr(output, "past_key_values", None)
-        self.caches[rollout] = (cache, 0 if cache is None else length + ids.shape[1])
+            positions = torch.arange(length, length := length + chunk.shape[1], device=ids.device)[None]
+            arguments = {self.argument: cache} | ({"position_ids": positions} if self.takes_positions else {})
+            states, output = self.model.run(chunk, use_cache=True, **arguments)
+            cache = getattr(output, self.argument)
+        self.caches[rollout] = (cache, length)
         return states[0, -1]
 
     def fork(self, first: Rollout, others: Sequence[Rollout]) -> None:
         self.caches |= {rollout: copy.deepcopy(self.caches[first]) for rollout in others}
+
+
+def find_cache_argument(model: Model) -> str | None:
+    """The name under which a model takes its cache, if two texts decoded in turn with it match a plain pass."""
+    argument = next((name for name in _CACHE_ARGUMENTS if name in _arguments_of(model)), None)
+    texts = np.random.default_rng(0).integers(vocab_size(model.lm.config), size=(2, 12))
+
+    def decode(name: str | None) -> Tensor:
+        rollouts = [Rollout(text[:7], len(text), 0) for text in texts]
+        caches, states = OwnCaches(model, rollouts, name), []
+        for tokens in texts[:, 7:].T.tolist():
+            states.append(caches.feed(rollouts))
+            for rollout, token in zip(rollouts, tokens, strict=True):
+                rollout.tokens.append(Token(token))
+        return torch.cat(states)
+
+    with suppress(AttributeError, TypeError, ValueError, IndexError, RuntimeError):
+        if argument and agree(model, decode(argument), decode(None)):
+            return argument
+    log.warning("The model's cache doesn't match its plain pass, so sampling rereads the whole text for each token.")
+    return None
+
+
+def _arguments_of(model: Model) -> Collection[str]:
+    return inspect.signature(model.lm.base_model.forward).parameters

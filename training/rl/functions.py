@@ -9,6 +9,7 @@ import threading
 import traceback
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -76,5 +77,11 @@ def renew_event_loop() -> None:
 @functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="async functions", daemon=True).start()
+
+    def serve() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # these leave the loop, after they have failed their task
+                loop.run_forever()
+
+    threading.Thread(target=serve, name="async functions", daemon=True).start()
     return loop

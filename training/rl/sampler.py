@@ -1,8 +1,9 @@
 """The engine that needs only torch: each rank samples alone, from a whole copy of the policy's weights."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from isotrain.modeling.linear import prepacked
 from isotrain.modeling.model import Model, build_model
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import reshard, whole
-from isotrain.training.rl.cache import OwnCaches, SlotCache
+from isotrain.training.rl.cache import OwnCaches, SlotCache, find_cache_argument
 from isotrain.training.rl.rollout import Respond, Rollout, Token
 
 
@@ -28,6 +29,10 @@ class Sampler:
         self.options, self.policy, self.stop_ids = config.rl, policy, stop_ids
         self.model = build_model(config, architecture, mesh, vocab_size(policy.lm.config)).eval()
         self.model.follow(policy)
+        self.open_cache: Callable[[Sequence[Rollout]], SlotCache | OwnCaches] = partial(SlotCache, self.model)
+        if not self.model.packs:
+            with torch.no_grad(), self._gathered():
+                self.open_cache = partial(OwnCaches, self.model, argument=find_cache_argument(self.model))
 
     @torch.no_grad()
     def sample(self, groups: Sequence[Sequence[Rollout]], respond: Respond) -> None:
@@ -56,7 +61,7 @@ class Sampler:
     def _sample(self, groups: Sequence[Sequence[Rollout]], respond: Respond) -> None:
         in_turn = running = [rollout for group in groups for rollout in group]
         generators = {rollout: np.random.default_rng(rollout.seed) for rollout in running}
-        cache = (SlotCache if self.model.packs else OwnCaches)(self.model, running)
+        cache = self.open_cache(running)
         states = cache.feed([group[0] for group in groups]).repeat_interleave(len(groups[0]), 0)
         for first, *others in groups:
             cache.fork(first, others)

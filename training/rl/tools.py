@@ -20,7 +20,14 @@ from isotrain.training.rl.built_in import calculator
 from isotrain.training.rl.functions import Function, load_function, names_a_function, renew_event_loop, schedule
 from isotrain.training.rl.rollout import Rollout, Token
 
-_TYPES = {"integer": (int,), "number": (int, float), "string": (str,), "boolean": (bool,), "array": (list,)}
+_TYPES = {
+    "integer": (int,),
+    "number": (int, float),
+    "string": (str,),
+    "boolean": (bool,),
+    "array": (list,),
+    "object": (dict,),
+}
 _CHARACTERS_PER_TOKEN = 256  # more than any token has, so text beyond this many for each free token can't fit
 
 
@@ -73,12 +80,29 @@ class Tools:
         for name, value in call.arguments.items():
             if name not in parameters:
                 return f"{call.name} has no argument {brief(name)}"
-            kind, choices = parameters[name].get("type"), parameters[name].get("enum")
-            if value is None and parameters[name].get("nullable"):
-                continue
-            if type(value) not in _TYPES.get(str(kind), [type(value)]) or value not in (choices or [value]):
-                return f"{name} must be {f'one of {choices}' if choices else f'of type {kind}'}"
+            if not _fits(value, schema := parameters[name]):
+                return f"{name} must be {_describe(schema)}"
         return None
+
+
+def _fits(value: Any, schema: Any) -> bool:
+    """Of JSON Schema, what transformers writes for type hints."""
+    if value is None and schema.get("nullable"):
+        return True
+    if "anyOf" in schema:
+        return any(_fits(value, option) for option in schema["anyOf"])
+    if isinstance(kind := schema.get("type"), list):
+        return any(_fits(value, x if isinstance(x, dict) else schema | {"type": x}) for x in kind)
+    if type(value) not in _TYPES.get(kind, [type(value)]) or value not in schema.get("enum", [value]):
+        return False
+    return kind != "array" or all(_fits(item, schema.get("items", {})) for item in value)
+
+
+def _describe(schema: dict[str, Any]) -> str:
+    if "enum" in schema:
+        return f"one of {schema['enum']}"
+    items = f", with items {_describe(schema['items'])}" if "items" in schema else ""
+    return f"of type {schema.get('type') or schema.get('anyOf')}{items}"
 
 
 def _failed(error: Exception) -> Future[Any]:

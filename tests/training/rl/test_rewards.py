@@ -34,6 +34,14 @@ CHATML = "<|im_start|>user\nWhich?<|im_end|>\n<|im_start|>assistant\n"
         ("\\boxed{\\$70{,}000} or so", "70000", 1),
         ("\\boxed{70,\\!000 \\text{ dollars}} in 2 years", "70000", 1),
         ("\\boxed{\\frac{1}{2}}", "1", 0),
+        ("#### 1. Eggs\n#### 2. Money\nThe answer is 18.", "18", 1),
+        ("\\boxed{2\\sqrt{3}}", "2", 0),
+        ("\\boxed{2^{10}}", "2", 0),
+        ("\\boxed{90^\\circ}", "90", 1),
+        ("It is 1/2.", "2", 0),
+        ("It is \\frac{1}{2}", "2", 0),
+        ("6/3 = 2", "2", 1),
+        ("\u22125", "-5", 1),
         ("0.00001", 1e-5, 1),
         ("", "0", 0),
     ],
@@ -45,6 +53,7 @@ def test_numeric_answer(completion, answer, score):
 def test_the_other_built_in_rewards_read_the_last_turn():
     turns = [[{"content": "no"}, {"content": "<think>hm</think> Paris\n"}], [{"content": "Paris"}, {"content": "no"}]]
     assert exact_match(turns, prompts=["", ""], reward_model=[{"ground_truth": "Paris"}] * 2) == [1, 0]
+    assert exact_match(turns, prompts=["", ""], answer=[["Lutetia", "Paris"]] * 2) == [1, 0]
     assert matches_format("^<think>.+</think>", turns) == [1, 0]
 
 
@@ -147,6 +156,7 @@ def test_a_text_beyond_a_reward_models_positions_gets_no_score(rl, tmp_path):
     ("changes", "words"),
     [
         ({"rl.rewards": [function("too_few")]}, ["too_few", "1 values for 12 completions"]),
+        ({"rl.rewards": [function("exits")]}, ["exits", "SystemExit"]),
         ({"rl.rewards": [function("wordy")]}, ["wordy", "finite number"]),
         ({"rl.rewards": [function("needs_more")]}, ["needs_more", "label", "It can take: kind"]),
         ({"rl.rewards": [function("lowids")]}, ["Did you mean low_ids"]),

@@ -7,6 +7,7 @@ from transformers import AutoTokenizer
 
 from isotrain.modeling.model import Model
 from isotrain.tasks import train_rl
+from isotrain.training.rl import cache
 from isotrain.training.rl.sampler import draw
 from support import column, flags, metrics
 from support.models import FAMILIES, SLOW_FAMILIES, load_plain
@@ -27,6 +28,22 @@ def test_greedy_rollouts_equal_generate(family, rl, tmp_path):
         output = model.generate(ids, max_new_tokens=LIMIT, do_sample=False, repetition_penalty=1.0, pad_token_id=1)
         assert rollout["ids"] == output[0, ids.shape[1] :].tolist()
     assert 0 < line["logprob_gap"] < 1e-5 or line["logprob_gap"] == line["kl"] == 0
+
+
+def without_positions(argv):
+    arguments_of = cache._arguments_of
+    cache._arguments_of = lambda model: set(arguments_of(model)) - {"position_ids"}
+    train_rl.main(argv)
+
+
+def test_a_cache_that_gives_other_results_is_not_used(rl, tmp_path):
+    changes = {"model.model_path": save_policy(tmp_path / "policy", "bamba"), "train.max_steps": 1}
+    outcomes = [
+        spawn(1, main, flags(rl | changes | {"train.checkpoint.output_dir": tmp_path / name}))
+        for name, main in (("right", train_rl.main), ("wrong", without_positions))
+    ]
+    assert ["rereads the whole text" in outcome.output for outcome in outcomes] == [False, True]
+    assert metrics(tmp_path / "wrong")[0]["logprob_gap"] < 1e-5
 
 
 def test_draws_follow_the_probabilities_and_hardly_ever_the_rounding():

@@ -26,7 +26,7 @@ from support.rl import completions, function
 STOCK = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 TOKENIZER = AutoTokenizer.from_pretrained(SAMPLE)
 END = TOKENIZER.convert_tokens_to_ids("<|im_end|>")
-NAMES = ("multiply", "echo", "stall", "doze", "block", "leave")
+NAMES = ("multiply", "echo", "stall", "doze", "block", "leave", "scale")
 
 
 def call(name, **arguments):
@@ -158,6 +158,10 @@ def test_any_sequence_of_turns():
         (call("doze", seconds=0), '{"slept": 0}'),
         (call("calculator", a=1, operation="/", b=0), "Error: DivisionByZero"),
         (call("calculator", a=9, operation="**", b=9), "Error: operation must be one of"),
+        (call("scale", by=0.5, values=[2], options=None), "[1.0]"),
+        (call("scale", by="ab", values=[2]), "Error: by must be of type"),
+        (call("scale", by=2, values=["ab"]), "Error: values must be of type array, with items of type integer"),
+        (call("scale", by=2, values=[2], options=3), "Error: options must be of type object"),
         (call("multiply", a=1), "Error: TypeError: multiply() missing"),
         (call("multiply", a=1, b=2, c=3), "Error: multiply has no argument 'c'"),
         (call("constant", completions=[]), "Error: there is no tool named 'constant'"),
