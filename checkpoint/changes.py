@@ -26,8 +26,10 @@ def differences(
 ) -> list[Difference]:
     """A key that the stored `recipe` lacks is newer than it, and had what is now its default."""
     values = values_of(config)
+    draws_its_base = config.model.lora.enable and not config.model.model_path
+    special: dict[str, Change] = {"train.seed": "fixed"} if draws_its_base else {}
     found = [
-        Difference(f"{name}: {show(before)} -> {show(values[name])}", key.change)
+        Difference(f"{name}: {show(before)} -> {show(values[name])}", special.get(name, key.change))
         for name, key in keys_of(type(config)).items()
         if (before := recipe.get(name, key.default)) != values[name] and key.change != "content"
     ]

@@ -30,6 +30,8 @@ def export_checkpoint(
         raise UserError(f"{folder} is not a checkpoint. Name a folder like output/checkpoints/global_step_500.")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} already exists. Name a new or empty folder.")
+    if out.resolve() == Path.cwd():
+        raise UserError("An export takes its folder's place, so that can't be the working directory. Name a new one.")
     checkpoint = read_checkpoint(folder, World(0, 1, torch.device("cpu")))
     # Whether to run a model's own code is for whoever exports to say, not for the checkpoint.
     changes = {"model.trust_remote_code": trust_remote_code} | ({"model.model_path": model_path} if model_path else {})

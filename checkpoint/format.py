@@ -109,15 +109,21 @@ class Tensors:
         self.entries = cast(dict[str, Any], self.metadata.state_dict_metadata)
         self.shapes = {name: entry.size for name, entry in self.entries.items()}
 
-    def fill(self, tensors: dict[str, Tensor]) -> None:
-        """Each rank reads its own rows. Every tensor must be there: the reader would pass over a missing one."""
-        for name, tensor in tensors.items():
-            if self.shapes.get(name) != tensor.shape:
-                found = f"has shape {list(self.shapes[name])}" if name in self.shapes else "is missing"
-                raise UserError(
-                    f"{self.folder} belongs to another model: {name} {found}, and should be {list(tensor.shape)}. "
-                    "Use the model settings that it was trained with."
-                )
+    def fill(self, tensors: dict[str, Tensor], is_all: bool = False) -> None:
+        """Each rank reads its own rows. The reader would pass over a tensor that either side lacks."""
+        faults = [
+            f"{name} {f'has shape {list(self.shapes[name])}' if name in self.shapes else 'is missing'}, "
+            f"and should be {list(tensor.shape)}"
+            for name, tensor in tensors.items()
+            if self.shapes.get(name) != tensor.shape
+        ]
+        trained = [name for name in self.shapes if name.startswith("optimizer.")] if is_all else []
+        faults += [f"this one has no place for {name}" for name in trained if name not in tensors]
+        if faults:
+            raise UserError(
+                f"{self.folder} belongs to another model: {faults[0]}. Use the model settings that it was trained "
+                "with. To change them, or to add a chat template's tokens, start a new run from its `isotrain export`."
+            )
         with warnings.catch_warnings(action="ignore"):  # it takes no_dist for a mistake
             dcp.load(tensors, storage_reader=self.reader, no_dist=True)
 

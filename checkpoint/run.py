@@ -73,11 +73,7 @@ class Run:
         with writing(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
             self.lock = _lock(self.folder)
-        for path in (self.config.model.source, self.config.model.lora.adapter_path):
-            if path and Path(locate(path)).resolve() in [(self.folder / name).resolve() for name in _RESULTS]:
-                raise UserError(
-                    f"This run would replace its own source, {path}. Choose another train.checkpoint.output_dir."
-                )
+        _check_sources(self.config, self.folder)
         used = [name for name in _RESULTS if _holds_something(self.folder / name)]
         if self.options.overwrite and self.options.load_path == "auto":
             return {}
@@ -158,7 +154,7 @@ class Run:
         if self.checkpoint:
             log.info(f"Resuming from {self.checkpoint.folder}.")
             with self.world.together():
-                Tensors(self.checkpoint.folder).fill(saved_tensors(lm, optimizer_state))
+                Tensors(self.checkpoint.folder).fill(saved_tensors(lm, optimizer_state), is_all=True)
         elif self.record:
             log.info(f"The run in {self.folder} stopped before its first checkpoint, so it starts again.")
 
@@ -231,9 +227,32 @@ class Run:
                     folder, lm, read, self.assets, self.options.export_dtype, self.config.model.trust_remote_code
                 )
             log.info(f"Exported the model to {self.folder / 'model'}.")
+        elif (self.folder / "model").exists():
+            log.warning(f"{self.folder / 'model'} is from an earlier step. `isotrain export` gives the newest.")
         with self.world.together(), writing(self.folder):
             if is_main:
                 self.update_record(finished=True)
+
+
+def _check_sources(config: Config, folder: Path) -> None:
+    def place(path: str) -> Path:
+        return Path(os.path.realpath(locate(path)))
+
+    results = [place(str(folder / name)) for name in _RESULTS]
+    for name, value in values_of(config).items():
+        if value and name.endswith(("_path", ".rewards", ".chat_template")) and not name.endswith("load_path"):
+            for path in value if isinstance(value, list) else [value]:
+                if any(map(place(path).is_relative_to, results)):
+                    raise UserError(
+                        f"This run would replace its own source, {path}. Choose another train.checkpoint.output_dir."
+                    )
+    if adapter := config.model.lora.adapter_path:
+        run = place(adapter).parent
+        if (run / "run.json").exists() and place(config.model.source) == run / "model":
+            raise UserError(
+                f"{config.model.source} has {adapter} merged in, so it would apply twice. Name the adapter's base "
+                "model in model.model_path, or leave model.lora.adapter_path out."
+            )
 
 
 def _holds_something(path: Path) -> bool:

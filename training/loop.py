@@ -92,6 +92,8 @@ def train(
                 is_last = not fed.totals["has_more"]
                 unsaved = unsaved and fed
                 continue
+            if not state.step and not lr:
+                lr = _first_rate(config, fed)
 
             updates = [
                 train_step(model, optimizer, objective, fed.batches, lr, mesh, config) for _ in range(fed.passes)
@@ -138,6 +140,16 @@ def _is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
+def _first_rate(config: TrainConfig, fed: Fed) -> float:
+    """A warm-up starts at zero, so a run of one step would learn nothing."""
+    if config.optimizer.lr and not fed.totals["has_more"]:
+        log.warning("All the data fits one step, which gets no warm-up. Lower train.global_batch_size for more steps.")
+        return config.optimizer.lr
+    if config.optimizer.lr and config.max_steps == 1:
+        log.warning("The only step is the warm-up's first, with a learning rate of 0, so the model won't change.")
+    return 0.0
+
+
 def _count_data(state: RunState, fed: Fed) -> None:
     for event in describe_events({name: count for name, count in fed.counts.items() if not state.counts[name]}):
         log.info(f"Data, so far: {event}.")  # each kind when it first occurs, and all again at the end
@@ -171,8 +183,12 @@ def _report_end(run: Run, first_step: int, stop: str | None) -> None:
             f"The checkpoint, at step {step}, leaves nothing to train. Raise train.max_steps or "
             "train.num_train_epochs: both count from the start of the first run."
         )
+    config = run.config.train
+    if step == first_step > (config.max_steps or step):
+        log.warning(f"The checkpoint is at step {step}, already past train.max_steps, so the run ends there.")
     for event in events:
         log.info(f"Data: {event}.")
     if stop:
-        advice = "Run the same command to go on" if run.options.save_steps else "save_steps is 0, so nothing was saved"
+        again = "it without train.checkpoint.overwrite" if run.options.overwrite else "the same command"
+        advice = f"Run {again} to go on" if run.options.save_steps else "save_steps is 0, so nothing was saved"
         log.info(f"Stopped at step {step}, for {stop}. {advice}.")

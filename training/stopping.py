@@ -17,7 +17,8 @@ def stop_requests(world: World, time_limit_minutes: float | None) -> Iterator[Ca
     launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
 
     def note(number: int, frame: Any) -> None:
-        if signal.SIGINT in received and number != signal.SIGUSR1:  # torchrun passes the second one on as SIGTERM
+        # torchrun passes the second one on as SIGTERM.
+        if signal.SIGINT in received and number in (signal.SIGINT, signal.SIGTERM):
             raise KeyboardInterrupt
         received.append(number)
 
@@ -28,7 +29,8 @@ def stop_requests(world: World, time_limit_minutes: float | None) -> Iterator[Ca
             return "train.time_limit_minutes"
         return "the end of torchrun" if launcher not in (None, os.getppid()) else None
 
-    before = {number: signal.signal(number, note) for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)}
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # as under nohup
+    before = {x: signal.signal(x, note) for x in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, *hangup)}
     try:
         yield reason
     finally:

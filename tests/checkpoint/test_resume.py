@@ -192,6 +192,12 @@ def test_a_finished_run_says_so_and_can_be_extended_or_overwritten(settings, tmp
     attempt(settings | {"model.model_path": tmp_path / "model", "train.checkpoint.overwrite": True}).assert_refused(
         "its own source"
     )
+    reference = {"dpo.ref_model_path": tmp_path / "model", "train.checkpoint.overwrite": True}
+    attempt(settings | reference, task="dpo").assert_refused("its own source")
+    shallower = {LOAD: checkpoint(tmp_path, 4), OUT: tmp_path / "other", "model.model_config.num_hidden_layers": 1}
+    attempt(settings | shallower).assert_refused("no place for", "layers.1")
+    stopped = attempt(settings | {"train.checkpoint.overwrite": True, "train.time_limit_minutes": 1e-9})
+    assert "Run it without train.checkpoint.overwrite to go on" in stopped.output
 
 
 def test_a_used_folder_without_checkpoints_is_protected(settings, tmp_path):
@@ -208,7 +214,7 @@ def impatient(argv):
     train_text.main(argv)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_to_one_rank_saves_and_stops_all_and_a_live_folder_is_locked(number, settings, tmp_path):
     settings = settings | {OUT: tmp_path, "train.max_steps": 10**6, "train.checkpoint.save_steps": 10**5}
     job = start(settings, 2)

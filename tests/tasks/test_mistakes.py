@@ -24,6 +24,7 @@ MISTAKES = [
         "--train.gradient_checkpointing.selective",
         "Turn one of them off",
     ),
+    (f"{DEMO} --model.model_config.hidden_size.x 3", "hidden_size is a single value"),
     # Recipes
     ("text configs/text/qwen.yaml", "Did you mean configs/text/qwen3.yaml"),
     ("text TMP/tabs.yaml", "Indent with spaces"),

@@ -1,13 +1,18 @@
 """What a user sees of a run that goes wrong, and of the rest that isn't the curve."""
 
+import json
+import logging
+import os
 from collections import Counter
 
 import pytest
 import torch
 
+from isotrain.configs.logs import start_logging
 from isotrain.data.stream import Stream
 from isotrain.tasks import train_text
 from support import SAMPLE, column, flags, hub_model, metrics, real_data, write_jsonl
+from support.data import samples_of
 from support.ranks import attempt, spawn, train
 from support.reference import base_settings, open_corpus, token_rows
 
@@ -32,6 +37,38 @@ def test_broken_evaluation_data_shows_before_training(settings, tmp_path):
     outcome = attempt(settings | {"data.eval_path": path, OUT: tmp_path / "run"}, 2)
     outcome.assert_refused("rows.jsonl, line 101")
     assert "step 1" not in outcome.output
+
+
+def test_data_that_fits_one_step_is_learned_despite_a_warm_up(tiny, tmp_path):
+    path = write_jsonl(tmp_path / "rows.jsonl", token_rows(3))
+    settings = base_settings(tiny, path, train__optimizer__lr_warmup_ratio=0.03, data__eval_path=path)
+    outcome = attempt(settings | {OUT: tmp_path / "run"}, 2)
+    (line,) = metrics(tmp_path / "run")
+    assert line["eval_loss"] < line["loss"] - 0.1
+    assert "fits one step" in outcome.output and "evaluation is not held out" in outcome.output
+
+
+def test_tokenised_chats_export_their_template_and_their_stop_token(tiny, tmp_path):
+    samples, _, tokenizer = samples_of(SAMPLE / "train.jsonl")
+    rows = [{"input_ids": x.ids.tolist(), "labels": x.labels.tolist()} for x in samples]
+    path = write_jsonl(tmp_path / "rows.jsonl", rows)
+    train(base_settings(tiny, path, data__chat_template="chatml", train__max_steps=1), tmp_path / "run")
+    stops = json.loads((tmp_path / "run/model/generation_config.json").read_text())["eos_token_id"]
+    assert tokenizer.convert_ids_to_tokens(stops) == ["<|endoftext|>", "<|im_end|>"]
+    assert "<|im_start|>" in (tmp_path / "run/model/chat_template.jinja").read_text()
+
+
+def log_into_a_closed_pipe():
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as stream:
+        start_logging(stream)
+        logging.getLogger("isotrain").info("Stopped.")
+
+
+def test_messages_outlive_the_reader_of_a_pipe():
+    outcome = spawn(1, log_into_a_closed_pipe)
+    assert (outcome.status, outcome.output) == (0, "Stopped.\n")
 
 
 def out_of_memory(argv):
