@@ -1,4 +1,4 @@
-"""Linear layers on the CPU through oneDNN, whose fp32 products are up to a third faster than MKL's on AMD."""
+"""Linear layers on the CPU through oneDNN, where its fp32 products are faster than MKL's."""
 
 import functools
 from collections.abc import Iterator
@@ -11,8 +11,13 @@ from torch import Tensor, nn
 _MIN_WIDTH = 128  # below this, as in an adapter, preparing the product costs more than it saves
 
 
+def onednn_is_faster() -> bool:
+    """On AMD, MKL leaves AVX-512 unused. With only AVX2, it is slightly ahead. A timed choice would not repeat."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 def use_onednn(module: nn.Module) -> None:
-    for layer in _wide_layers(module):
+    for layer in _wide_layers(module) if onednn_is_faster() else ():
         layer.forward = functools.partial(_forward, layer)  # type: ignore[method-assign]
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from isotrain.modeling import model
+from isotrain.modeling import linear, model
 from isotrain.tasks import train_text
 from isotrain.training import loop
 from support import assert_same_curve, flags, metrics
@@ -31,6 +31,17 @@ def wide(settings, tmp_path_factory):
 @pytest.mark.parametrize(("ranks", "changes"), [(1, {}), (2, RECOMPUTE), (1, SELECTIVE), (2, SELECTIVE)])
 def test_recomputation(ranks, changes, wide, tmp_path):
     assert_same_curve(train(wide[0] | changes, tmp_path, ranks), wide[1])
+
+
+def with_onednn(argv):
+    linear.onednn_is_faster = lambda: True
+    train_text.main(argv)
+
+
+def test_onednn_on_any_processor(wide, tmp_path):
+    outcome = spawn(2, with_onednn, flags(wide[0] | SELECTIVE | {OUT: tmp_path}))
+    assert outcome.status == 0, outcome.output
+    assert_same_curve(metrics(tmp_path), wide[1])
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "gemma2", "gpt2"])
