@@ -48,21 +48,28 @@ def run_isotrain(job: dict[str, Any], turns: Turns) -> None:
     from isotrain.training import loop
     from isotrain.training.throughput import Flops
 
-    step, count_data, notes = loop.train_step, loop._count_data, {}
+    step, count_data, notes = loop.train_step, loop._count_data, {"graph_replays": 0}
+    replay = torch.cuda.CUDAGraph.replay
+    flops_of = functools.cache(Flops)  # counting a model's weights anew would show in a GPU's short steps
 
     def note(state: Any, fed: Any) -> None:
         notes.update(waited=fed.waited, length=fed.means.values().get("completion_length", 0))
         count_data(state, fed)
 
-    def reported_step(
-        model: Any, optimizer: Any, objective: Any, batches: Any, lr: float, mesh: Any, config: Any
-    ) -> Any:
-        metrics = step(model, optimizer, objective, batches, lr, mesh, config)
-        flops = mesh.world.sum({"flops": sum(map(Flops(model).of, batches))})
+    def counted_replay(graph: torch.cuda.CUDAGraph) -> None:
+        notes["graph_replays"] += 1
+        replay(graph)
+
+    def reported_step(*arguments: Any) -> Any:
+        notes["graph_replays"] = 0
+        metrics = step(*arguments)
+        model, _, _, batches, _, mesh, *_ = arguments
+        flops = mesh.world.sum({"flops": sum(map(flops_of(model).of, batches))})
         turns.end(metrics["loss"], **notes, **flops)
         return metrics
 
     loop.train_step, loop._count_data = reported_step, note
+    torch.cuda.CUDAGraph.replay = counted_replay  # asked for CUDA graphs, the compiler may still go without
     settings = {
         "model.model_path": job["model"],
         "model.lora.enable": job["lora"],
@@ -98,6 +105,7 @@ def run_trl(job: dict[str, Any], turns: Turns) -> None:
     options = job["options"]
     if options.pop("allocator", False):
         keep_freed_memory()
+    model_options = options.pop("model_init_kwargs", {})
     is_rl = job["task"] == "rl"
     each = job["batch"] * (SAMPLING["num_generations"] if is_rl else 1) // int(os.environ.get("WORLD_SIZE", 1))
     size = min(each, options.pop("per_device_train_batch_size", each))
@@ -123,7 +131,7 @@ def run_trl(job: dict[str, Any], turns: Turns) -> None:
         save_strategy="no",
         report_to=[],
         disable_tqdm=True,
-        model_init_kwargs={"dtype": torch.float32},
+        model_init_kwargs={"dtype": torch.float32} | model_options,
         **options,
     )
     with open(job["data"]) as lines:
@@ -132,7 +140,34 @@ def run_trl(job: dict[str, Any], turns: Turns) -> None:
     trainer(job["model"], args=config, train_dataset=rows, peft_config=adapter, callbacks=[Report()]).train()
 
 
+def run_transformers(job: dict[str, Any], turns: Turns) -> None:
+    """A plain loop over rows of one length, which stands in for TRL where that can't be imported."""
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32).to(DEVICE).train()
+    if job["options"].get("torch_compile"):
+        for block in model.model.layers:
+            block.compile()
+    optimizer = torch.optim.AdamW(model.parameters(), job["lr"], betas=(0.9, 0.95), weight_decay=0.0, fused=True)
+    with open(job["data"]) as lines:
+        rows = torch.tensor([json.loads(line)["input_ids"] for line in lines], device=DEVICE)
+
+    for batch in rows.split(job["batch"]):
+        step_loss = torch.zeros((), device=DEVICE)
+        for ids in batch.split(job["options"]["per_device_train_batch_size"]):
+            with torch.autocast(DEVICE.type, torch.bfloat16, enabled=DEVICE.type == "cuda"):
+                loss = model(input_ids=ids, labels=ids, use_cache=False).loss * len(ids) / len(batch)
+            loss.backward()
+            step_loss += loss.detach()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        turns.end(step_loss.item())
+
+
+TRAINERS = {"isotrain": run_isotrain, "TRL": run_trl, "transformers": run_transformers}
+
 if __name__ == "__main__":
     signal.alarm(TIMEOUT_SECONDS)
     description = json.loads(sys.argv[1])
-    (run_trl if description["trl"] else run_isotrain)(description, Turns())
+    TRAINERS[description["trainer"]](description, Turns())

@@ -2,6 +2,7 @@
 
 python benchmarks/trainers.py DATA_FOLDER [WORKLOAD...]     # SmolLM2-135M-Instruct on real data
 python benchmarks/trainers.py - gpu-2048 gpu-4096           # Qwen3-0.6B's shape, with no download
+python benchmarks/trainers.py DATA_FOLDER chat-fastest --beside OTHER_CHECKOUT
 """
 
 import argparse
@@ -16,25 +17,47 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from gpu_setup import link_isotrain
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
 
 from isotrain.configs.loader import locate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HAS_GPU = torch.cuda.is_available()
+QWEN3_SMALL = {  # Qwen3-0.6B
+    "vocab_size": 151_936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "tie_word_embeddings": True,
+}
+
+
+class ContenderFailed(SystemExit):
+    """A trainer ended before its step did."""
 
 
 @dataclass
 class Contender:
+    """A trainer with its settings. The first word of the name says which trainer it is."""
+
     name: str
     options: dict[str, Any] = field(default_factory=dict)
     ranks: int = 1
     threads: int = os.cpu_count() or 1
+    environment: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def trainer(self) -> str:
+        return self.name.split()[0].removesuffix(",")
 
 
 def rows(count: int, **more: Any) -> dict[str, Any]:
@@ -58,6 +81,7 @@ GPU = [  # each sample fills a row, so TRL pads nothing
 # Each is its data, and its contenders. The first is the one that speeds are compared with.
 WORKLOADS: dict[str, tuple[str, list[Contender]]] = {
     "chat": ("chat", [TRL_FASTEST, OURS, TRL_ALLOCATOR, Contender("isotrain, one row a forward", rows(1))]),
+    "chat-fastest": ("chat", [TRL_FASTEST, OURS]),
     "chat-others": ("chat", [TRL_FASTEST, TRL_DEFAULT, TRL_PACKED]),
     "pretrain": ("text", [TRL_FASTEST, OURS, TRL_ALLOCATOR]),
     "lora": ("chat", [TRL_FASTEST, OURS, TRL_ALLOCATOR]),
@@ -92,12 +116,16 @@ WORKLOADS: dict[str, tuple[str, list[Contender]]] = {
 }
 
 
+def random_rows(length: int, vocab_size: int) -> Iterator[dict[str, Any]]:
+    rng = random.Random(0)
+    while True:
+        yield {"input_ids": rng.choices(range(vocab_size), k=length)}
+
+
 def samples(kind: str, folder: Path, model: str) -> Iterator[dict[str, Any]]:
     """Tokenised by plain transformers. Long ones are passed over, so that no trainer cuts any."""
     if kind.isdigit():
-        rng = random.Random(0)
-        while True:
-            yield {"input_ids": [rng.randrange(151_936) for _ in range(int(kind))]}
+        yield from random_rows(int(kind), QWEN3_SMALL["vocab_size"])
     names = {"chat": "no_robots_test_messages", "text": "c4_en_1000", "pairs": "orca_dpo_openai_format"}
     names |= {"prompts": "gsm8k_train_first2000", "rows": "c4_en_1000"}
     tokenizer = AutoTokenizer.from_pretrained(model)
@@ -122,13 +150,12 @@ def samples(kind: str, folder: Path, model: str) -> Iterator[dict[str, Any]]:
                 yield {"prompt": prompt, "chosen": answers[0], "rejected": answers[1]}
 
 
-def random_qwen3(folder: Path) -> str:
-    shape = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "head_dim": 128}
-    config = Qwen3Config(
-        vocab_size=151_936, num_attention_heads=16, num_key_value_heads=8, tie_word_embeddings=True, **shape
-    )
+def random_qwen3(folder: Path, shape: dict[str, Any]) -> str:
     if not folder.exists():
-        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        torch.manual_seed(0)
+        with torch.device("cuda" if HAS_GPU else "cpu"):
+            AutoModelForCausalLM.from_config(Qwen3Config(**shape)).save_pretrained(folder)
+        torch.cuda.empty_cache()  # the contenders need the memory
         AutoTokenizer.from_pretrained(locate("configs/sample")).save_pretrained(folder)
     return str(folder)
 
@@ -144,15 +171,26 @@ def product_rate() -> float:
     return 6 * 2 * size**3 / (time.perf_counter() - began)
 
 
+def other_checkout(tree: Path, like: Contender, scratch: Path) -> Contender:
+    """The isotrain of another checkout, with the same settings. Its links come before an installed isotrain."""
+    site = Path(tempfile.mkdtemp(dir=scratch))
+    link_isotrain(tree, site)
+    path = {"PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))}
+    question = [sys.executable, "-c", "import isotrain.training as package; print(package.__path__[0])"]
+    answer = subprocess.run(question, env=os.environ | path, capture_output=True, text=True).stdout.strip()
+    if Path(answer).resolve() != (tree / "training").resolve():
+        raise SystemExit(f"--beside takes a checkout of isotrain, and none can be imported from {tree}.")
+    return replace(like, name=f"{like.name} (in {tree})", environment=like.environment | path)
+
+
 class Running:
+    """A contender's processes, which take a step whenever they are given a turn."""
+
     def __init__(self, contender: Contender, job: dict[str, Any], scratch: Path) -> None:
         output = Path(tempfile.mkdtemp(dir=scratch))
         self.name, self.log, self.results = contender.name, output / "log", []
-        job = job | {
-            "trl": contender.name.startswith("TRL"),
-            "options": contender.options,
-            "output": str(output / "run"),
-        }
+        self.folder = output / "run"
+        job = job | {"trainer": contender.trainer, "options": contender.options, "output": str(self.folder)}
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1], "WORLD_SIZE": contender.ranks}
@@ -163,6 +201,7 @@ class Running:
             own = os.environ | {name: str(x) for name, x in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}
             if contender.ranks == 1:  # or TRL would wrap its model for nothing
                 own = os.environ | {"OMP_NUM_THREADS": str(contender.threads)}
+            own |= contender.environment
             with open(self.log, "a") as log:
                 pipes = {"stdin": subprocess.PIPE, "stdout": log if rank else subprocess.PIPE, "stderr": log}
                 self.processes.append(subprocess.Popen(words, env=own, text=True, **pipes))
@@ -170,15 +209,26 @@ class Running:
     def take_turn(self) -> None:
         with suppress(BrokenPipeError):  # it has died, most likely for want of memory
             print(file=self.processes[0].stdin, flush=True)
-        line = next((line for line in self.processes[0].stdout if line.startswith("turn ")), None)
-        if line is None:
-            raise SystemExit(f"{self.name} failed:\n{self.log.read_text()[-3000:]}")
-        self.results.append(json.loads(line.removeprefix("turn ")))
+        with open(self.log, "a", buffering=1) as log:
+            for line in self.processes[0].stdout:
+                if line.startswith("turn "):
+                    self.results.append(json.loads(line.removeprefix("turn ")))
+                    return
+                log.write(line)
+        raise ContenderFailed(f"{self.name} failed:\n{self.log.read_text()[-3000:]}")
+
+    def stop(self) -> None:
+        for process in self.processes:
+            process.kill()
+            process.wait()
 
 
-def race(workload: str, folder: Path, steps: int, scratch: Path) -> None:
+def race(workload: str, folder: Path, steps: int, scratch: Path, beside: Path | None) -> None:
     kind, contenders = WORKLOADS[workload]
-    model = random_qwen3(scratch / "qwen3") if kind.isdigit() else MODEL
+    if beside:
+        ours = next((x for x in contenders if x.trainer == "isotrain"), OURS)
+        contenders = [*contenders, other_checkout(beside, ours, scratch)]
+    model = random_qwen3(scratch / "qwen3", QWEN3_SMALL) if kind.isdigit() else MODEL
     batch = {"text": 6, "chat": 8, "rows": 8, "prompts": 2}.get(kind, 4)
     source = samples(kind, folder, model)
     batches = [[next(source) for _ in range(batch)] for _ in range(steps + 1)]
@@ -195,9 +245,8 @@ def race(workload: str, folder: Path, steps: int, scratch: Path) -> None:
                 run.take_turn()
                 rates += [product_rate()] if step else []
     finally:
-        for process in (process for run in runs for process in run.processes):
-            process.kill()
-            process.wait()
+        for run in runs:
+            run.stop()
     work = batch * steps if task != "text" else sum(len(row["input_ids"]) for step in batches[1:] for row in step)
     report(workload, runs, work, "Tokens" if task == "text" else kind.title(), statistics.median(rates))
 
@@ -232,7 +281,8 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path, help="the folder with the files that docs/benchmarks.md lists")
     parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
     parser.add_argument("--steps", type=int, default=10 if HAS_GPU else 3)
+    parser.add_argument("--beside", type=Path, metavar="FOLDER", help="another checkout, whose isotrain joins in")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         for chosen in options.workloads or [x for x in WORKLOADS if x.startswith("gpu") == HAS_GPU]:
-            race(chosen, options.data, options.steps, Path(name))
+            race(chosen, options.data, options.steps, Path(name), options.beside)
