@@ -1,10 +1,13 @@
 PYTHON ?= python3
+GPU_PYTHON_VERSION ?= 3.12
+GPU_ARCH ?= x86_64
+GPU_OUTPUT ?= build/gpu
 BIN := .venv/bin
 PACKAGES := checkpoint configs data modeling parallel tasks training
 TIMEOUT := $(if $(shell command -v timeout),timeout 600)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-e2e regression regression-rewrite gpu lint format setup
+.PHONY: demo test test-e2e regression regression-rewrite gpu gpu-wheels gpu-dry lint format setup
 
 demo: .venv/core  ## Train a tiny Qwen3 on two FSDP2 ranks on the CPU, then ask it a question
 	CUDA_VISIBLE_DEVICES= $(TIMEOUT) $(BIN)/torchrun --nproc_per_node=2 \
@@ -24,9 +27,17 @@ regression: setup  ## Every task in every mode through torchrun, against the sto
 regression-rewrite: setup  ## Replace the stored curves, after a change that is meant to move them
 	$(BIN)/python tests/regression/run.py --rewrite
 
-gpu:  ## On a GPU machine, with the packages already there and no download: its tests, then the benchmark
-	python -m pytest -m gpu tests/modeling/test_attention.py tests/test_gpu.py
-	python benchmarks/trainers.py - gpu-2048 gpu-4096
+gpu:  ## On a GPU machine, with no download: tests, speeds and a profile, in one report. Takes PARTS and REHEARSE=1
+	@$(PYTHON) benchmarks/gpu.py --output "$(GPU_OUTPUT)" $(if $(filter-out 0,$(REHEARSE)),--rehearse) $(PARTS)
+
+gpu-wheels:  ## Before `make gpu`, where there is a network: fetch into wheels/ what a GPU machine may lack
+	rm -f wheels/*.whl
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version $(GPU_PYTHON_VERSION) \
+		--platform manylinux_2_28_$(GPU_ARCH) --platform manylinux2014_$(GPU_ARCH) --dest wheels -r requirements-gpu.txt
+
+gpu-dry: setup  ## With no GPU: every task and layout on fake CUDA tensors, then counts and estimated step times
+	$(BIN)/pytest -m dry
+	PYTHONPATH=tests $(BIN)/python -m dry.report
 
 lint: setup
 	$(BIN)/ruff check .
