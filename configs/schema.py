@@ -138,7 +138,9 @@ class GradientCheckpointingConfig:
 
 @dataclass
 class CompileConfig:
-    enable: bool = key(False, "Compile each block and the output head with torch.compile.", "free")
+    enable: bool | None = key(
+        None, "Compile each block and the output head; unset means on a GPU, for models that can be packed.", "free"
+    )
 
 
 @dataclass
@@ -228,13 +230,6 @@ class TrainConfig:
     def epochs(self) -> float | None:
         """The limit on epochs that is in force, if any."""
         return 1.0 if self.num_train_epochs is None and self.max_steps is None else self.num_train_epochs
-
-    def __post_init__(self) -> None:
-        require(
-            not (self.torch_compile.enable and self.gradient_checkpointing.selective),
-            "train.gradient_checkpointing.selective can't be used with train.torch_compile.enable, whose compiler "
-            "chooses what to recompute by itself. Turn one of them off.",
-        )
 
 
 @dataclass

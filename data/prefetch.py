@@ -2,24 +2,36 @@
 
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
 
 
-@contextmanager
-def prefetch(items: Iterator[T], depth: int = 4) -> Iterator[Iterator[T]]:
+class Prefetcher(Iterator[T]):
     """The items of an endless iterator, in order. An error arrives in the place of the item that raised it."""
-    pool = ThreadPoolExecutor(1, "prefetch")
-    ahead = deque(pool.submit(next, items) for _ in range(depth))
 
-    def take() -> T:
-        ahead.append(pool.submit(next, items))
-        return ahead.popleft().result()
+    def __init__(self, items: Iterator[T], depth: int) -> None:
+        self.items, self.depth = items, depth
+        self.pool = ThreadPoolExecutor(1, "prefetch")
+        self.ahead: deque[Future[T]] = deque()
+        self.refill()
 
+    def refill(self) -> None:
+        """Starts on the next items. Producing them holds the GIL, so the time for it is when the caller would wait."""
+        while len(self.ahead) < self.depth:
+            self.ahead.append(self.pool.submit(next, self.items))
+
+    def __next__(self) -> T:
+        self.refill()  # in case the caller didn't
+        return self.ahead.popleft().result()
+
+
+@contextmanager
+def prefetch(items: Iterator[T], depth: int = 4) -> Iterator[Prefetcher[T]]:
+    prefetcher = Prefetcher(items, depth)
     try:
-        yield iter(take, None)
+        yield prefetcher
     finally:
-        pool.shutdown(cancel_futures=True)
+        prefetcher.pool.shutdown(cancel_futures=True)

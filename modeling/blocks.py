@@ -6,31 +6,38 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts, noop_context_fn
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from isotrain.configs.errors import UserError
 from isotrain.configs.schema import TrainConfig
+from isotrain.modeling.compiler import compile_blocks
 from isotrain.modeling.linear import use_onednn
 from isotrain.modeling.model import Model
 
 T = TypeVar("T")
 
-_COSTLY = ("::mm", "::addmm", "::_grouped_mm", "isotrain::linear", "::_scaled_dot_product", "::_varlen_attn")
+_ATTENTION = ("::_scaled_dot_product", "::_varlen_attn", "isotrain::segment_attention")
+_COSTLY = ("::mm", "::addmm", "::_grouped_mm", "isotrain::linear", *_ATTENTION)
 
 
 def transform_blocks(model: Model, config: TrainConfig) -> None:
-    """After the probe, whose few short passes aren't worth compiling."""
-    if config.torch_compile.enable:
-        model.score = torch.compile(model.score, dynamic=True)
+    """Call it after the probe, with the model in the mode that it will train in: each mode has a graph of its own."""
     for block in model.blocks:
         if model.device.type == "cpu" and model.dtype == torch.float32:
             use_onednn(block)
-        if config.torch_compile.enable:
-            # Blocks of one class share their compiled code. Attention stays outside it, and the length is symbolic.
-            block.forward = torch.compile(block.forward, dynamic=True)
         if config.gradient_checkpointing.enable:
-            kept = _worth_keeping(block) if config.gradient_checkpointing.selective else ()
-            block.forward = functools.partial(_recomputed, block.forward, kept)
+            options: dict[str, Any] = {}
+            if config.gradient_checkpointing.selective:
+                policy = functools.partial(_keep, _worth_keeping(block))
+                options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, policy)
+            block.forward = functools.partial(_recomputed, block.forward, options)
+
+    compiles = config.torch_compile.enable
+    if compiles is None:
+        # Layers that can't be packed often loop over the sequence in Python, and would compile anew for each length.
+        compiles = model.device.type == "cuda" and model.packs
+    if compiles:
+        compile_blocks(model)
 
 
 def _worth_keeping(block: nn.Module) -> tuple[str, ...]:
@@ -42,12 +49,10 @@ def _worth_keeping(block: nn.Module) -> tuple[str, ...]:
     return tuple(name for name in _COSTLY if not changed.get(name))
 
 
-def _recomputed(forward: Callable[..., T], kept: tuple[str, ...], /, *args: Any, **kwargs: Any) -> T:
+def _recomputed(forward: Callable[..., T], options: dict[str, Any], /, *args: Any, **kwargs: Any) -> T:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    policy = functools.partial(_keep, kept)
-    contexts = functools.partial(create_selective_checkpoint_contexts, policy) if kept else noop_context_fn
-    result: T = checkpoint(_explained, forward, *args, use_reentrant=False, context_fn=contexts, **kwargs)
+    result: T = checkpoint(_explained, forward, *args, use_reentrant=False, **options, **kwargs)
     return result
 
 

@@ -1,12 +1,13 @@
 """The balancing loss of mixture-of-experts models."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from transformers.utils.output_capturing import _active_collector
 
 from isotrain.modeling.architecture import HFConfig
 from isotrain.parallel.sequence import sum_parts
@@ -23,6 +24,28 @@ def balance_coefficient(architecture: HFConfig) -> float | None:
     is_routed = hasattr(text, "output_router_logits") and getattr(text, "num_experts_per_tok", None)
     coefficient: float | None = getattr(text, "router_aux_loss_coef", None) if is_routed else None
     return coefficient
+
+
+def collected_router_logits() -> list[Tensor]:
+    """Gives the list that the model's running forward pass adds its router logits to. It is private to transformers."""
+    router_logits: list[Tensor] = (_active_collector.get() or {}).get("router_logits", [])
+    return router_logits
+
+
+def run_collecting_router_logits(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Runs a compiled block with an empty list for its router logits, and adds them to the model's afterwards.
+
+    The model's list sits in a context variable, which would break the graph, and it grows with each layer, which
+    would give each layer a graph of its own.
+    """
+    of_model = collected_router_logits()
+    of_block: list[Tensor] = []
+    _active_collector.compiling, _active_collector.global_var = True, {"router_logits": of_block}
+    try:
+        return compiled(*args, **kwargs)
+    finally:
+        _active_collector.compiling, _active_collector.global_var = False, None
+        of_model += of_block
 
 
 def balance(

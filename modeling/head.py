@@ -12,6 +12,8 @@ from isotrain.modeling.architecture import HFConfig
 
 CHUNK_TARGETS = {"cpu": 512, "cuda": 2048}
 
+Score = Callable[..., tuple[Tensor, Tensor | None]]
+
 
 @dataclass(frozen=True)
 class Transform:
@@ -60,7 +62,8 @@ class Head:
     bias: Tensor | None
     transform: Transform
     chunk_targets: int
-    score: Callable[..., tuple[Tensor, Tensor | None]] = score_logits  # or its compiled form
+    score: Score = score_logits  # or its compiled form
+    mixed_matmul: bool = False  # whether bf16 matmuls can add straight into an fp32 tensor
 
     def loss_sum(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """Cross-entropy, summed. Its gradient is formed in the same pass, so nothing is computed twice."""
@@ -80,6 +83,17 @@ class Head:
         return [slice(length * number // count, length * (number + 1) // count) for number in range(count)]
 
 
+def mixed_matmul_works(device: torch.device) -> bool:
+    """Only some builds of torch can add a bf16 matmul into an fp32 tensor. Small whole numbers make the test exact."""
+    matrix = (torch.arange(64 * 64, device=device).view(64, 64) % 7).bfloat16()
+    try:
+        total = torch.mm(matrix.T, matrix, out_dtype=torch.float32)
+        torch.addmm(total, matrix.T, matrix, out_dtype=torch.float32, out=total)
+    except RuntimeError:
+        return False
+    return torch.equal(total, 2 * matrix.T.float() @ matrix.float())
+
+
 class _HeadGradients:
     """Sums the gradients of the head's weight and bias over chunks, in fp32."""
 
@@ -94,8 +108,12 @@ class _HeadGradients:
         if not self.needs_weight:
             return
         hidden = hidden if row_scale is None else (hidden * row_scale).to(hidden.dtype)
-        if self.weight is None:
+        if self.weight is None and self.head.mixed_matmul:
+            self.weight = torch.mm(gradient.T, hidden, out_dtype=torch.float32)
+        elif self.weight is None:
             self.weight = (gradient.T @ hidden).float()
+        elif self.head.mixed_matmul:
+            torch.addmm(self.weight, gradient.T, hidden, out_dtype=torch.float32, out=self.weight)
         elif hidden.dtype == torch.float32:
             self.weight.addmm_(gradient.T, hidden)
         else:
@@ -123,13 +141,21 @@ class _LossSum(torch.autograd.Function):
                 torch.mm(gradient, weight, out=to_hidden[rows])
                 to_head.add(gradient, hidden[rows])
             del gradient  # before the next chunk makes its own
-        ctx.gradients = (to_hidden, *to_head.result())
+        ctx.gradients, ctx.dtype = (to_hidden, *to_head.result()), weight.dtype
         return total
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None, None
+        return *(_scaled(gradient, scale, ctx.dtype) for gradient in gradients), None, None, None
+
+
+def _scaled(gradient: Tensor | None, scale: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """Scales and casts in one pass over what may be the model's largest tensor."""
+    if gradient is None:
+        return None
+    result = gradient if gradient.dtype == dtype else torch.empty_like(gradient, dtype=dtype)
+    return torch.mul(gradient, scale, out=result)
 
 
 class _Logprobs(torch.autograd.Function):

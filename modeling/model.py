@@ -18,15 +18,18 @@ from isotrain.modeling.architecture import (
     check_length,
     find_blocks,
     layer_values,
+    tied_names,
     vocab_size,
 )
 from isotrain.modeling.attention import Segments, has_flash
 from isotrain.modeling.experts import Balance, balance, balance_coefficient
-from isotrain.modeling.head import CHUNK_TARGETS, Head, Transform, score_logits
+from isotrain.modeling.head import CHUNK_TARGETS, Head, Score, Transform, score_logits
 from isotrain.modeling.lora import add_lora
+from isotrain.modeling.norms import fuse_norms
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.numerics import compute_dtype
 from isotrain.parallel.sequence import sum_parts
+from isotrain.parallel.world import upload
 
 T = TypeVar("T")
 
@@ -34,23 +37,36 @@ T = TypeVar("T")
 class Model(nn.Module):
     """The root of sharding. `lm` is the plain transformers model, and its names are the ones that are saved."""
 
-    def __init__(self, lm: HFModel, mesh: Mesh, dtype: torch.dtype, flash: bool) -> None:
+    def __init__(self, lm: HFModel, mesh: Mesh, dtype: torch.dtype, flash: bool, shares_prompts: bool = False) -> None:
         super().__init__()
         self.lm: HFModel = lm
         self.blocks = find_blocks(lm)
-        self.device, self.dtype, self.flash, self.group = mesh.world.device, dtype, flash, mesh.sequence_group
+        self.world, self.device, self.dtype, self.group = mesh.world, mesh.world.device, dtype, mesh.sequence_group
+        self.shares_prompts = shares_prompts  # whether its batches have prompts with children
         self.transform = Transform.of(lm.config)
         self.balance_coefficient = balance_coefficient(lm.config)
-        self.score = score_logits
+        self.score: Score = score_logits
         self.chunk_targets = CHUNK_TARGETS[self.device.type]
         # The start-up probe turns these off for a model that they would get wrong.
         self.packs = True  # segments share a forward pass, through our attention function
+        self.pads = True  # failing that, samples share one as the rows of a padded batch
         self.chunks_head = True
+        self.flash = flash
+        self.mixed_matmul = self.device.type == "cuda" and dtype == torch.bfloat16
+
+    @property
+    def outer_layers(self) -> list[nn.Module]:
+        """The embedding and then the head, which can be sharded apart from the root unless weights are tied."""
+        if tied_names(self.lm):
+            return []
+        layers = [self.lm.get_input_embeddings(), self.lm.get_output_embeddings()]
+        return [layer for layer in layers if layer is not None]
 
     def follow(self, other: "Model") -> None:
         """Take the path that the probe chose for another model of this architecture."""
         self.packs, self.chunks_head = other.packs, other.chunks_head
         self.lm.set_attn_implementation(other.lm.config._attn_implementation)
+        fuse_norms(self.lm)
 
     def forward(self, compute: Callable[[], T]) -> T:
         """FSDP gathers the root's parameters around this call, so all that uses them goes through it."""
@@ -60,19 +76,21 @@ class Model(nn.Module):
         """Cross-entropy summed over the targets, and for a mixture of experts its balancing loss."""
 
         def compute() -> tuple[Tensor, Balance | None]:
-            states, routers = self.states(batch, self.balance_coefficient is not None)
+            states, routers = self.states(batch)
             states, mine = self._select(states, batch.sources)
             targets = self._move(batch.targets[mine])
             if self.chunks_head:
-                loss = self.head().loss_sum(states, targets)
+                loss = self._as_head(lambda states: self.head().loss_sum(states, targets), states)
             else:
                 loss = nn.functional.cross_entropy(states.float(), targets, reduction="sum")
             if not routers:
                 return sum_parts(loss, self.group), None
-            rows, top_k = self._move(self._slice(batch.rows)), self.lm.config.get_text_config().num_experts_per_tok
-            if not self.packs:  # each token of a padded sequence, and a filler's none
-                rows = rows[: routers[0].flatten(0, -2).shape[0]]
-            return sum_parts(loss, self.group), balance(routers, rows, batch.row_count, top_k, self.group)
+            rows = self._slice(batch.rows)
+            if not self.packs:
+                ids, places = _side_by_side(batch)
+                rows = torch.full((ids.numel(),), -1).scatter_(0, places, rows)
+            top_k = self.lm.config.get_text_config().num_experts_per_tok
+            return sum_parts(loss, self.group), balance(routers, self._move(rows), batch.row_count, top_k, self.group)
 
         result: tuple[Tensor, Balance | None] = self(compute)
         return result
@@ -84,7 +102,7 @@ class Model(nn.Module):
             states, mine = self._select(self.states(batch)[0], batch.sources)
             targets = self._move(batch.targets[mine])
             if self.chunks_head:
-                values = self.head(temperature).logprobs(states, targets)
+                values = self._as_head(lambda states: self.head(temperature).logprobs(states, targets), states)
             else:
                 values = -nn.functional.cross_entropy(self.logits(states, temperature), targets, reduction="none")
             return self._assemble(values, mine, len(batch.targets))
@@ -105,7 +123,17 @@ class Model(nn.Module):
     def head(self, temperature: float = 1.0) -> Head:
         linear = self.lm.get_output_embeddings()
         transform = dataclasses.replace(self.transform, temperature=temperature)
-        return Head(linear.weight, linear.bias, transform, self.chunk_targets, self.score)
+        return Head(linear.weight, linear.bias, transform, self.chunk_targets, self.score, self.mixed_matmul)
+
+    def _as_head(self, compute: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
+        """Runs `compute` as the output layer's forward pass, since FSDP hooks that call if the layer is a unit."""
+        linear = self.lm.get_output_embeddings()
+        linear.forward = compute
+        try:
+            result: Tensor = linear(states)
+        finally:
+            del linear.forward
+        return result
 
     def logits(self, states: Tensor, temperature: float) -> Tensor:
         """[n, V] in fp32, for sampling."""
@@ -113,25 +141,27 @@ class Model(nn.Module):
             return states.float() / temperature
         return self.head(temperature).transform(self.lm.get_output_embeddings()(states)).float()
 
-    def states(self, batch: Batch, routers: bool = False) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """The last hidden states [T, H] of this rank's tokens (or logits, if the head can't be chunked)."""
-        arguments: dict[str, Any] = {"output_router_logits": routers} if self.balance_coefficient is not None else {}
+    def states(self, batch: Batch) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """Gives this rank's last hidden states [T, H] (or logits, if the head can't be chunked), and router logits."""
+        arguments: dict[str, Any] = {"output_router_logits": True} if self.balance_coefficient is not None else {}
         if self.packs:
             ids = self._slice(batch.input_ids)[None]
             arguments["position_ids"] = self._move(self._slice(batch.positions)[None])
-            arguments["layout"] = Segments(batch.segments, self.device, self.flash, self.group)
+            arguments["layout"] = Segments(batch.segments, self.device, self.flash, self.group, self.shares_prompts)
         else:
             ids, places = _side_by_side(batch)
         states, output = self.run(self._move(ids), **arguments)
         states = states.flatten(0, 1)
-        return states if self.packs else states[self._move(places)], getattr(output, "router_logits", None) or ()
+        if not self.packs:
+            states = states.index_select(0, self._move(places))
+        return states, getattr(output, "router_logits", None) or ()
 
     def run(self, ids: Tensor, use_cache: bool = False, **arguments: Any) -> tuple[Tensor, Any]:
         output = (self.lm.base_model if self.chunks_head else self.lm)(input_ids=ids, use_cache=use_cache, **arguments)
         return output.last_hidden_state if self.chunks_head else output.logits, output
 
     def _move(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device, non_blocking=True)
+        return upload(tensor, self.device)
 
     def _slice(self, tokens: Tensor) -> Tensor:
         return tokens if self.group is None else tokens.chunk(self.group.size())[self.group.rank()]
@@ -193,7 +223,7 @@ def build_model(
         architecture.get_text_config().vocab_size = tokens
     lm = build_skeleton(architecture, config.model.trust_remote_code, scores)
     dtype = compute_dtype(train.precision, device)
-    model = Model(lm, mesh, dtype, has_flash(device, dtype, train.enable_full_determinism))
+    model = Model(lm, mesh, dtype, has_flash(device, dtype), shares_prompts=config.task != "text")
 
     if scores and not hasattr(lm, "score"):
         raise UserError(

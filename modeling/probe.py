@@ -14,8 +14,12 @@ from isotrain.configs.errors import UserError, reason
 from isotrain.data.batch import Segment
 from isotrain.modeling import attention
 from isotrain.modeling.architecture import layer_values, vocab_size
-from isotrain.modeling.attention import Options, Segments, Unsupported, flash_is_exact
+from isotrain.modeling.attention import Segments, Unsupported, flash_is_exact
+from isotrain.modeling.flash import AttentionShape, choose_flash_kernel
+from isotrain.modeling.head import mixed_matmul_works
 from isotrain.modeling.model import Model
+from isotrain.modeling.norms import fuse_norms
+from isotrain.modeling.sdpa import Options
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import reshard
 
@@ -37,32 +41,34 @@ def choose_path(model: Model, mesh: Mesh, max_seq_len: int) -> None:
         lm.set_attn_implementation(own_attention)
         head_fault = _check_head(model, ids.to(model.device))
         model.chunks_head = not head_fault
-        attention_fault = _check_attention(model, ids.to(model.device), layout, max_seq_len)
-        wants_flash = model.flash and not attention_fault
-        return head_fault, attention_fault, _check_flash(model, ids.to(model.device), layout) if wants_flash else None
+        return head_fault, _check_attention(model, ids.to(model.device), layout, max_seq_len)
 
     model.eval()
+    fuse_norms(lm)
     with torch.no_grad(), _quiet():
-        faults = mesh.world.gather(model(examine))
-        head_fault, attention_fault, flash_fault = (
-            next(filter(None, found), None) for found in zip(*faults, strict=True)
-        )
+        head_fault, attention_fault = (mesh.world.first(fault) for fault in model(examine))
         lm.set_attn_implementation(own_attention if attention_fault else attention.NAME)
+        model.packs, model.chunks_head = not attention_fault, not head_fault
+        if attention_fault:
+            padding_fault = model(lambda: _check_padding(model, ids.to(model.device), max_seq_len))
+            model.pads = not mesh.world.first(padding_fault)
     reshard(model)
-    model.packs, model.chunks_head = not attention_fault, not head_fault
-    if flash_fault:
-        model.flash = False
-        log.warning(f"Flash attention is not used, which is slower: {flash_fault}.")
+    if model.mixed_matmul:
+        model.mixed_matmul = all(mesh.world.gather(mixed_matmul_works(model.device)))
+
+    has_dropout = any(getattr(lm.config.get_text_config(), key, 0) for key in ("attention_dropout", "attn_pdrop"))
+    if model.flash and model.packs:
+        flash_fault = choose_flash_kernel(layout.flash_shapes, model.dtype, has_dropout, mesh.world)
+        if flash_fault:
+            model.flash = False
+            log.warning(f"Flash attention is not used, which is slower: {flash_fault}.")
 
     if attention_fault and mesh.sequence_size > 1:
         raise UserError(f"{name} can't use train.accelerator.ulysses_size: {attention_fault}. Set it to 1.")
     if attention_fault:
-        log.warning(
-            f"{name} runs one sample at a time, whatever the micro-batch's size and padding, which is slower: "
-            f"{attention_fault}."
-        )
+        how = "samples of like length side by side" if model.pads else "one sample at a time"
+        log.warning(f"{name} can't be packed, so it runs {how}, which is slower: {attention_fault}.")
     else:
-        has_dropout = any(getattr(lm.config.get_text_config(), key, 0) for key in ("attention_dropout", "attn_pdrop"))
         kind = "variable-length flash attention" if model.flash and layout.fits_flash else "per-segment attention"
         log.info(f"Attention: {kind}, checked against the model's own.")
         if model.flash and has_dropout:
@@ -78,10 +84,15 @@ class _Watched(Segments):
         super().__init__(*args, **kwargs)
         self.windows: list[int | None] = []
         self.fits_flash = True
+        self.flash_shapes: list[AttentionShape] = []
 
     def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
         self.windows.append(options.window)
-        self.fits_flash &= flash_is_exact(q, v, options)
+        shape = AttentionShape(q.shape[1], k.shape[1], q.shape[2], options.window)
+        if not flash_is_exact(q, v, options):
+            self.fits_flash = False
+        elif shape not in self.flash_shapes:
+            self.flash_shapes.append(shape)
         return super().attend(module, q, k, v, options)
 
 
@@ -90,7 +101,8 @@ def _check_head(model: Model, ids: Tensor) -> str | None:
     if hasattr(model.lm, "score"):
         return None
     linear, seen = model.lm.get_output_embeddings(), {}
-    if type(linear) is not nn.Linear or model.lm.base_model is model.lm:
+    is_plain = isinstance(linear, nn.Linear) and type(linear).forward is nn.Linear.forward  # FSDP makes a subclass
+    if not is_plain or model.lm.base_model is model.lm:
         return "its output layer is not a plain linear one"
 
     def substitute(module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
@@ -149,22 +161,13 @@ def _check_attention(model: Model, ids: Tensor, layout: _Watched, max_seq_len: i
     return _check_long_range(lm.config.get_text_config(), layout.windows, max_seq_len)
 
 
-def _check_flash(model: Model, ids: Tensor, layout: Segments) -> str | None:
-    """On two documents, and on a prompt with a child."""
-    positions = torch.arange(_FIRST + _SECOND, device=ids.device)[None]
-    try:
-        for segments in (layout.segments, [layout.segments[0], layout.segments[1]._replace(parent=0)]):
-            ours, plain = (
-                model.run(ids, position_ids=positions, layout=Segments(segments, model.device, flash))[0]
-                for flash in (True, False)
-            )
-            if not ours.isfinite().all() or not agree(model, ours[:, _FIRST:], plain[:, _FIRST:]):
-                return "it gives other results than per-segment attention"
-    except torch.OutOfMemoryError:
-        raise
-    except (RuntimeError, TypeError) as error:
-        return f"it fails on this device ({reason(error)})"
-    return None
+def _check_padding(model: Model, ids: Tensor, max_seq_len: int) -> str | None:
+    """Compares two documents as the rows of a batch, the shorter padded on the right, with each on its own."""
+    together = model.run(torch.cat([ids[:, :_SECOND], ids[:, _FIRST:]]))[0]
+    first, second = model.run(ids[:, :_FIRST])[0], model.run(ids[:, _FIRST:])[0]
+    if not agree(model, together[:1, :_FIRST], first) or not agree(model, together[1:], second):
+        return "samples side by side give other results than separate ones"
+    return _check_rope(model.lm.config.get_text_config(), max_seq_len)
 
 
 def _check_long_range(config: Any, windows: list[int | None], max_seq_len: int) -> str | None:
@@ -177,6 +180,10 @@ def _check_long_range(config: Any, windows: list[int | None], max_seq_len: int) 
         layers = zip(kinds or ["sliding_attention"] * len(windows), itertools.cycle(sizes))
         if windows != [size if kind == "sliding_attention" else None for kind, size in layers]:
             return "only its own masks know its sliding window"
+    return _check_rope(config, max_seq_len)
+
+
+def _check_rope(config: Any, max_seq_len: int) -> str | None:
     rope = getattr(config, "rope_parameters", None) or {}
     for parameters in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
         native = parameters.get("original_max_position_embeddings") or getattr(config, "max_position_embeddings", 0)

@@ -10,30 +10,55 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor
 
 from isotrain.configs.schema import FSDPConfig, TrainConfig
+from isotrain.parallel.casting import WeightCopies
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.numerics import compute_dtype
 
+_MAX_STATE_SHARE = 0.75  # of a GPU's memory; past it, one GPU does without copies of the weights
 
-def shard(model: nn.Module, blocks: Sequence[nn.Module], mesh: Mesh, config: TrainConfig) -> None:
-    """Each block is a unit. The embedding and the head stay in the root, which keeps tied weights one parameter."""
+
+def shard(
+    model: nn.Module,
+    blocks: Sequence[nn.Module],
+    mesh: Mesh,
+    config: TrainConfig,
+    outer_layers: Sequence[nn.Module] = (),
+) -> None:
+    """Makes a unit of each block, and of each of `outer_layers`: the embedding and the head. The rest is the root's."""
     fsdp, device = config.accelerator.fsdp_config, mesh.world.device
     dtype = compute_dtype(config.precision, device)
-    if mesh.world.size == 1 and dtype == torch.float32 and not fsdp.offload:
-        return  # FSDP would have nothing to do but copy
+    if mesh.world.size == 1 and not fsdp.offload:  # FSDP would have nothing to do but copy
+        if all(parameter.dtype == dtype for parameter in model.parameters()):
+            return
+        if _bytes_with_copies(model, dtype) <= _MAX_STATE_SHARE * mesh.world.device_memory:
+            model.weight_copies = WeightCopies(model, dtype)  # type: ignore[assignment]
+            return
     precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if fsdp.offload else OffloadPolicy()
-    for unit in [*blocks, model]:
-        # The root's backward pass begins where its forward pass ends, so it never pays to reshard it between.
-        reshard = fsdp.reshard_after_forward and fsdp.fsdp_mode != "ddp" and unit is not model
+    in_order = [*outer_layers[:1], *blocks, *outer_layers[1:]]
+    for unit in [*in_order, model]:
+        # Only blocks reshard: the head's backward pass follows its forward pass at once, and the embedding's is last.
+        reshard = fsdp.reshard_after_forward and fsdp.fsdp_mode != "ddp" and unit in blocks
         sharded = fully_shard(
             unit, mesh=mesh.parameters, reshard_after_forward=reshard, mp_policy=precision, offload_policy=offload
         )
         # Gradients are summed, not averaged: the step divides once, by the weight of the whole batch.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
-    # Gather the next block while this one computes. FSDP does so by itself in the backward pass.
-    for block, following in itertools.pairwise(cast(Sequence[FSDPModule], blocks)):
-        block.set_modules_to_forward_prefetch([following])
+    # Gather the next unit while this one computes. FSDP does so by itself in the backward pass.
+    units = cast(list[FSDPModule], in_order)
+    for current, following in itertools.pairwise(units):
+        current.set_modules_to_forward_prefetch([following])
+    # Some models read these layers' weights before they call them, so both are gathered a little early.
+    if outer_layers:
+        model.register_forward_pre_hook(lambda *_: units[0].unshard())
+    if len(outer_layers) > 1:
+        in_order[-2].register_forward_hook(lambda *_: units[-1].unshard())
+
+
+def _bytes_with_copies(model: nn.Module, dtype: torch.dtype) -> int:
+    """A weight that trains has a gradient and two moments, all in fp32, besides its copy."""
+    return sum(x.numel() * (dtype.itemsize + (16 if x.requires_grad else 0)) for x in model.parameters())
 
 
 def begin_micro_batch(model: nn.Module, config: FSDPConfig, is_last: bool) -> None:
@@ -43,19 +68,29 @@ def begin_micro_batch(model: nn.Module, config: FSDPConfig, is_last: bool) -> No
         model.set_requires_gradient_sync(is_last or not is_ddp)
         model.set_requires_all_reduce(is_last)
         model.set_reshard_after_backward(is_last or (config.reshard_after_backward and not is_ddp))
+    elif copies := _weight_copies(model):
+        copies.is_last_backward = is_last
 
 
 def reshard(model: nn.Module) -> None:
-    """A forward pass with no backward pass leaves parameters gathered."""
+    """A forward pass with no backward pass leaves parameters gathered, or their copies in their place."""
+    if copies := _weight_copies(model):
+        copies.swap_out()
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
 
 
+def _weight_copies(model: nn.Module) -> WeightCopies | None:
+    return getattr(model, "weight_copies", None)
+
+
 def local(tensor: Tensor) -> Tensor:
     """This rank's rows, sharing their memory."""
-    tensor = tensor.detach()
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    if isinstance(tensor, DTensor):
+        with torch.no_grad():  # which makes it a plain attribute access
+            tensor = tensor.to_local()
+    return tensor.detach()
 
 
 def local_rows(tensor: Tensor) -> slice:
@@ -77,7 +112,11 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 def global_norm(tensors: Iterable[Tensor], mesh: Mesh) -> float:
-    # By rows first: a single fp32 sum over millions of values is off by more than layouts may differ.
-    rows = [torch.linalg.vector_norm(torch.atleast_2d(local(tensor)), dim=-1).flatten() for tensor in tensors]
-    square = torch.cat(rows).double().square().sum().item()
+    shards = [shard for shard in map(local, tensors) if shard.numel()]
+    square = 0.0
+    if shards and shards[0].is_cuda:  # a few batched kernels, which sum in a tree
+        square = nn.utils.get_total_norm(shards, foreach=True).item() ** 2
+    elif shards:  # by rows first: the CPU's fp32 sum over millions of values is off by more than layouts may differ
+        rows = [torch.linalg.vector_norm(torch.atleast_2d(shard), dim=-1).flatten() for shard in shards]
+        square = torch.cat(rows).double().square().sum().item()
     return float((mesh.world.sum({"square": square})["square"] / mesh.copies) ** 0.5)

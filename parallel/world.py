@@ -1,6 +1,9 @@
 """The process group: joining it, small agreements between ranks, and ending with one message."""
 
 import datetime
+import glob
+import logging
+import math
 import os
 import sys
 import time
@@ -16,10 +19,13 @@ import torch.distributed as dist
 from isotrain.configs.errors import UserError, printable
 from isotrain.configs.logs import start_logging
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 Number = TypeVar("Number", int, float)
 
 _TIMEOUT = datetime.timedelta(minutes=30)
+_GPU_DEVICE_FILES = "/dev/nvidia[0-9]*"
 _OUT_OF_MEMORY = (
     "Out of device memory. In this order, try: a smaller train.micro_batch_size; train.gradient_checkpointing.enable; "
     "train.accelerator.fsdp_config.fsdp_mode fsdp2 with both reshard keys true; more GPUs; "
@@ -34,6 +40,7 @@ class World:
     size: int
     device: torch.device
     started: float = field(default_factory=time.monotonic)
+    device_memory: float = math.inf  # in bytes, for a GPU
 
     @property
     def is_main(self) -> bool:
@@ -50,7 +57,7 @@ class World:
 
     def _reduce(self, tensor: torch.Tensor, operation: Any) -> torch.Tensor:
         if self.size > 1:
-            tensor = tensor.to(self.device)
+            tensor = upload(tensor, self.device)
             dist.all_reduce(tensor, operation)
         return tensor
 
@@ -61,6 +68,12 @@ class World:
             dist.all_gather_object(values, value)
         return values
 
+    def first(self, message: str | None) -> str | None:
+        """Gives every rank the message of the first rank that has one."""
+        if not self.max(message is not None):
+            return None
+        return next(x for x in self.gather(message) if x is not None)
+
     @contextmanager
     def together(self) -> Iterator[None]:
         """If the block raises a `UserError` on any rank, it does on all, and none is left waiting for another."""
@@ -69,8 +82,9 @@ class World:
             yield
         except UserError as error:
             message = str(error)
-        if self.max(message is not None):
-            raise UserError(next(filter(None, self.gather(message))))
+        message = self.first(message)
+        if message is not None:
+            raise UserError(message)
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Act on the first rank alone, and give every rank the result or the error."""
@@ -78,6 +92,13 @@ class World:
             result = action() if self.is_main else None
         answer: T = self.gather(result)[0]  # type: ignore[assignment]
         return answer
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copies a host tensor to the device without a wait. From pageable memory, the copy may wait for the GPU."""
+    if device.type != "cuda":
+        return tensor
+    return tensor.contiguous().pin_memory().to(device, non_blocking=True)
 
 
 @contextmanager
@@ -92,14 +113,18 @@ def start_world() -> Iterator[World]:
         store, rank, size = dist.HashStore(), 0, 1
     start_logging(sys.stdout, speaks=rank == 0)
     try:
+        memory = math.inf
         if device.type == "cuda":
             if local_rank >= (count := torch.cuda.device_count()):
                 raise UserError(f"This machine has {count} GPU(s): lower --nproc_per_node to {count}.")
             torch.cuda.set_device(device)
+            memory = torch.cuda.get_device_properties(device).total_memory
+        else:
+            _warn_of_unused_gpu()
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
         with suppress(Finished):
-            yield World(rank, size, device)
+            yield World(rank, size, device, device_memory=memory)
     except UserError as error:
         _fail(store, str(error))
     except torch.OutOfMemoryError:
@@ -112,6 +137,20 @@ def start_world() -> Iterator[World]:
                 raise SystemExit(1) from None
         raise
     dist.destroy_process_group()
+
+
+def _warn_of_unused_gpu() -> None:
+    """A job that falls back to the CPU is hundreds of times slower, and holds its GPUs all the while."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if is_hidden or not glob.glob(_GPU_DEVICE_FILES):
+        return
+    cause = f"torch {torch.__version__} was built without CUDA. Install a CUDA build"
+    if torch.version.cuda:
+        cause = f"torch can't start CUDA {torch.version.cuda}. Check nvidia-smi and CUDA_VISIBLE_DEVICES"
+    log.warning(
+        f"TRAINING ON THE CPU, THOUGH THIS MACHINE HAS A GPU: {cause}. "
+        "To use the CPU on purpose, set CUDA_VISIBLE_DEVICES to an empty value."
+    )
 
 
 class Finished(Exception):

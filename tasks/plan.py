@@ -19,6 +19,7 @@ from isotrain.modeling.architecture import HFConfig, allocate, load_architecture
 from isotrain.modeling.blocks import transform_blocks
 from isotrain.modeling.head import CHUNK_TARGETS
 from isotrain.modeling.model import build_model
+from isotrain.modeling.norms import fuse_norms
 from isotrain.parallel.mesh import build_mesh
 from isotrain.parallel.meter import Meter
 from isotrain.parallel.sharding import local, shard
@@ -60,8 +61,6 @@ def plan(argv: list[str], gpus: int, gpu_memory: float, only_recipe: bool) -> bo
     for name, changes in {"the recipe's": {}}.items() if only_recipe else _layouts(gpus):
         if fitting and changes.get(_RECOMPUTE):
             break  # recomputation only ever costs time
-        if changes.get(_SELECTIVE) and train.torch_compile.enable:
-            continue
         try:
             result = estimate(build(Config, given | changes), architecture, gpus)
         except (RuntimeError, AttributeError, TypeError, attention.Unsupported) as error:
@@ -109,8 +108,9 @@ def estimate(config: Config, architecture: HFConfig, gpus: int) -> Estimate:
         model = build_model(config, architecture, mesh, 0)
         model.flash, model.chunk_targets = model.dtype == torch.bfloat16, CHUNK_TARGETS["cuda"]  # as on a GPU
         model.lm.set_attn_implementation(attention.NAME)
+        fuse_norms(model.lm)
         transform_blocks(model, train)
-        shard(model, model.blocks, mesh, train)
+        shard(model, model.blocks, mesh, train, model.outer_layers)
         with fake_tensors:
             allocate(model, world.device)
             optimizer = Optimizer(model, mesh, train.optimizer)

@@ -43,7 +43,7 @@ def main(argv: list[str]) -> None:
         reference = (
             None if config.dpo.loss_type == "simpo" else Reference(config, source, model, mesh, len(corpus.tokenizer))
         )
-        shard(model, model.blocks, mesh, config.train)
+        shard(model, model.blocks, mesh, config.train, model.outer_layers)
         load_weights(model, config, world, resumes=run.checkpoint is not None)
         optimizer = Optimizer(model, mesh, config.train.optimizer)
         run.restore(model.lm, optimizer.state)

@@ -41,7 +41,7 @@ def main(argv: list[str]) -> None:
         # The model is on the meta device until its weights load, straight into the shards.
         tokens = len(corpus.tokenizer)
         model = build_model(config, architecture, mesh, tokens, scores=True, new_tokens=corpus.adds_tokens)
-        shard(model, model.blocks, mesh, config.train)
+        shard(model, model.blocks, mesh, config.train, model.outer_layers)
         load_weights(model, config, world, resumes=run.checkpoint is not None)
         optimizer = Optimizer(model, mesh, config.train.optimizer)
         run.restore(model.lm, optimizer.state)

@@ -48,7 +48,7 @@ def main(argv: list[str]) -> None:
         # The model is on the meta device until its weights load, straight into the shards.
         model = build_model(config, architecture, mesh, len(corpus.tokenizer), new_tokens=corpus.adds_tokens)
         reference = Reference(config, None, model, mesh, len(corpus.tokenizer)) if config.rl.beta else None
-        shard(model, model.blocks, mesh, config.train)
+        shard(model, model.blocks, mesh, config.train, model.outer_layers)
         load_weights(model, config, world, resumes=run.checkpoint is not None)
         optimizer = Optimizer(model, mesh, config.train.optimizer)
         run.restore(model.lm, optimizer.state)

@@ -38,15 +38,15 @@ def main(argv: list[str]) -> None:
 
         # The model is on the meta device until its weights load, straight into the shards.
         model = build_model(config, architecture, mesh, len(corpus.tokenizer), new_tokens=corpus.adds_tokens)
-        shard(model, model.blocks, mesh, config.train)
+        shard(model, model.blocks, mesh, config.train, model.outer_layers)
         load_weights(model, config, world, resumes=run.checkpoint is not None)
         optimizer = Optimizer(model, mesh, config.train.optimizer)
         run.restore(model.lm, optimizer.state)
         choose_path(model, mesh, config.data.max_seq_len)
-        transform_blocks(model, config.train)  # recomputation and compilation
+        transform_blocks(model.train(), config.train)  # recomputation and compilation
 
         run.begin(model.lm, architecture, corpus)
-        if train(run, model.train(), optimizer, corpus, language_model, mesh):
+        if train(run, model, optimizer, corpus, language_model, mesh):
             run.finish(model.lm)
 
 

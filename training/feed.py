@@ -14,8 +14,9 @@ from isotrain.configs.schema import Config
 from isotrain.data.batch import Batch, Sample, collate, join
 from isotrain.data.corpus import Corpus
 from isotrain.data.encoder import EVENTS, describe_events
+from isotrain.data.grouping import group_by_length, padded_size
 from isotrain.data.manifest import Manifest
-from isotrain.data.prefetch import prefetch
+from isotrain.data.prefetch import Prefetcher, prefetch
 from isotrain.data.stream import LaneState, Step, Stream, lanes_of
 from isotrain.modeling.model import Model
 from isotrain.parallel.mesh import Mesh
@@ -34,6 +35,7 @@ class Fed:
     totals: dict[str, int]  # over all ranks: samples, tokens, target_tokens, ticks, has_more
     counts: Counter[str]  # likewise
     waited: float  # seconds, until the slowest rank had its batches
+    read_ahead: Callable[[], None] = lambda: None  # starts on a later step's data
     # RL adds these:
     means: Means = dataclasses.field(default_factory=Means)  # figures about the sampling, over all ranks
     passes: int = 1  # updates on these batches
@@ -95,7 +97,7 @@ class Feed:
             if events:
                 log.info(f"Evaluation data, {manifest.name}: {events}.")
 
-    def _agree(self, steps: Iterator[tuple[Step, list[Batch]]]) -> Fed:
+    def _agree(self, steps: Prefetcher[tuple[Step, list[Batch]]]) -> Fed:
         asked = time.perf_counter()
         with self.mesh.world.together():
             step, batches = next(steps)
@@ -106,7 +108,7 @@ class Feed:
         totals = self.total(mine | {event: step.counts[event] for event in EVENTS})
         batches = [dataclasses.replace(batch, totals=totals) for batch in self.fill(batches)]
         counts = Counter({event: totals.pop(event) for event in EVENTS})
-        return Fed(step, batches, totals, counts, time.perf_counter() - asked)
+        return Fed(step, batches, totals, counts, time.perf_counter() - asked, steps.refill)
 
     def total(self, values: dict[str, int]) -> dict[str, int]:
         return self.mesh.world.sum({name: value * self.mesh.counts_rows for name, value in values.items()})
@@ -115,8 +117,6 @@ class Feed:
         """`sizes` are what each row counts for in `micro_batch_size`, if not 1."""
         if not self.config.data.isolate_documents:
             rows = [[join(row)] if len(row) > 1 else row for row in rows]
-        if not self.model.packs:
-            return [self._batch([[sample]]) for row in rows for sample in row]
         parts: list[list[Sequence[Sample]]] = []
         room = 0
         for row, size in zip(rows, sizes or [1] * len(rows), strict=True):
@@ -125,7 +125,13 @@ class Feed:
                 room = self.config.train.micro_batch_size
             parts[-1].append(row)
             room -= size
-        return [self._batch(part) for part in parts]
+        if self.model.packs:
+            return [self._batch(part) for part in parts]
+        samples = [sample for row in rows for sample in row]
+        # A padded batch takes no more room than the largest micro-batch would, had it been packed.
+        budget = max((sum(padded_size(x) for row in part for x in row) for part in parts), default=0)
+        groups = group_by_length(samples, budget if self.model.pads else 0)
+        return [self._batch([[sample] for sample in group]) for group in groups]
 
     def trade(self, rows: Rows, sizes: Sequence[int] | None = None) -> list[Batch]:
         """Like `collate`, after neighbouring ranks have pooled their rows and taken about as many tokens each."""
@@ -144,7 +150,10 @@ class Feed:
 
     def _batch(self, rows: Rows) -> Batch:
         train = self.config.train
-        longest = train.micro_batch_size * self.config.data.max_seq_len * self.corpus.encoder.sequences
+        most_rows = train.micro_batch_size
+        if not self.trades and not self.explore:  # this rank never has more than its own
+            most_rows = min(most_rows, -(-train.global_batch_size // self.mesh.data_size))
+        longest = most_rows * self.config.data.max_seq_len * self.corpus.encoder.sequences
         batch = collate(rows, longest if train.pad_to_length and self.model.packs else 0, self.mesh.sequence_size)
         return batch.pinned() if self.model.device.type == "cuda" else batch
 

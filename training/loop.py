@@ -15,7 +15,7 @@ from isotrain.data.encoder import describe_events
 from isotrain.data.reader import EPOCH_TICKS
 from isotrain.modeling.model import Model
 from isotrain.parallel.mesh import Mesh
-from isotrain.parallel.numerics import seed_everything
+from isotrain.parallel.numerics import scheduled_garbage_collection, seed_everything
 from isotrain.parallel.sharding import reshard
 from isotrain.training.feed import Explore, Fed, Feed
 from isotrain.training.monitor import Monitor
@@ -74,9 +74,11 @@ def train(
         steps = stack.enter_context(feed.open(state.lanes))
         profile_step = stack.enter_context(profiling(config.profile, run.folder / "trace.json", world))
         stack.callback(run.saver.wait)
+        collect_garbage = stack.enter_context(scheduled_garbage_collection())
         speedometer = Speedometer(model, feed)
 
         while not is_last and not stop:
+            collect_garbage()
             seed_everything(derive_seed(config.seed, "step", state.step, world.rank))
             try:
                 fed = feed.complete(next(steps))
@@ -96,7 +98,8 @@ def train(
                 lr = _first_rate(config, fed)
 
             updates = [
-                train_step(model, optimizer, objective, fed.batches, lr, mesh, config) for _ in range(fed.passes)
+                train_step(model, optimizer, objective, fed.batches, lr, mesh, config, fed.read_ahead)
+                for _ in range(fed.passes)
             ]
             metrics = {name: statistics.fmean(x[name] for x in updates) for name in updates[0]} | fed.means.values()
             state.step += 1

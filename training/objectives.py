@@ -8,6 +8,7 @@ from torch import Tensor
 
 from isotrain.data.batch import Batch
 from isotrain.modeling.model import Model
+from isotrain.parallel.world import upload
 
 
 @dataclass
@@ -30,6 +31,6 @@ def language_model(model: Model, batch: Batch) -> Result:
         return Result(loss, len(batch.targets))
     # A row's balancing loss counts as often as the row has targets, so that it is averaged as the main loss is.
     targets = torch.zeros(batch.row_count).index_add(0, batch.rows[batch.sources], torch.ones(len(batch.sources)))
-    balancing = (balance.losses * targets.to(loss.device, non_blocking=True)).sum()
+    balancing = (balance.losses * upload(targets, model.device)).sum()
     total = loss + (model.balance_coefficient or 0.0) * balancing
     return Result(total, len(batch.targets), {"loss": loss, "balance_loss": balancing}, balance.load)

@@ -51,11 +51,15 @@ class Optimizer:
 
     def step(self, lr: float, scale: float) -> None:
         """Update with the gradients multiplied by `scale`."""
-        torch._foreach_mul_([local(gradient) for gradient in self.gradients()], scale)
         for group in self.adam.param_groups:
             group["lr"] = lr
+        # The fused kernel divides by this as it reads the gradients, as it does for a GradScaler, which saves a pass.
+        device = local(self.parameters[0]).device
+        self.adam.grad_scale = torch.full((), 1 / scale, device=device)  # type: ignore[attr-defined]
         self.adam.step()
-        if self.muon:
+        gradients = [local(parameter.grad) for parameter, _ in self.muon if parameter.grad is not None]
+        if gradients:
+            torch._foreach_mul_(gradients, scale)
             muon_step(self.muon, lr, self.config.weight_decay, self.mesh, self.dtype)
 
     def zero_grad(self) -> None:

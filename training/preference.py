@@ -9,6 +9,7 @@ from torch import Tensor
 from isotrain.configs.schema import DPOOptions, RewardOptions
 from isotrain.data.batch import Batch
 from isotrain.modeling.model import Model
+from isotrain.parallel.world import upload
 from isotrain.training.objectives import Result
 
 
@@ -29,7 +30,7 @@ def dpo_losses(policy: Tensor, reference: Tensor, lengths: Tensor, options: DPOO
 
 def dpo(options: DPOOptions, reference: Callable[[Batch], Tensor] | None, model: Model, batch: Batch) -> Result:
     """`reference` gives the starting policy's log-probability of each target."""
-    sequences = batch.sequences.to(model.device, non_blocking=True)
+    sequences = upload(batch.sequences, model.device)
 
     def by_answer(values: Tensor) -> Tensor:  # in fp64, since a margin is a small difference of large sums
         return (
@@ -49,7 +50,7 @@ def dpo(options: DPOOptions, reference: Callable[[Batch], Tensor] | None, model:
 
 def bradley_terry(options: RewardOptions, model: Model, batch: Batch) -> Result:
     chosen, rejected = model.scores(batch).view(-1, 2).unbind(1)
-    wanted = torch.tensor([sample.extra for sample in batch.samples]).to(model.device, non_blocking=True)
+    wanted = upload(torch.tensor([sample.extra for sample in batch.samples]), model.device)
     losses = -F.logsigmoid(chosen - rejected - options.margin - wanted)
     return _result(losses + options.center_coefficient * (chosen + rejected).square(), chosen - rejected)
 

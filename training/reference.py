@@ -53,7 +53,7 @@ class Reference:
         )
         log.info(f"Reference: a frozen copy of {source.source}.")
         self.model = build_model(config, load_architecture(source), mesh, tokens, source)
-        shard(self.model, self.model.blocks, mesh, config.train)
+        shard(self.model, self.model.blocks, mesh, config.train, self.model.outer_layers)
         load_weights(self.model, config, mesh.world, source)
         choose_path(self.model, mesh, config.data.max_seq_len)
         transform_blocks(self.model, config.train)

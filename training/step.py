@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -65,9 +66,12 @@ def train_step(
     lr: float,
     mesh: Mesh,
     config: TrainConfig,
+    while_waiting: Callable[[], None] = lambda: None,
 ) -> dict[str, float]:
     """A gradient that isn't finite never reaches the weights: every rank sees the same norm, and skips."""
-    metrics, weight = accumulate(model, objective, batches, config).means(mesh)
+    sums = accumulate(model, objective, batches, config)
+    while_waiting()  # every kernel is queued, and the host has nothing to do until the device catches up
+    metrics, weight = sums.means(mesh)
     norm = global_norm(optimizer.gradients(), mesh) / (weight or 1.0)
     if math.isfinite(norm):
         limit = config.optimizer.max_grad_norm or math.inf

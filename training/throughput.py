@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import re
 import resource
 import sys
 import time
@@ -21,29 +22,49 @@ from isotrain.training.feed import Fed, Feed
 
 log = logging.getLogger(__name__)
 
-# Dense bf16 TFLOP/s, from the makers' data sheets. The first name that matches applies.
+# Dense bf16 TFLOP/s, from the makers' data sheets. The first entry whose words are all in a device's name applies.
 _PEAKS = {
+    "MIG": None,  # a slice has a part of the rate, which its name doesn't tell
+    "Laptop": None,
+    "RTX 4090 D": None,
     "H100 PCIe": 756,
+    "H800 PCIe": 756,
     "H100 NVL": 835,
     "H200 NVL": 835,
     "H100": 989,
     "H200": 989,
+    "GH200": 989,
     "H800": 989,
     "GB200": 2500,
+    "GB300": 2500,
     "B200": 2250,
+    "B300": 2250,
+    "A800 Active": None,  # a workstation card
     "A100": 312,
     "A800": 312,
     "L40S": 362,
     "RTX 4090": 165,
     "MI300X": 1307,
 }
+# An estimate of what the host takes to launch a compiled block, forward and backward, and of a busy GPU's MFU.
+_HOST_SECONDS_PER_BLOCK, _BUSY_MFU = 1e-3, 0.5
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
+    """Gives None where the rate isn't known: no MFU is better than a wrong one."""
     if device.type != "cuda" or dtype != torch.bfloat16:
         return None
-    name = torch.cuda.get_device_name(device)
-    return next((peak * 1e12 for known, peak in _PEAKS.items() if known in name), None)
+    words = set(re.split(r"[\s-]+", torch.cuda.get_device_name(device)))
+    for name, peak in _PEAKS.items():
+        if words.issuperset(name.split()):
+            return None if peak is None else peak * 1e12
+    return None
+
+
+def tokens_to_keep_busy(model: Model, peak: float) -> int:
+    """Estimates how many tokens a forward pass needs for the GPU to take longer over it than the host does."""
+    host_seconds = _HOST_SECONDS_PER_BLOCK * len(model.blocks)
+    return round(host_seconds * _BUSY_MFU * peak / max(Flops(model).per_token, 1))
 
 
 def peak_memory_gib(device: torch.device) -> float:
@@ -76,6 +97,7 @@ class Speedometer:
     def __init__(self, model: Model, feed: Feed) -> None:
         self.feed, self.flops, self.peak = feed, Flops(model), peak_flops(model.device, model.dtype)
         self.clock = time.perf_counter()
+        self.has_advised = False
 
     def lap(self, fed: Fed) -> dict[str, float]:
         world, seconds = self.feed.mesh.world, time.perf_counter() - self.clock
@@ -88,7 +110,22 @@ class Speedometer:
         if self.peak:
             done = self.feed.total({"flops": int(sum(map(self.flops.of, fed.batches)))})["flops"]
             figures["mfu"] = done / (seconds * self.peak * world.size)
+            if not self.has_advised:
+                self.has_advised = True
+                self._advise(fed, self.peak)
         return figures | {"peak_memory_gib": world.max(peak_memory_gib(world.device))}
+
+    def _advise(self, fed: Fed, peak: float) -> None:
+        tokens = fed.totals["tokens"] // (self.feed.mesh.world.size * len(fed.batches))
+        wanted = tokens_to_keep_busy(self.feed.model, peak)
+        if tokens >= wanted:
+            return
+        remedy = "Raise train.micro_batch_size, which doesn't change the result"
+        if len(fed.batches) == 1:
+            remedy = "It already holds all of a GPU's share of the step: use fewer GPUs, or a larger batch"
+        log.info(
+            f"A forward pass has about {tokens:,} tokens, and it takes about {wanted:,} to keep the GPU busy. {remedy}."
+        )
 
 
 class Flops:

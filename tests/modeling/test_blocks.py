@@ -3,11 +3,9 @@
 import json
 
 import pytest
-import torch
 
 from isotrain.modeling import linear, model
 from isotrain.tasks import train_text
-from isotrain.training import loop
 from support import assert_same_curve, flags, metrics
 from support.flash import cpu_flash
 from support.models import load_plain, save_tiny_model
@@ -49,31 +47,6 @@ def test_selective_recomputation_of_other_blocks(family, settings, tmp_path):
     settings = settings | {"model.model_path": save_tiny_model(tmp_path / "source", family), "train.max_steps": 2}
     expected = packed_plain_loop(load_plain(tmp_path / "source"), settings)
     assert_same_curve(train(settings | SELECTIVE, tmp_path / "run"), expected)
-
-
-def compile_only_in_the_first_step(argv):
-    step = loop.train_step
-
-    def once(*arguments):
-        result = step(*arguments)
-        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 3
-        torch.compiler.set_stance("fail_on_recompile")
-        return result
-
-    loop.train_step = once
-    train_text.main(argv)
-
-
-@pytest.mark.parametrize(("ranks", "changes"), [(2, RECOMPUTE), pytest.param(1, {}, marks=pytest.mark.e2e)])
-def test_compiled_blocks_never_recompile_as_lengths_and_boundaries_change(ranks, changes, wide, tmp_path):
-    outcome = spawn(
-        ranks,
-        compile_only_in_the_first_step,
-        flags(wide[0] | changes | {"train.torch_compile.enable": True, OUT: tmp_path}),
-    )
-    assert outcome.status == 0, outcome.output
-    assert_same_curve(metrics(tmp_path), wide[1])
-    load_plain(tmp_path / "model")
 
 
 def through_flash(argv):

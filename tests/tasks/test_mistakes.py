@@ -19,11 +19,6 @@ MISTAKES = [
     (f"{DEMO} --model.lora true", "model.lora.enable"),
     (f"{DEMO} --data.train_path a.jsonl b.jsonl", "a list is `[a,b]`"),
     (f"{DEMO} --train.accelerator.dp_replicate_size 3", "must divide the number of ranks"),
-    (
-        f"{DEMO} --train.torch_compile.enable --train.gradient_checkpointing.enable "
-        "--train.gradient_checkpointing.selective",
-        "Turn one of them off",
-    ),
     (f"{DEMO} --model.model_config.hidden_size.x 3", "hidden_size is a single value"),
     # Recipes
     ("text configs/text/qwen.yaml", "Did you mean configs/text/qwen3.yaml"),

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from isotrain.modeling.architecture import vocab_size
-from isotrain.modeling.attention import Options, causal, masked_attention
 from isotrain.modeling.model import Model
 from isotrain.modeling.probe import agree
+from isotrain.modeling.sdpa import Options, causal, masked_attention
+from isotrain.parallel.world import upload
 from isotrain.training.rl.rollout import Rollout, Token
 
 log = logging.getLogger(__name__)
@@ -43,16 +44,16 @@ class SlotCache:
             for x, chunk in chunks.items()
             for position, token in enumerate(chunk, self.lengths[x])
         ]
-        ids, self.token_slots, self.positions = torch.tensor(tokens, device=self.model.device).T
+        ids, self.token_slots, self.positions = _on_device(tokens, self.model).T
         self.lengths |= {x: self.lengths[x] + len(chunk) for x, chunk in chunks.items()}
         self.ends, self.layer = [self.lengths[x] for x in chunks], 0
         self.masks: dict[int | None, Tensor] = {}
         states = self.model.run(ids[None], position_ids=self.positions[None], layout=self)[0][0]
         stops = list(itertools.accumulate(self.sizes))
-        return states[[stops[self.slots[x]] - 1 for x in rollouts]]
+        return states[_on_device([stops[self.slots[x]] - 1 for x in rollouts], self.model)]
 
     def fork(self, first: Rollout, others: Sequence[Rollout]) -> None:
-        slots, length = [self.slots[x] for x in others], self.lengths[first]
+        slots, length = _on_device([self.slots[x] for x in others], self.model), self.lengths[first]
         for tensor in self.tensors:
             tensor[slots, :, :length] = tensor[self.slots[first], :, :length].clone()
         self.lengths |= dict.fromkeys(others, length)
@@ -63,8 +64,9 @@ class SlotCache:
         running = set(rollouts)
         idle = [x for x, slot in self.slots.items() if slot < len(rollouts) and x not in running]
         old, new = ([self.slots[x] for x in order] for order in (behind + idle, idle + behind))
+        sources, targets = _on_device([old, new], self.model)
         for tensor in self.tensors:
-            tensor[new] = tensor[old]
+            tensor[targets] = tensor[sources]
         self.slots |= dict(zip(behind + idle, new, strict=True))
 
     def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
@@ -90,7 +92,7 @@ class SlotCache:
 
 
 class OwnCaches:
-    """For models that run one sample at a time. With no `argument` to take a cache, each token rereads the text."""
+    """For models that can't be packed. With no `argument` to take a cache, each token rereads the text."""
 
     def __init__(self, model: Model, rollouts: Sequence[Rollout], argument: str | None) -> None:
         self.model, self.argument = model, argument
@@ -102,7 +104,7 @@ class OwnCaches:
 
     def _feed(self, rollout: Rollout) -> Tensor:
         cache, length = self.caches[rollout]
-        ids = torch.tensor([rollout.after(length)], device=self.model.device)
+        ids = _on_device([rollout.after(length)], self.model)
         if self.argument is None:
             return self.model.run(ids)[0][0, -1]
         # Recurrent layers go on from their state only when they are given a single token.
@@ -137,6 +139,10 @@ def find_cache_argument(model: Model) -> str | None:
             return argument
     log.warning("The model's cache doesn't match its plain pass, so sampling rereads the whole text for each token.")
     return None
+
+
+def _on_device(indices: Sequence[Any], model: Model) -> Tensor:
+    return upload(torch.tensor(indices, dtype=torch.int64), model.device)
 
 
 def _arguments_of(model: Model) -> Collection[str]:

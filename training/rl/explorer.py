@@ -143,12 +143,16 @@ class Explorer:
         The policy runs again: the sampler rounds differently, which would give equal rewards unequal advantages.
         """
         assert self.reference is not None
-        sums, temperature = [], self.config.rl.scoring_temperature
-        rows = self._rows([(group.prompt, [(x, 0.0) for x in group.rollouts]) for group in groups])
-        for batch in feed.fill(feed.collate(*rows), least=1):
+        temperature = self.config.rl.scoring_temperature
+        rows, sizes = self._rows([(group.prompt, [(x, 0.0) for x in group.rollouts]) for group in groups])
+        by_sample: dict[int, list[float]] = {}  # since batches may hold the samples in another order
+        for batch in feed.fill(feed.collate(rows, sizes), least=1):
             gaps = (feed.model.logprobs(batch, temperature) - self.reference(batch, temperature)).cpu()
-            sums += gaps.new_zeros(len(batch.ends)).index_add(0, batch.sequences, gaps).tolist()
-        return np.array(sums, np.float64).reshape(-1, self.config.rl.num_generations)
+            sums = iter(gaps.new_zeros(len(batch.ends)).index_add(0, batch.sequences, gaps).tolist())
+            for sample in batch.samples:
+                by_sample[id(sample)] = [next(sums) for _ in sample.children]
+        kls = [kl for (sample,) in rows for kl in by_sample[id(sample)]]
+        return np.array(kls, np.float64).reshape(-1, self.config.rl.num_generations)
 
     def _lay_out(self, feed: Feed, groups: list[Group], advantages: list[Floats]) -> tuple[list[Batch], dict[str, int]]:
         """A completion with no advantage gives no gradient, unless a KL term does, and is skipped."""

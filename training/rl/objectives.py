@@ -10,6 +10,7 @@ from torch import Tensor
 from isotrain.configs.schema import RLOptions
 from isotrain.data.batch import Batch
 from isotrain.modeling.model import Model
+from isotrain.parallel.world import upload
 from isotrain.training.objectives import Result
 from isotrain.training.rl.rewards import Floats
 
@@ -55,7 +56,7 @@ def policy_gradient(
     """The clipped surrogate, with a ratio for each token (GRPO) or for each completion (RLOO)."""
     outcomes: list[Outcome] = [outcome for sample in batch.samples for outcome in sample.extra]
     sequences, advantages, lengths, sampled = (
-        torch.as_tensor(values).to(model.device, non_blocking=True)
+        upload(torch.as_tensor(values), model.device)
         for values in (
             batch.sequences,
             [outcome.advantage for outcome in outcomes],

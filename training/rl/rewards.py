@@ -24,6 +24,7 @@ from isotrain.data.prompts import Prompt
 from isotrain.data.tokenizer import load_tokenizer
 from isotrain.modeling.architecture import load_architecture
 from isotrain.parallel.numerics import compute_dtype
+from isotrain.parallel.world import upload
 from isotrain.training.rl import built_in
 from isotrain.training.rl.functions import Function, describe, load_function, names_a_function, schedule
 from isotrain.training.rl.rollout import Rollout
@@ -165,7 +166,7 @@ class RewardModel:
         if len(ids) > self.limit:
             self.warn(f"{self.path} reads at most {self.limit} tokens, so longer texts get no score from it.")
             return None
-        return float(self.model(torch.tensor([ids], device=self.model.device)).logits[0, 0])
+        return float(self.model(upload(torch.tensor([ids]), self.model.device)).logits[0, 0])
 
     def _encode(self, text: Any) -> list[int]:
         tokenizer = self.tokenizer

@@ -16,6 +16,7 @@ from isotrain.modeling.linear import prepacked
 from isotrain.modeling.model import Model, build_model
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import reshard, whole
+from isotrain.parallel.world import upload
 from isotrain.training.rl.cache import OwnCaches, SlotCache, find_cache_argument
 from isotrain.training.rl.rollout import Respond, Rollout, Token
 
@@ -92,7 +93,8 @@ def draw(probabilities: Tensor, generators: Sequence[np.random.Generator]) -> Te
     count, size = probabilities.shape
     side = math.isqrt(size - 1) + 1
     times = np.stack([generator.standard_exponential((2, side)) for generator in generators])
-    first, second = torch.from_numpy(times).to(probabilities).clamp(min=1e-30).unbind(1)
+    uploaded = upload(torch.from_numpy(times).to(probabilities.dtype), probabilities.device)
+    first, second = uploaded.clamp(min=1e-30).unbind(1)
     blocks = F.pad(probabilities, (0, side * side - size)).view(count, side, side)
     block = (blocks.sum(-1) / first).argmax(-1)
     return block * side + (blocks[torch.arange(count, device=block.device), block] / second).argmax(-1)

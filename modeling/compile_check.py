@@ -1,0 +1,140 @@
+"""The start-up check of compiled code. Each block runs both ways on the same input, forward and backward."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from isotrain.configs.errors import reason
+from isotrain.data.batch import Batch, Sample, collate
+from isotrain.modeling.architecture import vocab_size
+from isotrain.modeling.experts import collected_router_logits
+from isotrain.modeling.head import Score, score_logits
+from isotrain.modeling.model import Model
+from isotrain.parallel.sharding import reshard
+
+Forward = Callable[..., Any]
+
+# The compiler tunes its kernels to the first size that it sees, so on a GPU this is a realistic one.
+_TOKENS = {"cpu": 96, "cuda": 4096}
+_LONGEST_DOCUMENT = 1000
+
+
+def find_compile_fault(model: Model, forwards: Sequence[Forward], score: Score) -> str | None:
+    """Gives the reason not to use these compiled blocks and this compiled softmax, the same on every rank."""
+    fault = model.world.first(_check_score(model, score))
+    # A rank whose compiler fails would leave the others waiting in Ulysses' exchange, so a pass without it comes first.
+    group = model.group
+    try:
+        for model.group in [None] if group is None else [None, group]:
+            fault = fault or model.world.first(_check_blocks(model, forwards))
+    finally:
+        model.group = group
+    return fault
+
+
+@torch.no_grad()
+def _check_score(model: Model, score: Score) -> str | None:
+    if not model.chunks_head or hasattr(model.lm, "score"):
+        return None
+    rows, vocabulary = min(model.chunk_targets, _TOKENS[model.device.type]), vocab_size(model.lm.config)
+    logits = 3 * torch.randn(rows, vocabulary, device=model.device, dtype=model.dtype)
+    arguments = (logits, torch.randint(vocabulary, (rows,), device=model.device), model.transform, _trains(model))
+    expected = score_logits(*arguments)
+    try:
+        results = score(*arguments)
+    except Exception as error:  # the compiler and its tools raise many kinds
+        return f"it fails ({reason(error)})"
+    for ours, theirs in zip(results, expected, strict=True):
+        if ours is not None and theirs is not None and not _are_close([ours], [theirs], _tolerance(model)):
+            return "the compiled output head gives other results than the eager one"
+    return None
+
+
+def _check_blocks(model: Model, forwards: Sequence[Forward]) -> str | None:
+    """The model's pass goes on with the eager results, so that sharded layers stay in step whatever fails."""
+    failures: list[str] = []
+    matches: list[bool] = []
+    needs_input_gradient = model.lm.get_input_embeddings().weight.requires_grad
+    tolerance = _tolerance(model)
+
+    def compare(block: nn.Module, eager: Forward, compiled: Forward, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        nonlocal needs_input_gradient
+        run = functools.partial(_forward_and_backward, block, hidden, needs_input_gradient, args, kwargs)
+        output, eager_values, eager_gradients = run(eager)
+        needs_input_gradient = bool(eager_gradients)
+        if failures:
+            return output
+        try:
+            _, values, gradients = run(compiled)
+        except Exception as error:
+            failures.append(f"it fails ({reason(error)})")
+            return output
+        matches.append(_are_close(values, eager_values, tolerance))
+        matches.append(_are_close(gradients, eager_gradients, tolerance))
+        return output
+
+    originals = [block.forward for block in model.blocks]
+    try:
+        for block, eager, compiled in zip(model.blocks, originals, forwards, strict=True):
+            block.forward = functools.partial(compare, block, eager, compiled)
+        with torch.no_grad():
+            model(lambda: model.states(_random_batch(model)))
+    finally:
+        for block, eager in zip(model.blocks, originals, strict=True):
+            block.forward = eager
+    reshard(model)
+    if failures:
+        return failures[0]
+    return None if all(matches) else "compiled blocks give other results than eager ones"
+
+
+def _forward_and_backward(
+    block: nn.Module, hidden: Tensor, needs_input_gradient: bool, args: Any, kwargs: Any, forward: Forward
+) -> tuple[Any, list[Tensor], list[Tensor]]:
+    """Gives the block's output, its hidden states and router logits, and all gradients. No `.grad` is touched."""
+    hidden = hidden.detach().requires_grad_(needs_input_gradient)
+    inputs = [x for x in (hidden, *block.parameters()) if x.requires_grad]
+    router_logits = collected_router_logits()
+    router_logits.clear()
+    with torch.random.fork_rng([hidden.device] if hidden.is_cuda else []), torch.set_grad_enabled(bool(inputs)):
+        output = forward(hidden, *args, **kwargs)
+        values = [output if isinstance(output, Tensor) else output[0], *router_logits]
+        gradients: Sequence[Tensor] = []
+        if inputs:
+            learning = [value for value in values if value.requires_grad]
+            upstream = [torch.randn(value.shape, dtype=value.dtype, device=value.device) for value in learning]
+            gradients = torch.autograd.grad(learning, inputs, upstream, materialize_grads=True)
+    return output, [value.detach() for value in values], list(gradients)
+
+
+def _random_batch(model: Model) -> Batch:
+    ranks = 1 if model.group is None else model.group.size()
+    tokens = _TOKENS[model.device.type] * ranks
+    positions = getattr(model.lm.config.get_text_config(), "max_position_embeddings", None) or _LONGEST_DOCUMENT
+    length = min(_LONGEST_DOCUMENT, tokens // 3 + 1, max(positions, 2))
+    ids = np.random.default_rng(0).integers(vocab_size(model.lm.config), size=tokens)
+    documents = np.split(ids, range(length, tokens, length))
+    return collate([[Sample(document, document) for document in documents]])
+
+
+def _trains(model: Model) -> bool:
+    return any(parameter.requires_grad for parameter in model.parameters())
+
+
+def _tolerance(model: Model) -> float:
+    """Rounding can send a token to another expert, in any precision."""
+    has_experts = any(parameter.ndim == 3 for parameter in model.parameters())
+    return 1e-3 if model.dtype == torch.float32 and not has_experts else 0.1
+
+
+def _are_close(results: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> bool:
+    """Some gradients, such as a key bias's, are only rounding noise, so the largest sets a floor for the error."""
+    if not expected or len(results) != len(expected):
+        return len(results) == len(expected)
+    sizes = torch.stack([x.float().norm() for x in expected])
+    errors = torch.stack([(ours - theirs).float().norm() for ours, theirs in zip(results, expected, strict=True)])
+    return bool((errors <= tolerance * (sizes + 0.01 * sizes.max())).all())

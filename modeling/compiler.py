@@ -1,0 +1,73 @@
+"""One compiled graph for each block, with attention and recomputation inside, and one for the head's softmax."""
+
+import functools
+import gc
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isotrain.modeling.compile_check import find_compile_fault
+from isotrain.modeling.experts import run_collecting_router_logits
+from isotrain.modeling.head import Score, score_logits
+from isotrain.modeling.model import Model
+
+log = logging.getLogger(__name__)
+
+_INDUCTOR_OPTIONS: dict[str, Any] = {
+    "fallback_random": True,  # dropout draws the masks that it would draw eagerly
+    "emulate_precision_casts": True,  # bf16 rounds where it would eagerly, so a policy equals its reference
+    "triton.mix_order_reduction_non_strict_mode": True,  # or a block compiles again when it passes 5,120 tokens
+}
+
+
+def compile_blocks(model: Model) -> None:
+    """Compiles now, and checks the result against the eager path. On any failure, the model stays as it was."""
+    log.info("Compiling, which can take a minute the first time.")
+    _configure_dynamo()
+    # Blocks of one class share their graph, in which the number of tokens and the boundaries are symbolic.
+    forwards = [torch.compile(block.forward, dynamic=True, options=_INDUCTOR_OPTIONS) for block in model.blocks]
+    if model.balance_coefficient is not None:
+        forwards = [functools.partial(run_collecting_router_logits, forward) for forward in forwards]
+    score = functools.partial(_score_any_rows, torch.compile(score_logits, dynamic=False))
+
+    fault = find_compile_fault(model, forwards, score)
+    gc.collect()  # the compiler leaves tensors in cycles
+    if fault:
+        log.warning(
+            f"torch.compile is not used, which is slower: {fault}. "
+            "Set train.torch_compile.enable to false to start without trying it."
+        )
+        return
+    for block, forward in zip(model.blocks, forwards, strict=True):
+        block.forward = forward
+    model.score = score
+    _run_eagerly_on_later_failures()
+    log.info("Compiled, and checked against the eager path.")
+
+
+def _score_any_rows(compiled: Score, logits: Tensor, targets: Tensor, *settings: Any) -> tuple[Tensor, Tensor | None]:
+    """Leaves only the number of rows symbolic: with a static vocabulary, the softmax takes fewer passes."""
+    if len(logits) == 1:  # it would get a graph of its own
+        return score_logits(logits, targets, *settings)
+    targets = targets.clone()  # or the graph would depend on the tensor that it is a slice of
+    for tensor in (logits, targets):
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return compiled(logits, targets, *settings)
+
+
+def _configure_dynamo() -> None:
+    """These settings are private to torch."""
+    from torch.fx.experimental import _config as shapes_config
+
+    shapes_config.use_duck_shape = False  # or sizes that happen to be equal at first are taken to stay so
+    torch._dynamo.config.specialize_float = True  # scales and epsilons are constants
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True  # router logits are collected once
+    # Each kind of layer has a graph for training, one for evaluation and one for a reference model.
+    torch._dynamo.config.recompile_limit = 64
+
+
+def _run_eagerly_on_later_failures() -> None:
+    """Evaluation's graph is compiled when it is first needed, which may be hours into the run."""
+    torch._dynamo.config.suppress_errors = True

@@ -1,0 +1,95 @@
+"""Choosing a flash attention kernel at start-up, by checking it against per-segment attention on this device."""
+
+import importlib.util
+import logging
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import activate_flash_attention_impl, restore_flash_attention_impl
+
+from isotrain.configs.errors import reason
+from isotrain.data.batch import Segment
+from isotrain.modeling.attention import Segments
+from isotrain.modeling.sdpa import Options
+from isotrain.parallel.world import World
+
+log = logging.getLogger(__name__)
+
+# A prompt with a child, and a document. They span several of the kernel's tiles, whose order is what may not repeat.
+_SEGMENTS = [Segment(0, 600), Segment(600, 900, parent=0), Segment(900, 1000)]
+_TOLERANCE = 5e-2  # bf16 rounding gives about a tenth of this
+_REPEATS = 2
+
+
+class AttentionShape(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int | None
+
+
+def choose_flash_kernel(
+    shapes: Iterable[AttentionShape], dtype: torch.dtype, has_dropout: bool, world: World
+) -> str | None:
+    """Activates the newest kernel that passes on every rank. If none does, gives the reason."""
+
+    def find_fault() -> str | None:
+        faults = (_check_kernel(shape, dtype, world.device) for shape in shapes)
+        return world.first(next(filter(None, faults), None))
+
+    # Version 3 also takes over SDPA, and has no dropout.
+    if all(world.gather(_has_version_3(world.device))) and not has_dropout:
+        activation_fault = world.first(_activate_version_3())
+        fault = activation_fault or find_fault()
+        if not fault:
+            log.info("Using FlashAttention 3.")
+            return None
+        restore_flash_attention_impl()
+        log.warning(f"FlashAttention 3 is installed but not used: {fault}.")
+    return find_fault()
+
+
+def _has_version_3(device: torch.device) -> bool:
+    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    return is_hopper and importlib.util.find_spec("flash_attn_interface") is not None
+
+
+def _activate_version_3() -> str | None:
+    try:
+        activate_flash_attention_impl("FA3")
+    except (ImportError, OSError, RuntimeError) as error:
+        return f"it doesn't load ({reason(error)})"
+    return None
+
+
+def _check_kernel(shape: AttentionShape, dtype: torch.dtype, device: torch.device) -> str | None:
+    generator = torch.Generator().manual_seed(0)
+    q, k, v, upstream = (
+        torch.randn(_SEGMENTS[-1].stop, heads, shape.head_dim, generator=generator).to(device, dtype)
+        for heads in (shape.heads, shape.kv_heads, shape.kv_heads, shape.heads)
+    )
+
+    @torch.enable_grad()
+    def output_and_gradients(flash: bool) -> list[Tensor]:
+        inputs = [x.detach().requires_grad_() for x in (q, k, v)]
+        layout = Segments(_SEGMENTS, device, flash)
+        output = layout.attend(nn.Module(), inputs[0], inputs[1], inputs[2], Options(window=shape.window))
+        return [output.detach(), *torch.autograd.grad(output, inputs, upstream)]
+
+    expected = output_and_gradients(flash=False)
+    try:
+        results = output_and_gradients(flash=True)
+        for ours, theirs in zip(results, expected, strict=True):
+            if not (ours - theirs).float().norm() <= _TOLERANCE * theirs.float().norm():
+                return "it gives other results than per-segment attention"
+        if torch.are_deterministic_algorithms_enabled():
+            for _ in range(_REPEATS):
+                if not all(map(torch.equal, output_and_gradients(flash=True), results)):
+                    return "its backward pass doesn't repeat bit for bit, as train.enable_full_determinism needs"
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, TypeError, ValueError) as error:
+        return f"it fails on this device ({reason(error)})"
+    return None

@@ -1,0 +1,45 @@
+"""torch's fused RMSNorm in place of a model's own, which takes eight kernels forward and twice as many backward."""
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def fuse_norms(model: nn.Module) -> None:
+    """Replaces the forward pass of each module that is found to compute a plain RMSNorm."""
+    for module in model.modules():
+        eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+        if "RMSNorm" in type(module).__name__ and isinstance(eps, float) and _is_plain(module, eps):
+            module.forward = functools.partial(_fused_forward, module, eps)
+
+
+@torch.no_grad()
+def _is_plain(module: nn.Module, eps: float) -> bool:
+    """A name proves nothing: Gemma adds one to its weight, and other norms have gates or groups."""
+    shapes = {name: x.shape for name, x in (*module.named_parameters(), *module.named_buffers())}
+    if list(shapes) != ["weight"] or len(shapes["weight"]) != 1:
+        return False
+    if len(inspect.signature(module.forward).parameters) != 1:
+        return False
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.randn(shapes["weight"], generator=generator)
+    # The second row is small enough for epsilon to matter.
+    x = torch.randn(1, 2, len(weight), generator=generator) * torch.tensor([[1.0], [eps**0.5]])
+    try:
+        own = torch.func.functional_call(module, {"weight": weight}, (x,))
+        in_bf16 = torch.func.functional_call(module, {"weight": weight.bfloat16()}, (x.bfloat16(),))
+        is_close = torch.allclose(own, F.rms_norm(x, weight.shape, weight, eps), rtol=1e-5, atol=1e-6)
+    except (RuntimeError, TypeError, ValueError):  # such as a kernel that runs only on a GPU
+        return False
+    return is_close and in_bf16.dtype == torch.bfloat16
+
+
+def _fused_forward(module: Any, eps: float, hidden_states: Tensor) -> Any:
+    # The compiler fuses the model's own code with its neighbours, and the kernel takes only one dtype.
+    if torch.compiler.is_compiling() or hidden_states.dtype != module.weight.dtype:
+        return type(module).forward(module, hidden_states)
+    return F.rms_norm(hidden_states, module.weight.shape, module.weight, eps)

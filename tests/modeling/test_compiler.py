@@ -1,0 +1,122 @@
+"""Compiled runs against eager ones. Most cases trace the graphs without generating code for them, which is quicker."""
+
+import json
+import os
+
+import pytest
+import torch
+
+from isotrain.modeling import compiler, model
+from isotrain.tasks import train_dpo, train_text
+from isotrain.training import loop
+from support import SAMPLE, assert_same_curve, flags, metrics
+from support.flash import cpu_flash
+from support.models import load_plain, save_tiny_model
+from support.ranks import spawn, train
+
+COMPILE = {"train.torch_compile.enable": True}
+RECOMPUTE = {"train.gradient_checkpointing.enable": True}
+SELECTIVE = RECOMPUTE | {"train.gradient_checkpointing.selective": True}
+ULYSSES = {"train.accelerator.ulysses_size": 2}
+PAIRS = {"data.train_path": SAMPLE / "pairs.jsonl", "data.max_seq_len": 128, "train.global_batch_size": 3}
+OUT = "train.checkpoint.output_dir"
+
+
+def trace_only(change=lambda graph: None):
+    """Puts a backend that needs no C++ compiler in Inductor's place."""
+    compile_ = torch.compile
+
+    def backend(graph, inputs):
+        change(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compile = lambda function, options=None, **others: compile_(function, backend=backend, **others)
+
+
+def compile_only_at_start_up(argv, generates_code, uses_flash, path):
+    step = loop.train_step
+
+    def strict_step(*arguments):
+        with torch.compiler.set_stance("fail_on_recompile"):
+            return step(*arguments)
+
+    loop.train_step = strict_step
+    compiler._run_eagerly_on_later_failures = lambda: None
+    model.has_flash = lambda *_: uses_flash
+    if not generates_code:
+        trace_only()
+    with cpu_flash():
+        (train_dpo if any("pairs.jsonl" in word for word in argv) else train_text).main(argv)
+    counters = torch._dynamo.utils.counters
+    path.write_text(json.dumps([counters["stats"]["unique_graphs"], list(counters["graph_break"])]))
+
+
+def case(name, family, ranks, changes, graphs, generates_code=False, uses_flash=False, slow=False):
+    marks = [pytest.mark.e2e] if slow else []
+    return pytest.param(family, ranks, changes, graphs, generates_code, uses_flash, id=name, marks=marks)
+
+
+# The head has one graph, and each kind of block one. A reference model adds as many again.
+@pytest.mark.parametrize(
+    ("family", "ranks", "changes", "graphs", "generates_code", "uses_flash"),
+    [
+        case("inductor, selective", "llama", 2, SELECTIVE, 2, generates_code=True),
+        case("inductor", "qwen3", 1, {}, 2, generates_code=True, slow=True),
+        case("inductor, experts", "gpt_oss", 1, RECOMPUTE, 3, generates_code=True, slow=True),
+        case("inductor, ulysses", "qwen3", 2, ULYSSES | RECOMPUTE, 3, generates_code=True, slow=True),
+        case("flash, ulysses", "qwen3", 2, ULYSSES, 3, uses_flash=True),
+        case("experts", "qwen3_moe", 1, RECOMPUTE, 2),
+        case("soft caps and windows", "gemma2", 1, {}, 3, slow=True),
+        case("pairs and a filler", "qwen3", 2, PAIRS, 4),
+        # The first block's input needs no gradient.
+        case("lora", "qwen3", 1, {"model.lora.enable": True, "model.lora.dropout": 0.3} | RECOMPUTE, 3, slow=True),
+    ],
+)
+def test_one_graph_serves_any_lengths_and_gives_the_eager_curve(
+    family, ranks, changes, graphs, generates_code, uses_flash, settings, tmp_path
+):
+    balanced = {"router_aux_loss_coef": 0.1} if family in ("qwen3_moe", "gpt_oss") else {}
+    settings = settings | changes | {"model.model_path": save_tiny_model(tmp_path / "source", family, **balanced)}
+    argv = flags(settings | COMPILE | {OUT: tmp_path / "run"})
+    outcome = spawn(ranks, compile_only_at_start_up, argv, generates_code, uses_flash, tmp_path / "graphs")
+    assert outcome.status == 0 and "Compiled, and checked" in outcome.output, outcome.output
+    assert json.loads((tmp_path / "graphs").read_text()) == [graphs, []]
+    eager = train(settings, tmp_path / "eager", ranks, task="dpo" if changes is PAIRS else "text")
+    assert_same_curve(metrics(tmp_path / "run"), eager, names=["loss", "grad_norm", *["balance_loss"] * len(balanced)])
+    load_plain(tmp_path / "run" / "model")
+
+
+def compile_badly_on_one_rank(argv, fault):
+    def change(graph):
+        activations = [node for node in graph.graph.nodes if node.target is torch.nn.functional.silu]
+        if os.environ["RANK"] == "0" or not activations:
+            return
+        if fault == "crash":
+            raise OSError("no C++ compiler")
+        # The second has the right value, and no gradient.
+        wrong = {"value": torch.nn.functional.gelu, "gradient": silu_without_gradient}
+        activations[0].target, activations[0].kwargs, activations[0].args = wrong[fault], {}, activations[0].args[:1]
+        graph.recompile()
+
+    trace_only(change)
+    train_text.main(argv)
+
+
+def silu_without_gradient(x):
+    return torch.nn.functional.silu(x).detach() + 0 * x
+
+
+@pytest.mark.parametrize(
+    ("fault", "changes", "words"),
+    [
+        ("crash", ULYSSES, "it fails"),
+        pytest.param("value", {}, "other results", marks=pytest.mark.e2e),
+        ("gradient", {}, "other results"),
+    ],
+)
+def test_a_bad_compiler_on_one_rank_leaves_all_eager(fault, changes, words, settings, tmp_path):
+    argv = flags(settings | changes | COMPILE | {OUT: tmp_path / "run"})
+    outcome = spawn(2, compile_badly_on_one_rank, argv, fault)
+    assert outcome.status == 0 and "warning: torch.compile is not used" in outcome.output, outcome.output
+    assert words in outcome.output
+    assert_same_curve(metrics(tmp_path / "run"), train(settings, tmp_path / "eager"))
