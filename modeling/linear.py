@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import MethodType
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ def onednn_is_faster() -> bool:
 
 def use_onednn(module: nn.Module) -> None:
     for layer in _wide_layers(module) if onednn_is_faster() else ():
-        layer.forward = functools.partial(_forward, layer)  # type: ignore[method-assign]
+        layer.forward = MethodType(_forward, layer)  # type: ignore[method-assign]
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """torch's fused RMSNorm in place of a model's own, which takes eight kernels forward and twice as many backward."""
 
-import functools
 import inspect
+from types import MethodType
 from typing import Any
 
 import torch
@@ -12,9 +12,14 @@ from torch import Tensor, nn
 def fuse_norms(model: nn.Module) -> None:
     """Replaces the forward pass of each module that is found to compute a plain RMSNorm."""
     for module in model.modules():
-        eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+        eps = _epsilon(module)
         if "RMSNorm" in type(module).__name__ and isinstance(eps, float) and _is_plain(module, eps):
-            module.forward = functools.partial(_fused_forward, module, eps)
+            # A method, since the compiler would give each layer with its own partial a graph of its own.
+            module.forward = MethodType(_fused_forward, module)
+
+
+def _epsilon(module: nn.Module) -> Any:
+    return getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
 
 
 @torch.no_grad()
@@ -38,8 +43,8 @@ def _is_plain(module: nn.Module, eps: float) -> bool:
     return is_close and in_bf16.dtype == torch.bfloat16
 
 
-def _fused_forward(module: Any, eps: float, hidden_states: Tensor) -> Any:
+def _fused_forward(module: Any, hidden_states: Tensor) -> Any:
     # The compiler fuses the model's own code with its neighbours, and the kernel takes only one dtype.
     if torch.compiler.is_compiling() or hidden_states.dtype != module.weight.dtype:
         return type(module).forward(module, hidden_states)
-    return F.rms_norm(hidden_states, module.weight.shape, module.weight, eps)
+    return F.rms_norm(hidden_states, module.weight.shape, module.weight, _epsilon(module))

@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 
-from isotrain.modeling import compiler, model
+from isotrain.modeling import compiler, linear, model
 from isotrain.tasks import train_dpo, train_text
 from isotrain.training import loop
 from support import SAMPLE, assert_same_curve, flags, metrics
@@ -43,6 +43,7 @@ def compile_only_at_start_up(argv, generates_code, uses_flash, path):
     loop.train_step = strict_step
     compiler._run_eagerly_on_later_failures = lambda: None
     model.has_flash = lambda *_: uses_flash
+    linear.onednn_is_faster, linear._MIN_WIDTH = lambda: not uses_flash, 0
     if not generates_code:
         trace_only()
     with cpu_flash():
