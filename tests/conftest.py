@@ -6,6 +6,7 @@ import transformers
 
 pytest.register_assert_rewrite("support", "support.ranks")
 
+from dry.shim import why_unavailable  # noqa: E402
 from support import write_jsonl  # noqa: E402
 from support.models import save_tiny_model  # noqa: E402
 from support.reference import base_settings, token_rows  # noqa: E402
@@ -19,6 +20,8 @@ os.environ["HF_DATASETS_DISABLE_PROGRESS_BARS"] = "1"
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("there is no CUDA device")
+    if item.get_closest_marker("dry") and (reason := why_unavailable()):
+        pytest.skip(reason)
 
 
 @pytest.fixture(scope="session")

@@ -1,50 +1,155 @@
 """Every task and option on CUDA, stopped and resumed, against the same run in fp32 on the CPU.
 
-Without a GPU the same cases can run on the CPU, under `make test-e2e`, so that they don't rot.
+Each case runs on three devices: a real GPU, the pretend one of tests/dry, and the CPU.
 """
+
+from dataclasses import dataclass, field
 
 import pytest
 import torch
 
-from support import FSDP, SAMPLE, assert_same_curve, column
-from support.models import save_tiny_model
-from support.ranks import train
+from dry import graphs, ledger
+from dry.launch import dry_run
+from support import FSDP, SAMPLE, assert_same_curve, column, metrics, write_jsonl
+from support.models import SLOW_FAMILIES, load_plain, logits_of, save_tiny_model
+from support.ranks import attempt, train
+from support.reference import token_rows
 from support.rl import rl_settings, save_policy
 
-BF16 = {"train.precision": "bf16"}
+FP32 = {"train.precision": "fp32"}
+EAGER = {"train.torch_compile.enable": False}
+COMPILED = {"train.torch_compile.enable": True}
 RECOMPUTE = {"train.gradient_checkpointing.enable": True}
+SELECTIVE = RECOMPUTE | {"train.gradient_checkpointing.selective": True}
+DETERMINISTIC = {"train.enable_full_determinism": True}
+OFFLOAD = {FSDP + "offload": True}
+ZERO2 = {FSDP + "reshard_after_forward": False}
+DDP = {FSDP + "fsdp_mode": "ddp"}
+HSDP = {"train.accelerator.dp_replicate_size": 2}
+ULYSSES = {"train.accelerator.ulysses_size": 2}
+LORA = {"model.lora.enable": True}
+MUON = {"train.optimizer.type": "muon"}
 PAIRS = {"data.train_path": SAMPLE / "pairs.jsonl", "data.max_seq_len": 128, "train.optimizer.lr": 1e-4}
-# The task, the model's family, what changes the run, and what must not.
+
+
+@dataclass
+class Case:
+    """Unless its layout says otherwise, a case runs in bf16, and is compiled wherever that is the default."""
+
+    task: str
+    family: str  # qwen3 ties its head to its embedding, and the others don't
+    ranks: int
+    layout: dict  # what must not change the run
+    recipe: dict = field(default_factory=dict)  # what does
+    is_quick: bool = False  # whether the quick suite runs it on the pretend GPU
+
+    @property
+    def packs(self):
+        return self.family not in SLOW_FAMILIES
+
+
 CASES = {
-    "fp32": ("text", "qwen3", {}, {FSDP + "offload": True, "train.enable_full_determinism": True}),
-    "compiled": ("text", "llama", {}, BF16 | RECOMPUTE | {"train.torch_compile.enable": True}),
-    "experts": ("text", "qwen3_moe", {}, BF16 | RECOMPUTE | {"train.gradient_checkpointing.selective": True}),
-    "muon": ("text", "mistral", {"train.optimizer.type": "muon"}, BF16 | {FSDP + "fsdp_mode": "ddp"}),
-    "dpo": ("dpo", "qwen3", PAIRS | {"model.lora.enable": True}, BF16),
-    "reward": ("reward", "qwen3", PAIRS, BF16 | {"train.accelerator.ulysses_size": 2}),
+    "one_gpu": Case("text", "qwen3", 1, {}, is_quick=True),
+    "zero3": Case("text", "llama", 2, EAGER, is_quick=True),
+    "zero2_recomputed": Case("text", "llama", 2, ZERO2 | RECOMPUTE | COMPILED),
+    "hsdp": Case("text", "qwen3", 4, HSDP | EAGER | SELECTIVE),
+    "ulysses": Case("text", "qwen3", 2, ULYSSES),
+    "muon_ddp": Case("text", "mistral", 2, DDP | EAGER, MUON),
+    "muon_offloaded": Case("text", "qwen3", 2, OFFLOAD | EAGER, MUON),
+    "fp32_offloaded": Case("text", "qwen3", 2, FP32 | OFFLOAD | DETERMINISTIC | EAGER),
+    "deterministic": Case("text", "qwen3", 1, DETERMINISTIC | SELECTIVE, LORA),
+    "experts": Case("text", "qwen3_moe", 2, SELECTIVE),
+    "unpacked": Case("text", "lfm2", 1, {}),
+    "dpo_lora": Case("dpo", "qwen3", 1, EAGER, PAIRS | LORA, is_quick=True),
+    "dpo": Case("dpo", "llama", 2, {}, PAIRS),
+    "reward_ulysses": Case("reward", "qwen3", 2, ULYSSES | EAGER, PAIRS),
 }
-DEVICES = [pytest.param("gpu", marks=pytest.mark.gpu), pytest.param("cpu", marks=pytest.mark.e2e)]
+RL_CASES = {
+    "one_gpu": Case("rl", "qwen3", 1, EAGER, is_quick=True),
+    "zero3": Case("rl", "llama", 2, {}),
+    "unpacked": Case("rl", "lfm2", 1, EAGER),
+}
 
 
-def ranks_on(device):
-    return min(2, torch.cuda.device_count()) if device == "gpu" else 2
+def on_each_device(cases):
+    parameters = []
+    for name, case in cases.items():
+        dry_marks = [pytest.mark.dry] if case.is_quick else [pytest.mark.dry, pytest.mark.e2e]
+        for device, marks in (("gpu", pytest.mark.gpu), ("dry", dry_marks), ("cpu", pytest.mark.e2e)):
+            parameters.append(pytest.param(case, device, marks=marks, id=f"{name}-{device}"))
+    return pytest.mark.parametrize(("case", "device"), parameters)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("case", CASES)
+def train_on(device, case, recipe, folder):
+    """Run a case in its layout, and give the metrics. With too few real GPUs for the layout, it runs on one."""
+    ranks, layout = case.ranks, case.layout
+    if device == "gpu" and ranks > torch.cuda.device_count():
+        ranks = 1
+        layout = {key: value for key, value in layout.items() if key not in HSDP | ULYSSES}
+    settings = recipe | {"train.precision": "bf16", "train.checkpoint.output_dir": folder} | layout
+
+    if device == "dry":
+        outcome = dry_run(settings, ranks, case.task)
+        print(outcome.summary())
+    else:
+        outcome = attempt(settings, ranks, task=case.task, gpu=device == "gpu")
+    assert outcome.status == 0, outcome.output
+    if device != "cpu":
+        assert_took_the_fast_path(case, outcome.output)
+    if device == "dry":
+        assert_kept_the_gpu_busy(case, outcome)
+    return metrics(folder)
+
+
+def assert_took_the_fast_path(case, output):
+    """A failed start-up check only warns, and the slower path gives the same curve."""
+    assert "is not used" not in output, output
+    assert "WON'T CONVERT" not in output, output  # Dynamo's words, for a graph that fails after start-up
+    if case.packs and case.layout.get("train.precision") != "fp32":
+        assert "Attention: variable-length flash attention" in output, output
+
+
+def assert_kept_the_gpu_busy(case, run):
+    assert not run.faults(), "\n".join(run.faults())
+    assert ledger.select(run.entries, ledger.OPERATION, ledger.MICRO_BATCH)
+    called = {entry.name for entry in ledger.select(run.entries, ledger.GRAPH_CALL, ledger.MICRO_BATCH)}
+    assert (graphs.BLOCK in called) == case.layout.get("train.torch_compile.enable", case.packs), run.output
+    assert graphs.REST_OF_BLOCK not in called
+
+
+@on_each_device(CASES)
 def test_a_resumed_run_follows_the_cpus(case, device, settings, tmp_path):
-    task, family, recipe, layout = CASES[case]
-    recipe = settings | recipe | {"model.model_path": save_tiny_model(tmp_path / "model", family), "train.max_steps": 3}
-    expected, ranks = train(recipe, tmp_path / "cpu", task=task), ranks_on(device)
-    layout = {name: value for name, value in layout.items() if ranks > 1 or "ulysses" not in name}
-    for limit in (1e-9, None):
-        saving = {"train.checkpoint.save_steps": 2, "train.time_limit_minutes": limit}
-        lines = train(recipe | layout | saving, tmp_path / "run", ranks, task=task, gpu=device == "gpu")
-    assert_same_curve(lines, expected, 1e-4 if case == "fp32" else 5e-2)
+    recipe = settings | case.recipe | {"train.max_steps": 3}
+    recipe["model.model_path"] = save_tiny_model(tmp_path / "model", case.family)
+    if case.task == "text":
+        recipe["data.eval_path"] = write_jsonl(tmp_path / "eval.jsonl", token_rows(5))
+    else:
+        pairs = (SAMPLE / "pairs.jsonl").read_text().splitlines(keepends=True)
+        recipe["data.eval_path"] = tmp_path / "eval.jsonl"
+        recipe["data.eval_path"].write_text("".join(pairs[:3]))
+    expected = train(recipe, tmp_path / "cpu", task=case.task)
+
+    # The first run stops after one step. The second saves in the background, evaluates, saves again and exports.
+    for minutes in (1e-9, None):
+        saving = {"train.checkpoint.save_steps": 2, "train.time_limit_minutes": minutes}
+        lines = train_on(device, case, recipe | saving, tmp_path / "run")
+
+    tolerance = 1e-4 if case.layout.get("train.precision") == "fp32" else 5e-2
+    assert_same_curve(lines, expected, tolerance)
+    assert_same_curve(lines[-1:], expected[-1:], tolerance, names=["eval_loss"])
+    if case.task == "text" and "model.lora.enable" not in case.recipe:
+        assert_same_export(tmp_path / "run" / "model", tmp_path / "cpu" / "model", tmp_path / "model")
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_rl_updates_on_what_it_sampled(device, tmp_path):
-    recipe = rl_settings(save_policy(tmp_path / "model"), tmp_path) | BF16 | {"rl.beta": 0.1}
-    lines = train(recipe, tmp_path / "run", ranks_on(device), task="rl", gpu=device == "gpu")
-    assert max(column(lines, "logprob_gap")) < 0.03 and min(column(lines, "grad_norm")) > 0
+def assert_same_export(ours, expected, start):
+    """Our model is much nearer to the expected one than the starting model is."""
+    ours, expected, start = (logits_of(load_plain(folder)) for folder in (ours, expected, start))
+    assert (ours - expected).norm() < 0.3 * (start - expected).norm()
+
+
+@on_each_device(RL_CASES)
+def test_rl_updates_on_what_it_sampled(case, device, tmp_path):
+    recipe = rl_settings(save_policy(tmp_path / "model", case.family), tmp_path) | {"rl.beta": 0.1}
+    lines = train_on(device, case, recipe, tmp_path / "run")
+    assert max(column(lines, "logprob_gap")) < 0.03
+    assert min(column(lines, "grad_norm")) > 0

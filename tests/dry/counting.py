@@ -1,0 +1,100 @@
+"""Counts one training step of a full-size model on the pretend H100. No values are computed, and no memory is used."""
+
+from dataclasses import dataclass
+from unittest import mock
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from transformers import Qwen3Config
+
+from dry import device, graphs, inductor, ledger
+from isotrain.configs.keys import build
+from isotrain.configs.schema import Config
+from isotrain.data.batch import Sample, collate
+from isotrain.modeling import attention
+from isotrain.modeling.architecture import allocate
+from isotrain.modeling.blocks import transform_blocks
+from isotrain.modeling.model import build_model
+from isotrain.modeling.norms import fuse_norms
+from isotrain.parallel.mesh import build_mesh
+from isotrain.parallel.numerics import set_up_process
+from isotrain.parallel.sharding import shard
+from isotrain.parallel.world import World
+from isotrain.training.objectives import language_model
+from isotrain.training.optimizer import Optimizer
+from isotrain.training.step import train_step
+
+# Batches that must not need new graphs: other boundaries, one document, and both sides of 5,120 tokens, where
+# Inductor would choose other reductions.
+OTHER_BATCHES = [(700, 324), (1024,), (3000, 1500, 611), (4000, 1121), (37, 5, 90), (2048, 2048, 4096, 999, 3)]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The first GPU's part in a step of one micro-batch, where every token is a target."""
+
+    architecture: Qwen3Config
+    gpus: int
+    documents: tuple[int, ...]  # their lengths
+
+    @property
+    def attention_pairs(self):
+        return sum(length * (length + 1) // 2 for length in self.documents)
+
+
+@dataclass
+class Counts:
+    entries: list[ledger.Entry]  # of the second step, which is like all later ones
+    block_compilations: int  # in the first step
+    recompilations: int  # after the first step
+    assembled: dict[str, dict]  # the stages of each Triton kernel, if they were asked for
+
+
+def count(workload, compiles, assembles=False):
+    """This installs the pretend GPU, so it needs a process of its own."""
+    device.install(computes_values=False)
+    inductor.install()
+    graphs.install(uses_inductor=True)
+    take_step = _set_up(workload, compiles)
+
+    take_step(workload.documents)
+    block_compilations = sum(x.name == graphs.BLOCK for x in ledger.select(ledger.ENTRIES, ledger.COMPILATION))
+    ledger.ENTRIES.clear()
+    take_step(workload.documents)
+    entries = list(ledger.ENTRIES)
+    for documents in OTHER_BATCHES if compiles else []:
+        take_step(documents)
+    recompilations = len(ledger.select(ledger.ENTRIES, ledger.COMPILATION))
+
+    kernels = inductor.KERNELS if assembles else []
+    assembled = {f"{number}: {kernel.name}": dict(kernel.assemble()) for number, kernel in enumerate(kernels)}
+    return Counts(entries, block_compilations, recompilations, assembled)
+
+
+def _set_up(workload, compiles):
+    """Do as tasks/train_text.py does, less what needs values, and give a function that takes a step."""
+    settings = {"model.config_path": "unused", "data.train_path": ["unused"], "train.torch_compile.enable": compiles}
+    config = build(Config, settings)
+    dist.init_process_group("fake", rank=0, world_size=workload.gpus, store=FakeStore())
+    world = World(0, workload.gpus, torch.device("cuda", 0))
+    set_up_process(config.train, world.device)
+    mesh = build_mesh(config.train.accelerator, world)
+
+    model = build_model(config, workload.architecture, mesh, workload.architecture.vocab_size)
+    shard(model, model.blocks, mesh, config.train, model.outer_layers)
+    allocate(model, world.device)
+    optimizer = Optimizer(model, mesh, config.train.optimizer)
+    # The start-up checks compare values, so they are taken to pass.
+    model.lm.set_attn_implementation(attention.NAME)
+    fuse_norms(model.lm)
+    with mock.patch("isotrain.modeling.compiler.find_compile_fault", return_value=None):
+        transform_blocks(model.train(), config.train)
+
+    def take_step(documents):
+        samples = [Sample(np.zeros(length, np.int64), np.zeros(length, np.int64)) for length in documents]
+        batch = collate([samples]).pinned()
+        train_step(model, optimizer, language_model, [batch], 1e-5, mesh, config.train)
+
+    return take_step

@@ -1,0 +1,38 @@
+"""Faults to plant in a rank, so as to show that the pretend GPU catches them."""
+
+from isotrain.modeling import attention, model
+from isotrain.modeling.head import Head
+
+
+def leave_the_batch_on_the_host():
+    model.upload = lambda tensor, device: tensor
+
+
+def leave_the_offsets_on_the_host():
+    attention.upload = lambda tensor, device: tensor
+
+
+def upload_from_pageable_memory():
+    attention.upload = lambda tensor, device: tensor.to(device, non_blocking=True)
+
+
+def _in_the_head(mistake):
+    chunk = Head.chunk
+
+    def faulty_chunk(head, hidden, targets, wants_gradient):
+        mistake(hidden, head.weight, targets)
+        return chunk(head, hidden, targets, wants_gradient)
+
+    Head.chunk = faulty_chunk
+
+
+def multiply_by_an_fp32_weight():
+    _in_the_head(lambda hidden, weight, targets: hidden @ weight.float().T)
+
+
+def read_a_value():
+    _in_the_head(lambda hidden, weight, targets: targets.max().item())
+
+
+def select_by_a_mask():
+    _in_the_head(lambda hidden, weight, targets: hidden[targets >= 0])

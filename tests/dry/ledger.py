@@ -1,0 +1,76 @@
+"""What the pretend GPU was asked to do, and from where."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from dry.costs import Cost
+from isotrain.training import loop, step
+
+# The parts of a run.
+MICRO_BATCH = "micro-batch"
+STEP = "step"  # all else in the training loop: the update, evaluation, sampling and saving
+OUTSIDE = "outside the loop"  # start-up and export
+
+# The kinds of entry.
+OPERATION = "operation"
+COLLECTIVE = "collective"
+HOST_WAIT = "host wait"
+OFFLOAD = "offload copy"
+PAGEABLE_UPLOAD = "pageable upload"
+COMPILATION = "compilation"
+GRAPH_CALL = "graph call"
+
+_PRODUCT = str(Path(step.__file__).parents[1])
+_TESTS = str(Path(__file__).parents[1])
+
+
+@dataclass
+class Entry:
+    kind: str
+    name: str
+    part: str
+    site: str  # the innermost line of isotrain's own code
+    cost: Cost | None = None
+
+    def __str__(self):
+        return f"{self.kind} in a {self.part} at {self.site}: {self.name}"
+
+
+ENTRIES: list[Entry] = []
+
+
+def note(kind, name, cost=None):
+    """Add an entry for what is happening now."""
+    ENTRIES.append(Entry(kind, name, _current_part(), _current_site(), cost))
+
+
+def select(entries, kind, *parts):
+    """The entries of one kind, in these parts of the run or in any."""
+    return [entry for entry in entries if entry.kind == kind and (not parts or entry.part in parts)]
+
+
+def frames():
+    """The Python frames that led here, innermost first."""
+    frame = sys._getframe()
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _current_part():
+    for frame in frames():
+        if frame.f_code is step.accumulate.__code__:
+            return MICRO_BATCH
+        if frame.f_code is step.train_step.__code__ or frame.f_code is loop.train.__code__:
+            return STEP
+    return OUTSIDE
+
+
+def _current_site():
+    for frame in frames():
+        path = frame.f_code.co_filename
+        is_ours = path.startswith(_PRODUCT) and not path.startswith(_TESTS) and "site-packages" not in path
+        if is_ours and frame.f_code.co_name != "upload":  # its caller says more
+            return f"{path.removeprefix(_PRODUCT + '/')}:{frame.f_lineno}"
+    return "torch"

@@ -1,0 +1,104 @@
+"""The pretend GPU's rules and costs, one operation at a time."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention.varlen import varlen_attn
+
+from dry import device, ledger, shim
+from support.ranks import spawn
+
+pytestmark = pytest.mark.dry
+
+
+def noted(kind, action):
+    """The entries of one kind that an action leaves."""
+    ledger.ENTRIES.clear()
+    action()
+    return ledger.select(ledger.ENTRIES, kind)
+
+
+def check_waits():
+    x, pinned = torch.arange(6.0, device="cuda"), torch.ones(6).pin_memory()
+    indices = torch.arange(3, device="cuda")
+    waits = [
+        lambda: x.sum().item(),
+        lambda: x.tolist(),
+        lambda: bool(x.any()),
+        lambda: x.cpu(),
+        lambda: pinned.to("cuda"),
+        lambda: torch.tensor([1, 2], device="cuda"),
+        lambda: x[[0, 2]],
+        lambda: x[torch.tensor([0, 2])],
+        lambda: x[x > 2],
+        lambda: x.nonzero(),
+        lambda: x.unique(),
+        lambda: x[:3].repeat_interleave(indices),
+        lambda: torch.cuda.synchronize(),
+    ]
+    for number, action in enumerate(waits):
+        assert noted(ledger.HOST_WAIT, action), number
+    harmless = [
+        lambda: pinned.to("cuda", non_blocking=True),
+        lambda: x[indices] * torch.tensor(2.0),
+        lambda: x.repeat_interleave(2),
+        lambda: torch.where(x > 2, x, 0.0),
+    ]
+    for number, action in enumerate(harmless):
+        assert not noted(ledger.HOST_WAIT, action) + noted(ledger.PAGEABLE_UPLOAD, action), number
+
+
+def check_refusals():
+    matrix = torch.ones(8, 8, device="cuda")
+    q = torch.ones(4, 2, 8, device="cuda")
+    offsets = torch.tensor([0, 4], dtype=torch.int32, device="cuda")
+    half = q.bfloat16()
+    refusals = [
+        ("cuda:0", lambda: matrix + torch.ones(8)),
+        ("cuda:0", lambda: torch.zeros(()).add_(matrix.sum())),
+        ("cuda:0", lambda: torch.cat([matrix, torch.ones(8, 8)])),
+        ("dtype", lambda: torch.mm(matrix.bfloat16(), matrix, out_dtype=torch.float32)),
+        ("bf16", lambda: varlen_attn(q, q, q, offsets, offsets, 4, 4)),
+        ("int32", lambda: varlen_attn(half, half, half, offsets.long(), offsets.long(), 4, 4)),
+        ("longer", lambda: varlen_attn(half, half, half, offsets, offsets, 3, 3)),
+    ]
+    for words, action in refusals:
+        with pytest.raises(RuntimeError, match=words):
+            action()
+
+
+def check_costs():
+    left, right = torch.ones(3, 5, device="cuda"), torch.ones(5, 7, device="cuda")
+    (product,) = noted(ledger.OPERATION, lambda: left @ right)
+    assert (product.cost.flops, product.cost.bytes) == (2 * 3 * 5 * 7, 4 * (15 + 35 + 21))
+    assert not noted(ledger.OPERATION, lambda: left.T[1:].unsqueeze(0))
+
+    sums = [torch.ones(2, device="cuda") for _ in range(65)]
+    alike, unlike = [x.clone() for x in sums], [x.bfloat16() for x in sums]
+    (batched,) = noted(ledger.OPERATION, lambda: torch._foreach_add_(sums, alike))
+    assert batched.cost.launches == 2  # of at most 64 pairs
+    assert len(noted(ledger.OPERATION, lambda: torch._foreach_add_(sums, unlike))) == 65
+
+
+def check_rms_norm():
+    """The start-up check of this kernel runs on the CPU, so nothing else compares it with the CPU's."""
+    results = []
+    for place in ("cpu", "cuda"):
+        torch.manual_seed(0)
+        x, weight = (torch.randn(shape).to(place).requires_grad_() for shape in ((2, 3, 8), (8,)))
+        output = F.rms_norm(x, (8,), weight, 1e-6)
+        gradients = torch.autograd.grad(output, (x, weight), torch.randn(2, 3, 8).to(place))
+        results.append([tensor.cpu() for tensor in (output, *gradients)])
+    torch.testing.assert_close(*results)
+
+
+def run_on_the_pretend_gpu(name):
+    device.install()
+    globals()[name]()
+
+
+@pytest.mark.parametrize("check", [check_waits, check_refusals, check_costs, check_rms_norm])
+def test_the_pretend_gpu_behaves_as_cuda_does(check):
+    shim.build()
+    outcome = spawn(1, run_on_the_pretend_gpu, check.__name__)
+    assert outcome.status == 0, outcome.output
