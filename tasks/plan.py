@@ -1,6 +1,7 @@
 """`isotrain plan`: a step of the real model under each layout, on fake tensors and a fake process group."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -33,6 +34,7 @@ _USABLE = 0.9  # the rest goes to the CUDA context, NCCL's buffers and fragmenta
 _MODE, _RESHARD = (f"train.accelerator.fsdp_config.{name}" for name in ("fsdp_mode", "reshard_after_forward"))
 _COPIES, _RECOMPUTE = "train.accelerator.dp_replicate_size", "train.gradient_checkpointing.enable"
 _SELECTIVE = "train.gradient_checkpointing.selective"
+_RESHARD_AFTER_BACKWARD = "train.accelerator.fsdp_config.reshard_after_backward"
 
 
 @dataclasses.dataclass
@@ -58,11 +60,12 @@ def plan(argv: list[str], gpus: int, gpu_memory: float, only_recipe: bool) -> bo
         print(f"Some GPUs would be idle: make train.global_batch_size a multiple of {ranks}.")
     print(f"\n{'layout':36}{'state GiB':>10}{'peak GiB':>10}{'sent GiB/step':>15}  fits")
     fitting: list[Any] = []
-    for name, changes in {"the recipe's": {}}.items() if only_recipe else _layouts(gpus):
+    accumulates = train.global_batch_size > ranks * train.micro_batch_size
+    for name, changes in {"the recipe's": {}}.items() if only_recipe else _layouts(gpus, accumulates):
         if fitting and changes.get(_RECOMPUTE):
             break  # recomputation only ever costs time
         try:
-            result = estimate(build(Config, given | changes), architecture, gpus)
+            result = estimate(build(Config, given | changes), architecture, gpus, gpu_memory * 2**30)
         except (RuntimeError, AttributeError, TypeError, attention.Unsupported) as error:
             raise UserError(
                 f"{architecture.model_type} doesn't run on fake tensors under this recipe ({reason(error)}). "
@@ -82,11 +85,13 @@ def plan(argv: list[str], gpus: int, gpu_memory: float, only_recipe: bool) -> bo
     return True
 
 
-def _layouts(gpus: int) -> Iterator[tuple[str, dict[str, Any]]]:
-    zero3 = {_MODE: "fsdp2", _RESHARD: True, _COPIES: 1, _RECOMPUTE: False, _SELECTIVE: False}
+def _layouts(gpus: int, accumulates: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+    zero3 = {_MODE: "fsdp2", _RESHARD: True, _RESHARD_AFTER_BACKWARD: True, _COPIES: 1, _RECOMPUTE: False, _SELECTIVE: False}
     if gpus > 1:
-        yield "DDP", zero3 | {_MODE: "ddp"}
+        yield "DDP", {_MODE: "ddp", _COPIES: 1, _RECOMPUTE: False, _SELECTIVE: False}
         yield "ZeRO-2", zero3 | {_RESHARD: False}
+    if gpus > 1 and accumulates:
+        yield "ZeRO-2, kept", zero3 | {_RESHARD: False, _RESHARD_AFTER_BACKWARD: False}
     if gpus > _GPUS_PER_NODE and gpus % _GPUS_PER_NODE == 0:
         yield f"HSDP {gpus // _GPUS_PER_NODE} x {_GPUS_PER_NODE}", zero3 | {_COPIES: gpus // _GPUS_PER_NODE}
     name = "ZeRO-3" if gpus > 1 else "one GPU"
@@ -95,12 +100,12 @@ def _layouts(gpus: int) -> Iterator[tuple[str, dict[str, Any]]]:
     yield f"{name}, full recomputation", zero3 | {_RECOMPUTE: True}
 
 
-def estimate(config: Config, architecture: HFConfig, gpus: int) -> Estimate:
+def estimate(config: Config, architecture: HFConfig, gpus: int, device_memory: float = math.inf) -> Estimate:
     """For the first rank, with full rows in which every token is a target."""
     train, length = config.train, config.data.max_seq_len
     train.precision = "fp32" if train.precision == "fp32" else "bf16"
     train.torch_compile.enable = False
-    with _fake_world(gpus) as (world, fake_tensors):
+    with _fake_world(gpus, device_memory) as (world, fake_tensors):
         mesh = build_mesh(train.accelerator, world)
         rows = -(-train.global_batch_size // mesh.data_size)
         passes, ids = -(-rows // train.micro_batch_size), np.zeros(length, np.int64)
@@ -137,13 +142,13 @@ def estimate(config: Config, architecture: HFConfig, gpus: int) -> Estimate:
 
 
 @contextmanager
-def _fake_world(size: int) -> Iterator[tuple[World, Any]]:
+def _fake_world(size: int, device_memory: float) -> Iterator[tuple[World, Any]]:
     """Both fakes are private to torch."""
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
     try:
-        yield World(0, size, torch.device("cpu")), FakeTensorMode(allow_non_fake_inputs=True)
+        yield World(0, size, torch.device("cpu"), device_memory=device_memory), FakeTensorMode(allow_non_fake_inputs=True)
     finally:
         dist.destroy_process_group()

@@ -48,6 +48,7 @@ _PEAKS = {
 }
 # An estimate of what the host takes to launch a compiled block, forward and backward, and of a busy GPU's MFU.
 _HOST_SECONDS_PER_BLOCK, _BUSY_MFU = 1e-3, 0.5
+_MOST_TOKENS_ADVISED = 2**17  # a model that needs more is a toy, which no batch would mend
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
@@ -118,7 +119,7 @@ class Speedometer:
     def _advise(self, fed: Fed, peak: float) -> None:
         tokens = fed.totals["tokens"] // (self.feed.mesh.world.size * len(fed.batches))
         wanted = tokens_to_keep_busy(self.feed.model, peak)
-        if tokens >= wanted:
+        if tokens >= wanted or wanted > _MOST_TOKENS_ADVISED:
             return
         remedy = "Raise train.micro_batch_size, which doesn't change the result"
         if len(fed.batches) == 1:

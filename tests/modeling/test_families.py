@@ -1,13 +1,17 @@
 """Each family against plain transformers, on two ranks, with documents longer than its windows."""
 
+import re
+
 import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from support import SAMPLE, assert_same_curve, metrics
+from isotrain.modeling.model import Model
+from isotrain.tasks import train_text
+from support import SAMPLE, assert_same_curve, flags, metrics
 from support.models import FAMILIES, SLOW_FAMILIES, load_plain, logits_of, save_tiny_model
-from support.ranks import attempt
+from support.ranks import attempt, spawn
 from support.reference import packed_plain_loop
 
 
@@ -52,7 +56,7 @@ def test_rotary_tables_that_depend_on_the_batch_run_apart(settings, tmp_path):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     source = save_tiny_model(tmp_path / "source", "llama", max_position_embeddings=32, rope_parameters=rope)
     outcome = attempt(settings | {"model.model_path": source, "train.checkpoint.output_dir": tmp_path / "run"})
-    assert outcome.status == 0 and "rotary tables depend" in outcome.output
+    assert outcome.status == 0 and "one sample at a time" in outcome.output and "rotary tables" in outcome.output
 
 
 def test_a_model_that_sees_the_future_is_refused(settings, tmp_path):
@@ -86,3 +90,26 @@ def test_a_models_own_code_runs_only_when_asked(settings, tmp_path, monkeypatch)
     outcome = attempt(settings | {"model.trust_remote_code": True})
     assert outcome.status == 0, outcome.output
     assert (tmp_path / "ran").exists() and (tmp_path / "run" / "model" / "own.py").exists()
+
+
+def print_the_shapes(argv):
+    run = Model.run
+
+    def printing(self, ids, **arguments):
+        if torch.is_grad_enabled():
+            print("Samples in a pass:", len(ids))
+        return run(self, ids, **arguments)
+
+    Model.run = printing
+    train_text.main(argv)
+
+
+def test_samples_side_by_side_give_the_run_and_the_balancing_loss_of_separate_ones(settings, tmp_path):
+    source = save_tiny_model(tmp_path / "source", "llama4_text", router_aux_loss_coef=1.0)
+    settings = settings | {"model.model_path": source, "data.packing": False, "train.global_batch_size": 8}
+    for size in (1, 8):
+        changes = {"train.micro_batch_size": size, "train.checkpoint.output_dir": tmp_path / str(size)}
+        outcome = spawn(1, print_the_shapes, flags(settings | changes))
+        assert outcome.status == 0, outcome.output
+    assert max(map(int, re.findall(r"Samples in a pass: (\d+)", outcome.output))) >= 4
+    assert_same_curve(metrics(tmp_path / "8"), metrics(tmp_path / "1"), names=("loss", "grad_norm", "balance_loss"))

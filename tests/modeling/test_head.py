@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from isotrain.modeling.head import Head, Transform
+from isotrain.modeling.head import Head, Transform, mixed_matmul_works
 
 
 @pytest.mark.parametrize("count", [0, 3, 11])
@@ -23,3 +23,15 @@ def test_chunks_give_the_values_and_gradients_of_the_formula(count, trains, scal
         torch.testing.assert_close(
             torch.autograd.grad(a, inputs), torch.autograd.grad(b, inputs, retain_graph=True), atol=1e-4, rtol=1e-4
         )
+
+
+@pytest.mark.gpu
+def test_a_gpu_adds_the_weights_gradient_up_in_place():
+    assert mixed_matmul_works(torch.device("cuda"))
+    torch.manual_seed(0)
+    hidden, weight = (torch.randn(rows, 256, device="cuda").bfloat16().requires_grad_() for rows in (1000, 4096))
+    targets = torch.randint(4096, (1000,), device="cuda")
+    loss = Head(weight, None, Transform(), chunk_targets=300, mixed_matmul=True).loss_sum(hidden, targets)
+    expected = torch.nn.functional.cross_entropy((hidden @ weight.T).float(), targets, reduction="sum")
+    (ours,), (theirs,) = (torch.autograd.grad(x, weight) for x in (loss, expected))
+    assert (ours - theirs).float().norm() < 2e-2 * theirs.float().norm()

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from isotrain.tasks import train_text
 from isotrain.training import loop
 from support import FSDP, flags
+from support.models import save_tiny_model
 from support.ranks import spawn
 
 BLOCKS, MICRO_BATCHES = 2, 3
@@ -73,6 +74,15 @@ def test_collectives_in_a_step(ranks, changes, gathers, scatters, reduces, held,
     outcome = spawn(ranks, count_one_step, flags(settings | step | changes), tmp_path / "counts.json")
     assert outcome.status == 0, outcome.output
     expected = {"allgather": gathers, "reduce_scatter": scatters, "allreduce": reduces, "held": held}
+    assert json.loads((tmp_path / "counts.json").read_text()) == expected
+
+
+def test_an_untied_embedding_and_head_are_gathered_once_each(settings, tmp_path):
+    step = {"train.max_steps": 1, "train.global_batch_size": 2, "train.checkpoint.output_dir": tmp_path / "run"}
+    argv = flags(settings | step | {"model.model_path": save_tiny_model(tmp_path / "source", "llama")})
+    outcome = spawn(2, count_one_step, argv, tmp_path / "counts.json")
+    assert outcome.status == 0, outcome.output
+    expected = {"allgather": UNITS + 2 + BLOCKS, "reduce_scatter": UNITS + 2, "allreduce": 0, "held": 0.5}
     assert json.loads((tmp_path / "counts.json").read_text()) == expected
 
 

@@ -50,7 +50,7 @@ SLOW_FAMILIES = {
         "carry state",
     ),
     "lfm2": ({"layer_types": ["conv", "full_attention"]}, "carry state"),
-    "bloom": ({}, "one sample at a time"),
+    "bloom": ({}, "side by side"),
     "llama4_text": (
         {"attention_chunk_size": 32, "intermediate_size_mlp": 48, "num_local_experts": 2, "router_aux_loss_coef": 0.0},
         "chunked_attention",
@@ -58,7 +58,7 @@ SLOW_FAMILIES = {
     "mamba2": ({"num_heads": 8, "n_groups": 1, "state_size": 8, "chunk_size": 8}, "can't be replaced"),
     "bamba": (
         {"attn_layer_indices": [1], "mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 8},
-        "one sample at a time",
+        "side by side",
     ),
     "hyperclovax": ({"logits_scaling": 3.0}, "logits for every token"),
 }

@@ -1,0 +1,78 @@
+"""The start-up check of flash attention, on CPU kernels that stand in for good and bad ones."""
+
+import itertools
+
+import pytest
+import torch
+
+from isotrain.modeling import attention, flash
+from isotrain.modeling.flash import AttentionShape, choose_flash_kernel
+from isotrain.parallel.world import World
+from support.flash import cpu_flash
+
+SHAPES = [AttentionShape(2, 1, 8, None), AttentionShape(2, 1, 8, 100)]
+
+
+def choose(has_dropout=False):
+    with cpu_flash():
+        return choose_flash_kernel(SHAPES, torch.float32, has_dropout, World(0, 1, torch.device("cpu")))
+
+
+def change_gradients(monkeypatch, factor):
+    """The kernel's forward pass stays right, and its gradients are multiplied by `factor()`."""
+    kernel = attention.varlen_attn
+
+    def changed(*arguments, **options):
+        output = kernel(*arguments, **options)
+        output.register_hook(lambda gradient: gradient * factor())
+        return output
+
+    monkeypatch.setattr(attention, "varlen_attn", changed)
+
+
+def test_a_wrong_backward_pass_is_found(monkeypatch):
+    assert choose() is None
+    change_gradients(monkeypatch, lambda: 0.8)
+    assert "other results" in choose()
+
+
+def test_only_deterministic_mode_needs_the_backward_pass_to_repeat(monkeypatch):
+    with monkeypatch.context() as deterministic:
+        deterministic.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+        assert choose() is None
+        calls = itertools.count()
+        change_gradients(monkeypatch, lambda: 1 + 1e-6 * next(calls))
+        assert "bit for bit" in choose()
+    assert choose() is None
+
+
+@pytest.mark.parametrize(
+    ("is_right", "has_dropout", "stays"), [(True, False, True), (False, False, False), (True, True, False)]
+)
+def test_version_3_stays_only_if_it_passes(is_right, has_dropout, stays, monkeypatch):
+    active = []
+    monkeypatch.setattr(flash, "_has_version_3", lambda device: True)
+    monkeypatch.setattr(flash, "activate_flash_attention_impl", active.append)
+    monkeypatch.setattr(flash, "restore_flash_attention_impl", active.clear)
+    change_gradients(monkeypatch, lambda: 0.5 if active and not is_right else 1.0)
+    assert choose(has_dropout) is None
+    assert active == ["FA3"] * stays
+
+
+def test_a_version_3_that_does_not_load_leaves_version_2(monkeypatch):
+    if flash.importlib.util.find_spec("flash_attn_interface"):
+        pytest.skip("FlashAttention 3 is installed")
+    monkeypatch.setattr(flash, "_has_version_3", lambda device: True)
+    assert choose() is None
+    assert torch.nn.attention.current_flash_attention_impl() is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 256])
+def test_a_gpus_kernel_is_right_and_repeats(window):
+    torch.use_deterministic_algorithms(True)
+    try:
+        world = World(0, 1, torch.device("cuda"))
+        assert choose_flash_kernel([AttentionShape(16, 8, 128, window)], torch.bfloat16, False, world) is None
+    finally:
+        torch.use_deterministic_algorithms(False)

@@ -1,0 +1,64 @@
+"""The host's part: garbage collection, threads, and a GPU that torch can't see."""
+
+import gc
+import os
+import weakref
+
+import pytest
+import torch
+
+from isotrain.configs.schema import TrainConfig
+from isotrain.parallel import numerics, world
+from isotrain.tasks import train_text
+from support import flags
+from support.ranks import spawn
+
+
+class Cycle:
+    def __init__(self):
+        self.itself = self
+
+
+def test_garbage_is_collected_when_a_step_asks_and_only_then():
+    with numerics.scheduled_garbage_collection() as collect:
+        young, old = weakref.ref(Cycle()), Cycle()
+        garbage = [Cycle() for _ in range(10_000)]  # enough to set Python's own collector off
+        assert young() is not None
+        collect()
+        assert young() is None
+        old = weakref.ref(old)
+        for _ in range(99):
+            assert old() is not None
+            collect()
+        assert old() is None and garbage
+    assert gc.isenabled()
+
+
+@pytest.mark.parametrize(("offload", "threads"), [(True, 12), (False, 1)])
+def test_an_offloaded_update_gets_its_share_of_the_cores(offload, threads, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(96))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    config = TrainConfig()
+    config.accelerator.fsdp_config.offload = offload
+    try:
+        numerics.set_up_process(config, torch.device("cuda"))
+        assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(1)
+
+
+def train_beside_a_gpu(argv, device_file, is_hidden):
+    world._GPU_DEVICE_FILES = str(device_file)
+    torch.cuda.is_available = lambda: False
+    if not is_hidden:
+        del os.environ["CUDA_VISIBLE_DEVICES"]
+    train_text.main(argv)
+
+
+@pytest.mark.parametrize("is_hidden", [False, True])
+def test_a_gpu_that_torch_cannot_use_gets_a_warning_unless_it_was_hidden(is_hidden, settings, tmp_path):
+    (tmp_path / "nvidia0").touch()
+    argv = flags(settings | {"train.max_steps": 1, "train.checkpoint.output_dir": tmp_path / "run"})
+    outcome = spawn(1, train_beside_a_gpu, argv, tmp_path / "nvidia0", is_hidden)
+    assert outcome.status == 0, outcome.output
+    assert ("warning: TRAINING ON THE CPU" in outcome.output) != is_hidden
