@@ -37,8 +37,9 @@ def shard(
     offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if fsdp.offload else OffloadPolicy()
     in_order = [*outer_layers[:1], *blocks, *outer_layers[1:]]
     for unit in [*in_order, model]:
-        # Only blocks reshard: the head's backward pass follows its forward pass at once, and the embedding's is last.
-        reshard = fsdp.reshard_after_forward and fsdp.fsdp_mode != "ddp" and unit in blocks
+        # The backward pass begins with the head and the last block, so it never pays to reshard those in between.
+        # The embedding's backward pass would gather it again, for nothing.
+        reshard = fsdp.reshard_after_forward and fsdp.fsdp_mode != "ddp" and unit in blocks[:-1]
         sharded = fully_shard(
             unit, mesh=mesh.parameters, reshard_after_forward=reshard, mp_policy=precision, offload_policy=offload
         )

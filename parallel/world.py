@@ -96,7 +96,7 @@ class World:
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Copies a host tensor to the device without a wait. From pageable memory, the copy may wait for the GPU."""
-    if device.type != "cuda":
+    if tensor.device.type == device.type:
         return tensor
     return tensor.contiguous().pin_memory().to(device, non_blocking=True)
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import local
+from isotrain.parallel.world import upload
 
 MOMENTUM = 0.95
 _COEFFICIENTS, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5  # the quintic Newton-Schulz iteration of Jordan et al.
@@ -41,7 +42,8 @@ def muon_step(
         for parameter, momentum in batch:
             assert parameter.grad is not None
             gradient, velocity = local(parameter.grad), local(momentum)
-            updates.append(gradient.lerp(velocity.lerp_(gradient, 1 - MOMENTUM), MOMENTUM).to(mesh.world.device))
+            update = gradient.lerp(velocity.lerp_(gradient, 1 - MOMENTUM), MOMENTUM)
+            updates.append(upload(update, mesh.world.device))  # from the host, if offloaded
         if group.size() == 1 or batch[0][0].ndim > 2:
             updates = [orthogonalize(update, dtype) for update in updates]
         else:

@@ -65,10 +65,10 @@ def case(name, family, ranks, changes, graphs, generates_code=False, uses_flash=
         case("inductor", "qwen3", 1, {}, 2, generates_code=True, slow=True),
         case("inductor, experts", "gpt_oss", 1, RECOMPUTE, 3, generates_code=True, slow=True),
         case("inductor, ulysses", "qwen3", 2, ULYSSES | RECOMPUTE, 3, generates_code=True, slow=True),
-        case("flash, ulysses", "qwen3", 2, ULYSSES, 3, uses_flash=True),
+        case("flash, ulysses", "qwen3", 2, ULYSSES, 3, uses_flash=True, slow=True),
         case("experts", "qwen3_moe", 1, RECOMPUTE, 2),
         case("soft caps and windows", "gemma2", 1, {}, 3, slow=True),
-        case("pairs and a filler", "qwen3", 2, PAIRS, 4),
+        case("pairs and a filler", "qwen3", 2, PAIRS, 4, slow=True),
         # The first block's input needs no gradient.
         case("lora", "qwen3", 1, {"model.lora.enable": True, "model.lora.dropout": 0.3} | RECOMPUTE, 3, slow=True),
     ],

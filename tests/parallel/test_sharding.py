@@ -15,6 +15,7 @@ from support.ranks import spawn
 
 BLOCKS, MICRO_BATCHES = 2, 3
 UNITS = BLOCKS + 1
+GATHERED_AGAIN = BLOCKS - 1  # for the backward pass, which finds the last block still gathered
 
 
 def count_one_step(argv, path):
@@ -43,9 +44,16 @@ def count_one_step(argv, path):
 @pytest.mark.parametrize(
     ("ranks", "changes", "gathers", "scatters", "reduces", "held"),
     [
-        (2, {}, MICRO_BATCHES * (UNITS + BLOCKS), MICRO_BATCHES * UNITS, 0, 0.5),
+        (2, {}, MICRO_BATCHES * (UNITS + GATHERED_AGAIN), MICRO_BATCHES * UNITS, 0, 0.5),
         (2, {FSDP + "reshard_after_forward": False}, MICRO_BATCHES * UNITS, MICRO_BATCHES * UNITS, 0, 0.5),
-        (2, {FSDP + "reshard_after_backward": False}, UNITS + MICRO_BATCHES * BLOCKS, MICRO_BATCHES * UNITS, 0, 0.5),
+        (
+            2,
+            {FSDP + "reshard_after_backward": False},
+            UNITS + MICRO_BATCHES * GATHERED_AGAIN,
+            MICRO_BATCHES * UNITS,
+            0,
+            0.5,
+        ),
         (
             2,
             {FSDP + "reshard_after_forward": False, FSDP + "reshard_after_backward": False},
@@ -58,7 +66,7 @@ def count_one_step(argv, path):
         (
             4,
             {"train.accelerator.dp_replicate_size": 2},
-            MICRO_BATCHES * (UNITS + BLOCKS),
+            MICRO_BATCHES * (UNITS + GATHERED_AGAIN),
             MICRO_BATCHES * UNITS,
             UNITS,
             0.5,
@@ -82,7 +90,7 @@ def test_an_untied_embedding_and_head_are_gathered_once_each(settings, tmp_path)
     argv = flags(settings | step | {"model.model_path": save_tiny_model(tmp_path / "source", "llama")})
     outcome = spawn(2, count_one_step, argv, tmp_path / "counts.json")
     assert outcome.status == 0, outcome.output
-    expected = {"allgather": UNITS + 2 + BLOCKS, "reduce_scatter": UNITS + 2, "allreduce": 0, "held": 0.5}
+    expected = {"allgather": UNITS + 2 + GATHERED_AGAIN, "reduce_scatter": UNITS + 2, "allreduce": 0, "held": 0.5}
     assert json.loads((tmp_path / "counts.json").read_text()) == expected
 
 
