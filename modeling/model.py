@@ -1,12 +1,14 @@
 """The model that training sees. It takes a batch and returns numbers for its targets, never logits."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import masking_utils
 
 from isotrain.configs.errors import UserError
 from isotrain.configs.schema import Config, ModelConfig
@@ -157,7 +159,9 @@ class Model(nn.Module):
         return states, getattr(output, "router_logits", None) or ()
 
     def run(self, ids: Tensor, use_cache: bool = False, **arguments: Any) -> tuple[Tensor, Any]:
-        output = (self.lm.base_model if self.chunks_head else self.lm)(input_ids=ids, use_cache=use_cache, **arguments)
+        module = self.lm.base_model if self.chunks_head else self.lm
+        with nullcontext() if self.packs else _rows_known_unpacked():
+            output = module(input_ids=ids, use_cache=use_cache, **arguments)
         return output.last_hidden_state if self.chunks_head else output.logits, output
 
     def _move(self, tensor: Tensor) -> Tensor:
@@ -178,6 +182,17 @@ class Model(nn.Module):
         if isinstance(mine, slice):
             return values
         return sum_parts(values.new_zeros(count).index_copy(0, self._move(mine), values), self.group)
+
+
+@contextmanager
+def _rows_known_unpacked() -> Iterator[None]:
+    """transformers looks at the positions to see if a row is packed, which makes the host wait for the device."""
+    find_packed = masking_utils.find_packed_sequence_indices
+    masking_utils.find_packed_sequence_indices = lambda position_ids: None
+    try:
+        yield
+    finally:
+        masking_utils.find_packed_sequence_indices = find_packed
 
 
 def _side_by_side(batch: Batch) -> tuple[Tensor, Tensor]:

@@ -9,13 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
-def fuse_norms(model: nn.Module) -> None:
-    """Replaces the forward pass of each module that is found to compute a plain RMSNorm."""
+def fuse_norms(model: nn.Module) -> list[nn.Module]:
+    """Replaces the forward pass of each module that is found to compute a plain RMSNorm, and gives those modules."""
+    fused = []
     for module in model.modules():
         eps = _epsilon(module)
         if "RMSNorm" in type(module).__name__ and isinstance(eps, float) and _is_plain(module, eps):
             # A method, since the compiler would give each layer with its own partial a graph of its own.
             module.forward = MethodType(_fused_forward, module)
+            fused.append(module)
+    return fused
 
 
 def _epsilon(module: nn.Module) -> Any:

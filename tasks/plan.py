@@ -1,6 +1,7 @@
 """`isotrain plan`: a step of the real model under each layout, on fake tensors and a fake process group."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
 
 from isotrain.configs.errors import UserError, reason
 from isotrain.configs.keys import build, show, values_of
@@ -86,7 +88,14 @@ def plan(argv: list[str], gpus: int, gpu_memory: float, only_recipe: bool) -> bo
 
 
 def _layouts(gpus: int, accumulates: bool) -> Iterator[tuple[str, dict[str, Any]]]:
-    zero3 = {_MODE: "fsdp2", _RESHARD: True, _RESHARD_AFTER_BACKWARD: True, _COPIES: 1, _RECOMPUTE: False, _SELECTIVE: False}
+    zero3 = {
+        _MODE: "fsdp2",
+        _RESHARD: True,
+        _RESHARD_AFTER_BACKWARD: True,
+        _COPIES: 1,
+        _RECOMPUTE: False,
+        _SELECTIVE: False,
+    }
     if gpus > 1:
         yield "DDP", {_MODE: "ddp", _COPIES: 1, _RECOMPUTE: False, _SELECTIVE: False}
         yield "ZeRO-2", zero3 | {_RESHARD: False}
@@ -113,7 +122,9 @@ def estimate(config: Config, architecture: HFConfig, gpus: int, device_memory: f
         model = build_model(config, architecture, mesh, 0)
         model.flash, model.chunk_targets = model.dtype == torch.bfloat16, CHUNK_TARGETS["cuda"]  # as on a GPU
         model.lm.set_attn_implementation(attention.NAME)
-        fuse_norms(model.lm)
+        for norm in fuse_norms(model.lm) if model.flash else ():
+            # A GPU's fused norm keeps only its input for the backward pass, where the CPU's keeps each step.
+            norm.forward = functools.partial(checkpoint, norm.forward, use_reentrant=False)
         transform_blocks(model, train)
         shard(model, model.blocks, mesh, train, model.outer_layers)
         with fake_tensors:
@@ -149,6 +160,9 @@ def _fake_world(size: int, device_memory: float) -> Iterator[tuple[World, Any]]:
 
     dist.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
     try:
-        yield World(0, size, torch.device("cpu"), device_memory=device_memory), FakeTensorMode(allow_non_fake_inputs=True)
+        yield (
+            World(0, size, torch.device("cpu"), device_memory=device_memory),
+            FakeTensorMode(allow_non_fake_inputs=True),
+        )
     finally:
         dist.destroy_process_group()
