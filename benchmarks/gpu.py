@@ -21,7 +21,6 @@ from gpu_setup import make_site, version_of
 ROOT = Path(__file__).resolve().parents[1]
 SITE = ROOT / "build" / "gpu" / "site"
 DEADLINE_SECONDS = 8 * 60
-REHEARSED_TASKS = "zero2_recomputed or (sampled and one_gpu)"
 REQUIRED = ("transformers", "omegaconf", "pytest", "pytest-xdist")
 LISTED = ("torch", "triton", "transformers", "peft", "trl", "liger-kernel", "flash-attn", "flash-attn-3")
 
@@ -42,7 +41,7 @@ def all_parts(output: Path, rehearse: bool) -> list[Part]:
     pytest = ["-m", "pytest", "-v", "--tb=short", "--color=no", f"--numprocesses={workers}", "--dist=worksteal"]
     shared_cores = {"TORCHINDUCTOR_COMPILE_THREADS": "2"}
     kernels = ["-k", "gpu or test_attention"] if rehearse else ["-m", "gpu"]
-    tasks = ["-m", "e2e and not dry", "-k", REHEARSED_TASKS] if rehearse else ["-m", "gpu"]
+    tasks = ["-m", "e2e and not dry", "-k", "one_gpu"] if rehearse else ["-m", "gpu"]
     parts = [
         Part("kernels", [*pytest, *kernels, "tests/modeling"], summarize_tests, shared_cores),
         Part("tasks", [*pytest, *tasks, "tests/test_gpu.py"], summarize_tests, shared_cores),
@@ -55,8 +54,10 @@ def all_parts(output: Path, rehearse: bool) -> list[Part]:
 def summarize_tests(printed: str) -> str:
     """Each test's outcome, which pytest prints as it comes, and then the reasons and the count, if it got that far."""
     outcomes = re.findall(r"^\[gw\d+\] \[ *\d+%\] (.*\S)", printed, re.MULTILINE)
+    started = re.findall(r"^(\S+\.py::.*\S)", printed, re.MULTILINE)
+    unfinished = [f"UNFINISHED {test}" for test in started if not any(x.endswith(test) for x in outcomes)]
     ending = re.search(r"^=+ (short test summary info|[^\n]* in [\d.]+s).*", printed, re.MULTILINE | re.DOTALL)
-    return fenced([*outcomes, *(ending[0].splitlines() if ending else [])])
+    return fenced([*outcomes, *unfinished, *(ending[0].splitlines() if ending else [])])
 
 
 def fenced(lines: list[str]) -> str:
@@ -91,12 +92,12 @@ def run_until(deadline: float, part: Part, stdout: IO[str], stderr: IO[str]) -> 
 def run_part(part: Part, output: Path, deadline: float) -> tuple[bool, str]:
     """Gives whether the part passed, and its section of the report. All that it printed goes to its log."""
     log, began = output / f"{part.name}.log", time.monotonic()
-    with tempfile.TemporaryFile("w+", errors="replace") as stdout, open(log, "w") as stderr:
+    with open(log, "w") as stdout, tempfile.TemporaryFile("w+", errors="replace") as stderr:
         status = run_until(deadline, part, stdout, stderr)
-        stdout.seek(0)
-        printed = stdout.read()
-    errors = log.read_text(errors="replace")
-    log.write_text(errors + printed)
+        stderr.seek(0)
+        errors = stderr.read()
+    printed = log.read_text(errors="replace")
+    log.write_text(printed + errors)
 
     verdict = {0: "passed", None: "FAILED, stopped at its deadline"}.get(status, f"FAILED with status {status}")
     ended = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime())
@@ -173,7 +174,10 @@ def main() -> None:
         signal.signal(number, signal.default_int_handler)
 
     chosen = [parts[name] for name in options.parts or parts]
-    failed = run_parts(chosen, output, describe_machine(options.rehearse))
+    try:
+        failed = run_parts(chosen, output, describe_machine(options.rehearse))
+    except KeyboardInterrupt:
+        sys.exit(f"Interrupted. The parts that ended are in {output / 'report.md'}, and the last one's log beside it.")
     print(f"The report is {output / 'report.md'}.", flush=True)
     if failed:
         sys.exit(f"These parts failed: {' '.join(failed)}.")

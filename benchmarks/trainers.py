@@ -6,6 +6,7 @@ python benchmarks/trainers.py DATA_FOLDER chat-fastest --beside OTHER_CHECKOUT
 """
 
 import argparse
+import gc
 import json
 import os
 import random
@@ -155,6 +156,7 @@ def random_qwen3(folder: Path, shape: dict[str, Any]) -> str:
         torch.manual_seed(0)
         with torch.device("cuda" if HAS_GPU else "cpu"):
             AutoModelForCausalLM.from_config(Qwen3Config(**shape)).save_pretrained(folder)
+        gc.collect()
         torch.cuda.empty_cache()  # the contenders need the memory
         AutoTokenizer.from_pretrained(locate("configs/sample")).save_pretrained(folder)
     return str(folder)

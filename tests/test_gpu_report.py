@@ -63,6 +63,21 @@ time.sleep(600)
         assert words in report
 
 
+def test_tests_that_ended_before_a_deadline_are_reported_and_the_one_that_hung_is_named(load):
+    printed = """
+tests/test_a.py::test_one[a b]
+tests/test_a.py::test_two
+[gw1] [ 25%] FAILED tests/test_a.py::test_two
+tests/test_a.py::test_three
+[gw1] [ 50%] PASSED tests/test_a.py::test_three
+"""
+    assert load("gpu").summarize_tests(printed).splitlines()[1:-1] == [
+        "FAILED tests/test_a.py::test_two",
+        "PASSED tests/test_a.py::test_three",
+        "UNFINISHED tests/test_a.py::test_one[a b]",
+    ]
+
+
 def test_a_part_run_alone_joins_the_report_of_the_same_machine_only(load, tmp_path):
     gpu = load("gpu")
 
