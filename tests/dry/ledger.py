@@ -30,7 +30,7 @@ class Entry:
     kind: str
     name: str
     part: str
-    site: str  # the innermost line of isotrain's own code
+    site: str  # the innermost line of isotrain's own code, and of transformers' if it went on into that
     cost: Cost | None = None
 
     def __str__(self):
@@ -68,9 +68,12 @@ def _current_part():
 
 
 def _current_site():
+    within = ""
     for frame in frames():
         path = frame.f_code.co_filename
+        if "/transformers/" in path and not within:
+            within = f" in transformers/{path.rpartition('/transformers/')[2]}:{frame.f_lineno}"
         is_ours = path.startswith(_PRODUCT) and not path.startswith(_TESTS) and "site-packages" not in path
         if is_ours and frame.f_code.co_name != "upload":  # its caller says more
-            return f"{path.removeprefix(_PRODUCT + '/')}:{frame.f_lineno}"
+            return f"{path.removeprefix(_PRODUCT + '/')}:{frame.f_lineno}{within}"
     return "torch"
