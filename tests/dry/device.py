@@ -1,14 +1,16 @@
 """Installs the pretend H100 in this process, and answers the questions that `torch.cuda` is asked about it."""
 
 import contextlib
-import types
 
 import torch
 from torch._dynamo.device_interface import CudaInterface
+from torch._dynamo.variables.torch import constant_fold_functions
 
 from dry import kernels, rules, shim
 
-H100 = types.SimpleNamespace(
+# Dynamo takes only torch's own class for a constant. The CPU build has it too, but won't construct it.
+H100 = object.__new__(torch.cuda._CudaDeviceProperties)
+vars(H100).update(
     name="NVIDIA H100 80GB HBM3",
     major=9,
     minor=0,
@@ -106,7 +108,10 @@ def _replace_torch_cuda():
         "set_rng_state": None,
     }
     for name, answer in answers.items():
-        setattr(torch.cuda, name, _always(answer))
+        stand_in = _always(answer)
+        if getattr(torch.cuda, name) in constant_fold_functions:  # so that Dynamo treats it as it does the real one
+            constant_fold_functions[stand_in] = None
+        setattr(torch.cuda, name, stand_in)
     torch.cuda.Event, torch.cuda.Stream = Event, Stream
     torch.cuda.stream = torch.cuda.device = torch.cuda._DeviceGuard = _NoSwitch
     # Dynamo tells torch's functions apart by identity, so no two may be the same object.
