@@ -3,6 +3,7 @@
 import functools
 import gc
 import logging
+import warnings
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ def compile_blocks(model: Model) -> None:
         forwards = [functools.partial(run_collecting_router_logits, forward) for forward in forwards]
     score = functools.partial(_score_any_rows, torch.compile(score_logits, dynamic=False))
 
+    breaks_before = _graph_breaks()
     fault = find_compile_fault(model, forwards, score)
     gc.collect()  # the compiler leaves tensors in cycles
     if fault:
@@ -45,6 +47,11 @@ def compile_blocks(model: Model) -> None:
     model.score = score
     _run_eagerly_on_later_failures()
     log.info("Compiled, and checked against the eager path.")
+    if _graph_breaks() > breaks_before:
+        log.warning(
+            "A block doesn't compile as one graph, so parts of it run eagerly, or with recomputation all of it. "
+            "Attention dropout has that effect, and TORCH_LOGS=graph_breaks shows any other cause."
+        )
 
 
 def _score_any_rows(compiled: Score, logits: Tensor, targets: Tensor, *settings: Any) -> tuple[Tensor, Tensor | None]:
@@ -66,6 +73,12 @@ def _configure_dynamo() -> None:
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True  # router logits are collected once
     # Each kind of layer has a graph for training, one for evaluation and one for a reference model.
     torch._dynamo.config.recompile_limit = 64
+    # transformers caches what it knows of the device, which doesn't change. Every rank would warn of it.
+    warnings.filterwarnings("ignore", message="Dynamo detected a call to a `functools.lru_cache`")
+
+
+def _graph_breaks() -> int:
+    return sum(torch._dynamo.utils.counters["graph_break"].values())
 
 
 def _run_eagerly_on_later_failures() -> None:

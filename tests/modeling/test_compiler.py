@@ -87,6 +87,19 @@ def test_one_graph_serves_any_lengths_and_gives_the_eager_curve(
     load_plain(tmp_path / "run" / "model")
 
 
+def trace_and_train(argv):
+    trace_only()
+    train_text.main(argv)
+
+
+@pytest.mark.parametrize("changes", [RECOMPUTE, pytest.param({}, marks=pytest.mark.e2e)], ids=["recomputed", "kept"])
+def test_attention_dropout_breaks_the_graph_and_start_up_says_so(changes, settings, tmp_path):
+    settings = settings | changes | {"model.model_config.attention_dropout": 0.2}
+    outcome = spawn(1, trace_and_train, flags(settings | COMPILE | {OUT: tmp_path / "run"}))
+    assert outcome.status == 0 and "warning: A block doesn't compile as one graph" in outcome.output, outcome.output
+    assert_same_curve(metrics(tmp_path / "run"), train(settings, tmp_path / "eager"))
+
+
 def compile_badly_on_one_rank(argv, fault):
     def change(graph):
         activations = [node for node in graph.graph.nodes if node.target is torch.nn.functional.silu]
@@ -121,3 +134,13 @@ def test_a_bad_compiler_on_one_rank_leaves_all_eager(fault, changes, words, sett
     assert outcome.status == 0 and "warning: torch.compile is not used" in outcome.output, outcome.output
     assert words in outcome.output
     assert_same_curve(metrics(tmp_path / "run"), train(settings, tmp_path / "eager"))
+
+
+@pytest.mark.e2e
+def test_a_compiled_lora_policy_still_serves_as_its_own_reference(settings, tmp_path):
+    """In an evaluation, only the active adapter tells the two graphs apart."""
+    settings = settings | PAIRS | {"model.lora.enable": True, "data.eval_path": PAIRS["data.train_path"]}
+    compiled = train(settings | COMPILE, tmp_path / "run", task="dpo", timeout=600)
+    eager = train(settings, tmp_path / "eager", task="dpo")
+    assert_same_curve(compiled, eager)
+    assert compiled[-1]["eval_margin"] == pytest.approx(eager[-1]["eval_margin"], rel=1e-3) != 0
