@@ -132,9 +132,6 @@ class GradientCheckpointingConfig:
     enable: bool = key(False, "Recompute each block's activations in the backward pass, to save memory.", "free")
     selective: bool = key(False, "With enable: keep matrix products and attention, and recompute the rest.", "free")
 
-    def __post_init__(self) -> None:
-        require(self.enable or not self.selective, "train.gradient_checkpointing.selective needs its enable key too.")
-
 
 @dataclass
 class CompileConfig:
@@ -331,6 +328,8 @@ class Config:
         fsdp, train = "train.accelerator.fsdp_config.", self.train
         sections = {"model.lora.": self.model.lora.enable, "train.profile.": train.profile.enable}
         found = {name: f"{name}enable is false" for name, is_on in sections.items() if not is_on}
+        if not train.gradient_checkpointing.enable:
+            found["train.gradient_checkpointing.selective"] = "train.gradient_checkpointing.enable is false"
         if train.accelerator.fsdp_config.fsdp_mode == "ddp":
             found |= dict.fromkeys([f"{fsdp}reshard", "train.accelerator.dp_replicate_size"], "fsdp_mode is ddp")
         return found

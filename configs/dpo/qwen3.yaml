@@ -12,7 +12,11 @@ dpo:
 
 train:
   global_batch_size: 64
-  micro_batch_size: 2
+  micro_batch_size: 8  # lower it for a GPU with under 80 GB, if the pairs are long
+  accelerator:
+    fsdp_config:
+      reshard_after_forward: false  # the weights are small, so they stay gathered for the whole step
+      reshard_after_backward: false
   eval_steps: 200
   optimizer:
     lr_warmup_ratio: 0.1

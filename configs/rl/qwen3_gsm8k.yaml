@@ -16,6 +16,10 @@ rl:
 train:
   global_batch_size: 64
   micro_batch_size: 8
+  accelerator:
+    fsdp_config:
+      reshard_after_forward: false  # the weights are small, so they stay gathered for the whole step
+      reshard_after_backward: false
   optimizer:
     lr_decay_style: constant
   checkpoint:

@@ -15,7 +15,11 @@ rl:
 
 train:
   global_batch_size: 64
-  micro_batch_size: 4
+  micro_batch_size: 8
+  accelerator:
+    fsdp_config:
+      reshard_after_forward: false  # the weights are small, so they stay gathered for the whole step
+      reshard_after_backward: false
   max_steps: 500
   checkpoint:
     output_dir: output/qwen3-rloo

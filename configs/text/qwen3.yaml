@@ -10,7 +10,10 @@ data:
 
 train:
   global_batch_size: 8
-  micro_batch_size: 1
+  micro_batch_size: 4  # enough to keep an H100 busy; lower it for a GPU with under 32 GB
+  accelerator:
+    fsdp_config:
+      reshard_after_forward: false  # ZeRO-2, since the weights are small
   optimizer:
     lr: 2e-5
     lr_warmup_ratio: 0.03

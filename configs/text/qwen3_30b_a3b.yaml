@@ -3,6 +3,11 @@ extends: qwen3_8b.yaml
 model:
   model_path: Qwen/Qwen3-30B-A3B-Base
 train:
+  micro_batch_size: 4  # the experts are gathered for each micro-batch, so one is best
+  accelerator:
+    fsdp_config:
+      reshard_after_forward: true
+      reshard_after_backward: true
   gradient_checkpointing:
     enable: true
   checkpoint:

@@ -6,6 +6,11 @@ data:
   max_seq_len: 4096
 train:
   global_batch_size: 64
+  micro_batch_size: 1
+  accelerator:
+    fsdp_config:
+      reshard_after_forward: false  # the weights stay gathered for the whole step
+      reshard_after_backward: false
   optimizer:
     lr: 1e-5
   checkpoint:

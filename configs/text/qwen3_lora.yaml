@@ -1,4 +1,4 @@
-# LoRA on Qwen3-8B. It starts from the instruct model, which already knows how to end a turn.
+# LoRA on Qwen3-8B, for GPUs of 40 GB or more. It starts from the instruct model, which already knows how to end a turn.
 extends: qwen3.yaml
 model:
   model_path: Qwen/Qwen3-8B
@@ -7,6 +7,10 @@ model:
 data:
   chat_template: null
 train:
+  micro_batch_size: 1
+  accelerator:
+    fsdp_config:
+      reshard_after_backward: false  # the frozen weights are gathered once a step
   optimizer:
     lr: 2e-4
   checkpoint:

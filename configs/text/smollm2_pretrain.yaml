@@ -9,7 +9,10 @@ data:
 
 train:
   global_batch_size: 256
-  micro_batch_size: 8
+  micro_batch_size: 16  # lower it for a GPU with under 32 GB
+  accelerator:
+    fsdp_config:
+      fsdp_mode: ddp
   max_steps: 5000
   optimizer:
     lr: 3e-3

@@ -50,3 +50,8 @@ def test_recipe_runs_shrunk(recipe, tmp_path):
     assert len(lines) == 2 and all(math.isfinite(line["loss"]) for line in lines)
     kind = AutoModelForSequenceClassification if config.task == "reward" else AutoModelForCausalLM
     assert load_plain(tmp_path / "run" / "model", kind).config.model_type == family
+
+
+def test_one_key_still_turns_a_recipes_recomputation_off():
+    config = load_any_config(["configs/text/qwen3_32k.yaml", "--train.gradient_checkpointing.enable", "false"])
+    assert "train.gradient_checkpointing.selective" in config.switched_off()
