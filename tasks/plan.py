@@ -88,14 +88,9 @@ def plan(argv: list[str], gpus: int, gpu_memory: float, only_recipe: bool) -> bo
 
 
 def _layouts(gpus: int, accumulates: bool) -> Iterator[tuple[str, dict[str, Any]]]:
-    zero3 = {
-        _MODE: "fsdp2",
-        _RESHARD: True,
-        _RESHARD_AFTER_BACKWARD: True,
-        _COPIES: 1,
-        _RECOMPUTE: False,
-        _SELECTIVE: False,
-    }
+    zero3 = {_MODE: "fsdp2", _RESHARD: True, _COPIES: 1, _RECOMPUTE: False, _SELECTIVE: False}
+    if accumulates:  # with one micro-batch, this key makes no difference
+        zero3[_RESHARD_AFTER_BACKWARD] = True
     if gpus > 1:
         yield "DDP", {_MODE: "ddp", _COPIES: 1, _RECOMPUTE: False, _SELECTIVE: False}
         yield "ZeRO-2", zero3 | {_RESHARD: False}
@@ -122,9 +117,10 @@ def estimate(config: Config, architecture: HFConfig, gpus: int, device_memory: f
         model = build_model(config, architecture, mesh, 0)
         model.flash, model.chunk_targets = model.dtype == torch.bfloat16, CHUNK_TARGETS["cuda"]  # as on a GPU
         model.lm.set_attn_implementation(attention.NAME)
-        for norm in fuse_norms(model.lm) if model.flash else ():
-            # A GPU's fused norm keeps only its input for the backward pass, where the CPU's keeps each step.
-            norm.forward = functools.partial(checkpoint, norm.forward, use_reentrant=False)
+        fused_norms = fuse_norms(model.lm)
+        if model.dtype == torch.bfloat16:  # a GPU's kernel keeps only its input, where the CPU's keeps fp32 copies
+            for norm in fused_norms:
+                norm.forward = functools.partial(checkpoint, norm.forward, use_reentrant=False)
         transform_blocks(model, train)
         shard(model, model.blocks, mesh, train, model.outer_layers)
         with fake_tensors:
@@ -153,7 +149,7 @@ def estimate(config: Config, architecture: HFConfig, gpus: int, device_memory: f
 
 
 @contextmanager
-def _fake_world(size: int, device_memory: float) -> Iterator[tuple[World, Any]]:
+def _fake_world(size: int, device_memory: float = math.inf) -> Iterator[tuple[World, Any]]:
     """Both fakes are private to torch."""
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.testing._internal.distributed.fake_pg import FakeStore

@@ -7,16 +7,18 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from support import flags, hub_model, metrics, real_data
+from support import assert_same_curve, flags, hub_model, metrics, real_data
 from support.ranks import torchrun
 
 pytestmark = pytest.mark.e2e
 
 
-def launch(settings, folder, task="text"):
+def launch(settings, folder, task="text", ranks=1):
     arguments = flags(settings | {"train.checkpoint.output_dir": folder, "train.checkpoint.save_steps": 0})
-    outcome = torchrun(1, f"tasks/train_{task}.py", *arguments, timeout=1500)
+    outcome = torchrun(ranks, f"tasks/train_{task}.py", *arguments, timeout=1500)
     assert outcome.status == 0, outcome.output
+    if settings.get("train.torch_compile.enable"):
+        assert "Compiled, and checked" in outcome.output and "one graph" not in outcome.output, outcome.output
     return metrics(folder)
 
 
@@ -91,3 +93,20 @@ def test_preference_training_on_orca(task, lr, tmp_path):
     lines = launch(settings | {"train.optimizer.lr": lr}, tmp_path / "run", task=task)
     print(task, sum(line["samples"] for line in lines), "pairs; accuracy", before["eval_accuracy"], "->", lines[-1])
     assert lines[-1]["eval_accuracy"] > 0.5
+
+
+def test_the_compiled_run_follows_the_eager_one_on_two_ranks(tmp_path):
+    settings = {
+        "model.model_path": hub_model("HuggingFaceTB/SmolLM2-135M"),
+        "data.train_path": real_data("no_robots_test_messages.jsonl"),
+        "data.max_seq_len": 512,
+        "train.global_batch_size": 2,
+        "train.max_steps": 10,
+        "train.precision": "fp32",
+        "train.optimizer.lr": 1e-4,
+    }
+    eager = launch(settings, tmp_path / "eager", ranks=2)
+    compiled = launch(settings | {"train.torch_compile.enable": True}, tmp_path / "compiled", ranks=2)
+    for name in ("loss", "grad_norm"):
+        print(name, "differs by", max(abs(a[name] / b[name] - 1) for a, b in zip(compiled, eager, strict=True)))
+    assert_same_curve(compiled, eager, rtol=1e-4)

@@ -83,14 +83,22 @@ def run_cli(argv):
 
 
 def test_the_table_and_the_overrides(tmp_path):
-    outcome = run_plan(
-        tmp_path, "qwen3_8b", "--gpus", 8, "--gpu-memory", 24, "--train.global_batch_size", 8, num_hidden_layers=2
-    )
+    arguments = ["--gpus", 8, "--gpu-memory", 24, "--train.global_batch_size", 8, f"--{FSDP}reshard_after_forward=true"]
+    outcome = run_plan(tmp_path, "qwen3_8b", *arguments, num_hidden_layers=2)
     rows = {line[:36].strip(): line[36:].split() for line in outcome.output.splitlines()}
     parameters = 2 * 151_936 * 4096 + 2 * 192_946_432
     assert float(rows["DDP"][0]) == pytest.approx(12 * parameters / 2**30, abs=0.1) and rows["DDP"][3] == "no"
     assert float(rows["ZeRO-2"][2]) == pytest.approx((2 + 4) * parameters * 7 / 8 / 2**30, abs=0.1)
     assert outcome.status == 0 and f"Best that fits: ZeRO-2. Add: --{FSDP}reshard_after_forward false" in outcome.output
+
+
+def test_keeping_the_weights_gathered_saves_a_gather_for_each_further_micro_batch(tmp_path):
+    arguments = ["--gpus", 8, "--gpu-memory", 24, "--train.global_batch_size", 24]
+    outcome = run_plan(tmp_path, "qwen3_8b", *arguments, num_hidden_layers=1)
+    rows = {line[:36].strip(): line[36:].split() for line in outcome.output.splitlines()}
+    parameters = 2 * 151_936 * 4096 + 192_946_432
+    assert float(rows["ZeRO-2, kept"][2]) == pytest.approx((2 + 3 * 4) * parameters * 7 / 8 / 2**30, abs=0.1)
+    assert "Best that fits: ZeRO-2, kept. The recipe needs no overrides." in outcome.output
 
 
 def test_experts_with_ulysses_that_fit_nowhere(tmp_path):
