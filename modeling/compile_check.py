@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from isotrain.configs.errors import reason
+from isotrain.configs.errors import UserError, reason
 from isotrain.data.batch import Batch, Sample, collate
 from isotrain.modeling.architecture import vocab_size
 from isotrain.modeling.experts import collected_router_logits
@@ -26,14 +26,12 @@ _LONGEST_DOCUMENT = 1000
 def find_compile_fault(model: Model, forwards: Sequence[Forward], score: Score) -> str | None:
     """Gives the reason not to use these compiled blocks and this compiled softmax, the same on every rank."""
     fault = model.world.first(_check_score(model, score))
-    # A rank whose compiler fails would leave the others waiting in Ulysses' exchange, so a pass without it comes first.
-    group = model.group
-    try:
-        for model.group in [None] if group is None else [None, group]:
-            fault = fault or model.world.first(_check_blocks(model, forwards))
-    finally:
+    if model.group is not None:
+        # A rank whose compiler fails would leave the others waiting in Ulysses' exchange, so this pass has none.
+        group, model.group = model.group, None
+        fault = fault or model.world.first(_check_blocks(model, forwards))
         model.group = group
-    return fault
+    return fault or model.world.first(_check_blocks(model, forwards))
 
 
 @torch.no_grad()
@@ -61,9 +59,11 @@ def _check_blocks(model: Model, forwards: Sequence[Forward]) -> str | None:
     needs_input_gradient = model.lm.get_input_embeddings().weight.requires_grad
     tolerance = _tolerance(model)
 
-    def compare(block: nn.Module, eager: Forward, compiled: Forward, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def compare(
+        block: nn.Module, eager: Forward, compiled: Forward, /, hidden_states: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
         nonlocal needs_input_gradient
-        run = functools.partial(_forward_and_backward, block, hidden, needs_input_gradient, args, kwargs)
+        run = functools.partial(_forward_and_backward, block, hidden_states, needs_input_gradient, args, kwargs)
         output, eager_values, eager_gradients = run(eager)
         needs_input_gradient = bool(eager_gradients)
         if failures:
@@ -77,15 +77,21 @@ def _check_blocks(model: Model, forwards: Sequence[Forward]) -> str | None:
         matches.append(_are_close(gradients, eager_gradients, tolerance))
         return output
 
+    def run_model() -> None:
+        try:
+            model.states(_random_batch(model))
+        except (UserError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # such as a block that changes its input in place
+            failures.append(f"its blocks can't be checked one by one ({reason(error)})")
+
     originals = [block.forward for block in model.blocks]
-    try:
-        for block, eager, compiled in zip(model.blocks, originals, forwards, strict=True):
-            block.forward = functools.partial(compare, block, eager, compiled)
-        with torch.no_grad():
-            model(lambda: model.states(_random_batch(model)))
-    finally:
-        for block, eager in zip(model.blocks, originals, strict=True):
-            block.forward = eager
+    for block, eager, compiled in zip(model.blocks, originals, forwards, strict=True):
+        block.forward = functools.partial(compare, block, eager, compiled)
+    with torch.no_grad():
+        model(run_model)
+    for block, eager in zip(model.blocks, originals, strict=True):
+        block.forward = eager
     reshard(model)
     if failures:
         return failures[0]

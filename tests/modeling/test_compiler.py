@@ -5,13 +5,14 @@ import os
 
 import pytest
 import torch
+import transformers
 
 from isotrain.modeling import compiler, linear, model
 from isotrain.tasks import train_dpo, train_text
 from isotrain.training import loop
 from support import SAMPLE, assert_same_curve, flags, metrics
 from support.flash import cpu_flash
-from support.models import load_plain, save_tiny_model
+from support.models import FAMILIES, load_plain, save_tiny_model
 from support.ranks import spawn, train
 
 COMPILE = {"train.torch_compile.enable": True}
@@ -97,6 +98,30 @@ def test_attention_dropout_breaks_the_graph_and_start_up_says_so(changes, settin
     settings = settings | changes | {"model.model_config.attention_dropout": 0.2}
     outcome = spawn(1, trace_and_train, flags(settings | COMPILE | {OUT: tmp_path / "run"}))
     assert outcome.status == 0 and "warning: A block doesn't compile as one graph" in outcome.output, outcome.output
+    assert_same_curve(metrics(tmp_path / "run"), train(settings, tmp_path / "eager"))
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_fast_family_compiles_whole(family, settings, tmp_path):
+    settings = settings | {"model.model_path": save_tiny_model(tmp_path / "source", family), "train.max_steps": 2}
+    outcome = spawn(1, trace_and_train, flags(settings | COMPILE | {OUT: tmp_path / "run"}))
+    assert outcome.status == 0 and "Compiled, and" in outcome.output and "warning:" not in outcome.output, (
+        outcome.output
+    )
+    assert_same_curve(metrics(tmp_path / "run"), train(settings, tmp_path / "eager"))
+
+
+def train_blocks_that_change_their_input(argv):
+    layer = transformers.models.qwen3.modeling_qwen3.Qwen3DecoderLayer
+    forward = layer.forward
+    layer.forward = lambda self, hidden_states, **others: forward(self, hidden_states.add_(0), **others)
+    trace_and_train(argv)
+
+
+def test_a_model_that_cannot_be_checked_trains_eagerly(settings, tmp_path):
+    outcome = spawn(1, train_blocks_that_change_their_input, flags(settings | COMPILE | {OUT: tmp_path / "run"}))
+    assert outcome.status == 0 and "can't be checked" in outcome.output, outcome.output
     assert_same_curve(metrics(tmp_path / "run"), train(settings, tmp_path / "eager"))
 
 
