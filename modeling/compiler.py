@@ -78,7 +78,9 @@ def _configure_dynamo() -> None:
 
 
 def _graph_breaks() -> int:
-    return sum(torch._dynamo.utils.counters["graph_break"].values())
+    """Counts the places where Dynamo split a graph, and the functions that it gave up on."""
+    counters = torch._dynamo.utils.counters
+    return sum(counters["graph_break"].values()) + sum(counters["unimplemented"].values())
 
 
 def _run_eagerly_on_later_failures() -> None:

@@ -1,6 +1,7 @@
 """Installs the pretend H100 in this process, and answers the questions that `torch.cuda` is asked about it."""
 
 import contextlib
+import types
 
 import torch
 from torch._dynamo.device_interface import CudaInterface
@@ -8,9 +9,7 @@ from torch._dynamo.variables.torch import constant_fold_functions
 
 from dry import kernels, rules, shim
 
-# Dynamo takes only torch's own class for a constant. The CPU build has it too, but won't construct it.
-H100 = object.__new__(torch.cuda._CudaDeviceProperties)
-vars(H100).update(
+H100 = types.SimpleNamespace(
     name="NVIDIA H100 80GB HBM3",
     major=9,
     minor=0,
@@ -80,7 +79,15 @@ def _always(value):
     return lambda *args, **kwargs: value
 
 
+def _device_properties():
+    """Dynamo takes only torch's own class for a constant. Only the CPU build lets one be made in this way."""
+    properties = object.__new__(torch.cuda._CudaDeviceProperties)
+    vars(properties).update(vars(H100))
+    return properties
+
+
 def _replace_torch_cuda():
+    properties = _device_properties()
     answers = {
         "is_available": True,
         "is_initialized": True,
@@ -88,7 +95,7 @@ def _replace_torch_cuda():
         "device_count": 1,
         "current_device": 0,
         "set_device": None,
-        "get_device_properties": H100,
+        "get_device_properties": properties,
         "get_device_name": H100.name,
         "get_device_capability": (H100.major, H100.minor),
         "is_bf16_supported": True,
@@ -121,5 +128,6 @@ def _replace_torch_cuda():
     # Dynamo took its own references to these when it was imported.
     for name in ("current_device", "set_device", "device_count", "current_stream", "is_bf16_supported"):
         setattr(CudaInterface, name, staticmethod(getattr(torch.cuda, name)))
-    CudaInterface.get_device_properties = CudaInterface.Worker.get_device_properties = staticmethod(_always(H100))
+    CudaInterface.get_device_properties = staticmethod(_always(properties))
+    CudaInterface.Worker.get_device_properties = staticmethod(_always(properties))
     CudaInterface.device = _NoSwitch
