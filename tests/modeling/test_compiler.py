@@ -80,7 +80,7 @@ def test_one_graph_serves_any_lengths_and_gives_the_eager_curve(
     balanced = {"router_aux_loss_coef": 0.1} if family in ("qwen3_moe", "gpt_oss") else {}
     settings = settings | changes | {"model.model_path": save_tiny_model(tmp_path / "source", family, **balanced)}
     argv = flags(settings | COMPILE | {OUT: tmp_path / "run"})
-    outcome = spawn(ranks, compile_only_at_start_up, argv, generates_code, uses_flash, tmp_path / "graphs")
+    outcome = spawn(ranks, compile_only_at_start_up, argv, generates_code, uses_flash, tmp_path / "graphs", timeout=900)
     assert outcome.status == 0 and "Compiled, and checked" in outcome.output, outcome.output
     assert json.loads((tmp_path / "graphs").read_text()) == [graphs, []]
     eager = train(settings, tmp_path / "eager", ranks, task="dpo" if changes is PAIRS else "text")

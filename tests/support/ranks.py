@@ -128,9 +128,9 @@ def train(settings, folder, ranks=1, **options):
     return metrics(folder)
 
 
-def spawn(ranks, function, *arguments):
+def spawn(ranks, function, *arguments, timeout=240):
     """Run a test file's function on each rank."""
-    return Job(ranks, (function.__code__.co_filename, function.__name__), *arguments).wait()
+    return Job(ranks, (function.__code__.co_filename, function.__name__), *arguments).wait(timeout)
 
 
 def torchrun(ranks, *arguments, timeout=300, cwd=ROOT, python=sys.executable):
