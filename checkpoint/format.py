@@ -82,7 +82,7 @@ def read_checkpoint(folder: Path, world: World) -> Checkpoint:
         fault = f"{CHECKSUMS} can't be read"
     except OSError as error:  # perhaps a passing fault of the file system, which is no reason to give a checkpoint up
         raise UserError(f"Can't read {error.filename or folder}: {reason(error)}.") from None
-    if fault := next(filter(None, world.gather(fault)), None):
+    if fault := world.first(fault):
         raise Damaged(f"{folder} is damaged: {fault}.")
     stored = json.loads((folder / STATE).read_bytes())
     if stored["format_version"] > FORMAT_VERSION:
