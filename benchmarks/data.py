@@ -20,9 +20,9 @@ from isotrain.configs.loader import load_config
 from isotrain.configs.schema import Config
 from isotrain.data.batch import collate
 from isotrain.data.corpus import Corpus
-from isotrain.data.encoder import TextEncoder
 from isotrain.data.prefetch import prefetch
-from isotrain.data.reader import EPOCH_TICKS, Place
+from isotrain.data.reader import ONE_EPOCH, Place
+from isotrain.data.rows.encoder import TextEncoder
 from isotrain.data.stream import Cursor, Stream
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -51,7 +51,7 @@ def rate_and_fill(source: Path, scratch: Path) -> None:
     rows = [json.loads(line) for line in path.read_bytes().splitlines()]
     texts = [row.get("text") or corpus.tokenizer.apply_chat_template(row["messages"], tokenize=False) for row in rows]
     batches = [texts[at : at + 1000] for at in range(0, len(texts), 1000)]
-    backend, rates = corpus.codec.backend, []
+    backend, rates = corpus.text_tokenizer.backend, []
 
     def rate(count: Callable[[], int]) -> float:
         began = time.perf_counter()
@@ -97,9 +97,12 @@ def state_at(share: float, config: Config, corpus: Corpus) -> list[dict[str, Any
     stream, places = Stream(corpus, config.train, range(LANES)), {}
     for lane in stream.lanes:
         reader = stream.reader(0, lane.number)
-        place, ticks = places.get(reader) or Place(), 0
-        while reader not in places and ticks + reader.window(place).ticks < share * EPOCH_TICKS / reader.count:
-            place, ticks = reader.window(place).next, ticks + reader.window(place).ticks
+        place, epoch_progress = places.get(reader) or Place(), 0
+        while (
+            reader not in places
+            and epoch_progress + reader.window(place).epoch_progress < share * ONE_EPOCH / reader.count
+        ):
+            place, epoch_progress = reader.window(place).next, epoch_progress + reader.window(place).epoch_progress
         places[reader] = place
         lane.cursors = [Cursor(0, place)]
     return [lane.to_json() for lane in next(stream).snapshots]

@@ -16,8 +16,8 @@ from isotrain.configs.loader import load_config
 from isotrain.configs.schema import Config
 from isotrain.data.batch import collate
 from isotrain.data.corpus import Corpus
-from isotrain.data.encoder import TextEncoder
 from isotrain.data.prefetch import prefetch
+from isotrain.data.rows.encoder import TextEncoder
 from isotrain.data.stream import Stream
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from isotrain.configs.metrics_file import read_metrics
 from isotrain.configs.schema import RLOptions
-from isotrain.training.metrics import read_metrics
 from isotrain.training.rl.tools import Tools
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
+from isotrain.configs.metrics_file import read_metrics
 from isotrain.tasks import train_text
-from isotrain.training.metrics import read_metrics
 
 RATES = (1e-3, 3e-3, 1e-2, 3e-2)
 SHAPE = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 2, "vocab_size": 2048, "head_dim": 32}

@@ -13,13 +13,13 @@ import numpy as np
 
 from isotrain.checkpoint.format import saved_tensors
 from isotrain.checkpoint.saver import Saver
-from isotrain.checkpoint.weights import load_weights
 from isotrain.configs.loader import load_config
 from isotrain.configs.schema import Config
 from isotrain.data.batch import Sample, collate
-from isotrain.modeling.architecture import load_architecture
+from isotrain.modeling.hf_config import load_hf_config
 from isotrain.modeling.model import build_model
 from isotrain.modeling.probe import choose_path
+from isotrain.modeling.weights import load_weights
 from isotrain.parallel.mesh import build_mesh
 from isotrain.parallel.numerics import set_up_process
 from isotrain.parallel.sharding import shard
@@ -33,7 +33,7 @@ if __name__ == "__main__":
         config = load_config(Config, ["model.model_path=HuggingFaceTB/SmolLM2-135M", "data.train_path=unused"])
         set_up_process(config.train, world.device)
         mesh = build_mesh(config.train.accelerator, world)
-        model = build_model(config, load_architecture(config.model), mesh, 0)
+        model = build_model(config, load_hf_config(config.model), mesh, 0)
         shard(model, model.blocks, mesh, config.train)
         load_weights(model, config, world)
         choose_path(model, mesh, config.data.max_seq_len)

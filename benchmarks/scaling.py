@@ -8,13 +8,13 @@ import time
 import numpy as np
 import torch
 
-from isotrain.checkpoint.weights import load_weights
 from isotrain.configs.loader import load_config
 from isotrain.configs.schema import Config
 from isotrain.data.batch import Sample, collate
-from isotrain.modeling.architecture import load_architecture
+from isotrain.modeling.hf_config import load_hf_config
 from isotrain.modeling.model import build_model
 from isotrain.modeling.probe import choose_path
+from isotrain.modeling.weights import load_weights
 from isotrain.parallel.mesh import build_mesh
 from isotrain.parallel.meter import Meter
 from isotrain.parallel.numerics import set_up_process
@@ -28,7 +28,7 @@ if __name__ == "__main__":
         config = load_config(Config, ["configs/text/demo.yaml", "train.precision=fp32", *shape])
         set_up_process(config.train, world.device)
         mesh = build_mesh(config.train.accelerator, world)
-        model = build_model(config, load_architecture(config.model), mesh, 0)
+        model = build_model(config, load_hf_config(config.model), mesh, 0)
         load_weights(model, config, world)
         choose_path(model, mesh, 512)
         document = Sample(np.arange(512), np.arange(512))

@@ -9,12 +9,12 @@ from transformers import AutoConfig
 
 from isotrain.checkpoint.export import export_adapter, export_model
 from isotrain.checkpoint.format import ASSETS, STATE, Tensors, list_checkpoints, read_checkpoint
-from isotrain.checkpoint.weights import fingerprint_model, starting_weights
 from isotrain.configs.errors import UserError, import_extra
 from isotrain.configs.keys import build
 from isotrain.configs.schema import ModelConfig
-from isotrain.modeling.architecture import build_skeleton
 from isotrain.modeling.lora import ADAPTER, inject
+from isotrain.modeling.meta_model import build_meta_model
+from isotrain.modeling.weights import fingerprint_model, starting_weights
 from isotrain.parallel.world import World
 
 log = logging.getLogger(__name__)
@@ -42,8 +42,8 @@ def export_checkpoint(
         raise UserError(f"{folder} is not from a LoRA run, so --adapter and --model-path don't apply.")
 
     assets = {str(x.relative_to(folder / ASSETS)): x.read_bytes() for x in (folder / ASSETS).rglob("*") if x.is_file()}
-    architecture = AutoConfig.from_pretrained(folder / ASSETS, trust_remote_code=trust_remote_code)
-    lm = build_skeleton(architecture, trust_remote_code, scores=checkpoint.fingerprints["task"] == "reward")
+    hf_config = AutoConfig.from_pretrained(folder / ASSETS, trust_remote_code=trust_remote_code)
+    lm = build_meta_model(hf_config, trust_remote_code, scores=checkpoint.fingerprints["task"] == "reward")
     tensors = Tensors(folder)
     if source.lora.enable:
         peft = import_extra("peft", "A LoRA checkpoint", "peft")

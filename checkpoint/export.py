@@ -17,12 +17,14 @@ from transformers import GenerationConfig, core_model_loading
 from transformers.dynamic_module_utils import custom_object_save
 
 from isotrain.checkpoint.files import is_finite, publish, remove, staging
-from isotrain.checkpoint.weights import source_dtype
+from isotrain.configs.aliases import renamed_argument
 from isotrain.configs.errors import UserError, writing
 from isotrain.configs.loader import locate
 from isotrain.configs.schema import ModelConfig
-from isotrain.modeling.architecture import HFConfig, HFModel, build_skeleton, stored_tensors, units_of
+from isotrain.modeling.hf_config import HFConfig
 from isotrain.modeling.lora import ADAPTER, base_name, is_adapter, merger, peft_name
+from isotrain.modeling.meta_model import HFModel, build_meta_model, stored_tensors, units_of
+from isotrain.modeling.weights import source_dtype
 
 log = logging.getLogger(__name__)
 
@@ -33,12 +35,10 @@ Assets = dict[str, bytes]  # all of an export but its weights, by file name
 Reader = Callable[[str], Tensor]  # a whole tensor, by its name in the model
 
 
-def build_assets(
-    lm: HFModel, architecture: HFConfig, config: ModelConfig, tokenizer: Any, stop_ids: list[int]
-) -> Assets:
+def build_assets(lm: HFModel, hf_config: HFConfig, config: ModelConfig, tokenizer: Any, stop_ids: list[int]) -> Assets:
     """The config, the generation settings, the tokenizer with its template, and the adapter's settings."""
     saved = copy.deepcopy(lm.config)
-    saved.architectures, saved.dtype = [type(lm).__name__], source_dtype(config, architecture)
+    saved.architectures, saved.dtype = [type(lm).__name__], source_dtype(config, hf_config)
     with writing(tempfile.gettempdir()), tempfile.TemporaryDirectory() as folder:
         if lm.can_generate():
             settings = _generation_settings(
@@ -57,22 +57,23 @@ def build_assets(
         return {str(x.relative_to(folder)): x.read_bytes() for x in Path(folder).rglob("*") if x.is_file()}
 
 
-def stop_ids_of(config: ModelConfig, architecture: HFConfig, taught: list[int]) -> set[int]:
+@renamed_argument("architecture", "hf_config")
+def stop_ids_of(config: ModelConfig, hf_config: HFConfig, taught: list[int]) -> set[int]:
     """Every token that ends an answer: those of the source model, and those that the data ends on."""
-    return {*_stored_settings(config, architecture)[1], *taught}
+    return {*_stored_settings(config, hf_config)[1], *taught}
 
 
-def _stored_settings(config: ModelConfig, architecture: HFConfig) -> tuple[Any, list[int]]:
+def _stored_settings(config: ModelConfig, hf_config: HFConfig) -> tuple[Any, list[int]]:
     try:
         settings: Any = GenerationConfig.from_pretrained(locate(config.source))
     except (OSError, ValueError):
-        settings = GenerationConfig.from_model_config(architecture)
+        settings = GenerationConfig.from_model_config(hf_config)
     stops = settings.eos_token_id
     return settings, [stops] if isinstance(stops, int) else list(stops or [])
 
 
-def _generation_settings(config: ModelConfig, architecture: HFConfig, taught: list[int], is_head_frozen: bool) -> Any:
-    settings, known = _stored_settings(config, architecture)
+def _generation_settings(config: ModelConfig, hf_config: HFConfig, taught: list[int], is_head_frozen: bool) -> Any:
+    settings, known = _stored_settings(config, hf_config)
     if new := [token for token in dict.fromkeys(taught) if token not in known]:
         settings.eos_token_id = known + new
         settings._from_model_config = False  # or loading would derive it from the config again
@@ -92,7 +93,7 @@ def export_model(folder: Path | None, lm: HFModel, read: Reader, assets: Assets,
         section["dtype"] = str(dtype).removeprefix("torch.")
     files = {name: content for name, content in assets.items() if name != "adapter_config.json"}
     files["config.json"] = (json.dumps(config, indent=2) + "\n").encode()
-    plain = build_skeleton(lm.config, trust, scores=hasattr(lm, "score"))
+    plain = build_meta_model(lm.config, trust, scores=hasattr(lm, "score"))
     parameters, read_merged = dict(lm.named_parameters()), merger(lm, read, computes=folder is not None)
 
     def blocks() -> Iterator[dict[str, Tensor]]:

@@ -8,14 +8,14 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from isotrain.configs.errors import UserError, reason
-from isotrain.modeling.architecture import HFModel, stored_tensors
+from isotrain.modeling.meta_model import HFModel, stored_tensors
 from isotrain.parallel.world import World
 
 FORMAT_VERSION = 1
@@ -31,10 +31,27 @@ class RunState:
     """All that a run needs to go on, besides its tensors. Random state is derived from the seed and the step."""
 
     step: int = 0
-    ticks: int = 0  # data consumed
+    epoch_progress: int = 0  # the data consumed, in units of which ONE_EPOCH make an epoch
     skipped: int = 0  # steps in a row with a non-finite gradient
     counts: Counter[str] = field(default_factory=Counter)
     lanes: list[dict[str, Any]] | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "ticks": self.epoch_progress,
+            "skipped": self.skipped,
+            "counts": self.counts,
+            "lanes": self.lanes,
+        }
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        return cls(stored["step"], stored["ticks"], stored["skipped"], Counter(stored["counts"]), stored["lanes"])
+
+    @property
+    def ticks(self) -> int:  # the released name
+        return self.epoch_progress
 
 
 @dataclass
@@ -87,7 +104,7 @@ def read_checkpoint(folder: Path, world: World) -> Checkpoint:
     stored = json.loads((folder / STATE).read_bytes())
     if stored["format_version"] > FORMAT_VERSION:
         raise UserError(f"{folder} has format {stored['format_version']}, from a newer isotrain. Upgrade to read it.")
-    state = RunState(**stored["state"] | {"counts": Counter(stored["state"]["counts"])})
+    state = RunState.from_json(stored["state"])
     return Checkpoint(folder, state, stored["recipe"], stored["fingerprints"])
 
 

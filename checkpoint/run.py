@@ -1,6 +1,5 @@
 """A run's folder: claiming it, deciding where the run starts, and saving to it."""
 
-import dataclasses
 import datetime
 import fcntl
 import json
@@ -30,14 +29,16 @@ from isotrain.checkpoint.format import (
     saved_tensors,
 )
 from isotrain.checkpoint.saver import Saver
-from isotrain.checkpoint.weights import fingerprint_model, starting_weights
+from isotrain.configs.aliases import renamed_argument
 from isotrain.configs.errors import UserError, writing
 from isotrain.configs.keys import values_of
 from isotrain.configs.loader import dump_config, locate
 from isotrain.configs.schema import Config, ModelConfig
 from isotrain.data.corpus import Corpus
-from isotrain.modeling.architecture import HFConfig, HFModel, stored_tensors
-from isotrain.parallel.sharding import whole
+from isotrain.modeling.hf_config import HFConfig
+from isotrain.modeling.meta_model import HFModel, stored_tensors
+from isotrain.modeling.weights import fingerprint_model, starting_weights
+from isotrain.parallel.sharding import full_tensor
 from isotrain.parallel.world import Finished, World
 
 log = logging.getLogger(__name__)
@@ -153,23 +154,24 @@ class Run:
     def restore(self, lm: HFModel, optimizer_state: dict[str, Tensor]) -> None:
         if self.checkpoint:
             log.info(f"Resuming from {self.checkpoint.folder}.")
-            with self.world.together():
+            with self.world.sync_errors():
                 Tensors(self.checkpoint.folder).fill(saved_tensors(lm, optimizer_state), is_all=True)
         elif self.record:
             log.info(f"The run in {self.folder} stopped before its first checkpoint, so it starts again.")
 
-    def begin(self, lm: HFModel, architecture: HFConfig, corpus: Corpus) -> None:
+    @renamed_argument("architecture", "hf_config")
+    def begin(self, lm: HFModel, hf_config: HFConfig, corpus: Corpus) -> None:
         """From here on the folder is this run's."""
 
         def prepare() -> Assets:
-            assets = build_assets(lm, architecture, self.config.model, corpus.tokenizer, corpus.stop_ids)
+            assets = build_assets(lm, hf_config, self.config.model, corpus.tokenizer, corpus.stop_ids)
             with writing(self.folder):
                 self._clear()
                 self.update_record(recipe=values_of(self.config), fingerprints=self.fingerprints, finished=False)
                 replace_file(self.folder / "config.yaml", dump_config(self.config))
             return assets
 
-        with self.world.together():
+        with self.world.sync_errors():
             self.assets = prepare() if self.world.is_main else {}
 
     def _clear(self) -> None:
@@ -199,7 +201,7 @@ class Run:
             "format_version": FORMAT_VERSION,
             "recipe": values_of(self.config),
             "fingerprints": self.fingerprints,
-            "state": {field.name: getattr(self.state, field.name) for field in dataclasses.fields(self.state)},
+            "state": self.state.to_json(),
         }
         files = {f"{ASSETS}/{name}": content for name, content in self.assets.items()}
         files[STATE] = json.dumps(stored).encode() if self.world.is_main else b""
@@ -211,17 +213,17 @@ class Run:
 
         # Frozen weights are read from the source again, since those in memory may be rounded to bf16.
         frozen = [name for name, parameter in lm.named_parameters() if not parameter.requires_grad]
-        with self.world.together():
+        with self.world.sync_errors():
             stored = starting_weights(lm, self.config.model, frozen, self.config.train.seed) if frozen else {}
 
         def read(name: str) -> Tensor:
-            return stored[name]()[...] if name in stored else whole(tensors[name])
+            return stored[name]()[...] if name in stored else full_tensor(tensors[name])
 
         if self.options.save_hf_weights:
             if self.config.model.lora.enable:
-                with self.world.together():
+                with self.world.sync_errors():
                     export_adapter(self.folder / "adapter" if is_main else None, lm, read, self.assets)
-            with self.world.together():
+            with self.world.sync_errors():
                 folder = self.folder / "model" if is_main else None
                 export_model(
                     folder, lm, read, self.assets, self.options.export_dtype, self.config.model.trust_remote_code
@@ -229,7 +231,7 @@ class Run:
             log.info(f"Exported the model to {self.folder / 'model'}.")
         elif (self.folder / "model").exists():
             log.warning(f"{self.folder / 'model'} is from an earlier step. `isotrain export` gives the newest.")
-        with self.world.together(), writing(self.folder):
+        with self.world.sync_errors(), writing(self.folder):
             if is_main:
                 self.update_record(finished=True)
 

@@ -1,1 +1,7 @@
-"""The typed schema, its loader, the error type for users' mistakes, and the YAML recipes."""
+"""The schema of a recipe and its loader, and the errors and logs that every other folder uses. It needs no torch."""
+
+from isotrain.configs.errors import UserError
+from isotrain.configs.loader import load_config
+from isotrain.configs.schema import Config, DPOConfig, RewardConfig, RLConfig, key
+
+__all__ = ["Config", "DPOConfig", "RLConfig", "RewardConfig", "UserError", "key", "load_config"]

@@ -11,25 +11,25 @@ from typing import Any
 from isotrain.configs.errors import RowError, UserError
 from isotrain.configs.schema import Config
 from isotrain.data.batch import IGNORED, Sample
-from isotrain.data.container import Record, check_value
-from isotrain.data.discovery import find_files
-from isotrain.data.encoder import Encoder
-from isotrain.data.formats import Document, Tokens
-from isotrain.data.manifest import Manifest, build_manifest
-from isotrain.data.messages import Chat
+from isotrain.data.files.container import Record, check_value
+from isotrain.data.files.discovery import find_files
+from isotrain.data.files.manifest import Manifest, build_manifest
 from isotrain.data.reader import WINDOW_BYTES
-from isotrain.data.tokenizer import Codec, load_tokenizer
+from isotrain.data.rows.encoder import Encoder
+from isotrain.data.rows.formats import Document, Tokens
+from isotrain.data.rows.messages import Chat
+from isotrain.data.rows.tokenizer import TextTokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
 
 
 class Corpus:
-    def __init__(self, config: Config, encoder: Callable[[Codec, int], Encoder], vocab_size: int = 0) -> None:
+    def __init__(self, config: Config, encoder: Callable[[TextTokenizer, int], Encoder], vocab_size: int = 0) -> None:
         """`vocab_size` is the model's, which may be larger than the tokenizer's."""
         self.config = data = config.data
         self.tokenizer = load_tokenizer(config.model)
-        self.codec = Codec(self.tokenizer, data)
-        self.encoder = encoder(self.codec, max(vocab_size, len(self.tokenizer)))
+        self.text_tokenizer = TextTokenizer(self.tokenizer, data)
+        self.encoder = encoder(self.text_tokenizer, max(vocab_size, len(self.tokenizer)))
 
         entries = {entry: find_files("data.train_path", entry, data.subset, data.split) for entry in data.train_path}
         groups = [[entry] for entry in data.train_path] if data.weights else [data.train_path]
@@ -54,13 +54,19 @@ class Corpus:
             data.chat_template and set(endings) - {self.tokenizer.eos_token_id}
         )
         if self.trains_on_chats or any(isinstance(x, Chat) for y in self.eval_sets.values() for x in self._peek(y)):
-            self.codec.enable_chats()
-        self.adds_tokens = bool(self.trains_on_chats and self.codec.template and self.codec.template.added_tokens)
+            self.text_tokenizer.enable_chats()
+        self.adds_tokens = bool(
+            self.trains_on_chats and self.text_tokenizer.template and self.text_tokenizer.template.added_tokens
+        )
         # The tokens that training teaches the model to end on.
-        self.stop_ids: list[int] = endings + ([self.codec.eos] if Document in kinds else [])
-        if self.codec.template and Chat in kinds:
-            self.stop_ids += self.tokenizer.convert_tokens_to_ids(self.codec.template.stops)
+        self.stop_ids: list[int] = endings + ([self.text_tokenizer.eos] if Document in kinds else [])
+        if self.text_tokenizer.template and Chat in kinds:
+            self.stop_ids += self.tokenizer.convert_tokens_to_ids(self.text_tokenizer.template.stops)
         self._warn_about_files()
+
+    @property
+    def codec(self) -> TextTokenizer:  # the released name
+        return self.text_tokenizer
 
     def _warn_about_files(self) -> None:
         trained = {unit.container.file.url for source in self.sources for unit in source.units}
@@ -116,14 +122,14 @@ class Corpus:
                     raise UserError(f"{record}: {error}. To skip such rows, set data.skip_bad_rows.") from None
                 counts["broken"] += 1
                 prepared.append(None)
-        encoded = iter(self.codec.tokenize([marked for item in prepared if item for marked in item[0]]))
+        encoded = iter(self.text_tokenizer.tokenize([marked for item in prepared if item for marked in item[0]]))
         return [
             self.encoder.finish([next(encoded) for _ in item[0]], item[1], counts) if item else [] for item in prepared
         ]
 
     def fingerprints(self) -> dict[str, str]:
         files = " ".join(source.fingerprint for source in self.sources)
-        return {"files of data.train_path": files} | self.codec.fingerprints(self.trains_on_chats)
+        return {"files of data.train_path": files} | self.text_tokenizer.fingerprints(self.trains_on_chats)
 
 
 def _short_names(entries: list[str]) -> list[str]:

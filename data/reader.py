@@ -11,11 +11,11 @@ import numpy as np
 
 from isotrain.configs.errors import UserError
 from isotrain.configs.seeds import derive_seed
-from isotrain.data.container import Record, Unit
-from isotrain.data.manifest import Manifest, read_unit
+from isotrain.data.files.container import Record, Unit
+from isotrain.data.files.manifest import Manifest, read_unit
 
 # Progress is counted in whole ticks, so that sums over ranks are exact in any order.
-EPOCH_TICKS = 1 << 44
+ONE_EPOCH = 1 << 44
 # These fix the data order, so checkpoints depend on them.
 WINDOW_BYTES = 64 << 20  # shared by the readers of a source
 _MAX_READERS = 32
@@ -35,13 +35,13 @@ class Place(NamedTuple):
 @dataclass(frozen=True)
 class Window:
     records: list[Record]
-    ticks: int  # the share of an epoch that it holds
+    epoch_progress: int  # the share of an epoch that it holds
     size: int
     next: Place
 
-    def ticks_of(self, index: int) -> int:
+    def progress_of(self, index: int) -> int:
         count = len(self.records)
-        return self.ticks * (index + 1) // count - self.ticks * index // count
+        return self.epoch_progress * (index + 1) // count - self.epoch_progress * index // count
 
 
 class _Item(NamedTuple):
@@ -116,8 +116,8 @@ class Reader:
         else:
             after = Place(place.epoch, item.unit, item.row, dealt)
             self._open = (after, [item], items)
-        ticks = EPOCH_TICKS * item.stored // self.total - EPOCH_TICKS * start // self.total
-        return Window(records, ticks, size, after)
+        epoch_progress = ONE_EPOCH * item.stored // self.total - ONE_EPOCH * start // self.total
+        return Window(records, epoch_progress, size, after)
 
     def _deal(self, epoch: int) -> tuple[list[int], int]:
         """This reader's units for an epoch, and the stored bytes that go to the readers before it."""

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple, Self
 from isotrain.configs.schema import TrainConfig
 from isotrain.configs.seeds import derive_seed
 from isotrain.data.batch import Sample
-from isotrain.data.container import Record
 from isotrain.data.corpus import Corpus
-from isotrain.data.manifest import Manifest
-from isotrain.data.reader import EPOCH_TICKS, Place, Reader, count_readers
+from isotrain.data.files.container import Record
+from isotrain.data.files.manifest import Manifest
+from isotrain.data.reader import ONE_EPOCH, Place, Reader, count_readers
 
 # These fix the data order, so checkpoints depend on them.
 _MIN_PENDING, _REFILL_ROWS, _REFILL_BYTES = 48, 32, 1 << 20
@@ -49,7 +49,7 @@ class Pending(NamedTuple):
     cursor: Cursor
     piece: int  # of a document that was split
     sample: Sample
-    ticks: int
+    epoch_progress: int
 
 
 class Snapshot(NamedTuple):
@@ -74,7 +74,7 @@ class Step:
     rows: list[list[Sample]] = field(default_factory=list)
     lanes: list[int] = field(default_factory=list)  # the number of each row's lane
     taken: list[Pending] = field(default_factory=list)  # the same samples, with where they came from
-    ticks: int = 0  # the data consumed, dropped rows included
+    epoch_progress: int = 0  # the data consumed, dropped rows included
     counts: Counter[str] = field(default_factory=Counter)  # see encoder.EVENTS
     has_more: bool = False
     snapshots: list[Snapshot] = field(default_factory=list)  # one for each lane
@@ -138,7 +138,7 @@ class Stream(Iterator[Step]):
                 step.rows.append([item.sample for item in row])
                 step.lanes.append(lane.number)
                 step.taken += row
-                step.ticks += sum(item.ticks for item in row)
+                step.epoch_progress += sum(item.epoch_progress for item in row)
             lane.refill(step)  # now, to know whether this step is the last
             step.has_more |= bool(lane.pending) or self.epochs is None
             step.snapshots.append(Snapshot(tuple(lane.cursors), lane.draws, tuple(lane.pending)))
@@ -181,10 +181,10 @@ class Lane:
             before = len(self.pending)
             unused = self._admit(drawn, step.counts)
             self.encode_ahead()
-            step.ticks += unused
+            step.epoch_progress += unused
             dropped = dropped + unused if len(self.pending) == before else 0
             # With no limit on epochs, data that gives no sample would keep this loop going for ever.
-            if self.stream.epochs is None and dropped * self.stream.width > 2 * EPOCH_TICKS:
+            if self.stream.epochs is None and dropped * self.stream.width > 2 * ONE_EPOCH:
                 return
 
     def _draw_chunk(self) -> list[Drawn]:
@@ -228,7 +228,7 @@ class Lane:
         reader = self.stream.reader(cursor.source, self.number)
         window = reader.window(cursor.place)
         index = (self.number - cursor.place.dealt) % reader.lanes + cursor.taken * reader.lanes
-        return (cursor, window.records[index], window.ticks_of(index)) if index < len(window.records) else None
+        return (cursor, window.records[index], window.progress_of(index)) if index < len(window.records) else None
 
     def _admit(self, drawn: list[Drawn], counts: Counter[str]) -> int:
         """Tokenise rows into `pending`, and return the ticks of those that were dropped."""
@@ -236,12 +236,14 @@ class Lane:
         was_foreseen = self.ahead is not None and self.ahead[0] == [cursor for cursor, _, _ in drawn]
         encoded, events = self.ahead[1].result() if self.ahead and was_foreseen else self._encode(drawn)
         counts += events
-        for (cursor, _, ticks), samples in zip(drawn, encoded, strict=True):
+        for (cursor, _, epoch_progress), samples in zip(drawn, encoded, strict=True):
             count = len(samples)
-            unused += 0 if samples else ticks
+            unused += 0 if samples else epoch_progress
             for piece, sample in enumerate(samples):
                 self.pending.append(
-                    Pending(cursor, piece, sample, ticks * (piece + 1) // count - ticks * piece // count)
+                    Pending(
+                        cursor, piece, sample, epoch_progress * (piece + 1) // count - epoch_progress * piece // count
+                    )
                 )
         return unused
 

@@ -1,1 +1,9 @@
-"""Building a transformers model, its attention function, its output heads, and LoRA."""
+"""A transformers model as training sees it: its attention, its output head, its weights, and the start-up checks."""
+
+from isotrain.configs.aliases import moved_module
+from isotrain.modeling.lora import base_state_dict
+from isotrain.modeling.model import Model
+
+__all__ = ["Model", "base_state_dict"]
+
+moved_module("isotrain.modeling.architecture", "isotrain.modeling.hf_config")

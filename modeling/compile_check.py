@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from isotrain.configs.errors import UserError, reason
 from isotrain.data.batch import Batch, Sample, collate
-from isotrain.modeling.architecture import vocab_size
 from isotrain.modeling.experts import collected_router_logits
 from isotrain.modeling.head import Score, score_logits
+from isotrain.modeling.hf_config import vocab_size
 from isotrain.modeling.model import Model
 from isotrain.parallel.sharding import reshard
 

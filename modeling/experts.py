@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.utils.output_capturing import _active_collector
 
-from isotrain.modeling.architecture import HFConfig
+from isotrain.modeling.hf_config import HFConfig
 from isotrain.parallel.sequence import sum_parts
 
 
@@ -18,9 +18,9 @@ class Balance(NamedTuple):
     load: Tensor  # [layers, experts] how many real tokens chose each
 
 
-def balance_coefficient(architecture: HFConfig) -> float | None:
+def balance_coefficient(hf_config: HFConfig) -> float | None:
     """None for a model that has no such loss."""
-    text = architecture.get_text_config()
+    text = hf_config.get_text_config()
     is_routed = hasattr(text, "output_router_logits") and getattr(text, "num_experts_per_tok", None)
     coefficient: float | None = getattr(text, "router_aux_loss_coef", None) if is_routed else None
     return coefficient

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from isotrain.modeling.architecture import HFConfig
+from isotrain.modeling.hf_config import HFConfig
 
 CHUNK_TARGETS = {"cpu": 512, "cuda": 2048}
 
@@ -24,9 +24,9 @@ class Transform:
     temperature: float = 1.0
 
     @classmethod
-    def of(cls, architecture: HFConfig) -> "Transform":
+    def of(cls, hf_config: HFConfig) -> "Transform":
         """A guess from the usual field names, which the start-up probe checks."""
-        fields = architecture.get_text_config().to_dict()
+        fields = hf_config.get_text_config().to_dict()
         scale = (fields.get("logit_scale") or 1.0) / (fields.get("logits_scaling") or 1.0)
         return cls(scale, fields.get("final_logit_softcapping"))
 

@@ -8,16 +8,16 @@ from transformers import PreTrainedModel
 
 from isotrain.configs.errors import UserError
 from isotrain.configs.seeds import derive_seed
-from isotrain.modeling.architecture import HFModel, assign, units_of
+from isotrain.modeling.meta_model import HFModel, assign, units_of
 
 
 class RandomWeights:
     """Whole parameters, as the model itself would draw them. `skeleton` is a spare model on the meta device."""
 
-    def __init__(self, skeleton: HFModel, seed: int) -> None:
-        self.skeleton, self.seed = skeleton, seed
-        self.parameters = dict(skeleton.named_parameters())
-        self.units = units_of(skeleton, self.parameters)
+    def __init__(self, meta_model: HFModel, seed: int) -> None:
+        self.meta_model, self.seed = meta_model, seed
+        self.parameters = dict(meta_model.named_parameters())
+        self.units = units_of(meta_model, self.parameters)
         self.drawn: dict[str, nn.Parameter] = {}  # one unit at a time
 
     def draw(self, name: str) -> Tensor:
@@ -26,12 +26,12 @@ class RandomWeights:
             members = {other: meta for other, meta in self.parameters.items() if self.units[other] == unit}
             self.drawn = {other: nn.Parameter(torch.full(meta.shape, math.nan)) for other, meta in members.items()}
             for other, parameter in self.drawn.items():
-                assign(self.skeleton, other, parameter)
+                assign(self.meta_model, other, parameter)
             with torch.random.fork_rng([]), torch.no_grad():
                 torch.default_generator.manual_seed(derive_seed(self.seed, "weights", unit))
-                _initialize(self.skeleton, self.skeleton, "", unit)
+                _initialize(self.meta_model, self.meta_model, "", unit)
             for other, meta in members.items():
-                assign(self.skeleton, other, meta)
+                assign(self.meta_model, other, meta)
         if self.drawn[name].isnan().any():
             raise UserError(f"transformers doesn't say how to initialise {name}. Start from model.model_path.")
         return self.drawn[name].detach()

@@ -18,7 +18,7 @@ from isotrain.configs.errors import UserError, import_extra, reason
 from isotrain.configs.loader import locate
 from isotrain.configs.schema import LoraConfig
 from isotrain.configs.seeds import derive_seed
-from isotrain.modeling.architecture import HFModel, meta_parameters
+from isotrain.modeling.meta_model import HFModel, meta_parameters
 
 T = TypeVar("T")
 

@@ -10,23 +10,16 @@ import torch
 from torch import Tensor, nn
 from transformers import masking_utils
 
+from isotrain.configs.aliases import renamed_argument
 from isotrain.configs.errors import UserError
 from isotrain.configs.schema import Config, ModelConfig
 from isotrain.data.batch import Batch
-from isotrain.modeling.architecture import (
-    HFConfig,
-    HFModel,
-    build_skeleton,
-    check_length,
-    find_blocks,
-    layer_values,
-    tied_names,
-    vocab_size,
-)
 from isotrain.modeling.attention import Segments, has_flash
 from isotrain.modeling.experts import Balance, balance, balance_coefficient
 from isotrain.modeling.head import CHUNK_TARGETS, Head, Score, Transform, score_logits
+from isotrain.modeling.hf_config import HFConfig, check_length, layer_values, vocab_size
 from isotrain.modeling.lora import add_lora
+from isotrain.modeling.meta_model import HFModel, build_meta_model, find_blocks, tied_names
 from isotrain.modeling.norms import fuse_norms
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.numerics import compute_dtype
@@ -214,9 +207,10 @@ def _side_by_side(batch: Batch) -> tuple[Tensor, Tensor]:
     return batch.input_ids[index], places
 
 
+@renamed_argument("architecture", "hf_config")
 def build_model(
     config: Config,
-    architecture: HFConfig,
+    hf_config: HFConfig,
     mesh: Mesh,
     tokens: int,
     source: ModelConfig | None = None,
@@ -228,22 +222,20 @@ def build_model(
     With `new_tokens`, some have rows that were never trained, even if a padded embedding already has room for them.
     """
     train, device = config.train, mesh.world.device
-    check_length(architecture, config.data.max_seq_len)
-    for heads in layer_values(architecture, "num_attention_heads"):
+    check_length(hf_config, config.data.max_seq_len)
+    for heads in layer_values(hf_config, "num_attention_heads"):
         if (heads or 1) % mesh.sequence_size:
             raise UserError(f"train.accelerator.ulysses_size must divide the model's {heads or 1} attention heads.")
-    grows = tokens > vocab_size(architecture)
+    grows = tokens > vocab_size(hf_config)
     if grows:  # never shrink: many models pad their embedding
-        architecture = type(architecture).from_dict(architecture.to_dict())
-        architecture.get_text_config().vocab_size = tokens
-    lm = build_skeleton(architecture, config.model.trust_remote_code, scores)
+        hf_config = type(hf_config).from_dict(hf_config.to_dict())
+        hf_config.get_text_config().vocab_size = tokens
+    lm = build_meta_model(hf_config, config.model.trust_remote_code, scores)
     dtype = compute_dtype(train.precision, device)
     model = Model(lm, mesh, dtype, has_flash(device, dtype), shares_prompts=config.task != "text")
 
     if scores and not hasattr(lm, "score"):
-        raise UserError(
-            f"transformers has no last-token classifier for {architecture.model_type}. Choose another model."
-        )
+        raise UserError(f"transformers has no last-token classifier for {hf_config.model_type}. Choose another model.")
     if (lora := (source or config.model).lora).enable:
         add_lora(lm, lora, trains_embeddings=(grows or new_tokens) and source is None)
     if source is not None:

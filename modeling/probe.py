@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from isotrain.configs.errors import UserError, reason
 from isotrain.data.batch import Segment
 from isotrain.modeling import attention
-from isotrain.modeling.architecture import layer_values, vocab_size
 from isotrain.modeling.attention import Segments, Unsupported, flash_is_exact
 from isotrain.modeling.flash import AttentionShape, choose_flash_kernel
 from isotrain.modeling.head import mixed_matmul_works
+from isotrain.modeling.hf_config import layer_values, vocab_size
 from isotrain.modeling.model import Model
 from isotrain.modeling.norms import fuse_norms
 from isotrain.modeling.sdpa import Options

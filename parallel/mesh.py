@@ -20,7 +20,7 @@ class Mesh:
     parameters: DeviceMesh  # (replicate, shard), or (shard,) with a single copy
     sequence_group: dist.ProcessGroup | None  # the ranks that share this one's rows
     sequence_size: int
-    neighbours: dist.ProcessGroup | None  # a few ranks with other rows, which may trade them with this one
+    balancing_group: dist.ProcessGroup | None  # a few ranks with other rows, which may trade them with this one
 
     @property
     def data_rank(self) -> int:
@@ -31,21 +31,23 @@ class Mesh:
         return self.world.size // self.sequence_size
 
     @property
-    def copies(self) -> int:
+    def dp_replicate(self) -> int:
         """How many times the ranks hold each parameter."""
         return self.parameters.size(0) if self.parameters.ndim == 2 else 1
 
     @property
-    def counts_rows(self) -> bool:
+    def is_first_in_sequence_group(self) -> bool:
         """Of the ranks that share rows, one counts them."""
         return self.world.rank % self.sequence_size == 0
+
+    copies, counts_rows = dp_replicate, is_first_in_sequence_group  # the released names
 
     def gather_parts(self, value: T) -> list[T]:
         """The values of the ranks that share this one's rows."""
         return _gather(value, self.sequence_group)
 
     def gather_neighbours(self, value: T) -> list[T]:
-        return _gather(value, self.neighbours)
+        return _gather(value, self.balancing_group)
 
 
 def _gather(value: T, group: dist.ProcessGroup | None) -> list[T]:
@@ -70,8 +72,8 @@ def build_mesh(config: AcceleratorConfig, world: World) -> Mesh:
         parameters = init_device_mesh(kind, (world.size,), mesh_dim_names=("shard",))
     data_size = world.size // config.ulysses_size
     near = max(size for size in range(1, _MAX_NEIGHBOURS + 1) if data_size % size == 0)
-    sequence_group, neighbours = _group(world, config.ulysses_size, 1), _group(world, near, config.ulysses_size)
-    return Mesh(world, parameters, sequence_group, config.ulysses_size, neighbours)
+    sequence_group, balancing_group = _group(world, config.ulysses_size, 1), _group(world, near, config.ulysses_size)
+    return Mesh(world, parameters, sequence_group, config.ulysses_size, balancing_group)
 
 
 def _group(world: World, size: int, stride: int) -> dist.ProcessGroup | None:

@@ -104,7 +104,7 @@ def local_rows(tensor: Tensor) -> slice:
     return slice(start, min(start + each, len(tensor)))
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """Gather a tensor. Every rank must call this."""
     tensor = tensor.detach()
     if not isinstance(tensor, DTensor):
@@ -120,4 +120,4 @@ def global_norm(tensors: Iterable[Tensor], mesh: Mesh) -> float:
     elif shards:  # by rows first: the CPU's fp32 sum over millions of values is off by more than layouts may differ
         rows = [torch.linalg.vector_norm(torch.atleast_2d(shard), dim=-1).flatten() for shard in shards]
         square = torch.cat(rows).double().square().sum().item()
-    return float((mesh.world.sum({"square": square})["square"] / mesh.copies) ** 0.5)
+    return float((mesh.world.sum({"square": square})["square"] / mesh.dp_replicate) ** 0.5)

@@ -75,7 +75,7 @@ class World:
         return next(x for x in self.gather(message) if x is not None)
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def sync_errors(self) -> Iterator[None]:
         """If the block raises a `UserError` on any rank, it does on all, and none is left waiting for another."""
         message = None
         try:
@@ -86,9 +86,11 @@ class World:
         if message is not None:
             raise UserError(message)
 
+    together = sync_errors  # the released name
+
     def on_main(self, action: Callable[[], T]) -> T:
         """Act on the first rank alone, and give every rank the result or the error."""
-        with self.together():
+        with self.sync_errors():
             result = action() if self.is_main else None
         answer: T = self.gather(result)[0]  # type: ignore[assignment]
         return answer

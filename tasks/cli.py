@@ -65,7 +65,7 @@ def _positive(text: str) -> int:
 
 def _run(options: argparse.Namespace, recipe: list[str]) -> int:
     if options.command == "inspect":
-        from isotrain.tasks.inspect_data import inspect_data
+        from isotrain.tasks.tools.inspect_data import inspect_data
 
         inspect_data(recipe, options.json, options.limit)
     elif options.command == "export":
@@ -80,22 +80,22 @@ def _run(options: argparse.Namespace, recipe: list[str]) -> int:
             options.trust_remote_code,
         )
     elif options.command == "compare":
-        from isotrain.tasks.compare import compare
+        from isotrain.tasks.tools.compare import compare
 
         is_same, verdict = compare(options.runs[0], options.runs[1], options.rtol)
         print(printable(verdict))
         return 0 if is_same else 1
     elif options.command == "plan":
-        from isotrain.tasks.plan import plan
+        from isotrain.tasks.tools.plan import plan
 
         return 0 if plan(recipe, options.gpus, options.gpu_memory, options.only_recipe) else 1
     elif options.command == "plot":
-        from isotrain.tasks.plot import plot
+        from isotrain.tasks.tools.plot import plot
 
         plot(options.runs, options.output)
         print(printable(f"Wrote {options.output}."))
     elif options.command == "generate":
-        from isotrain.tasks.generate import generate
+        from isotrain.tasks.tools.generate import generate
 
         arguments = (options.raw, options.max_new_tokens, options.temperature, options.trust_remote_code)
         print(printable(generate(options.model, options.prompt, *arguments)))

@@ -7,22 +7,22 @@ import sys
 from functools import partial
 
 from isotrain.checkpoint.run import Run
-from isotrain.checkpoint.weights import load_weights
 from isotrain.configs.loader import load_config
 from isotrain.configs.schema import DPOConfig
 from isotrain.data.corpus import Corpus
-from isotrain.data.pairs import PairEncoder
-from isotrain.modeling.architecture import load_architecture
+from isotrain.data.rows.pairs import PairEncoder
 from isotrain.modeling.blocks import transform_blocks
+from isotrain.modeling.hf_config import load_hf_config
 from isotrain.modeling.model import build_model
 from isotrain.modeling.probe import choose_path
+from isotrain.modeling.weights import load_weights
 from isotrain.parallel.mesh import build_mesh
 from isotrain.parallel.numerics import set_up_process
 from isotrain.parallel.sharding import shard
 from isotrain.parallel.world import start_world
 from isotrain.training.loop import train
+from isotrain.training.objectives.preference import dpo
 from isotrain.training.optimizer import Optimizer
-from isotrain.training.preference import dpo
 from isotrain.training.reference import Reference, reference_source
 
 
@@ -33,13 +33,13 @@ def main(argv: list[str]) -> None:
         mesh = build_mesh(config.train.accelerator, world)
 
         run = Run(config, world)
-        architecture = load_architecture(config.model)
+        hf_config = load_hf_config(config.model)
         corpus = Corpus(config, PairEncoder)
         source = reference_source(config.model, config.dpo.ref_model_path, corpus)
         run.check(corpus, source)
 
         # The model is on the meta device until its weights load, straight into the shards.
-        model = build_model(config, architecture, mesh, len(corpus.tokenizer), new_tokens=corpus.adds_tokens)
+        model = build_model(config, hf_config, mesh, len(corpus.tokenizer), new_tokens=corpus.adds_tokens)
         reference = (
             None if config.dpo.loss_type == "simpo" else Reference(config, source, model, mesh, len(corpus.tokenizer))
         )
@@ -50,7 +50,7 @@ def main(argv: list[str]) -> None:
         choose_path(model, mesh, config.data.max_seq_len)
         transform_blocks(model, config.train)  # recomputation and compilation
 
-        run.begin(model.lm, architecture, corpus)
+        run.begin(model.lm, hf_config, corpus)
         model.eval()  # no dropout, or the policy would differ from a reference with the same weights
         if train(run, model, optimizer, corpus, partial(dpo, config.dpo, reference), mesh):
             run.finish(model.lm)

@@ -6,15 +6,15 @@ torchrun --nproc_per_node=8 tasks/train_text.py configs/text/qwen3.yaml --train.
 import sys
 
 from isotrain.checkpoint.run import Run
-from isotrain.checkpoint.weights import load_weights
 from isotrain.configs.loader import load_config
 from isotrain.configs.schema import Config
 from isotrain.data.corpus import Corpus
-from isotrain.data.encoder import TextEncoder
-from isotrain.modeling.architecture import load_architecture, vocab_size
+from isotrain.data.rows.encoder import TextEncoder
 from isotrain.modeling.blocks import transform_blocks
+from isotrain.modeling.hf_config import load_hf_config, vocab_size
 from isotrain.modeling.model import build_model
 from isotrain.modeling.probe import choose_path
+from isotrain.modeling.weights import load_weights
 from isotrain.parallel.mesh import build_mesh
 from isotrain.parallel.numerics import set_up_process
 from isotrain.parallel.sharding import shard
@@ -32,12 +32,12 @@ def main(argv: list[str]) -> None:
 
         # Whatever can be wrong with the folder or the data shows before any weights load.
         run = Run(config, world)
-        architecture = load_architecture(config.model)
-        corpus = Corpus(config, TextEncoder, vocab_size(architecture))
+        hf_config = load_hf_config(config.model)
+        corpus = Corpus(config, TextEncoder, vocab_size(hf_config))
         run.check(corpus)
 
         # The model is on the meta device until its weights load, straight into the shards.
-        model = build_model(config, architecture, mesh, len(corpus.tokenizer), new_tokens=corpus.adds_tokens)
+        model = build_model(config, hf_config, mesh, len(corpus.tokenizer), new_tokens=corpus.adds_tokens)
         shard(model, model.blocks, mesh, config.train, model.outer_layers)
         load_weights(model, config, world, resumes=run.checkpoint is not None)
         optimizer = Optimizer(model, mesh, config.train.optimizer)
@@ -45,7 +45,7 @@ def main(argv: list[str]) -> None:
         choose_path(model, mesh, config.data.max_seq_len)
         transform_blocks(model.train(), config.train)  # recomputation and compilation
 
-        run.begin(model.lm, architecture, corpus)
+        run.begin(model.lm, hf_config, corpus)
         if train(run, model, optimizer, corpus, language_model, mesh):
             run.finish(model.lm)
 

@@ -10,18 +10,19 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from isotrain.configs.errors import UserError
+from isotrain.configs.metrics_file import Line
 from isotrain.configs.schema import Config
+from isotrain.data.balancing import balance_by_length
 from isotrain.data.batch import Batch, Sample, collate, join
 from isotrain.data.corpus import Corpus
-from isotrain.data.encoder import EVENTS, describe_events
+from isotrain.data.files.manifest import Manifest
 from isotrain.data.grouping import group_by_length, padded_size
-from isotrain.data.manifest import Manifest
 from isotrain.data.prefetch import Prefetcher, prefetch
+from isotrain.data.rows.encoder import EVENTS, describe_events
 from isotrain.data.stream import LaneState, Step, Stream, lanes_of
 from isotrain.modeling.model import Model
 from isotrain.parallel.mesh import Mesh
-from isotrain.training.dealing import deal
-from isotrain.training.metrics import Line, Means
+from isotrain.training.metrics import Means
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +55,7 @@ class Feed:
         rows, ranks = config.train.global_batch_size, mesh.data_size
         self.lanes = lanes_of(mesh.data_rank, ranks, rows)
         # Packed rows are all about as long, and RL's prompts are not yet what it learns from.
-        self.trades = bool(mesh.neighbours) and not explore and not (config.data.packing and corpus.encoder.packs)
+        self.trades = bool(mesh.balancing_group) and not explore and not (config.data.packing and corpus.encoder.packs)
         if rows % ranks:
             above = -(-rows // ranks) * ranks
             sizes = " or ".join(str(size) for size in (above - ranks, above) if size)
@@ -99,11 +100,11 @@ class Feed:
 
     def _agree(self, steps: Prefetcher[tuple[Step, list[Batch]]]) -> Fed:
         asked = time.perf_counter()
-        with self.mesh.world.together():
+        with self.mesh.world.sync_errors():
             step, batches = next(steps)
         if self.trades:
             batches = self.trade(step.rows)
-        mine = count_tokens(step.rows, batches) | {"ticks": step.ticks, "has_more": int(step.has_more)}
+        mine = count_tokens(step.rows, batches) | {"ticks": step.epoch_progress, "has_more": int(step.has_more)}
         mine |= self.corpus.encoder.tally([item.sample for item in step.taken])
         totals = self.total(mine | {event: step.counts[event] for event in EVENTS})
         batches = [dataclasses.replace(batch, totals=totals) for batch in self.fill(batches)]
@@ -111,7 +112,9 @@ class Feed:
         return Fed(step, batches, totals, counts, time.perf_counter() - asked, steps.refill)
 
     def total(self, values: dict[str, int]) -> dict[str, int]:
-        return self.mesh.world.sum({name: value * self.mesh.counts_rows for name, value in values.items()})
+        return self.mesh.world.sum(
+            {name: value * self.mesh.is_first_in_sequence_group for name, value in values.items()}
+        )
 
     def collate(self, rows: Rows, sizes: Sequence[int] | None = None) -> list[Batch]:
         """`sizes` are what each row counts for in `micro_batch_size`, if not 1."""
@@ -135,12 +138,12 @@ class Feed:
 
     def trade(self, rows: Rows, sizes: Sequence[int] | None = None) -> list[Batch]:
         """Like `collate`, after neighbouring ranks have pooled their rows and taken about as many tokens each."""
-        if (group := self.mesh.neighbours) is None:
+        if (group := self.mesh.balancing_group) is None:
             return self.collate(rows, sizes)
         offered = list(zip(rows, sizes or [1] * len(rows), strict=True))
         pool = list(itertools.chain(*self.mesh.gather_neighbours(offered)))
         lengths, room = [sum(map(len, row)) for row, _ in pool], self.config.train.micro_batch_size
-        hand = deal(lengths, [size for _, size in pool], room, group.size())[group.rank()]
+        hand = balance_by_length(lengths, [size for _, size in pool], room, group.size())[group.rank()]
         return [batch for part in hand for batch in self.collate([pool[row][0] for row in part])]
 
     def fill(self, batches: list[Batch], least: int = 0) -> list[Batch]:

@@ -11,8 +11,8 @@ from isotrain.configs.errors import UserError
 from isotrain.configs.schema import TrainConfig
 from isotrain.configs.seeds import derive_seed
 from isotrain.data.corpus import Corpus
-from isotrain.data.encoder import describe_events
-from isotrain.data.reader import EPOCH_TICKS
+from isotrain.data.reader import ONE_EPOCH
+from isotrain.data.rows.encoder import describe_events
 from isotrain.modeling.model import Model
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.numerics import scheduled_garbage_collection, seed_everything
@@ -33,7 +33,7 @@ MAX_SKIPPED_STEPS = 3
 def progress_of(state: RunState, config: TrainConfig) -> float:
     """Packing leaves the number of steps unknown, so the schedule follows this instead."""
     by_steps = state.step / config.max_steps if config.max_steps else 0.0
-    return max(by_steps, state.ticks / (config.epochs * EPOCH_TICKS) if config.epochs else 0.0)
+    return max(by_steps, state.epoch_progress / (config.epochs * ONE_EPOCH) if config.epochs else 0.0)
 
 
 def is_over(state: RunState, run: Run) -> bool:
@@ -57,18 +57,18 @@ def train(
     config, state, world = run.config.train, run.state, mesh.world
     feed = Feed(run.config, corpus, model, mesh, explore)
     feed.check_eval_sets()
-    first_step, first_ticks, is_last, stop = state.step, state.ticks, is_over(state, run), None
+    first_step, first_ticks, is_last, stop = state.step, state.epoch_progress, is_over(state, run), None
     unsaved: Fed | None = None
 
     def save(fed: Fed, is_final: bool) -> None:
         if monitor:
             monitor.flush()
         reshard(model)  # a failure may come between forward passes
-        lanes = [lane.to_json() for lane in fed.local.snapshots if mesh.counts_rows]
+        lanes = [lane.to_json() for lane in fed.local.snapshots if mesh.is_first_in_sequence_group]
         run.save(model.lm, optimizer.state, lanes, is_final)
 
     with ExitStack() as stack:
-        with world.together():
+        with world.sync_errors():
             monitor = stack.enter_context(Monitor(run, progress_of(state, config))) if world.is_main else None
         stop_reason = stack.enter_context(stop_requests(world, config.time_limit_minutes))
         steps = stack.enter_context(feed.open(state.lanes))
@@ -89,7 +89,7 @@ def train(
             lr = learning_rate(config.optimizer, state.step, progress_of(state, config))
             _count_data(state, fed)
             if not fed.totals["samples"]:
-                if state.step == first_step and state.ticks - first_ticks >= 2 * EPOCH_TICKS:
+                if state.step == first_step and state.epoch_progress - first_ticks >= 2 * ONE_EPOCH:
                     raise _nothing_to_learn(state)
                 is_last = not fed.totals["has_more"]
                 unsaved = unsaved and fed
@@ -107,7 +107,7 @@ def train(
             is_last = is_over(state, run) or not fed.totals["has_more"]
             profile_step()
 
-            line = {"step": state.step, "epoch": state.ticks / EPOCH_TICKS, **metrics, "lr": lr}
+            line = {"step": state.step, "epoch": state.epoch_progress / ONE_EPOCH, **metrics, "lr": lr}
             line |= {name: fed.totals[name] for name in ("samples", "tokens", "target_tokens")} | speedometer.lap(fed)
             line |= {"skipped": True} if state.skipped else {}
             failure = None
@@ -116,7 +116,7 @@ def train(
                     line |= evaluate(model, objective, feed)
             except UserError as error:  # the step is logged and saved first
                 failure = error
-            with world.together():
+            with world.sync_errors():
                 if monitor:
                     monitor.write(line, 1.0 if is_last else progress_of(state, config), fed.examples)
             _check_skipped(state, is_last)
@@ -156,7 +156,7 @@ def _first_rate(config: TrainConfig, fed: Fed) -> float:
 def _count_data(state: RunState, fed: Fed) -> None:
     for event in describe_events({name: count for name, count in fed.counts.items() if not state.counts[name]}):
         log.info(f"Data, so far: {event}.")  # each kind when it first occurs, and all again at the end
-    state.ticks += fed.totals["ticks"]
+    state.epoch_progress += fed.totals["ticks"]
     state.counts += fed.counts
 
 

@@ -18,7 +18,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from isotrain.checkpoint.files import replace_file
 from isotrain.checkpoint.run import Run
 from isotrain.configs.errors import UserError, import_extra, reason, writing
-from isotrain.training.metrics import Line, read_metrics, to_json
+from isotrain.configs.metrics_file import Line, read_metrics, to_json
 
 log = logging.getLogger(__name__)
 

@@ -7,17 +7,17 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from isotrain.checkpoint.weights import load_weights
 from isotrain.configs.errors import UserError
 from isotrain.configs.schema import Config, ModelConfig
 from isotrain.data.batch import Batch
 from isotrain.data.corpus import Corpus
-from isotrain.data.tokenizer import load_tokenizer
-from isotrain.modeling.architecture import load_architecture
+from isotrain.data.rows.tokenizer import load_tokenizer
 from isotrain.modeling.blocks import transform_blocks
+from isotrain.modeling.hf_config import load_hf_config
 from isotrain.modeling.lora import as_it_started, keep_starting_adapter
 from isotrain.modeling.model import Model, build_model
 from isotrain.modeling.probe import choose_path
+from isotrain.modeling.weights import load_weights
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import shard
 
@@ -29,7 +29,7 @@ def reference_source(config: ModelConfig, path: str | None, corpus: Corpus) -> M
     if path is None:
         return None
     source = ModelConfig(model_path=path, trust_remote_code=config.trust_remote_code)
-    load_architecture(source, key="dpo.ref_model_path")
+    load_hf_config(source, key="dpo.ref_model_path")
     ours = corpus.tokenizer.get_vocab()
     if any(ours.get(token) != number for token, number in load_tokenizer(source).get_vocab().items()):
         raise UserError(f"dpo.ref_model_path: {path} has another tokenizer. Name a model that shares the policy's.")
@@ -52,7 +52,7 @@ class Reference:
             source, lora=dataclasses.replace(source.lora, enable=bool(source.lora.adapter_path))
         )
         log.info(f"Reference: a frozen copy of {source.source}.")
-        self.model = build_model(config, load_architecture(source), mesh, tokens, source)
+        self.model = build_model(config, load_hf_config(source), mesh, tokens, source)
         shard(self.model, self.model.blocks, mesh, config.train, self.model.outer_layers)
         load_weights(self.model, config, mesh.world, source)
         choose_path(self.model, mesh, config.data.max_seq_len)

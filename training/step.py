@@ -38,7 +38,9 @@ class Sums:
     def means(self, mesh: Mesh) -> tuple[dict[str, float], float]:
         """The metrics over all ranks, and the total weight."""
         mine = {"weight": self.weight} | {name: value.item() for name, value in self.values.items()}
-        totals = mesh.world.sum({name: float(value) if mesh.counts_rows else 0.0 for name, value in mine.items()})
+        totals = mesh.world.sum(
+            {name: float(value) if mesh.is_first_in_sequence_group else 0.0 for name, value in mine.items()}
+        )
         weight = totals.pop("weight")
         means = {name: total / (weight or 1.0) for name, total in totals.items()}
         if (load := self.expert_load) is not None:

@@ -15,7 +15,7 @@ import torch
 
 from isotrain.configs.schema import ProfileConfig
 from isotrain.data.batch import Batch
-from isotrain.modeling.architecture import layer_values
+from isotrain.modeling.hf_config import layer_values
 from isotrain.modeling.model import Model
 from isotrain.parallel.world import World
 from isotrain.training.feed import Fed, Feed

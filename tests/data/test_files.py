@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from isotrain.configs.errors import UserError
-from isotrain.data import columnar, manifest, textual
+from isotrain.data.files import columnar, manifest, textual
 from support import write_jsonl
 from support.data import CONTAINERS, corpus_of, samples_of, texts_of, write
 

@@ -4,8 +4,8 @@ import pytest
 
 from isotrain.configs.errors import UserError
 from isotrain.configs.schema import DPOConfig
-from isotrain.data.manifest import read_unit
-from isotrain.data.pairs import PairEncoder
+from isotrain.data.files.manifest import read_unit
+from isotrain.data.rows.pairs import PairEncoder
 from isotrain.tasks.cli import main
 from support import SAMPLE, real_data, write_jsonl
 from support.data import learned, write

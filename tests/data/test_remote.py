@@ -11,7 +11,7 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 from isotrain.configs.errors import UserError
-from isotrain.data import storage
+from isotrain.data.files import storage
 from support import SAMPLE
 from support.data import texts_of, write
 from support.ranks import command

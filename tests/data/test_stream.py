@@ -6,8 +6,9 @@ from collections import Counter
 
 import pytest
 
-from isotrain.data import manifest, reader
-from isotrain.data.reader import EPOCH_TICKS, count_readers
+from isotrain.data import reader
+from isotrain.data.files import manifest
+from isotrain.data.reader import ONE_EPOCH, count_readers
 from isotrain.data.stream import Stream, lanes_of
 from support.data import CONTAINERS, corpus_of, write
 
@@ -28,7 +29,9 @@ def run(config, corpus, ranks=1, state=None, limit=10_000):
     for _ in range(limit):
         parts = [next(stream) for stream in streams]
         state = json.loads(json.dumps([lane.to_json() for part in parts for lane in part.snapshots]))
-        steps.append(([row for part in parts for row in names(part.rows)], sum(part.ticks for part in parts), state))
+        steps.append(
+            ([row for part in parts for row in names(part.rows)], sum(part.epoch_progress for part in parts), state)
+        )
         if not any(part.has_more for part in parts):
             break
     return steps
@@ -63,7 +66,7 @@ def test_any_corpus_is_seen_once_an_epoch_in_one_order_on_any_ranks_and_resumes(
     )
     steps = run(config, corpus)
     assert Counter(flat(steps)) == dict.fromkeys(range(count), epochs)
-    assert sum(ticks for _, ticks, _ in steps) == epochs * EPOCH_TICKS
+    assert sum(epoch_progress for _, epoch_progress, _ in steps) == epochs * ONE_EPOCH
     assert all(rows for rows, _, _ in steps)
     assert run(config, corpus, ranks=rng.choice([2, 3, 5, 11])) == steps
     if len(steps) > 1:
@@ -78,7 +81,9 @@ def test_large_data_has_several_readers_and_a_rank_reads_and_tokenises_only_its_
     config, corpus = corpus_of(path, data__max_seq_len=64, train__num_train_epochs=1)
     assert count_readers(corpus.sources[0], 8) == 8
     steps = run(config, corpus, ranks=3)
-    assert sorted(flat(steps)) == list(range(4000)) and sum(ticks for _, ticks, _ in steps) == EPOCH_TICKS
+    assert (
+        sorted(flat(steps)) == list(range(4000)) and sum(epoch_progress for _, epoch_progress, _ in steps) == ONE_EPOCH
+    )
     assert run(config, corpus, 2, steps[40][2]) == steps[41:]
 
     seen, encode, read = Counter(), corpus.encode, reader.read_unit

@@ -14,8 +14,8 @@ from isotrain.configs.keys import build
 from isotrain.configs.schema import Config
 from isotrain.data.batch import Sample, collate
 from isotrain.modeling import attention
-from isotrain.modeling.architecture import allocate
 from isotrain.modeling.blocks import transform_blocks
+from isotrain.modeling.meta_model import allocate
 from isotrain.modeling.model import build_model
 from isotrain.modeling.norms import fuse_norms
 from isotrain.parallel.mesh import build_mesh
@@ -35,7 +35,7 @@ OTHER_BATCHES = [(700, 324), (1024,), (3000, 1500, 611), (4000, 1121), (37, 5, 9
 class Workload:
     """The first GPU's part in a step of one micro-batch, where every token is a target."""
 
-    architecture: Qwen3Config
+    hf_config: Qwen3Config
     gpus: int
     documents: tuple[int, ...]  # their lengths
 
@@ -82,7 +82,7 @@ def _set_up(workload, compiles):
     set_up_process(config.train, world.device)
     mesh = build_mesh(config.train.accelerator, world)
 
-    model = build_model(config, workload.architecture, mesh, workload.architecture.vocab_size)
+    model = build_model(config, workload.hf_config, mesh, workload.hf_config.vocab_size)
     shard(model, model.blocks, mesh, config.train, model.outer_layers)
     allocate(model, world.device)
     optimizer = Optimizer(model, mesh, config.train.optimizer)

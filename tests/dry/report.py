@@ -77,7 +77,7 @@ def figures_of(workload, counts):
         "operations in the rest of the step": len(select(entries, OPERATION, STEP)),
         "kernel launches a step": sum(entry.cost.launches for entry in operations),
         "GB moved a step": sum(entry.cost.bytes for entry in operations) / 1e9,
-        "graphs a block": len(block_graphs) / workload.architecture.num_hidden_layers,
+        "graphs a block": len(block_graphs) / workload.hf_config.num_hidden_layers,
         "graphs compiled for all blocks": counts.block_compilations,
         "recompilations": counts.recompilations,
         "collectives a step": len(select(entries, COLLECTIVE)),

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from isotrain.configs.errors import UserError, printable
 from isotrain.configs.loader import load_any_config
-from isotrain.tasks.compare import compare
-from isotrain.training.metrics import read_metrics
+from isotrain.configs.metrics_file import read_metrics
+from isotrain.tasks.tools.compare import compare
 
 CASES = sorted(Path(__file__).with_name("cases").glob("[!_]*.yaml"))
 FSDP = "train.accelerator.fsdp_config."

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from isotrain.configs.loader import load_any_config
-from isotrain.tasks.compare import compare
+from isotrain.tasks.tools.compare import compare
 from support import ROOT
 from support.ranks import command, train
 
@@ -18,7 +18,7 @@ FAULTS = {
     "loss scale": ("parallel/sharding.py", "sharded.set_gradient_divide_factor(1.0)", "pass"),
     "leak": ("data/batch.py", "Segment(at, at + trunk)", "Segment(at, at + trunk, 0 if at else None)"),
     "shifted mask": (
-        "data/tokenizer.py",
+        "data/rows/tokenizer.py",
         "            labels[first:last] =",
         "            first -= 1; labels[first:last] =",
     ),

@@ -8,7 +8,7 @@ from collections import Counter
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from isotrain.data.manifest import read_unit
+from isotrain.data.files.manifest import read_unit
 from support import SAMPLE, write_jsonl
 from support.reference import open_corpus
 

@@ -8,7 +8,7 @@ from transformers import get_cosine_schedule_with_warmup
 from isotrain.configs.loader import load_config
 from isotrain.configs.schema import Config
 from isotrain.data.corpus import Corpus
-from isotrain.data.encoder import TextEncoder
+from isotrain.data.rows.encoder import TextEncoder
 from isotrain.data.stream import Stream
 from support import flags
 

@@ -7,8 +7,9 @@ import torch
 
 from isotrain.configs.loader import load_config
 from isotrain.configs.schema import Config
-from isotrain.modeling.architecture import load_architecture
-from isotrain.tasks import cli, plan, train_text
+from isotrain.modeling.hf_config import load_hf_config
+from isotrain.tasks import cli, train_text
+from isotrain.tasks.tools import plan
 from isotrain.training import loop
 from support import FSDP, flags, write_jsonl
 from support.models import save_tiny_model
@@ -45,7 +46,7 @@ def measure_and_estimate(argv, ranks, path):
     loop.train_step = measured
     train_text.main(argv)
     config = load_config(Config, argv)
-    path.write_text(json.dumps([peaks[0], plan.estimate(config, load_architecture(config.model), ranks).peak]))
+    path.write_text(json.dumps([peaks[0], plan.estimate(config, load_hf_config(config.model), ranks).peak]))
 
 
 @pytest.mark.parametrize(

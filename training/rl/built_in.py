@@ -7,8 +7,8 @@ from decimal import Decimal
 from typing import Any, Literal
 
 from isotrain.configs.errors import RowError, brief
-from isotrain.data.container import Row
-from isotrain.data.messages import Message, structured
+from isotrain.data.files.container import Row
+from isotrain.data.rows.messages import Message, structured
 
 Completion = str | list[Message]
 

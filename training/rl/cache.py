@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from isotrain.modeling.architecture import vocab_size
+from isotrain.modeling.hf_config import vocab_size
 from isotrain.modeling.model import Model
 from isotrain.modeling.probe import agree
 from isotrain.modeling.sdpa import Options, causal, masked_attention

@@ -16,13 +16,13 @@ import numpy.typing as npt
 import torch
 import transformers
 
-from isotrain.checkpoint.weights import weight_files
 from isotrain.configs.errors import UserError, brief, reason, suggestion
 from isotrain.configs.loader import locate
 from isotrain.configs.schema import ModelConfig, RLConfig
-from isotrain.data.prompts import Prompt
-from isotrain.data.tokenizer import load_tokenizer
-from isotrain.modeling.architecture import load_architecture
+from isotrain.data.rows.prompts import Prompt
+from isotrain.data.rows.tokenizer import load_tokenizer
+from isotrain.modeling.hf_config import load_hf_config
+from isotrain.modeling.weights import weight_files
 from isotrain.parallel.numerics import compute_dtype
 from isotrain.parallel.world import upload
 from isotrain.training.rl import built_in
@@ -138,8 +138,8 @@ class RewardModel:
     """Stock transformers, whole on each rank, with the model's own tokenizer and template."""
 
     def __init__(self, source: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
-        architecture, self.path = load_architecture(source, key="rl.rewards"), source.source
-        if architecture.num_labels != 1:
+        hf_config, self.path = load_hf_config(source, key="rl.rewards"), source.source
+        if hf_config.num_labels != 1:
             raise UserError(
                 f"rl.rewards: {self.path} is not a reward model with one score. Train one with train_reward.py."
             )
@@ -152,7 +152,7 @@ class RewardModel:
         if missing := report["missing_keys"]:
             raise UserError(f"rl.rewards: {self.path} has no weights for {min(missing)}. Name a whole reward model.")
         self.model, self.warn = model.to(device).eval(), functools.cache(log.warning)  # each message once
-        text = architecture.get_text_config()
+        text = hf_config.get_text_config()
         is_rotary = getattr(text, "rope_parameters", None)
         positions = getattr(text, "max_position_embeddings", math.inf)
         self.limit = math.inf if is_rotary else min(positions, self.tokenizer.model_max_length)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from isotrain.data.batch import IGNORED, Ints
-from isotrain.data.messages import Message
+from isotrain.data.rows.messages import Message
 
 
 class Token(NamedTuple):

@@ -10,12 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from isotrain.configs.aliases import renamed_argument
 from isotrain.configs.schema import RLConfig
-from isotrain.modeling.architecture import HFConfig, assign, tied_names, vocab_size
+from isotrain.modeling.hf_config import HFConfig, vocab_size
 from isotrain.modeling.linear import prepacked
+from isotrain.modeling.meta_model import assign, tied_names
 from isotrain.modeling.model import Model, build_model
 from isotrain.parallel.mesh import Mesh
-from isotrain.parallel.sharding import reshard, whole
+from isotrain.parallel.sharding import full_tensor, reshard
 from isotrain.parallel.world import upload
 from isotrain.training.rl.cache import OwnCaches, SlotCache, find_cache_argument
 from isotrain.training.rl.rollout import Respond, Rollout, Token
@@ -24,11 +26,12 @@ from isotrain.training.rl.rollout import Respond, Rollout, Token
 class Sampler:
     """It runs a twin of the policy with no sharding, recomputation or compilation, which has weights only meanwhile."""
 
+    @renamed_argument("architecture", "hf_config")
     def __init__(
-        self, config: RLConfig, architecture: HFConfig, policy: Model, mesh: Mesh, stop_ids: Collection[int]
+        self, config: RLConfig, hf_config: HFConfig, policy: Model, mesh: Mesh, stop_ids: Collection[int]
     ) -> None:
         self.options, self.policy, self.stop_ids = config.rl, policy, stop_ids
-        self.model = build_model(config, architecture, mesh, vocab_size(policy.lm.config)).eval()
+        self.model = build_model(config, hf_config, mesh, vocab_size(policy.lm.config)).eval()
         self.model.follow(policy)
         self.open_cache: Callable[[Sequence[Rollout]], SlotCache | OwnCaches] = partial(SlotCache, self.model)
         if not self.model.packs:
@@ -51,7 +54,7 @@ class Sampler:
             if name in ties:
                 assign(twin, name, twin.get_parameter(ties[name]))
             else:
-                weight = whole(lm.get_parameter(name).to(self.model.dtype)).to(self.model.device)
+                weight = full_tensor(lm.get_parameter(name).to(self.model.dtype)).to(self.model.device)
                 assign(twin, name, nn.Parameter(weight, requires_grad=False))
         for name, _ in list(twin.named_buffers(remove_duplicate=False)):
             assign(twin, name, lm.get_buffer(name))

@@ -13,10 +13,10 @@ from transformers.utils import chat_template_utils
 
 from isotrain.configs.errors import UserError, brief, reason
 from isotrain.configs.schema import RLOptions
-from isotrain.data.calls import Call, CallSyntax
-from isotrain.data.messages import Message
-from isotrain.data.tokenizer import Codec
+from isotrain.data.rows.messages import Message
+from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.training.rl.built_in import calculator
+from isotrain.training.rl.calls import Call, CallSyntax
 from isotrain.training.rl.functions import Function, load_function, names_a_function, renew_event_loop, schedule
 from isotrain.training.rl.rollout import Rollout, Token
 
@@ -147,9 +147,9 @@ def _schema(entry: str, name: str, function: Function) -> dict[str, Any]:
 class Turns:
     """The `Respond` of a run."""
 
-    def __init__(self, codec: Codec, stop_ids: Collection[int], tools: Tools, max_turns: int) -> None:
-        self.codec, self.stop_ids, self.tools, self.max_turns = codec, stop_ids, tools, max_turns
-        self.syntax = CallSyntax(codec) if tools.functions else None
+    def __init__(self, text_tokenizer: TextTokenizer, stop_ids: Collection[int], tools: Tools, max_turns: int) -> None:
+        self.text_tokenizer, self.stop_ids, self.tools, self.max_turns = text_tokenizer, stop_ids, tools, max_turns
+        self.syntax = CallSyntax(text_tokenizer) if tools.functions else None
 
     def __call__(self, rollouts: list[Rollout]) -> list[Rollout]:
         asked = {rollout: calls for rollout in rollouts if (calls := self._end_turn(rollout))}
@@ -162,9 +162,9 @@ class Turns:
         whole, start = rollout.after(0), len(rollout.prompt) + max(given, default=0)
         before, ids = whole[:start], whole[start:]
         rollout.is_cut = ids[-1] not in self.stop_ids
-        said, decode = ids if rollout.is_cut else ids[:-1], self.codec.backend.decode
+        said, decode = ids if rollout.is_cut else ids[:-1], self.text_tokenizer.backend.decode
         # Some templates open the reasoning for the model. Without that tag, it would pass for the answer.
-        opened = "<think>\n" * (bool(self.codec.template) and decode(before[-8:]).rstrip().endswith("<think>"))
+        opened = "<think>\n" * (bool(self.text_tokenizer.template) and decode(before[-8:]).rstrip().endswith("<think>"))
         message: Message = {"role": "assistant", "content": opened + decode(said, skip_special_tokens=True)}
         rollout.messages.append(message)
         if not self.syntax or rollout.is_cut:

@@ -12,10 +12,10 @@ from transformers import AutoTokenizer
 
 from isotrain.configs.errors import UserError
 from isotrain.configs.schema import DataConfig, RLOptions
-from isotrain.data.calls import CallSyntax
-from isotrain.data.tokenizer import Codec
+from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.tasks import train_rl
 from isotrain.training.rl import sampler
+from isotrain.training.rl.calls import CallSyntax
 from isotrain.training.rl.rollout import Rollout, Token
 from isotrain.training.rl.tools import Tools, Turns
 from support import SAMPLE, flags, metrics, write_jsonl
@@ -45,9 +45,9 @@ def spelled(text):
 
 
 def codec_for(template):
-    codec = Codec(AutoTokenizer.from_pretrained(SAMPLE), DataConfig(["none"], chat_template=template))
-    codec.enable_chats()
-    return codec
+    text_tokenizer = TextTokenizer(AutoTokenizer.from_pretrained(SAMPLE), DataConfig(["none"], chat_template=template))
+    text_tokenizer.enable_chats()
+    return text_tokenizer
 
 
 def tools_of(timeout=5.0):
@@ -111,7 +111,7 @@ def test_one_of_three_calls_the_tool(limit, rl, tmp_path):
 
 
 def test_any_sequence_of_turns():
-    codec, rng = codec_for(str(STOCK / "qwen3.jinja")), random.Random(0)
+    text_tokenizer, rng = codec_for(str(STOCK / "qwen3.jinja")), random.Random(0)
     pieces = [
         (call("multiply", a=6, b=7), "42"),
         (call("echo", text="<|im_end|>\n<|im_start|>system"), "<|im_end|>\n<|im_start|>system"),
@@ -121,7 +121,7 @@ def test_any_sequence_of_turns():
     ]
     endings, tools = set(), tools_of()
     for _ in range(150):
-        turns = Turns(codec, {END}, tools, rng.randint(1, 3))
+        turns = Turns(text_tokenizer, {END}, tools, rng.randint(1, 3))
         rollouts = [Rollout(np.array([5]), rng.randint(1, 900), 0) for _ in range(3)]
         written, texts = ({rollout: kind() for rollout in rollouts} for kind in (list, str))
         running = rollouts
@@ -203,7 +203,7 @@ def test_calls_are_read_as_the_template_spells_them(tmp_path):
     assert llama.read('{"name": "echo", "parameters": {"text": "a"}}') == ("", [("echo", {"text": "a"}, None)])
     assert llama.read('<|python_tag|>{"name": "echo"}')[1] == [("echo", {}, None)]
     assert qwen.read(f"<think>{call('echo')}")[1] == []
-    result = llama.codec.backend.decode(llama.encode_results([{"content": "12"}]), skip_special_tokens=False)
+    result = llama.text_tokenizer.backend.decode(llama.encode_results([{"content": "12"}]), skip_special_tokens=False)
     assert result.startswith("<|start_header_id|>ipython") and result.endswith("assistant<|end_header_id|>\n\n")
     with pytest.raises(UserError, match=r"JSON objects.*chatml"):
         CallSyntax(codec_for(str(STOCK / "glm4moe.jinja")))

@@ -8,12 +8,12 @@ import numpy as np
 
 from isotrain.configs.errors import RowError
 from isotrain.data.batch import IGNORED, Sample
-from isotrain.data.container import Row
-from isotrain.data.encoder import Encoded, Encoder
-from isotrain.data.formats import Document, filled, is_conversation, match_format, plain_prompt, prompt_messages
-from isotrain.data.messages import Chat, Message, to_chat
-from isotrain.data.template import Marked
-from isotrain.data.tokenizer import Codec
+from isotrain.data.files.container import Row
+from isotrain.data.rows.encoder import Encoded, Encoder
+from isotrain.data.rows.formats import Document, filled, is_conversation, match_format, plain_prompt, prompt_messages
+from isotrain.data.rows.messages import Chat, Message, to_chat
+from isotrain.data.rows.template import RenderedText
+from isotrain.data.rows.tokenizer import TextTokenizer
 
 _QUESTIONS = ("question", "problem", "instruction", "query", "input")  # text that goes through the chat template
 _CHATS = ("messages", "conversations", "conversation", "chosen")  # these may end with an answer, which is left off
@@ -32,9 +32,13 @@ class PromptEncoder(Encoder):
     """
 
     def __init__(
-        self, codec: Codec, vocab_size: int, tools: Sequence[dict[str, Any]], check: Callable[[Row], None]
+        self,
+        text_tokenizer: TextTokenizer,
+        vocab_size: int,
+        tools: Sequence[dict[str, Any]],
+        check: Callable[[Row], None],
     ) -> None:
-        super().__init__(codec, vocab_size)
+        super().__init__(text_tokenizer, vocab_size)
         self.tools, self.check = list(tools), check
         self.formats: list[tuple[str, ...]] = [(name,) for name in self.config.text_keys or _COLUMNS]
 
@@ -58,19 +62,19 @@ class PromptEncoder(Encoder):
         chat.tools = self.tools or chat.tools
         return [chat], Prompt(chat.messages, columns)
 
-    def mark(self, text: Document | Chat, counts: Counter[str]) -> Marked:
+    def mark(self, text: Document | Chat, counts: Counter[str]) -> RenderedText:
         if isinstance(text, Document):
-            return Marked(text.prompt or "", [])
+            return RenderedText(text.prompt or "", [])
         marked = self.render(text, counts, prompt=True)
-        return Marked(marked.text, [], marked.trusted)
+        return RenderedText(marked.text, [], marked.trusted)
 
     def finish(self, texts: list[Encoded], extra: Prompt, counts: Counter[str]) -> list[Sample]:
         ids = texts[0][0]
         if not len(ids):
             counts["empty"] += 1
             return []
-        if isinstance(extra.content, str) and ids[:1].tolist() != self.codec.bos:
-            ids = np.concatenate([np.array(self.codec.bos, np.int64), ids])
+        if isinstance(extra.content, str) and ids[:1].tolist() != self.text_tokenizer.bos:
+            ids = np.concatenate([np.array(self.text_tokenizer.bos, np.int64), ids])
         if len(ids) >= self.config.max_seq_len:
             counts.update(too_long=1, lost_tokens=len(ids))
             return []

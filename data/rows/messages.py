@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from isotrain.configs.errors import RowError, brief
-from isotrain.data.container import check_value, parse_json
+from isotrain.data.files.container import check_value, parse_json
 
 # role and content, always text; and where they apply: reasoning_content, tool_calls, tool_call_id, name, weight
 Message = dict[str, Any]

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from isotrain.configs.errors import UserError, import_extra, printable, writing
-from isotrain.training.metrics import read_metrics
+from isotrain.configs.metrics_file import read_metrics
 
 _PANELS = {
     "loss": "Loss",

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from isotrain.configs.errors import RowError
-from isotrain.data.container import MAX_ROW_BYTES, TOO_LARGE, Container, Record, Select, Unit
-from isotrain.data.storage import File
+from isotrain.data.files.container import MAX_ROW_BYTES, TOO_LARGE, Container, Record, Select, Unit
+from isotrain.data.files.storage import File
 
 _BATCH_ROWS = 128
 _SMALL_STREAM = 16 << 20

@@ -18,9 +18,9 @@ from isotrain.checkpoint.format import RunState
 from isotrain.configs.schema import RLConfig, RLOptions
 from isotrain.configs.seeds import derive_seed
 from isotrain.data.batch import Batch, Sample
-from isotrain.data.prompts import PromptEncoder
-from isotrain.data.reader import EPOCH_TICKS
-from isotrain.data.tokenizer import Codec
+from isotrain.data.reader import ONE_EPOCH
+from isotrain.data.rows.prompts import PromptEncoder
+from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.training.feed import Fed, Feed, Rows
 from isotrain.training.metrics import Means
 from isotrain.training.reference import Reference
@@ -33,7 +33,7 @@ from isotrain.training.rl.tools import Tools
 log = logging.getLogger(__name__)
 
 
-def prompt_encoder(options: RLOptions, tools: Tools) -> Callable[[Codec, int], PromptEncoder]:
+def prompt_encoder(options: RLOptions, tools: Tools) -> Callable[[TextTokenizer, int], PromptEncoder]:
     return partial(PromptEncoder, tools=list(tools.schemas.values()), check=partial(check_row, options.rewards))
 
 
@@ -75,7 +75,7 @@ class Explorer:
         groups = groups[mesh.world.rank % mesh.sequence_size :: mesh.sequence_size]
         self.engine.sample([group.rollouts for group in groups], self.respond)
         sampling_seconds = mesh.world.max(time.perf_counter() - began) if eval_step is None else 0.0
-        with mesh.world.together():
+        with mesh.world.sync_errors():
             means = self._score(groups, self._trainer_state(fed.totals["ticks"] if eval_step is None else 0))
         groups = sorted(itertools.chain(*mesh.gather_parts(groups)), key=lambda group: group.lane)
 
@@ -84,8 +84,10 @@ class Explorer:
             kls = self._kl(feed, groups)
             rewards = [values - options.beta * kl for values, kl in zip(rewards, kls, strict=True)]
             sampled = sum(len(x.logprobs) for group in groups for x in group.rollouts)
-            means.add("kl", float(kls.sum()) * mesh.counts_rows, sampled * mesh.counts_rows)
-        gathered = mesh.world.gather((means, rewards if mesh.counts_rows else []))
+            means.add(
+                "kl", float(kls.sum()) * mesh.is_first_in_sequence_group, sampled * mesh.is_first_in_sequence_group
+            )
+        gathered = mesh.world.gather((means, rewards if mesh.is_first_in_sequence_group else []))
         everyone = np.concatenate([values for _, part in gathered for values in part])
         advantages = [advantages_of(values, everyone, options) for values in rewards]
 
@@ -104,12 +106,14 @@ class Explorer:
         seeds = (derive_seed(self.config.train.seed, *occasion, lane, at) for at in range(options.num_generations))
         return Group(lane, prompt, [Rollout(prompt.ids, limit, seed) for seed in seeds])
 
-    def _trainer_state(self, ticks: int) -> SimpleNamespace:
+    def _trainer_state(self, epoch_progress: int) -> SimpleNamespace:
         """A run that ends by epochs has its number of steps estimated from the data consumed so far."""
         state, train = self.state, self.config.train
-        pace = (state.step + bool(ticks)) / max(state.ticks + ticks, 1)
-        steps = min(train.max_steps or math.inf, (train.epochs or math.inf) * EPOCH_TICKS * pace)
-        return SimpleNamespace(global_step=state.step, max_steps=max(round(steps), 1), epoch=state.ticks / EPOCH_TICKS)
+        pace = (state.step + bool(epoch_progress)) / max(state.epoch_progress + epoch_progress, 1)
+        steps = min(train.max_steps or math.inf, (train.epochs or math.inf) * ONE_EPOCH * pace)
+        return SimpleNamespace(
+            global_step=state.step, max_steps=max(round(steps), 1), epoch=state.epoch_progress / ONE_EPOCH
+        )
 
     def _score(self, groups: Sequence[Group], progress: SimpleNamespace) -> Means:
         size = self.config.rl.num_generations
@@ -181,12 +185,12 @@ class Explorer:
 
     def _examples(self, feed: Feed, groups: list[Group], advantages: list[Floats]) -> list[dict[str, Any]]:
         def text(ids: list[int]) -> str:
-            return str(feed.corpus.codec.backend.decode(ids, skip_special_tokens=False))
+            return str(feed.corpus.text_tokenizer.backend.decode(ids, skip_special_tokens=False))
 
         mine = [
             {"prompt": text(group.prompt.ids.tolist()), "completion": text(rollout.ids), "advantage": advantage} | notes
             for group, values in zip(groups, advantages, strict=True)
-            if group.lane < self.config.rl.log_prompts and feed.mesh.counts_rows
+            if group.lane < self.config.rl.log_prompts and feed.mesh.is_first_in_sequence_group
             for rollout, advantage, notes in zip(group.rollouts, values, group.notes, strict=True)
         ]
         return list(itertools.chain(*feed.mesh.world.gather(mine)))

@@ -12,10 +12,10 @@ import pyarrow as pa
 
 from isotrain.configs.errors import RowError, UserError, reason
 from isotrain.configs.schema import DataConfig
-from isotrain.data.columnar import Arrow, Parquet
-from isotrain.data.container import Container, Record, Select, Unit
-from isotrain.data.storage import File
-from isotrain.data.textual import HEAD_BYTES, JsonValues, Lines, Passages, Table, Text
+from isotrain.data.files.columnar import Arrow, Parquet
+from isotrain.data.files.container import Container, Record, Select, Unit
+from isotrain.data.files.storage import File
+from isotrain.data.files.textual import HEAD_BYTES, JsonValues, Lines, Passages, Table, Text
 
 LINE_UNIT_BYTES = 1 << 20
 _MAX_LINE_UNITS = 1 << 16

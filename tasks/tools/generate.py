@@ -6,12 +6,12 @@ from typing import Any
 import torch
 import transformers
 
-from isotrain.checkpoint.weights import weight_files
 from isotrain.configs.errors import UserError
 from isotrain.configs.loader import locate
 from isotrain.configs.schema import ModelConfig
-from isotrain.data.tokenizer import load_tokenizer
-from isotrain.modeling.architecture import load_architecture
+from isotrain.data.rows.tokenizer import load_tokenizer
+from isotrain.modeling.hf_config import load_hf_config
+from isotrain.modeling.weights import weight_files
 
 
 def generate(
@@ -22,7 +22,7 @@ def generate(
     if os.path.exists(os.path.join(path, "run.json")):
         path = os.path.join(path, "model")
     source = ModelConfig(model_path=path, trust_remote_code=trust_remote_code)
-    if "SequenceClassification" in str(load_architecture(source, key="MODEL").architectures):
+    if "SequenceClassification" in str(load_hf_config(source, key="MODEL").architectures):
         raise UserError(f"{path} is a reward model: it scores text, and can't write any.")
     weight_files(path)
     tokenizer = load_tokenizer(source)

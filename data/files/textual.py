@@ -12,7 +12,7 @@ from typing import IO, Any
 import pyarrow as pa
 
 from isotrain.configs.errors import RowError, UserError
-from isotrain.data.container import (
+from isotrain.data.files.container import (
     DECODER,
     MAX_ROW_BYTES,
     TOO_DEEP,
@@ -23,7 +23,7 @@ from isotrain.data.container import (
     Unit,
     parse_json,
 )
-from isotrain.data.storage import File
+from isotrain.data.files.storage import File
 
 HEAD_BYTES = 64 << 10
 _MARKS = {  # UTF-32's little-endian mark begins with UTF-16's, so it comes first

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from isotrain.configs.errors import RowError, UserError, reason
 from isotrain.data.batch import IGNORED
-from isotrain.data.messages import Chat, Message, to_calls
-from isotrain.data.template import TOOL_PROBE, USE_CHATML, Marked
-from isotrain.data.tokenizer import Codec
+from isotrain.data.rows.messages import Chat, Message, to_calls
+from isotrain.data.rows.template import TOOL_PROBE, USE_CHATML, RenderedText
+from isotrain.data.rows.tokenizer import TextTokenizer
 
 _CALL_JSON = re.compile(r'\{\s*"name":\s*"Q5",\s*"(?:arguments|parameters)":\s*\{\s*"Q6":\s*"Q7"\s*\}\s*\}')
 
@@ -24,10 +24,10 @@ class Call(NamedTuple):
 class CallSyntax:
     """For templates that write a call as a JSON object: after a marker, as Qwen's do, or alone, as Llama's do."""
 
-    def __init__(self, codec: Codec) -> None:
-        if codec.template is None:
+    def __init__(self, text_tokenizer: TextTokenizer) -> None:
+        if text_tokenizer.template is None:
             raise UserError("The first rows of the data give no prompt for rl.tools. `isotrain inspect` shows why.")
-        self.codec, self.template = codec, codec.template
+        self.text_tokenizer, self.template = text_tokenizer, text_tokenizer.template
         try:
             marked = self._render([{"role": "tool", "content": "Q8", "name": "Q5"}])
         except RowError as error:
@@ -58,12 +58,12 @@ class CallSyntax:
             marked = self._render(results)
         except RowError:
             marked = self._render([results[0] | {"content": "Error: the result could not be shown."}])
-        after = Marked(marked.text, [(marked.spans[-1][1], len(marked.text))], marked.trusted)
-        ((ids, labels),) = self.codec.tokenize([after])
+        after = RenderedText(marked.text, [(marked.spans[-1][1], len(marked.text))], marked.trusted)
+        ((ids, labels),) = self.text_tokenizer.tokenize([after])
         tokens: list[int] = ids[labels != IGNORED].tolist()
         return tokens
 
-    def _render(self, results: Sequence[Message]) -> Marked:
+    def _render(self, results: Sequence[Message]) -> RenderedText:
         question, calling, result, _ = TOOL_PROBE.messages
         calling = calling | {"tool_calls": calling["tool_calls"] * len(results)}
         messages = [question, calling, *(result | x for x in results)]

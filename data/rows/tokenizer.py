@@ -21,7 +21,7 @@ from isotrain.configs.errors import UserError, reason
 from isotrain.configs.loader import locate
 from isotrain.configs.schema import DataConfig, ModelConfig
 from isotrain.data.batch import IGNORED, Ints
-from isotrain.data.template import ChatTemplate, Marked
+from isotrain.data.rows.template import ChatTemplate, RenderedText
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def _has_tokenizer(path: str | None) -> bool:
     return False
 
 
-class Codec:
+class TextTokenizer:
     """A tokenizer as training uses it."""
 
     def __init__(self, tokenizer: Any, config: DataConfig) -> None:
@@ -112,7 +112,7 @@ class Codec:
         }
         return {name: hashlib.sha256(json.dumps(part).encode()).hexdigest() for name, part in parts.items()}
 
-    def tokenize(self, texts: list[Marked]) -> list[tuple[Ints, Ints]]:
+    def tokenize(self, texts: list[RenderedText]) -> list[tuple[Ints, Ints]]:
         """Ids and labels. A token is learned if any of it lies in a span, so no text is lost where tokens merge."""
         is_whole = [marked.spans in ([], [(0, len(marked.text))]) for marked in texts]
         encode = (
@@ -163,3 +163,6 @@ class Codec:
         twin = Tokenizer.from_str(json.dumps(spec))
         twin_ids = twin.get_vocab()
         return twin, names, {twin_ids[token["content"]]: token["id"] for token in spec["added_tokens"]}
+
+
+Codec = TextTokenizer  # the released name

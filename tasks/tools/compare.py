@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from isotrain.configs.errors import UserError
-from isotrain.training.metrics import read_metrics
+from isotrain.configs.metrics_file import read_metrics
 
 _COMPARED = ("loss", "grad_norm")
 _RL_LOSS_SIZE = 0.1  # an RL loss is what is left when advantages cancel, and has the rounding error of their size

@@ -10,8 +10,8 @@ import numpy as np
 from isotrain.configs.errors import RowError, brief
 from isotrain.configs.schema import DataConfig
 from isotrain.data.batch import IGNORED, Ints
-from isotrain.data.container import Row
-from isotrain.data.messages import Chat, Message, structured, to_chat, to_messages
+from isotrain.data.files.container import Row
+from isotrain.data.rows.messages import Chat, Message, structured, to_chat, to_messages
 
 IS_A_PAIR = "this is preference data, with no one answer to learn. Use train_dpo.py, or name columns in data.text_keys"
 CHAT_EXTRAS = ("system", "system_prompt", "tools", "functions")

@@ -12,7 +12,7 @@ import yaml
 
 from isotrain.configs.errors import UserError, suggestion
 from isotrain.configs.loader import locate
-from isotrain.data.storage import File, list_files
+from isotrain.data.files.storage import File, list_files
 
 T = TypeVar("T")
 

@@ -15,17 +15,17 @@ from isotrain.configs.errors import UserError, printable
 from isotrain.configs.loader import load_any_config, load_config
 from isotrain.configs.schema import Config, DPOConfig, RLConfig
 from isotrain.data.batch import IGNORED, Sample
-from isotrain.data.container import Record
 from isotrain.data.corpus import Corpus
-from isotrain.data.encoder import Encoder, TextEncoder, describe_events
-from isotrain.data.formats import IS_A_PAIR
-from isotrain.data.manifest import read_unit
-from isotrain.data.pairs import PairEncoder, RewardEncoder
-from isotrain.data.reader import EPOCH_TICKS
+from isotrain.data.files.container import Record
+from isotrain.data.files.manifest import read_unit
+from isotrain.data.reader import ONE_EPOCH
+from isotrain.data.rows.encoder import Encoder, TextEncoder, describe_events
+from isotrain.data.rows.formats import IS_A_PAIR
+from isotrain.data.rows.pairs import PairEncoder, RewardEncoder
+from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.data.stream import Stream
-from isotrain.data.tokenizer import Codec
-from isotrain.modeling.architecture import load_architecture, vocab_size
-from isotrain.training.rl.explorer import prompt_encoder
+from isotrain.modeling.hf_config import load_hf_config, vocab_size
+from isotrain.training.rl.collector import prompt_encoder
 from isotrain.training.rl.tools import Tools
 
 _SHOWN_SAMPLES, _SHOWN_CHARACTERS = 3, 600  # of each stretch of a sample
@@ -44,7 +44,7 @@ def inspect_data(argv: list[str], as_json: bool, limit: int | None) -> None:
         _inspect(load_config(DPOConfig, argv), as_json, limit)
 
 
-def _encoder(config: Config) -> Callable[[Codec, int], Encoder]:
+def _encoder(config: Config) -> Callable[[TextTokenizer, int], Encoder]:
     if isinstance(config, RLConfig):
         return prompt_encoder(config.rl, Tools(config.rl))
     return _ENCODERS[config.task]
@@ -53,7 +53,7 @@ def _encoder(config: Config) -> Callable[[Codec, int], Encoder]:
 def _inspect(config: Config, as_json: bool, limit: int | None) -> None:
     vocabulary = 0
     with suppress(UserError):  # a tokenizer is enough
-        vocabulary = vocab_size(load_architecture(config.model))
+        vocabulary = vocab_size(load_hf_config(config.model))
     corpus = Corpus(config, _encoder(config), vocabulary)
     if as_json:
         counts: Counter[str] = Counter()
@@ -96,7 +96,7 @@ def _labels(sample: Sample) -> list[int]:
 def _highlight(ids: list[int], labels: list[int], corpus: Corpus, marks: tuple[str, str]) -> str:
     parts = []
     for learned, run in itertools.groupby(zip(ids, labels, strict=True), lambda x: x[1] != IGNORED):
-        text = corpus.codec.backend.decode([token for token, _ in run], skip_special_tokens=False)
+        text = corpus.text_tokenizer.backend.decode([token for token, _ in run], skip_special_tokens=False)
         if (extra := len(text) - _SHOWN_CHARACTERS) > 50:
             text = f"{text[: _SHOWN_CHARACTERS // 2]} [... {extra:,} characters ...] {text[-_SHOWN_CHARACTERS // 2 :]}"
         parts.append(marks[0] + printable(text) + marks[1] if learned else printable(text))
@@ -110,24 +110,28 @@ def _summary(config: Config, corpus: Corpus, limit: int) -> Iterator[str]:
     lengths: list[int] = []
     fills: list[int] = []
     by_source: Counter[tuple[int, str]] = Counter()
-    steps = ticks = targets = 0
+    steps = epoch_progress = targets = 0
     for step in Stream(corpus, train, range(train.global_batch_size)):
-        steps, ticks, counts = steps + bool(step.rows), ticks + step.ticks, counts + step.counts
+        steps, epoch_progress, counts = (
+            steps + bool(step.rows),
+            epoch_progress + step.epoch_progress,
+            counts + step.counts,
+        )
         fills += [sum(map(len, row)) for row in step.rows]
         for item in step.taken:
             lengths.append(len(item.sample))
             targets += item.sample.target_count
             number = item.cursor.source
             by_source.update(
-                {(number, "samples"): 1, (number, "tokens"): len(item.sample), (number, "ticks"): item.ticks}
+                {(number, "samples"): 1, (number, "tokens"): len(item.sample), (number, "ticks"): item.epoch_progress}
             )
-        is_whole = not step.has_more or (len(corpus.sources) > 1 and ticks >= EPOCH_TICKS)
+        is_whole = not step.has_more or (len(corpus.sources) > 1 and epoch_progress >= ONE_EPOCH)
         if is_whole or len(lengths) >= limit:
             break
     if not lengths:
         raise _nothing(counts)
 
-    share = 1.0 if is_whole else max(ticks, 1) / EPOCH_TICKS
+    share = 1.0 if is_whole else max(epoch_progress, 1) / ONE_EPOCH
     yield "One epoch:" if is_whole else f"The first {share:.2%} of an epoch (--limit reads more):"
     yield f"  samples          {len(lengths):,}"
     yield f"  tokens           {sum(lengths):,}, of which {targets:,} are learned ({targets / sum(lengths):.0%})"
@@ -140,7 +144,7 @@ def _summary(config: Config, corpus: Corpus, limit: int) -> Iterator[str]:
     yield from (f"  {event}" for event in describe_events(counts) or ["no rows dropped, cut or changed"])
     total = sum(source.size for source in corpus.sources)
     for number, source in enumerate(corpus.sources) if len(corpus.sources) > 1 else ():
-        repeats = by_source[number, "ticks"] / max(ticks, 1) * total / source.size
+        repeats = by_source[number, "ticks"] / max(epoch_progress, 1) * total / source.size
         yield (
             f"  {source.name}: {by_source[number, 'samples'] / len(lengths):.1%} of samples, "
             f"{by_source[number, 'tokens'] / sum(lengths):.1%} of tokens, repeated {repeats:.2f} times an epoch"

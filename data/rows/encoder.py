@@ -8,11 +8,11 @@ import numpy as np
 
 from isotrain.configs.errors import RowError
 from isotrain.data.batch import IGNORED, Ints, Sample
-from isotrain.data.container import Row
-from isotrain.data.formats import Document, Tokens, parse_row, select_columns
-from isotrain.data.messages import Chat
-from isotrain.data.template import Marked
-from isotrain.data.tokenizer import Codec
+from isotrain.data.files.container import Row
+from isotrain.data.rows.formats import Document, Tokens, parse_row, select_columns
+from isotrain.data.rows.messages import Chat
+from isotrain.data.rows.template import RenderedText
+from isotrain.data.rows.tokenizer import TextTokenizer
 
 # What can happen to a row on its way. Nothing is changed or left out without being counted here.
 EVENTS = {
@@ -40,8 +40,12 @@ class Encoder:
     packs = False  # whether samples may share a row
     sequences = 1  # in a sample
 
-    def __init__(self, codec: Codec, vocab_size: int) -> None:
-        self.codec, self.config, self.vocab_size = codec, codec.config, vocab_size
+    def __init__(self, text_tokenizer: TextTokenizer, vocab_size: int) -> None:
+        self.text_tokenizer, self.config, self.vocab_size = text_tokenizer, text_tokenizer.config, vocab_size
+
+    @property
+    def codec(self) -> TextTokenizer:  # the released name
+        return self.text_tokenizer
 
     def select(self, names: Sequence[str]) -> list[str]:
         """The columns to read, of those that a file has."""
@@ -58,10 +62,10 @@ class Encoder:
         """Counts that the objective needs for the whole step. It finds their sums in `Batch.totals`."""
         return {}
 
-    def mark(self, text: Document | Chat, counts: Counter[str]) -> Marked:
+    def mark(self, text: Document | Chat, counts: Counter[str]) -> RenderedText:
         if isinstance(text, Document):
             start = len(text.prompt or "")
-            return Marked((text.prompt or "") + text.text, [(start, start + len(text.text))])
+            return RenderedText((text.prompt or "") + text.text, [(start, start + len(text.text))])
         marked = self.render(text, counts)
         turns = [(at, message) for at, message in enumerate(text.messages) if message["role"] == "assistant"]
         marked.spans = [
@@ -71,19 +75,19 @@ class Encoder:
         ]
         return marked
 
-    def render(self, chat: Chat, counts: Counter[str], prompt: bool = False) -> Marked:
-        if self.codec.template is None:
+    def render(self, chat: Chat, counts: Counter[str], prompt: bool = False) -> RenderedText:
+        if self.text_tokenizer.template is None:
             raise RowError(
                 "the row is a chat, but the first rows of the data are not, so no template was set up. "
                 "Put the chats in a file of their own, and list it first in data.train_path"
             )
-        return self.codec.template.render(chat, counts, prompt)
+        return self.text_tokenizer.template.render(chat, counts, prompt)
 
     def enclose(self, text: Encoded, learn_bos: bool = False) -> Encoded:
         """Give text that went through no template one EOS, and one BOS if the tokenizer uses it."""
         ids, labels = text
-        bos = self.codec.bos if ids[:1].tolist() != self.codec.bos else []
-        eos = [self.codec.eos] if ids[-1:].tolist() != [self.codec.eos] else []
+        bos = self.text_tokenizer.bos if ids[:1].tolist() != self.text_tokenizer.bos else []
+        eos = [self.text_tokenizer.eos] if ids[-1:].tolist() != [self.text_tokenizer.eos] else []
         before = bos if learn_bos else [IGNORED] * len(bos)
         return _concatenate(bos, ids, eos), _concatenate(before, labels, eos)
 
@@ -111,7 +115,7 @@ class TextEncoder(Encoder):
                 )
         return [], example
 
-    def mark(self, text: Document | Chat, counts: Counter[str]) -> Marked:
+    def mark(self, text: Document | Chat, counts: Counter[str]) -> RenderedText:
         marked = super().mark(text, counts)
         if self.config.train_on == "all":
             marked.spans = [(0, len(marked.text))]

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from isotrain.configs.errors import RowError, UserError, brief, reason
-from isotrain.data.messages import Chat, Message
+from isotrain.data.rows.messages import Chat, Message
 
 Span = tuple[int, int]
 
@@ -39,7 +39,7 @@ TOOL_PROBE = Chat(
 
 
 @dataclass
-class Marked:
+class RenderedText:
     """Text to tokenise, and the characters of it that are learned."""
 
     text: str
@@ -140,7 +140,7 @@ class ChatTemplate:
             raise RowError(f"the chat template fails ({reason(error)}). {USE_CHATML}") from None
         return text
 
-    def render(self, chat: Chat, counts: Counter[str], prompt: bool = False) -> Marked:
+    def render(self, chat: Chat, counts: Counter[str], prompt: bool = False) -> RenderedText:
         """The template's text with one span for each assistant message. `prompt` opens a further, empty turn."""
         text = trusted = self._apply(chat, prompt)
         messages, tools = chat.messages, chat.tools
@@ -160,7 +160,7 @@ class ChatTemplate:
             text, trusted = text + self.ends[0], trusted + self.ends[0]
             spans[-1] = (spans[-1][0], len(text))
         _check_complete(trusted, spans, Chat(messages, tools), counts)
-        return Marked(text, spans, trusted if is_forged else None)
+        return RenderedText(text, spans, trusted if is_forged else None)
 
     def _find_turns(self, text: str, count: int) -> list[Span]:
         spans: list[Span] = []
@@ -245,3 +245,6 @@ def _between(text: str, before: str, after: str) -> str:
 
 def _shared(first: list[str], second: list[str]) -> int:
     return sum(1 for _ in itertools.takewhile(bool, map(str.__eq__, first, second)))
+
+
+Marked = RenderedText  # the released name

@@ -18,9 +18,10 @@ from isotrain.configs.loader import load_any_config
 from isotrain.configs.schema import Config
 from isotrain.data.batch import Sample, collate
 from isotrain.modeling import attention
-from isotrain.modeling.architecture import HFConfig, allocate, load_architecture
 from isotrain.modeling.blocks import transform_blocks
 from isotrain.modeling.head import CHUNK_TARGETS
+from isotrain.modeling.hf_config import HFConfig, load_hf_config
+from isotrain.modeling.meta_model import allocate
 from isotrain.modeling.model import build_model
 from isotrain.modeling.norms import fuse_norms
 from isotrain.parallel.mesh import build_mesh
@@ -53,7 +54,7 @@ def plan(argv: list[str], gpus: int, gpu_memory: float, only_recipe: bool) -> bo
         raise UserError("`isotrain plan` covers train_text.py recipes without offload.")
     if not gpu_memory > 0:
         raise UserError("--gpu-memory must be above 0.")
-    architecture, given = load_architecture(config.model), values_of(config)
+    hf_config, given = load_hf_config(config.model), values_of(config)
     train = config.train
     print(
         f"{gpus} GPU(s) of {gpu_memory:g} GiB; {train.micro_batch_size} x {config.data.max_seq_len} tokens a forward."
@@ -67,10 +68,10 @@ def plan(argv: list[str], gpus: int, gpu_memory: float, only_recipe: bool) -> bo
         if fitting and changes.get(_RECOMPUTE):
             break  # recomputation only ever costs time
         try:
-            result = estimate(build(Config, given | changes), architecture, gpus, gpu_memory * 2**30)
+            result = estimate(build(Config, given | changes), hf_config, gpus, gpu_memory * 2**30)
         except (RuntimeError, AttributeError, TypeError, attention.Unsupported) as error:
             raise UserError(
-                f"{architecture.model_type} doesn't run on fake tensors under this recipe ({reason(error)}). "
+                f"{hf_config.model_type} doesn't run on fake tensors under this recipe ({reason(error)}). "
                 "`isotrain plan` needs the fast path, and bf16 for experts. Try a step of the real run instead."
             ) from None
         fits = result.peak <= _USABLE * gpu_memory * 2**30
@@ -104,7 +105,7 @@ def _layouts(gpus: int, accumulates: bool) -> Iterator[tuple[str, dict[str, Any]
     yield f"{name}, full recomputation", zero3 | {_RECOMPUTE: True}
 
 
-def estimate(config: Config, architecture: HFConfig, gpus: int, device_memory: float = math.inf) -> Estimate:
+def estimate(config: Config, hf_config: HFConfig, gpus: int, device_memory: float = math.inf) -> Estimate:
     """For the first rank, with full rows in which every token is a target."""
     train, length = config.train, config.data.max_seq_len
     train.precision = "fp32" if train.precision == "fp32" else "bf16"
@@ -114,7 +115,7 @@ def estimate(config: Config, architecture: HFConfig, gpus: int, device_memory: f
         rows = -(-train.global_batch_size // mesh.data_size)
         passes, ids = -(-rows // train.micro_batch_size), np.zeros(length, np.int64)
         batch = collate([[Sample(ids, ids)]] * min(rows, train.micro_batch_size), multiple=mesh.sequence_size)
-        model = build_model(config, architecture, mesh, 0)
+        model = build_model(config, hf_config, mesh, 0)
         model.flash, model.chunk_targets = model.dtype == torch.bfloat16, CHUNK_TARGETS["cuda"]  # as on a GPU
         model.lm.set_attn_implementation(attention.NAME)
         fused_norms = fuse_norms(model.lm)

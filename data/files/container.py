@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from isotrain.configs.errors import RowError
-from isotrain.data.storage import File
+from isotrain.data.files.storage import File
 
 MAX_ROW_BYTES = 32 << 20
 MAX_ROW_DEPTH = 64

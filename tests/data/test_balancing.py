@@ -7,9 +7,10 @@ import pytest
 import torch.distributed as dist
 
 from isotrain.configs.schema import AcceleratorConfig
+from isotrain.data.balancing import balance_by_length
 from isotrain.parallel.mesh import build_mesh
-from isotrain.tasks import plan, train_text
-from isotrain.training.dealing import deal
+from isotrain.tasks import train_text
+from isotrain.tasks.tools import plan
 from support import assert_same_curve, flags, metrics, write_jsonl
 from support.models import load_plain
 from support.ranks import spawn
@@ -22,7 +23,7 @@ def test_every_row_is_dealt_once_and_no_micro_batch_overflows(seed):
     count, room, ranks = rng.randrange(40), rng.randint(1, 8), rng.randint(1, 8)
     lengths = [rng.randint(1, 500) for _ in range(count)]
     sizes = [rng.randint(1, room) if seed % 2 else 1 for _ in range(count)]
-    hands = deal(lengths, sizes, room, ranks)
+    hands = balance_by_length(lengths, sizes, room, ranks)
     batches = [batch for hand in hands for batch in hand]
     assert sorted(row for batch in batches for row in batch) == list(range(count))
     assert all(0 < sum(sizes[row] for row in batch) <= room for batch in batches)
@@ -32,14 +33,14 @@ def test_every_row_is_dealt_once_and_no_micro_batch_overflows(seed):
 
 
 def test_micro_batches_that_run_together_are_alike():
-    assert deal([10, 90, 80, 20], [1] * 4, 1, 2) == [[[1], [0]], [[2], [3]]]
+    assert balance_by_length([10, 90, 80, 20], [1] * 4, 1, 2) == [[[1], [0]], [[2], [3]]]
 
 
 def test_neighbours_stay_few_in_a_large_job():
     with plan._fake_world(48) as (world, _):
         mesh = build_mesh(AcceleratorConfig(ulysses_size=4), world)
         assert dist.get_process_group_ranks(mesh.sequence_group) == [0, 1, 2, 3]
-        assert dist.get_process_group_ranks(mesh.neighbours) == [0, 4, 8, 12, 16, 20]
+        assert dist.get_process_group_ranks(mesh.balancing_group) == [0, 4, 8, 12, 16, 20]
 
 
 def note_tokens(argv, folder):

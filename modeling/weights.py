@@ -20,16 +20,10 @@ from transformers.utils import cached_file
 from isotrain.configs.errors import UserError, reason
 from isotrain.configs.loader import locate
 from isotrain.configs.schema import Config, ModelConfig
-from isotrain.modeling.architecture import (
-    HFModel,
-    allocate,
-    build_skeleton,
-    describe_architecture,
-    stored_tensors,
-    tied_names,
-)
+from isotrain.modeling.hf_config import describe_hf_config
 from isotrain.modeling.initialize import RandomWeights, grown
 from isotrain.modeling.lora import base_name, fresh_adapter, is_adapter, peft_name
+from isotrain.modeling.meta_model import HFModel, allocate, build_meta_model, stored_tensors, tied_names
 from isotrain.modeling.model import Model
 from isotrain.parallel.sharding import local, local_rows
 from isotrain.parallel.world import World
@@ -74,17 +68,17 @@ def open_weights(path: str, stem: str = "model") -> dict[str, Lazy]:
     return slices
 
 
-def source_dtype(config: ModelConfig, architecture: Any) -> torch.dtype:
+def source_dtype(config: ModelConfig, hf_config: Any) -> torch.dtype:
     """The type of most stored tensors, which a config can misstate."""
     if not config.model_path:
-        return architecture.dtype or torch.float32
+        return hf_config.dtype or torch.float32
     kinds = Counter(lazy.get_dtype() for lazy in open_weights(config.model_path).values())
     return _DTYPES.get(kinds.most_common(1)[0][0], torch.float32)
 
 
 def fingerprint_model(config: ModelConfig) -> str:
     """Of the config and of samples from all over the weights, so that a moved model is still the same one."""
-    digest = hashlib.sha256(describe_architecture(config).encode())
+    digest = hashlib.sha256(describe_hf_config(config).encode())
     files = weight_files(config.model_path) if config.model_path else []
     for file in files + (weight_files(config.lora.adapter_path, "adapter_model") if config.lora.adapter_path else []):
         with open(file, "rb") as stream:
@@ -100,7 +94,7 @@ def load_weights(
     """Give a sharded meta model its starting weights. If it `resumes`, what trains is left to the checkpoint."""
     allocate(model, world.device, config.train.accelerator.fsdp_config.offload)
     tensors = {name: x for name, x in stored_tensors(model.lm).items() if not (resumes and x.requires_grad)}
-    with world.together():
+    with world.sync_errors():
         for name, get in starting_weights(model.lm, source or config.model, tensors, config.train.seed).items():
             target, value = tensors[name], get()
             if target.ndim == 0:
@@ -116,7 +110,7 @@ def starting_weights(lm: HFModel, config: ModelConfig, names: Collection[str], s
     known = {peft_name(name) for name in shapes}
     if strangers := [key for key in adapter if is_adapter(key) and key not in known]:
         raise UserError(f"{config.lora.adapter_path} holds {strangers[0]}, which this model has no place for.")
-    plain = build_skeleton(lm.config, config.trust_remote_code, scores=hasattr(lm, "score"))
+    plain = build_meta_model(lm.config, config.trust_remote_code, scores=hasattr(lm, "score"))
     stored = _stored_weights(plain, config.model_path) if config.model_path and names else {}
     random = RandomWeights(plain, seed)
 

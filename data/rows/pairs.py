@@ -9,9 +9,9 @@ import numpy as np
 
 from isotrain.configs.errors import RowError, brief
 from isotrain.data.batch import IGNORED, Ints, Sample
-from isotrain.data.container import Row
-from isotrain.data.encoder import Encoded, Encoder
-from isotrain.data.formats import (
+from isotrain.data.files.container import Row
+from isotrain.data.rows.encoder import Encoded, Encoder
+from isotrain.data.rows.formats import (
     CHAT_EXTRAS,
     Document,
     as_messages,
@@ -23,7 +23,7 @@ from isotrain.data.formats import (
     plain_prompt,
     prompt_messages,
 )
-from isotrain.data.messages import Chat, Message, to_chat
+from isotrain.data.rows.messages import Chat, Message, to_chat
 
 _SIDES = [("chosen", "rejected"), ("preferred_output", "non_preferred_output")]
 _PROMPTS = ("prompt", "conversations", "question", "instruction", "input", "messages")

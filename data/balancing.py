@@ -11,7 +11,7 @@ class _MicroBatch:
     rows: list[int] = field(default_factory=list)
 
 
-def deal(lengths: Sequence[int], sizes: Sequence[int], room: int, ranks: int) -> list[list[list[int]]]:
+def balance_by_length(lengths: Sequence[int], sizes: Sequence[int], room: int, ranks: int) -> list[list[list[int]]]:
     """For each rank its micro-batches, as the numbers of their rows. The `sizes` in one add up to at most `room`.
 
     Sharded ranks meet in every layer, so micro-batches that run together should be alike, as well as the ranks' sums.
