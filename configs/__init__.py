@@ -2,6 +2,6 @@
 
 from isotrain.configs.errors import UserError
 from isotrain.configs.loader import load_config
-from isotrain.configs.schema import Config, DPOConfig, RewardConfig, RLConfig, key
+from isotrain.configs.schema import Config, DistillConfig, DPOConfig, RewardConfig, RLConfig, key
 
-__all__ = ["Config", "DPOConfig", "RLConfig", "RewardConfig", "UserError", "key", "load_config"]
+__all__ = ["Config", "DPOConfig", "DistillConfig", "RLConfig", "RewardConfig", "UserError", "key", "load_config"]

@@ -254,6 +254,18 @@ class RewardOptions:
 
 
 @dataclass
+class DistillOptions:
+    teacher_path: str | None = key(
+        None, "Required. Folder or hub name of the teacher, which must have the student's tokenizer.", "content"
+    )
+    temperature: float = key(1.0, "Softens both distributions; the KL is multiplied by its square.", above=0)
+    sft_weight: float = key(0.0, "Adds this multiple of the cross-entropy on the data's own tokens.", least=0)
+
+    def __post_init__(self) -> None:
+        require(self.teacher_path, "No teacher is named: set distill.teacher_path to a model's folder or hub name.")
+
+
+@dataclass
 class RLOptions:
     algorithm: Literal["grpo", "rloo"] = key(
         "grpo", "rloo has one ratio for each completion, and the KL in the reward."
@@ -348,6 +360,15 @@ class Config:
 
 
 @dataclass
+class DistillConfig(Config):
+    """The recipe of `train_distill.py`, which reads data as `train_text.py` does."""
+
+    task: ClassVar[str] = "distill"
+
+    distill: DistillOptions = field(default_factory=DistillOptions)
+
+
+@dataclass
 class _AlignmentConfig(Config):
     def check_task(self) -> None:
         data = self.data
@@ -401,4 +422,6 @@ class RLConfig(_AlignmentConfig):
         return super().switched_off() | found
 
 
-TASKS: dict[str, type[Config]] = {schema.task: schema for schema in (Config, DPOConfig, RewardConfig, RLConfig)}
+TASKS: dict[str, type[Config]] = {
+    schema.task: schema for schema in (Config, DistillConfig, DPOConfig, RewardConfig, RLConfig)
+}

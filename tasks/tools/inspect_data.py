@@ -29,7 +29,12 @@ from isotrain.training.rl.collector import prompt_encoder
 from isotrain.training.rl.tools import Tools
 
 _SHOWN_SAMPLES, _SHOWN_CHARACTERS = 3, 600  # of each stretch of a sample
-_ENCODERS: dict[str, type[Encoder]] = {"text": TextEncoder, "dpo": PairEncoder, "reward": RewardEncoder}
+_ENCODERS: dict[str, type[Encoder]] = {
+    "text": TextEncoder,
+    "distill": TextEncoder,
+    "dpo": PairEncoder,
+    "reward": RewardEncoder,
+}
 _DEFAULT_LIMIT = 20_000
 
 
