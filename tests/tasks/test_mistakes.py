@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from support import SAMPLE, write_jsonl
-from support.ranks import Job, torchrun
+from support.ranks import run_pooled, torchrun
 
 DEMO = "text configs/text/demo.yaml"
 RL = "rl --model.config_path configs/sample --data.train_path configs/sample/prompts.jsonl"
@@ -43,7 +43,7 @@ MISTAKES = [
 ]
 
 
-@pytest.mark.parametrize("launcher", ["forked", pytest.param("torchrun", marks=pytest.mark.e2e)])
+@pytest.mark.parametrize("launcher", ["pooled", pytest.param("torchrun", marks=pytest.mark.e2e)])
 @pytest.mark.parametrize(("line", "remedy"), MISTAKES, ids=[line[-30:] for line, _ in MISTAKES])
 def test_one_short_message(line, remedy, launcher, tmp_path):
     (tmp_path / "tabs.yaml").write_text(f"model:\n\tconfig_path: {SAMPLE}\n")
@@ -52,7 +52,7 @@ def test_one_short_message(line, remedy, launcher, tmp_path):
     write_jsonl(tmp_path / "roles.jsonl", [{"messages": [{"role": "customer", "content": "a"}]}])
     task, *words = (word.replace("TMP", str(tmp_path)) for word in shlex.split(line))
     module, words = f"isotrain.tasks.train_{task}", [*words, f"--train.checkpoint.output_dir={tmp_path / 'run'}"]
-    outcome = torchrun(2, "-m", module, *words) if launcher == "torchrun" else Job(2, (module, "main"), words).wait()
+    outcome = torchrun(2, "-m", module, *words) if launcher == "torchrun" else run_pooled(2, (module, "main"), words)
     (message,) = (text for text in outcome.output.splitlines() if "isotrain: error:" in text)
     print(message)
     assert outcome.status and remedy in message and len(message.replace(str(tmp_path), "")) < 480
