@@ -1,4 +1,4 @@
-"""The schema of a recipe and its loader, and the errors and logs that every other folder uses. It needs no torch."""
+"""Holds the schema of a recipe, its loader, and the errors and logs that every folder uses. It needs no torch."""
 
 from isotrain.configs.errors import UserError
 from isotrain.configs.loader import load_config

@@ -1,4 +1,4 @@
-"""The one error type for users' mistakes, and helpers that word its messages."""
+"""Defines the one error type for users' mistakes, and helpers that word its messages."""
 
 import difflib
 import importlib
@@ -11,7 +11,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class UserError(Exception):
-    """Something the user can mend. The message names the key, or the file and row, and the remedy."""
+    """Reports something that the user can mend. The message names the key, or the file and row, and the remedy."""
 
 
 class RowError(UserError):
@@ -19,27 +19,37 @@ class RowError(UserError):
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that text from a file can't steer the terminal."""
+    """Spells out control characters, so that text from a file can't steer the terminal."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def brief(value: object, limit: int = 80) -> str:
+    """Returns the value's repr, cut to `limit` characters."""
     text = repr(value)
-    return text if len(text) <= limit else text[: limit - 3] + "..."
+    if len(text) <= limit:
+        return text
+    return text[: limit - 3] + "..."
 
 
 def reason(error: BaseException) -> str:
-    """The gist of a library's error, to quote in a message."""
-    lines = (getattr(error, "strerror", None) or str(error)).strip().splitlines()
-    return lines[0][:300].rstrip(".") if lines else type(error).__name__
+    """Returns the gist of a library's error, to quote in a message."""
+    text = getattr(error, "strerror", None) or str(error)
+    lines = text.strip().splitlines()
+    if not lines:
+        return type(error).__name__
+    return lines[0][:300].rstrip(".")
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
+    """Returns " Did you mean ...?" with the nearest known name, or nothing if none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
+    if not nearest:
+        return ""
+    return f" Did you mean {nearest[0]}?"
 
 
 def import_extra(module: str, key: str, package: str) -> ModuleType:
+    """Imports an optional dependency that `key` needs, or says which package to install."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -48,7 +58,7 @@ def import_extra(module: str, key: str, package: str) -> ModuleType:
 
 @contextmanager
 def writing(path: object) -> Iterator[None]:
-    """Turn a failed write into a message that names the place."""
+    """Turns a failed write into a message that names the place."""
     try:
         yield
     except OSError as error:

@@ -1,141 +1,221 @@
-"""The schema as a flat table of dotted keys, and the conversion of text to a key's declared type."""
+"""Declares keys, and views a schema or a config as a flat table of dotted keys such as `train.optimizer.lr`."""
 
-import csv
+import copy
 import dataclasses
 import json
-import math
 import operator
-import re
 import types
 import typing
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
-from omegaconf import BooleanNode, FloatNode, IntegerNode, ValidationError
+from omegaconf import DictConfig
 
-from isotrain.configs.errors import UserError, brief, suggestion
-from isotrain.configs.schema import Change
+from isotrain.configs.errors import UserError
+from isotrain.configs.structured import default_tree, instantiate, set_value
 
-_NODES: dict[type, Any] = {bool: BooleanNode, int: IntegerNode, float: FloatNode}
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-_BOOLEANS = ("true", "false", "yes", "no", "on", "off", "1", "0")
-_LIMITS = {
-    "least": (operator.ge, "at least"),
-    "above": (operator.gt, "above"),
-    "most": (operator.le, "at most"),
-    "below": (operator.lt, "below"),
-}
+# What it takes to change a key when resuming:
+#   free: nothing.
+#   explicit: a `load_path`.
+#   stream: a `load_path` and `reset_data`.
+#   fixed: a new run.
+#   content: the key names files, and what they hold is compared instead.
+Change = Literal["free", "explicit", "stream", "fixed", "content"]
+
+_SCALARS = (bool, int, float, str)
+
+
+def key(default: Any, meaning: str, change: Change = "explicit", **limits: float) -> Any:
+    """Declares a key. `limits` are any of `least`, `above`, `most` and `below`, and apply to each item of a list."""
+    metadata = {"meaning": meaning, "change": change, "limits": limits}
+    if isinstance(default, list | dict):
+        return dataclasses.field(default_factory=lambda: copy.copy(default), metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True)
 class Key:
+    """Describes one key of a schema, whether it was declared with `key` or as a plain dataclass field."""
+
     name: str
     type: Any  # without its `| None`
-    optional: bool
+    optional: bool  # it may be None
+    required: bool  # it has no default, and `default` is None
     default: Any
     meaning: str
     change: Change
     limits: dict[str, float]
 
     @property
+    def is_list(self) -> bool:
+        return typing.get_origin(self.type) is list
+
+    @property
     def is_mapping(self) -> bool:
         return typing.get_origin(self.type) is dict
 
     @property
-    def choices(self) -> tuple[str, ...]:
-        return typing.get_args(self.type) if typing.get_origin(self.type) is Literal else ()
+    def item_type(self) -> Any:
+        """The type of a list's items or a mapping's values, or else the key's own type."""
+        arguments = typing.get_args(self.type)
+        if arguments and (self.is_list or self.is_mapping):
+            return arguments[-1]
+        return self.type
 
-    def convert(self, raw: Any) -> Any:
-        """`raw` is text, None or a list, as typed. Nothing has guessed at its type yet, so `no` or `007` is intact."""
-        is_list = typing.get_origin(self.type) is list
-        if (self.optional or is_list) and raw in (None, "null", "None", ""):
-            return [] if is_list else None
-        if not is_list:
-            return self._scalar(raw, self.type)
-        if isinstance(raw, str) and raw.startswith("[") and raw.endswith("]"):
-            raw = [_unquote(item) for item in next(csv.reader([raw[1:-1]], skipinitialspace=True)) if item.strip()]
-        return [self._scalar(item, typing.get_args(self.type)[0]) for item in (raw if isinstance(raw, list) else [raw])]
+    @property
+    def choices(self) -> dict[str, Any]:
+        """The values that a `Literal` allows, by their spelling. It is empty for any other type."""
+        if typing.get_origin(self.item_type) is not Literal:
+            return {}
+        return {show(choice): choice for choice in typing.get_args(self.item_type)}
 
-    def _scalar(self, raw: Any, kind: Any) -> Any:
-        if self.choices:
-            if raw in self.choices:
-                return raw
-            hint = suggestion(str(raw).lower(), self.choices)
-            raise UserError(f"{self.name} must be one of {', '.join(self.choices)}, not {brief(raw)}.{hint}")
-        wrong = UserError(f"{self.name} must be {_KINDS[kind]}, not {brief(raw) if raw else 'empty'}.")
-        if not raw or not isinstance(raw, str) or (kind is bool and raw.lower() not in _BOOLEANS):
-            raise wrong
-        if kind is str:
-            return raw
-        if kind is int and re.fullmatch(r"\d+[eE]\+?\d", raw):
-            raw = int(float(raw))
-        try:
-            value = kind(_NODES[kind]().validate_and_convert(raw))
-        except ValidationError:
-            raise wrong from None
-        if kind is float and not math.isfinite(value):
-            raise wrong
-        for limit, bound in self.limits.items():
-            holds, words = _LIMITS[limit]
-            if not holds(value, bound):
-                raise UserError(f"{self.name} must be {words} {bound}, not {raw}.")
-        return value
-
-
-def _unquote(item: str) -> str:
-    item = item.strip()
-    return item[1:-1] if len(item) > 1 and item[0] == item[-1] == "'" else item
-
-
-def untyped(raw: Any) -> Any:
-    """The value of a field that has no declared type, as in `model.model_config`: JSON if it parses, else text."""
-    if isinstance(raw, list):
-        return [untyped(item) for item in raw]
-    if isinstance(raw, dict):
-        return {name: untyped(item) for name, item in raw.items()}
-    try:
-        return raw if raw is None else json.loads(raw.lower() if raw in ("True", "False") else raw)
-    except ValueError:
-        return raw
+    @property
+    def description(self) -> str:
+        """The meaning and the choices, for --help and the reference."""
+        if not self.choices:
+            return self.meaning
+        return f"{self.meaning} One of: {', '.join(self.choices)}.".lstrip()
 
 
 def keys_of(schema: type, prefix: str = "") -> dict[str, Key]:
+    """Returns the keys of a dataclass and of its sections, by dotted name, in the order of their declaration."""
+    annotations = _annotations(schema)
     keys: dict[str, Key] = {}
     for field in dataclasses.fields(schema):
         name = prefix + field.name
-        kind: Any = field.type
-        if dataclasses.is_dataclass(kind):
-            keys |= keys_of(typing.cast(type, kind), name + ".")
-            continue
-        optional = isinstance(kind, types.UnionType)
-        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        keys[name] = Key(name, typing.get_args(kind)[0] if optional else kind, optional, default, **field.metadata)
+        annotation = annotations[field.name]
+        if dataclasses.is_dataclass(annotation):
+            keys |= _section_keys(name, annotation, field)
+        else:
+            keys[name] = _describe(name, annotation, field)
     for name, default in getattr(schema, "defaults", {}).items():
-        keys[name] = dataclasses.replace(keys[name], default=default)
+        keys[name] = dataclasses.replace(keys[name], default=default, required=False)
     return keys
 
 
+def _annotations(schema: Any) -> dict[str, Any]:
+    """Returns the types of a dataclass's fields, which are only text under `from __future__ import annotations`."""
+    try:
+        annotations = typing.get_type_hints(schema)
+    except NameError as error:
+        raise UserError(
+            f"A type in {schema.__name__} can't be found: {error}. Define or import it at the top level of its file."
+        ) from None
+    fields = {field.name for field in dataclasses.fields(schema)}
+    for name, annotation in annotations.items():
+        is_no_field = annotation in (ClassVar, dataclasses.KW_ONLY) or typing.get_origin(annotation) is ClassVar
+        if name not in fields and not is_no_field:
+            raise UserError(f"{schema.__name__}.{name} is not a dataclass field: put @dataclass above its class.")
+    return annotations
+
+
+def _section_keys(name: str, section: Any, field: dataclasses.Field[Any]) -> dict[str, Key]:
+    """Returns a section's keys. A factory such as `lambda: MyOptions(smoothing=0.2)` gives them other defaults."""
+    keys = keys_of(section, name + ".")
+    if field.default_factory is section:
+        return keys
+    instance = _default(field)
+    if instance is dataclasses.MISSING:
+        return keys
+    for member, default in values_of(instance).items():
+        full_name = f"{name}.{member}"
+        if full_name not in keys:
+            raise UserError(f"{name} is declared as {section.__name__}: declare it as {type(instance).__name__}.")
+        keys[full_name] = dataclasses.replace(keys[full_name], default=default, required=False)
+    return keys
+
+
+def _default(field: dataclasses.Field[Any]) -> Any:
+    if field.default_factory is dataclasses.MISSING:
+        return field.default
+    return field.default_factory()
+
+
+def _describe(name: str, annotation: Any, field: dataclasses.Field[Any]) -> Key:
+    members = typing.get_args(annotation)
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    optional = is_union and len(members) == 2 and types.NoneType in members
+    kind = annotation
+    if optional:
+        kind = next(member for member in members if member is not types.NoneType)
+    default = _default(field)
+    required = default is dataclasses.MISSING
+    described = Key(
+        name=name,
+        type=kind,
+        optional=optional,
+        required=required,
+        default=None if required else default,
+        meaning=field.metadata.get("meaning", ""),
+        change=field.metadata.get("change", "explicit"),
+        limits=field.metadata.get("limits", {}),
+    )
+    if not _is_supported(described):
+        raise UserError(
+            f"{name} can't be a key, since its type is {annotation}. Use bool, int, float, str or a Literal, "
+            "a list[...] or dict[str, ...] of one of them, any of these with `| None`, or a dataclass for a section."
+        )
+    if not field.init:
+        raise UserError(f"{name} can't be a key, since it has init=False. Make it a property.")
+    return described
+
+
+def _is_supported(key: Key) -> bool:
+    """Says whether the key's values can be typed on a command line, and come back unchanged from YAML and JSON."""
+    if key.is_mapping and typing.get_args(key.type)[:1] != (str,):
+        return False
+    if key.is_mapping and key.item_type is Any:
+        return True
+    if key.choices:
+        return all(type(choice) in _SCALARS for choice in key.choices.values())
+    return key.item_type in _SCALARS
+
+
+def members_of(section: str, keys: dict[str, Key]) -> list[str]:
+    """Returns the names of the keys in a section, and none if `section` is no section."""
+    return [name for name in keys if name.startswith(section + ".")]
+
+
+def find_key(name: str, keys: dict[str, Key]) -> Key | None:
+    """Returns the key that `name` sets: the key of that name, or the mapping that it is a field of."""
+    if name in keys:
+        return keys[name]
+    for candidate in keys.values():
+        if candidate.is_mapping and name.startswith(candidate.name + "."):
+            return candidate
+    return None
+
+
+def tree_of(schema: type, keys: dict[str, Key]) -> DictConfig:
+    """Returns the schema's defaults as a structured config."""
+    defaults = {name: key.default for name, key in keys.items() if not key.required}
+    return default_tree(schema, defaults)
+
+
 def values_of(config: Any) -> dict[str, Any]:
-    """A config's values by dotted key."""
+    """Returns a config's values by dotted key."""
     return {name: operator.attrgetter(name)(config) for name in keys_of(type(config))}
 
 
 def build(schema: Any, values: dict[str, Any], prefix: str = "") -> Any:
-    """The inverse of `values_of`. Keys that are left out take their defaults."""
-    arguments = {}
-    for field in dataclasses.fields(schema):
-        name = prefix + field.name
-        if dataclasses.is_dataclass(field.type):
-            arguments[field.name] = build(field.type, values, name + ".")
-        elif name in values:
-            arguments[field.name] = values[name]
-    return schema(**arguments)
+    """Builds a config from what `values_of` gave, or a section from the values whose names start with `prefix`.
+
+    Keys that are left out take their defaults, and names that the schema lacks are ignored.
+    """
+    keys = keys_of(schema)
+    tree = tree_of(schema, keys)
+    for name in keys:
+        if prefix + name in values:
+            set_value(tree, name, values[prefix + name])
+    return instantiate(tree)
 
 
 def show(value: Any) -> str:
-    """A value as a user would type it."""
+    """Returns a value as a user would type it."""
     if value is None or value in ([], {}):
         return "unset"
     if isinstance(value, list):
         return f"[{','.join(map(show, value))}]"
-    return value if isinstance(value, str) else json.dumps(value)
+    if isinstance(value, str):
+        return value
+    return json.dumps(value)

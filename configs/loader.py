@@ -1,217 +1,206 @@
-"""A recipe and command-line overrides to a checked config."""
+"""Makes a checked config from a recipe and command-line overrides, and writes a config back as a recipe."""
 
 import dataclasses
 import logging
 import os
-import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
 
-from isotrain.configs.errors import UserError, brief, reason, suggestion
-from isotrain.configs.keys import Key, build, keys_of, show, untyped
+from isotrain.configs.command_line import help_text, read_overrides
+from isotrain.configs.errors import UserError, suggestion
+from isotrain.configs.keys import Key, find_key, keys_of, members_of, tree_of
+from isotrain.configs.recipes import ADDED_KEYS, Recipe, flatten, read_recipes
+from isotrain.configs.recipes import locate as locate  # the released name
 from isotrain.configs.schema import TASKS, Config
+from isotrain.configs.structured import get_value, instantiate, set_value
+from isotrain.configs.values import convert, update_mapping
 
 log = logging.getLogger(__name__)
 
 ConfigT = TypeVar("ConfigT", bound=Config)
 
-_BUNDLED = Path(__file__).resolve().parent
-# Setting one key of a pair unsets the other, if that came from a base recipe or an override replaces it.
+# Each entry is two keys and the value that unsets them. Setting one unsets what an earlier layer gave the other.
 _ALTERNATIVES = [
-    ("model.model_path", "model.config_path"),
-    ("train.optimizer.lr_warmup_ratio", "train.optimizer.lr_warmup_steps"),
+    ("model.model_path", "model.config_path", None),
+    ("train.optimizer.lr_warmup_ratio", "train.optimizer.lr_warmup_steps", 0),
 ]
 
 
 class OtherTask(UserError):
+    """A key is in the section of another task."""
+
     def __init__(self, name: str, task: str) -> None:
         super().__init__(f"{name} belongs to another task. Run tasks/train_{task}.py, or remove it.")
         self.task = task
 
 
-def load_any_config(argv: Sequence[str]) -> Config:
-    """For the tools, which go by the recipe's sections."""
-    try:
-        return load_config(Config, argv)
-    except OtherTask as error:
-        return load_config(TASKS[error.task], argv)
+class UnknownKey(UserError):
+    """A key is in no schema, so it is a typo or belongs to a user's own script."""
+
+    def __init__(self, name: str, hint: str) -> None:
+        super().__init__(f"Unknown key {name}.{hint}")
+        self.name = name
 
 
 def load_config(schema: type[ConfigT], argv: Sequence[str]) -> ConfigT:
-    """Read `[RECIPE] [overrides]`: the schema's defaults, then the recipe's bases, the recipe, and the overrides."""
-    keys = keys_of(schema)
+    """Reads `[RECIPE] [overrides]`: the schema's defaults, then the recipe's bases, the recipe, and the overrides."""
+    return _load(schema, argv, skips_added_keys=False)
+
+
+def load_tool_config(schema: type[ConfigT], argv: Sequence[str]) -> ConfigT:
+    """Is `load_config` for the tools, which don't know a user's own class and so skip the recipe's `added_keys`."""
+    return _load(schema, argv, skips_added_keys=True)
+
+
+def load_any_config(argv: Sequence[str]) -> Config:
+    """Loads a recipe for a tool, with the schema of the task whose section it has."""
+    try:
+        return load_tool_config(Config, argv)
+    except OtherTask as error:
+        return load_tool_config(TASKS[error.task], argv)
+
+
+def _load(schema: type[ConfigT], argv: Sequence[str], skips_added_keys: bool) -> ConfigT:
     if "--help" in argv or "-h" in argv:
         if os.environ.get("RANK", "0") == "0":
-            print(_help(keys))
+            print(help_text(keys_of(schema)))
         raise SystemExit(0)
     if not argv:
         raise UserError("Name a recipe, such as configs/text/qwen3.yaml. --help lists the keys.")
-    recipe = locate(argv[0])
-    has_recipe = os.path.isfile(recipe) or not (recipe.startswith("-") or "=" in recipe)
-    values = dict(schema.defaults)
-    for path, tree in _recipes(Path(recipe)) if has_recipe else ():
-        try:
-            _apply(values, _flatten(tree, keys), keys)
-        except UserError as error:
-            error.args = (f"{path}: {error}",)
-            raise
-    _apply(values, _overrides(argv[has_recipe:], keys), keys)
-    config: ConfigT = build(schema, values)
+
+    layers = _Layers(schema, skips_added_keys)
+    path = locate(argv[0])
+    starts_with_override = path.startswith("-") or "=" in path
+    overrides = argv
+    if os.path.isfile(path) or not starts_with_override:
+        overrides = argv[1:]
+        for recipe in read_recipes(Path(path)):
+            layers.apply_recipe(recipe)
+    layers.apply(read_overrides(overrides, layers.keys))
+
+    config: ConfigT = instantiate(layers.tree)
     for start, cause in config.switched_off().items():
-        for name in (name for name, value in values.items() if name.startswith(start) and value != keys[name].default):
-            log.warning(f"{name} does nothing here, since {cause}.")
+        for name in layers.given:
+            if name.startswith(start) and get_value(layers.tree, name) != layers.keys[name].default:
+                log.warning(f"{name} does nothing here, since {cause}.")
     return config
 
 
-def dump_config(config: Config) -> str:
-    """A recipe that repeats the run. It never asks to overwrite, so passing it back can't delete anything."""
-    tree = dataclasses.asdict(config)
-    tree["train"]["checkpoint"]["overwrite"] = False
-    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+class _Layers:
+    """Lays recipes and overrides, one after another, over a schema's defaults.
 
+    A layer goes in key by key, not through `OmegaConf.merge`, so that the first mistake is named in our own words.
+    """
 
-def locate(path: str) -> str:
-    """Expand `~`, and find `configs/...` among the bundled files when the working directory lacks it."""
-    path = os.path.expanduser(path)
-    bundled = _BUNDLED / path.removeprefix("configs/")
-    if path.startswith("configs/") and not os.path.exists(path) and os.path.exists(bundled):
-        return str(bundled)
-    return path
+    def __init__(self, schema: type[Config], skips_added_keys: bool) -> None:
+        self.keys = keys_of(schema)
+        self.tree = tree_of(schema, self.keys)
+        self.given = list(schema.defaults)  # the keys that the task or a layer has set
+        self.skips_added_keys = skips_added_keys
+        self.undeclared: list[str] = []  # the entries of `added_keys` that this schema lacks
 
+    def apply_recipe(self, recipe: Recipe) -> None:
+        for name in recipe.added_keys:
+            if name not in self.keys and not members_of(name, self.keys):
+                self.undeclared.append(name)
+        try:
+            self.apply(flatten(recipe.sections, self.keys))
+        except UserError as error:
+            message = f"{recipe.path}: {error}"
+            if self.skips_added_keys and isinstance(error, UnknownKey):
+                message += self._how_to_list(error.name)
+            error.args = (message,)
+            raise
 
-def _recipes(path: Path, children: tuple[Path, ...] = ()) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """A recipe after its bases."""
-    if path.resolve() in children:
-        raise UserError(f"{path} extends itself, directly or through another recipe. Remove one `extends`.")
-    tree = _read_yaml(path)
-    base = tree.pop("extends", None)
-    if base is not None:
-        if not isinstance(base, str):
-            raise UserError(f"{path}: extends takes the path of one recipe.")
-        beside = path.parent / base
-        yield from _recipes(beside if beside.exists() else Path(locate(base)), (*children, path.resolve()))
-    yield path, tree
+    def apply(self, layer: Iterable[tuple[str, Any]]) -> None:
+        """Sets each dotted name of one layer to what was typed for it."""
+        turned_on = set()
+        for name, typed in layer:
+            key = find_key(name, self.keys)
+            if key is None:
+                self._skip_or_refuse(name)
+                continue
+            value = self._convert(key, name, typed)
+            set_value(self.tree, key.name, value)
+            if key.name not in self.given:
+                self.given.append(key.name)
+            if value:
+                turned_on.add(key.name)
 
+        for first, second, unset in _ALTERNATIVES:
+            if first in turned_on and second in turned_on:
+                raise UserError(f"{first} and {second} are alternatives: set only one.")
+            if first in turned_on:
+                set_value(self.tree, second, unset)
+            if second in turned_on:
+                set_value(self.tree, first, unset)
 
-def _read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        content = path.read_bytes()
-        is_utf32 = content.startswith((b"\xff\xfe\0\0", b"\0\0\xfe\xff"))  # YAML's reader knows the other marks
-        tree = _plain(yaml.compose(content.decode("utf-32") if is_utf32 else content, yaml.SafeLoader), path)
-    except OSError as error:
-        bundled = [f"configs/{recipe.relative_to(_BUNDLED)}" for recipe in _BUNDLED.rglob("*.yaml")]
-        raise UserError(f"Can't read the recipe {path}: {reason(error)}.{suggestion(str(path), bundled)}") from None
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise UserError(
-            f"{path}, line {line}: not valid YAML ({error.problem}). Indent with spaces, and put quotes around "
-            "values that hold *, : or #."
-        ) from None
-    except (yaml.YAMLError, UnicodeError, RecursionError) as error:
-        raise UserError(f"{path} is not YAML text ({reason(error)}). Save it as UTF-8.") from None
-    if not isinstance(tree, dict | None):
-        raise UserError(f"{path} is not a recipe: it should hold sections such as `model:`, `data:` and `train:`.")
-    return tree or {}
+    def _convert(self, key: Key, name: str, typed: Any) -> Any:
+        if not key.is_mapping:
+            return convert(key, typed)
+        fields: dict[str, Any] = {}
+        if key.name in self.given:  # layers add to each other's fields, but the first replaces the default
+            fields = get_value(self.tree, key.name) or {}
+        return update_mapping(key, fields, name, typed)
 
-
-def _plain(node: yaml.Node | None, path: Path) -> Any:
-    """YAML with its scalars left as text, for the declared types to convert."""
-    if node is None or node.tag.endswith(":null"):
-        return None
-    if isinstance(node, yaml.SequenceNode):
-        return [_plain(item, path) for item in node.value]
-    if not isinstance(node, yaml.MappingNode):
-        return node.value
-    mapping: dict[str, Any] = {}
-    for name, value in node.value:
-        if str(name.value) in mapping:
-            raise UserError(f"{path}, line {name.start_mark.line + 1}: {name.value} is set twice. Keep one.")
-        mapping[str(name.value)] = _plain(value, path)
-    return mapping
-
-
-def _flatten(tree: dict[str, Any], keys: dict[str, Key], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in tree.items():
-        name = prefix + name
-        if isinstance(value, dict) and value and name not in keys:
-            yield from _flatten(value, keys, name + ".")
-        elif value or not _members(name, keys):  # an empty section sets nothing
-            yield name, value
-
-
-def _overrides(argv: Sequence[str], keys: dict[str, Key]) -> Iterator[tuple[str, Any]]:
-    words = [word for word in argv if word != "--"]
-    while words:
-        word = words.pop(0)
-        name, equals, value = word.removeprefix("--").partition("=")
-        if equals:
-            yield name, value
-        elif not word.startswith("--"):
+    def _skip_or_refuse(self, name: str) -> None:
+        """Raises the error for a name that is no key, unless a user's script added it and a tool is reading."""
+        is_added = any(name == added or name.startswith(added + ".") for added in self.undeclared)
+        if not is_added:
+            raise _unknown(name, self.keys)
+        if not self.skips_added_keys:
             raise UserError(
-                f"Unexpected argument {brief(word)}. The recipe comes first, an override is `--a.b value`, a list is "
-                "`[a,b]`, and a glob needs quotes."
+                f"{name} was added by another script (see {ADDED_KEYS}), and this one doesn't declare it. "
+                "Run that script, or remove the key."
             )
-        elif words and not words[0].startswith("--") and not ("=" in words[0] and _owner(words[0].split("=")[0], keys)):
-            yield name, words.pop(0)
-        elif name in keys and keys[name].type is not bool:
-            raise UserError(f"--{name} needs a value.")
-        else:
-            yield name, "true"
 
-
-def _apply(values: dict[str, Any], layer: Iterator[tuple[str, Any]], keys: dict[str, Key]) -> None:
-    given = set()
-    for name, raw in layer:
-        key = _owner(name, keys)
-        if key is None:
-            raise _unknown(name, keys)
-        values[key.name] = _merged(values.get(key.name, {}), name, raw, key) if key.is_mapping else key.convert(raw)
-        if values[key.name]:
-            given.add(key.name)
-    for first, second in _ALTERNATIVES:
-        if first in given and second in given:
-            raise UserError(f"{first} and {second} are alternatives: set only one.")
-        if first in given or second in given:
-            values.pop(second if first in given else first, None)
-
-
-def _merged(fields: dict[str, Any], name: str, raw: Any, key: Key) -> dict[str, Any]:
-    value = untyped(raw)
-    if name != key.name:
-        return fields | {name.removeprefix(key.name + "."): value}
-    if not isinstance(value, dict | None):
-        raise UserError(f"{name} holds fields: set one as `--{name}.FIELD value`.")
-    return {} if value is None else fields | value
-
-
-def _owner(name: str, keys: dict[str, Key]) -> Key | None:
-    """The key that `name` sets: itself, or the mapping that it is a field of."""
-    mappings = (key for key in keys.values() if key.is_mapping and name.startswith(key.name + "."))
-    return keys.get(name) or next(mappings, None)
-
-
-def _members(section: str, keys: dict[str, Key]) -> list[str]:
-    return [name for name in keys if name.startswith(section + ".")]
+    def _how_to_list(self, name: str) -> str:
+        """Returns the advice for a key that a user's script may declare: to list it, or its section if that is new."""
+        section = name.partition(".")[0]
+        entry = name if members_of(section, self.keys) else section
+        return (
+            f" If your own script declares it, add `{ADDED_KEYS}: [{entry}]` to the recipe, or name the config.yaml "
+            "of one of its runs."
+        )
 
 
 def _unknown(name: str, keys: dict[str, Key]) -> UserError:
-    if members := _members(name, keys):
+    """Returns the error for a name that is no key, with the likeliest remedy."""
+    members = members_of(name, keys)
+    if members:
         return UserError(f"{name} is a section, not a key. Set a key in it, such as {members[0]}.")
-    if (task := name.partition(".")[0]) in TASKS.keys() - {"text"} and not _members(task, keys):
-        return OtherTask(name, task)
-    misplaced = [known for known in keys if known.rpartition(".")[2] == name.rpartition(".")[2]]
-    hint = f" Did you mean {misplaced[0]}?" if len(misplaced) == 1 else suggestion(name, keys)
-    return UserError(f"Unknown key {name}.{hint or ' --help lists the keys.'}")
+    section = name.partition(".")[0]
+    if section in TASKS and section != "text" and not members_of(section, keys):
+        return OtherTask(name, section)
+    last_part = name.rpartition(".")[2]
+    elsewhere = [known for known in keys if known.rpartition(".")[2] == last_part]
+    if len(elsewhere) == 1:
+        return UnknownKey(name, f" Did you mean {elsewhere[0]}?")
+    return UnknownKey(name, suggestion(name, keys) or " --help lists the keys.")
 
 
-def _help(keys: dict[str, Key]) -> str:
-    lines = ["usage: SCRIPT RECIPE.yaml [--key value | --key=value | key=value]...", ""]
-    lines += ["A list is [a,b], null unsets a key, and a boolean flag alone means true.", ""]
-    for key in keys.values():
-        choices = f" One of: {', '.join(key.choices)}." if key.choices else ""
-        lines.append(f"  --{key.name}  (default: {show(key.default)})")
-        lines += textwrap.wrap(key.meaning + choices, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
-    return "\n".join(lines)
+class _Dumper(yaml.SafeDumper):
+    """Writes subclasses of `str` as text, since OmegaConf gives `???` back as one."""
+
+
+_Dumper.add_multi_representer(str, _Dumper.represent_str)
+
+
+def dump_config(config: Config) -> str:
+    """Returns a recipe that repeats the run. It never asks to overwrite, so passing it back can't delete anything."""
+    sections = dataclasses.asdict(config)
+    sections["train"]["checkpoint"]["overwrite"] = False
+    added_keys = _added_keys(type(config))
+    if added_keys:
+        sections[ADDED_KEYS] = added_keys
+    return yaml.dump(sections, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _added_keys(schema: type[Config]) -> list[str]:
+    """Returns the keys that a user's class adds to the task's schema that it derives from."""
+    stock_schema = next(base for base in schema.__mro__ if base in TASKS.values())
+    stock_keys = keys_of(stock_schema)
+    return [name for name in keys_of(schema) if name not in stock_keys]

@@ -1,4 +1,4 @@
-"""Messages for the user: plain lines, with nothing in them that could steer a terminal."""
+"""Prints messages for the user as plain lines, with nothing in them that could steer a terminal."""
 
 import logging
 import os
@@ -10,11 +10,18 @@ from isotrain.configs.errors import printable
 
 
 class _Formatter(logging.Formatter):
+    """Marks warnings, and spells out control characters."""
+
     def format(self, record: logging.LogRecord) -> str:
-        return ("warning: " if record.levelno >= logging.WARNING else "") + printable(record.getMessage())
+        message = printable(record.getMessage())
+        if record.levelno >= logging.WARNING:
+            return f"warning: {message}"
+        return message
 
 
 class _Handler(logging.StreamHandler[TextIO]):
+    """Goes on in stderr when the stream's reader has gone."""
+
     def handleError(self, record: logging.LogRecord) -> None:
         if not isinstance(sys.exception(), BrokenPipeError):
             return super().handleError(record)
@@ -24,9 +31,10 @@ class _Handler(logging.StreamHandler[TextIO]):
 
 
 def start_logging(stream: TextIO, speaks: bool = True) -> None:
-    """In a job, one rank speaks for all."""
+    """Sends isotrain's log to `stream`. In a job, one rank `speaks` for all, and the others log only errors."""
     handler = _Handler(stream)
     handler.setFormatter(_Formatter())
     logger = logging.getLogger("isotrain")
-    logger.handlers, logger.propagate = [handler], False
+    logger.handlers = [handler]
+    logger.propagate = False
     logger.setLevel(logging.INFO if speaks else logging.ERROR)

@@ -1,4 +1,4 @@
-"""metrics.jsonl: one JSON object for each step."""
+"""Writes and reads the lines of metrics.jsonl, which holds one JSON object for each step."""
 
 import json
 import math
@@ -11,24 +11,33 @@ Line = dict[str, Any]
 
 
 def to_json(line: Line) -> str:
-    """JSON has no NaN or infinity, so they are written as null."""
-    finite = {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in line.items()}
+    """Returns the text of a line. JSON has no NaN or infinity, so they are written as null."""
+    finite = dict(line)
+    for name, value in line.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            finite[name] = None
     return json.dumps(finite, default=str)
 
 
 def read_metrics(run: Path) -> list[Line]:
-    """From a run's folder, or from the file itself. A last line that a crash cut short is left out."""
+    """Returns the lines in a run's folder, or in the file itself. A last line that a crash cut short is left out."""
     path = run / "metrics.jsonl" if run.is_dir() else run
     try:
-        *texts, last = path.read_text("utf-8-sig").split("\n")
+        texts = path.read_text("utf-8-sig").split("\n")
     except (OSError, UnicodeError) as error:
         raise UserError(f"Can't read {path}: {reason(error)}. Name a run's folder.") from None
+    if not texts[-1].rstrip().endswith("}"):
+        texts.pop()
     lines = []
-    for number, text in enumerate([*texts, last if last.rstrip().endswith("}") else ""], 1):
+    for number, text in enumerate(texts, 1):
+        if not text.strip(" \r\0"):
+            continue
         try:
-            lines += [json.loads(text)] if text.strip(" \r\0") else []
-            if lines and not isinstance(lines[-1]["step"], int):
-                raise ValueError
+            line = json.loads(text)
+            has_step = isinstance(line["step"], int)
         except (ValueError, KeyError, TypeError):
-            raise UserError(f"{path}, line {number}: not a line of metrics. Mend or remove it.") from None
+            has_step = False
+        if not has_step:
+            raise UserError(f"{path}, line {number}: not a line of metrics. Mend or remove it.")
+        lines.append(line)
     return lines

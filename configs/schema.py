@@ -1,34 +1,25 @@
-"""Every key of a recipe: its type, default, meaning and range, and whether a resumed run may change it."""
+"""Declares every key of a recipe: its type, default, meaning and range, and whether a resumed run may change it."""
 
-import copy
 import datetime
 import re
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from isotrain.configs.errors import UserError
-
-# What it takes to change a key when resuming:
-#   free: nothing. explicit: a `load_path`. stream: a `load_path` and `reset_data`. fixed: a new run.
-#   content: the key names files, and what they hold is compared instead.
-Change = Literal["free", "explicit", "stream", "fixed", "content"]
-
-
-def key(default: Any, meaning: str, change: Change = "explicit", **limits: float) -> Any:
-    """Declare a key. `limits` are any of `least`, `above`, `most` and `below`, and apply to each item of a list."""
-    metadata = {"meaning": meaning, "change": change, "limits": limits}
-    if isinstance(default, list | dict):
-        return field(default_factory=lambda: copy.copy(default), metadata=metadata)
-    return field(default=default, metadata=metadata)
+from isotrain.configs.keys import Change as Change  # the released name
+from isotrain.configs.keys import key as key  # the released name
 
 
 def require(condition: object, message: str) -> None:
+    """Stops with `message`, as a mistake of the user's, unless `condition` holds."""
     if not condition:
         raise UserError(message)
 
 
 @dataclass
 class LoraConfig:
+    """Holds `model.lora`: low-rank adapters in place of full fine-tuning."""
+
     enable: bool = key(False, "Train low-rank adapters and freeze the rest.", "fixed")
     rank: int = key(16, "The adapters' rank.", "fixed", least=1)
     alpha: float = key(32.0, "Their output is scaled by alpha / rank.", "fixed", above=0)
@@ -45,6 +36,8 @@ class LoraConfig:
 
 @dataclass
 class ModelConfig:
+    """Holds `model`: where the model and its tokenizer come from."""
+
     model_path: str | None = key(None, "Folder or hub name of a model with weights.", "content")
     config_path: str | None = key(None, "Instead of model_path: a model's config, for random weights.", "content")
     model_config: dict[str, Any] = key({}, "Fields that override the model's config.")
@@ -56,6 +49,7 @@ class ModelConfig:
 
     @property
     def source(self) -> str:
+        """The folder or hub name that the model's config is read from."""
         return self.model_path or self.config_path or ""
 
     def __post_init__(self) -> None:
@@ -64,6 +58,8 @@ class ModelConfig:
 
 @dataclass
 class DataConfig:
+    """Holds `data`: which files are read, and how their rows become tokens."""
+
     train_path: list[str] = key([], "File, folder, glob or URL, or a list of them.", "content")
     eval_path: list[str] = key([], "The same, for evaluation; each entry is also reported by name.", "free")
     subset: str | None = key(None, "Which subset of a hub or saved data set to read.", "content")
@@ -89,7 +85,7 @@ class DataConfig:
         True, "Fill each row with several samples; false means one to a row, as in the other tasks.", "stream"
     )
     isolate_documents: bool = key(True, "false lets attention run across the documents of a row.")
-    shuffle: bool = key(True, "false deals file row i to row i mod global_batch_size of the batch.", "stream")
+    shuffle: bool = key(True, "false puts file row i in packed row i mod global_batch_size of the batch.", "stream")
     skip_bad_rows: bool = key(False, "Skip and count broken rows instead of stopping at the first.")
 
     def __post_init__(self) -> None:
@@ -109,6 +105,8 @@ class DataConfig:
 
 @dataclass
 class OptimizerConfig:
+    """Holds `train.optimizer`: the optimizer, its schedule and gradient clipping."""
+
     type: Literal["adamw", "muon"] = key("adamw", "muon applies to hidden matrices, with AdamW for the rest.", "fixed")
     lr: float = key(5e-5, "Peak learning rate.", least=0)
     lr_min: float = key(0.0, "Learning rate at the end of the decay.", least=0)
@@ -129,12 +127,16 @@ class OptimizerConfig:
 
 @dataclass
 class GradientCheckpointingConfig:
+    """Holds `train.gradient_checkpointing`, which trades time for memory."""
+
     enable: bool = key(False, "Recompute each block's activations in the backward pass, to save memory.", "free")
-    selective: bool = key(False, "With enable: keep matrix products and attention, and recompute the rest.", "free")
+    selective: bool = key(False, "With enable: keep matmuls and attention, and recompute the rest.", "free")
 
 
 @dataclass
 class CompileConfig:
+    """Holds `train.torch_compile`."""
+
     enable: bool | None = key(
         None, "Compile each block and the output head; unset means on a GPU, for models that can be packed.", "free"
     )
@@ -142,6 +144,8 @@ class CompileConfig:
 
 @dataclass
 class ProfileConfig:
+    """Holds `train.profile`: which steps are traced."""
+
     enable: bool = key(False, "Write a Chrome trace of the first rank to output_dir/trace.json.", "free")
     start_step: int = key(3, "The first step in the trace, counted from this launch.", "free", least=1)
     steps: int = key(1, "How many steps it covers.", "free", least=1)
@@ -149,6 +153,8 @@ class ProfileConfig:
 
 @dataclass
 class FSDPConfig:
+    """Holds `train.accelerator.fsdp_config`: what is sharded, and when."""
+
     fsdp_mode: Literal["fsdp2", "ddp"] = key("fsdp2", "ddp keeps the whole model on every rank.", "free")
     reshard_after_forward: bool = key(True, "true is ZeRO-3; false is ZeRO-2.", "free")
     reshard_after_backward: bool = key(True, "false keeps parameters gathered between micro-batches.", "free")
@@ -157,6 +163,8 @@ class FSDPConfig:
 
 @dataclass
 class AcceleratorConfig:
+    """Holds `train.accelerator`: how the work is laid out over the ranks."""
+
     fsdp_config: FSDPConfig = field(default_factory=FSDPConfig)
     dp_replicate_size: int = key(1, "HSDP: copies of the model, each sharded over its share of ranks.", "free", least=1)
     ulysses_size: int = key(1, "Ranks that share each row, cutting it along the sequence.", "free", least=1)
@@ -164,6 +172,8 @@ class AcceleratorConfig:
 
 @dataclass
 class CheckpointConfig:
+    """Holds `train.checkpoint`: the run's folder, saving, resuming and the export."""
+
     output_dir: str = key("output", "The run's folder.", "free")
     save_steps: int = key(500, "Steps between checkpoints, with one more at the end; 0 writes none.", "free", least=0)
     keep_last: int = key(3, "How many of the newest checkpoints are kept.", "free", least=1)
@@ -188,6 +198,8 @@ class CheckpointConfig:
 
 @dataclass
 class WandbConfig:
+    """Holds `train.wandb`."""
+
     enable: bool = key(False, "Log to Weights & Biases.", "free")
     project: str = key("isotrain", "Its project.", "free")
     name: str | None = key(None, "Its run name; unset means the name of output_dir.", "free")
@@ -195,11 +207,15 @@ class WandbConfig:
 
 @dataclass
 class TensorBoardConfig:
+    """Holds `train.tensorboard`."""
+
     enable: bool = key(False, "Write TensorBoard events to output_dir/runs.", "free")
 
 
 @dataclass
 class TrainConfig:
+    """Holds `train`: the size and length of the run, and the sections that every task shares."""
+
     global_batch_size: int = key(8, "Rows (pairs, or RL's prompts) in a step, over all ranks.", "stream", least=1)
     micro_batch_size: int = key(
         1, "Rows (pairs, or RL's completions) in a forward pass; never changes the result.", "free", least=1
@@ -226,11 +242,15 @@ class TrainConfig:
     @property
     def epochs(self) -> float | None:
         """The limit on epochs that is in force, if any."""
-        return 1.0 if self.num_train_epochs is None and self.max_steps is None else self.num_train_epochs
+        if self.num_train_epochs is None and self.max_steps is None:
+            return 1.0
+        return self.num_train_epochs
 
 
 @dataclass
 class DPOOptions:
+    """Holds `dpo`: the preference loss and its reference model."""
+
     beta: float = key(0.1, "The scale of the implicit reward; SimPO wants about 2.", above=0)
     loss_type: Literal["sigmoid", "ipo", "hinge", "robust", "simpo"] = key("sigmoid", "simpo uses no reference.")
     label_smoothing: float = key(0.0, "For robust: the share of pairs taken to be mislabelled.", least=0, below=0.5)
@@ -249,12 +269,16 @@ class DPOOptions:
 
 @dataclass
 class RewardOptions:
+    """Holds `reward`: the loss of a reward model."""
+
     margin: float = key(0.0, "How far the chosen score should lead; a margin column adds to it.", least=0)
     center_coefficient: float = key(0.0, "Adds this multiple of (chosen + rejected) squared; try 0.01.", least=0)
 
 
 @dataclass
 class DistillOptions:
+    """Holds `distill`: the teacher and the loss."""
+
     teacher_path: str | None = key(
         None, "Required. Folder or hub name of the teacher, which must have the student's tokenizer.", "content"
     )
@@ -267,6 +291,8 @@ class DistillOptions:
 
 @dataclass
 class RLOptions:
+    """Holds `rl`: rewards, sampling, tools and the policy loss."""
+
     algorithm: Literal["grpo", "rloo"] = key(
         "grpo", "rloo has one ratio for each completion, and the KL in the reward."
     )
@@ -292,6 +318,7 @@ class RLOptions:
 
     @property
     def scoring_temperature(self) -> float:
+        """The temperature of log-probabilities, which is 1 when sampling is greedy."""
         return self.temperature or 1.0
 
     @property
@@ -309,8 +336,11 @@ class RLOptions:
             ("format" in self.rewards) == bool(self.format_pattern),
             "rl.format_pattern and the format entry of rl.rewards go together: set both, or neither.",
         )
-        for name in ("loss_type", "scale_rewards") if self.algorithm == "rloo" else ():
-            require(getattr(self, name) == getattr(RLOptions, name), f"rl.{name} applies to grpo only: leave it out.")
+        if self.algorithm == "rloo":
+            require(self.loss_type == RLOptions.loss_type, "rl.loss_type applies to grpo only: leave it out.")
+            require(
+                self.scale_rewards == RLOptions.scale_rewards, "rl.scale_rewards applies to grpo only: leave it out."
+            )
         try:
             re.compile(self.format_pattern or "")
         except re.error as error:
@@ -319,10 +349,13 @@ class RLOptions:
 
 @dataclass
 class Config:
-    """The recipe of `train_text.py`, and the base of the other tasks'."""
+    """Holds the recipe of `train_text.py`, and is the base of every other task's.
+
+    To add keys, subclass it as a dataclass. A field whose type is a dataclass is a section, and any other is a key.
+    """
 
     task: ClassVar[str] = "text"  # also the name of the task's own section
-    defaults: ClassVar[dict[str, Any]] = {}  # where the task's differ from those above
+    defaults: ClassVar[dict[str, Any]] = {}  # the task's own defaults, by dotted key, where they differ
 
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
@@ -336,32 +369,37 @@ class Config:
         self.check_task()
 
     def switched_off(self) -> dict[str, str]:
-        """Keys that do nothing in this recipe, by the start of their names, with the reason."""
-        fsdp, train = "train.accelerator.fsdp_config.", self.train
-        sections = {"model.lora.": self.model.lora.enable, "train.profile.": train.profile.enable}
-        found = {name: f"{name}enable is false" for name, is_on in sections.items() if not is_on}
-        if not train.gradient_checkpointing.enable:
-            found["train.gradient_checkpointing.selective"] = "train.gradient_checkpointing.enable is false"
-        if train.accelerator.fsdp_config.fsdp_mode == "ddp":
-            found |= dict.fromkeys([f"{fsdp}reshard", "train.accelerator.dp_replicate_size"], "fsdp_mode is ddp")
-        return found
+        """Returns the keys that do nothing in this recipe, by the start of their names, each with the reason."""
+        reasons = {}
+        if not self.model.lora.enable:
+            reasons["model.lora."] = "model.lora.enable is false"
+        if not self.train.profile.enable:
+            reasons["train.profile."] = "train.profile.enable is false"
+        if not self.train.gradient_checkpointing.enable:
+            reasons["train.gradient_checkpointing.selective"] = "train.gradient_checkpointing.enable is false"
+        if self.train.accelerator.fsdp_config.fsdp_mode == "ddp":
+            reasons["train.accelerator.fsdp_config.reshard"] = "fsdp_mode is ddp"
+            reasons["train.accelerator.dp_replicate_size"] = "fsdp_mode is ddp"
+        return reasons
 
     def check_task(self) -> None:
-        columns, kind = len(self.data.text_keys), self.data.data_type
+        """Refuses values of the shared keys that this task can't use."""
+        columns = len(self.data.text_keys)
+        data_type = self.data.data_type
         require(
-            columns <= 2 or kind == "plaintext",
+            columns <= 2 or data_type == "plaintext",
             "data.text_keys takes one column, or a prompt's and an answer's. "
             "To join more into one text, set data.data_type to plaintext.",
         )
         require(
-            columns != 1 or kind != "prompt_completion",
+            columns != 1 or data_type != "prompt_completion",
             "With data.data_type prompt_completion, data.text_keys names two columns: [prompt,completion].",
         )
 
 
 @dataclass
 class DistillConfig(Config):
-    """The recipe of `train_distill.py`, which reads data as `train_text.py` does."""
+    """Holds the recipe of `train_distill.py`, which reads data as `train_text.py` does."""
 
     task: ClassVar[str] = "distill"
 
@@ -370,6 +408,8 @@ class DistillConfig(Config):
 
 @dataclass
 class _AlignmentConfig(Config):
+    """Refuses the keys that only apply to training on text."""
+
     def check_task(self) -> None:
         data = self.data
         require(data.data_type != "tokenized", "This task reads text or messages: set data.data_type to auto.")
@@ -380,6 +420,8 @@ class _AlignmentConfig(Config):
 
 @dataclass
 class _PairConfig(_AlignmentConfig):
+    """Is the base of the tasks that read a chosen and a rejected answer."""
+
     def check_task(self) -> None:
         super().check_task()
         require(
@@ -390,6 +432,8 @@ class _PairConfig(_AlignmentConfig):
 
 @dataclass
 class DPOConfig(_PairConfig):
+    """Holds the recipe of `train_dpo.py`."""
+
     task: ClassVar[str] = "dpo"
     defaults: ClassVar[dict[str, Any]] = {"train.optimizer.lr": 1e-6}
 
@@ -398,6 +442,8 @@ class DPOConfig(_PairConfig):
 
 @dataclass
 class RewardConfig(_PairConfig):
+    """Holds the recipe of `train_reward.py`."""
+
     task: ClassVar[str] = "reward"
     defaults: ClassVar[dict[str, Any]] = {"train.optimizer.lr": 1e-4}
 
@@ -406,6 +452,8 @@ class RewardConfig(_PairConfig):
 
 @dataclass
 class RLConfig(_AlignmentConfig):
+    """Holds the recipe of `train_rl.py`."""
+
     task: ClassVar[str] = "rl"
     # A forward pass that holds a whole group computes its prompt once.
     defaults: ClassVar[dict[str, Any]] = {"train.optimizer.lr": 1e-6, "train.micro_batch_size": 8}
@@ -417,9 +465,13 @@ class RLConfig(_AlignmentConfig):
         require(len(self.data.text_keys) <= 1, "For RL, data.text_keys names one column: the prompt's.")
 
     def switched_off(self) -> dict[str, str]:
-        found = {"rl.epsilon": "rl.num_iterations is 1"} if self.rl.num_iterations == 1 else {}
-        found |= {} if self.rl.tools else dict.fromkeys(["rl.max_tool_turns", "rl.tool_timeout"], "rl.tools is empty")
-        return super().switched_off() | found
+        reasons = super().switched_off()
+        if self.rl.num_iterations == 1:
+            reasons["rl.epsilon"] = "rl.num_iterations is 1"
+        if not self.rl.tools:
+            reasons["rl.max_tool_turns"] = "rl.tools is empty"
+            reasons["rl.tool_timeout"] = "rl.tools is empty"
+        return reasons
 
 
 TASKS: dict[str, type[Config]] = {

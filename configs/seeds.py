@@ -4,5 +4,7 @@ import hashlib
 
 
 def derive_seed(seed: int, *purpose: int | str) -> int:
-    """A 32-bit seed. Stored checkpoints depend on these values: they must never change."""
-    return int.from_bytes(hashlib.sha256("/".join(map(str, (seed, *purpose))).encode()).digest()[:4], "little")
+    """Returns a 32-bit seed. Stored checkpoints depend on these values: they must never change."""
+    text = "/".join(str(part) for part in (seed, *purpose))
+    digest = hashlib.sha256(text.encode()).digest()
+    return int.from_bytes(digest[:4], "little")

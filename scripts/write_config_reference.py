@@ -1,8 +1,8 @@
-"""Write docs/config.md from the schema. A test checks that the page is current."""
+"""Writes docs/config.md from the schema. A test checks that the page is current."""
 
 from pathlib import Path
 
-from isotrain.configs.keys import keys_of, show
+from isotrain.configs.keys import Key, keys_of, show
 from isotrain.configs.schema import TASKS
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "config.md"
@@ -24,24 +24,39 @@ A recipe may leave out any key that has a default, and may name another as its b
 true. Values are converted by the key's type and never evaluated: `007`, `no` and `${x}` stay text where text is wanted.
 Paths are relative to the working directory, and `configs/...` also finds the bundled files of an installed package.
 
+A script of your own can add keys, by subclassing `Config` or one of its sections as a dataclass. A run's `config.yaml`
+lists them under `added_keys:`, so that `isotrain inspect` and `isotrain plan` skip them. To use these tools on a recipe
+that you wrote by hand, list your keys or sections there yourself, as in `added_keys: [my]`.
+
 The last column says whether a [resumed run](checkpoints.md#resuming) may change the key.
 """
 
 
 def render() -> str:
-    tasks = {task: keys_of(schema) for task, schema in TASKS.items()}
-    lines, section = [HEADER.rstrip()], None
-    for name, key in {name: key for keys in reversed(tasks.values()) for name, key in keys.items()}.items():
-        if section != (section := name.partition(".")[0]):
+    """Returns the page: a table for each top-level section, with the shared sections first."""
+    keys_by_task = {task: keys_of(schema) for task, schema in TASKS.items()}
+    all_keys: dict[str, Key] = {}
+    for keys in reversed(keys_by_task.values()):  # the text task comes last, so its defaults are the ones kept
+        all_keys |= keys
+
+    lines = [HEADER.rstrip()]
+    previous_section = None
+    for name, key in all_keys.items():
+        section = name.partition(".")[0]
+        if section != previous_section:
             lines += [f"\n## {section}\n", "| Key | Default | Meaning | May change |", "| --- | --- | --- | --- |"]
-        others = [
-            f"{task} {show(x[name].default)}" for task, x in tasks.items() if x.get(name, key).default != key.default
-        ]
-        choices = f" One of: {', '.join(key.choices)}." if key.choices else ""
-        lines.append(
-            f"| `{name}` | {'; '.join([show(key.default), *others])} | {key.meaning}{choices} | {CHANGES[key.change]} |"
-        )
+            previous_section = section
+        lines.append(f"| `{name}` | {defaults(key, keys_by_task)} | {key.description} | {CHANGES[key.change]} |")
     return "\n".join(lines) + "\n"
+
+
+def defaults(key: Key, keys_by_task: dict[str, dict[str, Key]]) -> str:
+    """Returns the key's default, and then that of each task where it differs."""
+    parts = [show(key.default)]
+    for task, keys in keys_by_task.items():
+        if key.name in keys and keys[key.name].default != key.default:
+            parts.append(f"{task} {show(keys[key.name].default)}")
+    return "; ".join(parts)
 
 
 if __name__ == "__main__":

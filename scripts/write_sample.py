@@ -1,8 +1,9 @@
-"""Write configs/sample/: generated chats, pairs and prompts, and a tiny Qwen3 config with a tokenizer made for them."""
+"""Writes configs/sample/: generated chats, pairs and prompts, and a tiny Qwen3 config with a tokenizer for them."""
 
 import json
 import random
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
@@ -20,29 +21,40 @@ TOPICS = [
 QUESTIONS = ["What is {}?", "Tell me {}.", "Do you know {}?", "I forgot {}.", "Please name {}.", "Quick: {}?"]
 
 
+def write_jsonl(name: str, rows: list[dict[str, Any]]) -> None:
+    (FOLDER / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def chat_row(question: str, answer: str) -> dict[str, Any]:
+    return {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]}
+
+
 def write_chats() -> list[str]:
+    """Writes the data files, and returns the training chats as text for the tokenizer to learn from."""
     rng = random.Random(0)
-    splits: dict[str, list[list[str]]] = {"train": [], "validation": []}
+    train = []
+    validation = []
     pairs = []
     for facts, subject, answer in TOPICS:
         known = [fact.split() for fact in facts.split(",")]
-        for (name, value), (_, wrong) in zip(known, known[1:] + known[:1], strict=True):
-            sides = {"chosen": answer.format(name, value), "rejected": answer.format(name, wrong)}
-            pairs.append({"question": QUESTIONS[0].format(subject.format(name))} | sides)
-            chats = [[question.format(subject.format(name)), answer.format(name, value)] for question in QUESTIONS]
-            if rng.random() < 0.5:
-                splits["validation"].append(chats.pop(rng.randrange(1, len(chats))))
-            splits["train"] += chats
-    (FOLDER / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
-    prompts = [{"question": pair["question"], "answer": pair["chosen"]} for pair in pairs]
-    (FOLDER / "prompts.jsonl").write_text("".join(json.dumps(prompt) + "\n" for prompt in prompts))
-    for split, chats in splits.items():
-        rows = [{"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]} for q, a in chats]
-        (FOLDER / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return [f"user\n{question}assistant\n{answer}" for question, answer in splits["train"]]
+        for index, (name, value) in enumerate(known):
+            _, wrong_value = known[(index + 1) % len(known)]
+            questions = [question.format(subject.format(name)) for question in QUESTIONS]
+            chosen = answer.format(name, value)
+            pairs.append({"question": questions[0], "chosen": chosen, "rejected": answer.format(name, wrong_value)})
+            chats = [(question, chosen) for question in questions]
+            if rng.random() < 0.5:  # half of the facts have one wording held out
+                validation.append(chats.pop(rng.randrange(1, len(chats))))
+            train += chats
+    write_jsonl("pairs.jsonl", pairs)
+    write_jsonl("prompts.jsonl", [{"question": pair["question"], "answer": pair["chosen"]} for pair in pairs])
+    write_jsonl("train.jsonl", [chat_row(*chat) for chat in train])
+    write_jsonl("validation.jsonl", [chat_row(*chat) for chat in validation])
+    return [f"user\n{question}assistant\n{answer}" for question, answer in train]
 
 
 def write_model(texts: list[str]) -> None:
+    """Trains a small BPE tokenizer on `texts`, and writes it with the config of a tiny model."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

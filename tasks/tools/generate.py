@@ -1,4 +1,4 @@
-"""`isotrain generate`: an exported model's answer, from stock transformers."""
+"""Implements `isotrain generate`, which gets an exported model's answer from stock transformers."""
 
 import os
 from typing import Any
@@ -17,19 +17,22 @@ from isotrain.modeling.weights import weight_files
 def generate(
     path: str, prompt: str, raw: bool, max_new_tokens: int, temperature: float, trust_remote_code: bool
 ) -> str:
+    """Returns the answer to `prompt`. `path` is a model's folder, a run's folder or a hub name."""
     if not prompt or not temperature >= 0:
         raise UserError("--prompt must not be empty, and --temperature must be 0 or more.")
     if os.path.exists(os.path.join(path, "run.json")):
         path = os.path.join(path, "model")
-    source = ModelConfig(model_path=path, trust_remote_code=trust_remote_code)
-    if "SequenceClassification" in str(load_hf_config(source, key="MODEL").architectures):
+    model_config = ModelConfig(model_path=path, trust_remote_code=trust_remote_code)
+    hf_config = load_hf_config(model_config, key="MODEL")
+    if "SequenceClassification" in str(hf_config.architectures):
         raise UserError(f"{path} is a reward model: it scores text, and can't write any.")
-    weight_files(path)
-    tokenizer = load_tokenizer(source)
+    weight_files(path)  # names the fault if the weights are missing
+    tokenizer = load_tokenizer(model_config)
     transformers.logging.disable_progress_bar()
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    dtype = "auto" if device == "cuda" else torch.float32
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-        locate(path), dtype="auto" if device == "cuda" else torch.float32, trust_remote_code=trust_remote_code
+        locate(path), dtype=dtype, trust_remote_code=trust_remote_code
     )
     if tokenizer.chat_template and not raw:
         messages = [{"role": "user", "content": prompt}]
@@ -37,8 +40,11 @@ def generate(
     else:
         inputs = tokenizer(prompt, return_tensors="pt")
     ids = inputs["input_ids"].to(device)
-    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    sampling: dict[str, Any] = {"do_sample": False}
+    if temperature:
+        sampling = {"do_sample": True, "temperature": temperature}
     output = model.to(device).generate(
         ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, pad_token_id=0, **sampling
     )
-    return str(tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True))
+    answer_ids = output[0, ids.shape[1] :]
+    return str(tokenizer.decode(answer_ids, skip_special_tokens=True))

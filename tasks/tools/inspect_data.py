@@ -1,4 +1,7 @@
-"""`isotrain inspect`: samples as they will be trained, and figures about them. It loads no weights."""
+"""Implements `isotrain inspect`, which shows samples as they will be trained, and figures about them.
+
+It loads no weights.
+"""
 
 import dataclasses
 import itertools
@@ -12,7 +15,7 @@ from contextlib import suppress
 import numpy as np
 
 from isotrain.configs.errors import UserError, printable
-from isotrain.configs.loader import load_any_config, load_config
+from isotrain.configs.loader import load_any_config, load_tool_config
 from isotrain.configs.schema import Config, DPOConfig, RLConfig
 from isotrain.data.batch import IGNORED, Sample
 from isotrain.data.corpus import Corpus
@@ -28,7 +31,8 @@ from isotrain.modeling.hf_config import load_hf_config, vocab_size
 from isotrain.training.rl.collector import prompt_encoder
 from isotrain.training.rl.tools import Tools
 
-_SHOWN_SAMPLES, _SHOWN_CHARACTERS = 3, 600  # of each stretch of a sample
+_SHOWN_SAMPLES = 3
+_SHOWN_CHARACTERS = 600  # of each stretch of a sample that is learned, or not
 _ENCODERS: dict[str, type[Encoder]] = {
     "text": TextEncoder,
     "distill": TextEncoder,
@@ -39,6 +43,7 @@ _DEFAULT_LIMIT = 20_000
 
 
 def inspect_data(argv: list[str], as_json: bool, limit: int | None) -> None:
+    """Prints the samples of the recipe in `argv`, either marked up and with a summary, or as JSON lines."""
     config = load_any_config(argv)
     try:
         _inspect(config, as_json, limit)
@@ -46,7 +51,7 @@ def inspect_data(argv: list[str], as_json: bool, limit: int | None) -> None:
         # A recipe with no section of a task's own may still be meant for pairs.
         if config.task != "text" or IS_A_PAIR not in str(error):
             raise
-        _inspect(load_config(DPOConfig, argv), as_json, limit)
+        _inspect(load_tool_config(DPOConfig, argv), as_json, limit)
 
 
 def _encoder(config: Config) -> Callable[[TextTokenizer, int], Encoder]:
@@ -61,37 +66,66 @@ def _inspect(config: Config, as_json: bool, limit: int | None) -> None:
         vocabulary = vocab_size(load_hf_config(config.model))
     corpus = Corpus(config, _encoder(config), vocabulary)
     if as_json:
-        counts: Counter[str] = Counter()
-        found = False
-        for _, sample in itertools.islice(_in_file_order(corpus, counts), limit):
-            found = True
-            for sequence in sample.sequences():
-                print(json.dumps({"input_ids": sequence.ids.tolist(), "labels": _labels(sequence)}))
-        if not found:
-            raise _nothing(counts)
-        print(*describe_events(counts), sep="\n", end="\n" if counts.total() else "", file=sys.stderr)
+        _print_json(corpus, limit)
         return
-    in_colour = sys.stdout.isatty() and "NO_COLOR" not in os.environ
-    marks = ("\x1b[30;42m", "\x1b[0m") if in_colour else ("\u27e6", "\u27e7")
+    limit = limit or _DEFAULT_LIMIT
+    _print_samples(corpus, min(limit, _SHOWN_SAMPLES))
+    totals = _read_epoch(config, corpus, limit)
+    print()
+    for line in _summary(config, corpus, totals):
+        print(printable(line))
+
+
+def _print_json(corpus: Corpus, limit: int | None) -> None:
+    """Prints the ids and labels of each sequence, and then on stderr what was dropped, cut or changed."""
+    counts: Counter[str] = Counter()
+    found = False
+    for _, sample in itertools.islice(_in_file_order(corpus, counts), limit):
+        found = True
+        for sequence in sample.sequences():
+            print(json.dumps({"input_ids": sequence.ids.tolist(), "labels": _labels(sequence)}))
+    if not found:
+        raise _nothing_to_learn(counts)
+    for event in describe_events(counts):
+        print(event, file=sys.stderr)
+
+
+def _print_samples(corpus: Corpus, count: int) -> None:
+    """Prints the first samples as text, with marks around what is learned."""
+    marks = ("\u27e6", "\u27e7")
+    if sys.stdout.isatty() and "NO_COLOR" not in os.environ:
+        marks = ("\x1b[30;42m", "\x1b[0m")
     print(f"What is learned is marked {marks[0]}like this{marks[1]}.")
-    for record, sample in itertools.islice(
-        _in_file_order(corpus, Counter()), min(limit or _DEFAULT_LIMIT, _SHOWN_SAMPLES)
-    ):
+    for record, sample in itertools.islice(_in_file_order(corpus, Counter()), count):
         print(f"\n--- {printable(str(record))}: {len(sample)} tokens, {sample.target_count} learned")
-        edges = list(itertools.accumulate([0, len(sample) - sum(sample.children), *sample.children]))
-        for name, (start, stop) in zip(["prompt", "chosen", "rejected"], itertools.pairwise(edges), strict=False):
-            text = _highlight(sample.ids[start:stop].tolist(), _labels(sample)[start:stop], corpus, marks)
-            print(f"[{name}]\n{text}" if sample.children else text)
-    print("", *map(printable, _summary(config, corpus, limit or _DEFAULT_LIMIT)), sep="\n")
+        ids = sample.ids.tolist()
+        labels = _labels(sample)
+        prompt_length = len(sample) - sum(sample.children)
+        start = 0
+        for name, length in zip(["prompt", "chosen", "rejected"], [prompt_length, *sample.children], strict=False):
+            if sample.children:
+                print(f"[{name}]")
+            stop = start + length
+            print(_highlight(ids[start:stop], labels[start:stop], corpus, marks))
+            start = stop
+
+
+def _records(corpus: Corpus) -> Iterator[Record]:
+    for source in corpus.sources:
+        for chunk in source.units:
+            yield from read_unit(chunk)
 
 
 def _in_file_order(corpus: Corpus, counts: Counter[str]) -> Iterator[tuple[Record, Sample]]:
-    records = (record for source in corpus.sources for unit in source.units for record in read_unit(unit))
+    """Yields each sample with the row that it came from, and adds to `counts` what happens to the rows."""
+    records = _records(corpus)
     for size in itertools.chain([1] * 16, itertools.repeat(64)):  # row by row at first, for a small --limit
-        if not (chunk := list(itertools.islice(records, size))):
+        group = list(itertools.islice(records, size))
+        if not group:
             return
-        for record, samples in zip(chunk, corpus.encode(chunk, counts), strict=True):
-            yield from ((record, sample) for sample in samples)
+        for record, samples in zip(group, corpus.encode(group, counts), strict=True):
+            for sample in samples:
+                yield record, sample
 
 
 def _labels(sample: Sample) -> list[int]:
@@ -99,62 +133,96 @@ def _labels(sample: Sample) -> list[int]:
 
 
 def _highlight(ids: list[int], labels: list[int], corpus: Corpus, marks: tuple[str, str]) -> str:
+    """Returns the text of `ids`, with the learned stretches between `marks` and the middle of long ones left out."""
     parts = []
-    for learned, run in itertools.groupby(zip(ids, labels, strict=True), lambda x: x[1] != IGNORED):
-        text = corpus.text_tokenizer.backend.decode([token for token, _ in run], skip_special_tokens=False)
-        if (extra := len(text) - _SHOWN_CHARACTERS) > 50:
-            text = f"{text[: _SHOWN_CHARACTERS // 2]} [... {extra:,} characters ...] {text[-_SHOWN_CHARACTERS // 2 :]}"
-        parts.append(marks[0] + printable(text) + marks[1] if learned else printable(text))
+    for is_learned, stretch in itertools.groupby(zip(ids, labels, strict=True), lambda pair: pair[1] != IGNORED):
+        tokens = [token for token, _ in stretch]
+        text = corpus.text_tokenizer.backend.decode(tokens, skip_special_tokens=False)
+        extra = len(text) - _SHOWN_CHARACTERS
+        if extra > 50:
+            half = _SHOWN_CHARACTERS // 2
+            text = f"{text[:half]} [... {extra:,} characters ...] {text[-half:]}"
+        text = printable(text)
+        if is_learned:
+            text = marks[0] + text + marks[1]
+        parts.append(text)
     return "".join(parts)
 
 
-def _summary(config: Config, corpus: Corpus, limit: int) -> Iterator[str]:
-    """Run the real stream for an epoch, or until `limit` samples, and scale up from there."""
+@dataclasses.dataclass
+class _Totals:
+    """Holds what the stream gave in an epoch, or in its first part."""
+
+    is_whole_epoch: bool = False
+    steps: int = 0
+    epoch_progress: int = 0
+    targets: int = 0
+    sample_lengths: list[int] = dataclasses.field(default_factory=list)
+    packed_row_lengths: list[int] = dataclasses.field(default_factory=list)
+    counts: Counter[str] = dataclasses.field(default_factory=Counter)
+    samples_by_source: Counter[int] = dataclasses.field(default_factory=Counter)
+    tokens_by_source: Counter[int] = dataclasses.field(default_factory=Counter)
+    progress_by_source: Counter[int] = dataclasses.field(default_factory=Counter)
+
+
+def _read_epoch(config: Config, corpus: Corpus, limit: int) -> _Totals:
+    """Runs the real stream for an epoch, or until it has given `limit` samples."""
     train = dataclasses.replace(config.train, num_train_epochs=1, max_steps=None)
-    counts: Counter[str] = Counter()
-    lengths: list[int] = []
-    fills: list[int] = []
-    by_source: Counter[tuple[int, str]] = Counter()
-    steps = epoch_progress = targets = 0
+    totals = _Totals()
     for step in Stream(corpus, train, range(train.global_batch_size)):
-        steps, epoch_progress, counts = (
-            steps + bool(step.rows),
-            epoch_progress + step.epoch_progress,
-            counts + step.counts,
-        )
-        fills += [sum(map(len, row)) for row in step.rows]
+        if step.rows:
+            totals.steps += 1
+        totals.epoch_progress += step.epoch_progress
+        totals.counts += step.counts
+        for packed_row in step.rows:
+            totals.packed_row_lengths.append(sum(map(len, packed_row)))
         for item in step.taken:
-            lengths.append(len(item.sample))
-            targets += item.sample.target_count
-            number = item.cursor.source
-            by_source.update(
-                {(number, "samples"): 1, (number, "tokens"): len(item.sample), (number, "ticks"): item.epoch_progress}
-            )
-        is_whole = not step.has_more or (len(corpus.sources) > 1 and epoch_progress >= ONE_EPOCH)
-        if is_whole or len(lengths) >= limit:
+            totals.sample_lengths.append(len(item.sample))
+            totals.targets += item.sample.target_count
+            totals.samples_by_source[item.cursor.source] += 1
+            totals.tokens_by_source[item.cursor.source] += len(item.sample)
+            totals.progress_by_source[item.cursor.source] += item.epoch_progress
+        mix_is_through = len(corpus.sources) > 1 and totals.epoch_progress >= ONE_EPOCH
+        totals.is_whole_epoch = not step.has_more or mix_is_through
+        if totals.is_whole_epoch or len(totals.sample_lengths) >= limit:
             break
-    if not lengths:
-        raise _nothing(counts)
+    if not totals.sample_lengths:
+        raise _nothing_to_learn(totals.counts)
+    return totals
 
-    share = 1.0 if is_whole else max(epoch_progress, 1) / ONE_EPOCH
-    yield "One epoch:" if is_whole else f"The first {share:.2%} of an epoch (--limit reads more):"
-    yield f"  samples          {len(lengths):,}"
-    yield f"  tokens           {sum(lengths):,}, of which {targets:,} are learned ({targets / sum(lengths):.0%})"
-    low, median, high, top = np.percentile(lengths, [0, 50, 95, 100], method="nearest")
-    yield f"  lengths          shortest {low}, median {median}, 95th percentile {high}, longest {top}"
+
+def _summary(config: Config, corpus: Corpus, totals: _Totals) -> Iterator[str]:
+    """Yields the lines of figures. Where only part of an epoch was read, the steps are scaled up from it."""
+    samples = len(totals.sample_lengths)
+    tokens = sum(totals.sample_lengths)
+    epoch_progress = max(totals.epoch_progress, 1)
+    if totals.is_whole_epoch:
+        steps = f"{totals.steps:,}"
+        yield "One epoch:"
+    else:
+        share = epoch_progress / ONE_EPOCH
+        steps = f"about {round(totals.steps / share):,}"
+        yield f"The first {share:.2%} of an epoch (--limit reads more):"
+    yield f"  samples          {samples:,}"
+    yield f"  tokens           {tokens:,}, of which {totals.targets:,} are learned ({totals.targets / tokens:.0%})"
+    shortest, median, high, longest = np.percentile(totals.sample_lengths, [0, 50, 95, 100], method="nearest")
+    yield f"  lengths          shortest {shortest}, median {median}, 95th percentile {high}, longest {longest}"
     if corpus.encoder.packs:
-        row = config.data.max_seq_len
-        yield f"  fill             {np.mean(fills) / row:.1%} of {row} tokens a row"
-    yield f"  steps per epoch  {'' if is_whole else 'about '}{round(steps / share):,} of {train.global_batch_size} rows"
-    yield from (f"  {event}" for event in describe_events(counts) or ["no rows dropped, cut or changed"])
-    total = sum(source.size for source in corpus.sources)
-    for number, source in enumerate(corpus.sources) if len(corpus.sources) > 1 else ():
-        repeats = by_source[number, "ticks"] / max(epoch_progress, 1) * total / source.size
+        max_seq_len = config.data.max_seq_len
+        yield f"  fill             {np.mean(totals.packed_row_lengths) / max_seq_len:.1%} of {max_seq_len} tokens a row"
+    yield f"  steps per epoch  {steps} of {config.train.global_batch_size} rows"
+    for event in describe_events(totals.counts) or ["no rows dropped, cut or changed"]:
+        yield f"  {event}"
+    if len(corpus.sources) == 1:
+        return
+    total_size = sum(source.size for source in corpus.sources)
+    for number, source in enumerate(corpus.sources):
+        repeats = totals.progress_by_source[number] / epoch_progress * total_size / source.size
         yield (
-            f"  {source.name}: {by_source[number, 'samples'] / len(lengths):.1%} of samples, "
-            f"{by_source[number, 'tokens'] / sum(lengths):.1%} of tokens, repeated {repeats:.2f} times an epoch"
+            f"  {source.name}: {totals.samples_by_source[number] / samples:.1%} of samples, "
+            f"{totals.tokens_by_source[number] / tokens:.1%} of tokens, repeated {repeats:.2f} times an epoch"
         )
 
 
-def _nothing(counts: Counter[str]) -> UserError:
+def _nothing_to_learn(counts: Counter[str]) -> UserError:
     return UserError(f"The data gives nothing to learn ({'; '.join(describe_events(counts))}). Check data.max_seq_len.")

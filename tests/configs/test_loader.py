@@ -1,9 +1,11 @@
+import json
+
 import pytest
 
 from isotrain.configs.errors import UserError
-from isotrain.configs.keys import keys_of
-from isotrain.configs.loader import dump_config, load_config
-from isotrain.configs.schema import Config
+from isotrain.configs.keys import build, keys_of, values_of
+from isotrain.configs.loader import dump_config, load_any_config, load_config
+from isotrain.configs.schema import Config, DistillConfig
 
 REQUIRED = ["--model.model_path", "m", "--data.train_path", "d"]
 RECIPE = "model:\n  model_path: 007\ndata:\n  train_path: [a, b]\n  split: no\ntrain:\n  optimizer:\n    lr: 1e-4\n"
@@ -27,6 +29,28 @@ def test_text_stays_text_from_the_command_line_and_back_through_a_recipe(text, t
     assert (config.train.wandb.name, config.data.train_path) == (text, [text, "x"])
     (tmp_path / "config.yaml").write_text(dump_config(config))
     assert load_config(Config, [str(tmp_path / "config.yaml")]) == config
+
+
+@pytest.mark.parametrize(
+    "text", ["???", r"\???", r"\\???", "${x}", r"\${x}", r"\\${x}", "${train.seed}\\", "$${a${b}}", "${\n"]
+)
+def test_omegaconf_never_reads_its_own_syntax_in_users_text(text, tmp_path):
+    fields = {text: [text, {"inner": text}]}
+    recipe = {"model": {"model_config": fields}, "data": {"split": text, "eval_path": [text]}}
+    (tmp_path / "r.yaml").write_text(json.dumps(recipe))
+    config = load_config(Config, [str(tmp_path / "r.yaml"), *REQUIRED, "--model.model_config.a.b", text])
+    assert (config.data.split, config.data.eval_path) == (text, [text])
+    assert config.model.model_config == fields | {"a.b": text}
+    assert build(Config, json.loads(json.dumps(values_of(config)))) == config
+    (tmp_path / "config.yaml").write_text(dump_config(config))
+    assert load_config(Config, [str(tmp_path / "config.yaml")]) == config
+
+
+def test_distillation_needs_a_teacher_and_is_found_by_its_section():
+    with pytest.raises(UserError, match=r"set distill\.teacher_path"):
+        load_config(DistillConfig, REQUIRED)
+    config = load_any_config([*REQUIRED, "distill.teacher_path=t", "data.train_on=all"])
+    assert (config.task, config.distill.temperature, config.distill.sft_weight) == ("distill", 1, 0)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
