@@ -1,4 +1,4 @@
-"""Tool calls in a model's own output: reading them as its chat template spells them, and encoding their results."""
+"""Reads the tool calls in a model's output as its chat template spells them, and encodes their results."""
 
 import json
 import re
@@ -12,65 +12,99 @@ from isotrain.data.rows.messages import Chat, Message, to_calls
 from isotrain.data.rows.template import TOOL_PROBE, USE_CHATML, RenderedText
 from isotrain.data.rows.tokenizer import TextTokenizer
 
-_CALL_JSON = re.compile(r'\{\s*"name":\s*"Q5",\s*"(?:arguments|parameters)":\s*\{\s*"Q6":\s*"Q7"\s*\}\s*\}')
+# The chat in TOOL_PROBE calls a tool Q5 with the argument Q6="Q7", and gets the result Q8. This is that call as JSON.
+_PROBE_CALL = re.compile(r'\{\s*"name":\s*"Q5",\s*"(?:arguments|parameters)":\s*\{\s*"Q6":\s*"Q7"\s*\}\s*\}')
 
 
 class Call(NamedTuple):
+    """A call to a tool, as the model wrote it."""
+
     name: str
     arguments: dict[str, Any]
     fault: str | None = None  # why it could not be read
 
 
+class Result(NamedTuple):
+    """What a call gave, as the text that the model gets to read."""
+
+    text: str
+    failed: bool
+
+
 class CallSyntax:
-    """For templates that write a call as a JSON object: after a marker, as Qwen's do, or alone, as Llama's do."""
+    """Knows how a chat template writes tool calls and their results, from rendering a known chat with it.
+
+    The template must write a call as a JSON object: after a marker, as Qwen's do, or alone, as Llama's do.
+    """
 
     def __init__(self, text_tokenizer: TextTokenizer) -> None:
         if text_tokenizer.template is None:
             raise UserError("The first rows of the data give no prompt for rl.tools. `isotrain inspect` shows why.")
-        self.text_tokenizer, self.template = text_tokenizer, text_tokenizer.template
-        try:
-            marked = self._render([{"role": "tool", "content": "Q8", "name": "Q5"}])
-        except RowError as error:
-            raise UserError(f"rl.tools: {error}.") from None
-        turn = marked.text[slice(*marked.spans[-1])].rpartition("</think>")[2]
-        if not (call := _CALL_JSON.search(turn)):
-            raise UserError(f"rl.tools: the chat template doesn't write calls as JSON objects. {USE_CHATML}.")
-        self.marker = turn[: call.start()].strip()
+        self.text_tokenizer = text_tokenizer
+        self.template = text_tokenizer.template
+        self.marker = self._find_marker()
 
     def read(self, turn: str) -> tuple[str, list[Call]]:
-        """The text of a turn before its calls, and the calls. What the model only thinks of calling is not one."""
-        thought, end_of_thought, answer = turn.rpartition("</think>")
-        if "<think>" in answer:
+        """Returns the text of a turn before its calls, and the calls. A call inside the reasoning doesn't count."""
+        reasoning, closing_tag, answer = turn.rpartition("</think>")
+        if "<think>" in answer:  # the reasoning never ended
             return turn, []
-        if self.marker:
-            text, *calls = answer.split(self.marker)
-        else:
-            bare = answer.lstrip().removeprefix("<|python_tag|>")  # which Llama writes, though its template doesn't
-            text, calls = ("", [bare]) if bare.lstrip().startswith("{") else (answer, [])
-        return thought + end_of_thought + text, [_read_call(call) for call in calls]
+        text, call_texts = self._split_calls(answer)
+        calls = [_parse_call(call_text) for call_text in call_texts]
+        return reasoning + closing_tag + text, calls
 
     def encode_results(self, results: Sequence[Message]) -> list[int]:
-        """All that the template puts between the end of a turn of calls and the start of the next answer.
+        """Returns the tokens that the template puts between a turn of calls and the start of the next answer.
 
-        It is rendered after a stand-in for that turn, whose sampled tokens therefore stay as they are.
+        They are rendered after a stand-in for that turn, whose sampled tokens therefore stay as they are.
         """
         try:
-            marked = self._render(results)
+            rendered = self._render_probe(results)
         except RowError:
-            marked = self._render([results[0] | {"content": "Error: the result could not be shown."}])
-        after = RenderedText(marked.text, [(marked.spans[-1][1], len(marked.text))], marked.trusted)
-        ((ids, labels),) = self.text_tokenizer.tokenize([after])
+            error_result = results[0] | {"content": "Error: the result could not be shown."}
+            rendered = self._render_probe([error_result])
+        # The tokenizer labels the tokens within the spans, so this span picks all that follows the calls.
+        _, end_of_calls = rendered.spans[-1]
+        after_calls = RenderedText(rendered.text, [(end_of_calls, len(rendered.text))], rendered.trusted)
+        ids, labels = self.text_tokenizer.tokenize([after_calls])[0]
         tokens: list[int] = ids[labels != IGNORED].tolist()
         return tokens
 
-    def _render(self, results: Sequence[Message]) -> RenderedText:
-        question, calling, result, _ = TOOL_PROBE.messages
-        calling = calling | {"tool_calls": calling["tool_calls"] * len(results)}
-        messages = [question, calling, *(result | x for x in results)]
+    def _find_marker(self) -> str:
+        """Returns what the template writes before a call, such as <tool_call>. It may be empty."""
+        try:
+            rendered = self._render_probe([{"role": "tool", "content": "Q8", "name": "Q5"}])
+        except RowError as error:
+            raise UserError(f"rl.tools: {error}.") from None
+        start, stop = rendered.spans[-1]
+        turn = rendered.text[start:stop].rpartition("</think>")[2]
+        call = _PROBE_CALL.search(turn)
+        if not call:
+            raise UserError(f"rl.tools: the chat template doesn't write calls as JSON objects. {USE_CHATML}.")
+        return turn[: call.start()].strip()
+
+    def _split_calls(self, answer: str) -> tuple[str, list[str]]:
+        """Returns the text before the first call, and the text of each call."""
+        if self.marker:
+            text, *call_texts = answer.split(self.marker)
+            return text, call_texts
+        untagged = answer.lstrip().removeprefix("<|python_tag|>")  # Llama writes this tag, though its template doesn't
+        if untagged.lstrip().startswith("{"):
+            return "", [untagged]
+        return answer, []
+
+    def _render_probe(self, results: Sequence[Message]) -> RenderedText:
+        """Renders the known chat as a prompt, with one call for each of these results."""
+        question, calling_turn, probe_result, _ = TOOL_PROBE.messages
+        calls = calling_turn["tool_calls"] * len(results)
+        messages = [question, calling_turn | {"tool_calls": calls}]
+        for result in results:
+            messages.append(probe_result | result)
         return self.template.render(Chat(messages, TOOL_PROBE.tools), Counter(), prompt=True)
 
 
-def _read_call(text: str) -> Call:
+def _parse_call(text: str) -> Call:
+    """Reads the JSON object at the start of the text. What follows it, such as a closing tag, is ignored."""
     try:
         value, _ = json.JSONDecoder().raw_decode(text.lstrip())
         (call,) = to_calls([json.dumps(value)])

@@ -1,9 +1,8 @@
-"""Rewards: built-in, users' functions with TRL's signature, and reward models. All are called in the same way."""
+"""Scores completions. Built-in rewards, users' functions and reward models are all called with TRL's signature."""
 
 import copy
 import functools
 import inspect
-import logging
 import math
 import os
 from collections import defaultdict
@@ -14,73 +13,111 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import torch
-import transformers
 
-from isotrain.configs.errors import UserError, brief, reason, suggestion
-from isotrain.configs.loader import locate
+from isotrain.configs.errors import UserError, brief, suggestion
 from isotrain.configs.schema import ModelConfig, RLConfig
 from isotrain.data.rows.prompts import Prompt
-from isotrain.data.rows.tokenizer import load_tokenizer
-from isotrain.modeling.hf_config import load_hf_config
-from isotrain.modeling.weights import weight_files
 from isotrain.parallel.numerics import compute_dtype
-from isotrain.parallel.world import upload
 from isotrain.training.rl import built_in
 from isotrain.training.rl.functions import Function, describe, load_function, names_a_function, schedule
+from isotrain.training.rl.reward_model import RewardModel
 from isotrain.training.rl.rollout import Rollout
-
-log = logging.getLogger(__name__)
 
 Floats = npt.NDArray[np.float64]
 
 
 @dataclass
 class Scores:
-    """Of N completions. NaN stands for no score."""
+    """Holds the scores of N completions. NaN stands for no score."""
 
-    each: dict[str, Floats]  # [N] by reward
-    total: Floats  # [N]
+    each: dict[str, Floats]  # [N] by the reward's name
+    total: Floats  # [N] the weighted sum
     metrics: dict[str, list[float]] = field(default_factory=dict)  # from log_metric
     extras: dict[str, list[Any]] = field(default_factory=dict)  # from log_extra
 
 
 class Rewards:
+    """Loads the rewards that `rl.rewards` lists, and scores rollouts with them."""
+
     def __init__(self, config: RLConfig, columns: Sequence[str], device: torch.device) -> None:
-        """`columns` are always passed, with None for rows that lack them, whichever rows this rank has."""
-        self.entries, self.columns = config.rl.rewards, [name for name in columns if name != "prompt"]
+        """`columns` are always passed to the rewards, with None for rows that lack them, whichever rows a rank has."""
+        self.entries = config.rl.rewards
+        self.columns = [name for name in columns if name != "prompt"]
         self.weights = np.array(config.rl.reward_weights or [1.0] * len(self.entries))
-        self.functions = [_load(entry, config, device) for entry in self.entries]
-        names = [x.rpartition(":")[2] if names_a_function(x) else os.path.basename(x.rstrip("/")) for x in self.entries]
-        self.names = [name if names.count(name) == 1 else f"{name}_{at}" for at, name in enumerate(names, 1)]
+        self.functions = [_load_reward(entry, config, device) for entry in self.entries]
+        self.names = _metric_names(self.entries)
 
     def __call__(self, prompts: Sequence[Prompt], rollouts: Sequence[Rollout], trainer_state: Any) -> Scores:
-        """`prompts` has one entry for each rollout."""
-        metrics, extras = defaultdict(list), {}
-        names = dict.fromkeys([*self.columns, *(name for prompt in prompts for name in prompt.columns)])
-        arguments: dict[str, list[Any]] = {name: [prompt.columns.get(name) for prompt in prompts] for name in names}
-        arguments |= {
-            "prompts": [prompt.content for prompt in prompts],
-            "completions": [
-                rollout.messages[0]["content"] if isinstance(prompt.content, str) else rollout.messages
-                for prompt, rollout in zip(prompts, rollouts, strict=True)
-            ],
-            "completion_ids": [rollout.ids for rollout in rollouts],
-        }
-        helpers = {
-            "trainer_state": trainer_state,
-            "log_metric": lambda name, value: metrics[str(name)].append(float(value)),
-            "log_extra": lambda column, values: extras.update({str(column): list(values)}),
-        }
-        table = np.zeros((len(self.functions), len(rollouts)))
-        for number, (entry, function) in enumerate(zip(self.entries, self.functions, strict=True)) if rollouts else ():
-            # Each gets its own copy, and each completion its own prompt, so that a function may change them.
-            given = {name: [copy.deepcopy(value) for value in values] for name, values in arguments.items()}
-            table[number] = _checked(entry, _call(entry, function, given | helpers), len(rollouts))
-        total = np.where(np.isnan(table).all(0), np.nan, self.weights @ np.nan_to_num(table))
-        return Scores(dict(zip(self.names, table, strict=True)), total, dict(metrics), extras)
+        """Scores the rollouts with every reward. `prompts` has one entry for each rollout."""
+        metrics: dict[str, list[float]] = defaultdict(list)
+        extras: dict[str, list[Any]] = {}
+
+        def log_metric(name: Any, value: Any) -> None:
+            metrics[str(name)].append(float(value))
+
+        def log_extra(column: Any, values: Any) -> None:
+            extras[str(column)] = list(values)
+
+        columns = self._gather_columns(prompts, rollouts)
+        helpers = {"trainer_state": trainer_state, "log_metric": log_metric, "log_extra": log_extra}
+        scores = np.zeros((len(self.functions), len(rollouts)))
+        if rollouts:  # a rank may have none
+            for index, entry in enumerate(self.entries):
+                result = _call_reward(entry, self.functions[index], _copy_columns(columns) | helpers)
+                scores[index] = _to_scores(entry, result, len(rollouts))
+
+        total = self.weights @ np.nan_to_num(scores)
+        has_no_score = np.isnan(scores).all(axis=0)
+        total[has_no_score] = np.nan
+        each = dict(zip(self.names, scores, strict=True))
+        return Scores(each, total, dict(metrics), extras)
+
+    def _gather_columns(self, prompts: Sequence[Prompt], rollouts: Sequence[Rollout]) -> dict[str, list[Any]]:
+        """Returns the arguments of a reward that have one value for each rollout."""
+        names = dict.fromkeys(self.columns)
+        for prompt in prompts:
+            names.update(dict.fromkeys(prompt.columns))
+        columns: dict[str, list[Any]] = {}
+        for name in names:
+            columns[name] = [prompt.columns.get(name) for prompt in prompts]
+
+        completions = []
+        for prompt, rollout in zip(prompts, rollouts, strict=True):
+            if isinstance(prompt.content, str):
+                completions.append(rollout.messages[0]["content"])
+            else:
+                completions.append(rollout.messages)
+        columns["prompts"] = [prompt.content for prompt in prompts]
+        columns["completions"] = completions
+        columns["completion_ids"] = [rollout.ids for rollout in rollouts]
+        return columns
 
 
-def _load(entry: str, config: RLConfig, device: torch.device) -> Function:
+def _metric_names(entries: Sequence[str]) -> list[str]:
+    """Names each reward after its function or folder. Rewards that would share a name get their position added."""
+    short_names = []
+    for entry in entries:
+        if names_a_function(entry):
+            short_names.append(entry.rpartition(":")[2])
+        else:
+            short_names.append(os.path.basename(entry.rstrip("/")))
+    names = []
+    for position, name in enumerate(short_names, 1):
+        if short_names.count(name) > 1:
+            name = f"{name}_{position}"
+        names.append(name)
+    return names
+
+
+def _copy_columns(columns: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    """Copies each value apart, so that a reward may change one: the rollouts of a group share their prompt."""
+    copies = {}
+    for name, values in columns.items():
+        copies[name] = [copy.deepcopy(value) for value in values]
+    return copies
+
+
+def _load_reward(entry: str, config: RLConfig, device: torch.device) -> Function:
     known: dict[str, Function] = {
         "numeric_answer": built_in.numeric_answer,
         "exact_match": built_in.exact_match,
@@ -91,93 +128,59 @@ def _load(entry: str, config: RLConfig, device: torch.device) -> Function:
     if names_a_function(entry):
         return load_function("rl.rewards", entry)
     if "/" in entry or os.path.isdir(entry):
-        source = ModelConfig(model_path=entry, trust_remote_code=config.model.trust_remote_code)
-        return RewardModel(source, device, compute_dtype(config.train.precision, device))
+        model_config = ModelConfig(model_path=entry, trust_remote_code=config.model.trust_remote_code)
+        return RewardModel(model_config, device, compute_dtype(config.train.precision, device))
     raise UserError(
         f"rl.rewards: {brief(entry)} is unknown. Name {', '.join(known)}, file.py:function, or a reward model's "
         f"folder.{suggestion(entry, known)}"
     )
 
 
-def _call(entry: str, function: Function, arguments: dict[str, Any]) -> Any:
+def _call_reward(entry: str, function: Function, arguments: dict[str, Any]) -> Any:
+    """Calls a reward with those of the arguments that it takes, and turns its failure into a `UserError`."""
     signature = inspect.signature(function)
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+    taken = arguments
+    if not takes_all:
         taken = {name: value for name, value in arguments.items() if name in signature.parameters}
-    else:
-        taken = arguments
     try:
         signature.bind(**taken)
     except TypeError as error:
         raise UserError(f"The reward {entry} can't be called: {error}. It can take: {', '.join(arguments)}.") from None
+
     try:
         result = function(**taken)
-        return schedule(result).result() if inspect.isawaitable(result) else result
+        if inspect.isawaitable(result):
+            result = schedule(result).result()
     except torch.OutOfMemoryError:
         raise
     except (Exception, SystemExit) as error:
-        is_chat = isinstance(error, TypeError | AttributeError) and not isinstance(arguments["completions"][0], str)
-        hint = " For chats, each completion is a list of messages." if is_chat else ""
-        raise UserError(f"The reward {entry} raised {describe(error)}.{hint}") from None
+        message = f"The reward {entry} raised {describe(error)}."
+        if isinstance(error, TypeError | AttributeError) and not isinstance(arguments["completions"][0], str):
+            message += " For chats, each completion is a list of messages."
+        raise UserError(message) from None
+    return result
 
 
-def _checked(entry: str, result: Any, count: int) -> list[float]:
+def _to_scores(entry: str, result: Any, count: int) -> list[float]:
+    """Checks that a reward returned a finite number or None for each of `count` completions."""
     try:
-        values = [math.nan if value is None else float(value + 0) for value in result]
+        scores = [_to_score(value) for value in result]
     except (TypeError, ValueError, RuntimeError, OverflowError):
-        values = []
-    if len(values) != count or any(map(math.isinf, values)) or isinstance(result, dict):
-        found = f"{len(values)} values" if 0 < len(values) != count else brief(result)
-        raise UserError(
-            f"The reward {entry} returned {found} for {count} completions. Return a list with a finite number or "
-            "None for each."
-        )
-    return values
+        scores = []
+    if scores and len(scores) != count:
+        returned = f"{len(scores)} values"
+    elif len(scores) != count or any(map(math.isinf, scores)) or isinstance(result, dict):
+        returned = brief(result)
+    else:
+        return scores
+    raise UserError(
+        f"The reward {entry} returned {returned} for {count} completions. Return a list with a finite number or "
+        "None for each."
+    )
 
 
-class RewardModel:
-    """Stock transformers, whole on each rank, with the model's own tokenizer and template."""
-
-    def __init__(self, source: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
-        hf_config, self.path = load_hf_config(source, key="rl.rewards"), source.source
-        if hf_config.num_labels != 1:
-            raise UserError(
-                f"rl.rewards: {self.path} is not a reward model with one score. Train one with train_reward.py."
-            )
-        weight_files(self.path)
-        self.tokenizer = load_tokenizer(source)
-        transformers.logging.disable_progress_bar()
-        model, report = transformers.AutoModelForSequenceClassification.from_pretrained(
-            locate(self.path), dtype=dtype, trust_remote_code=source.trust_remote_code, output_loading_info=True
-        )
-        if missing := report["missing_keys"]:
-            raise UserError(f"rl.rewards: {self.path} has no weights for {min(missing)}. Name a whole reward model.")
-        self.model, self.warn = model.to(device).eval(), functools.cache(log.warning)  # each message once
-        text = hf_config.get_text_config()
-        is_rotary = getattr(text, "rope_parameters", None)
-        positions = getattr(text, "max_position_embeddings", math.inf)
-        self.limit = math.inf if is_rotary else min(positions, self.tokenizer.model_max_length)
-
-    def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float | None]:
-        """One text at a time: with no padding, a score can't depend on its neighbours or on the layout."""
-        return [self._score(self._encode(x + y)) for x, y in zip(prompts, completions, strict=True)]
-
-    @torch.no_grad()
-    def _score(self, ids: list[int]) -> float | None:
-        if len(ids) > self.limit:
-            self.warn(f"{self.path} reads at most {self.limit} tokens, so longer texts get no score from it.")
-            return None
-        return float(self.model(upload(torch.tensor([ids]), self.model.device)).logits[0, 0])
-
-    def _encode(self, text: Any) -> list[int]:
-        tokenizer = self.tokenizer
-        if not isinstance(text, str) and tokenizer.chat_template:
-            try:
-                return list(tokenizer.apply_chat_template(text)["input_ids"])
-            except Exception as error:
-                raise ValueError(f"its chat template fails ({reason(error)})") from None
-        if not isinstance(text, str):
-            self.warn(f"{self.path} has no chat template, so it scores the messages' text, joined by blank lines.")
-            text = "\n\n".join(message["content"] for message in text)
-        ids: list[int] = tokenizer.encode(text)
-        # Reward models learn to score plain text at its EOS.
-        return ids if tokenizer.eos_token_id in (None, *ids[-1:]) else [*ids, tokenizer.eos_token_id]
+def _to_score(value: Any) -> float:
+    if value is None:
+        return math.nan
+    return float(value + 0)  # the addition refuses text such as "1", which `float` would accept

@@ -1,4 +1,4 @@
-"""What sampling makes, and the interface of whatever samples."""
+"""Defines a rollout, which is what sampling makes, and the interface of an engine that samples."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +9,8 @@ from isotrain.data.rows.messages import Message
 
 
 class Token(NamedTuple):
+    """A token of a completion, which the policy sampled or a tool returned."""
+
     id: int
     logprob: float | None = None  # None for a tool's tokens, which are attended to and never learned
     entropy: float = 0.0
@@ -16,19 +18,23 @@ class Token(NamedTuple):
 
 @dataclass(eq=False)
 class Rollout:
-    """One completion. `tokens` only grows, and the ids, the mask and the log-probabilities are all read from it."""
+    """Holds one completion of a prompt.
+
+    `tokens` only grows, and the ids, the labels and the log-probabilities are all read from it.
+    """
 
     prompt: Ints
-    limit: int  # on `tokens`, a tool's included
+    limit: int  # the most that `tokens` may hold, a tool's included
     seed: int
     tokens: list[Token] = field(default_factory=list)
-    messages: list[Message] = field(default_factory=list)  # the same as text, for rewards; never tokenised again
-    is_cut: bool = False  # a cap ended it, not the model
-    calls: int = 0
-    failures: int = 0
+    messages: list[Message] = field(default_factory=list)  # the completion as text, for rewards; never tokenised again
+    is_cut: bool = False  # a limit ended it, not the model
+    calls: int = 0  # how many tool calls were run
+    failures: int = 0  # how many of those failed
 
     @property
     def room(self) -> int:
+        """Returns how many more tokens fit."""
         return self.limit - len(self.tokens)
 
     @property
@@ -37,16 +43,19 @@ class Rollout:
 
     @property
     def labels(self) -> list[int]:
+        """Returns the ids, with `IGNORED` in place of a tool's tokens."""
         return [IGNORED if token.logprob is None else token.id for token in self.tokens]
 
     @property
     def logprobs(self) -> list[float]:
-        """Of the sampled tokens alone."""
+        """Returns the log-probabilities of the sampled tokens, leaving out a tool's."""
         return [token.logprob for token in self.tokens if token.logprob is not None]
 
     def after(self, count: int) -> list[int]:
-        """The ids that follow the first `count` of the prompt and the completion."""
-        return [*self.prompt[count:].tolist(), *(x.id for x in self.tokens[max(0, count - len(self.prompt)) :])]
+        """Returns the ids of the prompt and the completion together, without the first `count`."""
+        prompt_ids: list[int] = self.prompt[count:].tolist()
+        skipped_tokens = max(0, count - len(self.prompt))
+        return prompt_ids + [token.id for token in self.tokens[skipped_tokens:]]
 
 
 # Given rollouts that have just ended a turn, it adds any tool results, and returns those that get another turn.
@@ -54,8 +63,10 @@ Respond = Callable[[list[Rollout]], list[Rollout]]
 
 
 class Engine(Protocol):
+    """An engine samples completions from the policy."""
+
     def sample(self, groups: Sequence[Sequence[Rollout]], respond: Respond) -> None:
-        """Extend rollouts with the policy's current weights, each turn to a stop token or the rollout's limit.
+        """Extends rollouts with the policy's current weights, each turn to a stop token or the rollout's limit.
 
         A group shares its prompt. Every rank calls this, with no groups if it has none.
         """
