@@ -1,4 +1,7 @@
-"""The one attention function. A segment attends causally to itself and to its parent, and to nothing else."""
+"""Registers the one attention function that packed models use.
+
+A segment attends causally to itself and to its parent, and to nothing else.
+"""
 
 import inspect
 import itertools
@@ -18,8 +21,8 @@ from isotrain.parallel.world import upload
 
 NAME = "isotrain"
 _VARLEN_HAS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # torch 2.11 groups heads without it
-# What models pass along that doesn't bear on attention. Anything else is refused, never ignored.
-_BYSTANDERS = frozenset(
+# Models pass these along, and they don't bear on attention. Any other argument is refused, never ignored.
+_IRRELEVANT_ARGUMENTS = frozenset(
     [
         "position_ids",
         "use_cache",
@@ -39,6 +42,8 @@ class Unsupported(Exception):
 
 
 class Layout(Protocol):
+    """A layout knows which of the tokens may attend to which: a batch's `Segments`, or the sampler's KV cache."""
+
     def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
         """`q` is [T, heads, D]; `k` and `v` are [T, kv heads, D]; the result is shaped like `q`."""
 
@@ -58,21 +63,30 @@ def attention(
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """transformers' calling convention: [1, heads, T, D] in, and [1, T, heads, D] out."""
-    unknown = [name for name, given in others.items() if given is not None and name not in _BYSTANDERS]
-    if layout is None or attention_mask is not None or unknown:
-        raise Unsupported(f"its attention takes {unknown[0] if unknown else 'a mask of its own'}")
-    q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    return layout.attend(module, q, k, v, Options(scaling, dropout, sliding_window, softcap, s_aux)).unsqueeze(0), None
+    """Passes a layer's attention on to the layout.
+
+    It follows transformers' calling convention: [1, heads, T, D] in, and [1, T, heads, D] out.
+    """
+    for name, argument in others.items():
+        if argument is not None and name not in _IRRELEVANT_ARGUMENTS:
+            raise Unsupported(f"its attention takes {name}")
+    if layout is None or attention_mask is not None:
+        raise Unsupported("its attention takes a mask of its own")
+    q = query.squeeze(0).transpose(0, 1)
+    k = key.squeeze(0).transpose(0, 1)
+    v = value.squeeze(0).transpose(0, 1)
+    options = Options(scale=scaling, dropout=dropout, window=sliding_window, softcap=softcap, sinks=s_aux)
+    output = layout.attend(module, q, k, v, options)
+    return output.unsqueeze(0), None
 
 
 AttentionInterface.register(NAME, attention)
 
 
 class Segments:
-    """The layout of one batch, shared by all layers.
+    """Holds the layout of one batch, which all layers share.
 
-    All that a compiled block reads of it is a tensor or a whole number, so one graph serves any boundaries. With
+    All that a compiled block reads of it is a tensor or an integer, so one graph serves any boundaries. With
     `shared_prompts`, that includes a batch in which no segment happens to have a parent.
     """
 
@@ -84,35 +98,56 @@ class Segments:
         group: dist.ProcessGroup | None = None,
         shared_prompts: bool = False,
     ) -> None:
-        self.flash, self.group = flash, group
-        # Causal masks align to the last key, so a parent's keys simply go before its child's own.
-        visible = [[x] if x.parent is None else [segments[x.parent], x] for x in segments]
-        self.query_lengths = [x.stop - x.start for x in segments]
-        self.key_lengths = [sum(x.stop - x.start for x in parts) for parts in visible]
-        self.longest_query, self.longest_key = max(self.query_lengths), max(self.key_lengths)
-        self.query_offsets, self.key_offsets = _offsets(self.query_lengths), _offsets(self.key_lengths)
+        self.flash = flash
+        self.group = group  # the ranks of sequence parallelism
+
+        self.query_lengths: list[int] = []
+        self.key_lengths: list[int] = []
+        key_segments = []
+        for segment in segments:
+            length = segment.stop - segment.start
+            parent_length = 0
+            if segment.parent is not None:
+                # Causal masks align to the last key, so a parent's keys simply go before its child's own.
+                parent = segments[segment.parent]
+                parent_length = parent.stop - parent.start
+                key_segments.append(parent)
+            key_segments.append(segment)
+            self.query_lengths.append(length)
+            self.key_lengths.append(parent_length + length)
+        self.longest_query = max(self.query_lengths)
+        self.longest_key = max(self.key_lengths)
+
+        self.query_offsets = _offsets(self.query_lengths)
+        self.key_offsets = _offsets(self.key_lengths)
         if flash:
             self.flash_offsets = (upload(self.query_offsets, device), upload(self.key_offsets, device))
-        self.key_index: Tensor | None = None
+        self.key_index: Tensor | None = None  # the token of each key, where a parent's keys are repeated
         if shared_prompts or self.key_lengths != self.query_lengths:
-            spans = [torch.arange(x.start, x.stop) for parts in visible for x in parts]
-            self.key_index = upload(torch.cat(spans), device)
+            key_tokens = [torch.arange(segment.start, segment.stop) for segment in key_segments]
+            self.key_index = upload(torch.cat(key_tokens), device)
 
     def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+        """Attends within the segments. With sequence parallelism, each rank does so for its share of the heads."""
         if self.group is None:
             return self._attend(q, k, v, options)
-        size = self.group.size()
+        ranks = self.group.size()
+        # KV heads are repeated until they divide between the ranks.
         repeats = 1
-        while k.shape[1] * repeats % size:  # too few KV heads to go round
+        while (k.shape[1] * repeats) % ranks != 0:
             repeats += 1
         if repeats > 1:
-            k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
+            k = k.repeat_interleave(repeats, 1)
+            v = v.repeat_interleave(repeats, 1)
         if options.sinks is not None:
-            options = replace(options, sinks=options.sinks.chunk(size)[self.group.rank()])
-        q, k, v = (gather_tokens(x, self.group) for x in (q, k, v))
-        return scatter_tokens(self._attend(q, k, v, options), self.group)
+            own_sinks = options.sinks.chunk(ranks)[self.group.rank()]
+            options = replace(options, sinks=own_sinks)
+        q, k, v = gather_tokens(q, self.group), gather_tokens(k, self.group), gather_tokens(v, self.group)
+        output = self._attend(q, k, v, options)
+        return scatter_tokens(output, self.group)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+        """Attends over all of the batch's tokens, with the fastest kernel that supports the options."""
         if self.key_index is not None:
             k, v = k.index_select(0, self.key_index), v.index_select(0, self.key_index)
         output: Tensor
@@ -126,27 +161,43 @@ class Segments:
         return output
 
     def _flash(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
-        window = (options.window - 1 if options.window else -1, 0)
-        bounds = (*self.flash_offsets, self.longest_query, self.longest_key)
-        grouping: dict[str, Any] = {"enable_gqa": True} if _VARLEN_HAS_GQA else {}
-        return varlen_attn(q, k, v, *bounds, scale=options.scale, window_size=window, **grouping)
+        # The kernel's window counts the keys before and after the query's own, and -1 stands for all.
+        keys_before = -1
+        if options.window:
+            keys_before = options.window - 1
+        settings: dict[str, Any] = {"scale": options.scale, "window_size": (keys_before, 0)}
+        if _VARLEN_HAS_GQA:
+            settings["enable_gqa"] = True
+        query_offsets, key_offsets = self.flash_offsets
+        return varlen_attn(q, k, v, query_offsets, key_offsets, self.longest_query, self.longest_key, **settings)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # so that no graph depends on the boundaries
     def _each_segment(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
-        parts = zip(q.split(self.query_lengths), k.split(self.key_lengths), v.split(self.key_lengths), strict=True)
-        # A pair whose answers share no prompt has an empty segment.
-        outputs = [causal(query, key, value, options) for query, key, value in parts if len(query)]
-        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+        queries = q.split(self.query_lengths)
+        keys = k.split(self.key_lengths)
+        values = v.split(self.key_lengths)
+        outputs = []
+        for query, key, value in zip(queries, keys, values, strict=True):
+            if len(query) > 0:  # a pair whose answers share no prompt has an empty segment
+                outputs.append(causal(query, key, value, options))
+        if len(outputs) == 1:
+            return outputs[0]
+        return torch.cat(outputs)
 
 
 def _offsets(lengths: list[int]) -> Tensor:
+    """Returns where each segment starts, and where the last one ends."""
     return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
 
 
 def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
+    """Tells whether flash attention can be used at all, which takes bf16 on an NVIDIA GPU."""
     return device.type == "cuda" and dtype == torch.bfloat16 and torch.version.hip is None
 
 
 def flash_is_exact(q: Tensor, v: Tensor, options: Options) -> bool:
-    has_extras = options.dropout or options.softcap or options.sinks is not None
-    return not has_extras and q.shape[-1] == v.shape[-1] and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
+    """Tells whether the flash kernel supports all of a layer's options, and the size of its heads."""
+    if options.dropout or options.softcap or options.sinks is not None:
+        return False
+    head_dim = q.shape[-1]
+    return head_dim == v.shape[-1] and head_dim % 8 == 0 and head_dim <= 256

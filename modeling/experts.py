@@ -1,4 +1,4 @@
-"""The balancing loss of mixture-of-experts models."""
+"""Computes the load-balancing loss of mixture-of-experts models."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,21 +14,26 @@ from isotrain.parallel.sequence import sum_parts
 
 
 class Balance(NamedTuple):
-    losses: Tensor  # [rows], before the coefficient; equal to the experts per token when the load is even
+    """Says how evenly a micro-batch's tokens were routed to the experts."""
+
+    losses: Tensor  # [packed rows], before the coefficient; equal to the experts per token when the load is even
     load: Tensor  # [layers, experts] how many real tokens chose each
 
 
 def balance_coefficient(hf_config: HFConfig) -> float | None:
-    """None for a model that has no such loss."""
-    text = hf_config.get_text_config()
-    is_routed = hasattr(text, "output_router_logits") and getattr(text, "num_experts_per_tok", None)
-    coefficient: float | None = getattr(text, "router_aux_loss_coef", None) if is_routed else None
+    """Returns the weight of the balancing loss, or None for a model that has no such loss."""
+    text_config = hf_config.get_text_config()
+    has_router = hasattr(text_config, "output_router_logits") and getattr(text_config, "num_experts_per_tok", None)
+    if not has_router:
+        return None
+    coefficient: float | None = getattr(text_config, "router_aux_loss_coef", None)
     return coefficient
 
 
 def collected_router_logits() -> list[Tensor]:
-    """Gives the list that the model's running forward pass adds its router logits to. It is private to transformers."""
-    router_logits: list[Tensor] = (_active_collector.get() or {}).get("router_logits", [])
+    """Returns the list that the running forward pass adds its router logits to. It is private to transformers."""
+    collected = _active_collector.get() or {}
+    router_logits: list[Tensor] = collected.get("router_logits", [])
     return router_logits
 
 
@@ -38,31 +43,42 @@ def run_collecting_router_logits(compiled: Callable[..., Any], /, *args: Any, **
     The model's list sits in a context variable, which would break the graph, and it grows with each layer, which
     would give each layer a graph of its own.
     """
-    of_model = collected_router_logits()
-    of_block: list[Tensor] = []
-    _active_collector.compiling, _active_collector.global_var = True, {"router_logits": of_block}
+    model_logits = collected_router_logits()
+    block_logits: list[Tensor] = []
+    _active_collector.compiling = True
+    _active_collector.global_var = {"router_logits": block_logits}
     try:
         return compiled(*args, **kwargs)
     finally:
-        _active_collector.compiling, _active_collector.global_var = False, None
-        of_model += of_block
+        _active_collector.compiling = False
+        _active_collector.global_var = None
+        model_logits.extend(block_logits)
 
 
 def balance(
     router_logits: Sequence[Tensor], rows: Tensor, count: int, top_k: int, group: dist.ProcessGroup | None
 ) -> Balance:
-    """The Switch Transformer loss as transformers computes it, but for each of `count` rows.
+    """Computes the Switch Transformer loss as transformers does, but for each of `count` packed rows.
 
-    A row is the same on any layout, where a micro-batch is not. `rows` [T] gives each token's; padding has -1.
+    A packed row is the same on any layout, where a micro-batch is not. `rows` [T] gives the packed row of each token,
+    and -1 for padding. `group` holds the ranks of sequence parallelism.
     """
-    member = (rows == torch.arange(count, device=rows.device)[:, None]).float()  # [rows, T]
-    probabilities, choices = [], []
+    # A matmul with this sums over the tokens of each packed row.
+    membership = (rows == torch.arange(count, device=rows.device)[:, None]).float()  # [packed rows, T]
+    layer_probabilities = []
+    layer_choices = []
     for logits in router_logits:
-        routing = logits.flatten(0, -2).float().softmax(-1)  # [T, experts]
-        chosen = torch.zeros_like(routing).scatter_(1, routing.topk(top_k).indices, 1.0)
-        probabilities.append(member @ routing)
-        choices.append(member @ chosen)
-    probability, choice = sum_parts(torch.stack(probabilities), group), sum_parts(torch.stack(choices), group)
-    # Each is [layers, rows, experts]. Normalised over experts, they give a row's mean over its layers and tokens.
-    mean_probability, share = (F.normalize(x.sum(0), p=1, dim=-1) for x in (probability, choice))
-    return Balance((mean_probability * share).sum(-1) * share.shape[-1] * top_k, choice.sum(1))
+        probabilities = logits.flatten(0, -2).float().softmax(-1)  # [T, experts]
+        is_chosen = torch.zeros_like(probabilities)
+        is_chosen.scatter_(1, probabilities.topk(top_k).indices, 1.0)
+        layer_probabilities.append(membership @ probabilities)
+        layer_choices.append(membership @ is_chosen)
+    probability_sums = sum_parts(torch.stack(layer_probabilities), group)  # [layers, packed rows, experts]
+    choice_counts = sum_parts(torch.stack(layer_choices), group)  # the same shape
+
+    # Normalised over the experts, the sums give a packed row's mean over its layers and tokens.
+    mean_probability = F.normalize(probability_sums.sum(0), p=1, dim=-1)
+    choice_share = F.normalize(choice_counts.sum(0), p=1, dim=-1)
+    experts = choice_share.shape[-1]
+    losses = (mean_probability * choice_share).sum(-1) * experts * top_k
+    return Balance(losses, load=choice_counts.sum(1))

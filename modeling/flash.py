@@ -1,4 +1,4 @@
-"""Choosing a flash attention kernel at start-up, by checking it against per-segment attention on this device."""
+"""Chooses a flash attention kernel at start-up, by checking it against per-segment attention on this device."""
 
 import importlib.util
 import logging
@@ -17,13 +17,16 @@ from isotrain.parallel.world import World
 
 log = logging.getLogger(__name__)
 
-# A prompt with a child, and a document. They span several of the kernel's tiles, whose order is what may not repeat.
+# The check runs on a prompt with a child, and a document. They span several of the kernel's tiles, since it is the
+# order of the tiles that may differ from one run to the next.
 _SEGMENTS = [Segment(0, 600), Segment(600, 900, parent=0), Segment(900, 1000)]
 _TOLERANCE = 5e-2  # bf16 rounding gives about a tenth of this
-_REPEATS = 2
+_REPEATS = 2  # how often a deterministic kernel must give the same bits again
 
 
 class AttentionShape(NamedTuple):
+    """Describes one kind of attention layer that the model has."""
+
     heads: int
     kv_heads: int
     head_dim: int
@@ -33,14 +36,19 @@ class AttentionShape(NamedTuple):
 def choose_flash_kernel(
     shapes: Iterable[AttentionShape], dtype: torch.dtype, has_dropout: bool, world: World
 ) -> str | None:
-    """Activates the newest kernel that passes on every rank. If none does, gives the reason."""
+    """Activates the newest kernel that passes on every rank. If none does, returns the reason."""
 
     def find_fault() -> str | None:
-        faults = (_check_kernel(shape, dtype, world.device) for shape in shapes)
-        return world.first(next(filter(None, faults), None))
+        fault = None
+        for shape in shapes:
+            fault = _check_kernel(shape, dtype, world.device)
+            if fault:
+                break
+        return world.first(fault)
 
     # Version 3 also takes over SDPA, and has no dropout.
-    if all(world.gather(_has_version_3(world.device))) and not has_dropout:
+    all_have_version_3 = all(world.gather(_has_version_3(world.device)))
+    if all_have_version_3 and not has_dropout:
         activation_fault = world.first(_activate_version_3())
         fault = activation_fault or find_fault()
         if not fault:
@@ -57,6 +65,7 @@ def _has_version_3(device: torch.device) -> bool:
 
 
 def _activate_version_3() -> str | None:
+    """Activates FlashAttention 3, or returns why it can't."""
     try:
         activate_flash_attention_impl("FA3")
     except (ImportError, OSError, RuntimeError) as error:
@@ -65,24 +74,32 @@ def _activate_version_3() -> str | None:
 
 
 def _check_kernel(shape: AttentionShape, dtype: torch.dtype, device: torch.device) -> str | None:
+    """Returns what is wrong with the active kernel's output or gradients on random inputs, or None if nothing is."""
     generator = torch.Generator().manual_seed(0)
-    q, k, v, upstream = (
-        torch.randn(_SEGMENTS[-1].stop, heads, shape.head_dim, generator=generator).to(device, dtype)
-        for heads in (shape.heads, shape.kv_heads, shape.kv_heads, shape.heads)
-    )
+
+    def random_tensor(heads: int) -> Tensor:
+        tokens = _SEGMENTS[-1].stop
+        return torch.randn(tokens, heads, shape.head_dim, generator=generator).to(device, dtype)
+
+    q = random_tensor(shape.heads)
+    k = random_tensor(shape.kv_heads)
+    v = random_tensor(shape.kv_heads)
+    output_gradient = random_tensor(shape.heads)
 
     @torch.enable_grad()
     def output_and_gradients(flash: bool) -> list[Tensor]:
-        inputs = [x.detach().requires_grad_() for x in (q, k, v)]
+        query, key, value = (tensor.detach().requires_grad_() for tensor in (q, k, v))
         layout = Segments(_SEGMENTS, device, flash)
-        output = layout.attend(nn.Module(), inputs[0], inputs[1], inputs[2], Options(window=shape.window))
-        return [output.detach(), *torch.autograd.grad(output, inputs, upstream)]
+        output = layout.attend(nn.Module(), query, key, value, Options(window=shape.window))
+        return [output.detach(), *torch.autograd.grad(output, [query, key, value], output_gradient)]
 
-    expected = output_and_gradients(flash=False)
+    references = output_and_gradients(flash=False)
     try:
         results = output_and_gradients(flash=True)
-        for ours, theirs in zip(results, expected, strict=True):
-            if not (ours - theirs).float().norm() <= _TOLERANCE * theirs.float().norm():
+        for result, reference in zip(results, references, strict=True):
+            difference = (result - reference).float().norm()
+            is_close = difference <= _TOLERANCE * reference.float().norm()  # false for NaN too
+            if not is_close:
                 return "it gives other results than per-segment attention"
         if torch.are_deterministic_algorithms_enabled():
             for _ in range(_REPEATS):

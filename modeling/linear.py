@@ -1,4 +1,4 @@
-"""Linear layers on the CPU through oneDNN, where its fp32 products are faster than MKL's."""
+"""Runs linear layers on the CPU through oneDNN, where its fp32 matmuls are faster than MKL's."""
 
 import functools
 from collections.abc import Iterator
@@ -9,63 +9,91 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_MIN_WIDTH = 128  # below this, as in an adapter, preparing the product costs more than it saves
+_MIN_WIDTH = 128  # below this, as in an adapter, preparing the matmul costs more than it saves
 
 
 def onednn_is_faster() -> bool:
-    """On AMD, MKL leaves AVX-512 unused. With only AVX2, it is slightly ahead. A timed choice would not repeat."""
+    """Tells whether oneDNN beats MKL on this CPU. It goes by the instruction set, since a timing would not repeat.
+
+    On AMD, MKL leaves AVX-512 unused. With only AVX2, MKL is slightly ahead.
+    """
     return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def use_onednn(module: nn.Module) -> None:
-    for layer in _wide_layers(module) if onednn_is_faster() else ():
+    """Makes the module's wide linear layers use oneDNN, if it is faster."""
+    if not onednn_is_faster():
+        return
+    for layer in _wide_layers(module):
         layer.forward = MethodType(_forward, layer)  # type: ignore[method-assign]
 
 
 @contextmanager
 def prepacked(module: nn.Module) -> Iterator[None]:
-    """For sampling, whose products have so few rows that laying the weights out each time would be most of the work."""
-    layers = [x for x in _wide_layers(module) if x.weight.is_cpu and x.weight.dtype == torch.float32]
-    for layer in layers:
-        weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight)
-        layer.forward = functools.partial(_product, weight=weight, bias=layer.bias)  # type: ignore[method-assign]
+    """Within the block, the wide linear layers use copies of their weights that are in oneDNN's own layout.
+
+    It is for sampling, whose matmuls have so few tokens that reordering the weights each time would be most of the
+    work.
+    """
+    packed_layers = []
+    for layer in _wide_layers(module):
+        if layer.weight.is_cpu and layer.weight.dtype == torch.float32:
+            weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight)
+            layer.forward = functools.partial(_matmul, weight=weight, bias=layer.bias)  # type: ignore[method-assign]
+            packed_layers.append(layer)
     yield
-    for layer in layers:
+    for layer in packed_layers:
         del layer.forward
 
 
 def _wide_layers(module: nn.Module) -> list[nn.Linear]:
-    layers = (layer for layer in module.modules() if type(layer) is nn.Linear and torch.backends.mkldnn.is_available())
-    return [layer for layer in layers if min(layer.in_features, layer.out_features) >= _MIN_WIDTH]
+    """Returns the layers that gain from oneDNN. Subclasses of `nn.Linear` are left out: they may compute otherwise."""
+    if not torch.backends.mkldnn.is_available():
+        return []
+    layers = []
+    for layer in module.modules():
+        if type(layer) is nn.Linear and min(layer.in_features, layer.out_features) >= _MIN_WIDTH:
+            layers.append(layer)
+    return layers
 
 
 def _forward(layer: nn.Linear, x: Tensor) -> Any:
     return _linear(x, layer.weight, layer.bias)
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """torch's operator is private, has no gradient, and compiles only with constant weights."""
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
-    return product
+def _matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Computes what `F.linear` does, with torch's private operator for oneDNN."""
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+    return output
 
 
-_linear = torch.library.custom_op("isotrain::linear", _product, mutates_args=())
+# torch's operator has no gradient, and compiles only with constant weights, so this one wraps it.
+_linear = torch.library.custom_op("isotrain::linear", _matmul, mutates_args=())
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _empty_output(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return x.new_empty(*x.shape[:-1], weight.shape[0])
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weight, _ = inputs
-    ctx.save_for_backward(x if weight.requires_grad else None, weight)
+    if not weight.requires_grad:  # only the weight's gradient needs the input
+        x = None
+    ctx.save_for_backward(x, weight)
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
-    flat = gradient.reshape(-1, gradient.shape[-1])
-    return (
-        _linear(gradient, weight.T, None) if ctx.needs_input_grad[0] else None,
-        flat.T @ x.reshape(-1, x.shape[-1]) if ctx.needs_input_grad[1] else None,
-        flat.sum(0) if ctx.needs_input_grad[2] else None,
-    )
+    flat_gradient = gradient.reshape(-1, gradient.shape[-1])
+    x_gradient = weight_gradient = bias_gradient = None
+    if ctx.needs_input_grad[0]:
+        x_gradient = _linear(gradient, weight.T, None)
+    if ctx.needs_input_grad[1]:
+        weight_gradient = flat_gradient.T @ x.reshape(-1, x.shape[-1])
+    if ctx.needs_input_grad[2]:
+        bias_gradient = flat_gradient.sum(0)
+    return x_gradient, weight_gradient, bias_gradient
 
 
-_linear.register_fake(lambda x, weight, bias: x.new_empty(*x.shape[:-1], weight.shape[0]))
-_linear.register_autograd(_backward, setup_context=_remember)
+_linear.register_fake(_empty_output)
+_linear.register_autograd(_backward, setup_context=_setup_context)

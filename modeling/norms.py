@@ -1,4 +1,4 @@
-"""torch's fused RMSNorm in place of a model's own, which takes eight kernels forward and twice as many backward."""
+"""Puts torch's fused RMSNorm in place of a model's own, which takes eight kernels forward and sixteen backward."""
 
 import inspect
 from types import MethodType
@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 
 def fuse_norms(model: nn.Module) -> list[nn.Module]:
-    """Replaces the forward pass of each module that is found to compute a plain RMSNorm, and gives those modules."""
+    """Replaces the forward pass of each module that is found to compute a plain RMSNorm, and returns them."""
     fused = []
     for module in model.modules():
         eps = _epsilon(module)
         if "RMSNorm" in type(module).__name__ and isinstance(eps, float) and _is_plain(module, eps):
-            # A method, since the compiler would give each layer with its own partial a graph of its own.
+            # It must be a method: with a partial for each layer, the compiler would give each a graph of its own.
             module.forward = MethodType(_fused_forward, module)
             fused.append(module)
     return fused
@@ -27,27 +27,35 @@ def _epsilon(module: nn.Module) -> Any:
 
 @torch.no_grad()
 def _is_plain(module: nn.Module, eps: float) -> bool:
-    """A name proves nothing: Gemma adds one to its weight, and other norms have gates or groups."""
-    shapes = {name: x.shape for name, x in (*module.named_parameters(), *module.named_buffers())}
-    if list(shapes) != ["weight"] or len(shapes["weight"]) != 1:
+    """Tells whether the module gives the results of `F.rms_norm`, and keeps bf16 as bf16.
+
+    Its name proves nothing: Gemma adds one to its weight, and other norms have gates or groups.
+    """
+    tensors = dict([*module.named_parameters(), *module.named_buffers()])
+    if list(tensors) != ["weight"] or tensors["weight"].ndim != 1:
         return False
     if len(inspect.signature(module.forward).parameters) != 1:
         return False
+
     generator = torch.Generator().manual_seed(0)
-    weight = torch.randn(shapes["weight"], generator=generator)
-    # The second row is small enough for epsilon to matter.
-    x = torch.randn(1, 2, len(weight), generator=generator) * torch.tensor([[1.0], [eps**0.5]])
+    weight = torch.randn(tensors["weight"].shape, generator=generator)
+    states = torch.randn(1, 2, len(weight), generator=generator)
+    states = states * torch.tensor([[1.0], [eps**0.5]])  # the second token is small enough for epsilon to matter
     try:
-        own = torch.func.functional_call(module, {"weight": weight}, (x,))
-        in_bf16 = torch.func.functional_call(module, {"weight": weight.bfloat16()}, (x.bfloat16(),))
-        is_close = torch.allclose(own, F.rms_norm(x, weight.shape, weight, eps), rtol=1e-5, atol=1e-6)
+        in_fp32 = torch.func.functional_call(module, {"weight": weight}, (states,))
+        in_bf16 = torch.func.functional_call(module, {"weight": weight.bfloat16()}, (states.bfloat16(),))
+        expected = F.rms_norm(states, weight.shape, weight, eps)
+        is_close = torch.allclose(in_fp32, expected, rtol=1e-5, atol=1e-6)
     except (RuntimeError, TypeError, ValueError):  # such as a kernel that runs only on a GPU
         return False
     return is_close and in_bf16.dtype == torch.bfloat16
 
 
 def _fused_forward(module: Any, hidden_states: Tensor) -> Any:
-    # The compiler fuses the model's own code with its neighbours, and the kernel takes only one dtype.
+    """Runs the fused kernel, or the model's own code where that is better.
+
+    The compiler fuses the model's own code with its neighbours, and the kernel takes only one dtype.
+    """
     if torch.compiler.is_compiling() or hidden_states.dtype != module.weight.dtype:
         return type(module).forward(module, hidden_states)
     return F.rms_norm(hidden_states, module.weight.shape, module.weight, _epsilon(module))

@@ -1,4 +1,4 @@
-"""Attention one segment at a time, on torch's SDPA. It runs on any device, and has soft caps, sinks and dropout."""
+"""Attends one segment at a time, with torch's SDPA. It runs on any device, and has soft caps, sinks and dropout."""
 
 import itertools
 import math
@@ -16,10 +16,12 @@ _QUERY_BLOCK = 512  # where a mask or the scores must be written out, this many 
 
 @dataclass(frozen=True)
 class Options:
-    scale: float | None = None
+    """Holds what a layer asks of its attention, besides the queries, keys and values."""
+
+    scale: float | None = None  # None stands for one over the square root of D
     dropout: float = 0.0
     window: int | None = None  # each query sees this many keys, its own included
-    softcap: float | None = None
+    softcap: float | None = None  # tanh keeps the scores within plus and minus this
     sinks: Tensor | None = None  # [heads] logits that take part in the softmax and have no value
 
 
@@ -39,49 +41,67 @@ def causal(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
     return torch.cat(outputs)
 
 
-def _needs_mask(queries: int, keys: int, options: Options) -> bool:
-    is_square = queries == keys <= (options.window or keys)
-    return not is_square or bool(options.softcap) or options.sinks is not None
+def _needs_mask(query_count: int, key_count: int, options: Options) -> bool:
+    """Tells whether the mask must be written out, because SDPA's `is_causal` can't do the job."""
+    if options.softcap or options.sinks is not None:
+        return True
+    if options.window and options.window < key_count:
+        return True
+    return query_count != key_count
 
 
 def _pieces(queries: range, keys: range, options: Options) -> Iterator[tuple[slice, slice]]:
-    """Cuts a segment's queries into pieces, and gives each with the keys that it can see."""
-    size = _QUERY_BLOCK if _needs_mask(len(queries), len(keys), options) else max(len(queries), 1)
+    """Cuts a segment's queries into pieces, and yields each with the keys that it can see."""
+    piece_size = _QUERY_BLOCK
+    if not _needs_mask(len(queries), len(keys), options):
+        piece_size = max(len(queries), 1)
+    window = options.window or len(keys)
     shift = keys.stop - queries.stop  # from a query to its own key
-    for start in queries[::size]:
-        stop = min(start + size, queries.stop)
-        first_key = max(keys.start, start + shift - (options.window or len(keys)) + 1)
+    for start in range(queries.start, queries.stop, piece_size):
+        stop = min(start + piece_size, queries.stop)
+        first_key = max(keys.start, start + shift - window + 1)
         yield slice(start, stop), slice(first_key, stop + shift)
 
 
 def _attend_piece(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+    """Does what `causal` does, in one call however long the piece is."""
     mask = None
     if _needs_mask(len(q), len(k), options):
         offset = len(k) - len(q)
         mask = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(offset)
         if options.window:
             mask = mask.triu(offset - options.window + 1)
-    q, k, v = (x.transpose(0, 1).unsqueeze(0) for x in (q, k, v))
-    return masked_attention(q, k, v, mask, options).squeeze(0).transpose(0, 1)
+    q = q.transpose(0, 1).unsqueeze(0)
+    k = k.transpose(0, 1).unsqueeze(0)
+    v = v.transpose(0, 1).unsqueeze(0)
+    output = masked_attention(q, k, v, mask, options)
+    return output.squeeze(0).transpose(0, 1)
 
 
 def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
-    """[B, heads, T, D] throughout. No mask means causal."""
-    is_plain = not options.softcap and options.sinks is None
-    if q.shape[1] != k.shape[1] and (q.is_cuda or not is_plain):  # CUDA's memory-efficient kernel can't share KV heads
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    if is_plain:
+    """Attends where the mask is true, or causally if there is none. Shapes are [B, heads, T, D]."""
+    uses_sdpa = not options.softcap and options.sinks is None
+    can_share_kv_heads = uses_sdpa and not q.is_cuda  # CUDA's memory-efficient kernel can't
+    if q.shape[1] != k.shape[1] and not can_share_kv_heads:
+        repeats = q.shape[1] // k.shape[1]
+        k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
+    if uses_sdpa:
         return F.scaled_dot_product_attention(
-            q, k, v, mask, options.dropout, is_causal=mask is None, scale=options.scale, enable_gqa=not q.is_cuda
+            q, k, v, mask, options.dropout, is_causal=mask is None, scale=options.scale, enable_gqa=can_share_kv_heads
         )
+
+    # SDPA has neither soft caps nor sinks, so the scores are written out.
     assert mask is not None
-    scores = (q @ k.mT).float() * (options.scale or q.shape[-1] ** -0.5)
+    scale = options.scale or q.shape[-1] ** -0.5
+    scores = (q @ k.mT).float() * scale
     if options.softcap:
         scores = torch.tanh(scores / options.softcap) * options.softcap
     scores = scores.masked_fill(~mask, -math.inf)
     if options.sinks is not None:
-        scores = torch.cat([scores, options.sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], -1)
-    weights = scores.softmax(-1)[..., : k.shape[2]].to(v.dtype)
+        sink_scores = options.sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:3], 1)
+        scores = torch.cat([scores, sink_scores], dim=-1)
+    weights = scores.softmax(-1)
+    weights = weights[..., : k.shape[2]].to(v.dtype)  # this drops the sinks' share
     return F.dropout(weights, options.dropout) @ v
 
 
@@ -121,21 +141,29 @@ def _segment_attention_backward(
     window: int | None,
     softcap: float | None,
 ) -> list[Tensor]:
+    """Returns the gradients of q, k, v and any sinks. It computes one piece at a time, and adds up their shares."""
+
     def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
         return _attend_piece(q, k, v, Options(scale, 0.0, window, softcap, sinks))
 
-    inputs = [x for x in (q, k, v, sinks) if x is not None]
+    options = Options(scale, 0.0, window, softcap, sinks)
     totals = _zero_gradients(gradient, q, k, v, sinks)
-    for queries, keys in _all_pieces(query_offsets, key_offsets, Options(scale, 0.0, window, softcap, sinks)):
-        places = [queries, keys, keys, slice(None)][: len(inputs)]
-        pull_back = torch.func.vjp(attend, *(x[place] for x, place in zip(inputs, places, strict=True)))[1]
-        for total, place, part in zip(totals, places, pull_back(gradient[queries]), strict=True):
-            total[place].add_(part)
+    for queries, keys in _all_pieces(query_offsets, key_offsets, options):
+        inputs = [q[queries], k[keys], v[keys]]
+        input_slices = [queries, keys, keys]
+        if sinks is not None:
+            inputs.append(sinks[:])
+            input_slices.append(slice(None))
+        backward = torch.func.vjp(attend, *inputs)[1]
+        for total, input_slice, share in zip(totals, input_slices, backward(gradient[queries]), strict=True):
+            total[input_slice].add_(share)
     return totals
 
 
 def _all_pieces(query_offsets: Tensor, key_offsets: Tensor, options: Options) -> Iterator[tuple[slice, slice]]:
-    query_bounds, key_bounds = itertools.pairwise(query_offsets.tolist()), itertools.pairwise(key_offsets.tolist())
+    """Yields the queries and the keys of each piece of each segment."""
+    query_bounds = itertools.pairwise(query_offsets.tolist())
+    key_bounds = itertools.pairwise(key_offsets.tolist())
     for queries, keys in zip(query_bounds, key_bounds, strict=True):
         yield from _pieces(range(*queries), range(*keys), options)
 
@@ -145,19 +173,23 @@ def _empty_output(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> Tensor:
 
 
 def _zero_gradients(gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *_: Any) -> list[Tensor]:
-    return [x.new_zeros(x.shape) for x in (q, k, v, sinks) if x is not None]
+    return [tensor.new_zeros(tensor.shape) for tensor in (q, k, v, sinks) if tensor is not None]
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:6])
-    ctx.settings = inputs[6:]
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, scale, window, softcap = inputs
+    ctx.save_for_backward(*tensors)
+    ctx.settings = (scale, window, softcap)
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     gradients = _segment_attention_backward(gradient, *ctx.saved_tensors, *ctx.settings)
-    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
+    # Autograd wants an entry for every input, and the offsets and the settings have no gradient.
+    no_gradients = [None] * (len(ctx.needs_input_grad) - len(gradients))
+    return (*gradients, *no_gradients)
 
 
+# The compiler learns the shapes of the results from the fake functions.
 segment_attention.register_fake(_empty_output)
-segment_attention.register_autograd(_backward, setup_context=_remember)
+segment_attention.register_autograd(_backward, setup_context=_setup_context)
 _segment_attention_backward.register_fake(_zero_gradients)

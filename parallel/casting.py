@@ -1,4 +1,4 @@
-"""Mixed precision on one device, without FSDP: the fp32 weights are cast once a step, not in every forward pass."""
+"""Does mixed precision on one device, without FSDP. It casts the fp32 weights once a step, not in every pass."""
 
 import functools
 from collections.abc import Callable
@@ -16,28 +16,34 @@ class WeightCopies:
     """
 
     def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
-        self.model, self.dtype = model, dtype
+        self.model = model
+        self.dtype = dtype
         self.copies: dict[nn.Parameter, nn.Parameter] = {}  # by their fp32 weights
-        self.places: list[tuple[nn.Module, str, nn.Parameter]] = []  # a tied weight has several
+        # Each entry is a module, a name in it, and the fp32 weight of that name. A tied weight has several.
+        self.places: list[tuple[nn.Module, str, nn.Parameter]] = []
         self.are_in_place = False
-        self.is_last_backward = True
-        self.finished: list[nn.Parameter] = []  # weights whose copies hold a gradient
-        self.finished_elements = 0
+        self.is_last_backward = True  # the caller clears it while more micro-batches of the step follow
         self.is_in_backward = False
+        self.pending: list[nn.Parameter] = []  # the weights whose copies hold a gradient
+        self.pending_elements = 0
         model.register_forward_pre_hook(lambda *_: self.swap_in())
 
     @torch.no_grad()
     def swap_in(self) -> None:
+        """Casts the current weights into the copies and puts those in the model, unless they are there already."""
         if self.are_in_place:
             return
-        if not self.copies:  # only now, since the model was on the meta device when this was made
+        if not self.copies:  # only now, since the model was on the meta device when this object was made
             self._make_copies()
-        torch._foreach_copy_(list(self.copies.values()), list(self.copies))
+        weights: list[Tensor] = list(self.copies)
+        copies: list[Tensor] = list(self.copies.values())
+        torch._foreach_copy_(copies, weights)
         for module, name, weight in self.places:
             module._parameters[name] = self.copies[weight]
         self.are_in_place = True
 
     def swap_out(self) -> None:
+        """Puts the fp32 weights back in the model."""
         for module, name, weight in self.places:
             module._parameters[name] = weight
         self.are_in_place = False
@@ -47,17 +53,20 @@ class WeightCopies:
             for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
                 if weight.requires_grad:
                     self.places.append((module, name, weight))
-        for weight in dict.fromkeys(weight for _, _, weight in self.places):
-            self.copies[weight] = nn.Parameter(torch.empty_like(weight, dtype=self.dtype))
-            self.copies[weight].register_post_accumulate_grad_hook(functools.partial(self._take_gradient, weight))
+        for _, _, weight in self.places:
+            if weight not in self.copies:
+                copy = nn.Parameter(torch.empty_like(weight, dtype=self.dtype))
+                copy.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, weight))
+                self.copies[weight] = copy
 
-    def _take_gradient(self, weight: nn.Parameter, copy: Tensor) -> None:
+    def _on_gradient(self, weight: nn.Parameter, copy: Tensor) -> None:
+        """Autograd calls this when the gradient of a weight's copy is complete."""
         if not self.is_in_backward:
             self.is_in_backward = True
             _call_after_backward(self._end_backward)
-        self.finished.append(weight)
-        self.finished_elements += weight.numel()
-        if self.finished_elements >= _FLUSH_ELEMENTS:
+        self.pending.append(weight)
+        self.pending_elements += weight.numel()
+        if self.pending_elements >= _FLUSH_ELEMENTS:
             self._flush()
 
     def _end_backward(self) -> None:
@@ -68,26 +77,28 @@ class WeightCopies:
 
     @torch.no_grad()
     def _flush(self) -> None:
-        """Moves the finished gradients to the fp32 weights, where micro-batches add up."""
-        first: dict[Tensor, Tensor] = {}  # from each fp32 gradient to what goes into it
-        later: dict[Tensor, Tensor] = {}
-        for weight in self.finished:
+        """Moves the pending gradients to the fp32 weights, where micro-batches add up."""
+        # Both map an fp32 gradient to what goes into it. A step's first gradient is copied, and later ones are added.
+        to_copy: dict[Tensor, Tensor] = {}
+        to_add: dict[Tensor, Tensor] = {}
+        for weight in self.pending:
             copy = self.copies[weight]
             if copy.grad is None:
                 continue
             if weight.grad is None:
                 weight.grad = torch.empty_like(weight)
-                first[weight.grad] = copy.grad
+                to_copy[weight.grad] = copy.grad
             else:
-                later[weight.grad] = copy.grad
+                to_add[weight.grad] = copy.grad
             copy.grad = None
-        if first:
-            torch._foreach_copy_(list(first), list(first.values()))
-        if later:
-            torch._foreach_add_(list(later), list(later.values()))
-        self.finished, self.finished_elements = [], 0
+        if to_copy:
+            torch._foreach_copy_(list(to_copy), list(to_copy.values()))
+        if to_add:
+            torch._foreach_add_(list(to_add), list(to_add.values()))
+        self.pending = []
+        self.pending_elements = 0
 
 
 def _call_after_backward(callback: Callable[[], None]) -> None:
-    """This is private to torch, whose FSDP ends its backward pass in the same way."""
+    """Calls back when the running backward pass ends. The API is private to torch, whose FSDP uses it so too."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -1,4 +1,4 @@
-"""Process-wide settings: precision, determinism, random state and the host's allocator and threads."""
+"""Sets what holds for the whole process: precision, determinism, random state, the host's allocator and threads."""
 
 import ctypes
 import gc
@@ -15,11 +15,14 @@ import torch
 from isotrain.configs.errors import UserError
 from isotrain.configs.schema import TrainConfig
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+# These are the numbers of two `mallopt` settings, from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 _FULL_COLLECTION_STEPS = 100
 
 
 def set_up_process(config: TrainConfig, device: torch.device) -> None:
+    """Applies the config's determinism, and tunes the host and the kernels for the device."""
     if config.enable_full_determinism:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)  # an operation that can't comply raises
@@ -27,13 +30,17 @@ def set_up_process(config: TrainConfig, device: torch.device) -> None:
     if device.type == "cpu":
         keep_freed_memory()
     elif config.accelerator.fsdp_config.offload:  # the update runs on the host, where torchrun allows one thread
-        share = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        torch.set_num_threads(max(share, torch.get_num_threads()))
+        cores = len(os.sched_getaffinity(0))
+        ranks_on_host = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        torch.set_num_threads(max(cores // ranks_on_host, torch.get_num_threads()))
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length, and ours keep changing
 
 
 def keep_freed_memory() -> None:
-    """glibc maps each large tensor anew and unmaps it when freed, so a CPU step would spend much on page faults."""
+    """Makes glibc keep freed memory for reuse.
+
+    By default it maps each large tensor anew and unmaps it when freed, so a CPU step would spend much on page faults.
+    """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
@@ -42,11 +49,17 @@ def keep_freed_memory() -> None:
 
 @contextmanager
 def scheduled_garbage_collection() -> Iterator[Callable[[], None]]:
-    """Gives a function to call in each step. Left to itself, Python pauses each rank at another time, and all wait."""
+    """Turns off automatic garbage collection, and yields a function that collects, to be called in each step.
+
+    Left to itself, Python pauses each rank at another time, and all the others wait.
+    """
     steps = itertools.count(1)
 
     def collect() -> None:
-        gc.collect(2 if next(steps) % _FULL_COLLECTION_STEPS == 0 else 1)
+        if next(steps) % _FULL_COLLECTION_STEPS == 0:
+            gc.collect(2)  # all generations
+        else:
+            gc.collect(1)  # the young ones
 
     was_enabled = gc.isenabled()
     gc.disable()
@@ -60,21 +73,25 @@ def scheduled_garbage_collection() -> Iterator[Callable[[], None]]:
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """Returns the dtype that `train.precision` stands for. With auto, that is bf16 where the device is fast at it."""
     if device.type == "cuda":
-        is_fast = torch.cuda.is_bf16_supported(including_emulation=False)
-        if precision == "bf16" and not is_fast:
+        bf16_is_fast = torch.cuda.is_bf16_supported(including_emulation=False)
+        if precision == "bf16" and not bf16_is_fast:
             raise UserError("This GPU has no bf16 arithmetic: set train.precision to fp32.")
     else:
-        is_fast = _has_matrix_unit()
-    return torch.bfloat16 if precision == "bf16" or (precision == "auto" and is_fast) else torch.float32
+        bf16_is_fast = _has_matrix_unit()
+    if precision == "bf16" or (precision == "auto" and bf16_is_fast):
+        return torch.bfloat16
+    return torch.float32
 
 
 def _has_matrix_unit() -> bool:
+    """Tells whether the CPU has Intel's AMX. The function for that is private to torch."""
     return bool(torch.cpu._is_amx_tile_supported())
 
 
 def seed_everything(seed: int) -> None:
-    """Called before each step with a seed derived from its number, which leaves no random state to save."""
+    """Seeds Python, numpy and torch. Each step starts with a seed from its number, so no random state needs saving."""
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)

@@ -1,4 +1,7 @@
-"""Ulysses sequence parallelism: ranks hold a slice of the tokens each, and trade it for a slice of the heads."""
+"""Implements Ulysses sequence parallelism.
+
+Each of n ranks holds a slice of the tokens. For attention, it exchanges that for a slice of the heads of all tokens.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,26 +24,33 @@ class _AllToAll(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _exchange(gradient, ctx.group), None
+        return _all_to_all(gradient, ctx.group), None
 
 
-_exchange: Callable[[Tensor, dist.ProcessGroup], Tensor] = _AllToAll.apply
+_all_to_all: Callable[[Tensor, dist.ProcessGroup], Tensor] = _AllToAll.apply
 
 
 def gather_tokens(x: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """[T / n, heads, D] to [T, heads / n, D]."""
-    return _exchange(x.unflatten(1, (group.size(), -1)).transpose(0, 1), group).flatten(0, 1)
+    """Exchanges this rank's tokens, [T / n, heads, D], for its heads of all tokens, [T, heads / n, D]."""
+    pieces = x.unflatten(1, (group.size(), -1)).transpose(0, 1)  # [n, T / n, heads / n, D]
+    received = _all_to_all(pieces, group)
+    return received.flatten(0, 1)
 
 
 def scatter_tokens(x: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """[T, heads / n, D] to [T / n, heads, D]."""
-    return _exchange(x.unflatten(0, (group.size(), -1)), group).transpose(0, 1).flatten(1, 2)
+    """Undoes `gather_tokens`: it exchanges [T, heads / n, D] for [T / n, heads, D]."""
+    pieces = x.unflatten(0, (group.size(), -1))  # [n, T / n, heads / n, D]
+    received = _all_to_all(pieces, group)
+    return received.transpose(0, 1).flatten(1, 2)
 
 
 def sum_parts(part: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-    """The sum over ranks. Each goes on to compute the same loss from it, and backpropagates into its own part."""
+    """Returns the sum of `part` over the group's ranks.
+
+    Each rank goes on to compute the same loss from it, and backpropagates into its own part.
+    """
     if group is None:
         return part
     total = part.detach().clone()
     dist.all_reduce(total, group=group)
-    return total + (part - part.detach())
+    return total + (part - part.detach())  # the second term is zero, and carries the gradient
