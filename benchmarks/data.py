@@ -96,7 +96,7 @@ def state_at(share: float, config: Config, corpus: Corpus) -> list[dict[str, Any
     """The lanes' state at about that share of an epoch, reached by reading windows without tokenising them."""
     stream, places = Stream(corpus, config.train, range(LANES)), {}
     for lane in stream.lanes:
-        reader = stream.reader(0, lane.number)
+        reader = stream.context.reader(0, lane.number)
         place, epoch_progress = places.get(reader) or Place(), 0
         while (
             reader not in places

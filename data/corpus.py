@@ -1,79 +1,182 @@
-"""A recipe's data, opened and checked: its sources, and the encoder that turns their rows into samples."""
+"""Opens and checks a recipe's data: its sources, and the encoder that turns their rows into samples."""
 
 import itertools
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from isotrain.configs.errors import RowError, UserError
 from isotrain.configs.schema import Config
-from isotrain.data.batch import IGNORED, Sample
-from isotrain.data.files.container import Record, check_value
+from isotrain.data.batch import Sample
+from isotrain.data.files.container import Chunk, Record, check_value
 from isotrain.data.files.discovery import find_files
 from isotrain.data.files.manifest import Manifest, build_manifest
+from isotrain.data.files.storage import File
 from isotrain.data.reader import WINDOW_BYTES
 from isotrain.data.rows.encoder import Encoder
 from isotrain.data.rows.formats import Document, Tokens
 from isotrain.data.rows.messages import Chat
+from isotrain.data.rows.template import RenderedText
 from isotrain.data.rows.tokenizer import TextTokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
 
+_Example = Document | Chat | Tokens
+
+
+class _RenderedRow(NamedTuple):
+    """A row that is ready to be tokenised."""
+
+    texts: list[RenderedText]
+    extra: Any  # what `Encoder.parse` passes on to `Encoder.finish`
+
 
 class Corpus:
+    """A corpus holds the training sources, the evaluation sets, and the tokenizer and encoder for their rows.
+
+    Making one reads only the first rows of some files, to learn whether they need a chat template.
+    """
+
     def __init__(self, config: Config, encoder: Callable[[TextTokenizer, int], Encoder], vocab_size: int = 0) -> None:
         """`vocab_size` is the model's, which may be larger than the tokenizer's."""
-        self.config = data = config.data
+        self.config = config.data
         self.tokenizer = load_tokenizer(config.model)
-        self.text_tokenizer = TextTokenizer(self.tokenizer, data)
+        self.text_tokenizer = TextTokenizer(self.tokenizer, self.config)
         self.encoder = encoder(self.text_tokenizer, max(vocab_size, len(self.tokenizer)))
+        self.sources = self._open_sources()
+        self.eval_sets = self._open_eval_sets()
 
-        entries = {entry: find_files("data.train_path", entry, data.subset, data.split) for entry in data.train_path}
-        groups = [[entry] for entry in data.train_path] if data.weights else [data.train_path]
-        self.sources = [
-            build_manifest(
-                ", ".join(group), [file for entry in group for file in entries[entry]], data, self.encoder.select
-            )
-            for group in groups
-        ]
-        self.eval_sets = {
-            name: build_manifest(
-                entry, find_files("data.eval_path", entry, data.subset, data.eval_split), data, self.encoder.select
-            )
-            for name, entry in zip(_short_names(data.eval_path), data.eval_path, strict=True)
-        }
+        kinds: set[type] = set()
+        endings: list[int] = []
+        for source in self.sources:
+            examples = self._first_examples(source)
+            kinds.update(map(type, examples))
+            endings += self._tokenized_ending(examples)
 
-        peeked = [self._peek(source) for source in self.sources]
-        kinds = {type(x) for rows in peeked for x in rows}
-        endings = [token for rows in peeked for token in self._tokenized_ending(rows)]
-        # Tokenised rows that end on a token of their own were chats, so the export needs the recipe's template.
-        self.trains_on_chats = Chat in kinds or bool(
-            data.chat_template and set(endings) - {self.tokenizer.eos_token_id}
-        )
-        if self.trains_on_chats or any(isinstance(x, Chat) for y in self.eval_sets.values() for x in self._peek(y)):
+        # Tokenised rows that end on a token other than EOS were chats, so the export needs the recipe's template.
+        has_turn_endings = any(token != self.tokenizer.eos_token_id for token in endings)
+        self.trains_on_chats = Chat in kinds or (bool(self.config.chat_template) and has_turn_endings)
+        if self.trains_on_chats or self._evaluates_on_chats():
             self.text_tokenizer.enable_chats()
-        self.adds_tokens = bool(
-            self.trains_on_chats and self.text_tokenizer.template and self.text_tokenizer.template.added_tokens
-        )
-        # The tokens that training teaches the model to end on.
-        self.stop_ids: list[int] = endings + ([self.text_tokenizer.eos] if Document in kinds else [])
-        if self.text_tokenizer.template and Chat in kinds:
-            self.stop_ids += self.tokenizer.convert_tokens_to_ids(self.text_tokenizer.template.stops)
+        template = self.text_tokenizer.template
+        self.adds_tokens = bool(self.trains_on_chats and template and template.added_tokens)
+
+        # These are the tokens that training teaches the model to end on.
+        self.stop_ids: list[int] = endings
+        if Document in kinds:
+            self.stop_ids.append(self.text_tokenizer.eos)
+        if template and Chat in kinds:
+            self.stop_ids += self.tokenizer.convert_tokens_to_ids(template.stops)
         self._warn_about_files()
 
     @property
     def codec(self) -> TextTokenizer:  # the released name
         return self.text_tokenizer
 
+    def encode(self, records: Sequence[Record], counts: Counter[str]) -> list[list[Sample]]:
+        """Returns each record's samples: none if it is dropped, and several if it is split."""
+        rows = [self._render(record, counts) for record in records]
+
+        texts: list[RenderedText] = []
+        for row in rows:
+            if row is not None:
+                texts += row.texts
+        tokenized = iter(self.text_tokenizer.tokenize(texts))  # in one call, which the tokenizer runs in parallel
+
+        samples: list[list[Sample]] = []
+        for row in rows:
+            if row is None:
+                samples.append([])
+            else:
+                encoded = list(itertools.islice(tokenized, len(row.texts)))
+                samples.append(self.encoder.finish(encoded, row.extra, counts))
+        return samples
+
+    def columns(self) -> list[str]:
+        """Returns the column names in the first rows of every source and evaluation set."""
+        columns: dict[str, Any] = {}
+        for manifest in [*self.sources, *self.eval_sets.values()]:
+            for record in manifest.peek():
+                with suppress(RowError):
+                    columns |= record.decode()
+        return list(columns)
+
+    def fingerprints(self) -> dict[str, str]:
+        """Returns hashes of what decides the training data, by which a resumed run notices a change."""
+        files = " ".join(source.fingerprint for source in self.sources)
+        return {"files of data.train_path": files} | self.text_tokenizer.fingerprints(self.trains_on_chats)
+
+    def _open_sources(self) -> list[Manifest]:
+        """With `data.weights` each entry of `train_path` is a source. Without, they make one source together."""
+        config = self.config
+        files_by_entry: dict[str, list[File]] = {}
+        for entry in config.train_path:
+            files_by_entry[entry] = find_files("data.train_path", entry, config.subset, config.split)
+
+        groups = [config.train_path]
+        if config.weights:
+            groups = [[entry] for entry in config.train_path]
+        sources = []
+        for entries in groups:
+            files: list[File] = []
+            for entry in entries:
+                files += files_by_entry[entry]
+            sources.append(build_manifest(", ".join(entries), files, config, self.encoder.select))
+        return sources
+
+    def _open_eval_sets(self) -> dict[str, Manifest]:
+        config = self.config
+        eval_sets = {}
+        for name, entry in zip(_short_names(config.eval_path), config.eval_path, strict=True):
+            files = find_files("data.eval_path", entry, config.subset, config.eval_split)
+            eval_sets[name] = build_manifest(entry, files, config, self.encoder.select)
+        return eval_sets
+
+    def _first_examples(self, manifest: Manifest) -> list[_Example]:
+        """Returns what the first rows hold. Broken rows are reported later, when the stream reaches them."""
+        examples: list[_Example] = []
+        for record in manifest.peek():
+            with suppress(RowError):
+                texts, extra = self._parse(record)
+                if isinstance(extra, Tokens):
+                    examples.append(extra)
+                else:
+                    examples += texts
+        return examples
+
+    def _evaluates_on_chats(self) -> bool:
+        return any(Chat in map(type, self._first_examples(manifest)) for manifest in self.eval_sets.values())
+
+    def _tokenized_ending(self, examples: list[_Example]) -> list[int]:
+        """Returns the special token that most tokenised rows end their targets on, as a list of one or none."""
+        tokenized = [example for example in examples if isinstance(example, Tokens)]
+        last_targets: Counter[int] = Counter()
+        for example in tokenized:
+            last_targets.update(example.targets[-1:].tolist())
+
+        added_tokens = self.tokenizer.added_tokens_decoder
+        for token, count in last_targets.items():
+            if 2 * count > len(tokenized) and token in added_tokens and added_tokens[token].special:
+                return [token]
+        return []
+
+    def _training_chunks(self) -> Iterator[Chunk]:
+        for source in self.sources:
+            yield from source.chunks
+
     def _warn_about_files(self) -> None:
-        trained = {unit.container.file.url for source in self.sources for unit in source.units}
+        trained_urls = {chunk.container.file.url for chunk in self._training_chunks()}
         for manifest in self.eval_sets.values():
-            if both := [unit.container.file for unit in manifest.units if unit.container.file.url in trained]:
-                log.warning(f"{both[0]} is both trained and evaluated on, so that evaluation is not held out.")
-        largest = max((unit for source in self.sources for unit in source.units), key=lambda unit: unit.size)
+            for chunk in manifest.chunks:
+                file = chunk.container.file
+                if file.url in trained_urls:
+                    log.warning(f"{file} is both trained and evaluated on, so that evaluation is not held out.")
+                    break
+
+        largest = max(self._training_chunks(), key=lambda chunk: chunk.size)
         if self.config.shuffle and largest.size > WINDOW_BYTES // 2:
             log.warning(
                 f"{largest.container.file} has {largest.size >> 20} MiB that can only be read in order. Its rows are "
@@ -81,59 +184,41 @@ class Corpus:
                 "Parquet with small row groups, or uncompressed JSON Lines, has neither limit."
             )
 
-    def _peek(self, source: Manifest) -> list[Document | Chat | Tokens]:
-        """What the first rows hold. Broken rows are reported when the stream reaches them."""
-        found: list[Document | Chat | Tokens] = []
-        for record in source.peek():
-            with suppress(RowError):
-                texts, extra = self._parse(record)
-                found += [extra] if isinstance(extra, Tokens) else texts
-        return found
-
-    def _tokenized_ending(self, rows: list[Document | Chat | Tokens]) -> list[int]:
-        """The special token that most tokenised rows end their targets on, if there is one."""
-        targets = [x.ids if x.labels is None else x.labels[x.labels != IGNORED] for x in rows if isinstance(x, Tokens)]
-        special = {number for number, token in self.tokenizer.added_tokens_decoder.items() if token.special}
-        counts = Counter(int(x[-1]) for x in targets if len(x))
-        return [token for token, count in counts.items() if token in special and 2 * count > len(targets)]
-
-    def columns(self) -> list[str]:
-        """Those of the first rows of every source."""
-        names: dict[str, Any] = {}
-        for record in itertools.chain.from_iterable(x.peek() for x in [*self.sources, *self.eval_sets.values()]):
-            with suppress(RowError):
-                names |= record.decode()
-        return list(names)
-
     def _parse(self, record: Record) -> tuple[list[Document | Chat], Any]:
         row = record.decode()
         check_value(row)
         return self.encoder.parse(row)
 
-    def encode(self, records: Sequence[Record], counts: Counter[str]) -> list[list[Sample]]:
-        """Each record's samples: none if it is dropped, and several if it is split."""
-        prepared: list[Any] = []
-        for record in records:
-            try:
-                texts, extra = self._parse(record)
-                prepared.append(([self.encoder.mark(text, counts) for text in texts], extra))
-            except RowError as error:
-                if not self.config.skip_bad_rows:
-                    raise UserError(f"{record}: {error}. To skip such rows, set data.skip_bad_rows.") from None
-                counts["broken"] += 1
-                prepared.append(None)
-        encoded = iter(self.text_tokenizer.tokenize([marked for item in prepared if item for marked in item[0]]))
-        return [
-            self.encoder.finish([next(encoded) for _ in item[0]], item[1], counts) if item else [] for item in prepared
-        ]
-
-    def fingerprints(self) -> dict[str, str]:
-        files = " ".join(source.fingerprint for source in self.sources)
-        return {"files of data.train_path": files} | self.text_tokenizer.fingerprints(self.trains_on_chats)
+    def _render(self, record: Record, counts: Counter[str]) -> _RenderedRow | None:
+        """Returns None for a broken row that the recipe allows to be skipped."""
+        try:
+            texts, extra = self._parse(record)
+            return _RenderedRow([self.encoder.mark(text, counts) for text in texts], extra)
+        except RowError as error:
+            if not self.config.skip_bad_rows:
+                raise UserError(f"{record}: {error}. To skip such rows, set data.skip_bad_rows.") from None
+            counts["broken"] += 1
+            return None
 
 
 def _short_names(entries: list[str]) -> list[str]:
-    """Each entry's last part without extensions, numbered where two are alike."""
-    names = [re.sub(r"[^\w/.-]", "", entry.partition("?")[0]).split("/") for entry in entries]
-    stems = [next((part.split(".")[0] for part in reversed(parts) if part.split(".")[0]), "eval") for parts in names]
-    return [stem if stems.count(stem) == 1 else f"{stem}_{number}" for number, stem in enumerate(stems, 1)]
+    """Returns a name for each evaluation set in the metrics. Names that would be alike are numbered."""
+    stems = [_stem(entry) for entry in entries]
+    names = []
+    for number, stem in enumerate(stems, 1):
+        if stems.count(stem) == 1:
+            names.append(stem)
+        else:
+            names.append(f"{stem}_{number}")
+    return names
+
+
+def _stem(entry: str) -> str:
+    """Returns the last part of a path or URL that has a name, without wildcards and extensions."""
+    without_query = entry.partition("?")[0]
+    parts = re.sub(r"[^\w/.-]", "", without_query).split("/")
+    for part in reversed(parts):
+        stem = part.partition(".")[0]
+        if stem:
+            return stem
+    return "eval"

@@ -1,4 +1,4 @@
-"""Producing items on a background thread, ahead of their use."""
+"""Produces items on a background thread, ahead of their use."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -10,16 +10,17 @@ T = TypeVar("T")
 
 
 class Prefetcher(Iterator[T]):
-    """The items of an endless iterator, in order. An error arrives in the place of the item that raised it."""
+    """Yields the items of an endless iterator in order. An error arrives in the place of the item that raised it."""
 
     def __init__(self, items: Iterator[T], depth: int) -> None:
-        self.items, self.depth = items, depth
+        self.items = items
+        self.depth = depth
         self.pool = ThreadPoolExecutor(1, "prefetch")
         self.ahead: deque[Future[T]] = deque()
         self.refill()
 
     def refill(self) -> None:
-        """Starts on the next items. Producing them holds the GIL, so the time for it is when the caller would wait."""
+        """Starts on the next items. Producing them holds the GIL, so call this just before you would wait anyway."""
         while len(self.ahead) < self.depth:
             self.ahead.append(self.pool.submit(next, self.items))
 
@@ -30,6 +31,7 @@ class Prefetcher(Iterator[T]):
 
 @contextmanager
 def prefetch(items: Iterator[T], depth: int = 4) -> Iterator[Prefetcher[T]]:
+    """Keeps up to `depth` items ready, and stops the background thread when the block ends."""
     prefetcher = Prefetcher(items, depth)
     try:
         yield prefetcher

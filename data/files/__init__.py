@@ -1,1 +1,1 @@
-"""From bytes to rows: finding files, and reading each kind of them in chunks."""
+"""This package turns bytes into rows: it finds data files, and reads each kind of them in chunks."""

@@ -1,4 +1,4 @@
-"""What every kind of file offers: units that can be read on their own, and records that are decoded on demand."""
+"""Defines what every kind of file offers: chunks that can be read on their own, and records decoded on demand."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -20,13 +20,13 @@ Select = Callable[[Sequence[str]], list[str]]
 
 
 class Record(NamedTuple):
-    """A row as stored. Ranks that don't own it never decode it."""
+    """A record is a row as its file stores it. Only the rank that trains on the row decodes it."""
 
     container: "Container"
-    where: int  # the container's own way to find the row again, for messages
-    raw: Any
-    size: int  # about what it holds in memory; a function of the data alone, since it cuts windows
-    offset: int  # stored bytes of its unit that come before it
+    where: int  # a position that `Container.describe` turns into words for messages
+    raw: Any  # what `Container.decode` takes, or a RowError to raise instead
+    size: int  # about its bytes in memory; a function of the data alone, since it decides where windows end
+    offset: int  # the stored bytes of its chunk that come before it
 
     def decode(self) -> Row:
         if isinstance(self.raw, RowError):
@@ -41,30 +41,50 @@ class Record(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Unit:
+class Chunk:
+    """A chunk is a piece of a file that can be read without the rest. Shuffling permutes chunks before rows."""
+
     container: "Container"
-    start: int  # a byte offset, or the number of a row group
+    start: int  # a byte offset, or the number of a row group or record batch
     size: int  # stored bytes
 
 
+Unit = Chunk  # the released name
+
+
 class Container:
-    """One file. Making it reads a footer or the first bytes, never the data."""
+    """A container reads one file, and has a subclass for each kind. Making it reads a footer or the first bytes only.
+
+    The whole file is one chunk, unless the subclass sets `chunks` to smaller ones.
+    """
 
     def __init__(self, file: File) -> None:
         self.file = file
-        self.units = [Unit(self, 0, file.size)]
+        self.chunks = [Chunk(self, 0, file.size)]
 
-    def read(self, unit: Unit) -> Iterator[Record]:
+    @property
+    def units(self) -> list[Chunk]:  # the released name
+        return self.chunks
+
+    @units.setter
+    def units(self, chunks: list[Chunk]) -> None:
+        self.chunks = chunks
+
+    def read(self, chunk: Chunk) -> Iterator[Record]:
+        """Yields a chunk's records in file order."""
         raise NotImplementedError
 
     def decode(self, raw: Any) -> Any:
+        """Turns a record's `raw` value into a row."""
         return raw
 
     def describe(self, where: int) -> str:
+        """Says where in the file a record is, for messages."""
         return f"line {where}"
 
 
 def parse_json(text: str) -> Any:
+    """Parses JSON text, and raises RowError for whatever is wrong with it."""
     try:
         return DECODER.decode(text)
     except RecursionError:
@@ -76,23 +96,28 @@ def parse_json(text: str) -> Any:
 
 
 def check_value(value: Any, depth: int = 0) -> None:
-    """Refuse what would break the template or the tokenizer later: deep nesting, and text that isn't Unicode."""
+    """Refuses what would break the template or the tokenizer later: deep nesting, and text that isn't Unicode."""
     if isinstance(value, str):
         if not value.isascii():
-            try:
-                value.encode()
-            except UnicodeEncodeError:
-                raise RowError(
-                    "the text is not valid UTF-8: the file has another encoding, such as Windows-1252, or an escape "
-                    "is half a character. Save it as UTF-8"
-                ) from None
+            _check_unicode(value)
     elif isinstance(value, dict | list):
         if depth >= MAX_ROW_DEPTH:
             raise RowError(TOO_DEEP)
         if isinstance(value, dict):
-            check_value("".join(map(str, value)))
+            all_keys = "".join(map(str, value))
+            check_value(all_keys)
             value = value.values()
         elif value and type(value[0]) is int:
             return  # token ids, which are checked as an array
         for item in value:
             check_value(item, depth + 1)
+
+
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise RowError(
+            "the text is not valid UTF-8: the file has another encoding, such as Windows-1252, or an escape "
+            "is half a character. Save it as UTF-8"
+        ) from None

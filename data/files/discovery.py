@@ -1,6 +1,7 @@
-"""Which files an entry of `train_path` or `eval_path` means: data files only, of one subset and one split."""
+"""Finds the files that an entry of `train_path` or `eval_path` means: data files only, of one subset and one split."""
 
 import fnmatch
+import itertools
 import json
 import logging
 import os
@@ -18,61 +19,88 @@ T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
+_Files = Mapping[str, File]  # by their path below the entry
+_Splits = dict[str, list[File]]  # by name; files that belong to no split are under the empty name
+
 _DATA_FILE = re.compile(r"\.(parquet|arrow|feather|ipc|(jsonl?|ndjson|csv|tsv|txt)(\.(gz|zstd?))?)$", re.IGNORECASE)
 _UNREADABLE = re.compile(r"\.(bz2|xz|zip|tar|tgz|gz|zstd?|xlsx?)$", re.IGNORECASE)
 _NOT_DATA = re.compile(
     r"(^|/)(\.|_|~\$)|(^|/)(dataset_infos?\.json|dataset_dict\.json|state\.json|(readme|license)\.txt)$", re.IGNORECASE
 )
 _SPLIT_ALIASES = {
-    alias: split
-    for split, aliases in {
-        "train": "train training",
-        "validation": "validation valid val dev",
-        "test": "test testing eval evaluation holdout heldout held_out held-out",
-    }.items()
-    for alias in aliases.split()
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
+    **dict.fromkeys(["test", "testing", "eval", "evaluation", "holdout", "heldout", "held_out", "held-out"], "test"),
 }
 _SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(_SPLIT_ALIASES)})(?:set|data)?(?![a-z])")
 _HUB_SHARD = re.compile(r"(?:^|/)(\w*(?:train|val|test)\w*)-\d{5}-of-\d{5}")
 
 
 def find_files(key: str, entry: str, subset: str | None, split: str | None) -> list[File]:
-    """`key` is the config key that holds `entry`. A `split` of None asks for the held-out one."""
+    """Returns the data files of `entry`, which the config key `key` holds. A `split` of None means the held-out one."""
     files, is_single = list_files(locate(entry))
     if is_single:
         return list(files.values())
     if not files:
-        is_name = re.fullmatch(r"[\w-]+/[\w-]+", entry)
-        hub = f" For a data set on the Hugging Face hub, write hf://datasets/{entry}." if is_name else ""
-        folder, name = os.path.split(locate(entry))
-        near = suggestion(name, os.listdir(folder or ".")) if os.access(f"{folder or '.'}/.", os.R_OK) else ""
-        raise UserError(f"{key}: there are no files at {entry}. Check the path.{hub or near}")
+        raise UserError(f"{key}: there are no files at {entry}. Check the path.{_hint_for_missing(entry)}")
+
     splits = _card_splits(entry, files, subset)
     if splits is None:
-        inside = {path: file for path, file in files.items() if subset and subset in path.split("/")[:-1]}
-        if subset and not inside and any("/" in path for path in files):
-            folders = sorted({path.split("/")[0] for path in files if "/" in path})
-            raise UserError(f"data.subset: {entry} has no subset {subset}. Its folders are: {', '.join(folders)}.")
-        splits = _saved_splits(inside or files) or _named_splits(entry, inside or files)
+        in_subset = _subset_files(entry, files, subset)
+        splits = _saved_splits(in_subset) or _named_splits(entry, in_subset)
     chosen = _choose_split(key, entry, splits, split)
     if not chosen:
         raise UserError(f"{key}: {entry} holds no Parquet, Arrow, JSON, CSV, TSV or .txt file. Check the path.")
     return chosen
 
 
-def _choose_split(key: str, entry: str, splits: dict[str, list[File]], split: str | None) -> list[File]:
-    """`splits` has the files that belong to no split under the empty name."""
-    names = sorted(filter(None, splits))
-    split_key = "data.eval_split" if key == "data.eval_path" else "data.split"
-    is_default = split == (None if key == "data.eval_path" else "train")
-    if is_default and (len(splits) <= 1 or names == [split]):
-        return sorted((file for files in splits.values() for file in files), key=str)
+def _hint_for_missing(entry: str) -> str:
+    """Returns a sentence on what the user may have meant by a path with no files, or nothing."""
+    if re.fullmatch(r"[\w-]+/[\w-]+", entry):
+        return f" For a data set on the Hugging Face hub, write hf://datasets/{entry}."
+    folder, name = os.path.split(locate(entry))
+    folder = folder or "."
+    if os.access(f"{folder}/.", os.R_OK):
+        return suggestion(name, os.listdir(folder))
+    return ""
+
+
+def _subset_files(entry: str, files: _Files, subset: str | None) -> _Files:
+    """Returns the files in a folder named `subset`. An entry that has no folders is not divided into subsets."""
+    if not subset:
+        return files
+    inside = {path: file for path, file in files.items() if subset in _folders_of(path)}
+    if inside:
+        return inside
+    folders = sorted({path.split("/")[0] for path in files if "/" in path})
+    if folders:
+        raise UserError(f"data.subset: {entry} has no subset {subset}. Its folders are: {', '.join(folders)}.")
+    return files
+
+
+def _folders_of(path: str) -> list[str]:
+    return path.split("/")[:-1]
+
+
+def _choose_split(key: str, entry: str, splits: _Splits, split: str | None) -> list[File]:
+    """Returns the files of the split that was asked for, or all files if there is nothing to choose."""
+    if key == "data.eval_path":
+        split_key, default_split = "data.eval_split", None
+    else:
+        split_key, default_split = "data.split", "train"
+    names = sorted(splits.keys() - {""})
+    if split == default_split and (len(splits) <= 1 or names == [split]):
+        return sorted(itertools.chain(*splits.values()), key=str)
     if "" in splits and names:
         raise UserError(
             f"{key}: {entry} holds files of the split {' and '.join(names)}, and others of no split, such as "
             f"{splits[''][0].name}. List the files to use, or match them with a glob."
         )
-    for name in [split, _SPLIT_ALIASES.get(split)] if split else ["validation", "test"]:
+
+    acceptable = ["validation", "test"]
+    if split:
+        acceptable = [split, _SPLIT_ALIASES.get(split, split)]
+    for name in acceptable:
         if name in splits:
             if len(splits) > 1:
                 log.info(f"{entry}: reading the split {name}, of {', '.join(names)} ({split_key} chooses).")
@@ -82,78 +110,124 @@ def _choose_split(key: str, entry: str, splits: dict[str, list[File]], split: st
     )
 
 
-def _card_splits(entry: str, files: Mapping[str, File], subset: str | None) -> dict[str, list[File]] | None:
-    """The splits that a hub data set declares in the header of its README."""
+def _card_splits(entry: str, files: _Files, subset: str | None) -> _Splits | None:
+    """Returns the splits that a hub data set declares in the YAML header of its README, if it declares any."""
     if "README.md" not in files:
         return None
     with files["README.md"].open() as stream:
-        header = re.match(r"\s*---\r?\n(.*?)\n---", stream.read().decode("utf-8-sig", "replace"), re.DOTALL)
+        readme = stream.read().decode("utf-8-sig", "replace")
+    header = re.match(r"\s*---\r?\n(.*?)\n---", readme, re.DOTALL)
+    if not header:
+        return None
     try:
-        card = yaml.safe_load(header[1]) if header else {}
-        configs = {str(config["config_name"]): config for config in card.get("configs") or []}
-        if not configs:
+        declared = yaml.safe_load(header[1]).get("configs")
+        if not declared:
             return None
-        defaults = [name for name, config in configs.items() if config.get("default") or name == "default"]
-        name = subset if subset and len(configs) > 1 else next(iter(defaults or configs))
-        if name not in configs or (len(configs) > 1 and not subset and not defaults):
-            raise UserError(f"{entry} has several subsets: set data.subset to one of {', '.join(configs)}.")
-        return _declared_splits(entry, files, configs[name])
+        subsets = {str(config["config_name"]): config for config in declared}
+        return _declared_splits(entry, files, _choose_subset(entry, subsets, subset))
     except (yaml.YAMLError, AttributeError, KeyError, TypeError):
         raise UserError(f"Can't read the `configs` of {files['README.md']}. Name the data files instead.") from None
 
 
-def _declared_splits(entry: str, files: Mapping[str, File], config: dict[str, Any]) -> dict[str, list[File]]:
-    folder = f"{config['data_dir'].rstrip('/')}/" if config.get("data_dir") else ""
+def _choose_subset(entry: str, subsets: dict[str, dict[str, Any]], wanted: str | None) -> dict[str, Any]:
+    """Returns the README's only subset, or the one that was asked for, or its default."""
+    if len(subsets) == 1:
+        return next(iter(subsets.values()))
+    for name, config in subsets.items():
+        is_default = config.get("default") or name == "default"
+        if name == wanted or (is_default and not wanted):
+            return config
+    raise UserError(f"{entry} has several subsets: set data.subset to one of {', '.join(subsets)}.")
 
-    def matching(patterns: str | list[str]) -> dict[str, File]:
-        globs = [folder + pattern.replace("**/", "*") for pattern in _listed(patterns)]
-        return {path: file for path, file in files.items() if any(fnmatch.fnmatchcase(path, glob) for glob in globs)}
 
-    declared: list[Any] = _listed(config.get("data_files") or "*")
+def _declared_splits(entry: str, files: _Files, config: dict[str, Any]) -> _Splits:
+    """Returns the splits of a README's subset. Its `data_files` are globs, either bare or each with a split."""
+    folder = ""
+    if config.get("data_dir"):
+        folder = config["data_dir"].rstrip("/") + "/"
+    declared: list[Any] = _as_list(config.get("data_files") or "*")
     if isinstance(declared[0], str):
-        return _named_splits(entry, matching(declared))
-    return {str(item["split"]): list(_data_files(entry, matching(item["path"])).values()) for item in declared}
+        return _named_splits(entry, _matching(files, folder, declared))
+    splits = {}
+    for item in declared:
+        matched = _matching(files, folder, _as_list(item["path"]))
+        splits[str(item["split"])] = list(_data_files(entry, matched).values())
+    return splits
 
 
-def _listed(value: T | list[T]) -> list[T]:
-    return value if isinstance(value, list) else [value]
+def _matching(files: _Files, folder: str, patterns: list[str]) -> _Files:
+    globs = [folder + pattern.replace("**/", "*") for pattern in patterns]  # fnmatch's * crosses folders
+    matched = {}
+    for path, file in files.items():
+        if any(fnmatch.fnmatchcase(path, glob) for glob in globs):
+            matched[path] = file
+    return matched
 
 
-def _saved_splits(files: Mapping[str, File]) -> dict[str, list[File]]:
-    """The splits of a `save_to_disk` folder. Its own list counts, since `map` leaves cache files beside the shards."""
+def _as_list(value: T | list[T]) -> list[T]:
+    if isinstance(value, list):
+        return value
+    return [value]
+
+
+def _saved_splits(files: _Files) -> _Splits:
+    """Returns the splits of a `save_to_disk` folder, by its own lists: `map` leaves cache files beside the shards."""
     splits = {}
     for path, file in files.items():
         folder = path.removesuffix("state.json")
         if file.name == "state.json" and folder + "dataset_info.json" in files:
             try:
                 with file.open() as stream:
-                    shards = [files[folder + shard["filename"]] for shard in json.load(stream)["_data_files"]]
+                    state = json.load(stream)
+                shards = [files[folder + shard["filename"]] for shard in state["_data_files"]]
             except (ValueError, KeyError) as error:
                 raise UserError(f"{file} is damaged, or lists a missing shard ({error}). Save it again.") from None
-            splits[folder.rstrip("/").rpartition("/")[2]] = shards
+            folder_name = folder.rstrip("/").rpartition("/")[2]
+            splits[folder_name] = shards
     return splits
 
 
-def _named_splits(entry: str, files: Mapping[str, File]) -> dict[str, list[File]]:
-    splits: dict[str, list[File]] = {}
+def _named_splits(entry: str, files: _Files) -> _Splits:
+    """Sorts data files into splits by the words in their paths."""
+    splits: _Splits = {}
     for path, file in _data_files(entry, files).items():
-        # A folder that is named just so decides. Otherwise the last word does, as in training_data_test.jsonl.
-        folders = [part for part in path.lower().split("/")[:-1] if part in _SPLIT_ALIASES]
-        word = (_HUB_SHARD.findall(path.lower()) or folders or _SPLIT_WORD.findall(path.lower()) or [""])[-1]
-        splits.setdefault(_SPLIT_ALIASES.get(word, word), []).append(file)
+        splits.setdefault(_split_in_path(path.lower()), []).append(file)
     return splits
 
 
-def _data_files(entry: str, files: Mapping[str, File]) -> dict[str, File]:
-    visible = {path: file for path, file in files.items() if not _NOT_DATA.search(path)}
-    others = [path for path in visible if not _DATA_FILE.search(path) and not path.lower().endswith(".md")]
-    if packed := [path for path in others if _UNREADABLE.search(path)]:
-        raise UserError(
-            f"{entry} holds {packed[0]}, which isotrain can't read. Convert it to Parquet, JSON Lines or CSV "
-            "(gzip and zstd are fine), or match the other files with a glob."
-        )
-    if hidden := [path for path in files if path.startswith("_") and "/" not in path and _DATA_FILE.search(path)]:
-        log.warning(f"{entry}: passing over {hidden[0]}, since its name begins with an underscore.")
-    if others:
-        log.warning(f"{entry}: passing over {len(others)} file(s) of no known data type, such as {others[0]}.")
-    return {path: file for path, file in visible.items() if _DATA_FILE.search(path)}
+def _split_in_path(path: str) -> str:
+    """Returns the split that a path names, or the empty name.
+
+    The name of a hub shard decides, or else a folder that is named for a split. Failing those the last such word does,
+    as in training_data_test.jsonl.
+    """
+    split_folders = [folder for folder in _folders_of(path) if folder in _SPLIT_ALIASES]
+    words: list[str] = _HUB_SHARD.findall(path) or split_folders or _SPLIT_WORD.findall(path)
+    if not words:
+        return ""
+    return _SPLIT_ALIASES.get(words[-1], words[-1])
+
+
+def _data_files(entry: str, files: _Files) -> _Files:
+    """Returns the files that hold data. It refuses archives, and warns of others that the user may have meant."""
+    data_files = {}
+    unknown = []
+    underscored = []
+    for path, file in files.items():
+        if _NOT_DATA.search(path):
+            if path.startswith("_") and "/" not in path and _DATA_FILE.search(path):
+                underscored.append(path)
+        elif _DATA_FILE.search(path):
+            data_files[path] = file
+        elif _UNREADABLE.search(path):
+            raise UserError(
+                f"{entry} holds {path}, which isotrain can't read. Convert it to Parquet, JSON Lines or CSV "
+                "(gzip and zstd are fine), or match the other files with a glob."
+            )
+        elif not path.lower().endswith(".md"):
+            unknown.append(path)
+    if underscored:
+        log.warning(f"{entry}: passing over {underscored[0]}, since its name begins with an underscore.")
+    if unknown:
+        log.warning(f"{entry}: passing over {len(unknown)} file(s) of no known data type, such as {unknown[0]}.")
+    return data_files

@@ -1,10 +1,11 @@
-"""Files, local or remote: listing them, and reading bytes with bounded retries."""
+"""Lists local and remote files, and reads their bytes with bounded retries."""
 
 import functools
 import glob
 import io
 import os
 import posixpath
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,11 +23,15 @@ _REMOTE_BLOCK = 256 << 10
 
 @dataclass(frozen=True)
 class File:
-    url: str  # a local path, or a URL that fsspec knows
+    """A file is a local path or a URL that fsspec knows, with the size that it had when it was listed."""
+
+    url: str
     size: int
 
     def __str__(self) -> str:
-        return self.url if self.is_local else self.url.partition("?")[0]  # a query may hold a signature
+        if self.is_local:
+            return self.url
+        return self.url.partition("?")[0]  # a query may hold a signature
 
     @property
     def name(self) -> str:
@@ -45,11 +50,12 @@ class File:
 
 
 class _RemoteBytes(io.RawIOBase):
-    """Every read is a range request of its own, so a dropped connection costs one retry and no state."""
+    """Reads a remote file. Every read is a range request of its own, so a dropped connection costs only a retry."""
 
     def __init__(self, file: File) -> None:
-        self.file, self.position = file, 0
-        self.whole: bytes | None = None  # from a server that ignores ranges
+        self.file = file
+        self.position = 0
+        self.downloaded: bytes | None = None  # the whole file, from a server that ignores ranges
 
     def readable(self) -> bool:
         return True
@@ -57,32 +63,35 @@ class _RemoteBytes(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self.position = offset + (0, self.position, self.file.size)[whence]
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self.position, os.SEEK_END: self.file.size}
+        self.position = origins[whence] + offset
         return self.position
 
     def readinto(self, buffer: Any) -> int:
-        start, stop = self.position, min(self.position + len(buffer), self.file.size)
+        start = self.position
+        stop = min(start + len(buffer), self.file.size)
         if start >= stop:
             return 0
-        buffer[: stop - start] = _retried(self.file, lambda: self._fetch(start, stop))
+        buffer[: stop - start] = _with_retries(self.file, lambda: self._fetch(start, stop))
         self.position = stop
         return stop - start
 
     def _fetch(self, start: int, stop: int) -> bytes:
-        if self.whole is None:
+        if self.downloaded is None:
             filesystem, path = _filesystem(self.file.url)
             content: bytes = filesystem.cat_file(path, start=start, end=stop)
             if len(content) == stop - start:
                 return content
             if len(content) != self.file.size:
                 raise OSError(f"received {len(content)} of {stop - start} bytes")
-            self.whole = content
-        return self.whole[start:stop]
+            self.downloaded = content
+        return self.downloaded[start:stop]
 
 
 @functools.lru_cache(maxsize=1024)
 def _filesystem(url: str) -> tuple[Any, str]:
+    """Returns the fsspec file system for a URL, and the URL's path in it."""
     try:
         filesystem, path = fsspec.core.url_to_fs(url)
     except ImportError as error:
@@ -92,62 +101,97 @@ def _filesystem(url: str) -> tuple[Any, str]:
     return filesystem, path
 
 
-def _retried(what: object, request: Callable[[], T]) -> T:
-    delays = iter(RETRY_DELAYS)
+def _with_retries(what: object, request: Callable[[], T]) -> T:
+    """Makes a request, and repeats it after each of the delays if another try could help. Errors name `what`."""
+    delays = list(RETRY_DELAYS)
     while True:
         try:
             return request()
         except UserError:
             raise
         except Exception as error:  # each backend has its own family of network errors
-            cause = error.__cause__ or error
-            status = getattr(cause, "status", None) or getattr(getattr(cause, "response", None), "status_code", 0)
-            # fsspec's HTTP backend reports any failure as a missing file, with the real cause attached.
-            is_missing = isinstance(error, FileNotFoundError) and not (status >= 500 or hasattr(cause, "os_error"))
-            is_final = is_missing or isinstance(error, PermissionError) or status in (401, 403, 404)
-            if is_final or (delay := next(delays, None)) is None:
-                problem = "not found" if is_missing and status in (0, 404) else reason(cause)
-                remedy = "the address and your credentials" if is_final else "the connection; retries didn't help"
-                raise UserError(f"Can't read {what}: {problem}. Check {remedy}.") from error
-            time.sleep(delay)
+            problem, is_permanent = _diagnose(error)
+            if is_permanent:
+                raise UserError(f"Can't read {what}: {problem}. Check the address and your credentials.") from error
+            if not delays:
+                raise UserError(f"Can't read {what}: {problem}. Check the connection; retries didn't help.") from error
+            time.sleep(delays.pop(0))
+
+
+def _diagnose(error: Exception) -> tuple[str, bool]:
+    """Returns what went wrong with a request, and whether it would go wrong every time."""
+    cause = error.__cause__ or error
+    response = getattr(cause, "response", None)
+    status = getattr(cause, "status", None) or getattr(response, "status_code", 0)
+    # fsspec's HTTP backend reports any failure as a missing file, with the real cause attached.
+    is_missing = isinstance(error, FileNotFoundError) and status < 500 and not hasattr(cause, "os_error")
+    if is_missing and status in (0, 404):
+        return "not found", True
+    return reason(cause), is_missing or isinstance(error, PermissionError) or status in (401, 403, 404)
 
 
 def list_files(location: str) -> tuple[dict[str, File], bool]:
-    """The files at a path, folder, glob or URL, sorted by their path below it, and whether it named one file."""
-    if "://" not in location:
-        sizes, root = _list_local(location)
-        url = str
-    elif location.startswith(("http://", "https://")):  # these have no folders, and `?` is no wildcard
-        file = File(location, 0)
-        size = _retried(file, lambda: _filesystem(location)[0].info(location)["size"])
-        if size is None:
-            raise UserError(f"The server gives no size for {file}, so it can't be streamed. Download it first.")
-        return {file.name: File(location, size)}, True
+    """Returns the files at a path, folder, glob or URL, and whether it named a single file.
+
+    The files are keyed and sorted by their path below the location.
+    """
+    if location.startswith(("http://", "https://")):  # these have no folders, and `?` is no wildcard
+        file = _http_file(location)
+        return {file.name: file}, True
+    if "://" in location:
+        files, root = _with_retries(location, lambda: _list_remote(location))
     else:
-        sizes, root = _retried(location, lambda: _list_remote(location))
-        url = _filesystem(location)[0].unstrip_protocol
-    if list(sizes) == [root]:
-        return {posixpath.basename(root): File(url(root), sizes[root])}, True
-    if glob.has_magic(root) and not all(path.startswith(root) for path in sizes):
-        root = posixpath.dirname(root[: min(root.find(mark) for mark in "*?[" if mark in root)])
-    return {path.removeprefix(root).lstrip("/"): File(url(path), sizes[path]) for path in sorted(sizes)}, False
+        files, root = _list_local(location), location
+
+    if list(files) == [root]:
+        return {posixpath.basename(root): files[root]}, True
+    if glob.has_magic(root) and not all(path.startswith(root) for path in files):
+        before_wildcard = re.split(r"[*?\[]", root)[0]
+        root = posixpath.dirname(before_wildcard)
+    return {path.removeprefix(root).lstrip("/"): files[path] for path in sorted(files)}, False
 
 
-def _list_local(location: str) -> tuple[dict[str, int], str]:
-    paths = []
+def _http_file(url: str) -> File:
+    shown = File(url, 0)  # prints without the URL's query
+    size = _with_retries(shown, lambda: _filesystem(url)[0].info(url)["size"])
+    if size is None:
+        raise UserError(f"The server gives no size for {shown}, so it can't be streamed. Download it first.")
+    return File(url, size)
+
+
+def _list_local(location: str) -> dict[str, File]:
+    """Returns the files that a local path or glob matches, and those inside the folders that it matches."""
+    matches = [location]
+    if not os.path.exists(location):
+        matches = glob.glob(location, recursive=True)
+    files = {}
     try:
-        for match in [location] if os.path.exists(location) else glob.glob(location, recursive=True):
-            inside = glob.glob(os.path.join(glob.escape(match), "**"), recursive=True) if os.path.isdir(match) else []
-            paths += [path for path in (match, *inside) if not os.path.isdir(path)]
-        return {path: os.path.getsize(path) for path in paths}, location
+        for match in matches:
+            paths = [match]
+            if os.path.isdir(match):
+                paths = glob.glob(os.path.join(glob.escape(match), "**"), recursive=True)
+            for path in paths:
+                if not os.path.isdir(path):
+                    files[path] = File(path, os.path.getsize(path))
     except OSError as error:
         raise UserError(f"Can't read {error.filename}: {reason(error)}. Mend or remove it.") from None
+    return files
 
 
-def _list_remote(location: str) -> tuple[dict[str, int], str]:
+def _list_remote(location: str) -> tuple[dict[str, File], str]:
+    """Does the same for a URL, and also returns the URL's own path in its file system."""
     filesystem, root = _filesystem(location)
     root = root.rstrip("/")
-    matches = filesystem.glob(root, detail=True) if glob.has_magic(root) else {root: filesystem.info(root)}
-    for path in [path for path, entry in matches.items() if entry["type"] == "directory"]:
-        matches |= filesystem.find(path, detail=True)
-    return {path: entry["size"] for path, entry in matches.items() if entry["type"] == "file"}, root
+    if glob.has_magic(root):
+        entries = filesystem.glob(root, detail=True)
+    else:
+        entries = {root: filesystem.info(root)}
+    for path, entry in list(entries.items()):
+        if entry["type"] == "directory":
+            entries |= filesystem.find(path, detail=True)
+
+    files = {}
+    for path, entry in entries.items():
+        if entry["type"] == "file":
+            files[path] = File(filesystem.unstrip_protocol(path), entry["size"])
+    return files, root

@@ -1,1 +1,1 @@
-"""From rows to tokens: row formats, chat templates, the tokenizer, and each task's encoder."""
+"""This package turns rows into tokens, with row formats, chat templates, the tokenizer and each task's encoder."""

@@ -1,4 +1,4 @@
-"""Prompts for RL: a sample with nothing to learn yet, which keeps its row for the reward functions."""
+"""Encodes prompts for RL. Such a sample has nothing to learn yet, and keeps its row for the reward functions."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -17,16 +17,19 @@ from isotrain.data.rows.tokenizer import TextTokenizer
 
 _QUESTIONS = ("question", "problem", "instruction", "query", "input")  # text that goes through the chat template
 _CHATS = ("messages", "conversations", "conversation", "chosen")  # these may end with an answer, which is left off
-_COLUMNS = ("prompt", *_CHATS[:-1], *_QUESTIONS, "chosen", "text")
+# The prompt is in the first of these columns that a row has.
+_COLUMNS = ("prompt", "messages", "conversations", "conversation", *_QUESTIONS, "chosen", "text")
 
 
 class Prompt(NamedTuple):
+    """Reward functions get a prompt as its text or messages, with the other columns of its row."""
+
     content: str | list[Message]
     columns: Row
 
 
 class PromptEncoder(Encoder):
-    """A sample's `extra` is its `Prompt`.
+    """Encodes a row as a prompt to generate from. The sample's `extra` is its `Prompt`.
 
     `tools` are the schemas of the functions that the model may call, and `check` raises for a row that can't be scored.
     """
@@ -39,20 +42,23 @@ class PromptEncoder(Encoder):
         check: Callable[[Row], None],
     ) -> None:
         super().__init__(text_tokenizer, vocab_size)
-        self.tools, self.check = list(tools), check
+        self.tools = list(tools)
+        self.check = check
         self.formats: list[tuple[str, ...]] = [(name,) for name in self.config.text_keys or _COLUMNS]
 
     def select(self, names: Sequence[str]) -> list[str]:
         match_format(names, self.formats)
-        return list(names)
+        return list(names)  # a reward function may want any of them
 
     def parse(self, row: Row) -> tuple[list[Document | Chat], Any]:
         (column,) = match_format(filled(row), self.formats)[0]
-        columns, kind = {name: value for name, value in row.items() if name != "prompt"}, self.config.data_type
-        is_question = kind == "conversation" or (kind == "auto" and column in _QUESTIONS)
         self.check(row)
-        if row[column] == "" or not (is_question or self.tools or is_conversation(row[column])):
-            return [Document("", text := plain_prompt(row, column, kind))], Prompt(text, columns)
+        columns = dict(row)
+        columns.pop("prompt", None)
+        if not self._is_chat(column, row[column]):
+            text = plain_prompt(row, column, self.config.data_type)
+            return [Document("", text)], Prompt(text, columns)
+
         messages = prompt_messages(row, column)
         while column in _CHATS and len(messages) > 1 and messages[-1]["role"] == "assistant":
             messages.pop()
@@ -65,17 +71,26 @@ class PromptEncoder(Encoder):
     def mark(self, text: Document | Chat, counts: Counter[str]) -> RenderedText:
         if isinstance(text, Document):
             return RenderedText(text.prompt or "", [])
-        marked = self.render(text, counts, prompt=True)
-        return RenderedText(marked.text, [], marked.trusted)
+        rendered = self.render(text, counts, prompt=True)
+        return RenderedText(rendered.text, [], rendered.trusted)
 
     def finish(self, texts: list[Encoded], extra: Prompt, counts: Counter[str]) -> list[Sample]:
-        ids = texts[0][0]
+        ids, _ = texts[0]
         if not len(ids):
             counts["empty"] += 1
             return []
-        if isinstance(extra.content, str) and ids[:1].tolist() != self.text_tokenizer.bos:
-            ids = np.concatenate([np.array(self.text_tokenizer.bos, np.int64), ids])
+        bos = self.text_tokenizer.bos
+        if isinstance(extra.content, str) and ids[:1].tolist() != bos:
+            ids = np.concatenate([np.array(bos, np.int64), ids])
         if len(ids) >= self.config.max_seq_len:
             counts.update(too_long=1, lost_tokens=len(ids))
             return []
         return [Sample(ids, np.full_like(ids, IGNORED), extra=extra)]
+
+    def _is_chat(self, column: str, value: Any) -> bool:
+        """Says whether a prompt goes through the chat template. An empty one doesn't, so that it is dropped."""
+        if value == "":
+            return False
+        data_type = self.config.data_type
+        is_question = data_type == "conversation" or (data_type == "auto" and column in _QUESTIONS)
+        return is_question or bool(self.tools) or is_conversation(value)

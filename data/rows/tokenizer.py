@@ -1,4 +1,4 @@
-"""The tokenizer: loading it, and turning marked text into ids and labels."""
+"""Loads the tokenizer, and turns rendered text into ids and labels."""
 
 import bisect
 import datetime
@@ -8,7 +8,6 @@ import json
 import logging
 import os
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,22 +20,31 @@ from isotrain.configs.errors import UserError, reason
 from isotrain.configs.loader import locate
 from isotrain.configs.schema import DataConfig, ModelConfig
 from isotrain.data.batch import IGNORED, Ints
-from isotrain.data.rows.template import ChatTemplate, RenderedText
+from isotrain.data.rows.delimiters import any_of
+from isotrain.data.rows.template import ChatTemplate, RenderedText, Span
 
 log = logging.getLogger(__name__)
 
 _STAND_IN = "\ufdd0"  # a noncharacter, which Unicode reserves for a program's own use
+# Tokenizers that normalise or split text differently give different ids for this.
+_FINGERPRINT_TEXT = " The Caf\u00e9's 1234.5\n\n\tcaf\u0065\u0301  x_y"
 
 
 def load_tokenizer(config: ModelConfig) -> Any:
-    choices = {
+    """Loads the transformers tokenizer from the first of the config's paths that is set."""
+    paths = {
         "model.tokenizer_path": config.tokenizer_path,
-        "model.lora.adapter_path": config.lora.adapter_path if _has_tokenizer(config.lora.adapter_path) else None,
+        "model.lora.adapter_path": config.lora.adapter_path,
         "model.model_path": config.model_path,
         "model.config_path": config.config_path,
     }
-    key, path = next((key, locate(path)) for key, path in choices.items() if path)
-    path = os.path.dirname(path) or "." if os.path.isfile(path) else path
+    # An adapter's tokenizer has the template and the tokens that it was trained with, but not every adapter has one.
+    if not _has_tokenizer(config.lora.adapter_path):
+        del paths["model.lora.adapter_path"]
+    key, path = next((key, locate(path)) for key, path in paths.items() if path)
+    if os.path.isfile(path):
+        path = os.path.dirname(path) or "."
+
     remedy = "Name a folder or a hub model with a tokenizer in model.tokenizer_path."
     try:
         tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=config.trust_remote_code)
@@ -49,19 +57,22 @@ def load_tokenizer(config: ModelConfig) -> Any:
 
 
 def _has_tokenizer(path: str | None) -> bool:
-    """An adapter's has the template and the tokens that it was trained with."""
-    with suppress(OSError, ValueError):
+    try:
         return bool(path and cached_file(locate(path), "tokenizer.json"))
-    return False
+    except (OSError, ValueError):
+        return False
 
 
 class TextTokenizer:
-    """A tokenizer as training uses it."""
+    """Wraps a transformers tokenizer with what training needs: labels, the chat template, and special tokens."""
 
     def __init__(self, tokenizer: Any, config: DataConfig) -> None:
-        self.tokenizer, self.config = tokenizer, config
-        bare, dressed = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
-        self.bos = dressed[:1] if dressed[:1] != bare[:1] else []  # only where the tokenizer itself adds one
+        self.tokenizer = tokenizer
+        self.config = config
+        # This holds the BOS token if the tokenizer itself adds one, and is empty otherwise.
+        self.bos: list[int] = tokenizer.encode("a")[:1]
+        if self.bos == tokenizer.encode("a", add_special_tokens=False)[:1]:
+            self.bos = []
         self.backend: Tokenizer = tokenizer.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
@@ -74,95 +85,148 @@ class TextTokenizer:
         return int(self.tokenizer.eos_token_id)
 
     def enable_chats(self) -> None:
-        """Choose the template. This may add tokens, so it comes before the model is built."""
+        """Chooses the chat template. This may add tokens, so it comes before the model is built."""
         choice = self.config.chat_template
         if choice is None and not self.tokenizer.chat_template:
             log.info("The tokenizer has no chat template, so chats use ChatML (data.chat_template chooses).")
             choice = "chatml"
         if choice is not None:
-            path = Path(__file__).with_name("chatml.jinja") if choice == "chatml" else Path(locate(choice))
-            try:
-                self.tokenizer.chat_template = path.read_text("utf-8-sig")
-            except (OSError, UnicodeError) as error:
-                raise UserError(
-                    f"data.chat_template must be chatml or a Jinja file; {choice}: {reason(error)}."
-                ) from None
-        date = self.config.template_date
-        self.template = ChatTemplate(
-            self.tokenizer, datetime.date.fromisoformat(date) if date else datetime.date.today()
-        )
+            self.tokenizer.chat_template = _read_template(choice)
+
+        date = datetime.date.today()
+        if self.config.template_date:
+            date = datetime.date.fromisoformat(self.config.template_date)
+        self.template = ChatTemplate(self.tokenizer, date)
         if self.template.added_tokens:
             log.info(f"Added the chat template's tokens to the tokenizer: {' '.join(self.template.added_tokens)}")
 
     def choose_padding(self) -> int:
-        """transformers scores the last token that isn't padding, so that must be a token which never ends a text."""
+        """Sets the padding token for a reward model, and returns its id.
+
+        transformers scores the last token that isn't padding, so padding must be a token that never ends a text.
+        """
         tokenizer = self.tokenizer
-        endings = {None, tokenizer.eos_token, *(self.template.ends if self.template else ())}
-        spare = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        choices = [tokenizer.pad_token, tokenizer.unk_token, *spare, "<|pad|>"]
-        tokenizer.add_special_tokens({"pad_token": next(token for token in choices if token not in endings)})
+        unusable = {None, tokenizer.eos_token}
+        if self.template:
+            unusable.update(self.template.ends)
+        special_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        choices = [tokenizer.pad_token, tokenizer.unk_token, *special_tokens, "<|pad|>"]
+        padding = next(token for token in choices if token not in unusable)
+        tokenizer.add_special_tokens({"pad_token": padding})
         return int(tokenizer.pad_token_id)
 
     def fingerprints(self, with_template: bool) -> dict[str, str]:
-        """Hashes of behaviour, not of files, which differ with the version of the library that wrote them."""
-        probe = self.backend.encode(" The Caf\u00e9's 1234.5\n\n\tcaf\u0065\u0301  x_y", add_special_tokens=False).ids
-        parts = {
-            "tokenizer": [sorted(self.tokenizer.get_vocab().items()), probe, self.bos, self.tokenizer.eos_token_id],
-            "chat template": self.tokenizer.chat_template if with_template else None,
+        """Returns hashes of how the tokenizer behaves. Its files differ with the library version that wrote them."""
+        vocabulary = sorted(self.tokenizer.get_vocab().items())
+        probe_ids = self.backend.encode(_FINGERPRINT_TEXT, add_special_tokens=False).ids
+        template = self.tokenizer.chat_template if with_template else None
+        return {
+            "tokenizer": _hash_json([vocabulary, probe_ids, self.bos, self.tokenizer.eos_token_id]),
+            "chat template": _hash_json(template),
         }
-        return {name: hashlib.sha256(json.dumps(part).encode()).hexdigest() for name, part in parts.items()}
 
     def tokenize(self, texts: list[RenderedText]) -> list[tuple[Ints, Ints]]:
-        """Ids and labels. A token is learned if any of it lies in a span, so no text is lost where tokens merge."""
-        is_whole = [marked.spans in ([], [(0, len(marked.text))]) for marked in texts]
-        encode = (
-            self.backend.encode_batch_fast if all(is_whole) else self.backend.encode_batch
-        )  # the first skips offsets
+        """Returns each text's ids and labels."""
+        strings = [rendered.text for rendered in texts]
+        if any(map(_is_partly_learned, texts)):
+            encodings = self.backend.encode_batch(strings, add_special_tokens=False)
+        else:
+            encodings = self.backend.encode_batch_fast(strings, add_special_tokens=False)  # which gives no offsets
+
         results = []
-        encodings = encode([marked.text for marked in texts], add_special_tokens=False)
-        for marked, whole, encoding in zip(texts, is_whole, encodings, strict=True):
-            if marked.trusted is not None:
-                ids, encoding = self._encode_forged(marked.text, marked.trusted)
-            else:
+        for rendered, encoding in zip(texts, encodings, strict=True):
+            if rendered.trusted is None:
                 ids = np.array(encoding.ids, np.int64)
-            if whole:
-                results.append((ids, ids if marked.spans else np.full_like(ids, IGNORED)))
-                continue
-            labels, offsets = np.full_like(ids, IGNORED), encoding.offsets
-            for start, stop in marked.spans:
-                first = bisect.bisect_right(offsets, start, key=lambda offset: offset[1])
-                last = bisect.bisect_left(offsets, stop, key=lambda offset: offset[0] - (offset[0] == offset[1]))
-                if first < last and offsets[first][0] < start and ids[first] in self._added_ids:
-                    first += 1  # a header's token that swallowed the white space after it
-                labels[first:last] = ids[first:last]
+            else:
+                ids, encoding = self._escaping_tokenizer.encode(rendered.text, rendered.trusted)
+            if _is_partly_learned(rendered):
+                labels = self._label_spans(ids, encoding.offsets, rendered.spans)
+            elif rendered.spans:
+                labels = ids
+            else:
+                labels = np.full_like(ids, IGNORED)
             results.append((ids, labels))
         return results
+
+    def _label_spans(self, ids: Ints, offsets: list[Span], spans: list[Span]) -> Ints:
+        """Returns labels. A token is learned if any of it lies in a span, so no text is lost where tokens merge."""
+        labels = np.full_like(ids, IGNORED)
+        for start, stop in spans:
+            first = bisect.bisect_right(offsets, start, key=lambda offset: offset[1])
+            last = bisect.bisect_left(offsets, stop, key=_token_start)
+            if first < last and offsets[first][0] < start and ids[first] in self._added_ids:
+                first += 1  # a header's token that swallowed the white space after it
+            labels[first:last] = ids[first:last]
+        return labels
 
     @functools.cached_property
     def _added_ids(self) -> frozenset[int]:
         return frozenset(self.tokenizer.added_tokens_decoder)
 
-    def _encode_forged(self, text: str, trusted: str) -> tuple[Ints, Any]:
-        """Encode with a twin tokenizer that knows the delimiters under other names, which only the real ones get."""
-        twin, names, true_ids = self._twin
-        characters = list(text.replace(_STAND_IN, "\ufffd"))
-        for match in re.finditer("|".join(map(re.escape, sorted(names, key=len, reverse=True))), trusted):
-            characters[match.start() : match.end()] = names[match[0]]
-        encoding = twin.encode("".join(characters), add_special_tokens=False)
-        return np.array([true_ids.get(token, token) for token in encoding.ids], np.int64), encoding
-
     @functools.cached_property
-    def _twin(self) -> tuple[Tokenizer, dict[str, str], dict[int, int]]:
+    def _escaping_tokenizer(self) -> "_EscapingTokenizer":
         assert self.template is not None
-        names = {token: _STAND_IN + token[1:] for token in self.template.delimiters}
-        spec = json.loads(self.backend.to_str())
-        for token in spec["added_tokens"]:
-            token["content"] = names.get(token["content"], token["content"])
-        if spec["model"]["type"] == "Unigram":  # its vocabulary could match a delimiter as an ordinary piece
-            spec["model"]["vocab"] = [[names.get(piece, piece), score] for piece, score in spec["model"]["vocab"]]
-        twin = Tokenizer.from_str(json.dumps(spec))
-        twin_ids = twin.get_vocab()
-        return twin, names, {twin_ids[token["content"]]: token["id"] for token in spec["added_tokens"]}
+        return _EscapingTokenizer(self.backend, self.template.delimiters)
 
 
 Codec = TextTokenizer  # the released name
+
+
+class _EscapingTokenizer:
+    """Encodes a chat whose messages spell delimiters, so that those become ordinary text.
+
+    It is a copy of the tokenizer that knows the delimiters under other names, and only the real ones are renamed so.
+    """
+
+    def __init__(self, backend: Tokenizer, delimiters: list[str]) -> None:
+        # A new name is as long as the old, so that offsets stay right.
+        self.new_names = {token: _STAND_IN + token[1:] for token in delimiters}
+        self.delimiter = re.compile(any_of(delimiters))
+
+        spec = json.loads(backend.to_str())
+        for token in spec["added_tokens"]:
+            token["content"] = self.new_names.get(token["content"], token["content"])
+        if spec["model"]["type"] == "Unigram":  # its vocabulary could match a delimiter as an ordinary piece
+            pieces = spec["model"]["vocab"]
+            spec["model"]["vocab"] = [[self.new_names.get(piece, piece), score] for piece, score in pieces]
+        self.backend = Tokenizer.from_str(json.dumps(spec))
+
+        vocabulary = self.backend.get_vocab()
+        self.original_ids = {vocabulary[token["content"]]: token["id"] for token in spec["added_tokens"]}
+
+    def encode(self, text: str, trusted: str) -> tuple[Ints, Any]:
+        """Returns the ids, and the encoding that has their offsets. The real delimiters are those in `trusted`."""
+        characters = list(text.replace(_STAND_IN, "\ufffd"))
+        for match in self.delimiter.finditer(trusted):
+            characters[match.start() : match.end()] = self.new_names[match[0]]
+        encoding = self.backend.encode("".join(characters), add_special_tokens=False)
+        ids = [self.original_ids.get(token, token) for token in encoding.ids]
+        return np.array(ids, np.int64), encoding
+
+
+def _read_template(choice: str) -> str:
+    if choice == "chatml":
+        path = Path(__file__).with_name("chatml.jinja")
+    else:
+        path = Path(locate(choice))
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"data.chat_template must be chatml or a Jinja file; {choice}: {reason(error)}.") from None
+
+
+def _is_partly_learned(rendered: RenderedText) -> bool:
+    """Says whether some of a text is learned and some not, so that labelling it needs its tokens' offsets."""
+    return rendered.spans not in ([], [(0, len(rendered.text))])
+
+
+def _token_start(offset: Span) -> int:
+    """Returns where a token starts. One whose offsets were trimmed to nothing is the white space just before them."""
+    start, stop = offset
+    if start == stop:
+        return start - 1
+    return start
+
+
+def _hash_json(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()

@@ -22,7 +22,7 @@ def names(rows):
 
 
 def run(config, corpus, ranks=1, state=None, limit=10_000):
-    """Each step's rows, ticks and state, put together from the ranks' own streams."""
+    """Each step's rows, epoch progress and state, put together from the ranks' own streams."""
     width = config.train.global_batch_size
     streams = [Stream(corpus, config.train, lanes_of(rank, ranks, width), state) for rank in range(ranks)]
     steps = []
@@ -45,8 +45,8 @@ def flat(steps):
 def small_windows(monkeypatch):
     """So that a few hundred rows take the paths that terabytes do."""
     monkeypatch.setattr(reader, "WINDOW_BYTES", 20_000)
-    monkeypatch.setattr(reader, "_MIN_UNITS_PER_READER", 4)
-    monkeypatch.setattr(manifest, "LINE_UNIT_BYTES", 500)
+    monkeypatch.setattr(reader, "_MIN_CHUNKS_PER_READER", 4)
+    monkeypatch.setattr(manifest, "LINE_CHUNK_BYTES", 500)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -86,9 +86,9 @@ def test_large_data_has_several_readers_and_a_rank_reads_and_tokenises_only_its_
     )
     assert run(config, corpus, 2, steps[40][2]) == steps[41:]
 
-    seen, encode, read = Counter(), corpus.encode, reader.read_unit
+    seen, encode, read = Counter(), corpus.encode, reader.read_chunk
     monkeypatch.setattr(corpus, "encode", lambda rows, counts: seen.update(rows=len(rows)) or encode(rows, counts))
-    monkeypatch.setattr(reader, "read_unit", lambda unit: seen.update(bytes=unit.size) or read(unit))
+    monkeypatch.setattr(reader, "read_chunk", lambda chunk: seen.update(bytes=chunk.size) or read(chunk))
     stream = Stream(corpus, config.train, lanes_of(1, 4, 8))
     while next(stream).has_more:
         pass

@@ -1,0 +1,296 @@
+"""A lane makes one packed row for each step.
+
+It draws rows from the windows of its readers, one reader for each source, and tokenises them into a short queue of
+pending samples. Each step it packs some of those. Its state is a few numbers, from which it can read the queue again.
+"""
+
+import bisect
+import itertools
+import math
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple, Self
+
+from isotrain.configs.schema import TrainConfig
+from isotrain.configs.seeds import derive_seed
+from isotrain.data.batch import Sample
+from isotrain.data.corpus import Corpus
+from isotrain.data.files.container import Record
+from isotrain.data.files.manifest import Manifest
+from isotrain.data.reader import ONE_EPOCH, Place, Reader, count_readers, even_share
+
+# These fix the data order, so checkpoints depend on them.
+_MIN_PENDING = 48  # samples that packing can choose from
+_REFILL_ROWS = 32  # a lane draws this many rows at a time,
+_REFILL_BYTES = 1 << 20  # or fewer if they are large
+_GOLDEN = 2654435769  # 2**32 over the golden ratio: its multiples spread evenly, so shares hold over few draws
+
+LaneState = dict[str, Any]  # a `Snapshot` as JSON
+_EncodedRows = tuple[list[list[Sample]], Counter[str]]  # each row's samples, and the counts of events
+
+
+class Cursor(NamedTuple):
+    """A cursor points at one of a lane's rows, precisely enough to read it again."""
+
+    source: int  # the number of the source in the data mix
+    place: Place = Place()  # where the row's window starts
+    taken: int = 0  # how many rows of that window the lane took before this one
+
+    def to_json(self) -> list[int]:
+        return [self.source, *self.place, self.taken]
+
+    @classmethod
+    def from_json(cls, numbers: Sequence[int]) -> Self:
+        source, *place, taken = numbers
+        return cls(source, Place(*place), taken)
+
+
+class Drawn(NamedTuple):
+    """A drawn row is one that a lane has taken from a window, but has not yet decoded or tokenised."""
+
+    cursor: Cursor
+    record: Record
+    epoch_progress: int  # the share of an epoch that the row stands for
+
+
+class Pending(NamedTuple):
+    """A pending sample is tokenised, and waits in its lane's queue to be packed."""
+
+    cursor: Cursor  # the row that it came from
+    piece: int  # which of that row's samples it is; a long document is split into several
+    sample: Sample
+    epoch_progress: int  # its part of the row's
+
+
+class Snapshot(NamedTuple):
+    """A snapshot is a lane's state after some step, which is all that a checkpoint needs to resume the lane."""
+
+    cursors: tuple[Cursor, ...]  # the next row to draw from each source
+    draws: int  # the rows drawn so far, which decides the next row's source
+    pending: tuple[Pending, ...]
+
+    def to_json(self) -> LaneState:
+        """Stores where the pending samples came from, not their tokens. Resuming reads them again."""
+        return {
+            "cursors": [cursor.to_json() for cursor in self.cursors],
+            "draws": self.draws,
+            "pending": [[*pending.cursor.to_json(), pending.piece] for pending in self.pending],
+        }
+
+
+class LaneContext:
+    """The lanes of one stream share these settings, readers and tokenising threads."""
+
+    def __init__(self, corpus: Corpus, train: TrainConfig, eval_set: Manifest | None) -> None:
+        self.corpus = corpus
+        self.seed = train.seed
+        self.lane_count = train.global_batch_size  # over all ranks
+        self.sources = [eval_set] if eval_set else corpus.sources
+        self.is_mix = len(self.sources) > 1
+        self.shuffles = corpus.config.shuffle and not eval_set
+        self.packs = corpus.config.packing and corpus.encoder.packs
+
+        # None is no limit. Mixed sources cycle for ever, and the loop ends the run by the data consumed.
+        self.epochs: int | None = None
+        if eval_set:
+            self.epochs = 1
+        elif train.epochs and not self.is_mix:
+            self.epochs = math.ceil(train.epochs)
+
+        # These cut the numbers below 2**32 into a range for each source, in proportion to its weight.
+        self.source_bounds: list[float] = []
+        if self.is_mix:
+            weights = corpus.config.weights
+            self.source_bounds = [total / sum(weights) * 2**32 for total in itertools.accumulate(weights[:-1])]
+
+        self.lanes_per_reader = [self.lane_count // self._count_readers(source) for source in self.sources]
+        self.readers: dict[tuple[int, int], Reader] = {}  # by the number of the source, and the reader's in it
+        self.workers = ThreadPoolExecutor(3, "encode")
+
+    def reader(self, source: int, lane: int) -> Reader:
+        """Returns the reader from which a lane takes a source's rows. A rank makes only those that its lanes use."""
+        lanes = self.lanes_per_reader[source]
+        index = lane // lanes
+        if (source, index) not in self.readers:
+            seed = derive_seed(self.seed, "source", source) if self.shuffles else None
+            epoch_bytes = sum(manifest.size for manifest in self.sources)
+            count = self.lane_count // lanes
+            self.readers[source, index] = Reader(self.sources[source], index, count, lanes, seed, epoch_bytes)
+        return self.readers[source, index]
+
+    def _count_readers(self, source: Manifest) -> int:
+        if not self.shuffles:
+            return 1
+        return count_readers(source, self.lane_count)
+
+
+class Lane:
+    """A lane draws, tokenises and packs its rows without regard to any other lane, or to the rank that runs it."""
+
+    def __init__(self, context: LaneContext, number: int) -> None:
+        self.context = context
+        self.number = number
+        self.cursors = [Cursor(source) for source in range(len(context.sources))]
+        self.draws = 0
+        self.pending: list[Pending] = []  # oldest first
+        self._mix_offset = derive_seed(context.seed, "mix", number)
+        # These are the rows that `encode_ahead` expects to be drawn next, and their samples to come.
+        self._expected: list[Cursor] = []
+        self._encoded_ahead: Future[_EncodedRows] | None = None
+
+    def refill(self, counts: Counter[str]) -> int:
+        """Tops up the pending samples. Returns the epoch progress of the rows that were dropped on the way."""
+        context = self.context
+        wanted = _MIN_PENDING if context.packs else 1
+        dropped_progress = 0
+        progress_without_sample = 0
+        while len(self.pending) < wanted:
+            rows = self._draw_rows()
+            if not rows:
+                break
+            pending_before = len(self.pending)
+            dropped = self._enqueue(rows, counts)
+            self.encode_ahead()
+            dropped_progress += dropped
+
+            # With no limit on epochs, data that gives no sample would keep this loop going for ever.
+            if len(self.pending) == pending_before:
+                progress_without_sample += dropped
+            else:
+                progress_without_sample = 0
+            if context.epochs is None and progress_without_sample * context.lane_count > 2 * ONE_EPOCH:
+                break
+        return dropped_progress
+
+    def pack(self) -> list[Pending]:
+        """Takes the samples of the next packed row from the queue. Without packing, that is one sample."""
+        if not self.pending:
+            return []
+        if not self.context.packs:
+            return [self.pending.pop(0)]
+        chosen = self._choose_samples()
+        packed_row = [self.pending[index] for index in sorted(chosen)]
+        self.pending = [pending for index, pending in enumerate(self.pending) if index not in chosen]
+        return packed_row
+
+    def encode_ahead(self) -> None:
+        """Starts on the likely next rows, so that one lane's templating overlaps another's tokenising.
+
+        The cursors are put back, so this changes neither the order nor the state.
+        """
+        cursors, draws = list(self.cursors), self.draws
+        rows = self._draw_rows()
+        self.cursors, self.draws = cursors, draws
+        self._expected = [row.cursor for row in rows]
+        self._encoded_ahead = self.context.workers.submit(self._encode, rows)
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(tuple(self.cursors), self.draws, tuple(self.pending))
+
+    def restore(self, state: LaneState) -> None:
+        """Goes back to a saved snapshot, by reading and tokenising its pending samples again."""
+        self.cursors = [Cursor.from_json(numbers) for numbers in state["cursors"]]
+        self.draws = state["draws"]
+        wanted = [(Cursor.from_json(numbers), piece) for *numbers, piece in state["pending"]]
+
+        rows = []
+        for cursor in sorted({cursor for cursor, _ in wanted}):
+            row = self._read(cursor)
+            if row is not None:
+                rows.append(row)
+        self._enqueue(rows, Counter())  # their events were counted before the snapshot
+
+        # Some pieces of a split document may have been packed already, and the queue had an order of its own.
+        found = {(pending.cursor, pending.piece): pending for pending in self.pending}
+        self.pending = [found[key] for key in wanted]
+
+    def _choose_samples(self) -> set[int]:
+        """Returns the positions in the queue of the samples that make the next packed row.
+
+        The oldest are taken while they fit half of it, and then the longest that fit, which saves short ones for gaps.
+        """
+        limit = self.context.corpus.config.max_seq_len
+        lengths = [len(pending.sample.ids) for pending in self.pending]
+        running_totals = list(itertools.accumulate(lengths))
+        oldest_count = max(1, bisect.bisect_right(running_totals, limit // 2))
+        chosen = set(range(oldest_count))
+        room = limit - sum(lengths[:oldest_count])
+
+        others = sorted(range(oldest_count, len(lengths)), key=lengths.__getitem__, reverse=True)
+        if not self.context.is_mix:  # one epoch is finished before the next, as far as the gaps allow
+            others.sort(key=lambda index: self.pending[index].cursor.place.epoch)
+        for index in others:
+            if lengths[index] <= room:
+                chosen.add(index)
+                room -= lengths[index]
+        return chosen
+
+    def _draw_rows(self) -> list[Drawn]:
+        """Draws the rows that are tokenised together."""
+        rows: list[Drawn] = []
+        size = 0
+        while len(rows) < _REFILL_ROWS and size < _REFILL_BYTES:
+            row = self._draw(self._epoch_limit(rows))
+            if row is None:
+                break
+            rows.append(row)
+            size += row.record.size
+        return rows
+
+    def _epoch_limit(self, drawn: list[Drawn]) -> float:
+        """Returns the first epoch that may not be drawn from now."""
+        limit = self.context.epochs or math.inf
+        waiting = self.pending or drawn
+        if waiting and not self.context.is_mix:
+            # Or the short rows of a tiny data set would run many epochs ahead of its long ones.
+            limit = min(limit, waiting[0].cursor.place.epoch + 2)
+        return limit
+
+    def _draw(self, epoch_limit: float) -> Drawn | None:
+        """Chooses a source and takes the lane's next row of it, unless that lies in `epoch_limit` or later."""
+        point = (self._mix_offset + self.draws * _GOLDEN) % 2**32
+        source = bisect.bisect_right(self.context.source_bounds, point)
+        cursor = self.cursors[source]
+        while cursor.place.epoch < epoch_limit:
+            row = self._read(cursor)
+            if row is not None:
+                self.cursors[source] = Cursor(source, cursor.place, cursor.taken + 1)
+                self.draws += 1
+                return row
+            window = self.context.reader(source, self.number).window(cursor.place)
+            cursor = Cursor(source, window.next)
+            self.cursors[source] = cursor
+        return None
+
+    def _read(self, cursor: Cursor) -> Drawn | None:
+        """Returns the row at a cursor, or None if its window has no more rows for this lane."""
+        reader = self.context.reader(cursor.source, self.number)
+        window = reader.window(cursor.place)
+        first_index = (self.number - cursor.place.first_lane) % reader.lanes
+        index = first_index + cursor.taken * reader.lanes
+        if index >= len(window.records):
+            return None
+        return Drawn(cursor, window.records[index], window.progress_of(index))
+
+    def _encode(self, rows: list[Drawn]) -> _EncodedRows:
+        counts: Counter[str] = Counter()
+        samples = self.context.corpus.encode([row.record for row in rows], counts)
+        return samples, counts
+
+    def _enqueue(self, rows: list[Drawn], counts: Counter[str]) -> int:
+        """Adds the rows' samples to the queue. Returns the epoch progress of the rows that gave none."""
+        if self._encoded_ahead is not None and self._expected == [row.cursor for row in rows]:
+            samples_by_row, events = self._encoded_ahead.result()
+        else:
+            samples_by_row, events = self._encode(rows)
+        counts += events
+
+        dropped_progress = 0
+        for row, samples in zip(rows, samples_by_row, strict=True):
+            if not samples:
+                dropped_progress += row.epoch_progress
+            for piece, sample in enumerate(samples):
+                progress = even_share(row.epoch_progress, piece, len(samples))
+                self.pending.append(Pending(row.cursor, piece, sample, progress))
+        return dropped_progress
