@@ -101,10 +101,7 @@ class Arrow(_Columnar):
         self.has_footer = has_footer
         self.is_cut = has_footer or (file.is_local and file.size > _SMALL_STREAM)
         with self._open() as stream:
-            if has_footer:
-                reader = pa.ipc.open_file(stream)
-            else:
-                reader = pa.ipc.open_stream(stream)
+            reader = pa.ipc.open_file(stream) if has_footer else pa.ipc.open_stream(stream)
             self.columns = select(reader.schema.names)
             if self.is_cut:
                 count = self._count_batches(reader)

@@ -182,10 +182,7 @@ def _list_remote(location: str) -> tuple[dict[str, File], str]:
     """Does the same for a URL, and also returns the URL's own path in its file system."""
     filesystem, root = _filesystem(location)
     root = root.rstrip("/")
-    if glob.has_magic(root):
-        entries = filesystem.glob(root, detail=True)
-    else:
-        entries = {root: filesystem.info(root)}
+    entries = filesystem.glob(root, detail=True) if glob.has_magic(root) else {root: filesystem.info(root)}
     for path, entry in list(entries.items()):
         if entry["type"] == "directory":
             entries |= filesystem.find(path, detail=True)

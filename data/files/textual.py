@@ -42,10 +42,7 @@ class Lines(Container):
             self.chunks = [Chunk(self, start, min(chunk_bytes, size - start)) for start in range(0, size, chunk_bytes)]
 
     def read(self, chunk: Chunk) -> Iterator[Record]:
-        if self.text.is_seekable:
-            lines = self._lines_in(chunk)
-        else:
-            lines = self._all_lines()
+        lines = self._lines_in(chunk) if self.text.is_seekable else self._all_lines()
         for where, line, offset in lines:
             if isinstance(line, RowError):
                 yield Record(self, where, line, 0, offset)

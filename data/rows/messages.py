@@ -173,10 +173,9 @@ def _read_parts(parts: list[Any]) -> tuple[str, str, _Calls]:
     for part in parts:
         if isinstance(part, str):
             part = {"text": part}
+        kind = type(part).__name__
         if isinstance(part, dict):
             kind = part.get("type", "text")
-        else:
-            kind = type(part).__name__
         if kind not in (*_TEXT_PARTS, *_REASONING_PARTS, "tool_call"):
             raise RowError(f"a message has a content part of type {brief(kind)}. isotrain trains on text only")
 

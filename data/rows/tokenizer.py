@@ -25,6 +25,7 @@ from isotrain.data.rows.template import ChatTemplate, RenderedText, Span
 
 log = logging.getLogger(__name__)
 
+_CHATML = Path(__file__).with_name("chatml.jinja")
 _STAND_IN = "\ufdd0"  # a noncharacter, which Unicode reserves for a program's own use
 # Tokenizers that normalise or split text differently give different ids for this.
 _FINGERPRINT_TEXT = " The Caf\u00e9's 1234.5\n\n\tcaf\u0065\u0301  x_y"
@@ -205,10 +206,7 @@ class _EscapingTokenizer:
 
 
 def _read_template(choice: str) -> str:
-    if choice == "chatml":
-        path = Path(__file__).with_name("chatml.jinja")
-    else:
-        path = Path(locate(choice))
+    path = _CHATML if choice == "chatml" else Path(locate(choice))
     try:
         return path.read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:

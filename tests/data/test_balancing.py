@@ -1,4 +1,4 @@
-"""Ranks trade unpacked rows to even out their work."""
+"""Unpacked rows are balanced by length over ranks, to even out their work."""
 
 import json
 import random
@@ -18,18 +18,18 @@ from support.reference import base_settings, plain_loop
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_every_row_is_dealt_once_and_no_micro_batch_overflows(seed):
+def test_every_row_is_assigned_once_and_no_micro_batch_overflows(seed):
     rng = random.Random(seed)
     count, room, ranks = rng.randrange(40), rng.randint(1, 8), rng.randint(1, 8)
     lengths = [rng.randint(1, 500) for _ in range(count)]
     sizes = [rng.randint(1, room) if seed % 2 else 1 for _ in range(count)]
-    hands = balance_by_length(lengths, sizes, room, ranks)
-    batches = [batch for hand in hands for batch in hand]
+    by_rank = balance_by_length(lengths, sizes, room, ranks)
+    batches = [batch for rank_batches in by_rank for batch in rank_batches]
     assert sorted(row for batch in batches for row in batch) == list(range(count))
     assert all(0 < sum(sizes[row] for row in batch) <= room for batch in batches)
-    assert max(map(len, hands)) - min(map(len, hands)) <= 1
+    assert max(map(len, by_rank)) - min(map(len, by_rank)) <= 1
     if not seed % 2:
-        assert max(map(len, hands)) == -(-count // (room * ranks))
+        assert max(map(len, by_rank)) == -(-count // (room * ranks))
 
 
 def test_micro_batches_that_run_together_are_alike():
@@ -55,7 +55,7 @@ def note_tokens(argv, folder):
     train_text.main(argv)
 
 
-@pytest.mark.parametrize("ulysses", [1, 2])
+@pytest.mark.parametrize("ulysses", [1, pytest.param(2, marks=pytest.mark.e2e)])
 def test_ranks_take_equal_shares_of_long_and_short_rows_and_the_result_stays(ulysses, tiny, tmp_path):
     rng = random.Random(0)
     texts = [[rng.randrange(100) for _ in range(length)] for length in (40, 30, 5, 15)]

@@ -363,14 +363,14 @@ def test_tokenised_rows_train_as_given_less_their_padding(tmp_path):
 @pytest.mark.parametrize(
     ("name", "rows"),
     [
-        ("c4_en_1000.jsonl", 1000),
-        ("no_robots_test_messages.jsonl", 500),
-        ("alpaca_en.json", 999),
-        ("glaive_toolcall_sharegpt_en.json", 300),
+        pytest.param("c4_en_1000.jsonl", 1000, marks=pytest.mark.e2e),
+        pytest.param("no_robots_test_messages.jsonl", 500, marks=pytest.mark.e2e),
+        pytest.param("alpaca_en.json", 999, marks=pytest.mark.e2e),
+        pytest.param("glaive_toolcall_sharegpt_en.json", 300, marks=pytest.mark.e2e),
         ("reasoning_tool_use_content_parts.jsonl", 50),
         ("stock_openai_toolcalls.jsonl", 86),
-        ("gsm8k_test.jsonl", 1319),
-        ("gsm8k_test_save_to_disk", 1319),
+        pytest.param("gsm8k_test.jsonl", 1319, marks=pytest.mark.e2e),
+        pytest.param("gsm8k_test_save_to_disk", 1319, marks=pytest.mark.e2e),
     ],
 )
 def test_real_files_lose_no_row(name, rows):

@@ -115,8 +115,8 @@ def test_inspect_shows_pairs(section, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("name", "rows"),
     [
-        ("dpo_mix_sharegpt_en.json", 300),
-        ("orca_dpo_openai_format.jsonl", 284),
+        pytest.param("dpo_mix_sharegpt_en.json", 300, marks=pytest.mark.e2e),
+        pytest.param("orca_dpo_openai_format.jsonl", 284, marks=pytest.mark.e2e),
         ("ultrafeedback_16_implicit_prompt.jsonl", 16),
     ],
 )

@@ -1,17 +1,18 @@
 """Remote data, from real servers on the loopback address."""
 
+import functools
 import http.client
 import http.server
 import json
 import threading
 from contextlib import contextmanager
 
-import boto3
+import fsspec
 import pytest
-from moto.server import ThreadedMotoServer
 
 from isotrain.configs.errors import UserError
 from isotrain.data.files import storage
+from isotrain.tasks.cli import main
 from support import SAMPLE
 from support.data import texts_of, write
 from support.ranks import command
@@ -33,13 +34,15 @@ def serve(respond, drops=lambda count: False):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             status, headers, body = respond(self)
+            is_dropped = status < 300 and drops(len(sent))
+            if self.command == "GET":
+                sent.append(is_dropped)  # before answering, or the client could look at the list first
             self.send_response(status)
             for name, value in ({"Content-Length": len(body)} | headers).items():
                 self.send_header(name, value)
             self.end_headers()
             if self.command == "GET":
-                sent.append(status < 300 and drops(len(sent)))
-                self.wfile.write(body[: len(body) // 2] if sent[-1] else body)
+                self.wfile.write(body[: len(body) // 2] if is_dropped else body)
 
         do_HEAD = do_GET
 
@@ -47,7 +50,7 @@ def serve(respond, drops=lambda count: False):
             pass
 
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
     try:
         yield f"http://127.0.0.1:{server.server_port}", sent
     finally:
@@ -86,7 +89,20 @@ def test_retries_are_bounded_and_a_missing_file_gets_none(tmp_path):
         assert len(sent) == 5
 
 
+def test_a_remote_folder_glob_or_missing_path(tmp_path):
+    """fsspec's file:// takes the path of any other URL, with no server to start."""
+    for name, rows in [("train-0", ROWS[:20]), ("train-1", ROWS[20:]), ("test-0", ROWS[:1])]:
+        write(tmp_path, "parquet", rows, name)
+    assert texts_of(f"file://{tmp_path}") == texts_of(f"file://{tmp_path}/train-*.parquet") == TEXTS
+    with pytest.raises(UserError, match="not found"):
+        texts_of(f"file://{tmp_path}/other")
+
+
+@pytest.mark.e2e
 def test_s3_with_dropped_connections(tmp_path, monkeypatch):
+    import boto3  # these two take seconds to import
+    from moto.server import ThreadedMotoServer
+
     moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     moto.start()
     port = moto.get_host_and_port()[1]
@@ -115,7 +131,8 @@ def test_s3_with_dropped_connections(tmp_path, monkeypatch):
         moto.stop()
 
 
-def test_a_hub_data_set(tmp_path):
+@pytest.mark.parametrize("launch", [False, pytest.param(True, marks=pytest.mark.e2e)])
+def test_a_hub_data_set(launch, tmp_path, monkeypatch, capsys):
     """The real hub client, against a server with the few routes that it uses."""
     write(tmp_path / "data", "parquet", ROWS, "train-00000-of-00001")
     write(tmp_path / "data", "parquet", ROWS[:1], "test-00000-of-00001")
@@ -142,6 +159,13 @@ def test_a_hub_data_set(tmp_path):
 
     with serve(hub, drops=lambda count: count == 5) as (url, sent):
         arguments = ["--model.config_path", SAMPLE, "--data.train_path", "hf://datasets/owner/set", "--json"]
-        outcome = command(["isotrain", "inspect", *arguments], HF_ENDPOINT=url, HF_HUB_DISABLE_IMPLICIT_TOKEN="1")
-    assert outcome.status == 0 and outcome.output.count('"input_ids"') == len(ROWS), outcome.output
+        if launch:
+            outcome = command(["isotrain", "inspect", *arguments], HF_ENDPOINT=url, HF_HUB_DISABLE_IMPLICIT_TOKEN="1")
+            status, output = outcome.status, outcome.output
+        else:  # the hub client reads HF_ENDPOINT only when it is imported
+            url_to_fs = functools.partial(fsspec.core.url_to_fs, endpoint=url, token=False)
+            monkeypatch.setattr(storage, "_filesystem", url_to_fs)
+            status = main(["inspect", *map(str, arguments)])
+            output = capsys.readouterr().out
+    assert status == 0 and output.count('"input_ids"') == len(ROWS), output
     assert any(sent)

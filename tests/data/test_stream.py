@@ -49,7 +49,10 @@ def small_windows(monkeypatch):
     monkeypatch.setattr(manifest, "LINE_CHUNK_BYTES", 500)
 
 
-@pytest.mark.parametrize("seed", range(30))
+SLOW_SEEDS = (6, 17, 20, 24, 26, 27)  # these draw the largest corpora
+
+
+@pytest.mark.parametrize("seed", [pytest.param(x, marks=[pytest.mark.e2e] * (x in SLOW_SEEDS)) for x in range(30)])
 def test_any_corpus_is_seen_once_an_epoch_in_one_order_on_any_ranks_and_resumes(seed, tmp_path, small_windows):
     rng = random.Random(seed)
     count, epochs = rng.choice([1, 2, 5, 40, 300, 900]), rng.randint(1, 3)
@@ -96,7 +99,7 @@ def test_large_data_has_several_readers_and_a_rank_reads_and_tokenises_only_its_
     assert seen["bytes"] == pytest.approx(path.stat().st_size / 4, rel=0.1)
 
 
-@pytest.mark.parametrize("container", ["jsonl", "parquet"])
+@pytest.mark.parametrize("container", ["jsonl", pytest.param("parquet", marks=pytest.mark.e2e)])
 def test_a_corpus_sorted_by_source_comes_out_mixed(container, tmp_path, small_windows):
     config, corpus = corpus_of(
         write(tmp_path, container, documents(range(3000), random.Random(0))), data__max_seq_len=64
