@@ -15,11 +15,13 @@ demo: .venv/core  ## Train a tiny Qwen3 on two FSDP2 ranks on the CPU, then ask 
 		tasks/train_text.py configs/text/demo.yaml --train.checkpoint.overwrite
 	$(BIN)/isotrain generate output/demo/model --prompt "What is the capital of Kenya?"
 
-test: setup  ## The quick suite
-	$(BIN)/pytest -n 2
+test: setup  ## The quick suite: a case of every behaviour, on tiny models
+	$(BIN)/pytest -n 2 --dist worksteal
 
-test-e2e: setup  ## Real models and data, and many real launches
-	$(BIN)/pytest -m e2e
+# The tests in tests/e2e run one at a time: they share a port, use every core, or must keep a heartbeat.
+test-e2e: setup  ## The rest: full matrices of layouts and families, compilation, kills, torchrun and real models
+	$(BIN)/pytest -m e2e -n 2 --dist worksteal --ignore tests/e2e; status=$$?; \
+		$(BIN)/pytest -m e2e tests/e2e && exit $$status
 
 regression: setup  ## Every task in every mode through torchrun, against the stored curves
 	$(BIN)/python tests/regression/run.py

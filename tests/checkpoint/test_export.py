@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from support import SAMPLE, assert_same_curve, write_jsonl
+from support import SAMPLE, assert_same_curve, e2e, write_jsonl
 from support.models import load_plain, save_tiny_model
 from support.ranks import attempt, train
 from support.reference import base_settings, packed_plain_loop
@@ -32,7 +32,7 @@ def test_small_updates_to_a_bf16_model_add_up_and_the_export_has_the_sources_typ
     ]
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+@pytest.mark.parametrize("family", ["qwen3_moe", e2e("mixtral")])
 def test_per_expert_keys_pass_through_unchanged_when_a_rank_gets_no_expert(family, settings, tmp_path):
     source = save_tiny_model(tmp_path / "source", family)
     changes = {
@@ -71,7 +71,8 @@ def test_weights_that_do_not_fit_are_refused(spoil, words, settings, tmp_path):
     attempt(settings | {"model.model_path": source, OUT: tmp_path / "run"}, 2).assert_refused(words)
 
 
-def test_the_export_stops_at_the_token_it_was_taught_and_keeps_the_sources_settings(tmp_path):
+@pytest.mark.parametrize("ranks", [1, e2e(2)])
+def test_the_export_stops_at_the_token_it_was_taught_and_keeps_the_sources_settings(ranks, tmp_path):
     source = save_tiny_model(tmp_path / "source", "llama")
     GenerationConfig(eos_token_id=[0, 9], repetition_penalty=1.01).save_pretrained(source)
     (tmp_path / "own.jinja").write_text(
@@ -83,7 +84,7 @@ def test_the_export_stops_at_the_token_it_was_taught_and_keeps_the_sources_setti
     train(
         settings | {"data.chat_template": tmp_path / "own.jinja", "train.max_steps": 30, "train.optimizer.lr": 2e-2},
         tmp_path / "run",
-        2,
+        ranks,
     )
 
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "run/model")
@@ -98,10 +99,10 @@ def test_the_export_stops_at_the_token_it_was_taught_and_keeps_the_sources_setti
     )
 
 
-@pytest.mark.parametrize(("rows", "expected"), [(600, 600), (500, 512)])
-def test_the_embedding_only_grows_and_keeps_its_rows(rows, expected, tmp_path):
+@pytest.mark.parametrize(("rows", "expected", "ranks"), [(600, 600, 1), e2e(600, 600, 2), (500, 512, 2)])
+def test_the_embedding_only_grows_and_keeps_its_rows(rows, expected, ranks, tmp_path):
     source = save_tiny_model(tmp_path / "source", vocab_size=rows)
-    train(base_settings(source, SAMPLE / "validation.jsonl", train__optimizer__lr=0), tmp_path / "run", 2)
+    train(base_settings(source, SAMPLE / "validation.jsonl", train__optimizer__lr=0), tmp_path / "run", ranks)
     before, after = load_plain(source), load_plain(tmp_path / "run/model")
     assert after.lm_head.weight is after.model.embed_tokens.weight and len(after.lm_head.weight) == expected
     assert torch.equal(after.lm_head.weight[:rows], before.lm_head.weight)

@@ -8,11 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from isotrain.checkpoint import export, run
 from isotrain.tasks import cli, train_text
-from support import FSDP, assert_same_curve, column, flags, metrics, timeless, write_jsonl
+from support import FSDP, assert_same_curve, column, e2e, flags, metrics, quick_only, timeless, write_jsonl
 from support.models import load_plain, logits_of, save_tiny_model
 from support.ranks import attempt, spawn, start, train
 from support.reference import base_settings, token_rows
@@ -64,8 +63,9 @@ def weights(folder):
     return (folder / "model" / "model.safetensors").read_bytes()
 
 
-def test_stopping_at_every_step_changes_no_bit_even_with_dropout(recipe, tmp_path):
-    recipe = recipe | {"model.model_config.attention_dropout": 0.2}
+@pytest.mark.parametrize("length", [{"train.max_steps": 2}, e2e({})], ids=["two steps", "two epochs"])
+def test_stopping_at_every_step_changes_no_bit_even_with_dropout(length, recipe, tmp_path):
+    recipe = recipe | length | {"model.model_config.attention_dropout": 0.2}
     lines = train(recipe, tmp_path / "whole", 2)
     for step in range(1, len(lines) + 1):
         assert len(train(recipe | {"train.time_limit_minutes": 1e-9}, tmp_path / "pieces", 2)) == step
@@ -77,9 +77,9 @@ def test_stopping_at_every_step_changes_no_bit_even_with_dropout(recipe, tmp_pat
     ("ranks", "changes"),
     [
         (1, {}),
-        (3, {}),
-        (2, {FSDP + "fsdp_mode": "ddp"}),
-        (4, {"train.accelerator.dp_replicate_size": 2, "train.accelerator.ulysses_size": 2}),
+        e2e(3, {}),
+        e2e(2, {FSDP + "fsdp_mode": "ddp"}),
+        e2e(4, {"train.accelerator.dp_replicate_size": 2, "train.accelerator.ulysses_size": 2}),
     ],
 )
 def test_resuming_on_another_layout_and_back(ranks, changes, recipe, unbroken, tmp_path):
@@ -96,18 +96,25 @@ def flip(path):
     path.write_bytes(content)
 
 
-@pytest.mark.parametrize(
-    "damage",
-    [
-        lambda folder: flip(folder / "rank-00001.safetensors"),
-        lambda folder: os.truncate(folder / "rank-00000.safetensors", 9000),
-        lambda folder: (folder / "rank-00001.safetensors").unlink(),
-        lambda folder: flip(folder / "state.json"),
-        lambda folder: flip(folder / "checksums.json"),
-    ],
-)
+DAMAGES = {
+    "a flipped bit": lambda folder: flip(folder / "rank-00001.safetensors"),
+    "a short file": lambda folder: os.truncate(folder / "rank-00000.safetensors", 9000),
+    "a missing file": lambda folder: (folder / "rank-00001.safetensors").unlink(),
+    "the state": lambda folder: flip(folder / "state.json"),
+    "the checksums": lambda folder: flip(folder / "checksums.json"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_every_kind_of_damage_is_noticed(damage, recipe, unbroken, tmp_path):
+    damaged = shutil.copytree(checkpoint(unbroken, 4), checkpoint(tmp_path, 4))
+    DAMAGES[damage](damaged)
+    attempt(recipe | {OUT: tmp_path / "new", LOAD: damaged}, 2).assert_refused("global_step_4 is damaged")
+
+
+@pytest.mark.parametrize("damage", quick_only(["a flipped bit"], among=DAMAGES))
 def test_damage_falls_back_visibly_and_deletes_nothing(damage, recipe, unbroken, tmp_path):
-    damage(checkpoint(crashed_after(4, unbroken, tmp_path), 4))
+    DAMAGES[damage](checkpoint(crashed_after(4, unbroken, tmp_path), 4))
     checkpoint(tmp_path, 99).mkdir()
     outcome = attempt(recipe | {OUT: tmp_path}, 2)
     assert "global_step_4 is damaged" in outcome.output and f"Resuming from {checkpoint(tmp_path, 3)}" in outcome.output
@@ -214,7 +221,7 @@ def impatient(argv):
     train_text.main(argv)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP])
+@pytest.mark.parametrize("number", [signal.SIGTERM, e2e(signal.SIGUSR1), e2e(signal.SIGINT), e2e(signal.SIGHUP)])
 def test_a_signal_to_one_rank_saves_and_stops_all_and_a_live_folder_is_locked(number, settings, tmp_path):
     settings = settings | {OUT: tmp_path, "train.max_steps": 10**6, "train.checkpoint.save_steps": 10**5}
     job = start(settings, 2)
@@ -234,7 +241,7 @@ def with_small_files(argv):
     train_text.main(argv)
 
 
-@pytest.mark.parametrize("in_background", [True, False])
+@pytest.mark.parametrize("in_background", [True, e2e(False)])
 def test_a_failed_write_is_an_error_that_leaves_the_last_good_checkpoint(in_background, recipe, unbroken, tmp_path):
     crashed_after(1, unbroken, tmp_path)
     changes = {OUT: tmp_path, "train.checkpoint.keep_last": 1, "train.checkpoint.save_async": in_background}
@@ -294,6 +301,8 @@ def wandb_steps(folder):
 
 
 def test_tensorboard_and_wandb_go_on_with_no_step_twice(settings, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
     settings = settings | {
         "train.tensorboard.enable": True,
         "train.wandb.enable": True,

@@ -8,6 +8,8 @@ import pytest
 from support import ROOT, metrics
 from support.ranks import command, torchrun
 
+pytestmark = pytest.mark.e2e
+
 HERE = Path(__file__).parent
 SCRIPTS = {"sft.sh": "", "sft_no_reshard.sh": "-no-reshard", "sft_padded.sh": "-padded"}
 TINY = {"CI_HF_MODELS_DIR": "", "CI_DATASET_DIR": "", "CUDA_VISIBLE_DEVICES": ""}
@@ -22,23 +24,20 @@ def run_and_compare(script, folder, precision, rtol, ranks=2):
     assert verdict.status == 0 and "20 steps" in verdict.output, verdict.output
 
 
-@pytest.mark.parametrize("script", [pytest.param(x, marks=[pytest.mark.e2e] * (x != "sft.sh")) for x in SCRIPTS])
+@pytest.mark.parametrize("script", SCRIPTS)
 def test_script_gives_the_stored_curve(script, tmp_path):
     run_and_compare(script, tmp_path, "fp32", "1e-4")
 
 
-@pytest.mark.e2e
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_script_in_bf16(script, tmp_path):
     run_and_compare(script, tmp_path, "bf16", "2e-2")
 
 
-@pytest.mark.e2e
 def test_eight_ranks(tmp_path):
     run_and_compare("sft.sh", tmp_path, "fp32", "1e-4", ranks=8)
 
 
-@pytest.mark.e2e
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_it_trains_outside_the_checkout(source, tmp_path):
     requirement = f"git+file://{ROOT}"

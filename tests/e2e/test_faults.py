@@ -15,6 +15,8 @@ from isotrain.checkpoint.format import list_checkpoints
 from support import ROOT, assert_same_curve, flags, metrics
 from support.ranks import attempt, command, start, train
 
+pytestmark = pytest.mark.e2e
+
 
 def newest(folder):
     return max(list_checkpoints(folder / "checkpoints"), default=0)
@@ -25,7 +27,7 @@ def steps_logged(folder):
     return path.read_bytes().count(b"\n") if path.exists() else 0
 
 
-@pytest.mark.parametrize("kills", [6, pytest.param(50, marks=pytest.mark.e2e)])
+@pytest.mark.parametrize("kills", [6, 50])
 def test_sigkill_at_random_moments_ends_on_the_unbroken_curve(kills, settings, tmp_path):
     settings = settings | {
         "train.max_steps": 5 * kills,
@@ -60,7 +62,6 @@ def test_sigkill_at_random_moments_ends_on_the_unbroken_curve(kills, settings, t
     assert_same_curve(train(settings, folder, 2), unbroken, names=("step", "loss", "grad_norm", "lr", "tokens"))
 
 
-@pytest.mark.e2e
 def test_a_full_disk(settings, tmp_path):
     disk = tmp_path / "disk"
     disk.mkdir()
@@ -76,7 +77,6 @@ def test_a_full_disk(settings, tmp_path):
         command(["umount", disk])
 
 
-@pytest.mark.e2e
 def test_an_elastic_job_outlives_a_node(settings, tmp_path):
     settings = settings | {"train.max_steps": 150, "train.optimizer.lr": 2e-4}
     unbroken, folder = train(settings, tmp_path / "unbroken"), tmp_path / "run"

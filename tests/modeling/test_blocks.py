@@ -6,7 +6,7 @@ import pytest
 
 from isotrain.modeling import linear, model
 from isotrain.tasks import train_text
-from support import assert_same_curve, flags, metrics
+from support import assert_same_curve, e2e, flags, metrics
 from support.flash import cpu_flash
 from support.models import load_plain, save_tiny_model
 from support.ranks import spawn, train
@@ -19,14 +19,14 @@ OUT = "train.checkpoint.output_dir"
 
 @pytest.fixture(scope="module")
 def wide(settings, tmp_path_factory):
-    """Wide enough for oneDNN's products, and with biases."""
+    """Wide enough for oneDNN's matmuls, and with biases."""
     shape = {"hidden_size": 128, "intermediate_size": 160, "head_dim": 32, "initializer_range": 0.1}
     source = save_tiny_model(tmp_path_factory.mktemp("wide"), "llama", attention_bias=True, **shape)
     settings = settings | {"model.model_path": source, "train.max_steps": 6}
     return settings, packed_plain_loop(load_plain(source), settings)
 
 
-@pytest.mark.parametrize(("ranks", "changes"), [(1, {}), (2, RECOMPUTE), (1, SELECTIVE), (2, SELECTIVE)])
+@pytest.mark.parametrize(("ranks", "changes"), [e2e(1, {}), (2, RECOMPUTE), (1, SELECTIVE), e2e(2, SELECTIVE)])
 def test_recomputation(ranks, changes, wide, tmp_path):
     assert_same_curve(train(wide[0] | changes, tmp_path, ranks), wide[1])
 
@@ -36,13 +36,14 @@ def with_onednn(argv):
     train_text.main(argv)
 
 
-def test_onednn_on_any_processor(wide, tmp_path):
-    outcome = spawn(2, with_onednn, flags(wide[0] | SELECTIVE | {OUT: tmp_path}))
+@pytest.mark.parametrize("ranks", [1, e2e(2)])
+def test_onednn_on_any_processor(ranks, wide, tmp_path):
+    outcome = spawn(ranks, with_onednn, flags(wide[0] | SELECTIVE | {OUT: tmp_path}))
     assert outcome.status == 0, outcome.output
     assert_same_curve(metrics(tmp_path), wide[1])
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "gemma2", "gpt2"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", e2e("gemma2"), e2e("gpt2")])
 def test_selective_recomputation_of_other_blocks(family, settings, tmp_path):
     settings = settings | {"model.model_path": save_tiny_model(tmp_path / "source", family), "train.max_steps": 2}
     expected = packed_plain_loop(load_plain(tmp_path / "source"), settings)
@@ -56,8 +57,9 @@ def through_flash(argv):
     assert calls
 
 
-def test_a_whole_run_through_the_flash_call(wide, tmp_path):
-    outcome = spawn(2, through_flash, flags(wide[0] | {"train.pad_to_length": True, OUT: tmp_path}))
+@pytest.mark.parametrize("ranks", [1, e2e(2)])
+def test_a_whole_run_through_the_flash_call(ranks, wide, tmp_path):
+    outcome = spawn(ranks, through_flash, flags(wide[0] | {"train.pad_to_length": True, OUT: tmp_path}))
     assert outcome.status == 0 and "variable-length flash attention" in outcome.output, outcome.output
     assert_same_curve(metrics(tmp_path), wide[1])
 
@@ -67,13 +69,15 @@ def without_the_flash_kernel(argv):
     train_text.main(argv)
 
 
-def test_the_probe_turns_off_a_flash_kernel_that_fails(wide, tmp_path):
-    outcome = spawn(2, without_the_flash_kernel, flags(wide[0] | {OUT: tmp_path}))
+@pytest.mark.parametrize("ranks", [1, e2e(2)])
+def test_the_probe_turns_off_a_flash_kernel_that_fails(ranks, wide, tmp_path):
+    outcome = spawn(ranks, without_the_flash_kernel, flags(wide[0] | {OUT: tmp_path}))
     assert outcome.status == 0 and "Flash attention is not used" in outcome.output, outcome.output
     assert_same_curve(metrics(tmp_path), wide[1])
 
 
-def test_the_profiler_writes_a_chrome_trace(settings, tmp_path):
-    train(settings | {"train.profile.enable": True}, tmp_path, 2)
+@pytest.mark.parametrize("ranks", [1, e2e(2)])
+def test_the_profiler_writes_a_chrome_trace(ranks, settings, tmp_path):
+    train(settings | {"train.profile.enable": True}, tmp_path, ranks)
     names = [event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]]
     assert names.count("Optimizer.step#AdamW.step") == 1 and "aten::mm" in names

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-from support import assert_same_curve, column
+from support import assert_same_curve, column, e2e
 from support.models import load_plain, save_tiny_model
 from support.ranks import train
 from support.reference import loss_sum, plain_loop, streamed_rows
@@ -11,9 +11,10 @@ from support.reference import loss_sum, plain_loop, streamed_rows
 @pytest.mark.parametrize(
     ("family", "ranks", "changes"),
     [
-        ("mixtral", 1, {}),
-        ("mixtral", 3, {"train.pad_to_length": True}),
-        ("qwen3_moe", 2, {"train.micro_batch_size": 2, "train.gradient_checkpointing.enable": True}),
+        ("mixtral", 1, {"train.pad_to_length": True, "train.gradient_checkpointing.enable": True}),
+        e2e("mixtral", 1, {}),
+        e2e("mixtral", 3, {"train.pad_to_length": True}),
+        e2e("qwen3_moe", 2, {"train.micro_batch_size": 2, "train.gradient_checkpointing.enable": True}),
         ("qwen3_moe", 2, {"train.micro_batch_size": 4, "train.accelerator.ulysses_size": 2}),
     ],
 )

@@ -1,4 +1,4 @@
-"""Each family against plain transformers, on two ranks, with documents longer than its windows."""
+"""Each family against plain transformers, with documents longer than its windows."""
 
 import re
 
@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from isotrain.modeling.model import Model
 from isotrain.tasks import train_text
-from support import SAMPLE, assert_same_curve, flags, metrics
+from support import SAMPLE, assert_same_curve, e2e, flags, metrics
 from support.models import FAMILIES, SLOW_FAMILIES, load_plain, logits_of, save_tiny_model
 from support.ranks import attempt, spawn
 from support.reference import packed_plain_loop
@@ -30,15 +30,22 @@ def run_family(family, settings, tmp_path, ranks=2, **changes):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_family_takes_the_fast_path_and_matches(family, settings, tmp_path):
-    output = run_family(family, settings, tmp_path)
+@pytest.mark.parametrize("ranks", [1, e2e(2)])
+def test_family_takes_the_fast_path_and_matches(ranks, family, settings, tmp_path):
+    output = run_family(family, settings, tmp_path, ranks)
     assert "Attention: per-segment attention" in output
     assert "warning:" not in output
 
 
 @pytest.mark.parametrize("family", SLOW_FAMILIES)
-def test_the_probe_finds_a_slower_correct_path(family, settings, tmp_path):
-    assert SLOW_FAMILIES[family][1] in run_family(family, settings, tmp_path, ranks=3 if family == "lfm2" else 2)
+@pytest.mark.parametrize("ranks", [1, e2e(2)])
+def test_the_probe_finds_a_slower_correct_path(ranks, family, settings, tmp_path):
+    assert SLOW_FAMILIES[family][1] in run_family(family, settings, tmp_path, ranks)
+
+
+@pytest.mark.parametrize("ranks", [2, e2e(3)])
+def test_a_slower_path_keeps_ranks_in_step(ranks, settings, tmp_path):
+    assert SLOW_FAMILIES["lfm2"][1] in run_family("lfm2", settings, tmp_path, ranks)
 
 
 def test_ulysses_with_windows_sinks_and_experts(settings, tmp_path):

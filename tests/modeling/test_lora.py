@@ -8,7 +8,7 @@ from torch.distributed.fsdp import fully_shard
 from isotrain.modeling.lora import base_state_dict
 from isotrain.parallel.world import start_world
 from isotrain.tasks import cli
-from support import MODES, SAMPLE, assert_same_curve, timeless
+from support import MODES, SAMPLE, assert_same_curve, e2e, quick_only, timeless
 from support.models import load_plain, logits_of, save_tiny_model
 from support.ranks import attempt, spawn, train
 from support.reference import packed_plain_loop
@@ -38,7 +38,7 @@ def adapter(tiny, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", quick_only(["zero3"], among=MODES))
 def test_continuing_an_adapter_gives_pefts_curve_in_every_mode(mode, tiny, adapter, settings, tmp_path):
     ranks, changes = MODES[mode]
     changes = changes | {"model.lora.adapter_path": adapter, "train.gradient_checkpointing.enable": mode == "zero3"}
@@ -48,13 +48,22 @@ def test_continuing_an_adapter_gives_pefts_curve_in_every_mode(mode, tiny, adapt
     assert_adapter_equals_export(tiny, tmp_path)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gpt2", "qwen3_moe", "gpt_oss", "llama4_text"])
-def test_a_fresh_adapter_is_the_same_on_any_layout_resumes_and_exports(family, settings, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "first_ranks", "later_ranks"),
+    [
+        ("qwen3_moe", 2, 1),
+        ("gpt2", 1, 1),
+        *(e2e(family, 3, 2) for family in ("qwen3", "gpt2", "qwen3_moe", "gpt_oss", "llama4_text")),
+    ],
+)
+def test_a_fresh_adapter_is_the_same_on_any_layout_resumes_and_exports(
+    family, first_ranks, later_ranks, settings, tmp_path
+):
     source = save_tiny_model(tmp_path / "source", family)
     settings = settings | LORA | {"model.model_path": source, "train.checkpoint.save_steps": 2}
     lines = train(settings, tmp_path / "one")
-    train(settings | {"train.time_limit_minutes": 1e-9}, tmp_path / "two", 3)
-    assert_same_curve(train(settings, tmp_path / "two", 2), lines)
+    train(settings | {"train.time_limit_minutes": 1e-9}, tmp_path / "two", first_ranks)
+    assert_same_curve(train(settings, tmp_path / "two", later_ranks), lines)
     assert_adapter_equals_export(source, tmp_path / "two")
     merged = load_file(tmp_path / "two/model/model.safetensors")
     assert {k: x.shape for k, x in merged.items()} == {
@@ -72,27 +81,32 @@ def test_a_fresh_adapter_is_the_same_on_any_layout_resumes_and_exports(family, s
     )
 
 
-def test_a_bf16_base_with_fp32_adapters_and_dropout_resumes_exactly(settings, tmp_path):
+@pytest.mark.parametrize("ranks", [1, e2e(2)])
+def test_a_bf16_base_with_fp32_adapters_and_dropout_resumes_exactly(ranks, settings, tmp_path):
     source = save_tiny_model(tmp_path / "source", dtype=torch.bfloat16)
     settings = settings | LORA | {"model.model_path": source, "train.precision": "bf16", "model.lora.dropout": 0.1}
     settings |= {"train.checkpoint.save_steps": 9, "train.enable_full_determinism": True}
-    train(settings | {"train.time_limit_minutes": 1e-9}, tmp_path / "pieces", 2)
-    assert timeless(train(settings, tmp_path / "pieces", 2)) == timeless(train(settings, tmp_path / "whole", 2))
+    train(settings | {"train.time_limit_minutes": 1e-9}, tmp_path / "pieces", ranks)
+    assert timeless(train(settings, tmp_path / "pieces", ranks)) == timeless(train(settings, tmp_path / "whole", ranks))
     assert {x.dtype for x in load_file(tmp_path / "whole/adapter/adapter_model.safetensors").values()} == {
         torch.float32
     }
 
 
-def test_the_merge_starts_from_the_stored_weights_not_their_bf16_copy(tiny, settings, tmp_path):
-    train(settings | LORA | {"train.precision": "bf16"}, tmp_path, 2)
+@pytest.mark.parametrize("ranks", [1, e2e(2)])
+def test_the_merge_starts_from_the_stored_weights_not_their_bf16_copy(ranks, tiny, settings, tmp_path):
+    train(settings | LORA | {"train.precision": "bf16"}, tmp_path, ranks)
     assert_adapter_equals_export(tiny, tmp_path)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "llama"])
-def test_new_tokens_are_trained_and_saved(family, settings, tmp_path):
+@pytest.mark.parametrize("ranks", [1, e2e(2)])
+def test_new_tokens_are_trained_and_saved(ranks, family, settings, tmp_path):
     source = save_tiny_model(tmp_path / "source", family, vocab_size=500)
     train(
-        settings | LORA | {"model.model_path": source, "data.train_path": SAMPLE / "train.jsonl"}, tmp_path / "run", 2
+        settings | LORA | {"model.model_path": source, "data.train_path": SAMPLE / "train.jsonl"},
+        tmp_path / "run",
+        ranks,
     )
     assert_adapter_equals_export(source, tmp_path / "run")
 
@@ -143,7 +157,7 @@ def compare_sharded_names(folder):
             load_plain(folder), peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
         )
         layers = adapted.base_model.model.model.layers
-        layers[0], layers[1] = checkpoint_wrapper(layers[0]), torch.compile(layers[1])
+        layers[0], layers[1] = checkpoint_wrapper(layers[0]), torch.compile(layers[1], backend="eager")
         for module in (*base.model.layers, base, *layers, adapted):
             fully_shard(module)
         for wrapped in (adapted.state_dict(), dict(adapted.named_parameters(remove_duplicate=False))):

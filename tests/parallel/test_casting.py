@@ -52,6 +52,7 @@ def test_fsdp_takes_over_when_memory_is_short_and_gives_the_same_run(settings, t
         argv = flags(settings | {"train.eval_steps": 2, "train.checkpoint.output_dir": tmp_path / kind})
         outcome = spawn(1, train_with_memory, argv, memory)
         assert outcome.status == 0 and f"The model is {kind}\n" in outcome.output, outcome.output
+    assert "eval_loss" in metrics(tmp_path / "FSDPModel")[-1]
     for ours, theirs in zip(metrics(tmp_path / "Model"), metrics(tmp_path / "FSDPModel"), strict=True):
         for name in {"loss", "grad_norm", "eval_loss"} & theirs.keys():
             assert ours[name] == pytest.approx(theirs[name], rel=1e-6)

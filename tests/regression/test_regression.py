@@ -9,7 +9,7 @@ import pytest
 
 from isotrain.configs.loader import load_any_config
 from isotrain.tasks.tools.compare import compare
-from support import ROOT
+from support import ROOT, e2e
 from support.ranks import command, train
 
 SCRIPT = Path(__file__).with_name("run.py")
@@ -26,13 +26,21 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("recipe", CASES, ids=lambda path: path.stem)
-def test_the_stored_curve_holds_on_three_ranks(recipe, tmp_path):
-    train({"train.precision": "fp32"}, tmp_path, 3, task=load_any_config([str(recipe)]).task, recipe=[str(recipe)])
+@pytest.mark.parametrize("ranks", [1, e2e(3)])
+def test_the_stored_curve_holds(ranks, recipe, tmp_path):
+    train({"train.precision": "fp32"}, tmp_path, ranks, task=load_any_config([str(recipe)]).task, recipe=[str(recipe)])
     is_same, verdict = compare(tmp_path, recipe.with_suffix(".jsonl"), 1e-4)
     assert is_same, verdict
 
 
-@pytest.mark.parametrize("fault", [pytest.param(x, marks=[pytest.mark.e2e] * (x != "leak")) for x in FAULTS])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_fault_still_has_its_place_in_the_source(fault):
+    file, right, _ = FAULTS[fault]
+    assert (ROOT / file).read_text().count(right) == 1
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_caught(fault, tmp_path):
     for folder in ("checkpoint", "configs", "data", "modeling", "parallel", "tasks", "training"):
         shutil.copytree(ROOT / folder, tmp_path / "isotrain" / folder)

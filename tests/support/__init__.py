@@ -9,6 +9,17 @@ ROOT = Path(__file__).resolve().parents[2]
 SAMPLE = ROOT / "configs" / "sample"
 
 
+def e2e(*values, id=None):
+    """Returns a case for `parametrize` that runs under `make test-e2e`, and not in the quick suite."""
+    return pytest.param(*values, marks=pytest.mark.e2e, id=id)
+
+
+def quick_only(quick, among):
+    """Returns the cases `among` for `parametrize`, with all but those in `quick` left to `make test-e2e`."""
+    assert set(quick) <= set(among)
+    return [case if case in quick else e2e(case) for case in among]
+
+
 def real_data(name):
     """Public data that can't be bundled is looked for beside the checkout."""
     path = ROOT.parent / "shared" / "data" / name

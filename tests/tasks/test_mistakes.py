@@ -1,11 +1,13 @@
 """What a new user gets wrong. Each mistake ends two ranks with one short message that holds the remedy."""
 
+import runpy
 import shlex
+import sys
 
 import pytest
 
-from support import SAMPLE, write_jsonl
-from support.ranks import run_pooled, torchrun
+from support import ROOT, SAMPLE, e2e, write_jsonl
+from support.ranks import run_pooled, spawn, torchrun
 
 DEMO = "text configs/text/demo.yaml"
 RL = "rl --model.config_path configs/sample --data.train_path configs/sample/prompts.jsonl"
@@ -43,7 +45,7 @@ MISTAKES = [
 ]
 
 
-@pytest.mark.parametrize("launcher", ["pooled", pytest.param("torchrun", marks=pytest.mark.e2e)])
+@pytest.mark.parametrize("launcher", ["pooled", e2e("torchrun")])
 @pytest.mark.parametrize(("line", "remedy"), MISTAKES, ids=[line[-30:] for line, _ in MISTAKES])
 def test_one_short_message(line, remedy, launcher, tmp_path):
     (tmp_path / "tabs.yaml").write_text(f"model:\n\tconfig_path: {SAMPLE}\n")
@@ -57,3 +59,13 @@ def test_one_short_message(line, remedy, launcher, tmp_path):
     print(message)
     assert outcome.status and remedy in message and len(message.replace(str(tmp_path), "")) < 480
     assert "isotrain/" not in outcome.output.partition("Traceback")[2] and "[rank" not in outcome.output
+
+
+def run_as_a_script(path, *words):
+    sys.argv = [path, *words]
+    runpy.run_path(path, run_name="__main__")
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("tasks/train_*.py")), ids=lambda path: path.name)
+def test_each_task_reads_its_flags_when_run_as_a_script(script):
+    spawn(1, run_as_a_script, str(script), "--train.max_step", "5").assert_refused("Did you mean train.max_steps")

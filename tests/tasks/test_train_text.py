@@ -11,7 +11,7 @@ import torch
 from isotrain.configs.logs import start_logging
 from isotrain.data.stream import Stream
 from isotrain.tasks import train_text
-from support import SAMPLE, column, flags, hub_model, metrics, real_data, write_jsonl
+from support import SAMPLE, column, e2e, flags, hub_model, metrics, real_data, write_jsonl
 from support.data import samples_of
 from support.ranks import attempt, spawn, train
 from support.reference import base_settings, open_corpus, token_rows
@@ -19,15 +19,15 @@ from support.reference import base_settings, open_corpus, token_rows
 OUT = "train.checkpoint.output_dir"
 
 
-def test_a_broken_row_on_one_rank_stops_all_with_one_message(tiny, tmp_path):
+@pytest.mark.parametrize(("ranks", "length"), [(2, 384), e2e(3, 64)])
+def test_a_broken_row_on_one_rank_stops_all_with_one_message(ranks, length, tiny, tmp_path):
     path = write_jsonl(tmp_path / "rows.jsonl", [*token_rows(401), {"input_ids": "oops"}])
-    settings = base_settings(tiny, path, data__shuffle=False, train__checkpoint__save_steps=999) | {
-        OUT: tmp_path / "run"
-    }
-    attempt(settings, 3).assert_refused("rows.jsonl, line 402", "data.skip_bad_rows")
+    settings = base_settings(tiny, path, data__shuffle=False, train__checkpoint__save_steps=999)
+    settings |= {"data.max_seq_len": length, OUT: tmp_path / "run"}
+    attempt(settings, ranks).assert_refused("rows.jsonl, line 402", "data.skip_bad_rows")
     (saved,) = tmp_path.glob("run/checkpoints/*")
     assert saved.name == f"global_step_{len(metrics(tmp_path / 'run'))}"
-    outcome = attempt(settings | {"data.skip_bad_rows": True, "train.checkpoint.load_path": saved}, 3)
+    outcome = attempt(settings | {"data.skip_bad_rows": True, "train.checkpoint.load_path": saved}, ranks)
     assert outcome.status == 0 and "Data: 1 broken rows skipped" in outcome.output
     assert sum(column(metrics(tmp_path / "run"), "samples")) == 401
 
@@ -101,9 +101,10 @@ def test_several_evaluation_sets_are_reported_by_name(settings, tmp_path):
     )
 
 
-def test_the_schedule_follows_the_data_when_steps_are_not_set(tiny, tokens, tmp_path):
+@pytest.mark.parametrize("ranks", [1, e2e(2)])
+def test_the_schedule_follows_the_data_when_steps_are_not_set(ranks, tiny, tokens, tmp_path):
     settings = base_settings(tiny, tokens, data__packing=False, train__optimizer__lr_decay_style="linear")
-    lines = train(settings | {"train.num_train_epochs": 0.4, "train.optimizer.lr": 6e-3}, tmp_path, 2)
+    lines = train(settings | {"train.num_train_epochs": 0.4, "train.optimizer.lr": 6e-3}, tmp_path, ranks)
     assert column(lines, "lr")[:6] == pytest.approx([6e-3, 5e-3, 4e-3, 3e-3, 2e-3, 1e-3])
     assert len(lines) == 6
 
@@ -159,6 +160,6 @@ def test_real_files_train_by_their_path_alone(name, rows, has_tools, tiny, tmp_p
 
 
 def test_a_key_that_does_nothing_is_named(settings, tmp_path):
-    outcome = attempt(settings | {"model.lora.rank": 4, "model.lora.alpha": 32, OUT: tmp_path}, 2)
+    outcome = attempt(settings | {"model.lora.rank": 4, "model.lora.alpha": 32, "train.max_steps": 2, OUT: tmp_path}, 2)
     assert outcome.status == 0 and outcome.output.count("does nothing") == 1
     assert "model.lora.rank does nothing here, since model.lora.enable is false" in outcome.output

@@ -5,7 +5,7 @@ import transformers
 from isotrain.configs.schema import OptimizerConfig
 from isotrain.training.muon import orthogonalize
 from isotrain.training.optimizer import learning_rate
-from support import FSDP, assert_same_curve
+from support import FSDP, assert_same_curve, e2e
 from support.models import load_plain, save_tiny_model
 from support.ranks import train
 from support.reference import LR, loss_sum, streamed_rows
@@ -70,13 +70,20 @@ def test_muon_moves_the_weights_as_torchs_does(tiny, settings, tmp_path):
         assert (ours[name] - theirs).norm() < 0.05 * (theirs - start[name]).norm(), name
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
-def test_muon_gives_one_curve_on_any_layout_and_resumes(family, settings, tmp_path):
-    settings = (
-        settings | MUON | {"model.model_path": save_tiny_model(tmp_path / "source", family), "train.max_steps": 5}
-    )
+DDP, OFFLOAD = {FSDP + "fsdp_mode": "ddp"}, {FSDP + "offload": True}
+MANY_LAYOUTS = [(2, {}), (3, {}), (2, DDP), (3, OFFLOAD), (1, {})]
+
+
+@pytest.mark.parametrize(
+    ("family", "layouts"),
+    [("qwen3_moe", [(2, {}), (2, DDP), (1, OFFLOAD)]), e2e("qwen3", MANY_LAYOUTS), e2e("qwen3_moe", MANY_LAYOUTS)],
+)
+def test_muon_gives_one_curve_on_any_layout_and_resumes(family, layouts, settings, tmp_path):
+    """Each layout takes one step of the run."""
+    source = save_tiny_model(tmp_path / "source", family)
+    settings = settings | MUON | {"model.model_path": source, "train.max_steps": len(layouts)}
     lines = train(settings, tmp_path / "one")
     settings |= {"train.checkpoint.save_steps": 9, "train.time_limit_minutes": 1e-9}
-    for ranks, changes in [(2, {}), (3, {}), (2, {FSDP + "fsdp_mode": "ddp"}), (3, {FSDP + "offload": True}), (1, {})]:
+    for ranks, changes in layouts:
         pieces = train(settings | changes, tmp_path / "pieces", ranks)
     assert_same_curve(pieces, lines)

@@ -9,7 +9,7 @@ import torch
 import trl
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from support import MODES, assert_same_curve, column, timeless, write_jsonl
+from support import MODES, assert_same_curve, column, e2e, timeless, write_jsonl
 from support.models import load_plain, save_tiny_model
 from support.ranks import attempt, train
 from support.reference import base_settings
@@ -17,6 +17,12 @@ from support.reference import base_settings
 STEPS, LR = 3, 5e-4
 NAMES = ("loss", "grad_norm", "accuracy", "margin")
 LORA = {"model.lora.enable": True, "train.optimizer.lr": 3e-3}
+ULYSSES = {
+    "train.accelerator.ulysses_size": 2,
+    "train.pad_to_length": True,
+    "train.gradient_checkpointing.enable": True,
+}
+LAYOUTS = MODES | {"ulysses": (2, ULYSSES)}
 
 
 def make_pairs(count=4 * STEPS):
@@ -72,16 +78,18 @@ def trl_curve(trainer, config, model, folder, **options):
     ],
     ids=["sigmoid", "ipo", "hinge", "robust", "sft"],
 )
-def test_dpo_matches_trl(ours, theirs, tiny, pairs, tmp_path):
+@pytest.mark.parametrize("ranks", [1, e2e(3)])
+def test_dpo_matches_trl(ranks, ours, theirs, tiny, pairs, tmp_path):
     lines, expected = (
-        train(pairs | ours, tmp_path / "run", 3, task="dpo"),
+        train(pairs | ours, tmp_path / "run", ranks, task="dpo"),
         trl_curve(trl.DPOTrainer, trl.DPOConfig, tiny, tmp_path, **theirs),
     )
     assert_same_curve(lines, expected)
     assert_same_curve(lines[1:], expected[1:], rtol=1e-3, names=("accuracy", "margin"))
 
 
-def test_simpo_matches_its_formula_and_a_named_reference_is_used(tiny, pairs, tmp_path):
+@pytest.mark.parametrize("ranks", [1, e2e(2)])
+def test_simpo_matches_its_formula_and_a_named_reference_is_used(ranks, tiny, pairs, tmp_path):
     tokenizer, other = AutoTokenizer.from_pretrained(tiny), save_tiny_model(tmp_path / "other", "llama", seed=1)
 
     def logprobs(model, row, side):
@@ -99,21 +107,22 @@ def test_simpo_matches_its_formula_and_a_named_reference_is_used(tiny, pairs, tm
             [reduce(logprobs(model, x, "chosen")) - reduce(logprobs(model, x, "rejected")) for x in make_pairs(4)]
         )
 
-    simpo = train(pairs | {"dpo.loss_type": "simpo", "dpo.beta": 2}, tmp_path / "simpo", 2, task="dpo")
+    simpo = train(pairs | {"dpo.loss_type": "simpo", "dpo.beta": 2}, tmp_path / "simpo", ranks, task="dpo")
     assert simpo[0]["loss"] == pytest.approx(
         -(2 * margins(tiny, torch.mean) - 0.5).sigmoid().log().mean().item(), rel=1e-5
     )
-    named = train(pairs | {"dpo.ref_model_path": other}, tmp_path / "named", 2, task="dpo")
+    named = train(pairs | {"dpo.ref_model_path": other}, tmp_path / "named", ranks, task="dpo")
     assert named[0]["margin"] == pytest.approx(
         0.1 * (margins(tiny, torch.sum) - margins(other, torch.sum)).mean().item(), rel=1e-4
     )
 
 
-def test_reward_matches_trl(tiny, pairs, tmp_path):
+@pytest.mark.parametrize("ranks", [1, e2e(3)])
+def test_reward_matches_trl(ranks, tiny, pairs, tmp_path):
     train(pairs | {"train.optimizer.lr": 0}, tmp_path / "start", task="reward")  # so that both begin with one head
     start = tmp_path / "start" / "model"
     lines = train(
-        pairs | {"model.model_path": start, "reward.center_coefficient": 0.05}, tmp_path / "run", 3, task="reward"
+        pairs | {"model.model_path": start, "reward.center_coefficient": 0.05}, tmp_path / "run", ranks, task="reward"
     )
     assert_same_curve(
         lines,
@@ -122,22 +131,22 @@ def test_reward_matches_trl(tiny, pairs, tmp_path):
     )
 
 
-@pytest.mark.parametrize("lora", [{}, LORA], ids=["full", "lora"])
-@pytest.mark.parametrize("task", ["dpo", "reward"])
-def test_every_mode_gives_one_curve_and_resumes_exactly(task, lora, pairs, tmp_path):
-    settings = pairs | lora | {"data.eval_path": pairs["data.train_path"], "train.enable_full_determinism": True}
+@pytest.mark.parametrize(
+    ("task", "more", "modes"),
+    [
+        pytest.param("dpo", {"train.max_steps": 2}, ["zero3"], id="dpo-full-zero3"),
+        pytest.param("reward", LORA | {"train.max_steps": 1}, ["ulysses"], id="reward-lora-ulysses"),
+        e2e("dpo", {}, LAYOUTS, id="dpo-full"),
+        e2e("dpo", LORA, LAYOUTS, id="dpo-lora"),
+        e2e("reward", {}, LAYOUTS, id="reward-full"),
+        e2e("reward", LORA, LAYOUTS, id="reward-lora"),
+    ],
+)
+def test_every_mode_gives_one_curve_and_resumes_exactly(task, more, modes, pairs, tmp_path):
+    settings = pairs | more | {"data.eval_path": pairs["data.train_path"], "train.enable_full_determinism": True}
     expected = train(settings | {"train.micro_batch_size": 4}, tmp_path / "one", task=task)
-    extra = {
-        "ulysses": (
-            2,
-            {
-                "train.accelerator.ulysses_size": 2,
-                "train.pad_to_length": True,
-                "train.gradient_checkpointing.enable": True,
-            },
-        )
-    }
-    for mode, (ranks, changes) in (MODES | extra).items():
+    for mode in modes:
+        ranks, changes = LAYOUTS[mode]
         lines = train(settings | changes, tmp_path / mode, ranks, task=task)
         assert_same_curve(lines, expected)
         assert_same_curve(lines[-1:], expected[-1:], names=("eval_loss", "eval_accuracy"))
@@ -147,7 +156,7 @@ def test_every_mode_gives_one_curve_and_resumes_exactly(task, lora, pairs, tmp_p
             assert timeless(train(saving, tmp_path / "pieces", 2, task=task)) == timeless(lines)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["qwen3", e2e("qwen3_moe")])
 def test_the_reference_is_the_starting_adapter_and_dropout_is_off(family, pairs, settings, tmp_path):
     source = {"model.model_path": save_tiny_model(tmp_path / "source", family, attention_dropout=0.5)}
     train(settings | source | LORA, tmp_path / "sft")
@@ -161,15 +170,17 @@ def test_the_reference_is_the_starting_adapter_and_dropout_is_off(family, pairs,
     )
 
 
-def test_a_model_that_runs_apart_still_matches_trl(pairs, tmp_path):
+@pytest.mark.parametrize("ranks", [1, e2e(3)])
+def test_a_model_that_runs_apart_still_matches_trl(ranks, pairs, tmp_path):
     source = save_tiny_model(tmp_path / "source", "lfm2")
-    lines = train(pairs | {"model.model_path": source}, tmp_path / "run", 3, task="dpo")
+    lines = train(pairs | {"model.model_path": source}, tmp_path / "run", ranks, task="dpo")
     assert_same_curve(lines, trl_curve(trl.DPOTrainer, trl.DPOConfig, source, tmp_path))
 
 
 @pytest.mark.parametrize("lora", [{}, LORA], ids=["full", "lora"])
 @pytest.mark.parametrize("kind", ["chat", "plain"])
-def test_the_reward_export_gives_the_same_scores_in_stock_transformers(kind, lora, tiny, pairs, tmp_path):
+@pytest.mark.parametrize("ranks", [1, e2e(2)])
+def test_the_reward_export_gives_the_same_scores_in_stock_transformers(ranks, kind, lora, tiny, pairs, tmp_path):
     rows = [{"chosen": "A" + x["chosen"], "rejected": "B" + x["rejected"]} for x in make_pairs(4)]  # nothing in common
     if kind == "chat":
         rows = [
@@ -177,7 +188,9 @@ def test_the_reward_export_gives_the_same_scores_in_stock_transformers(kind, lor
             for row in rows
         ]
     path = write_jsonl(tmp_path / "pairs.jsonl", rows)
-    lines = train(pairs | lora | {"data.train_path": path, "data.eval_path": path}, tmp_path / "run", 2, task="reward")
+    lines = train(
+        pairs | lora | {"data.train_path": path, "data.eval_path": path}, tmp_path / "run", ranks, task="reward"
+    )
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "run" / "model")
     texts = [
         x + tokenizer.eos_token if kind == "plain" else tokenizer.apply_chat_template(x, tokenize=False)

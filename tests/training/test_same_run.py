@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support import FSDP, MODES, SAMPLE, assert_same_curve, column, timeless, write_jsonl
+from support import FSDP, MODES, SAMPLE, assert_same_curve, column, e2e, quick_only, timeless, write_jsonl
 from support.models import load_plain, logits_of
 from support.ranks import attempt, train
 from support.reference import base_settings, loss_sum, packed_plain_loop, plain_loop, streamed_rows, token_rows
@@ -12,7 +12,7 @@ LAYOUTS = MODES | {
     "one rank": (1, {}),
     "micro-batches of 3": (1, {"train.micro_batch_size": 3}),
     "padded": (2, {"train.pad_to_length": True, "train.micro_batch_size": 2}),
-    "three ranks with fillers": (3, {}),
+    "three ranks with dummy batches": (3, {}),
     "four ranks": (4, {}),
     "kept gathered": (2, {FSDP + "reshard_after_forward": False, FSDP + "reshard_after_backward": False}),
     "kept gathered after backward only": (2, {FSDP + "reshard_after_backward": False}),
@@ -24,6 +24,14 @@ LAYOUTS = MODES | {
     "ulysses beyond the kv heads": (4, {"train.accelerator.ulysses_size": 4, "train.micro_batch_size": 4}),
 }
 
+E2E_LAYOUTS = [
+    "four ranks",
+    "kept gathered after backward only",
+    "offloaded on one rank",
+    "recomputed",
+    "ulysses 2 x 2",
+]
+
 
 @pytest.fixture(scope="module")
 def plain(tiny, settings):
@@ -34,7 +42,7 @@ def plain(tiny, settings):
     return lines, logits_of(model), sum(sums).item() / sum(counts)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [e2e(name) if name in E2E_LAYOUTS else name for name in LAYOUTS])
 def test_every_layout_gives_the_plain_loops_curve_evaluation_and_weights(layout, settings, plain, tmp_path):
     ranks, changes = LAYOUTS[layout]
     held_out = {"data.eval_path": write_jsonl(tmp_path / "eval.jsonl", token_rows(3, seed=1)), "train.eval_steps": 2}
@@ -60,8 +68,9 @@ def test_unpacked_steps_follow_the_file_with_a_short_last_step_warm_up_and_decay
     assert lines[-1]["epoch"] == 1
 
 
-def test_without_isolation_a_row_is_one_document(tiny, settings, tmp_path):
-    lines = train(settings | {"data.isolate_documents": False, "train.micro_batch_size": 2}, tmp_path, 2)
+@pytest.mark.parametrize("ranks", [1, e2e(2)])
+def test_without_isolation_a_row_is_one_document(ranks, tiny, settings, tmp_path):
+    lines = train(settings | {"data.isolate_documents": False, "train.micro_batch_size": 2}, tmp_path, ranks)
     steps = [
         [{name: [x for document in row for x in document[name]] for name in ("input_ids", "labels")} for row in rows]
         for rows in streamed_rows(settings, 4)
@@ -76,14 +85,16 @@ def test_fewer_rows_than_ranks(tiny, tmp_path):
 
 
 def test_more_ranks_than_lanes_says_how_idle_they_are(settings, tmp_path):
-    outcome = attempt(settings | {"train.global_batch_size": 2, "train.checkpoint.output_dir": tmp_path}, 3)
+    changes = {"train.global_batch_size": 2, "train.max_steps": 1, "train.checkpoint.output_dir": tmp_path}
+    outcome = attempt(settings | changes, 3)
     assert outcome.status == 0
     assert "33% idle. A train.global_batch_size of 3 would divide" in outcome.output
 
 
-def test_a_deterministic_run_repeats_bit_for_bit_even_with_dropout(settings, tmp_path):
+@pytest.mark.parametrize("ranks", [1, e2e(2)])
+def test_a_deterministic_run_repeats_bit_for_bit_even_with_dropout(ranks, settings, tmp_path):
     settings = settings | {"train.enable_full_determinism": True, "model.model_config.attention_dropout": 0.3}
-    first, second = (train(settings, tmp_path / name, 2) for name in "ab")
+    first, second = (train(settings, tmp_path / name, ranks) for name in "ab")
     assert timeless(first) == timeless(second)
     assert len({(tmp_path / name / "model" / "model.safetensors").read_bytes() for name in "ab"}) == 1
     assert (
@@ -104,7 +115,9 @@ def test_random_weights_are_the_same_on_any_layout_and_follow_the_seed(settings,
     assert one["model.norm.weight"].eq(1).all()
 
 
-@pytest.mark.parametrize("layout", ["one rank", *MODES, "offloaded", "ulysses"])
+@pytest.mark.parametrize(
+    "layout", quick_only(["one rank", "zero3"], among=["one rank", *MODES, "offloaded", "ulysses"])
+)
 def test_bf16_stays_near_fp32(layout, settings, plain, tmp_path):
     ranks, changes = LAYOUTS[layout]
     lines = train(settings | changes | {"train.precision": "bf16"}, tmp_path, ranks)

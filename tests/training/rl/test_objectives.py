@@ -10,7 +10,7 @@ import trl
 
 from isotrain.configs.schema import RLOptions
 from isotrain.training.rl.objectives import advantages_of
-from support import MODES, SAMPLE, assert_same_curve, column, functions, timeless
+from support import MODES, SAMPLE, assert_same_curve, column, e2e, functions, timeless
 from support.models import load_plain
 from support.ranks import train
 from support.reference import base_settings
@@ -18,6 +18,14 @@ from support.rl import GROUP, LIMIT, STEPS, completions, function, make_prompts
 
 # With a large epsilon, Adam's step is proportional to the gradient, so equal weights mean equal gradients.
 LR, EPS = 3.0, 100.0
+LORA = {"model.lora.enable": True, "train.optimizer.lr": 3e-3}
+ULYSSES = {
+    "train.accelerator.ulysses_size": 2,
+    "train.gradient_checkpointing.enable": True,
+    "rl.sampling_batch_size": 1,
+    "train.pad_to_length": True,
+}
+LAYOUTS = MODES | {"ulysses": (2, ULYSSES)}
 
 
 def run_trl(policy, rollouts, options, folder):
@@ -70,17 +78,18 @@ def run_trl(policy, rollouts, options, folder):
         {},
         {"loss_type": "grpo", "beta": 0.3, "temperature": 0.7, "scale_rewards": "batch"},
         {"loss_type": "dr_grpo", "scale_rewards": "none", "num_iterations": 2, "epsilon": 0.02, "epsilon_high": 0.05},
-        {"beta": 0.3, "num_iterations": 3, "epsilon": 0.05},
-        {"algorithm": "rloo"},
+        e2e({"beta": 0.3, "num_iterations": 3, "epsilon": 0.05}),
+        e2e({"algorithm": "rloo"}),
         {"algorithm": "rloo", "beta": 0.1, "temperature": 0.7, "num_iterations": 2},
     ],
     ids=str,
 )
-def test_advantages_loss_and_gradients_match_trl(options, policy, rl, tmp_path):
+@pytest.mark.parametrize("ranks", [1, e2e(2)])
+def test_advantages_loss_and_gradients_match_trl(ranks, options, policy, rl, tmp_path):
     settings = rl | {f"rl.{name}": value for name, value in options.items()}
     settings |= {"rl.rewards": [function("uneven"), function("first_is_even")], "rl.reward_weights": [1, 0.5]}
     settings |= {f"train.optimizer.{k}": v for k, v in {"lr": LR, "lr_min": LR, "eps": EPS, "max_grad_norm": 0}.items()}
-    lines = train(settings | {"train.micro_batch_size": 3}, tmp_path / "run", 2, task="rl")
+    lines = train(settings | {"train.micro_batch_size": 3}, tmp_path / "run", ranks, task="rl")
     rollouts = completions(tmp_path / "run")
     assert len({len(x["ids"]) for x in rollouts}) > 4 and None in column(rollouts, "reward")
 
@@ -95,7 +104,8 @@ def test_advantages_loss_and_gradients_match_trl(options, policy, rl, tmp_path):
     ]
     assert_same_curve(lines, expected, names=names, atol=1e-6)
     assert (max(column(lines, "clipped_share")) > 0) == (each > 1)
-    assert lines[0]["entropy"] == pytest.approx(updates[0]["entropy"], rel=1e-4) or each > 1
+    # Ours is the entropy at sampling, which is what TRL measures in the first update on those rollouts.
+    assert column(lines, "entropy") == pytest.approx(column(updates[::each], "entropy"), rel=1e-4)
     assert max(column(lines, "logprob_gap")) < 1e-5
 
     start, ours, theirs = (
@@ -113,8 +123,9 @@ def test_a_flat_group_has_exactly_no_advantage(rewards, algorithm):
 
 
 @pytest.mark.parametrize("more", [{}, {"rl.algorithm": "rloo", "rl.beta": 0.1}], ids=["grpo", "rloo"])
-def test_a_constant_reward_is_logged_and_changes_nothing(more, policy, rl, tmp_path):
-    lines = train(rl | more | {"rl.rewards": [function("constant")]}, tmp_path, 2, task="rl")
+@pytest.mark.parametrize("ranks", [1, e2e(2)])
+def test_a_constant_reward_is_logged_and_changes_nothing(ranks, more, policy, rl, tmp_path):
+    lines = train(rl | more | {"rl.rewards": [function("constant")]}, tmp_path, ranks, task="rl")
     assert [(x["loss"], x["grad_norm"], x["flat_share"]) for x in lines] == [(0, 0, 1)] * STEPS
     assert column(lines, "reward") == pytest.approx([0.35] * STEPS)
     torch.testing.assert_close(
@@ -122,7 +133,7 @@ def test_a_constant_reward_is_logged_and_changes_nothing(more, policy, rl, tmp_p
     )
 
 
-@pytest.mark.parametrize("algorithm", ["grpo", "rloo"])
+@pytest.mark.parametrize("algorithm", ["grpo", e2e("rloo")])
 def test_reward_rises(algorithm, rl, tmp_path):
     settings = rl | {"rl.algorithm": algorithm, "train.max_steps": 25, "train.optimizer.lr": 1e-2}
     rewards = column(train(settings | {"rl.num_generations": 8}, tmp_path, task="rl"), "reward")
@@ -136,17 +147,25 @@ def reward_model(tiny, tmp_path_factory):
     return folder / "model"
 
 
-@pytest.mark.parametrize("lora", [{}, {"model.lora.enable": True, "train.optimizer.lr": 3e-3}], ids=["full", "lora"])
-@pytest.mark.parametrize("algorithm", ["grpo", "rloo"])
-def test_every_mode_gives_one_run_and_resumes_exactly(algorithm, lora, rl, reward_model, tmp_path):
+@pytest.mark.parametrize(
+    ("algorithm", "more", "modes"),
+    [
+        pytest.param("grpo", {"train.max_steps": 2, "rl.max_completion_length": 4}, ["zero3"], id="grpo-full-zero3"),
+        e2e("grpo", {}, LAYOUTS, id="grpo-full"),
+        e2e("grpo", LORA, LAYOUTS, id="grpo-lora"),
+        e2e("rloo", {}, LAYOUTS, id="rloo-full"),
+        e2e("rloo", LORA, LAYOUTS, id="rloo-lora"),
+    ],
+)
+def test_every_mode_gives_one_run_and_resumes_exactly(algorithm, more, modes, rl, reward_model, tmp_path):
     settings = (
-        rl | lora | {"rl.algorithm": algorithm, "rl.beta": 0.05, "rl.rewards": [function("low_ids"), reward_model]}
+        rl | more | {"rl.algorithm": algorithm, "rl.beta": 0.05, "rl.rewards": [function("low_ids"), reward_model]}
     )
     settings |= {"data.eval_path": rl["data.train_path"], "train.enable_full_determinism": True}
     expected = train(settings, tmp_path / "one", task="rl")
     assert expected[-1]["kl"] != 0 and "reward_model" in expected[0]
-    others = {"train.gradient_checkpointing.enable": True, "rl.sampling_batch_size": 1, "train.pad_to_length": True}
-    for mode, (ranks, changes) in (MODES | {"ulysses": (2, {"train.accelerator.ulysses_size": 2} | others)}).items():
+    for mode in modes:
+        ranks, changes = LAYOUTS[mode]
         changes = settings | changes | {"train.micro_batch_size": 3}
         lines = train(changes, tmp_path / mode, ranks, task="rl")
         assert column(completions(tmp_path / mode), "ids") == column(completions(tmp_path / "one"), "ids")
@@ -160,3 +179,11 @@ def test_every_mode_gives_one_run_and_resumes_exactly(algorithm, lora, rl, rewar
                 stream.write('{"step": 2}\n{"st')
             assert timeless(train(saving, pieces, 2, task="rl")) == timeless(lines)
             assert completions(pieces) == completions(tmp_path / mode)
+
+
+def test_ranks_that_share_rows_give_one_ranks_step_with_lora(rl, tmp_path):
+    settings = rl | LORA | {"rl.algorithm": "rloo", "rl.beta": 0.05, "train.max_steps": 1}
+    expected = train(settings, tmp_path / "one", task="rl")
+    lines = train(settings | {"train.accelerator.ulysses_size": 2}, tmp_path / "two", 2, task="rl")
+    assert column(completions(tmp_path / "two"), "ids") == column(completions(tmp_path / "one"), "ids")
+    assert_same_curve(lines, expected, names=("loss", "grad_norm", "reward", "entropy", "tokens"), atol=1e-6)

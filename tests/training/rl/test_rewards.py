@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, GPT2Config
 
 from isotrain.training.rl.built_in import exact_match, matches_format, numeric_answer
-from support import SAMPLE, column, metrics, real_data, write_jsonl
+from support import SAMPLE, column, e2e, metrics, real_data, write_jsonl
 from support.models import load_plain
 from support.ranks import attempt, train
 from support.reference import base_settings
@@ -75,10 +75,11 @@ def test_a_row_with_no_usable_answer_is_named_or_skipped(rl, tmp_path):
     ],
     ids=["plain", "chat", "question", "answered", "openai"],
 )
-def test_functions_are_called_as_trl_calls_them(row, text, given, rl, tmp_path):
+@pytest.mark.parametrize("ranks", [1, e2e(2)])
+def test_functions_are_called_as_trl_calls_them(ranks, row, text, given, rl, tmp_path):
     path = write_jsonl(tmp_path / "rows.jsonl", [row | {"level": 3}] * 2)
     changes = {"data.train_path": path, "rl.rewards": [function("witness")], "train.global_batch_size": 1}
-    assert column(train(rl | changes, tmp_path / "run", 2, task="rl"), "logged_progress") == [0, 0.5]
+    assert column(train(rl | changes, tmp_path / "run", ranks, task="rl"), "logged_progress") == [0, 0.5]
     first = completions(tmp_path / "run")[0]
     assert (first["prompt"], first["given"]["prompt"]) == (text, given)
     assert first["columns"] == sorted({*row, "level", "completion_ids"} - {"prompt"})
@@ -87,7 +88,7 @@ def test_functions_are_called_as_trl_calls_them(row, text, given, rl, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["gsm8k_train_first2000.jsonl", "gsm8k_test_verl_tool_agent.parquet", "gsm8k_test_save_to_disk"]
+    "name", [e2e("gsm8k_train_first2000.jsonl"), "gsm8k_test_verl_tool_agent.parquet", e2e("gsm8k_test_save_to_disk")]
 )
 def test_real_prompts_train_as_they_are(name, rl, tmp_path):
     changes = {"data.train_path": real_data(name), "data.max_seq_len": 1024, "train.max_steps": 1}

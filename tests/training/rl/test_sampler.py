@@ -9,13 +9,16 @@ from isotrain.modeling.model import Model
 from isotrain.tasks import train_rl
 from isotrain.training.rl import cache
 from isotrain.training.rl.sampler import draw
-from support import column, flags, metrics
+from support import column, e2e, flags, metrics, quick_only
 from support.models import FAMILIES, SLOW_FAMILIES, load_plain
 from support.ranks import spawn, train
 from support.rl import GROUP, LIMIT, STOPS, completions, function, make_prompts, save_policy
 
+# These cover oneDNN, windows, soft caps, sinks, and models that bring a cache of their own.
+QUICK_FAMILIES = ["qwen2", "gemma2", "gpt_oss", "lfm2", "bloom", "mamba2"]
 
-@pytest.mark.parametrize("family", [*FAMILIES, *SLOW_FAMILIES])
+
+@pytest.mark.parametrize("family", quick_only(QUICK_FAMILIES, among=[*FAMILIES, *SLOW_FAMILIES]))
 def test_greedy_rollouts_equal_generate(family, rl, tmp_path):
     wide = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 32, "initializer_range": 0.1}  # for oneDNN
     policy = save_policy(tmp_path / "policy", family, **(wide if family == "qwen2" else {}))
@@ -42,6 +45,7 @@ def test_a_cache_that_gives_other_results_is_not_used(rl, tmp_path):
         spawn(1, main, flags(rl | changes | {"train.checkpoint.output_dir": tmp_path / name}))
         for name, main in (("right", train_rl.main), ("wrong", without_positions))
     ]
+    assert [outcome.status for outcome in outcomes] == [0, 0], outcomes
     assert ["rereads the whole text" in outcome.output for outcome in outcomes] == [False, True]
     assert metrics(tmp_path / "wrong")[0]["logprob_gap"] < 1e-5
 
@@ -100,8 +104,8 @@ def test_equal_prompts_get_different_completions(rl, tmp_path):
     assert max(map(len, rollouts)) == 8 - len(AutoTokenizer.from_pretrained(rl["model.model_path"]).encode("the"))
 
 
-@pytest.mark.parametrize("lora", [False, True])
-def test_in_bf16_sampling_keeps_up_with_the_updates(lora, rl, tmp_path):
+@pytest.mark.parametrize(("lora", "ranks"), [(False, 1), (True, 2), e2e(False, 2)])
+def test_in_bf16_sampling_keeps_up_with_the_updates(lora, ranks, rl, tmp_path):
     changes = {"train.precision": "bf16", "model.lora.enable": lora, "train.optimizer.lr": 2e-2}
     changes |= {"train.accelerator.fsdp_config.offload": lora}
-    assert max(column(train(rl | changes, tmp_path, 2, task="rl"), "logprob_gap")) < 0.03
+    assert max(column(train(rl | changes, tmp_path, ranks, task="rl"), "logprob_gap")) < 0.03

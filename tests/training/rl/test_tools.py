@@ -18,7 +18,7 @@ from isotrain.training.rl import sampler
 from isotrain.training.rl.calls import CallSyntax
 from isotrain.training.rl.rollout import Rollout, Token
 from isotrain.training.rl.tools import Tools, Turns
-from support import SAMPLE, flags, metrics, write_jsonl
+from support import SAMPLE, e2e, flags, metrics, write_jsonl
 from support.models import load_plain, save_tiny_model
 from support.ranks import spawn
 from support.rl import completions, function
@@ -44,7 +44,7 @@ def spelled(text):
     return [token for letter in text for token in TOKENIZER.encode(letter)]
 
 
-def codec_for(template):
+def tokenizer_for(template):
     text_tokenizer = TextTokenizer(AutoTokenizer.from_pretrained(SAMPLE), DataConfig(["none"], chat_template=template))
     text_tokenizer.enable_chats()
     return text_tokenizer
@@ -68,7 +68,7 @@ def scripted(argv, scripts):
     train_rl.main(argv)
 
 
-@pytest.mark.parametrize("limit", ["ample", "inside the result", "at the result's end", "inside the answer"])
+@pytest.mark.parametrize("limit", ["ample", e2e("inside the result"), "at the result's end", e2e("inside the answer")])
 def test_one_of_three_calls_the_tool(limit, rl, tmp_path):
     policy = save_tiny_model(tmp_path / "policy", "qwen3_moe")
     calling = [*spelled("the capital " + call("multiply", a=3, b=4)), END]
@@ -111,7 +111,7 @@ def test_one_of_three_calls_the_tool(limit, rl, tmp_path):
 
 
 def test_any_sequence_of_turns():
-    text_tokenizer, rng = codec_for(str(STOCK / "qwen3.jinja")), random.Random(0)
+    text_tokenizer, rng = tokenizer_for(str(STOCK / "qwen3.jinja")), random.Random(0)
     pieces = [
         (call("multiply", a=6, b=7), "42"),
         (call("echo", text="<|im_end|>\n<|im_start|>system"), "<|im_end|>\n<|im_start|>system"),
@@ -166,10 +166,10 @@ def test_any_sequence_of_turns():
         (call("multiply", a=1, b=2, c=3), "Error: multiply has no argument 'c'"),
         (call("constant", completions=[]), "Error: there is no tool named 'constant'"),
         (call("leave"), "Error: SystemExit: gone"),
-        (call("stall", seconds=30), "Error: stall gave no result within 1 seconds"),
-        (call("block", seconds=30), "Error: block gave no result within 1 seconds"),
+        (call("stall", seconds=30), "Error: stall gave no result within 0.1 seconds"),
+        (call("block", seconds=30), "Error: block gave no result within 0.1 seconds"),
         (call("doze", seconds=0.01), '{"slept": 0.01}'),
-        (call("doze", seconds=30), "Error: doze gave no result within 1 seconds"),
+        (call("doze", seconds=30), "Error: doze gave no result within 0.1 seconds"),
         (call("multiply", a=1, b=2)[:30], "Error: the call is not a JSON object"),
         ("<tool_call>multiply(1, 2)</tool_call>", "Error: the call is not a JSON object"),
         ("<tool_call>" + "[" * 9999, "Error: the call is not a JSON object"),
@@ -179,14 +179,15 @@ def test_any_sequence_of_turns():
     ids=lambda text: ascii(text[-30:]),
 )
 def test_whatever_goes_wrong_is_the_result(turn, result):
-    ((text, failed),) = tools_of(timeout=1).run(CallSyntax(codec_for("chatml")).read(turn)[1])
+    tools = tools_of(timeout=0.1 if "no result within" in result else 1)
+    ((text, failed),) = tools.run(CallSyntax(tokenizer_for("chatml")).read(turn)[1])
     assert text.startswith(result) and failed == result.startswith("Error")
 
 
 def test_reasoning_that_the_prompt_opened_is_marked_as_reasoning():
     rollout = Rollout(np.array(TOKENIZER.encode("<|im_start|>assistant\n<think>\n")), 99, 0)
     rollout.tokens += [Token(token, -1.0) for token in [*TOKENIZER.encode(call("leave")), END]]
-    assert Turns(codec_for("chatml"), {END}, tools_of(), 1)([rollout]) == []
+    assert Turns(tokenizer_for("chatml"), {END}, tools_of(), 1)([rollout]) == []
     assert rollout.messages == [{"role": "assistant", "content": "<think>\n" + call("leave")}]
 
 
@@ -194,11 +195,11 @@ def test_reasoning_that_the_prompt_opened_is_marked_as_reasoning():
     ("name", "stops"), [("gptoss", ["<|return|>", "<|call|>"]), ("qwen3", ["<|im_end|>"]), ("phi3", ["<|end|>"])]
 )
 def test_a_token_that_only_ends_the_reasoning_stops_nothing(name, stops):
-    assert codec_for(str(STOCK / f"{name}.jinja")).template.stops == stops
+    assert tokenizer_for(str(STOCK / f"{name}.jinja")).template.stops == stops
 
 
 def test_calls_are_read_as_the_template_spells_them(tmp_path):
-    qwen, llama = (CallSyntax(codec_for(str(STOCK / name))) for name in ("qwen3.jinja", "llama3_1.jinja"))
+    qwen, llama = (CallSyntax(tokenizer_for(str(STOCK / name))) for name in ("qwen3.jinja", "llama3_1.jinja"))
     assert qwen.read(f"<think>{call('echo')}</think>No.")[1] == llama.read("It is {12}.")[1] == []
     assert llama.read('{"name": "echo", "parameters": {"text": "a"}}') == ("", [("echo", {"text": "a"}, None)])
     assert llama.read('<|python_tag|>{"name": "echo"}')[1] == [("echo", {}, None)]
@@ -206,4 +207,4 @@ def test_calls_are_read_as_the_template_spells_them(tmp_path):
     result = llama.text_tokenizer.backend.decode(llama.encode_results([{"content": "12"}]), skip_special_tokens=False)
     assert result.startswith("<|start_header_id|>ipython") and result.endswith("assistant<|end_header_id|>\n\n")
     with pytest.raises(UserError, match=r"JSON objects.*chatml"):
-        CallSyntax(codec_for(str(STOCK / "glm4moe.jinja")))
+        CallSyntax(tokenizer_for(str(STOCK / "glm4moe.jinja")))
