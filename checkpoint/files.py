@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all, even if the machine dies."""
+"""Files and folders that appear complete or not at all, even if the machine dies."""
 
 import os
 import shutil
@@ -8,16 +8,27 @@ from torch import Tensor
 
 
 def is_finite(tensor: Tensor) -> bool:
-    """Checked before any tensor is written, with no temporary of its size."""
-    return not tensor.numel() or not tensor.is_floating_point() or all(x.isfinite() for x in tensor.aminmax())
+    """Checks a tensor before it is written. Looking at its extremes needs no temporary of its size."""
+    if tensor.numel() == 0 or not tensor.is_floating_point():
+        return True
+    least, greatest = tensor.aminmax()
+    return bool(least.isfinite() and greatest.isfinite())
+
+
+def holds_something(path: Path) -> bool:
+    """Returns whether `path` is a file with content, or a folder with an entry that isn't hidden."""
+    if path.is_dir():
+        return any(not entry.name.startswith(".") for entry in path.iterdir())
+    return path.exists() and path.stat().st_size > 0
 
 
 def partial_of(path: Path) -> Path:
+    """Returns the hidden name that `path` has while it is being written."""
     return path.with_name(f".{path.name}.partial")
 
 
 def staging(folder: Path) -> Path:
-    """An empty folder to fill, which `publish` turns into `folder`."""
+    """Makes an empty folder to fill, which `publish` turns into `folder`."""
     partial = partial_of(folder)
     remove(partial)
     partial.mkdir(parents=True)
@@ -25,6 +36,7 @@ def staging(folder: Path) -> Path:
 
 
 def publish(partial: Path, folder: Path) -> None:
+    """Flushes a filled folder to disk, and renames it to take the place of `folder`."""
     for path in [*partial.rglob("*"), partial]:
         flush(path)
     remove(folder)
@@ -33,16 +45,18 @@ def publish(partial: Path, folder: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """A folder is renamed first, so that it is never seen half deleted."""
+    """Deletes a file or a folder. A folder is renamed first, so that it is never seen half deleted."""
     if path.is_dir() and not path.is_symlink():
-        doomed = path.with_name(f".{path.name.lstrip('.')}.deleted")
-        shutil.rmtree(doomed, ignore_errors=True)
-        shutil.rmtree(path.rename(doomed))
+        hidden = path.with_name(f".{path.name.lstrip('.')}.deleted")
+        shutil.rmtree(hidden, ignore_errors=True)
+        path.rename(hidden)
+        shutil.rmtree(hidden)
     else:
         path.unlink(missing_ok=True)
 
 
 def replace_file(path: Path, text: str) -> None:
+    """Writes a text file, so that a reader finds either the old content or the new."""
     partial = partial_of(path)
     partial.write_text(text, "utf-8")
     flush(partial)
@@ -50,6 +64,7 @@ def replace_file(path: Path, text: str) -> None:
 
 
 def flush(path: Path) -> None:
+    """Waits until a file, or a folder's list of entries, is on disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

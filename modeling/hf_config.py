@@ -5,9 +5,11 @@ import json
 import logging
 import os
 import re
+from contextlib import suppress
 from typing import Any
 
-from transformers import AutoConfig, PreTrainedConfig
+import filelock
+from transformers import AutoConfig, PreTrainedConfig, dynamic_module_utils
 
 from isotrain.configs.aliases import renamed_argument
 from isotrain.configs.errors import UserError, reason, suggestion
@@ -21,7 +23,9 @@ HFConfig = Any
 
 
 def load_hf_config(config: ModelConfig, key: str | None = None) -> HFConfig:
-    key = key or ("model.model_path" if config.model_path else "model.config_path")
+    """Loads the model's config, with the recipe's overrides. Errors name `key` as the place of the path."""
+    if key is None:
+        key = "model.model_path" if config.model_path else "model.config_path"
     path = locate(config.source)
     if not os.path.exists(path) and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", path):
         raise UserError(f"{key}: there is no folder {path}. Name a model's folder, or a hub model as owner/name.")
@@ -29,6 +33,8 @@ def load_hf_config(config: ModelConfig, key: str | None = None) -> HFConfig:
         raise UserError(f"{key}: {path} has no config.json. {_what_to_name(path, key)}")
     try:
         stored, _ = PreTrainedConfig.get_config_dict(path)
+        if config.trust_remote_code and stored.get("auto_map"):
+            _cache_own_code(path, stored["auto_map"])
         hf_config = AutoConfig.from_pretrained(path, trust_remote_code=config.trust_remote_code)
     except Exception as error:  # transformers and the hub raise a dozen kinds
         if "trust_remote_code" in str(error):
@@ -43,46 +49,78 @@ def load_hf_config(config: ModelConfig, key: str | None = None) -> HFConfig:
     return hf_config
 
 
+def _cache_own_code(path: str, auto_map: dict[str, Any]) -> None:
+    """Has transformers copy a model's own code into its module cache, one process at a time.
+
+    It writes those copies in place, so one rank could import a file that another has just emptied. It leaves a
+    complete copy alone, so later loads need no lock.
+    """
+    lock_path = os.path.join(dynamic_module_utils.HF_MODULES_CACHE, ".isotrain.lock")
+    lock = filelock.FileLock(lock_path, fallback_to_soft=False)  # a killed job would leave a soft lock behind
+    with suppress(OSError):  # the cache is read-only, or its file system can't lock
+        lock.acquire()
+    try:
+        for auto_class in ("AutoConfig", "AutoModelForCausalLM", "AutoModelForSequenceClassification"):
+            if auto_class in auto_map:
+                with suppress(Exception):  # a class that fails to load is reported when it is needed
+                    dynamic_module_utils.get_class_from_dynamic_module(auto_map[auto_class], path)
+    finally:
+        lock.release()
+
+
 def _what_to_name(path: str, key: str) -> str:
+    """Returns advice for a folder that has no config.json, from what it holds instead."""
     if os.path.exists(os.path.join(path, "adapter_config.json")):
         if not key.startswith("model."):
             return "It is an adapter: name the merged model, which is beside it in a run's folder."
         return "It is an adapter: name its base model here, and the adapter in model.lora.adapter_path."
     if os.path.exists(os.path.join(path, "state.json")):
         return "It is a checkpoint: name it in train.checkpoint.load_path, or run `isotrain export` on it."
-    return (
-        f"Did you mean {os.path.join(path, 'model')}?" if os.path.isdir(f"{path}/model") else "Name a model's folder."
-    )
+    if os.path.isdir(os.path.join(path, "model")):
+        return f"Did you mean {os.path.join(path, 'model')}?"
+    return "Name a model's folder."
 
 
 def _with_overrides(hf_config: HFConfig, stored: dict[str, Any], overrides: dict[str, Any]) -> HFConfig:
-    """Build the config again, so that the fields derived from an overridden one follow it."""
-    fields, known = copy.deepcopy(stored), hf_config.to_dict()
+    """Builds the config again, so that the fields derived from an overridden one follow it."""
+    fields = copy.deepcopy(stored)
     for name, value in overrides.items():
-        *parents, last = [hf_config.attribute_map.get(part, part) for part in name.split(".")]
-        target, siblings = fields, known
-        for parent in parents:
-            if not isinstance(siblings := siblings.get(parent) or {}, dict):
-                raise UserError(f"model.model_config: {parent} is a single value, so there is no {name}.")
-            target[parent] = target = {**siblings, **(target.get(parent) or {})}
-        if last not in siblings and "rope" not in "".join(parents):
-            hint = suggestion(last, siblings) or " See its config.json."
-            raise UserError(f"model.model_config: a {hf_config.model_type} config has no field {name}.{hint}")
-        target[last] = value
+        _override(fields, name, value, hf_config)
     if "num_hidden_layers" in overrides and "layer_types" not in overrides and fields.get("layer_types"):
-        fields["layer_types"] = (fields["layer_types"] * 1000)[: int(overrides["num_hidden_layers"])]
+        repeated = fields["layer_types"] * 1000
+        fields["layer_types"] = repeated[: int(overrides["num_hidden_layers"])]
     try:
         changed = type(hf_config).from_dict(fields)
     except Exception as error:
-        raise UserError(f"model.model_config is not valid: {' '.join(str(error).split())[:300]}") from None
+        one_line = " ".join(str(error).split())
+        raise UserError(f"model.model_config is not valid: {one_line[:300]}") from None
     changed.name_or_path = hf_config.name_or_path
     return changed
 
 
+def _override(fields: dict[str, Any], name: str, value: Any, hf_config: HFConfig) -> None:
+    """Sets a field by its dotted name. The loaded `hf_config` tells which fields exist, and gives their defaults."""
+    *parents, last = [hf_config.attribute_map.get(part, part) for part in name.split(".")]
+    section = fields
+    known = hf_config.to_dict()
+    for parent in parents:
+        known = known.get(parent) or {}
+        if not isinstance(known, dict):
+            raise UserError(f"model.model_config: {parent} is a single value, so there is no {name}.")
+        section[parent] = known | (section.get(parent) or {})
+        section = section[parent]
+    is_rope_parameter = any("rope" in parent for parent in parents)  # each kind of rope has fields of its own
+    if last not in known and not is_rope_parameter:
+        hint = suggestion(last, known) or " See its config.json."
+        raise UserError(f"model.model_config: a {hf_config.model_type} config has no field {name}.{hint}")
+    section[last] = value
+
+
 def describe_hf_config(config: ModelConfig) -> str:
-    """The config as stored, which unlike the loaded one doesn't change with the version of transformers."""
+    """Returns the config as stored, which unlike the loaded one doesn't change with the version of transformers."""
     stored, _ = PreTrainedConfig.get_config_dict(locate(config.source))
-    fields = {name: value for name, value in stored.items() if name[0] != "_" and name != "transformers_version"}
+    stored.pop("transformers_version", None)
+    fields = {name: value for name, value in stored.items() if not name.startswith("_")}
     return json.dumps(fields, sort_keys=True)
 
 
@@ -92,13 +130,15 @@ def vocab_size(hf_config: HFConfig) -> int:
 
 
 def layer_values(hf_config: HFConfig, name: str) -> list[Any]:
-    """A field for each layer, or just once if they all have the same config. Read whole, one that differs raises."""
+    """Returns a field's value for each layer, or just once if all layers have the same config."""
     text = hf_config.get_text_config()
-    layers = text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]
-    return [getattr(layer, name, None) for layer in layers]
+    if getattr(text, "is_heterogeneous", False):  # such a config raises when asked for a field that differs by layer
+        return [getattr(layer, name, None) for layer in text.per_layer_config]
+    return [getattr(text, name, None)]
 
 
 def check_length(hf_config: HFConfig, max_seq_len: int) -> None:
+    """Refuses more positions than the model has learned embeddings for. With rotary ones, it only warns."""
     text = hf_config.get_text_config()
     limit = getattr(text, "max_position_embeddings", None)
     if limit and 0 < limit < max_seq_len:

@@ -24,26 +24,30 @@ T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
-ADAPTER, _STARTING_ADAPTER = "default", "start"
-_FACTORS = ("lora_A", "lora_B")
+ADAPTER = "default"  # the adapter that trains
+_STARTING_ADAPTER = "start"  # its frozen twin, which serves as a reference
 _WRAPPERS = re.compile(r"(?<![^.])(base_layer|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _VARIANTS = ("use_dora", "lora_bias", "trainable_token_indices", "layer_replication", "alora_invocation_tokens")
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # others, such as PiSSA, change the base weights
 
 
 def base_state_dict(state_dict: Mapping[str, T]) -> dict[str, T]:
-    """A wrapped model's state dict under the base model's names, without the adapters' own entries.
+    """Returns a wrapped model's state dict under the base model's names, without the adapters' own entries.
 
     It undoes what peft, FSDP, `torch.compile` and activation checkpointing add to names. Nothing is merged.
     """
-    kept = {
-        name: value for name, value in state_dict.items() if not is_adapter(name) and ".original_module." not in name
-    }
-    return {base_name(name): value for name, value in kept.items()}
+    entries = {}
+    for name, value in state_dict.items():
+        if not is_adapter(name) and ".original_module." not in name:
+            entries[base_name(name)] = value
+    return entries
 
 
 def base_name(name: str) -> str:
-    return re.sub(r"modules_to_save\.\w+\.", "", _WRAPPERS.sub("", name).removeprefix("base_model.model."))
+    """Returns the name that a wrapped model's tensor has in the base model."""
+    name = _WRAPPERS.sub("", name)
+    name = name.removeprefix("base_model.model.")
+    return re.sub(r"modules_to_save\.\w+\.", "", name)
 
 
 def is_adapter(name: str) -> bool:
@@ -51,41 +55,58 @@ def is_adapter(name: str) -> bool:
 
 
 def peft_name(name: str) -> str:
-    """A parameter's key in an adapter's file."""
+    """Returns a parameter's key in an adapter's file."""
     return "base_model.model." + re.sub(r"(\.lora_\w+)\.\w+\.", r"\1.", name)
 
 
 def add_lora(lm: HFModel, config: LoraConfig, trains_embeddings: bool) -> None:
+    """Adds adapters to a meta model in place, and freezes what doesn't train along with them."""
     peft = import_extra("peft", "model.lora.enable", "peft")
     if config.adapter_path:
         settings = _load_settings(peft, config.adapter_path)
-        settings.lora_dropout, settings.inference_mode, settings.init_lora_weights = config.dropout, False, True
+        settings.lora_dropout = config.dropout
+        settings.inference_mode = False
+        settings.init_lora_weights = True
     else:
-        targets = config.target_modules[0] if config.target_modules == ["all-linear"] else config.target_modules
-        settings = peft.LoraConfig(
-            r=config.rank, lora_alpha=config.alpha, lora_dropout=config.dropout, target_modules=targets
-        )
-        _check_targets(lm, config.target_modules)
-        # Some routers pass for linear layers, but return more than a product.
-        routers = [name for name, x in lm.named_modules() if isinstance(x, nn.Linear) and "Router" in type(x).__name__]
-        settings.exclude_modules = routers or None
+        settings = _new_settings(peft, lm, config)
     settings.task_type = "SEQ_CLS" if hasattr(lm, "score") else "CAUSAL_LM"
     inject(lm, settings, ADAPTER)
+
     if hasattr(lm, "score"):
         lm.score.requires_grad_(True)
-    # What the starting adapter holds in full goes on training, and so is in the new one too.
-    held = _stored_keys(config.adapter_path) if config.adapter_path else set()
-    for name, parameter in lm.named_parameters(remove_duplicate=False):
-        if peft_name(name) in held:
-            parameter.requires_grad_(True)
+    if config.adapter_path:
+        # What the starting adapter holds in full goes on training, and so is in the new one too.
+        held = _stored_keys(config.adapter_path)
+        for name, parameter in lm.named_parameters(remove_duplicate=False):
+            if peft_name(name) in held:
+                parameter.requires_grad_(True)
     if trains_embeddings:
         log.info("The vocabulary has new tokens, so the embedding and the output layer train along with the adapters.")
-        for layer in filter(None, (lm.get_input_embeddings(), lm.get_output_embeddings())):
-            layer.requires_grad_(True)
+        for layer in (lm.get_input_embeddings(), lm.get_output_embeddings()):
+            if layer is not None:
+                layer.requires_grad_(True)
+
+
+def _new_settings(peft: Any, lm: HFModel, config: LoraConfig) -> Any:
+    """Returns peft's settings for a fresh adapter."""
+    targets: str | list[str] = "all-linear"
+    if config.target_modules != ["all-linear"]:
+        targets = config.target_modules
+        _check_targets(lm, targets)
+    settings = peft.LoraConfig(
+        r=config.rank, lora_alpha=config.alpha, lora_dropout=config.dropout, target_modules=targets
+    )
+    # Some routers pass for linear layers, but return more than a matmul's result.
+    routers = []
+    for name, module in lm.named_modules():
+        if isinstance(module, nn.Linear) and "Router" in type(module).__name__:
+            routers.append(name)
+    settings.exclude_modules = routers or None
+    return settings
 
 
 def keep_starting_adapter(lm: HFModel, dtype: torch.dtype) -> None:
-    """Add a frozen twin of the adapter, which loads from the same file."""
+    """Adds a frozen twin of the adapter, which loads from the same file."""
     trains = {name for name, parameter in lm.named_parameters() if parameter.requires_grad}
     inject(lm, copy.deepcopy(lm.peft_config[ADAPTER]), _STARTING_ADAPTER)
     for name, parameter in lm.named_parameters():
@@ -97,7 +118,7 @@ def keep_starting_adapter(lm: HFModel, dtype: torch.dtype) -> None:
 
 @contextmanager
 def as_it_started(lm: HFModel) -> Iterator[None]:
-    """Run with the starting adapter, or with none if training began with a fresh one."""
+    """Runs the model with the starting adapter, or with none if training began with a fresh one."""
     _activate(lm, [_STARTING_ADAPTER])  # a layer passes over an adapter that it doesn't have
     try:
         yield
@@ -106,13 +127,14 @@ def as_it_started(lm: HFModel) -> Iterator[None]:
 
 
 def _activate(lm: HFModel, adapters: list[str]) -> None:
-    """Through peft's private field, since its public switches also change `requires_grad` under FSDP's feet."""
+    """Sets peft's private field, since its public switches also change `requires_grad`, which FSDP has noted."""
     for layer in lm.modules():
         if hasattr(layer, "lora_A"):
             layer._active_adapter = adapters
 
 
 def inject(lm: HFModel, settings: Any, name: str) -> None:
+    """Has peft put an adapter's layers into the model, with their parameters on the meta device."""
     peft = import_extra("peft", "model.lora.enable", "peft")
     settings.modules_to_save = None  # what trains in full is a plain parameter here, not a copy in a wrapper
     try:
@@ -127,30 +149,30 @@ def inject(lm: HFModel, settings: Any, name: str) -> None:
 
 
 def _check_targets(lm: HFModel, targets: list[str]) -> None:
-    """peft passes over a misspelt name as long as another one matches."""
-    names = [name for name, _ in (*lm.named_modules(), *lm.named_parameters())]
+    """Refuses a target that matches nothing. peft passes over a misspelt one as long as another one matches."""
+    names = [*dict(lm.named_modules()), *dict(lm.named_parameters())]
     if any(name.endswith("experts.gate_up_proj") for name in names):
         names += ["gate_proj", "up_proj", "w1", "w2", "w3"]  # the names on disk, which peft translates
-    for target in targets if targets != ["all-linear"] else ():
+    for target in targets:
         if not any(f".{name}".endswith(f".{target}") for name in names):
-            linear = {name.rpartition(".")[2] for name, x in lm.base_model.named_modules() if isinstance(x, nn.Linear)}
-            raise UserError(
-                f"model.lora.target_modules: the model has no {target}. It has {', '.join(sorted(linear))}."
-            )
+            raise UserError(f"model.lora.target_modules: the model has no {target}. It has {_linear_names(lm)}.")
+
+
+def _linear_names(lm: HFModel) -> str:
+    names = set()
+    for path, module in lm.base_model.named_modules():
+        if isinstance(module, nn.Linear):
+            names.add(path.rpartition(".")[2])
+    return ", ".join(sorted(names))
 
 
 def _load_settings(peft: Any, path: str) -> Any:
+    """Returns a stored adapter's settings, if it is plain LoRA."""
     try:
         settings = peft.PeftConfig.from_pretrained(locate(path))
     except (ValueError, OSError, TypeError) as error:
         raise UserError(f"model.lora.adapter_path: {reason(error)}. Name an adapter's folder.") from None
-    variants = [name for name in _VARIANTS if getattr(settings, name, None)]
-    variants += [
-        f"modules_to_save {name}" for name in settings.modules_to_save or () if name not in ("score", "classifier")
-    ]
-    start = getattr(settings, "init_lora_weights", True)
-    variants += [] if start in _PLAIN_STARTS else [f"init_lora_weights {start}"]
-    variants += ["bias"] if getattr(settings, "bias", "none") != "none" else []
+    variants = _variants_of(settings)
     if not isinstance(settings, peft.LoraConfig) or variants:
         raise UserError(
             f"model.lora.adapter_path: {path} is not plain LoRA ({', '.join(variants) or settings.peft_type}). "
@@ -159,15 +181,30 @@ def _load_settings(peft: Any, path: str) -> Any:
     return settings
 
 
+def _variants_of(settings: Any) -> list[str]:
+    """Returns the settings in which an adapter departs from plain LoRA."""
+    variants = [name for name in _VARIANTS if getattr(settings, name, None)]
+    for name in settings.modules_to_save or ():
+        if name not in ("score", "classifier"):
+            variants.append(f"modules_to_save {name}")
+    start = getattr(settings, "init_lora_weights", True)
+    if start not in _PLAIN_STARTS:
+        variants.append(f"init_lora_weights {start}")
+    if getattr(settings, "bias", "none") != "none":
+        variants.append("bias")
+    return variants
+
+
 def _stored_keys(path: str) -> set[str]:
-    """A file that can't be read is reported when the weights load."""
+    """Returns the keys in an adapter's file. A file that can't be read is reported when the weights load."""
     with suppress(OSError, SafetensorError):
-        return set(safe_open(cached_file(locate(path), "adapter_model.safetensors"), "pt").keys())
+        file = cached_file(locate(path), "adapter_model.safetensors")
+        return set(safe_open(file, "pt").keys())
     return set()
 
 
 def fresh_adapter(name: str, shape: torch.Size, seed: int) -> Tensor:
-    """peft's default start: A uniform, as a linear layer is, and B zero."""
+    """Draws a factor as peft does by default: A is uniform, as a linear layer is, and B is zero."""
     if ".lora_B." in name:
         return torch.zeros(shape)
     bound = 1 / math.sqrt(shape[1])
@@ -175,27 +212,33 @@ def fresh_adapter(name: str, shape: torch.Size, seed: int) -> Tensor:
     return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 
 
-def merger(lm: HFModel, read: Callable[[str], Tensor], computes: bool) -> Callable[[str], Tensor]:
-    """From a reader of whole tensors, make one that adds each weight's adapter to it.
+def merging_reader(lm: HFModel, read: Callable[[str], Tensor], computes: bool) -> Callable[[str], Tensor]:
+    """Wraps a reader of full tensors, so that it adds each weight's adapter to it.
 
     Ranks that only help to gather make the same reads, but need not compute.
     """
-    layers = {
-        base_name(f"{path}.{getattr(layer, 'parameter_name', 'weight')}"): (path, layer)
-        for path, layer in lm.named_modules()
-        if ADAPTER in getattr(layer, "lora_A", ())
-    }
+    adapted = {}  # the path of each adapted layer, by the base name of its weight
+    for path, layer in lm.named_modules():
+        if ADAPTER in getattr(layer, "lora_A", ()):
+            attribute = getattr(layer, "parameter_name", "weight")  # an adapter on a bare parameter has its name
+            adapted[base_name(f"{path}.{attribute}")] = path
 
     def read_merged(name: str) -> Tensor:
         weight = read(name)
-        if base_name(name) not in layers:
+        path = adapted.get(base_name(name))
+        if path is None:
             return weight
-        path, layer = layers[base_name(name)]
-        values = [(getattr(layer, x)[ADAPTER], "weight", read(f"{path}.{x}.{ADAPTER}.weight")) for x in _FACTORS]
+        factor_a = read(f"{path}.lora_A.{ADAPTER}.weight")
+        factor_b = read(f"{path}.lora_B.{ADAPTER}.weight")
         if not computes:
             return weight
-        weight = weight.to(values[0][2].device, torch.float32)
-        with _holding([(layer.get_base_layer(), name.rpartition(".")[2], weight), *values]):
+        layer = lm.get_submodule(path)
+        weight = weight.to(factor_a.device, torch.float32)
+        with (
+            _holding(layer.get_base_layer(), name.rpartition(".")[2], weight),
+            _holding(layer.lora_A[ADAPTER], "weight", factor_a),
+            _holding(layer.lora_B[ADAPTER], "weight", factor_b),
+        ):
             delta: Tensor = layer.get_delta_weight(ADAPTER)
         return weight + delta
 
@@ -203,13 +246,11 @@ def merger(lm: HFModel, read: Callable[[str], Tensor], computes: bool) -> Callab
 
 
 @contextmanager
-def _holding(values: list[tuple[nn.Module, str, Tensor]]) -> Iterator[None]:
-    """Put whole tensors in the place of sharded or meta parameters for a moment."""
-    before = [getattr(module, name) for module, name, _ in values]
-    for module, name, value in values:
-        setattr(module, name, nn.Parameter(value, requires_grad=False))
+def _holding(module: nn.Module, attribute: str, value: Tensor) -> Iterator[None]:
+    """Puts a full tensor in the place of a sharded or meta parameter for a moment."""
+    parameter = getattr(module, attribute)
+    setattr(module, attribute, nn.Parameter(value, requires_grad=False))
     try:
         yield
     finally:
-        for (module, name, _), parameter in zip(values, before, strict=True):
-            setattr(module, name, parameter)
+        setattr(module, attribute, parameter)

@@ -1,10 +1,12 @@
 """A transformers model on the meta device, where its parameters have shapes but no memory."""
 
 import copy
-from collections.abc import Iterable, Iterator
+import random
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
@@ -16,57 +18,123 @@ HFModel = Any  # transformers' models get most of their attributes at run time
 
 
 @contextmanager
-def meta_parameters() -> Iterator[None]:
-    """Parameters go to the meta device, but buffers stay real: no checkpoint holds rotary tables."""
+def meta_parameters(except_in: Collection[type[nn.Module]] = ()) -> Iterator[None]:
+    """Moves new parameters to the meta device, apart from those that modules of the classes `except_in` hold.
+
+    Buffers stay real, since no checkpoint holds rotary tables.
+    """
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        if parameter.is_meta or type(module) in except_in:
+            return parameter
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):
         yield
 
 
-def build_meta_model(hf_config: HFConfig, trust_remote_code: bool, scores: bool = False) -> HFModel:
-    """The causal language model, or with `scores` the classifier, in fp32 on the meta device."""
-    kind: Any = AutoModelForSequenceClassification if scores else AutoModelForCausalLM
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seeds the host's generators, any of which a model's own code may draw from, and restores them afterwards."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     try:
-        with meta_parameters():
-            model = kind.from_config(copy.deepcopy(hf_config), dtype=torch.float32, trust_remote_code=trust_remote_code)
+        with torch.random.fork_rng([]):
+            random.seed(seed)
+            np.random.seed(seed)
+            torch.default_generator.manual_seed(seed)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def build_meta_model(hf_config: HFConfig, trust_remote_code: bool, scores: bool = False) -> HFModel:
+    """Builds the causal language model, or with `scores` the classifier, in fp32 on the meta device."""
+    auto_class: Any = AutoModelForCausalLM
+    description = "a causal language model"
+    if scores:
+        auto_class = AutoModelForSequenceClassification
+        description = "a reward model"
+    try:
+        with meta_parameters(), seeded(0):  # a buffer that the constructor draws must be the same on every rank
+            model = auto_class.from_config(
+                copy.deepcopy(hf_config), dtype=torch.float32, trust_remote_code=trust_remote_code
+            )
     except (ValueError, ImportError, AssertionError, TypeError) as error:
-        what = "a reward model" if scores else "a causal language model"
-        raise UserError(f"Can't build {hf_config.model_type} as {what}: {reason(error)}.") from None
+        raise UserError(f"Can't build {hf_config.model_type} as {description}: {reason(error)}.") from None
+
+    # FSDP refuses a parameter with no dimension, so on every layout a scalar has shape [1] until it is exported.
+    for parameter in model.parameters():
+        if parameter.ndim == 0:
+            parameter.data = parameter.data.reshape(1)
     return model
 
 
+def plain_copy(model: HFModel, real: Collection[type[nn.Module]] = ()) -> HFModel:
+    """Builds the model again as transformers has it: with no adapters or shards, and with scalars as scalars.
+
+    Its parameters are on the meta device, apart from those that modules of the classes `real` hold.
+    """
+    # This is transformers' private API. The auto classes would read a model's own code again, which its author may
+    # have edited since the run began.
+    with meta_parameters(except_in=real):
+        return type(model)._from_config(copy.deepcopy(model.config), dtype=torch.float32)
+
+
 def find_blocks(model: HFModel) -> list[nn.Module]:
-    """The repeated layers, which are the units of sharding, recomputation and compilation."""
+    """Returns the repeated layers, each of which is sharded, recomputed and compiled on its own."""
     stacks = [module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
-    return list(max(stacks, key=lambda stack: sum(x.numel() for x in stack.parameters()), default=[]))
+    if not stacks:
+        return []
+    largest = max(stacks, key=_parameter_count)
+    return list(largest)
 
 
-def units_of(model: HFModel, names: Iterable[str]) -> dict[str, str]:
-    """For each tensor's name, the prefix of its block; or the name itself, outside the blocks."""
-    paths = {module: path + "." for path, module in model.named_modules()}
-    prefixes = [paths[block] for block in find_blocks(model)]
-    return {name: next((prefix for prefix in prefixes if name.startswith(prefix)), name) for name in names}
+def _parameter_count(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def group_by_block(model: HFModel, names: Iterable[str]) -> dict[str, list[str]]:
+    """Groups tensors' names under their block's prefix. A tensor outside the blocks is a group under its own name."""
+    paths = {module: path for path, module in model.named_modules()}
+    prefixes = [f"{paths[block]}." for block in find_blocks(model)]
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        group = next(filter(name.startswith, prefixes), name)
+        groups.setdefault(group, []).append(name)
+    return groups
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """Parameters and persistent buffers by name; tied ones once."""
-    parameters, persistent = dict(model.named_parameters()), model.state_dict().keys()
-    return parameters | {name: buffer for name, buffer in model.named_buffers() if name in persistent}
+    """Returns the parameters and the persistent buffers by name. A tied one appears once."""
+    tensors: dict[str, Tensor] = dict(model.named_parameters())
+    persistent = model.state_dict().keys()
+    for name, buffer in model.named_buffers():
+        if name in persistent:
+            tensors[name] = buffer
+    return tensors
+
+
+def frozen_names(model: nn.Module) -> list[str]:
+    return [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
 
 
 def tied_names(model: nn.Module) -> dict[str, str]:
-    """Each further name of a tied parameter, with its first."""
-    first = {id(parameter): name for name, parameter in model.named_parameters()}
-    names = model.named_parameters(remove_duplicate=False)
-    return {name: first[id(parameter)] for name, parameter in names if name != first[id(parameter)]}
+    """Maps each further name of a tied parameter to its first name."""
+    first_names: dict[int, str] = {}
+    ties = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        first = first_names.setdefault(id(parameter), name)
+        if first != name:
+            ties[name] = first
+    return ties
 
 
 def allocate(model: nn.Module, device: torch.device, offload: bool = False) -> None:
-    """Give meta parameters memory. `to_empty` alone would wipe the buffers and untie the weights."""
-    buffers, ties = dict(model.named_buffers(remove_duplicate=False)), tied_names(model)
+    """Gives meta parameters memory. `to_empty` alone would wipe the buffers and untie the weights."""
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    ties = tied_names(model)
     model.to_empty(device="cpu" if offload else device)
     for name, buffer in buffers.items():
         assign(model, name, buffer.to(device))
@@ -74,6 +142,11 @@ def allocate(model: nn.Module, device: torch.device, offload: bool = False) -> N
         assign(model, name, model.get_parameter(first))
 
 
+def owner_of(model: nn.Module, name: str) -> nn.Module:
+    """Returns the module that holds the tensor with this dotted name."""
+    return model.get_submodule(name.rpartition(".")[0])
+
+
 def assign(model: nn.Module, name: str, tensor: Tensor) -> None:
-    owner, _, attribute = name.rpartition(".")
-    setattr(model.get_submodule(owner), attribute, tensor)
+    """Replaces the parameter or buffer with this dotted name."""
+    setattr(owner_of(model, name), name.rpartition(".")[2], tensor)

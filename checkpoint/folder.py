@@ -1,0 +1,138 @@
+"""A run's folder: the lock that keeps other jobs out, the record in run.json, and clearing earlier results."""
+
+import json
+import logging
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from isotrain.checkpoint.files import holds_something, remove, replace_file
+from isotrain.checkpoint.format import Checkpoint, list_checkpoints
+from isotrain.configs.errors import UserError, reason, writing
+from isotrain.configs.keys import values_of
+from isotrain.configs.loader import dump_config, locate
+from isotrain.configs.schema import CheckpointConfig, Config
+
+log = logging.getLogger(__name__)
+
+FRESH_START = "choose another train.checkpoint.output_dir, or set train.checkpoint.overwrite to delete what is there"
+_RESULTS = ("metrics.jsonl", "completions.jsonl", "checkpoints", "model", "adapter", "runs", "trace.json")
+
+
+class RunFolder:
+    """The folder that a run writes to. Only the first rank locks it and changes it."""
+
+    def __init__(self, path: Path, options: CheckpointConfig) -> None:
+        self.path = path
+        self.options = options
+        self.checkpoints = path / "checkpoints"
+        self.record: dict[str, Any] = {}  # the content of run.json
+        # The kernel drops an flock however the process ends. A soft lock is a file that a killed job leaves behind.
+        self._lock = filelock.FileLock(path / ".lock", fallback_to_soft=False, thread_local=False)
+
+    def lock(self, wait_seconds: float) -> None:
+        """Makes the folder if need be, and keeps other jobs out of it."""
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            (self.path / ".lock").touch()  # a folder that can't be written is an error, unlike one that can't be locked
+        try:
+            self._lock.acquire(timeout=wait_seconds)
+        except filelock.Timeout:
+            raise UserError(
+                f"Another job is running in {self.path}. Wait for it, or choose another train.checkpoint.output_dir."
+            ) from None
+        except OSError as error:
+            log.warning(f"Can't lock {self.path} ({reason(error)}): make sure that no other job uses it.")
+
+    def unlock(self) -> None:
+        self._lock.release()
+
+    def read_record(self) -> dict[str, Any]:
+        """Returns the earlier run's run.json, or nothing if that run left no results or they are to be overwritten."""
+        if self.options.overwrite and self.options.load_path == "auto":
+            return {}
+        results = [name for name in _RESULTS if holds_something(self.path / name)]
+        try:
+            record: dict[str, Any] = json.loads((self.path / "run.json").read_bytes())
+        except (OSError, ValueError):
+            self._refuse_foreign_results(results)
+            return {}
+        if results in ([], ["runs"]):  # TensorBoard makes its folder before the first step
+            return {}
+        return record
+
+    def _refuse_foreign_results(self, results: list[str]) -> None:
+        """Protects the files of a folder that has neither a run.json nor a checkpoint."""
+        if (self.path / "config.yaml").exists():
+            results = [*results, "config.yaml"]
+        if results and not list_checkpoints(self.checkpoints) and not self.options.overwrite:
+            raise UserError(f"{self.path} already holds {results[0]}, and no run to resume: {FRESH_START}.") from None
+
+    def update_record(self, **values: Any) -> None:
+        self.record = {"id": uuid.uuid4().hex[:12]} | self.record | values
+        with writing(self.path):
+            replace_file(self.path / "run.json", json.dumps(self.record, indent=1))
+
+    def record_start(self, config: Config, fingerprints: dict[str, str]) -> None:
+        """Writes run.json and config.yaml for a run that begins."""
+        self.update_record(recipe=values_of(config), fingerprints=fingerprints, finished=False)
+        with writing(self.path):
+            replace_file(self.path / "config.yaml", dump_config(config))
+
+    def clear(self, resumed: Checkpoint | None, damaged: list[Path]) -> None:
+        """Sets damaged checkpoints aside and deletes half-written ones. With `overwrite`, it deletes old results."""
+        with writing(self.path):
+            for folder in damaged:
+                if holds_something(folder):
+                    folder.rename(folder.with_name(f"{folder.name}.damaged-{uuid.uuid4().hex[:6]}"))
+                else:
+                    remove(folder)
+            for partial in list(self.checkpoints.glob(".global_step_*")):
+                remove(partial)
+            if self.options.overwrite:
+                self.record = {}
+                for path in self._overwritten(resumed):
+                    remove(path)
+
+    def _overwritten(self, resumed: Checkpoint | None) -> list[Path]:
+        """Returns all results, or for a run that goes back to a checkpoint in this folder, those that came later."""
+        if resumed is None or resumed.folder.resolve().parent != self.checkpoints.resolve():
+            return [self.path / name for name in _RESULTS]
+        later = [path for step, path in list_checkpoints(self.checkpoints).items() if step > resumed.state.step]
+        return [*later, self.path / "model", self.path / "adapter"]
+
+
+def check_inputs(config: Config, folder: Path) -> None:
+    """Refuses a run that would replace one of its own inputs, or apply an adapter to the model it is merged into."""
+    results = [_real_path(str(folder / name)) for name in _RESULTS]
+    for path in _input_paths(config):
+        if any(_real_path(path).is_relative_to(result) for result in results):
+            raise UserError(
+                f"This run would replace its own source, {path}. Choose another train.checkpoint.output_dir."
+            )
+
+    adapter = config.model.lora.adapter_path
+    if adapter:
+        adapters_run = _real_path(adapter).parent
+        if (adapters_run / "run.json").exists() and _real_path(config.model.source) == adapters_run / "model":
+            raise UserError(
+                f"{config.model.source} has {adapter} merged in, so it would apply twice. Name the adapter's base "
+                "model in model.model_path, or leave model.lora.adapter_path out."
+            )
+
+
+def _input_paths(config: Config) -> list[str]:
+    """Returns the values of the keys that can name a file or folder to read."""
+    values = []
+    for name, value in values_of(config).items():
+        if name.endswith(("_path", ".rewards", ".chat_template")) and not name.endswith("load_path"):
+            values += value if isinstance(value, list) else [value]
+    # A user's own key may have such a name and hold something else, as `use_fast_path` would.
+    return [value for value in values if value and isinstance(value, str)]
+
+
+def _real_path(path: str) -> Path:
+    return Path(os.path.realpath(locate(path)))

@@ -1,0 +1,222 @@
+"""The resume policy: which checkpoint a run starts from, and which changes since the earlier run may stand."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from isotrain.checkpoint.files import holds_something
+from isotrain.checkpoint.folder import FRESH_START, RunFolder
+from isotrain.checkpoint.format import (
+    CHECKSUMS,
+    STATE,
+    Checkpoint,
+    Damaged,
+    RunState,
+    list_checkpoints,
+    newest_inside,
+    read_checkpoint,
+)
+from isotrain.configs.errors import UserError
+from isotrain.configs.keys import keys_of, show, values_of
+from isotrain.configs.schema import Change, CheckpointConfig, Config, ModelConfig
+from isotrain.data.corpus import Corpus
+from isotrain.modeling.weights import fingerprint_model
+from isotrain.parallel.world import Finished, World
+
+log = logging.getLogger(__name__)
+
+_LOAD_PATH = "train.checkpoint.load_path"
+_REFERENCE = "reference model"  # the stored name of the fingerprint, for a teacher too
+# These keys ask something of one launch, so their changes aren't worth a line in the log.
+_LAUNCH_KEYS = (_LOAD_PATH, "train.checkpoint.reset_data", "train.checkpoint.overwrite")
+# A change to one of these gives a finished run more to do.
+_LENGTH_KEYS = ("train.max_steps", "train.num_train_epochs", "train.checkpoint.save_hf_weights")
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where a run starts, and what is known of the run before it."""
+
+    checkpoint: Checkpoint | None
+    is_explicit: bool  # whether the user chose the checkpoint for this launch, in load_path
+    state: RunState
+    recipe: dict[str, Any]  # the earlier run's, by dotted key; empty if there was none
+    fingerprints: dict[str, str]  # the earlier run's
+    damaged: list[Path]  # the newer checkpoints that were passed over
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One way in which a run differs from the earlier one, and what it takes for that to stand."""
+
+    text: str
+    change: Change
+
+
+def choose_start(folder: RunFolder, options: CheckpointConfig, world: World) -> Start:
+    """Chooses the folder's newest intact checkpoint, or the one in `load_path`, or none. Every rank calls this."""
+    checkpoint: Checkpoint | None = None
+    damaged: list[Path] = []
+    if not options.overwrite:
+        checkpoint, damaged = _newest_intact(folder, world)
+
+    if options.load_path == "auto":
+        is_explicit = False
+        if checkpoint is None and any(holds_something(path) for path in damaged):
+            raise UserError(f"Every checkpoint in {folder.path} is damaged. Restore one, or {FRESH_START}.")
+    elif checkpoint and checkpoint.recipe[_LOAD_PATH] == options.load_path:
+        is_explicit = False  # a job that began from `load_path` and was requeued goes on from its own checkpoints
+    else:
+        is_explicit = True
+        checkpoint = _named_checkpoint(folder, checkpoint, options, world)
+
+    if checkpoint is None:
+        record = folder.record
+        return Start(None, False, RunState(), record.get("recipe", {}), record.get("fingerprints", {}), damaged)
+    state = checkpoint.state
+    if is_explicit and options.reset_data:
+        state = RunState(state.step)
+    return Start(checkpoint, is_explicit, state, checkpoint.recipe, checkpoint.fingerprints, damaged)
+
+
+def _newest_intact(folder: RunFolder, world: World) -> tuple[Checkpoint | None, list[Path]]:
+    """Returns the folder's newest intact checkpoint, and the damaged ones that are newer."""
+    paths = world.on_main(lambda: list_checkpoints(folder.checkpoints))
+    damaged: list[Path] = []
+    for path in reversed(paths.values()):
+        try:
+            return read_checkpoint(path, world), damaged
+        except Damaged as damage:
+            log.warning(f"{damage} Falling back to the one before.")
+            damaged.append(path)
+    return None, damaged
+
+
+def _named_checkpoint(
+    folder: RunFolder, newest: Checkpoint | None, options: CheckpointConfig, world: World
+) -> Checkpoint:
+    """Reads the checkpoint in `load_path`, unless going on from it would replace results in the folder."""
+    path = Path(options.load_path).expanduser()
+    if not (path / STATE).exists() and not (path / CHECKSUMS).exists():
+        hint = "Name a folder like checkpoints/global_step_500."
+        inside = newest_inside(path)
+        if inside:
+            hint = f"Did you mean {inside}?"
+        raise UserError(f"{_LOAD_PATH}: {path} is not a checkpoint. {hint}")
+    if newest and path.resolve() == newest.folder.resolve():
+        return newest
+
+    # A run that began from the same checkpoint and saved none of its own has nothing to lose.
+    began_there = folder.record.get("recipe", {}).get(_LOAD_PATH) == options.load_path
+    would_replace = newest or (folder.record and not began_there)
+    if would_replace and not options.overwrite:
+        raise UserError(f"{folder.path} holds results that going on from {path} would replace: {FRESH_START}.")
+    return read_checkpoint(path, world)
+
+
+def take_fingerprints(config: Config, corpus: Corpus, reference: ModelConfig | None, world: World) -> dict[str, str]:
+    """Identifies the models and the data by their content, so that moving them is no change. Every rank calls this."""
+
+    def of_models() -> dict[str, str]:
+        fingerprints = {"model": fingerprint_model(config.model), _REFERENCE: ""}
+        if reference is not None:
+            fingerprints[_REFERENCE] = fingerprint_model(reference)
+        return fingerprints
+
+    fingerprints = world.on_main(of_models) | {"task": config.task} | corpus.fingerprints()
+    if any(others != fingerprints for others in world.gather(fingerprints)):
+        raise UserError("The ranks see different data or tokenizer files. Give every node the same ones.")
+    return fingerprints
+
+
+def check_changes(start: Start, config: Config, fingerprints: dict[str, str], folder: Path) -> None:
+    """Refuses the changes since the earlier run that the user hasn't asked for, and logs the rest."""
+    if not start.recipe:
+        return
+    differences = _changed_keys(config, start.recipe) + _changed_content(config, fingerprints, start.fingerprints)
+    if start.checkpoint is None:
+        changed = "; ".join(difference.text for difference in differences if difference.change != "free")
+        if changed:
+            raise UserError(f"{folder} holds a run with another recipe ({changed}): {FRESH_START}.")
+        return
+
+    checkpoint = start.checkpoint.folder
+    fixed = _list(differences, "fixed")
+    if fixed:
+        raise UserError(
+            f"{checkpoint} can't be resumed with these changes: {fixed}. To build on it, run `isotrain export` on it "
+            f"and name the result in model.model_path. To start afresh, {FRESH_START}."
+        )
+    changed = _list(differences, "explicit", "stream")
+    changed_stream = _list(differences, "stream")
+    if changed and not start.is_explicit:
+        flags = f"--{_LOAD_PATH} {checkpoint}"
+        if changed_stream:
+            flags += " --train.checkpoint.reset_data"
+        raise UserError(
+            f"{checkpoint} is from a run with another recipe. Changed: {changed}. To go on from it with these changes, "
+            f"add {flags}. To start afresh, {FRESH_START}."
+        )
+    if changed_stream and not config.train.checkpoint.reset_data:
+        raise UserError(
+            f"The position in the data that {checkpoint} holds no longer applies. Changed: {changed_stream}. "
+            "Set train.checkpoint.reset_data to keep the weights, optimizer and step, and start the data anew."
+        )
+    for difference in differences:
+        if not difference.text.startswith(_LAUNCH_KEYS):
+            log.info(f"Changed since the checkpoint: {difference.text}")
+
+
+def _changed_keys(config: Config, earlier: dict[str, Any]) -> list[Difference]:
+    """Compares the recipes, apart from the keys that name something with a fingerprint."""
+    values = values_of(config)
+    # A LoRA checkpoint holds no base weights, and random ones are drawn from the seed again.
+    draws_its_base = config.model.lora.enable and not config.model.model_path
+    differences = []
+    for name, key in keys_of(type(config)).items():
+        before = earlier.get(name, key.default)  # a key that is newer than the recipe had what is now its default
+        if before == values[name] or key.change == "content":
+            continue
+        change = key.change
+        if name == "train.seed" and draws_its_base:
+            change = "fixed"
+        differences.append(Difference(f"{name}: {show(before)} -> {show(values[name])}", change))
+    return differences
+
+
+def _changed_content(config: Config, fingerprints: dict[str, str], earlier: dict[str, str]) -> list[Difference]:
+    """Compares the fingerprints that both runs have."""
+    differences = []
+    for name, fingerprint in fingerprints.items():
+        if earlier.get(name, fingerprint) == fingerprint:
+            continue
+        if name == "task":
+            differences.append(Difference("the task", "fixed"))
+        elif name == _REFERENCE:
+            differences.append(Difference("the reference model or teacher", "explicit"))
+        elif name == "model" and config.model.lora.enable:  # the adapters are of no use with another base
+            differences.append(Difference("the model", "fixed"))
+        elif name == "model":
+            differences.append(Difference("the model", "explicit"))
+        else:
+            differences.append(Difference(f"the {name}", "stream"))
+    return differences
+
+
+def _list(differences: list[Difference], *changes: Change) -> str:
+    return "; ".join(difference.text for difference in differences if difference.change in changes)
+
+
+def check_unfinished(start: Start, config: Config, folder: RunFolder) -> None:
+    """Raises `Finished` if the run in the folder has already done all that the recipe asks."""
+    if start.is_explicit or not folder.record.get("finished"):
+        return
+    values = values_of(config)
+    is_same_length = all(folder.record["recipe"][name] == values[name] for name in _LENGTH_KEYS)
+    lacks_export = config.train.checkpoint.save_hf_weights and not (folder.path / "model").exists()
+    if is_same_length and not lacks_export:
+        log.info(f"The run in {folder.path} is finished. To train on, raise train.max_steps or num_train_epochs.")
+        raise Finished
+    if start.checkpoint is None:
+        raise UserError(f"{folder.path} holds a finished run with no checkpoint to go on from: {FRESH_START}.")

@@ -1,0 +1,105 @@
+"""`Run` inside a process that lives on: its lock, its thread, and what it compares and restores."""
+
+import errno
+import fcntl
+import threading
+from contextlib import closing
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from isotrain.checkpoint import Run
+from isotrain.checkpoint import run as run_module
+from isotrain.checkpoint.format import Tensors
+from isotrain.configs import Config, UserError, load_config
+from isotrain.configs.schema import ModelConfig
+from isotrain.modeling.hf_config import load_hf_config
+from isotrain.parallel.world import World
+from support import flags
+from support.models import load_plain, save_tiny_model
+from support.reference import open_corpus
+
+
+@pytest.fixture
+def open_run(settings, tmp_path, monkeypatch):
+    def open_run(**changes):
+        recipe = settings | {"train.checkpoint.output_dir": tmp_path / "run"} | changes
+        return Run(load_config(Config, flags(recipe)), World(0, 1, torch.device("cpu")))
+
+    monkeypatch.setattr(run_module, "LOCK_WAIT_SECONDS", 0)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield open_run
+    dist.destroy_process_group()
+
+
+def is_locked(folder):
+    """Tries the lock as the first release takes it."""
+    with open(folder / ".lock", "a") as stream:
+        try:
+            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def test_closing_finishes_the_save_and_frees_the_thread_and_the_folder(open_run):
+    threads = set(threading.enumerate())
+    run = open_run()
+    run.saver.save(1, {"weight": torch.ones(3)}, {})
+    assert is_locked(run.folder)
+    run.close()
+    run.close()
+    assert (run.folder / "checkpoints" / "global_step_1").exists()
+    assert not is_locked(run.folder) and set(threading.enumerate()) <= threads
+
+
+def test_a_run_that_is_refused_leaves_the_folder_unlocked(open_run, tmp_path):
+    with pytest.raises(UserError, match="is not a checkpoint") as refusal:
+        open_run(**{"train.checkpoint.load_path": tmp_path})
+    assert refusal.traceback and not is_locked(tmp_path / "run")  # the traceback keeps the Run alive
+
+
+def test_a_job_of_the_first_release_keeps_a_run_out(open_run, tmp_path):
+    (tmp_path / "run").mkdir()
+    with open(tmp_path / "run" / ".lock", "a") as stream:
+        fcntl.flock(stream, fcntl.LOCK_EX)
+        with pytest.raises(UserError, match="Another job is running"):
+            open_run()
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_that_cannot_lock_gives_a_warning_and_no_soft_lock(number, open_run, monkeypatch):
+    def flock(descriptor, operation):
+        raise OSError(number, "No locks here")
+
+    warnings = []
+    monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setattr("isotrain.checkpoint.folder.log.warning", warnings.append)
+    with closing(open_run()) as first, closing(open_run()):
+        assert len(warnings) == 2 and "Can't lock" in warnings[0] and "No locks here" in warnings[0]
+        assert [(path.name, path.stat().st_size) for path in first.folder.iterdir()] == [(".lock", 0)]
+
+
+def test_a_changed_teacher_is_refused(open_run, settings, tiny, tmp_path):
+    _, corpus = open_corpus(settings)
+    teacher = ModelConfig(model_path=str(tiny))
+    with closing(open_run()) as run:
+        run.check(corpus, teacher)
+        lm = load_plain(tiny)
+        run.begin(lm, load_hf_config(teacher), corpus)
+        run.save(lm, {}, [], is_last=True)
+    other = ModelConfig(model_path=str(save_tiny_model(tmp_path / "other", seed=1)))
+    with closing(open_run()) as run:
+        run.check(corpus, teacher)
+        with pytest.raises(UserError, match="Changed: the reference model or teacher"):
+            run.check(corpus, other)
+
+
+def test_a_scalar_parameter_that_the_first_release_stored_is_restored(open_run):
+    with closing(open_run()) as run:
+        run.saver.save(1, {"model.gain": torch.tensor(3.0)}, {})
+    gain = torch.zeros(1)
+    Tensors(run.folder / "checkpoints" / "global_step_1").restore({"model.gain": gain})
+    assert gain.tolist() == [3.0]
