@@ -1,10 +1,11 @@
-"""The resume policy: which checkpoint a run starts from, and which changes since the earlier run may stand."""
+"""The resume policy: which checkpoint a run starts from, and whether it may. changes.py judges what has changed."""
 
 import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from isotrain.checkpoint.changes import REFERENCE, check_resume, differences
 from isotrain.checkpoint.files import holds_something
 from isotrain.checkpoint.folder import FRESH_START, RunFolder
 from isotrain.checkpoint.format import (
@@ -18,8 +19,8 @@ from isotrain.checkpoint.format import (
     read_checkpoint,
 )
 from isotrain.configs.errors import UserError
-from isotrain.configs.keys import keys_of, show, values_of
-from isotrain.configs.schema import Change, CheckpointConfig, Config, ModelConfig
+from isotrain.configs.keys import values_of
+from isotrain.configs.schema import CheckpointConfig, Config, ModelConfig
 from isotrain.data.corpus import Corpus
 from isotrain.modeling.weights import fingerprint_model
 from isotrain.parallel.world import Finished, World
@@ -27,9 +28,6 @@ from isotrain.parallel.world import Finished, World
 log = logging.getLogger(__name__)
 
 _LOAD_PATH = "train.checkpoint.load_path"
-_REFERENCE = "reference model"  # the stored name of the fingerprint, for a teacher too
-# These keys ask something of one launch, so their changes aren't worth a line in the log.
-_LAUNCH_KEYS = (_LOAD_PATH, "train.checkpoint.reset_data", "train.checkpoint.overwrite")
 # A change to one of these gives a finished run more to do.
 _LENGTH_KEYS = ("train.max_steps", "train.num_train_epochs", "train.checkpoint.save_hf_weights")
 
@@ -44,14 +42,6 @@ class Start:
     recipe: dict[str, Any]  # the earlier run's, by dotted key; empty if there was none
     fingerprints: dict[str, str]  # the earlier run's
     damaged: list[Path]  # the newer checkpoints that were passed over
-
-
-@dataclass(frozen=True)
-class Difference:
-    """One way in which a run differs from the earlier one, and what it takes for that to stand."""
-
-    text: str
-    change: Change
 
 
 def choose_start(folder: RunFolder, options: CheckpointConfig, world: World) -> Start:
@@ -119,9 +109,9 @@ def take_fingerprints(config: Config, corpus: Corpus, reference: ModelConfig | N
     """Identifies the models and the data by their content, so that moving them is no change. Every rank calls this."""
 
     def of_models() -> dict[str, str]:
-        fingerprints = {"model": fingerprint_model(config.model), _REFERENCE: ""}
+        fingerprints = {"model": fingerprint_model(config.model), REFERENCE: ""}
         if reference is not None:
-            fingerprints[_REFERENCE] = fingerprint_model(reference)
+            fingerprints[REFERENCE] = fingerprint_model(reference)
         return fingerprints
 
     fingerprints = world.on_main(of_models) | {"task": config.task} | corpus.fingerprints()
@@ -134,78 +124,14 @@ def check_changes(start: Start, config: Config, fingerprints: dict[str, str], fo
     """Refuses the changes since the earlier run that the user hasn't asked for, and logs the rest."""
     if not start.recipe:
         return
-    differences = _changed_keys(config, start.recipe) + _changed_content(config, fingerprints, start.fingerprints)
-    if start.checkpoint is None:
-        changed = "; ".join(difference.text for difference in differences if difference.change != "free")
-        if changed:
-            raise UserError(f"{folder} holds a run with another recipe ({changed}): {FRESH_START}.")
+    found = differences(config, fingerprints, start.recipe, start.fingerprints)
+    if start.checkpoint:
+        resets_data = start.is_explicit and config.train.checkpoint.reset_data
+        check_resume(found, start.checkpoint.folder, start.is_explicit, resets_data)
         return
-
-    checkpoint = start.checkpoint.folder
-    fixed = _list(differences, "fixed")
-    if fixed:
-        raise UserError(
-            f"{checkpoint} can't be resumed with these changes: {fixed}. To build on it, run `isotrain export` on it "
-            f"and name the result in model.model_path. To start afresh, {FRESH_START}."
-        )
-    changed = _list(differences, "explicit", "stream")
-    changed_stream = _list(differences, "stream")
-    if changed and not start.is_explicit:
-        flags = f"--{_LOAD_PATH} {checkpoint}"
-        if changed_stream:
-            flags += " --train.checkpoint.reset_data"
-        raise UserError(
-            f"{checkpoint} is from a run with another recipe. Changed: {changed}. To go on from it with these changes, "
-            f"add {flags}. To start afresh, {FRESH_START}."
-        )
-    if changed_stream and not config.train.checkpoint.reset_data:
-        raise UserError(
-            f"The position in the data that {checkpoint} holds no longer applies. Changed: {changed_stream}. "
-            "Set train.checkpoint.reset_data to keep the weights, optimizer and step, and start the data anew."
-        )
-    for difference in differences:
-        if not difference.text.startswith(_LAUNCH_KEYS):
-            log.info(f"Changed since the checkpoint: {difference.text}")
-
-
-def _changed_keys(config: Config, earlier: dict[str, Any]) -> list[Difference]:
-    """Compares the recipes, apart from the keys that name something with a fingerprint."""
-    values = values_of(config)
-    # A LoRA checkpoint holds no base weights, and random ones are drawn from the seed again.
-    draws_its_base = config.model.lora.enable and not config.model.model_path
-    differences = []
-    for name, key in keys_of(type(config)).items():
-        before = earlier.get(name, key.default)  # a key that is newer than the recipe had what is now its default
-        if before == values[name] or key.change == "content":
-            continue
-        change = key.change
-        if name == "train.seed" and draws_its_base:
-            change = "fixed"
-        differences.append(Difference(f"{name}: {show(before)} -> {show(values[name])}", change))
-    return differences
-
-
-def _changed_content(config: Config, fingerprints: dict[str, str], earlier: dict[str, str]) -> list[Difference]:
-    """Compares the fingerprints that both runs have."""
-    differences = []
-    for name, fingerprint in fingerprints.items():
-        if earlier.get(name, fingerprint) == fingerprint:
-            continue
-        if name == "task":
-            differences.append(Difference("the task", "fixed"))
-        elif name == _REFERENCE:
-            differences.append(Difference("the reference model or teacher", "explicit"))
-        elif name == "model" and config.model.lora.enable:  # the adapters are of no use with another base
-            differences.append(Difference("the model", "fixed"))
-        elif name == "model":
-            differences.append(Difference("the model", "explicit"))
-        else:
-            differences.append(Difference(f"the {name}", "stream"))
-    return differences
-
-
-def _list(differences: list[Difference], *changes: Change) -> str:
-    return "; ".join(difference.text for difference in differences if difference.change in changes)
+    changed = "; ".join(difference.text for difference in found if difference.change != "free")
+    if changed:
+        raise UserError(f"{folder} holds a run with another recipe ({changed}): {FRESH_START}.")
 
 
 def check_unfinished(start: Start, config: Config, folder: RunFolder) -> None:

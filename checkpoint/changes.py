@@ -1,0 +1,100 @@
+"""The part of the resume policy that says which differences from the earlier run may stand."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from isotrain.checkpoint.folder import FRESH_START
+from isotrain.configs.errors import UserError
+from isotrain.configs.keys import keys_of, show, values_of
+from isotrain.configs.schema import Change, Config
+
+log = logging.getLogger(__name__)
+
+REFERENCE = "reference model"  # the stored name of the fingerprint, for a teacher too
+# These keys ask something of one launch, so their changes aren't worth a line in the log.
+_LAUNCH_KEYS = ("train.checkpoint.load_path", "train.checkpoint.reset_data", "train.checkpoint.overwrite")
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One way in which a run differs from the earlier one, and what it takes for that to stand."""
+
+    text: str
+    change: Change
+
+
+def differences(
+    config: Config, fingerprints: dict[str, str], earlier_recipe: dict[str, Any], earlier_fingerprints: dict[str, str]
+) -> list[Difference]:
+    """Returns every way in which this run differs from the earlier one."""
+    return _changed_keys(config, earlier_recipe) + _changed_content(config, fingerprints, earlier_fingerprints)
+
+
+def check_resume(found: list[Difference], checkpoint: Path, is_explicit: bool, resets_data: bool) -> None:
+    """Refuses to resume a checkpoint with changes that the user hasn't asked for, and logs the rest."""
+    fixed = _list(found, "fixed")
+    if fixed:
+        raise UserError(
+            f"{checkpoint} can't be resumed with these changes: {fixed}. To build on it, run `isotrain export` on it "
+            f"and name the result in model.model_path. To start afresh, {FRESH_START}."
+        )
+    changed = _list(found, "explicit", "stream")
+    changed_stream = _list(found, "stream")
+    if changed and not is_explicit:
+        flags = f"--train.checkpoint.load_path {checkpoint}"
+        if changed_stream:
+            flags += " --train.checkpoint.reset_data"
+        raise UserError(
+            f"{checkpoint} is from a run with another recipe. Changed: {changed}. To go on from it with these changes, "
+            f"add {flags}. To start afresh, {FRESH_START}."
+        )
+    if changed_stream and not resets_data:
+        raise UserError(
+            f"The position in the data that {checkpoint} holds no longer applies. Changed: {changed_stream}. "
+            "Set train.checkpoint.reset_data to keep the weights, optimizer and step, and start the data anew."
+        )
+    for difference in found:
+        if not difference.text.startswith(_LAUNCH_KEYS):
+            log.info(f"Changed since the checkpoint: {difference.text}")
+
+
+def _changed_keys(config: Config, earlier: dict[str, Any]) -> list[Difference]:
+    """Compares the recipes, apart from the keys that name something with a fingerprint."""
+    values = values_of(config)
+    # A LoRA checkpoint holds no base weights, and random ones are drawn from the seed again.
+    draws_its_base = config.model.lora.enable and not config.model.model_path
+    found = []
+    for name, key in keys_of(type(config)).items():
+        before = earlier.get(name, key.default)  # a key that is newer than the recipe had what is now its default
+        if before == values[name] or key.change == "content":
+            continue
+        change = key.change
+        if name == "train.seed" and draws_its_base:
+            change = "fixed"
+        found.append(Difference(f"{name}: {show(before)} -> {show(values[name])}", change))
+    return found
+
+
+def _changed_content(config: Config, fingerprints: dict[str, str], earlier: dict[str, str]) -> list[Difference]:
+    """Compares the fingerprints that both runs have."""
+    found = []
+    for name, fingerprint in fingerprints.items():
+        if earlier.get(name, fingerprint) == fingerprint:
+            continue
+        if name == "task":
+            found.append(Difference("the task", "fixed"))
+        elif name == REFERENCE:
+            found.append(Difference("the reference model or teacher", "explicit"))
+        elif name == "model" and config.model.lora.enable:  # the adapters are of no use with another base
+            found.append(Difference("the model", "fixed"))
+        elif name == "model":
+            found.append(Difference("the model", "explicit"))
+        else:
+            found.append(Difference(f"the {name}", "stream"))
+    return found
+
+
+def _list(found: list[Difference], *changes: Change) -> str:
+    return "; ".join(difference.text for difference in found if difference.change in changes)
