@@ -3,6 +3,7 @@
 import functools
 import importlib
 import json
+import math
 import os
 import runpy
 import signal
@@ -45,30 +46,34 @@ class Turns:
 
 
 def run_isotrain(job: dict[str, Any], turns: Turns) -> None:
-    from isotrain.training import loop
-    from isotrain.training.throughput import Flops
+    """Ends a turn where the loop measures and logs a step. Every release has those two places, for `--beside`."""
+    from isotrain.training.monitor import Monitor
+    from isotrain.training.throughput import Speedometer
 
-    step, count_data, notes = loop.train_step, loop._count_data, {"graph_replays": 0}
-    replay = torch.cuda.CUDAGraph.replay
-    flops_of = functools.cache(Flops)  # counting a model's weights anew would show in a GPU's short steps
-
-    def note(state: Any, fed: Any) -> None:
-        notes.update(waited=fed.waited, length=fed.means.values().get("completion_length", 0))
-        count_data(state, fed)
+    lap, write, replay = Speedometer.lap, Monitor.write, torch.cuda.CUDAGraph.replay
+    notes = {"graph_replays": 0}
 
     def counted_replay(graph: torch.cuda.CUDAGraph) -> None:
         notes["graph_replays"] += 1
         replay(graph)
 
-    def reported_step(*arguments: Any) -> Any:
-        notes["graph_replays"] = 0
-        metrics = step(*arguments)
-        model, _, _, batches, _, mesh, *_ = arguments
-        flops = mesh.world.sum({"flops": sum(map(flops_of(model).of, batches))})
-        turns.end(metrics["loss"], **notes, **flops)
-        return metrics
+    def counted_lap(speedometer: Any, step: Any, *arguments: Any) -> Any:
+        figures = lap(speedometer, step, *arguments)
+        batches = step.updates[0] if hasattr(step, "updates") else step.batches
+        flops = torch.tensor(sum(map(speedometer.flops.of, batches)), dtype=torch.float64)
+        dist.all_reduce(flops)
+        notes["flops"] = flops.item()
+        if not IS_MAIN:
+            turns.end(math.nan)
+        return figures
 
-    loop.train_step, loop._count_data = reported_step, note
+    def reported_write(monitor: Any, line: dict[str, Any], *arguments: Any) -> None:
+        write(monitor, line, *arguments)
+        if IS_MAIN:
+            turns.end(line["loss"], waited=line["data_seconds"], length=line.get("completion_length", 0), **notes)
+            notes["graph_replays"] = 0
+
+    Speedometer.lap, Monitor.write = counted_lap, reported_write
     torch.cuda.CUDAGraph.replay = counted_replay  # asked for CUDA graphs, the compiler may still go without
     settings = {
         "model.model_path": job["model"],

@@ -26,7 +26,6 @@ from isotrain.parallel.sharding import shard
 from isotrain.parallel.world import start_world
 from isotrain.training.objectives import language_model
 from isotrain.training.optimizer import Optimizer
-from isotrain.training.step import train_step
 
 if __name__ == "__main__":
     with start_world() as world, tempfile.TemporaryDirectory(dir=".") as scratch:
@@ -49,7 +48,8 @@ if __name__ == "__main__":
             if name in savers:
                 savers[name].save(step, saved_tensors(model.lm, optimizer.state), {})
             stall = world.max(time.perf_counter() - began)
-            train_step(model, optimizer, language_model, [batch], 1e-5, mesh, config.train)
+            language_model(model, batch).loss.backward()
+            optimizer.clip_and_step(1e-5, norm=1.0, weight=len(batch.targets))
             times[name].append((stall, world.max(time.perf_counter() - began)))
             savers["background"].wait()
         for name, results in times.items() if world.is_main else ():

@@ -1,10 +1,10 @@
 """Samples, and the one batch type: a flat run of tokens cut into segments."""
 
-import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -19,7 +19,7 @@ Ints = npt.NDArray[np.int64]
 
 @dataclass
 class Sample:
-    """One document; or a prompt followed by its children, each of which sees the prompt but no other child."""
+    """A sample is one document, or a prompt followed by children, which see the prompt but not each other."""
 
     ids: Ints
     labels: Ints  # unshifted, and IGNORED where nothing is learned
@@ -34,83 +34,112 @@ class Sample:
         return int(np.count_nonzero(self.labels[1:] != IGNORED))
 
     def sequences(self) -> list["Sample"]:
-        """The document itself, or the prompt with each of its children."""
-        edges = np.cumsum([len(self) - sum(self.children), *self.children])
-        picks = [np.r_[: edges[0], start:stop] for start, stop in itertools.pairwise(edges)]
-        return [Sample(self.ids[pick], self.labels[pick]) for pick in picks] or [self]
+        """Returns the document itself, or the prompt with each of its children."""
+        if not self.children:
+            return [self]
+        prompt_length = len(self) - sum(self.children)
+        sequences = []
+        for start, stop in itertools.pairwise(np.cumsum([prompt_length, *self.children])):
+            indices = np.r_[:prompt_length, start:stop]
+            sequences.append(Sample(self.ids[indices], self.labels[indices]))
+        return sequences
 
 
 class Segment(NamedTuple):
+    """A stretch of a batch's tokens that attends causally to itself, to its parent, and to nothing else."""
+
     start: int
     stop: int
-    parent: int | None = None  # the number of the segment that it attends to, besides itself
+    parent: int | None = None  # the index of another segment
 
 
 @dataclass
 class Batch:
-    """T tokens with N targets among them. A sequence is a document, or a prompt with one of its children."""
+    """A micro-batch of T tokens, N of which are targets. Its tensors are on the host.
+
+    A sequence is a document, or a prompt with one of its children.
+    """
 
     input_ids: Tensor  # [T]
     positions: Tensor  # [T]
-    rows: Tensor  # [T] the row that each token came from; -1 for padding
-    sources: Tensor  # [N] the token whose hidden state predicts each target
+    rows: Tensor  # [T] the packed row that each token came from; -1 for padding
+    predicted_from: Tensor  # [N] the index of the token whose hidden state predicts each target
     targets: Tensor  # [N] token ids
     sequences: Tensor  # [N] the sequence that each target belongs to
-    ends: Tensor  # [sequences] each one's last token
+    ends: Tensor  # [sequences] the index of each one's last token
     segments: list[Segment]
     samples: list[Sample]
     row_count: int
-    totals: dict[str, int] = dataclasses.field(default_factory=dict)  # counts over the whole step, on all ranks
-    memo: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # what an objective keeps for its next pass
+    totals: dict[str, int] = field(default_factory=dict)  # counts over the whole step, on all ranks
+    memo: dict[str, Tensor] = field(default_factory=dict)  # what an objective keeps for its next pass on this batch
 
-    def pinned(self) -> Self:
-        """In page-locked memory, from which a GPU copies without making the host wait."""
-        tensors: dict[str, Any] = {name: x.pin_memory() for name, x in vars(self).items() if isinstance(x, Tensor)}
-        return dataclasses.replace(self, **tensors)
+    @property
+    def is_dummy(self) -> bool:
+        """A dummy batch holds only padding. A rank that has run out of rows takes one to stay in step."""
+        return not self.samples
+
+    @property
+    def sources(self) -> Tensor:  # the released name
+        return self.predicted_from
 
 
 def join(samples: Sequence[Sample]) -> Sample:
-    """Documents as one, so that attention runs across them and each one's end predicts the next one's start."""
-    return Sample(np.concatenate([x.ids for x in samples]), np.concatenate([x.labels for x in samples]))
+    """Joins documents into one, so that attention runs across them and each one's end predicts the next's start."""
+    ids = np.concatenate([sample.ids for sample in samples])
+    labels = np.concatenate([sample.labels for sample in samples])
+    return Sample(ids, labels)
 
 
 def collate(rows: Sequence[Sequence[Sample]], length: int = 0, multiple: int = 1) -> Batch:
-    """Lay rows end to end, padded to at least `length` tokens and to a `multiple`. No rows make a filler."""
-    samples = [sample for row in rows for sample in row]
-    real = sum(map(len, samples))
-    total = -(-max(real, length, 2) // multiple) * multiple
-    ids, positions = np.zeros(total, np.int64), np.zeros(total, np.int64)
-    labels, row_of = np.full(total, IGNORED), np.full(total, -1)
-    before, sequence_of = np.arange(total) - 1, np.zeros(total, np.int64)
+    """Lays packed rows end to end, padded to at least `length` tokens and to a `multiple`. No rows make a dummy."""
+    samples = list(itertools.chain(*rows))
+    real_tokens = sum(map(len, samples))
+    total = math.ceil(max(real_tokens, length, 2) / multiple) * multiple
+    ids = np.zeros(total, np.int64)
+    labels = np.full(total, IGNORED)
+    positions = np.zeros(total, np.int64)
+    row_of_token = np.full(total, -1)
+    sequence_of_token = np.zeros(total, np.int64)
+    previous_token = np.arange(total) - 1
     segments: list[Segment] = []
     ends: list[int] = []
-    at = 0
-    for number, row in enumerate(rows):
+
+    def add_segment(start: int, size: int, first_position: int, parent: int | None) -> None:
+        segments.append(Segment(start, start + size, parent))
+        positions[start : start + size] = np.arange(first_position, first_position + size)
+        sequence_of_token[start : start + size] = len(ends)
+
+    start = 0
+    for row_index, row in enumerate(rows):
         for sample in row:
-            stop = at + len(sample)
-            ids[at:stop], labels[at + 1 : stop], row_of[at:stop] = sample.ids, sample.labels[1:], number
-            trunk, parent = len(sample) - sum(sample.children), len(segments)
-            segments.append(Segment(at, at + trunk))
-            positions[at : at + trunk], sequence_of[at:stop] = np.arange(trunk), len(ends)
-            at += trunk
-            for child in sample.children:
-                segments.append(Segment(at, at + child, parent))
-                positions[at : at + child], sequence_of[at : at + child] = np.arange(trunk, trunk + child), len(ends)
-                before[at] = segments[parent].stop - 1
-                at += child
-                ends.append(at - 1)
+            stop = start + len(sample)
+            ids[start:stop] = sample.ids
+            labels[start + 1 : stop] = sample.labels[1:]  # nothing comes before the first token to predict it
+            row_of_token[start:stop] = row_index
+
+            prompt_index = len(segments)
+            prompt_length = len(sample) - sum(sample.children)
+            add_segment(start, prompt_length, first_position=0, parent=None)
+            child_start = start + prompt_length
+            for child_length in sample.children:
+                add_segment(child_start, child_length, first_position=prompt_length, parent=prompt_index)
+                previous_token[child_start] = start + prompt_length - 1
+                child_start += child_length
+                ends.append(child_start - 1)
             if not sample.children:
-                ends.append(at - 1)
-    segments += [Segment(start, min(start + _PAD_SEGMENT, total)) for start in range(real, total, _PAD_SEGMENT)]
-    learned = labels != IGNORED
-    as_tensor = torch.from_numpy
+                ends.append(stop - 1)
+            start = stop
+    for start in range(real_tokens, total, _PAD_SEGMENT):
+        segments.append(Segment(start, min(start + _PAD_SEGMENT, total)))
+
+    is_target = labels != IGNORED
     return Batch(
-        input_ids=as_tensor(ids),
-        positions=as_tensor(positions),
-        rows=as_tensor(row_of),
-        sources=as_tensor(before[learned]),
-        targets=as_tensor(labels[learned]),
-        sequences=as_tensor(sequence_of[learned]),
+        input_ids=torch.from_numpy(ids),
+        positions=torch.from_numpy(positions),
+        rows=torch.from_numpy(row_of_token),
+        predicted_from=torch.from_numpy(previous_token[is_target]),
+        targets=torch.from_numpy(labels[is_target]),
+        sequences=torch.from_numpy(sequence_of_token[is_target]),
         ends=torch.tensor(ends, dtype=torch.int64),
         segments=segments,
         samples=samples,

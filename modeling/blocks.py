@@ -21,7 +21,7 @@ _COSTLY = ("::mm", "::addmm", "::_grouped_mm", "isotrain::linear", *_ATTENTION)
 
 
 def transform_blocks(model: Model, config: TrainConfig) -> None:
-    """Call it after the probe, with the model in the mode that it will train in: each mode has a graph of its own."""
+    """Applies both. Call it after the probe, in the mode that the model will train in, since each mode has a graph."""
     for block in model.blocks:
         if model.device.type == "cpu" and model.dtype == torch.float32:
             use_onednn(block)
@@ -35,18 +35,19 @@ def transform_blocks(model: Model, config: TrainConfig) -> None:
     compiles = config.torch_compile.enable
     if compiles is None:
         # Layers that can't be packed often loop over the sequence in Python, and would compile anew for each length.
-        compiles = model.device.type == "cuda" and model.packs
+        compiles = model.device.type == "cuda" and model.path.packs
     if compiles:
         compile_blocks(model)
 
 
 def _worth_keeping(block: nn.Module) -> tuple[str, ...]:
-    """The costly operations, less those whose results this block goes on to change in place."""
-    changed = {
-        "::_grouped_mm": any(x.ndim > 1 and name.endswith("bias") for name, x in block.named_parameters()),
-        "::mm": any(hasattr(x, "parameter_name") for x in block.modules()),  # peft's adapter on a bare parameter
-    }
-    return tuple(name for name in _COSTLY if not changed.get(name))
+    """Returns the costly operations, less those whose results this block goes on to change in place."""
+    changed_in_place = set()
+    if any(parameter.ndim > 1 and name.endswith("bias") for name, parameter in block.named_parameters()):
+        changed_in_place.add("::_grouped_mm")  # experts add their biases to it
+    if any(hasattr(module, "parameter_name") for module in block.modules()):
+        changed_in_place.add("::mm")  # as does peft's adapter on a bare parameter
+    return tuple(name for name in _COSTLY if name not in changed_in_place)
 
 
 def _recomputed(forward: Callable[..., T], options: dict[str, Any], /, *args: Any, **kwargs: Any) -> T:
@@ -63,7 +64,7 @@ def _explained(forward: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         if "has been mutated" not in str(error):
             raise
         raise UserError(
-            "This model changes its products in place, so they can't be kept. "
+            "This model changes the results of its matmuls in place, so they can't be kept. "
             "Set train.gradient_checkpointing.selective to false."
         ) from None
 

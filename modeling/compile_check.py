@@ -26,17 +26,17 @@ _LONGEST_DOCUMENT = 1000
 def find_compile_fault(model: Model, forwards: Sequence[Forward], score: Score) -> str | None:
     """Gives the reason not to use these compiled blocks and this compiled softmax, the same on every rank."""
     fault = model.world.first(_check_score(model, score))
-    if model.group is not None:
+    if model.sequence_group is not None:
         # A rank whose compiler fails would leave the others waiting in Ulysses' exchange, so this pass has none.
-        group, model.group = model.group, None
+        group, model.sequence_group = model.sequence_group, None
         fault = fault or model.world.first(_check_blocks(model, forwards))
-        model.group = group
+        model.sequence_group = group
     return fault or model.world.first(_check_blocks(model, forwards))
 
 
 @torch.no_grad()
 def _check_score(model: Model, score: Score) -> str | None:
-    if not model.chunks_head or hasattr(model.lm, "score"):
+    if not model.path.chunks_head or hasattr(model.lm, "score"):
         return None
     rows, vocabulary = min(model.chunk_targets, _TOKENS[model.device.type]), vocab_size(model.lm.config)
     logits = 3 * torch.randn(rows, vocabulary, device=model.device, dtype=model.dtype)
@@ -89,7 +89,7 @@ def _check_blocks(model: Model, forwards: Sequence[Forward]) -> str | None:
     for block, eager, compiled in zip(model.blocks, originals, forwards, strict=True):
         block.forward = functools.partial(compare, block, eager, compiled)
     with torch.no_grad():
-        model(run_model)
+        model(run_model)  # a failure is caught inside the pass, so that FSDP sees it end
     for block, eager in zip(model.blocks, originals, strict=True):
         block.forward = eager
     reshard(model)
@@ -103,12 +103,14 @@ def _forward_and_backward(
 ) -> tuple[Any, list[Tensor], list[Tensor]]:
     """Gives the block's output, its hidden states and router logits, and all gradients. No `.grad` is touched."""
     hidden = hidden.detach().requires_grad_(needs_input_gradient)
-    inputs = [x for x in (hidden, *block.parameters()) if x.requires_grad]
+    inputs = [tensor for tensor in (hidden, *block.parameters()) if tensor.requires_grad]
     router_logits = collected_router_logits()
     router_logits.clear()
-    with torch.random.fork_rng([hidden.device] if hidden.is_cuda else []), torch.set_grad_enabled(bool(inputs)):
+    gpus = [hidden.device] if hidden.is_cuda else []
+    with torch.random.fork_rng(gpus), torch.set_grad_enabled(bool(inputs)):
         output = forward(hidden, *args, **kwargs)
-        values = [output if isinstance(output, Tensor) else output[0], *router_logits]
+        states = output if isinstance(output, Tensor) else output[0]
+        values = [states, *router_logits]
         gradients: Sequence[Tensor] = []
         if inputs:
             learning = [value for value in values if value.requires_grad]
@@ -118,8 +120,9 @@ def _forward_and_backward(
 
 
 def _random_batch(model: Model) -> Batch:
-    ranks = 1 if model.group is None else model.group.size()
-    tokens = _TOKENS[model.device.type] * ranks
+    tokens = _TOKENS[model.device.type]
+    if model.sequence_group is not None:
+        tokens *= model.sequence_group.size()
     positions = getattr(model.lm.config.get_text_config(), "max_position_embeddings", None) or _LONGEST_DOCUMENT
     length = min(_LONGEST_DOCUMENT, tokens // 3 + 1, max(positions, 2))
     ids = np.random.default_rng(0).integers(vocab_size(model.lm.config), size=tokens)
@@ -141,6 +144,6 @@ def _are_close(results: Sequence[Tensor], expected: Sequence[Tensor], tolerance:
     """Some gradients, such as a key bias's, are only rounding noise, so the largest sets a floor for the error."""
     if not expected or len(results) != len(expected):
         return len(results) == len(expected)
-    sizes = torch.stack([x.float().norm() for x in expected])
+    sizes = torch.stack([tensor.float().norm() for tensor in expected])
     errors = torch.stack([(ours - theirs).float().norm() for ours, theirs in zip(results, expected, strict=True)])
     return bool((errors <= tolerance * (sizes + 0.01 * sizes.max())).all())

@@ -1,6 +1,8 @@
 """The output head, run on targets only and in chunks, so that no tokens x vocabulary tensor exists."""
 
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,16 +10,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from isotrain.configs.errors import UserError
 from isotrain.modeling.hf_config import HFConfig
 
 CHUNK_TARGETS = {"cpu": 512, "cuda": 2048}
 
 Score = Callable[..., tuple[Tensor, Tensor | None]]
+# From fp32 logits [n, V], targets [n] and any other inputs, to named values [n], of which "loss" is minimised.
+TokenLoss = Callable[..., Mapping[str, Tensor]]
+# From a chunk of the targets, and whether a gradient is wanted, to the summed loss and its gradient in the logits.
+_ChunkLoss = Callable[[slice, bool], tuple[Tensor, Tensor | None]]
 
 
 @dataclass(frozen=True)
 class Transform:
-    """What stands between a head's product and the softmax."""
+    """What a model does to its output layer's result before the softmax."""
 
     scale: float = 1.0
     softcap: float | None = None
@@ -25,7 +32,7 @@ class Transform:
 
     @classmethod
     def of(cls, hf_config: HFConfig) -> "Transform":
-        """A guess from the usual field names, which the start-up probe checks."""
+        """Guesses from the usual field names. The start-up probe checks the guess."""
         fields = hf_config.get_text_config().to_dict()
         scale = (fields.get("logit_scale") or 1.0) / (fields.get("logits_scaling") or 1.0)
         return cls(scale, fields.get("final_logit_softcapping"))
@@ -33,13 +40,15 @@ class Transform:
     def __call__(self, logits: Tensor) -> Tensor:
         if self.softcap:
             return torch.tanh(logits.float() * (self.scale / self.softcap)) * (self.softcap / self.temperature)
-        return logits if self.scale == self.temperature else logits.float() * (self.scale / self.temperature)
+        if self.scale != self.temperature:
+            return logits.float() * (self.scale / self.temperature)
+        return logits
 
 
 def score_logits(
     logits: Tensor, targets: Tensor, transform: Transform, wants_gradient: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """For logits [n, V]: the targets' log-probabilities, and the gradient of their negative."""
+    """Returns the targets' log-probabilities under logits [n, V], and the gradient of their negative."""
     scores = transform(logits)
     logprobs = torch.log_softmax(scores, -1, dtype=torch.float32)
     picked = logprobs.gather(1, targets[:, None])
@@ -58,6 +67,8 @@ def score_logits(
 
 @dataclass(frozen=True)
 class Head:
+    """An output layer's gathered weights, and the ways to run them on the hidden states [N, H] of N targets."""
+
     weight: Tensor  # [V, H]
     bias: Tensor | None
     transform: Transform
@@ -66,21 +77,89 @@ class Head:
     mixed_matmul: bool = False  # whether bf16 matmuls can add straight into an fp32 tensor
 
     def loss_sum(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """Cross-entropy, summed. Its gradient is formed in the same pass, so nothing is computed twice."""
-        apply: Callable[..., Tensor] = _LossSum.apply
-        return apply(hidden, self.weight, self.bias, targets, self, torch.is_grad_enabled())
+        """Returns the summed cross-entropy."""
+
+        def cross_entropy(rows: slice, wants_gradient: bool) -> tuple[Tensor, Tensor | None]:
+            logprobs, gradient = self.chunk(hidden[rows], targets[rows], wants_gradient)
+            return -logprobs.sum(), gradient
+
+        return self._sum_over(split_evenly(len(hidden), self.chunk_targets), hidden, cross_entropy)
+
+    def token_loss_sums(
+        self, hidden: Tensor, targets: Tensor, loss: TokenLoss, inputs: Sequence["Tensor | TargetLogits"]
+    ) -> dict[str, Tensor]:
+        """Returns the sum of each value that `loss` gives. Autograd differentiates it, one chunk at a time."""
+        sums: dict[str, Tensor] = {}
+
+        def chunk_loss(rows: slice, wants_gradient: bool) -> tuple[Tensor, Tensor | None]:
+            logits = F.linear(hidden[rows], self.weight, self.bias).requires_grad_(wants_gradient)
+            inputs_of_chunk = [values[rows] for values in inputs]
+            with torch.set_grad_enabled(wants_gradient):
+                of_chunk = apply_token_loss(loss, self.transform(logits), targets[rows], inputs_of_chunk)
+            for name, total in of_chunk.items():
+                sums[name] = total.detach() + sums.get(name, 0.0)
+            if not wants_gradient:
+                return of_chunk["loss"], None
+            return of_chunk["loss"].detach(), torch.autograd.grad(of_chunk["loss"], logits)[0]
+
+        # Autograd keeps several fp32 copies of a chunk's logits, so these chunks are smaller.
+        chunks = split_evenly(len(hidden), self.chunk_targets // 2)
+        if not chunks:  # the caller still needs the names
+            with torch.no_grad():
+                chunk_loss(slice(0, 0), wants_gradient=False)
+        total = self._sum_over(chunks, hidden, chunk_loss)
+        return sums | {"loss": total}
 
     def logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """Returns each target's log-probability."""
         apply: Callable[..., Tensor] = _Logprobs.apply
         return apply(hidden, self.weight, self.bias, targets, self, torch.is_grad_enabled())
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.transform(F.linear(hidden, self.weight, self.bias)).float()
 
     def chunk(self, hidden: Tensor, targets: Tensor, wants_gradient: bool) -> Any:
         return self.score(F.linear(hidden, self.weight, self.bias), targets, self.transform, wants_gradient)
 
-    def chunks(self, length: int) -> list[slice]:
-        """Of equal size, since a small last one would cost a whole pass over the weights for little."""
-        count = -(-length // self.chunk_targets)
-        return [slice(length * number // count, length * (number + 1) // count) for number in range(count)]
+    def _sum_over(self, chunks: list[slice], hidden: Tensor, chunk_loss: _ChunkLoss) -> Tensor:
+        apply: Callable[..., Tensor] = _LossSum.apply
+        return apply(hidden, self.weight, self.bias, self, chunks, chunk_loss, torch.is_grad_enabled())
+
+
+@dataclass(frozen=True)
+class TargetLogits:
+    """A frozen model's logits for a batch's targets. Only the rows that are asked for are ever computed."""
+
+    states: Tensor  # the hidden states, or with no `head` the logits themselves
+    head: Head | None
+
+    @torch.no_grad()
+    def __getitem__(self, rows: slice) -> Tensor:
+        if self.head is None:
+            return self.states[rows].float()
+        return self.head.logits(self.states[rows])
+
+
+def apply_token_loss(loss: TokenLoss, logits: Tensor, targets: Tensor, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
+    """Calls a user's loss, and sums its values. A mean that it took itself would depend on the layout."""
+    values = loss(logits.float(), targets, *inputs)
+    if not isinstance(values, Mapping) or "loss" not in values:
+        raise UserError('A token loss returns a dict, such as {"loss": losses}, with one value for each target.')
+    for name, value in values.items():
+        shape = getattr(value, "shape", ())
+        if shape != targets.shape:
+            raise UserError(
+                f"A token loss gave {name} of shape {list(shape)} for {len(targets)} targets. Return one value for "
+                'each target, as with reduction="none".'
+            )
+    return {name: value.sum(dtype=torch.float32) for name, value in values.items()}
+
+
+def split_evenly(length: int, most: int) -> list[slice]:
+    """Makes chunks of equal size, since a small last one would cost a whole pass over the weights for little."""
+    count = math.ceil(length / most)
+    edges = [length * number // count for number in range(count)]
+    return [slice(start, stop) for start, stop in itertools.pairwise([*edges, length])]
 
 
 def mixed_matmul_works(device: torch.device) -> bool:
@@ -97,17 +176,23 @@ def mixed_matmul_works(device: torch.device) -> bool:
 class _HeadGradients:
     """Sums the gradients of the head's weight and bias over chunks, in fp32."""
 
-    def __init__(self, head: Head, needed: tuple[bool, ...]) -> None:
-        self.head, self.needs_weight, self.needs_bias = head, *needed
+    def __init__(self, head: Head, needs_weight: bool, needs_bias: bool) -> None:
+        self.head, self.needs_weight = head, needs_weight
         self.weight: Tensor | None = None
-        self.bias = torch.zeros(len(head.weight), device=head.weight.device) if self.needs_bias else None
+        self.bias: Tensor | None = None
+        if needs_bias:
+            self.bias = torch.zeros(len(head.weight), device=head.weight.device)
 
     def add(self, gradient: Tensor, hidden: Tensor, row_scale: Tensor | None = None) -> None:
-        if self.bias is not None:
-            self.bias += gradient.sum(0, dtype=torch.float32) if row_scale is None else (gradient * row_scale).sum(0)
+        """Adds a chunk, given the gradient in its logits. `row_scale` [n, 1] is a factor for each target."""
+        if self.bias is not None and row_scale is None:
+            self.bias += gradient.sum(0, dtype=torch.float32)
+        elif self.bias is not None and row_scale is not None:
+            self.bias += (gradient * row_scale).sum(0)
         if not self.needs_weight:
             return
-        hidden = hidden if row_scale is None else (hidden * row_scale).to(hidden.dtype)
+        if row_scale is not None:
+            hidden = (hidden * row_scale).to(hidden.dtype)
         if self.weight is None and self.head.mixed_matmul:
             self.weight = torch.mm(gradient.T, hidden, out_dtype=torch.float32)
         elif self.weight is None:
@@ -127,64 +212,86 @@ class _HeadGradients:
 
 
 class _LossSum(torch.autograd.Function):
+    """A loss that is summed over chunks. Its gradient is formed in the forward pass, so nothing is computed twice."""
+
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, head: Head, learns: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        head: Head,
+        chunks: list[slice],
+        chunk_loss: _ChunkLoss,
+        wants_gradient: bool,
     ) -> Tensor:
+        _, needs_weight, needs_bias, *_ = ctx.needs_input_grad
+        head_gradients = _HeadGradients(head, needs_weight and wants_gradient, needs_bias and wants_gradient)
+        hidden_gradient = torch.empty_like(hidden)
         total = torch.zeros((), device=hidden.device)
-        to_hidden = torch.empty_like(hidden)
-        to_head = _HeadGradients(head, ctx.needs_input_grad[1:3] if learns else (False, False))
-        for rows in head.chunks(len(hidden)):
-            logprobs, gradient = head.chunk(hidden[rows], targets[rows], learns)
-            total -= logprobs.sum()
-            if learns:
-                torch.mm(gradient, weight, out=to_hidden[rows])
-                to_head.add(gradient, hidden[rows])
+        for rows in chunks:
+            loss, gradient = chunk_loss(rows, wants_gradient)
+            total += loss
+            if gradient is not None:
+                torch.mm(gradient, weight, out=hidden_gradient[rows])
+                head_gradients.add(gradient, hidden[rows])
             del gradient  # before the next chunk makes its own
-        ctx.gradients, ctx.dtype = (to_hidden, *to_head.result()), weight.dtype
+        ctx.gradients = (hidden_gradient, *head_gradients.result())
+        ctx.dtype = weight.dtype
         return total
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(_scaled(gradient, scale, ctx.dtype) for gradient in gradients), None, None, None
+        hidden, weight, bias = (_scaled(gradient, scale, ctx.dtype) for gradient in gradients)
+        return hidden, weight, bias, None, None, None, None
 
 
 def _scaled(gradient: Tensor | None, scale: Tensor, dtype: torch.dtype) -> Tensor | None:
     """Scales and casts in one pass over what may be the model's largest tensor."""
     if gradient is None:
         return None
-    result = gradient if gradient.dtype == dtype else torch.empty_like(gradient, dtype=dtype)
-    return torch.mul(gradient, scale, out=result)
+    if gradient.dtype == dtype:
+        return torch.mul(gradient, scale, out=gradient)
+    return torch.mul(gradient, scale, out=torch.empty_like(gradient, dtype=dtype))
 
 
 class _Logprobs(torch.autograd.Function):
-    """Each target gets its own factor later. That only scales a row of the hidden state's gradient, which is
-    therefore formed at once. The weight's needs the softmax again: the last chunk's is kept, the others' recomputed.
+    """Log-probabilities, each of which gets its own factor in the backward pass.
+
+    A factor only scales a row of the hidden states' gradient, so that gradient is formed at once. The weight's needs
+    the softmax again: the last chunk's is kept, and the others' are recomputed.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, head: Head, learns: bool
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head, wants_gradient: bool
     ) -> Tensor:
         logprobs = torch.zeros(len(hidden), device=hidden.device)
-        to_hidden, gradient = torch.empty_like(hidden), None
-        for rows in head.chunks(len(hidden)):
-            del gradient
-            logprobs[rows], gradient = head.chunk(hidden[rows], targets[rows], learns)
-            if learns:
-                torch.mm(gradient, weight, out=to_hidden[rows])
-        ctx.head, ctx.last = head, gradient if any(ctx.needs_input_grad[1:3]) else None
-        ctx.save_for_backward(hidden, targets, to_hidden)
+        hidden_gradient = torch.empty_like(hidden)
+        gradient = None
+        for rows in split_evenly(len(hidden), head.chunk_targets):
+            del gradient  # before this chunk makes its own
+            logprobs[rows], gradient = head.chunk(hidden[rows], targets[rows], wants_gradient)
+            if wants_gradient:
+                torch.mm(gradient, weight, out=hidden_gradient[rows])
+        head_trains = any(ctx.needs_input_grad[1:3])
+        ctx.head = head
+        ctx.last_gradient = gradient if head_trains else None
+        ctx.save_for_backward(hidden, targets, hidden_gradient)
         return logprobs
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, targets, to_hidden = ctx.saved_tensors
+        hidden, targets, hidden_gradient = ctx.saved_tensors
+        _, needs_weight, needs_bias, *_ = ctx.needs_input_grad
         factors = -upstream[:, None]
-        to_head = _HeadGradients(ctx.head, ctx.needs_input_grad[1:3])
-        for rows in reversed(ctx.head.chunks(len(hidden))) if any(ctx.needs_input_grad[1:3]) else ():
-            gradient = ctx.head.chunk(hidden[rows], targets[rows], True)[1] if ctx.last is None else ctx.last
-            to_head.add(gradient, hidden[rows], factors[rows])
-            gradient = ctx.last = None
-        return (to_hidden * factors).to(hidden.dtype), *to_head.result(), None, None, None
+        head_gradients = _HeadGradients(ctx.head, needs_weight, needs_bias)
+        if needs_weight or needs_bias:
+            gradient, ctx.last_gradient = ctx.last_gradient, None
+            for rows in reversed(split_evenly(len(hidden), ctx.head.chunk_targets)):
+                if gradient is None:
+                    _, gradient = ctx.head.chunk(hidden[rows], targets[rows], True)
+                head_gradients.add(gradient, hidden[rows], factors[rows])
+                gradient = None
+        return (hidden_gradient * factors).to(hidden.dtype), *head_gradients.result(), None, None, None

@@ -1,53 +1,93 @@
-"""The model that training sees. It takes a batch and returns numbers for its targets, never logits."""
+"""The model that training sees. It takes a batch and returns numbers for its targets, never the batch's logits."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any, TypeVar
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import masking_utils
 
 from isotrain.configs.aliases import renamed_argument
 from isotrain.configs.errors import UserError
 from isotrain.configs.schema import Config, ModelConfig
 from isotrain.data.batch import Batch
+from isotrain.modeling import attention
 from isotrain.modeling.attention import Segments, has_flash
 from isotrain.modeling.experts import Balance, balance, balance_coefficient
-from isotrain.modeling.head import CHUNK_TARGETS, Head, Score, Transform, score_logits
+from isotrain.modeling.head import (
+    CHUNK_TARGETS,
+    Head,
+    Score,
+    TargetLogits,
+    TokenLoss,
+    Transform,
+    apply_token_loss,
+    score_logits,
+)
 from isotrain.modeling.hf_config import HFConfig, check_length, layer_values, vocab_size
 from isotrain.modeling.lora import add_lora
 from isotrain.modeling.meta_model import HFModel, build_meta_model, find_blocks, tied_names
 from isotrain.modeling.norms import fuse_norms
+from isotrain.modeling.padded import known_to_be_unpacked, pad_sequences
+from isotrain.modeling.path import ForwardPath
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.numerics import compute_dtype
 from isotrain.parallel.sequence import sum_parts
 from isotrain.parallel.world import upload
 
 T = TypeVar("T")
+Arguments = ParamSpec("Arguments")
+Method = Callable[Concatenate["Model", Arguments], T]
+
+
+class _Output(NamedTuple):
+    states: Tensor  # [T, H]
+    router_logits: Sequence[Tensor]  # one tensor for each layer of experts
+    router_rows: Tensor  # the packed row of each token that the routers saw, or -1
+
+
+def _as_forward_pass(method: Method[Arguments, T]) -> Method[Arguments, T]:
+    """FSDP gathers parameters only around a module's call, so every method that uses them runs inside one."""
+
+    @functools.wraps(method)
+    def call(model: "Model", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> T:
+        compute = functools.partial(method, model, *args, **kwargs)
+        if model.is_in_forward:
+            return compute()
+        result: T = model(compute)
+        return result
+
+    return call
 
 
 class Model(nn.Module):
-    """The root of sharding. `lm` is the plain transformers model, and its names are the ones that are saved."""
+    """Wraps `lm`, a plain transformers model, whose parameter names are the ones that are saved.
+
+    An objective's methods give the same result on any layout. Sharded ranks meet in every layer, so all must call the
+    same ones in the same order. Shapes are those of `Batch`: T tokens and N targets.
+    """
 
     def __init__(self, lm: HFModel, mesh: Mesh, dtype: torch.dtype, flash: bool, shares_prompts: bool = False) -> None:
         super().__init__()
         self.lm: HFModel = lm
         self.blocks = find_blocks(lm)
-        self.world, self.device, self.dtype, self.group = mesh.world, mesh.world.device, dtype, mesh.sequence_group
+        self.mesh, self.world, self.device, self.dtype = mesh, mesh.world, mesh.world.device, dtype
+        self.sequence_group = mesh.sequence_group
         self.shares_prompts = shares_prompts  # whether its batches have prompts with children
         self.transform = Transform.of(lm.config)
         self.balance_coefficient = balance_coefficient(lm.config)
         self.score: Score = score_logits
         self.chunk_targets = CHUNK_TARGETS[self.device.type]
-        # The start-up probe turns these off for a model that they would get wrong.
-        self.packs = True  # segments share a forward pass, through our attention function
-        self.pads = True  # failing that, samples share one as the rows of a padded batch
-        self.chunks_head = True
-        self.flash = flash
-        self.mixed_matmul = self.device.type == "cuda" and dtype == torch.bfloat16
+        self.is_in_forward = False
+        # Until the probe has chosen, this is the fastest path that the device offers.
+        self.path = ForwardPath(flash=flash, mixed_matmul=self.device.type == "cuda" and dtype == torch.bfloat16)
+        # SDPA can't cap scores, so such a model's own attention must be the plain one.
+        is_capped = getattr(lm.config.get_text_config(), "attn_logit_softcapping", None)
+        self.own_attention: str = "eager" if is_capped else lm.config._attn_implementation
 
     @property
     def outer_layers(self) -> list[nn.Module]:
@@ -57,154 +97,170 @@ class Model(nn.Module):
         layers = [self.lm.get_input_embeddings(), self.lm.get_output_embeddings()]
         return [layer for layer in layers if layer is not None]
 
-    def follow(self, other: "Model") -> None:
-        """Take the path that the probe chose for another model of this architecture."""
-        self.packs, self.chunks_head = other.packs, other.chunks_head
-        self.lm.set_attn_implementation(other.lm.config._attn_implementation)
-        fuse_norms(self.lm)
+    def use(self, path: ForwardPath) -> None:
+        """Takes this path from now on."""
+        self.path = path
+        self.lm.set_attn_implementation(attention.NAME if path.packs else self.own_attention)
 
     def forward(self, compute: Callable[[], T]) -> T:
-        """FSDP gathers the root's parameters around this call, so all that uses them goes through it."""
-        return compute()
+        self.is_in_forward = True
+        try:
+            return compute()
+        finally:
+            self.is_in_forward = False
 
+    @_as_forward_pass
     def loss_sum(self, batch: Batch) -> tuple[Tensor, Balance | None]:
-        """Cross-entropy summed over the targets, and for a mixture of experts its balancing loss."""
+        """Returns the cross-entropy summed over the targets, and for a mixture of experts its balancing loss."""
+        output = self._run_batch(batch)
+        states, own = self._select(output.states, batch.predicted_from)
+        targets = self._upload(batch.targets[own])
+        if self.path.chunks_head:
+            loss = self._as_head(lambda states: self.head().loss_sum(states, targets), states)
+        else:
+            loss = F.cross_entropy(states.float(), targets, reduction="sum")
+        return sum_parts(loss, self.sequence_group), self._balance(output, batch)
 
-        def compute() -> tuple[Tensor, Balance | None]:
-            states, routers = self.states(batch)
-            states, mine = self._select(states, batch.sources)
-            targets = self._move(batch.targets[mine])
-            if self.chunks_head:
-                loss = self._as_head(lambda states: self.head().loss_sum(states, targets), states)
-            else:
-                loss = nn.functional.cross_entropy(states.float(), targets, reduction="sum")
-            if not routers:
-                return sum_parts(loss, self.group), None
-            rows = self._slice(batch.rows)
-            if not self.packs:
-                ids, places = _side_by_side(batch)
-                rows = torch.full((ids.numel(),), -1).scatter_(0, places, rows)
-            top_k = self.lm.config.get_text_config().num_experts_per_tok
-            return sum_parts(loss, self.group), balance(routers, self._move(rows), batch.row_count, top_k, self.group)
+    @_as_forward_pass
+    def token_loss_sums(
+        self, batch: Batch, loss: TokenLoss, inputs: Sequence[Tensor | TargetLogits]
+    ) -> tuple[dict[str, Tensor], Balance | None]:
+        """Like `loss_sum`, for any loss of the logits. Objectives call it through `token_loss`."""
+        output = self._run_batch(batch)
+        states, own = self._select(output.states, batch.predicted_from)
+        targets = self._upload(batch.targets[own])
+        own_inputs = [self._own_part(values, own, len(batch.targets)) for values in inputs]
+        if self.path.chunks_head:
+            sums = self._as_head(lambda states: self.head().token_loss_sums(states, targets, loss, own_inputs), states)
+        else:
+            sums = apply_token_loss(loss, states, targets, [values[:] for values in own_inputs])
+        if self.sequence_group is not None:
+            names = sorted(sums)
+            totals = sum_parts(torch.stack([sums[name] for name in names]), self.sequence_group)
+            sums |= {name: totals[index].clone() for index, name in enumerate(names)}
+        return sums, self._balance(output, batch)
 
-        result: tuple[Tensor, Balance | None] = self(compute)
-        return result
-
+    @_as_forward_pass
     def logprobs(self, batch: Batch, temperature: float = 1.0) -> Tensor:
-        """[N] each target's log-probability."""
+        """Returns each target's log-probability, [N]."""
+        states, own = self._select(self.states(batch)[0], batch.predicted_from)
+        targets = self._upload(batch.targets[own])
+        if self.path.chunks_head:
+            values = self._as_head(lambda states: self.head(temperature).logprobs(states, targets), states)
+        else:
+            values = -F.cross_entropy(self.logits(states, temperature), targets, reduction="none")
+        return self._assemble(values, own, len(batch.targets))
 
-        def compute() -> Tensor:
-            states, mine = self._select(self.states(batch)[0], batch.sources)
-            targets = self._move(batch.targets[mine])
-            if self.chunks_head:
-                values = self._as_head(lambda states: self.head(temperature).logprobs(states, targets), states)
-            else:
-                values = -nn.functional.cross_entropy(self.logits(states, temperature), targets, reduction="none")
-            return self._assemble(values, mine, len(batch.targets))
-
-        result: Tensor = self(compute)
-        return result
-
+    @_as_forward_pass
     def scores(self, batch: Batch) -> Tensor:
-        """[sequences] a reward model's score at each one's last token."""
+        """Returns a reward model's score at each sequence's last token, [sequences]."""
+        states, own = self._select(self.states(batch)[0], batch.ends)
+        scores = self.lm.score(states).float().flatten().clone()  # FSDP warns if the result is a view
+        return self._assemble(scores, own, len(batch.ends))
 
-        def compute() -> Tensor:
-            states, mine = self._select(self.states(batch)[0], batch.ends)
-            return self._assemble(self.lm.score(states).float().flatten().clone(), mine, len(batch.ends))
+    @torch.no_grad()
+    @_as_forward_pass
+    def target_logits(self, batch: Batch) -> TargetLogits:
+        """Returns a frozen model's logits for the targets, to pass to `token_loss`, which computes them in chunks."""
+        states, _ = self._select(self.states(batch)[0], batch.predicted_from)
+        if not self.path.chunks_head:
+            return TargetLogits(states, None)
+        # The head stays gathered after this pass, since `shard` reshards it only after a backward pass.
+        return self._as_head(lambda states: TargetLogits(states, self.head()), states)
 
-        result: Tensor = self(compute)
-        return result
+    @_as_forward_pass
+    def states(self, batch: Batch) -> tuple[Tensor, Sequence[Tensor]]:
+        """Returns the last hidden states of this rank's tokens (logits, with no chunked head), and router logits."""
+        output = self._run_batch(batch)
+        return output.states, output.router_logits
+
+    @_as_forward_pass
+    def logits(self, states: Tensor, temperature: float) -> Tensor:
+        """Returns fp32 logits [n, V] for a few of those states, as sampling needs them."""
+        if not self.path.chunks_head:
+            return states.float() / temperature
+        return self.head(temperature).transform(self.lm.get_output_embeddings()(states)).float()
 
     def head(self, temperature: float = 1.0) -> Head:
         linear = self.lm.get_output_embeddings()
         transform = dataclasses.replace(self.transform, temperature=temperature)
-        return Head(linear.weight, linear.bias, transform, self.chunk_targets, self.score, self.mixed_matmul)
+        return Head(linear.weight, linear.bias, transform, self.chunk_targets, self.score, self.path.mixed_matmul)
 
-    def _as_head(self, compute: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
-        """Runs `compute` as the output layer's forward pass, since FSDP hooks that call if the layer is a unit."""
+    def run(self, ids: Tensor, use_cache: bool = False, **arguments: Any) -> tuple[Tensor, Any]:
+        """Calls the transformers model, and returns the states that this path uses along with its whole output."""
+        with nullcontext() if self.path.packs else known_to_be_unpacked():
+            if self.path.chunks_head:
+                output = self.lm.base_model(input_ids=ids, use_cache=use_cache, **arguments)
+                return output.last_hidden_state, output
+            output = self.lm(input_ids=ids, use_cache=use_cache, **arguments)
+            return output.logits, output
+
+    def _run_batch(self, batch: Batch) -> _Output:
+        arguments: dict[str, Any] = {}
+        if self.balance_coefficient is not None:
+            arguments["output_router_logits"] = True
+        if self.path.packs:
+            layout = Segments(batch.segments, self.device, self.path.flash, self.sequence_group, self.shares_prompts)
+            ids = self._upload(self._own_tokens(batch.input_ids)[None])
+            positions = self._upload(self._own_tokens(batch.positions)[None])
+            states, output = self.run(ids, position_ids=positions, layout=layout, **arguments)
+            states = states.flatten(0, 1)
+            rows = self._own_tokens(batch.rows)
+        else:
+            padded = pad_sequences(batch)
+            states, output = self.run(self._upload(padded.input_ids), **arguments)
+            states = states.flatten(0, 1).index_select(0, self._upload(padded.indices))
+            rows = torch.full((padded.input_ids.numel(),), -1).scatter_(0, padded.indices, batch.rows)
+        return _Output(states, getattr(output, "router_logits", None) or (), rows)
+
+    def _balance(self, output: _Output, batch: Batch) -> Balance | None:
+        if not output.router_logits:
+            return None
+        top_k = self.lm.config.get_text_config().num_experts_per_tok
+        rows = self._upload(output.router_rows)
+        return balance(output.router_logits, rows, batch.row_count, top_k, self.sequence_group)
+
+    def _as_head(self, compute: Callable[[Tensor], T], states: Tensor) -> T:
+        """Runs `compute` as the output layer's forward pass, since FSDP hooks that call if it shards the layer."""
         linear = self.lm.get_output_embeddings()
         linear.forward = compute
         try:
-            result: Tensor = linear(states)
+            result: T = linear(states)
         finally:
             del linear.forward
         return result
 
-    def logits(self, states: Tensor, temperature: float) -> Tensor:
-        """[n, V] in fp32, for sampling."""
-        if not self.chunks_head:
-            return states.float() / temperature
-        return self.head(temperature).transform(self.lm.get_output_embeddings()(states)).float()
-
-    def states(self, batch: Batch) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """Gives this rank's last hidden states [T, H] (or logits, if the head can't be chunked), and router logits."""
-        arguments: dict[str, Any] = {"output_router_logits": True} if self.balance_coefficient is not None else {}
-        if self.packs:
-            ids = self._slice(batch.input_ids)[None]
-            arguments["position_ids"] = self._move(self._slice(batch.positions)[None])
-            arguments["layout"] = Segments(batch.segments, self.device, self.flash, self.group, self.shares_prompts)
-        else:
-            ids, places = _side_by_side(batch)
-        states, output = self.run(self._move(ids), **arguments)
-        states = states.flatten(0, 1)
-        if not self.packs:
-            states = states.index_select(0, self._move(places))
-        return states, getattr(output, "router_logits", None) or ()
-
-    def run(self, ids: Tensor, use_cache: bool = False, **arguments: Any) -> tuple[Tensor, Any]:
-        module = self.lm.base_model if self.chunks_head else self.lm
-        with nullcontext() if self.packs else _rows_known_unpacked():
-            output = module(input_ids=ids, use_cache=use_cache, **arguments)
-        return output.last_hidden_state if self.chunks_head else output.logits, output
-
-    def _move(self, tensor: Tensor) -> Tensor:
+    def _upload(self, tensor: Tensor) -> Tensor:
         return upload(tensor, self.device)
 
-    def _slice(self, tokens: Tensor) -> Tensor:
-        return tokens if self.group is None else tokens.chunk(self.group.size())[self.group.rank()]
+    # Under Ulysses each rank of a sequence group has a slice of the batch's tokens, and so some of its targets.
 
-    def _select(self, states: Tensor, places: Tensor) -> tuple[Tensor, Tensor | slice]:
-        """The states at those of `places` that this rank holds, and which of `places` they are."""
-        if self.group is None:
-            return states.index_select(0, self._move(places)), slice(None)
-        owners = np.array(places.tolist(), np.int64) // len(states)  # in numpy, which `isotrain plan` doesn't fake
-        mine = torch.from_numpy(np.flatnonzero(owners == self.group.rank()))
-        return states.index_select(0, self._move(places[mine] % len(states))), mine
-
-    def _assemble(self, values: Tensor, mine: Tensor | slice, count: int) -> Tensor:
-        if isinstance(mine, slice):
+    def _own_tokens(self, values: Tensor) -> Tensor:
+        if self.sequence_group is None:
             return values
-        return sum_parts(values.new_zeros(count).index_copy(0, self._move(mine), values), self.group)
+        return values.chunk(self.sequence_group.size())[self.sequence_group.rank()]
 
+    def _select(self, states: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor | slice]:
+        """Returns the states of those `tokens` that this rank holds, and which of `tokens` they are."""
+        if self.sequence_group is None:
+            return states.index_select(0, self._upload(tokens)), slice(None)
+        owners = np.array(tokens.tolist(), np.int64) // len(states)  # in numpy, which `isotrain plan` doesn't fake
+        own = torch.from_numpy(np.flatnonzero(owners == self.sequence_group.rank()))
+        return states.index_select(0, self._upload(tokens[own] % len(states))), own
 
-@contextmanager
-def _rows_known_unpacked() -> Iterator[None]:
-    """transformers looks at the positions to see if a row is packed, which makes the host wait for the device."""
-    find_packed = masking_utils.find_packed_sequence_indices
-    masking_utils.find_packed_sequence_indices = lambda position_ids: None
-    try:
-        yield
-    finally:
-        masking_utils.find_packed_sequence_indices = find_packed
+    def _own_part(self, values: Tensor | TargetLogits, own: Tensor | slice, count: int) -> Tensor | TargetLogits:
+        if isinstance(values, TargetLogits):  # the model that made them has the same slice
+            return values
+        if values.shape[:1] != (count,):
+            raise UserError(f"An input of a token loss has shape {list(values.shape)}, not one entry for each target.")
+        values = self._upload(values.detach())
+        return values if isinstance(own, slice) else values.index_select(0, self._upload(own))
 
-
-def _side_by_side(batch: Batch) -> tuple[Tensor, Tensor]:
-    """Sequences as the rows of a plain batch, padded on the right, where a causal model needs no mask.
-
-    Also gives the place of each of the batch's tokens in the flattened result.
-    """
-    spans = [torch.arange(segment.start, segment.stop) for segment in batch.segments]
-    ends = set(batch.ends.tolist()) or {batch.segments[0].stop - 1}
-    sequences = [
-        span if segment.parent is None else torch.cat([spans[segment.parent], span])
-        for segment, span in zip(batch.segments, spans, strict=True)
-        if segment.stop - 1 in ends
-    ]
-    index = nn.utils.rnn.pad_sequence(sequences, batch_first=True)
-    places = torch.zeros_like(batch.input_ids)
-    for number, sequence in enumerate(sequences):
-        places[sequence] = number * index.shape[1] + torch.arange(len(sequence))
-    return batch.input_ids[index], places
+    def _assemble(self, values: Tensor, own: Tensor | slice, count: int) -> Tensor:
+        """Puts the values of all ranks in the sequence group back in order."""
+        if isinstance(own, slice):
+            return values
+        return sum_parts(values.new_zeros(count).index_copy(0, self._upload(own), values), self.sequence_group)
 
 
 @renamed_argument("architecture", "hf_config")
@@ -216,31 +272,37 @@ def build_model(
     source: ModelConfig | None = None,
     scores: bool = False,
     new_tokens: bool = False,
+    shares_prompts: bool = False,
 ) -> Model:
-    """On the meta device, with room for `tokens` tokens. A `source` other than the recipe's gives a frozen model.
+    """Builds the model on the meta device, with an embedding of at least `tokens` rows.
 
-    With `new_tokens`, some have rows that were never trained, even if a padded embedding already has room for them.
+    A `source` other than the recipe's model gives a frozen one. With `new_tokens`, some tokens have rows that were
+    never trained, even if a padded embedding already has room for them.
     """
-    train, device = config.train, mesh.world.device
     check_length(hf_config, config.data.max_seq_len)
     for heads in layer_values(hf_config, "num_attention_heads"):
         if (heads or 1) % mesh.sequence_size:
             raise UserError(f"train.accelerator.ulysses_size must divide the model's {heads or 1} attention heads.")
     grows = tokens > vocab_size(hf_config)
-    if grows:  # never shrink: many models pad their embedding
+    if grows:  # it never shrinks: many models pad their embedding
         hf_config = type(hf_config).from_dict(hf_config.to_dict())
         hf_config.get_text_config().vocab_size = tokens
     lm = build_meta_model(hf_config, config.model.trust_remote_code, scores)
-    dtype = compute_dtype(train.precision, device)
-    model = Model(lm, mesh, dtype, has_flash(device, dtype), shares_prompts=config.task != "text")
-
     if scores and not hasattr(lm, "score"):
         raise UserError(f"transformers has no last-token classifier for {hf_config.model_type}. Choose another model.")
-    if (lora := (source or config.model).lora).enable:
-        add_lora(lm, lora, trains_embeddings=(grows or new_tokens) and source is None)
-    if source is not None:
+
+    fuse_norms(lm)
+
+    device = mesh.world.device
+    dtype = compute_dtype(config.train.precision, device)
+    model = Model(lm, mesh, dtype, has_flash(device, dtype), shares_prompts)
+    is_frozen = source is not None
+    lora = (source or config.model).lora
+    if lora.enable:
+        add_lora(lm, lora, trains_embeddings=(grows or new_tokens) and not is_frozen)
+    if is_frozen:
         lm.requires_grad_(False)
     for parameter in lm.parameters():
-        if not parameter.requires_grad:  # no updates to lose, so no need for fp32
+        if not parameter.requires_grad:  # it has no small updates to lose, so it needs no fp32
             parameter.data = parameter.data.to(dtype)
     return model

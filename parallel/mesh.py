@@ -1,26 +1,30 @@
-"""How ranks are arranged: for parameters, and for rows."""
+"""The device mesh: how ranks are arranged for parameters, and how for data."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from isotrain.configs.schema import AcceleratorConfig, require
+from isotrain.configs.errors import UserError
+from isotrain.configs.schema import AcceleratorConfig
 from isotrain.parallel.world import World
 
 T = TypeVar("T")
 
-_MAX_NEIGHBOURS = 8  # usually a node, and a cost that doesn't grow with the job
+_MAX_BALANCING_RANKS = 8  # usually a node, and a cost that doesn't grow with the job
 
 
 @dataclass(frozen=True)
 class Mesh:
+    """Parameters are sharded over all ranks. Data is divided over sequence groups, which without Ulysses are ranks."""
+
     world: World
-    parameters: DeviceMesh  # (replicate, shard), or (shard,) with a single copy
-    sequence_group: dist.ProcessGroup | None  # the ranks that share this one's rows
+    parameters: DeviceMesh  # (replicate, shard), or (shard,) with a single replica
+    sequence_group: dist.ProcessGroup | None  # the ranks that share this one's rows under Ulysses
     sequence_size: int
-    balancing_group: dist.ProcessGroup | None  # a few ranks with other rows, which may trade them with this one
+    balancing_group: dist.ProcessGroup | None  # a few ranks with other rows, which even out their work with this one
 
     @property
     def data_rank(self) -> int:
@@ -32,56 +36,65 @@ class Mesh:
 
     @property
     def dp_replicate(self) -> int:
-        """How many times the ranks hold each parameter."""
-        return self.parameters.size(0) if self.parameters.ndim == 2 else 1
+        """How many replicas of each parameter the ranks hold."""
+        return self.world.size // self.parameters.size(-1)
 
     @property
     def is_first_in_sequence_group(self) -> bool:
-        """Of the ranks that share rows, one counts them."""
+        """Of the ranks that share rows, only the first counts them."""
         return self.world.rank % self.sequence_size == 0
 
     copies, counts_rows = dp_replicate, is_first_in_sequence_group  # the released names
 
     def gather_parts(self, value: T) -> list[T]:
-        """The values of the ranks that share this one's rows."""
-        return _gather(value, self.sequence_group)
-
-    def gather_neighbours(self, value: T) -> list[T]:
-        return _gather(value, self.balancing_group)
-
-
-def _gather(value: T, group: dist.ProcessGroup | None) -> list[T]:
-    if group is None:
-        return [value]
-    values = [value] * group.size()
-    dist.all_gather_object(values, value, group)
-    return values
+        """Returns the values of the ranks in this one's sequence group."""
+        values = [value] * self.sequence_size
+        if self.sequence_group is not None:
+            dist.all_gather_object(values, value, self.sequence_group)
+        return values
 
 
 def build_mesh(config: AcceleratorConfig, world: World) -> Mesh:
+    """Arranges the ranks as the recipe says. DDP is a mesh in which each rank is a replica."""
     for key, size in (("dp_replicate_size", config.dp_replicate_size), ("ulysses_size", config.ulysses_size)):
-        require(
-            world.size % size == 0,
-            f"train.accelerator.{key} ({size}) must divide the number of ranks ({world.size}). Change one of them.",
-        )
-    kind = world.device.type
-    copies = world.size if config.fsdp_config.fsdp_mode == "ddp" else config.dp_replicate_size
-    if copies > 1:
-        parameters = init_device_mesh(kind, (copies, world.size // copies), mesh_dim_names=("replicate", "shard"))
-    else:
-        parameters = init_device_mesh(kind, (world.size,), mesh_dim_names=("shard",))
+        if world.size % size:
+            raise UserError(
+                f"train.accelerator.{key} ({size}) must divide the number of ranks ({world.size}). Change one of them."
+            )
+    dp_replicate = config.dp_replicate_size
+    if config.fsdp_config.fsdp_mode == "ddp":
+        dp_replicate = world.size
+    parameters = _parameter_mesh(world, dp_replicate)
+
     data_size = world.size // config.ulysses_size
-    near = max(size for size in range(1, _MAX_NEIGHBOURS + 1) if data_size % size == 0)
-    sequence_group, balancing_group = _group(world, config.ulysses_size, 1), _group(world, near, config.ulysses_size)
+    balancing_size = max(size for size in range(1, _MAX_BALANCING_RANKS + 1) if data_size % size == 0)
+    sequence_group = _group(world, config.ulysses_size, stride=1)
+    balancing_group = _group(world, balancing_size, stride=config.ulysses_size)
     return Mesh(world, parameters, sequence_group, config.ulysses_size, balancing_group)
 
 
+def fully_sharded(mesh: Mesh) -> Mesh:
+    """Returns the mesh itself, or in place of DDP's one that shards parameters over all ranks."""
+    if mesh.parameters.size(-1) > 1 or mesh.world.size == 1:
+        return mesh
+    return dataclasses.replace(mesh, parameters=_parameter_mesh(mesh.world, dp_replicate=1))
+
+
+def _parameter_mesh(world: World, dp_replicate: int) -> DeviceMesh:
+    if dp_replicate == 1:
+        return init_device_mesh(world.device.type, (world.size,), mesh_dim_names=("shard",))
+    shape = (dp_replicate, world.size // dp_replicate)
+    return init_device_mesh(world.device.type, shape, mesh_dim_names=("replicate", "shard"))
+
+
 def _group(world: World, size: int, stride: int) -> dist.ProcessGroup | None:
-    """This rank's group of `size` ranks that lie `stride` apart."""
+    """Returns this rank's group of `size` ranks that lie `stride` apart."""
     if size == 1:
         return None
-    starts = [block + at for block in range(0, world.size, size * stride) for at in range(stride)]
-    group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(
-        [list(range(start, start + size * stride, stride)) for start in starts]
-    )[0]
-    return group
+    span = size * stride
+    groups = []
+    for block in range(0, world.size, span):
+        for first in range(block, block + stride):
+            groups.append(list(range(first, first + span, stride)))
+    own_group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(groups)[0]
+    return own_group

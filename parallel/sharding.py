@@ -1,6 +1,7 @@
 """FSDP2 over a model's blocks, and access to sharded tensors. DDP is a mesh whose shard dimension is one."""
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import cast
 
@@ -24,58 +25,71 @@ def shard(
     config: TrainConfig,
     outer_layers: Sequence[nn.Module] = (),
 ) -> None:
-    """Makes a unit of each block, and of each of `outer_layers`: the embedding and the head. The rest is the root's."""
+    """Applies FSDP2 to each block, to each of `outer_layers` (the embedding, then the head), and to the rest."""
     fsdp, device = config.accelerator.fsdp_config, mesh.world.device
     dtype = compute_dtype(config.precision, device)
-    if mesh.world.size == 1 and not fsdp.offload:  # FSDP would have nothing to do but copy
+    if mesh.world.size == 1 and not fsdp.offload:  # FSDP would have nothing to do but cast
         if all(parameter.dtype == dtype for parameter in model.parameters()):
             return
         if _bytes_with_copies(model, dtype) <= _MAX_STATE_SHARE * mesh.world.device_memory:
             model.weight_copies = WeightCopies(model, dtype)  # type: ignore[assignment]
             return
+
     precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if fsdp.offload else OffloadPolicy()
-    in_order = [*outer_layers[:1], *blocks, *outer_layers[1:]]
-    for unit in [*in_order, model]:
+    offload = OffloadPolicy()
+    if fsdp.offload:
+        offload = CPUOffloadPolicy(pin_memory=device.type == "cuda")
+    embedding, head = outer_layers[:1], outer_layers[1:]
+    layers = [*embedding, *blocks, *head]
+    for module in [*layers, model]:
         # The backward pass begins with the head and the last block, so it never pays to reshard those in between.
         # The embedding's backward pass would gather it again, for nothing.
-        reshard = fsdp.reshard_after_forward and fsdp.fsdp_mode != "ddp" and unit in blocks[:-1]
+        reshards = fsdp.reshard_after_forward and fsdp.fsdp_mode != "ddp" and module in blocks[:-1]
         sharded = fully_shard(
-            unit, mesh=mesh.parameters, reshard_after_forward=reshard, mp_policy=precision, offload_policy=offload
+            module, mesh=mesh.parameters, reshard_after_forward=reshards, mp_policy=precision, offload_policy=offload
         )
         # Gradients are summed, not averaged: the step divides once, by the weight of the whole batch.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
-    # Gather the next unit while this one computes. FSDP does so by itself in the backward pass.
-    units = cast(list[FSDPModule], in_order)
-    for current, following in itertools.pairwise(units):
+
+    # Gather the next layer while this one computes. FSDP does so by itself in the backward pass.
+    sharded_layers = cast(list[FSDPModule], layers)
+    for current, following in itertools.pairwise(sharded_layers):
         current.set_modules_to_forward_prefetch([following])
     # Some models read these layers' weights before they call them, so both are gathered a little early.
-    if outer_layers:
-        model.register_forward_pre_hook(lambda *_: units[0].unshard())
-    if len(outer_layers) > 1:
-        in_order[-2].register_forward_hook(lambda *_: units[-1].unshard())
+    if embedding:
+        model.register_forward_pre_hook(lambda *_: sharded_layers[0].unshard())
+    if head:
+        layers[-2].register_forward_hook(lambda *_: sharded_layers[-1].unshard())
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return isinstance(model, FSDPModule)
 
 
 def _bytes_with_copies(model: nn.Module, dtype: torch.dtype) -> int:
     """A weight that trains has a gradient and two moments, all in fp32, besides its copy."""
-    return sum(x.numel() * (dtype.itemsize + (16 if x.requires_grad else 0)) for x in model.parameters())
+    weights = sum(parameter.numel() for parameter in model.parameters())
+    trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    return weights * dtype.itemsize + trainable * 16
 
 
 def begin_micro_batch(model: nn.Module, config: FSDPConfig, is_last: bool) -> None:
-    """Copies of the model exchange gradients only after the step's last micro-batch."""
+    """Tells the model what follows this backward pass. Replicas exchange gradients only after the step's last."""
+    copies = _weight_copies(model)
+    if copies:
+        copies.is_last_backward = is_last
     if isinstance(model, FSDPModule):
         is_ddp = config.fsdp_mode == "ddp"
         model.set_requires_gradient_sync(is_last or not is_ddp)
         model.set_requires_all_reduce(is_last)
         model.set_reshard_after_backward(is_last or (config.reshard_after_backward and not is_ddp))
-    elif copies := _weight_copies(model):
-        copies.is_last_backward = is_last
 
 
 def reshard(model: nn.Module) -> None:
-    """A forward pass with no backward pass leaves parameters gathered, or their copies in their place."""
-    if copies := _weight_copies(model):
+    """Puts the fp32 shards back. A forward pass with no backward pass leaves parameters gathered, or cast."""
+    copies = _weight_copies(model)
+    if copies:
         copies.swap_out()
     for module in model.modules():
         if isinstance(module, FSDPModule):
@@ -87,7 +101,7 @@ def _weight_copies(model: nn.Module) -> WeightCopies | None:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's rows, sharing their memory."""
+    """Returns this rank's shard, which shares the tensor's memory."""
     if isinstance(tensor, DTensor):
         with torch.no_grad():  # which makes it a plain attribute access
             tensor = tensor.to_local()
@@ -95,29 +109,30 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def local_rows(tensor: Tensor) -> slice:
-    """Which rows of the whole those are."""
+    """Returns which rows of the full tensor this rank's shard holds."""
     if not isinstance(tensor, DTensor):
         return slice(0, len(tensor))
     mesh = tensor.device_mesh
-    each = -(-len(tensor) // mesh.size(-1))
-    start = min(each * mesh.get_local_rank("shard"), len(tensor))
-    return slice(start, min(start + each, len(tensor)))
+    rows_per_rank = math.ceil(len(tensor) / mesh.size(-1))
+    start = min(rows_per_rank * mesh.get_local_rank("shard"), len(tensor))
+    return slice(start, min(start + rows_per_rank, len(tensor)))
 
 
 def full_tensor(tensor: Tensor) -> Tensor:
-    """Gather a tensor. Every rank must call this."""
+    """Gathers a tensor from its shards. Every rank must call this."""
     tensor = tensor.detach()
     if not isinstance(tensor, DTensor):
         return tensor
     return cast(DTensor, tensor.to(tensor.device_mesh.device_type)).full_tensor()  # offloaded ones are on the host
 
 
-def global_norm(tensors: Iterable[Tensor], mesh: Mesh) -> float:
+def squared_norm(tensors: Iterable[Tensor], mesh: Mesh) -> Tensor:
+    """Returns this rank's part of the tensors' squared norm, in fp64. The parts of all ranks add up to the whole."""
     shards = [shard for shard in map(local, tensors) if shard.numel()]
-    square = 0.0
-    if shards and shards[0].is_cuda:  # a few batched kernels, which sum in a tree
-        square = nn.utils.get_total_norm(shards, foreach=True).item() ** 2
-    elif shards:  # by rows first: the CPU's fp32 sum over millions of values is off by more than layouts may differ
-        rows = [torch.linalg.vector_norm(torch.atleast_2d(shard), dim=-1).flatten() for shard in shards]
-        square = torch.cat(rows).double().square().sum().item()
-    return float((mesh.world.sum({"square": square})["square"] / mesh.dp_replicate) ** 0.5)
+    if not shards:
+        return torch.zeros((), dtype=torch.float64)
+    if shards[0].is_cuda:  # a few batched kernels, which sum in a tree
+        norms = nn.utils.get_total_norm(shards, foreach=True)
+    else:  # by rows first: the CPU's fp32 sum over millions of values is off by more than layouts may differ
+        norms = torch.cat([torch.linalg.vector_norm(torch.atleast_2d(shard), dim=-1).flatten() for shard in shards])
+    return norms.double().square().sum() / mesh.dp_replicate

@@ -1,4 +1,4 @@
-"""The process group: joining it, small agreements between ranks, and ending with one message."""
+"""The process group: joining it, agreeing on errors, and ending the job with one message."""
 
 import datetime
 import glob
@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -36,6 +36,11 @@ _OUT_OF_MEMORY = (
 
 @dataclass(frozen=True)
 class World:
+    """This process's place in the job. Every rank must call a method at the same point.
+
+    These exchanges are for start-up and rare events. Those of every step are in `collectives.py`.
+    """
+
     rank: int
     size: int
     device: torch.device
@@ -47,22 +52,22 @@ class World:
         return self.rank == 0
 
     def sum(self, values: Mapping[str, Number]) -> dict[str, Number]:
-        """Every rank passes the same names. Whole numbers are summed exactly."""
-        is_whole = all(isinstance(value, int) for value in values.values())
-        totals = torch.tensor(list(values.values()), dtype=torch.int64 if is_whole else torch.float64)
-        return dict(zip(values, self._reduce(totals, dist.ReduceOp.SUM).tolist(), strict=True))
+        """Sums by name. Ranks may pass different names, in any order."""
+        totals: dict[str, Number] = {}
+        for values_of_rank in self.gather(dict(values)):
+            for name, value in values_of_rank.items():
+                totals[name] = totals.get(name, 0) + value
+        return totals
 
     def max(self, value: float) -> float:
-        return self._reduce(torch.tensor(value, dtype=torch.float64), dist.ReduceOp.MAX).item()
-
-    def _reduce(self, tensor: torch.Tensor, operation: Any) -> torch.Tensor:
-        if self.size > 1:
-            tensor = upload(tensor, self.device)
-            dist.all_reduce(tensor, operation)
-        return tensor
+        if self.size == 1:
+            return float(value)
+        largest = upload(torch.tensor(value, dtype=torch.float64), self.device)
+        dist.all_reduce(largest, dist.ReduceOp.MAX)
+        return largest.item()
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Gives every rank the values of all ranks."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
@@ -72,7 +77,7 @@ class World:
         """Gives every rank the message of the first rank that has one."""
         if not self.max(message is not None):
             return None
-        return next(x for x in self.gather(message) if x is not None)
+        return next(gathered for gathered in self.gather(message) if gathered is not None)
 
     @contextmanager
     def sync_errors(self) -> Iterator[None]:
@@ -89,11 +94,12 @@ class World:
     together = sync_errors  # the released name
 
     def on_main(self, action: Callable[[], T]) -> T:
-        """Act on the first rank alone, and give every rank the result or the error."""
+        """Acts on the first rank alone, and gives every rank the result or the error."""
+        result = None
         with self.sync_errors():
-            result = action() if self.is_main else None
-        answer: T = self.gather(result)[0]  # type: ignore[assignment]
-        return answer
+            if self.is_main:
+                result = action()
+        return cast(T, self.gather(result)[0])
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -105,9 +111,10 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 @contextmanager
 def start_world() -> Iterator[World]:
-    """Join torchrun's process group, or make one of a single process. A `UserError` inside ends the job."""
-    local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    device = torch.device("cuda", local_rank) if torch.cuda.is_available() else torch.device("cpu")
+    """Joins torchrun's process group, or makes one of a single process. A `UserError` inside ends the job."""
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     if "RANK" in os.environ:
         store, rank, size = next(dist.rendezvous("env://", timeout=_TIMEOUT))
         store = dist.PrefixStore(_attempt_name(store, rank, size), store)
@@ -117,8 +124,9 @@ def start_world() -> Iterator[World]:
     try:
         memory = math.inf
         if device.type == "cuda":
-            if local_rank >= (count := torch.cuda.device_count()):
-                raise UserError(f"This machine has {count} GPU(s): lower --nproc_per_node to {count}.")
+            gpus = torch.cuda.device_count()
+            if device.index >= gpus:
+                raise UserError(f"This machine has {gpus} GPU(s): lower --nproc_per_node to {gpus}.")
             torch.cuda.set_device(device)
             memory = torch.cuda.get_device_properties(device).total_memory
         else:
@@ -170,17 +178,20 @@ def _fail(store: dist.Store, message: str, status: int = 1) -> NoReturn:
 
 
 def _attempt_name(store: dist.Store, rank: int, size: int) -> str:
-    """A name that these ranks share and no earlier attempt had.
+    """Agrees on a name that these ranks share and no earlier attempt had.
 
     torchrun keeps its store over restarts, so without one, ranks could read the addresses of dead processes.
     """
     name = uuid.uuid4().hex
-    if rank:
+    if rank > 0:
         store.set(f"hello/{rank}", name)
-        name = store.get(f"reply/{name}").decode()
-        store.add(f"joined/{name}", 1)
-    while not rank and store.add(f"joined/{name}", 0) < size - 1:
+        shared_name = store.get(f"reply/{name}").decode()
+        store.add(f"joined/{shared_name}", 1)
+        return shared_name
+    # A greeting may be left from an earlier attempt, so the first rank answers until all have joined.
+    while store.add(f"joined/{name}", 0) < size - 1:
         for other in range(1, size):
-            store.set(f"reply/{store.get(f'hello/{other}').decode()}", name)
+            greeting = store.get(f"hello/{other}").decode()
+            store.set(f"reply/{greeting}", name)
         time.sleep(0.01)
     return name

@@ -6,61 +6,37 @@ torchrun --nproc_per_node=8 tasks/train_rl.py configs/rl/qwen3_gsm8k.yaml
 import sys
 from functools import partial
 
-from isotrain.checkpoint.export import stop_ids_of
-from isotrain.checkpoint.run import Run
-from isotrain.configs.loader import load_config
-from isotrain.configs.schema import RLConfig
-from isotrain.data.corpus import Corpus
-from isotrain.modeling.blocks import transform_blocks
-from isotrain.modeling.hf_config import load_hf_config
-from isotrain.modeling.model import build_model
-from isotrain.modeling.probe import choose_path
-from isotrain.modeling.weights import load_weights
-from isotrain.parallel.mesh import build_mesh
-from isotrain.parallel.numerics import set_up_process
-from isotrain.parallel.sharding import shard
-from isotrain.parallel.world import start_world
-from isotrain.training.loop import train
-from isotrain.training.optimizer import Optimizer
-from isotrain.training.reference import Reference
-from isotrain.training.rl.collector import Explorer, prompt_encoder
-from isotrain.training.rl.objectives import policy_gradient
-from isotrain.training.rl.rewards import Rewards
-from isotrain.training.rl.sampler import Sampler
-from isotrain.training.rl.tools import Tools, Turns
+from isotrain.checkpoint import stop_ids_of
+from isotrain.configs import RLConfig, load_config
+from isotrain.parallel import build_mesh, shard, start_world
+from isotrain.training import fit, set_up
+from isotrain.training.rl import Rewards, RolloutCollector, Sampler, Tools, Turns, policy_gradient, prompt_encoder
 
 
 def main(argv: list[str]) -> None:
     with start_world() as world:
         config = load_config(RLConfig, argv)
-        set_up_process(config.train, world.device)
         mesh = build_mesh(config.train.accelerator, world)
-
-        run = Run(config, world)
-        hf_config = load_hf_config(config.model)
         tools = Tools(config.rl)
-        corpus = Corpus(config, prompt_encoder(config.rl, tools))
-        stop_ids = stop_ids_of(config.model, hf_config, corpus.stop_ids)
-        turns = Turns(corpus.text_tokenizer, stop_ids, tools, config.rl.max_tool_turns)
-        run.check(corpus)
-        rewards = Rewards(config, corpus.columns(), world.device)
+        job = set_up(config, mesh, prompt_encoder(config.rl, tools))
 
-        # The model is on the meta device until its weights load, straight into the shards.
-        model = build_model(config, hf_config, mesh, len(corpus.tokenizer), new_tokens=corpus.adds_tokens)
-        reference = Reference(config, None, model, mesh, len(corpus.tokenizer)) if config.rl.beta else None
-        shard(model, model.blocks, mesh, config.train, model.outer_layers)
-        load_weights(model, config, world, resumes=run.checkpoint is not None)
-        optimizer = Optimizer(model, mesh, config.train.optimizer)
-        run.restore(model.lm, optimizer.state)
-        choose_path(model, mesh, config.data.max_seq_len)
-        transform_blocks(model, config.train)  # recomputation and compilation
+        # What ends a turn, what answers a tool call, and what scores a completion.
+        stop_ids = stop_ids_of(config.model, job.hf_config, job.corpus.stop_ids)
+        turns = Turns(job.corpus.text_tokenizer, stop_ids, tools, config.rl.max_tool_turns)
+        rewards = Rewards(config, job.corpus.columns(), world.device)
 
-        sampler = Sampler(config, hf_config, model, mesh, stop_ids)
-        explorer = Explorer(config, run.state, sampler, turns, rewards, reference)
-        run.begin(model.lm, hf_config, corpus)
-        model.eval()  # no dropout, or the update would see another policy than the one that sampled
-        if train(run, model, optimizer, corpus, partial(policy_gradient, config.rl, reference), mesh, explorer):
-            run.finish(model.lm)
+        reference = None
+        if config.rl.beta:
+            reference = job.load_reference()
+        shard(job.model, job.model.blocks, mesh, config.train, job.model.outer_layers)
+
+        # The collector wraps the data loader: it takes each step's prompts, and gives micro-batches of completions.
+        prompts = job.data_loader(collates=False)
+        sampler = Sampler(config, job.hf_config, job.model, mesh, stop_ids)
+        collector = RolloutCollector(prompts, config, job.run.state, sampler, turns, rewards, reference)
+
+        # With dropout, the update would see another policy than the one that sampled.
+        fit(job, partial(policy_gradient, config.rl, reference), collector, dropout=False)
 
 
 if __name__ == "__main__":

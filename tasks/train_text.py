@@ -5,49 +5,25 @@ torchrun --nproc_per_node=8 tasks/train_text.py configs/text/qwen3.yaml --train.
 
 import sys
 
-from isotrain.checkpoint.run import Run
-from isotrain.configs.loader import load_config
-from isotrain.configs.schema import Config
-from isotrain.data.corpus import Corpus
-from isotrain.data.rows.encoder import TextEncoder
-from isotrain.modeling.blocks import transform_blocks
-from isotrain.modeling.hf_config import load_hf_config, vocab_size
-from isotrain.modeling.model import build_model
-from isotrain.modeling.probe import choose_path
-from isotrain.modeling.weights import load_weights
-from isotrain.parallel.mesh import build_mesh
-from isotrain.parallel.numerics import set_up_process
-from isotrain.parallel.sharding import shard
-from isotrain.parallel.world import start_world
-from isotrain.training.loop import train
-from isotrain.training.objectives import language_model
-from isotrain.training.optimizer import Optimizer
+from isotrain.configs import Config, load_config
+from isotrain.data import TextEncoder
+from isotrain.parallel import build_mesh, shard, start_world
+from isotrain.training import fit, language_model, set_up
 
 
 def main(argv: list[str]) -> None:
     with start_world() as world:
         config = load_config(Config, argv)
-        set_up_process(config.train, world.device)
         mesh = build_mesh(config.train.accelerator, world)
 
-        # Whatever can be wrong with the folder or the data shows before any weights load.
-        run = Run(config, world)
-        hf_config = load_hf_config(config.model)
-        corpus = Corpus(config, TextEncoder, vocab_size(hf_config))
-        run.check(corpus)
+        # Whatever is wrong with the run's folder, the data or the model's config shows here, before weights load.
+        job = set_up(config, mesh, TextEncoder)
 
-        # The model is on the meta device until its weights load, straight into the shards.
-        model = build_model(config, hf_config, mesh, len(corpus.tokenizer), new_tokens=corpus.adds_tokens)
-        shard(model, model.blocks, mesh, config.train, model.outer_layers)
-        load_weights(model, config, world, resumes=run.checkpoint is not None)
-        optimizer = Optimizer(model, mesh, config.train.optimizer)
-        run.restore(model.lm, optimizer.state)
-        choose_path(model, mesh, config.data.max_seq_len)
-        transform_blocks(model.train(), config.train)  # recomputation and compilation
+        # The model has no memory yet. FSDP2 shards each block, the embedding and the head over the mesh.
+        shard(job.model, job.model.blocks, mesh, config.train, job.model.outer_layers)
 
-        run.begin(model.lm, hf_config, corpus)
-        if train(run, model, optimizer, corpus, language_model, mesh):
-            run.finish(model.lm)
+        # The weights or a checkpoint load straight into the shards. Then come the loop and the export.
+        fit(job, language_model)
 
 
 if __name__ == "__main__":

@@ -50,8 +50,8 @@ class Case:
 
 
 CASES = {
-    "one_gpu": Case("text", "qwen3", 1, {}, is_quick=True),
-    "zero3": Case("text", "llama", 2, EAGER, is_quick=True),
+    "one_gpu": Case("text", "qwen3", 1, {}),
+    "zero3": Case("text", "llama", 2, EAGER),
     "zero2_recomputed": Case("text", "llama", 2, ZERO2 | RECOMPUTE | COMPILED),
     "hsdp": Case("text", "qwen3", 4, HSDP | EAGER | SELECTIVE),
     "ulysses": Case("text", "qwen3", 2, ULYSSES),
@@ -61,7 +61,8 @@ CASES = {
     "deterministic": Case("text", "qwen3", 1, DETERMINISTIC | SELECTIVE, LORA),
     "experts": Case("text", "qwen3_moe", 2, SELECTIVE),
     "unpacked": Case("text", "lfm2", 1, {}),
-    "dpo_lora": Case("dpo", "qwen3", 1, EAGER, PAIRS | LORA, is_quick=True),
+    "distill": Case("distill", "llama", 2, {}, {"distill.sft_weight": 0.5}),
+    "dpo_lora": Case("dpo", "qwen3", 1, EAGER, PAIRS | LORA),
     "dpo": Case("dpo", "llama", 2, {}, PAIRS),
     "reward_ulysses": Case("reward", "qwen3", 2, ULYSSES | EAGER, PAIRS),
 }
@@ -125,7 +126,9 @@ def assert_kept_the_gpu_busy(case, run):
 def test_a_resumed_run_follows_the_cpus(case, device, settings, tmp_path):
     recipe = settings | case.recipe | {"train.max_steps": 3}
     recipe["model.model_path"] = save_tiny_model(tmp_path / "model", case.family)
-    if case.task == "text":
+    if case.task == "distill":
+        recipe["distill.teacher_path"] = save_tiny_model(tmp_path / "teacher", seed=1, hidden_size=48)
+    if case.task in ("text", "distill"):
         recipe["data.eval_path"] = write_jsonl(tmp_path / "eval.jsonl", token_rows(5))
     else:
         pairs = (SAMPLE / "pairs.jsonl").read_text().splitlines(keepends=True)

@@ -1,21 +1,125 @@
+"""Metrics: what one is, and the accumulator that adds them up over micro-batches and ranks."""
+
 import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor
+
+from isotrain.configs.errors import UserError
+from isotrain.parallel.collectives import Reducer
+from isotrain.parallel.world import World
+
+Number = float | Tensor
+Reduction = Literal["mean", "sum", "max", "min"]
+
+WEIGHT = "_weight"  # the sum that a mean with no count of its own is divided by
 
 
-class Means:
-    """Means by name, kept as sums and counts so that those of several ranks or steps can be added."""
+@dataclass(frozen=True)
+class Metric:
+    """One micro-batch's or one rank's part of a logged number, and the rule that combines the parts.
 
-    def __init__(self) -> None:
-        self.parts: dict[str, tuple[float, float]] = {}
+    For a mean, `value` is a sum, and `count` is how many things it sums. Without a count, the mean is over the weight
+    of the whole step. The class methods make a metric from a tensor with one value for each thing, which may be empty.
+    """
 
-    def add(self, name: str, total: float, count: float = 1) -> None:
-        before = self.parts.get(name, (0.0, 0.0))
-        self.parts[name] = (before[0] + total, before[1] + count)
+    value: Number
+    count: Number | None = None
+    reduction: Reduction = "mean"
 
-    def __add__(self, other: "Means") -> "Means":
-        both = Means()
-        for name, part in [*self.parts.items(), *other.parts.items()]:
-            both.add(name, *part)
-        return both
+    @classmethod
+    def mean(cls, values: Tensor, where: Tensor | None = None) -> Self:
+        """The mean of the values, or of those that a boolean mask picks."""
+        if where is None:
+            return cls(values.sum(dtype=torch.float32), values.numel())
+        return cls(torch.where(where, values, 0).sum(dtype=torch.float32), where.expand_as(values).sum())
 
-    def values(self) -> dict[str, float]:
-        return {name: float(total / count) if count else math.nan for name, (total, count) in self.parts.items()}
+    @classmethod
+    def sum(cls, values: Number) -> Self:
+        return cls(values.sum() if isinstance(values, Tensor) else values, reduction="sum")
+
+    @classmethod
+    def max(cls, values: Number) -> Self:
+        if isinstance(values, Tensor):
+            values = values.max() if values.numel() else -math.inf
+        return cls(values, reduction="max")
+
+    @classmethod
+    def min(cls, values: Number) -> Self:
+        if isinstance(values, Tensor):
+            values = values.min() if values.numel() else math.inf
+        return cls(values, reduction="min")
+
+
+class Metrics:
+    """Accumulates metrics by name. Tensors stay on their device, so the host never waits for a micro-batch."""
+
+    def __init__(self, world: World) -> None:
+        self.reducer = Reducer(world)
+        # The keys are a metric's name, and which part of it this is.
+        self.sums: dict[tuple[str, str], Number] = {}
+        self.maxima: dict[tuple[str, str], Number] = {}
+
+    def add(self, metrics: Mapping[str, Metric]) -> None:
+        for name, metric in metrics.items():
+            value = _detached(metric.value)
+            if metric.reduction == "max":
+                self._keep_larger((name, "max"), value)
+            elif metric.reduction == "min":
+                self._keep_larger((name, "min"), -value)
+            elif metric.reduction == "sum":
+                self._add_to((name, "sum"), value)
+            elif metric.count is None:
+                self._add_to((name, "mean over the weight"), value)
+            else:
+                self._add_to((name, "mean"), value)
+                self._add_to((name, "count"), _detached(metric.count))
+
+    def reduce(self) -> dict[str, Any]:
+        """Returns the metrics over all ranks, and starts afresh. Every rank must call this, with whatever it has."""
+        totals = self.reducer.reduce(self.sums, self.maxima)
+        self.sums, self.maxima = {}, {}
+        weight = totals.get((WEIGHT, "sum")) or 1.0
+        values = {}
+        for (name, part), total in totals.items():
+            if part == "count":
+                continue
+            if name in values:
+                raise UserError(f"The metric {name} is reduced in two different ways. Give each its own name.")
+            if part == "mean over the weight":
+                values[name] = total / weight
+            elif part == "mean":
+                count = totals[name, "count"]
+                values[name] = total / count if count else math.nan
+            elif part == "min":
+                values[name] = -total
+            else:
+                values[name] = total
+        return values
+
+    def _add_to(self, key: tuple[str, str], value: Number) -> None:
+        self.sums[key] = self.sums[key] + value if key in self.sums else value
+
+    def _keep_larger(self, key: tuple[str, str], value: Number) -> None:
+        before = self.maxima.get(key, -math.inf)
+        if isinstance(value, Tensor):
+            self.maxima[key] = value.clamp(min=before)
+        elif isinstance(before, Tensor):
+            self.maxima[key] = before.clamp(min=value)
+        else:
+            self.maxima[key] = max(value, before)
+
+
+def logged(values: Mapping[str, Any]) -> dict[str, float]:
+    """Leaves out the names that start with an underscore, which travel with the metrics but aren't shown."""
+    return {name: value for name, value in values.items() if not name.startswith("_")}
+
+
+def _detached(value: Number) -> Number:
+    if not isinstance(value, Tensor):
+        return float(value)
+    value = value.detach().double()
+    return value.reshape(()) if value.numel() == 1 else value

@@ -1,6 +1,5 @@
-"""Where a step's metrics go: metrics.jsonl, the terminal, TensorBoard and wandb. Only the first rank has one."""
+"""Where a step's metrics go: the run's JSON Lines files, the terminal and the dashboards."""
 
-import dataclasses
 import logging
 import math
 import os
@@ -17,113 +16,131 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from isotrain.checkpoint.files import replace_file
 from isotrain.checkpoint.run import Run
-from isotrain.configs.errors import UserError, import_extra, reason, writing
+from isotrain.configs.errors import UserError, writing
 from isotrain.configs.metrics_file import Line, read_metrics, to_json
+from isotrain.training.dashboards import Dashboards
+from isotrain.training.schedule import progress_of
 
 log = logging.getLogger(__name__)
 
-_SHOWN = ("loss", "reward", "accuracy", "grad_norm")
+_SHOWN_METRICS = ("loss", "reward", "accuracy", "grad_norm")
 
 
 class Monitor(ExitStack):
-    def __init__(self, run: Run, progress: float) -> None:
-        super().__init__()
-        self.path, step, config = run.folder / "metrics.jsonl", run.state.step, run.config.train
-        self.began = (time.monotonic(), progress)
-        self.files: dict[Path, BinaryIO] = {}
-        lines = self._open(self.path, step)
-        self.examples = run.folder / "completions.jsonl"
-        if run.config.task == "rl":
-            self._open(self.examples, step)
-        with writing(run.folder):
-            # wandb can't take steps back, so after a resume it gets only those that it hasn't seen.
-            self.wandb_step = max([run.record.get("furthest_step", 0), *(line["step"] for line in lines)])
-            run.update_record(furthest_step=self.wandb_step)
-        self.losses = [line["loss"] for line in lines if line["step"] <= step and line["loss"] is not None]
-        self.step = step
+    """Every rank has one and calls it alike, but only the first rank writes.
 
-        self.board: Any = None
-        if config.tensorboard.enable:
-            tensorboard = import_extra("torch.utils.tensorboard", "train.tensorboard.enable", "tensorboard")
-            self.board = self.enter_context(tensorboard.SummaryWriter(run.folder / "runs", purge_step=step + 1))
-        self.wandb = self.enter_context(_start_wandb(run)) if config.wandb.enable else None
-        self.bar = None
+    A write that fails doesn't raise, since the other ranks would need a collective in every step to hear of it. It
+    sets `has_failed`, and the next `flush` raises on all ranks.
+    """
+
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self.run = run
+        self.metrics_path = run.folder / "metrics.jsonl"
+        self.completions_path = run.folder / "completions.jsonl"
+        self.files: dict[Path, BinaryIO] = {}
+        self.failure: UserError | None = None
+        with run.world.sync_errors():
+            if run.world.is_main:
+                self._start()
+
+    @property
+    def has_failed(self) -> bool:
+        return self.failure is not None
+
+    def _start(self) -> None:
+        run = self.run
+        earlier_lines = self._cut_back(self.metrics_path)
+        if self.completions_path.exists():
+            self._cut_back(self.completions_path)
+        kept_losses = [line["loss"] for line in earlier_lines if line["step"] <= run.state.step]
+        self.losses = [loss for loss in kept_losses if loss is not None]
+
+        furthest_step = max([run.record.get("furthest_step", 0), *(line["step"] for line in earlier_lines)])
+        with writing(run.folder):
+            run.update_record(furthest_step=furthest_step)
+        self.dashboards = self.enter_context(Dashboards(run, furthest_step))
+        self.terminal = self.enter_context(_Terminal(progress_of(run.state, run.config.train)))
+
+    def _cut_back(self, path: Path) -> list[Line]:
+        """Drops the lines of steps that will be trained again, and returns all that the file held."""
+        with writing(path):
+            lines = read_metrics(path) if path.exists() else []
+            kept = [line for line in lines if line["step"] <= self.run.state.step]
+            replace_file(path, "".join(to_json(line) + "\n" for line in kept))
+        return lines
+
+    def write(self, line: Line, completions: Sequence[Line] | None, is_last: bool) -> None:
+        if not self.run.world.is_main or self.has_failed:
+            return
+        try:
+            if completions is not None:
+                self._append(self.completions_path, completions)
+            self._append(self.metrics_path, [line])
+        except UserError as error:
+            self.failure = error
+            return
+        if math.isfinite(line["loss"]):
+            self.losses.append(line["loss"])
+        self.dashboards.write(line, self.run.state.step)
+        progress = min(1.0, progress_of(self.run.state, self.run.config.train))
+        self.terminal.show(line, 1.0 if is_last else progress)
+
+    def _append(self, path: Path, lines: Sequence[Line]) -> None:
+        step = {"step": self.run.state.step}
+        with writing(path):
+            if path not in self.files:
+                self.files[path] = self.enter_context(open(path, "ab", buffering=0))  # noqa: SIM115
+            for line in lines:
+                # The step comes first, and no column of a user's can take its place.
+                self.files[path].write(to_json(step | line | step).encode() + b"\n")
+
+    def flush(self) -> None:
+        """Puts the lines on disk. It comes before each checkpoint, so that no step which that covers can go missing."""
+        with self.run.world.sync_errors():
+            if self.failure:
+                raise self.failure
+            for path, file in self.files.items():
+                with writing(path):
+                    os.fsync(file.fileno())
+            if self.run.world.is_main:
+                self.dashboards.flush()
+
+    def finish(self, has_ended: bool) -> None:
+        if has_ended and self.run.world.is_main and self.losses:
+            self.dashboards.write_mean_loss(statistics.fmean(self.losses), self.run.state.step)
+        self.flush()
+
+
+class _Terminal(ExitStack):
+    """Shows a progress bar on a terminal, and elsewhere a line for each step."""
+
+    def __init__(self, progress: float) -> None:
+        super().__init__()
+        self.start_time, self.start_progress = time.monotonic(), progress
+        self.bar: Any = None
         if sys.stderr.isatty():
             layout = "{percentage:3.0f}%|{bar}| {desc}"
             self.bar = self.enter_context(tqdm(total=1.0, initial=progress, bar_format=layout, dynamic_ncols=True))
             self.enter_context(logging_redirect_tqdm([logging.getLogger("isotrain")]))
 
-    def _open(self, path: Path, step: int) -> list[Line]:
-        """Give what the file held, and cut it back to `step`: the rest will be trained again."""
-        with writing(path):
-            lines = read_metrics(path) if path.exists() else []
-            replace_file(path, "".join(to_json(line) + "\n" for line in lines if line["step"] <= step))
-            self.files[path] = self.enter_context(open(path, "ab", buffering=0))  # noqa: SIM115
-        return lines
+    def show(self, line: Line, progress: float) -> None:
+        seconds_per_run = (time.monotonic() - self.start_time) / max(progress - self.start_progress, 1e-9)
+        parts = {"step": f"step {line['step']}"}
+        for name in _SHOWN_METRICS:
+            if name in line:
+                parts[name] = f"{name} {line[name]:.4f}"
+        parts["lr"] = f"lr {line['lr']:.2e}"
+        parts["speed"] = f"{line['tokens_per_second']:,.0f} tok/s"
+        parts["left"] = f"{tqdm.format_interval(seconds_per_run * (1 - progress))} left"
 
-    def write(self, line: Line, progress: float, examples: Sequence[Line]) -> None:
-        self.step = line["step"]
-        for path, entry in [*((self.examples, example) for example in examples), (self.path, line)]:
-            with writing(path):
-                self.files[path].write(to_json({"step": self.step} | entry | {"step": self.step}).encode() + b"\n")
-        self.losses += [line["loss"]] if math.isfinite(line["loss"]) else []
-        tagged = {
-            name.replace("eval_", "eval/", 1) if name.startswith("eval_") else f"train/{name}": value
-            for name, value in line.items()
-            if name != "step"
-        }
-        for tag, value in tagged.items() if self.board else ():
-            self.board.add_scalar(tag, value, self.step)
-        if self.wandb and self.step > self.wandb_step:
-            self.wandb.log(tagged, step=self.step, commit=True)
-        self._show(line, min(progress, 1.0))
-
-    def _show(self, line: Line, progress: float) -> None:
-        since, start = self.began
-        left = (time.monotonic() - since) * (1 - progress) / max(progress - start, 1e-9)
-        parts = [f"step {self.step}", *(f"{name} {line[name]:.4f}" for name in _SHOWN if name in line)]
-        parts += [
-            f"lr {line['lr']:.2e}",
-            f"{line['tokens_per_second']:,.0f} tok/s",
-            f"{tqdm.format_interval(left)} left",
-        ]
         if self.bar is None:
-            log.info(f"{progress:4.0%} | " + " | ".join(parts))
+            log.info(f"{progress:4.0%} | " + " | ".join(parts.values()))
         else:
+            del parts["lr"], parts["grad_norm"]  # to leave room for the bar
             self.bar.n = progress
-            self.bar.set_description_str(", ".join(part for part in parts if not part.startswith(("lr", "grad"))))
-        if results := [f"{name} {value:.4f}" for name, value in line.items() if name.startswith("eval_")]:
-            log.info(f"Evaluation at step {self.step}: {', '.join(results)}")
+            self.bar.set_description_str(", ".join(parts.values()))
 
-    def flush(self) -> None:
-        """Before a checkpoint, so that no step that it covers can go missing."""
-        for path, file in self.files.items():
-            with writing(path):
-                os.fsync(file.fileno())
-        if self.board:
-            self.board.flush()
-
-    def finish(self) -> None:
-        if self.losses and self.board:
-            self.board.add_scalar("train/train_loss", statistics.fmean(self.losses), self.step)
-        if self.losses and self.wandb:
-            self.wandb.summary["train/train_loss"] = statistics.fmean(self.losses)
-
-
-def _start_wandb(run: Run) -> Any:
-    wandb, options = import_extra("wandb", "train.wandb.enable", "wandb"), run.config.train.wandb
-    try:
-        return wandb.init(
-            project=options.project,
-            name=options.name or run.folder.resolve().name,
-            id=run.record["id"],
-            resume="allow",
-            dir=run.folder,
-            config=dataclasses.asdict(run.config),
-            settings=wandb.Settings(console="off", quiet=True),
-        )
-    except wandb.Error as error:
-        raise UserError(
-            f"wandb could not start: {reason(error)}. Run `wandb login`, set WANDB_MODE=offline, "
-            "or set train.wandb.enable to false."
-        ) from None
+        results = [f"{name} {value:.4f}" for name, value in line.items() if name.startswith("eval_")]
+        if results:
+            log.info(f"Evaluation at step {line['step']}: {', '.join(results)}")

@@ -1,5 +1,6 @@
-"""Reasons to save and stop early: a signal, the time limit, or the launcher's death."""
+"""Why a run stops before its end: a signal, the time limit, the launcher's death, or gradients that aren't finite."""
 
+import logging
 import os
 import signal
 import time
@@ -7,32 +8,79 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from isotrain.checkpoint.format import RunState
+from isotrain.checkpoint.run import Run
+from isotrain.configs.errors import UserError
+from isotrain.data.rows.encoder import describe_events
 from isotrain.parallel.world import World
+
+log = logging.getLogger(__name__)
+
+MAX_SKIPPED_STEPS = 3
 
 
 @contextmanager
 def stop_requests(world: World, time_limit_minutes: float | None) -> Iterator[Callable[[], str | None]]:
-    """Gives a function that names this rank's reason to stop, if it has one. A second Ctrl-C ends it at once."""
+    """Gives a function that names this rank's reason to stop, if it has one. A second Ctrl-C ends the run at once."""
     received: list[int] = []
-    launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+    launcher = os.getppid()
 
-    def note(number: int, frame: Any) -> None:
-        # torchrun passes the second one on as SIGTERM.
+    def note_signal(number: int, frame: Any) -> None:
+        # torchrun passes the second Ctrl-C on as SIGTERM.
         if signal.SIGINT in received and number in (signal.SIGINT, signal.SIGTERM):
             raise KeyboardInterrupt
         received.append(number)
 
-    def reason() -> str | None:
+    def reason_to_stop() -> str | None:
         if received:
             return signal.Signals(received[0]).name
         if time_limit_minutes and time.monotonic() - world.started > 60 * time_limit_minutes:
             return "train.time_limit_minutes"
-        return "the end of torchrun" if launcher not in (None, os.getppid()) else None
+        if "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != launcher:
+            return "the end of torchrun"
+        return None
 
-    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # as under nohup
-    before = {x: signal.signal(x, note) for x in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, *hangup)}
+    signals = [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signals.append(signal.SIGHUP)
+    earlier_handlers = {number: signal.signal(number, note_signal) for number in signals}
     try:
-        yield reason
+        yield reason_to_stop
     finally:
-        for number, handler in before.items():
+        for number, handler in earlier_handlers.items():
             signal.signal(number, handler)
+
+
+def check_skipped_steps(state: RunState, is_last: bool) -> None:
+    """Warns of a skipped step, and ends a run that has skipped several in a row, or all that it had."""
+    if state.skipped:
+        log.warning(f"Step {state.step} was skipped: its gradient is not finite.")
+    if state.skipped >= MAX_SKIPPED_STEPS or (is_last and state.skipped == state.step):
+        raise UserError(
+            f"The gradient was not finite in {state.skipped} step(s) in a row, up to step {state.step}. "
+            "Lower train.optimizer.lr or add a warm-up, and resume from an earlier checkpoint."
+        )
+
+
+def report_end(run: Run, first_step: int, stop_reason: str | None) -> None:
+    """Says what happened to the data's rows, and how to go on if the run was stopped."""
+    step, max_steps = run.state.step, run.config.train.max_steps
+    if step == first_step and run.is_explicit:
+        raise UserError(
+            f"The checkpoint, at step {step}, leaves nothing to train. Raise train.max_steps or "
+            "train.num_train_epochs: both count from the start of the first run."
+        )
+    if step == first_step and max_steps and step > max_steps:
+        log.warning(f"The checkpoint is at step {step}, already past train.max_steps, so the run ends there.")
+    for event in describe_events(run.state.counts):
+        log.info(f"Data: {event}.")
+    if stop_reason is None:
+        return
+
+    if not run.options.save_steps:
+        advice = "save_steps is 0, so nothing was saved"
+    elif run.options.overwrite:
+        advice = "Run it without train.checkpoint.overwrite to go on"
+    else:
+        advice = "Run the same command to go on"
+    log.info(f"Stopped at step {step}, for {stop_reason}. {advice}.")

@@ -7,18 +7,20 @@ import resource
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+from torch import Tensor, nn
 
 from isotrain.configs.schema import ProfileConfig
 from isotrain.data.batch import Batch
 from isotrain.modeling.hf_config import layer_values
 from isotrain.modeling.model import Model
 from isotrain.parallel.world import World
-from isotrain.training.feed import Fed, Feed
+from isotrain.training.loader import StepBatch
+from isotrain.training.metrics import Metric
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +54,7 @@ _MOST_TOKENS_ADVISED = 2**17  # a model that needs more is a toy, which no batch
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
-    """Gives None where the rate isn't known: no MFU is better than a wrong one."""
+    """Returns the device's matmul peak, or None where it isn't known: no MFU is better than a wrong one."""
     if device.type != "cuda" or dtype != torch.bfloat16:
         return None
     words = set(re.split(r"[\s-]+", torch.cuda.get_device_name(device)))
@@ -71,12 +73,13 @@ def tokens_to_keep_busy(model: Model, peak: float) -> int:
 def peak_memory_gib(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**30
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+    bytes_per_count = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_count / 2**30
 
 
 @contextmanager
 def profiling(config: ProfileConfig, path: Path, world: World) -> Iterator[Callable[[], None]]:
-    """Gives a function to call after each step."""
+    """Writes a trace of the steps that the recipe names. It gives a function to call after each step."""
     if not config.enable or not world.is_main:
         yield lambda: None
         return
@@ -85,7 +88,7 @@ def profiling(config: ProfileConfig, path: Path, world: World) -> Iterator[Calla
         wait=config.start_step - 1 - warmup, warmup=warmup, active=config.steps, repeat=1
     )
     with torch.profiler.profile(
-        schedule=schedule, on_trace_ready=lambda x: x.export_chrome_trace(str(path))
+        schedule=schedule, on_trace_ready=lambda trace: trace.export_chrome_trace(str(path))
     ) as profiler:
         yield profiler.step
     if not path.exists():
@@ -93,36 +96,47 @@ def profiling(config: ProfileConfig, path: Path, world: World) -> Iterator[Calla
 
 
 class Speedometer:
-    """Wall time between the ends of steps, and what follows from it."""
+    """Measures the wall time between the ends of steps, and what follows from it."""
 
-    def __init__(self, model: Model, feed: Feed) -> None:
-        self.feed, self.flops, self.peak = feed, Flops(model), peak_flops(model.device, model.dtype)
-        self.clock = time.perf_counter()
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.flops = Flops(model)
+        self.peak = peak_flops(model.device, model.dtype)
+        self.last_lap = time.perf_counter()
         self.has_advised = False
 
-    def lap(self, fed: Fed) -> dict[str, float]:
-        world, seconds = self.feed.mesh.world, time.perf_counter() - self.clock
-        self.clock += seconds
+    def measure(self, micro_batches: list[Batch]) -> dict[str, Metric]:
+        """Returns this rank's part of the figures that `lap` needs from all ranks."""
+        figures = {"_peak_memory_gib": Metric.max(peak_memory_gib(self.model.device))}
+        if self.peak and self.model.mesh.is_first_in_sequence_group:
+            figures["_flops"] = Metric.sum(sum(map(self.flops.of, micro_batches)))
+        return figures
+
+    def lap(self, step: StepBatch, reduced: Mapping[str, float]) -> dict[str, float]:
+        """Returns the speed of a step that has just ended, given its reduced metrics."""
+        seconds = time.perf_counter() - self.last_lap
+        self.last_lap += seconds
         figures = {
             "step_seconds": seconds,
-            "data_seconds": fed.waited,
-            "tokens_per_second": fed.totals["tokens"] / seconds,
+            "data_seconds": step.waited_seconds,
+            "tokens_per_second": step.totals["tokens"] / seconds,
         }
         if self.peak:
-            done = self.feed.total({"flops": int(sum(map(self.flops.of, fed.batches)))})["flops"]
-            figures["mfu"] = done / (seconds * self.peak * world.size)
+            figures["mfu"] = reduced["_flops"] / (seconds * self.peak * self.model.world.size)
             if not self.has_advised:
                 self.has_advised = True
-                self._advise(fed, self.peak)
-        return figures | {"peak_memory_gib": world.max(peak_memory_gib(world.device))}
+                self._advise(step, self.peak)
+        figures["peak_memory_gib"] = reduced["_peak_memory_gib"]
+        return figures
 
-    def _advise(self, fed: Fed, peak: float) -> None:
-        tokens = fed.totals["tokens"] // (self.feed.mesh.world.size * len(fed.batches))
-        wanted = tokens_to_keep_busy(self.feed.model, peak)
+    def _advise(self, step: StepBatch, peak: float) -> None:
+        forward_passes = len(step.updates[0])
+        tokens = step.totals["tokens"] // (self.model.world.size * forward_passes)
+        wanted = tokens_to_keep_busy(self.model, peak)
         if tokens >= wanted or wanted > _MOST_TOKENS_ADVISED:
             return
         remedy = "Raise train.micro_batch_size, which doesn't change the result"
-        if len(fed.batches) == 1:
+        if forward_passes == 1:
             remedy = "It already holds all of a GPU's share of the step: use fewer GPUs, or a larger batch"
         log.info(
             f"A forward pass has about {tokens:,} tokens, and it takes about {wanted:,} to keep the GPU busy. {remedy}."
@@ -130,28 +144,41 @@ class Speedometer:
 
 
 class Flops:
-    """A weight costs 2 operations a token forward, 2 backward, and 2 more if it trains."""
+    """Counts the operations that a batch needs, in the matmuls of the blocks and the head, and in attention."""
 
     def __init__(self, model: Model) -> None:
         config = model.lm.config.get_text_config()
         self.per_token = 0.0
-        for parameter in (x for block in model.blocks for x in block.parameters() if x.ndim >= 2):
-            active = (
-                getattr(config, "num_experts_per_tok", len(parameter)) / len(parameter) if parameter.ndim == 3 else 1
-            )
-            self.per_token += parameter.numel() * active * (6 if parameter.requires_grad else 4)
+        for parameter in nn.ModuleList(model.blocks).parameters():
+            if parameter.ndim == 3:  # a stack of experts, of which a token uses a few
+                experts = len(parameter)
+                self.per_token += _matmul_flops(parameter) * getattr(config, "num_experts_per_tok", experts) / experts
+            elif parameter.ndim >= 2:
+                self.per_token += _matmul_flops(parameter)
         head = model.lm.get_output_embeddings()
-        self.per_target = 0 if head is None else head.weight.numel() * (6 if head.weight.requires_grad else 4)
-        # For a query and a key, by the window of the layers that score them.
+        self.per_target = 0 if head is None else _matmul_flops(head.weight)
+
+        # The cost of one query with one key, by the window of the layers that score them.
         self.per_pair: Counter[int | None] = Counter()
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(model.blocks)
         names = ("num_attention_heads", "head_dim", "hidden_size", "sliding_window")
         shapes = zip(*(itertools.cycle(layer_values(config, name)) for name in names), strict=True)
-        for kind, (heads, size, width, window) in zip(kinds, shapes, strict=False):
-            if heads and kind in ("full_attention", "sliding_attention"):
-                self.per_pair[window if kind == "sliding_attention" else None] += 12 * heads * (size or width // heads)
+        for kind, (heads, head_dim, hidden_size, window) in zip(kinds, shapes, strict=False):
+            if not heads or kind not in ("full_attention", "sliding_attention"):
+                continue
+            if kind == "full_attention":
+                window = None
+            self.per_pair[window] += 12 * heads * (head_dim or hidden_size // heads)
 
     def of(self, batch: Batch) -> float:
-        keys = batch.positions[batch.rows >= 0] + 1  # that each real token sees
-        scores = sum(x * int((keys.clamp(max=window) if window else keys).sum()) for window, x in self.per_pair.items())
-        return float(self.per_token * len(keys) + self.per_target * len(batch.targets) + scores)
+        keys_seen = batch.positions[batch.rows >= 0] + 1  # by each real token
+        total = self.per_token * len(keys_seen) + self.per_target * len(batch.targets)
+        for window, per_pair in self.per_pair.items():
+            pairs = keys_seen.clamp(max=window) if window else keys_seen
+            total += per_pair * int(pairs.sum())
+        return float(total)
+
+
+def _matmul_flops(weight: Tensor) -> int:
+    """A weight costs 2 operations a token forward, 2 backward, and 2 more if it trains."""
+    return weight.numel() * (6 if weight.requires_grad else 4)

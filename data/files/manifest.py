@@ -41,10 +41,6 @@ class Manifest:
     fingerprint: str  # of the chunks' sizes and each file's first and last bytes; not of names or paths
 
     @property
-    def units(self) -> list[Chunk]:  # TEMPORARY
-        return self.chunks
-
-    @property
     def size(self) -> int:
         return sum(chunk.size for chunk in self.chunks)
 
@@ -80,9 +76,6 @@ def read_chunk(chunk: Chunk) -> Iterator[Record]:
     """Yields a chunk's records, and names the file if it can't be read."""
     with _naming_errors(chunk.container.file):
         yield from chunk.container.read(chunk)
-
-
-read_unit = read_chunk  # TEMPORARY
 
 
 def _has_rows(chunk: Chunk) -> bool:

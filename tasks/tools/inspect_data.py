@@ -20,7 +20,7 @@ from isotrain.configs.schema import Config, DPOConfig, RLConfig
 from isotrain.data.batch import IGNORED, Sample
 from isotrain.data.corpus import Corpus
 from isotrain.data.files.container import Record
-from isotrain.data.files.manifest import read_unit
+from isotrain.data.files.manifest import read_chunk
 from isotrain.data.reader import ONE_EPOCH
 from isotrain.data.rows.encoder import Encoder, TextEncoder, describe_events
 from isotrain.data.rows.formats import IS_A_PAIR
@@ -112,8 +112,8 @@ def _print_samples(corpus: Corpus, count: int) -> None:
 
 def _records(corpus: Corpus) -> Iterator[Record]:
     for source in corpus.sources:
-        for chunk in source.units:
-            yield from read_unit(chunk)
+        for chunk in source.chunks:
+            yield from read_chunk(chunk)
 
 
 def _in_file_order(corpus: Corpus, counts: Counter[str]) -> Iterator[tuple[Record, Sample]]:

@@ -35,6 +35,8 @@ def test_recipe_runs_shrunk(recipe, tmp_path):
             judge = {"model.config_path": SAMPLE, "data.train_path": SAMPLE / "pairs.jsonl", "train.max_steps": 1}
             train(judge, tmp_path / "judge", task="reward")
             shrunk |= {"rl.rewards": tmp_path / "judge" / "model"}
+    elif config.task == "distill":
+        shrunk |= {"distill.teacher_path": save_tiny_model(tmp_path / "teacher", seed=1)}
     elif config.task != "text":
         pairs = write_jsonl(
             tmp_path / "pairs.jsonl", [{"question": "Which?", "chosen": "This", "rejected": "That"}] * 8

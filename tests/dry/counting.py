@@ -13,18 +13,16 @@ from dry import device, graphs, inductor, ledger
 from isotrain.configs.keys import build
 from isotrain.configs.schema import Config
 from isotrain.data.batch import Sample, collate
-from isotrain.modeling import attention
 from isotrain.modeling.blocks import transform_blocks
 from isotrain.modeling.meta_model import allocate
 from isotrain.modeling.model import build_model
-from isotrain.modeling.norms import fuse_norms
 from isotrain.parallel.mesh import build_mesh
 from isotrain.parallel.numerics import set_up_process
-from isotrain.parallel.sharding import shard
+from isotrain.parallel.sharding import begin_micro_batch, shard
 from isotrain.parallel.world import World
+from isotrain.training.metrics import Metric, Metrics
 from isotrain.training.objectives import language_model
 from isotrain.training.optimizer import Optimizer
-from isotrain.training.step import train_step
 
 # Batches that must not need new graphs: other boundaries, one document, and both sides of 5,120 tokens, where
 # Inductor would choose other reductions.
@@ -87,14 +85,24 @@ def _set_up(workload, compiles):
     allocate(model, world.device)
     optimizer = Optimizer(model, mesh, config.train.optimizer)
     # The start-up checks compare values, so they are taken to pass.
-    model.lm.set_attn_implementation(attention.NAME)
-    fuse_norms(model.lm)
+    model.use(model.path)
     with mock.patch("isotrain.modeling.compiler.find_compile_fault", return_value=None):
         transform_blocks(model.train(), config.train)
+    metrics = Metrics(world)
+    # A fake group can't exchange the metrics' names, so the others are taken to have the same ones.
+    mock.patch.object(World, "gather", lambda self, value: [value]).start()
+
+    def run_micro_batch(batch):
+        begin_micro_batch(model, config.train.accelerator.fsdp_config, is_last=True)
+        result = language_model(model, batch)
+        result.loss.backward()
+        metrics.add(result.to_metrics(batch, mesh))
 
     def take_step(documents):
         samples = [Sample(np.zeros(length, np.int64), np.zeros(length, np.int64)) for length in documents]
-        batch = collate([samples]).pinned()
-        train_step(model, optimizer, language_model, [batch], 1e-5, mesh, config.train)
+        run_micro_batch(collate([samples]))
+        metrics.add({"_squared_norm": Metric.sum(optimizer.squared_gradient_norm())})
+        metrics.reduce()
+        optimizer.clip_and_step(1e-5, norm=1.0, weight=sum(documents))
 
     return take_step

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from dry import device, graphs, ledger, shim
 from dry.ledger import MICRO_BATCH, STEP, select
+from isotrain.training import loop
 from support import flags
 from support.ranks import Job
 
@@ -28,6 +29,18 @@ class DryRun:
         waits = select(self.entries, ledger.HOST_WAIT, MICRO_BATCH)
         uploads = select(self.entries, ledger.PAGEABLE_UPLOAD, MICRO_BATCH, STEP)
         return _tally(waits + uploads)
+
+    def costs_of_step(self, number):
+        """The first rank's reads from the device in a step, and its small collectives.
+
+        Those of FSDP aren't small, nor the all-to-alls in which Ulysses and Muon move activations and gradients.
+        """
+        marks = [index for index, entry in enumerate(self.entries) if entry.kind == ledger.NEXT_STEP]
+        start, stop = marks[number - 1], marks[number]
+        entries = self.entries[start:stop]
+        large = [entry for entry in select(entries, ledger.COLLECTIVE) if entry.is_fsdps or "alltoall" in entry.name]
+        collectives = self.entries[stop].name - self.entries[start].name
+        return len(select(entries, ledger.HOST_WAIT)), collectives - len(large)
 
     def summary(self):
         """The run's totals over all ranks, and its host waits."""
@@ -65,12 +78,35 @@ def run_rank(task, argv, prepare, folder):
     device.install()
     graphs.install(uses_inductor=False)
     _use_gloo_for_nccl()
+    _mark_steps()
     if prepare:
         prepare()
     try:
         importlib.import_module(f"isotrain.tasks.train_{task}").main(argv)
     finally:
         (folder / os.environ["RANK"]).write_bytes(pickle.dumps(ledger.ENTRIES))
+
+
+def _mark_steps():
+    """Notes where the loop asks for each step. Process groups count their own collectives, those on the host too."""
+    steps = loop._steps
+
+    def mark():
+        groups = dist.distributed_c10d._world.pg_map
+        ledger.note(ledger.NEXT_STEP, sum(_collectives_so_far(group) for group in groups))
+
+    def marked(*arguments):
+        mark()
+        for step in steps(*arguments):
+            yield step
+            mark()
+
+    loop._steps = marked
+
+
+def _collectives_so_far(group):
+    backends = {group._get_backend(device) for device in group._device_types}
+    return sum(backend._get_sequence_number_for_group() for backend in backends)
 
 
 def _use_gloo_for_nccl():

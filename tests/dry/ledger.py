@@ -1,11 +1,14 @@
 """What the pretend GPU was asked to do, and from where."""
 
+import ast
+import functools
+import inspect
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from dry.costs import Cost
-from isotrain.training import loop, step
+from isotrain.training import loop
 
 # The parts of a run.
 MICRO_BATCH = "micro-batch"
@@ -20,8 +23,10 @@ OFFLOAD = "offload copy"
 PAGEABLE_UPLOAD = "pageable upload"
 COMPILATION = "compilation"
 GRAPH_CALL = "graph call"
+NEXT_STEP = "next step"  # its name is how many collectives have run so far, on the device or the host
 
-_PRODUCT = str(Path(step.__file__).parents[1])
+_PARTS_IN_COUNTING = {"run_micro_batch": MICRO_BATCH, "take_step": STEP}
+_PRODUCT = str(Path(loop.__file__).parents[1])
 _TESTS = str(Path(__file__).parents[1])
 
 
@@ -32,6 +37,7 @@ class Entry:
     part: str
     site: str  # the innermost line of isotrain's own code, and of transformers' if it went on into that
     cost: Cost | None = None
+    is_fsdps: bool = False  # for a collective
 
     def __str__(self):
         return f"{self.kind} in a {self.part} at {self.site}: {self.name}"
@@ -42,7 +48,8 @@ ENTRIES: list[Entry] = []
 
 def note(kind, name, cost=None):
     """Add an entry for what is happening now."""
-    ENTRIES.append(Entry(kind, name, _current_part(), _current_site(), cost))
+    is_fsdps = kind == COLLECTIVE and any("/distributed/fsdp/" in frame.f_code.co_filename for frame in frames())
+    ENTRIES.append(Entry(kind, name, _current_part(), _current_site(), cost, is_fsdps))
 
 
 def select(entries, kind, *parts):
@@ -60,11 +67,19 @@ def frames():
 
 def _current_part():
     for frame in frames():
-        if frame.f_code is step.accumulate.__code__:
-            return MICRO_BATCH
-        if frame.f_code is step.train_step.__code__ or frame.f_code is loop.train.__code__:
-            return STEP
+        if frame.f_code is loop.run_loop.__code__:
+            return MICRO_BATCH if frame.f_lineno in _micro_batch_lines() else STEP
+        if frame.f_code.co_name in _PARTS_IN_COUNTING and frame.f_globals["__name__"] == "dry.counting":
+            return _PARTS_IN_COUNTING[frame.f_code.co_name]
     return OUTSIDE
+
+
+@functools.cache
+def _micro_batch_lines():
+    """The lines of the loop's innermost `for`, which holds the backward pass."""
+    loops = [node for node in ast.walk(ast.parse(inspect.getsource(loop))) if isinstance(node, ast.For)]
+    *_, innermost = [node for node in loops if ".backward()" in ast.unparse(node)]
+    return range(innermost.lineno, innermost.end_lineno + 1)
 
 
 def _current_site():

@@ -5,7 +5,7 @@ import pytest
 from dry import faults
 from dry.launch import dry_run
 
-pytestmark = pytest.mark.dry
+pytestmark = [pytest.mark.dry, pytest.mark.e2e]
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.dry
 WORKLOAD = Workload(qwen3(layers=2, hidden=1024, mlp=3072, heads=16, is_tied=True), gpus=1, documents=(2048, 2048))
 
 
+@pytest.mark.e2e
 def test_the_counted_arithmetic_is_the_models():
     counts = count_apart(WORKLOAD, compiles=False)
     operations = ledger.select(counts.entries, ledger.OPERATION)

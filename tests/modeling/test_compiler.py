@@ -9,11 +9,11 @@ import transformers
 
 from isotrain.modeling import compiler, linear, model
 from isotrain.tasks import train_dpo, train_text
-from isotrain.training import loop
 from support import SAMPLE, assert_same_curve, flags, metrics
 from support.flash import cpu_flash
 from support.models import FAMILIES, load_plain, save_tiny_model
 from support.ranks import spawn, train
+from support.steps import around_each_step
 
 COMPILE = {"train.torch_compile.enable": True}
 RECOMPUTE = {"train.gradient_checkpointing.enable": True}
@@ -35,13 +35,7 @@ def trace_only(change=lambda graph: None):
 
 
 def compile_only_at_start_up(argv, generates_code, uses_flash, path):
-    step = loop.train_step
-
-    def strict_step(*arguments):
-        with torch.compiler.set_stance("fail_on_recompile"):
-            return step(*arguments)
-
-    loop.train_step = strict_step
+    around_each_step(lambda *_: torch.compiler.set_stance("fail_on_recompile"))
     compiler._run_eagerly_on_later_failures = lambda: None
     model.has_flash = lambda *_: uses_flash
     linear.onednn_is_faster, linear._MIN_WIDTH = lambda: not uses_flash, 0
@@ -62,14 +56,14 @@ def case(name, family, ranks, changes, graphs, generates_code=False, uses_flash=
 @pytest.mark.parametrize(
     ("family", "ranks", "changes", "graphs", "generates_code", "uses_flash"),
     [
-        case("inductor, selective", "llama", 2, SELECTIVE, 2, generates_code=True),
+        case("inductor, selective", "llama", 2, SELECTIVE, 2, generates_code=True, slow=True),
         case("inductor", "qwen3", 1, {}, 2, generates_code=True, slow=True),
         case("inductor, experts", "gpt_oss", 1, RECOMPUTE, 3, generates_code=True, slow=True),
         case("inductor, ulysses", "qwen3", 2, ULYSSES | RECOMPUTE, 3, generates_code=True, slow=True),
         case("flash, ulysses", "qwen3", 2, ULYSSES, 3, uses_flash=True, slow=True),
         case("experts", "qwen3_moe", 1, RECOMPUTE, 2),
         case("soft caps and windows", "gemma2", 1, {}, 3, slow=True),
-        case("pairs and a filler", "qwen3", 2, PAIRS, 4, slow=True),
+        case("pairs and a dummy batch", "qwen3", 2, PAIRS, 4, slow=True),
         # The first block's input needs no gradient.
         case("lora", "qwen3", 1, {"model.lora.enable": True, "model.lora.dropout": 0.3} | RECOMPUTE, 3, slow=True),
     ],
@@ -93,7 +87,8 @@ def trace_and_train(argv):
     train_text.main(argv)
 
 
-@pytest.mark.parametrize("changes", [RECOMPUTE, pytest.param({}, marks=pytest.mark.e2e)], ids=["recomputed", "kept"])
+@pytest.mark.e2e
+@pytest.mark.parametrize("changes", [RECOMPUTE, {}], ids=["recomputed", "kept"])
 def test_attention_dropout_breaks_the_graph_and_start_up_says_so(changes, settings, tmp_path):
     settings = settings | changes | {"model.model_config.attention_dropout": 0.2}
     outcome = spawn(1, trace_and_train, flags(settings | COMPILE | {OUT: tmp_path / "run"}))
@@ -119,6 +114,7 @@ def train_blocks_that_change_their_input(argv):
     trace_and_train(argv)
 
 
+@pytest.mark.e2e
 def test_a_model_that_cannot_be_checked_trains_eagerly(settings, tmp_path):
     outcome = spawn(1, train_blocks_that_change_their_input, flags(settings | COMPILE | {OUT: tmp_path / "run"}))
     assert outcome.status == 0 and "can't be checked" in outcome.output, outcome.output
@@ -145,13 +141,10 @@ def silu_without_gradient(x):
     return torch.nn.functional.silu(x).detach() + 0 * x
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize(
     ("fault", "changes", "words"),
-    [
-        ("crash", ULYSSES, "it fails"),
-        pytest.param("value", {}, "other results", marks=pytest.mark.e2e),
-        ("gradient", {}, "other results"),
-    ],
+    [("crash", ULYSSES, "it fails"), ("value", {}, "other results"), ("gradient", {}, "other results")],
 )
 def test_a_bad_compiler_on_one_rank_leaves_all_eager(fault, changes, words, settings, tmp_path):
     argv = flags(settings | changes | COMPILE | {OUT: tmp_path / "run"})

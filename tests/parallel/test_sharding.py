@@ -2,74 +2,65 @@
 
 import json
 from collections import Counter
+from contextlib import contextmanager
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from isotrain.tasks import train_text
-from isotrain.training import loop
 from support import FSDP, flags
 from support.models import save_tiny_model
 from support.ranks import spawn
+from support.steps import around_each_step
 
 BLOCKS, MICRO_BATCHES = 2, 3
-UNITS = BLOCKS + 1
+UNITS = BLOCKS + 1  # FSDP shards each block, and the rest as one
 GATHERED_AGAIN = BLOCKS - 1  # for the backward pass, which finds the last block still gathered
 
 
 def count_one_step(argv, path):
-    counts, step = Counter(), loop.train_step
+    counts = Counter()
 
     class Counting(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-            first = args[0][0] if args and isinstance(args[0], list) and args[0] else None
-            is_metrics = isinstance(first, torch.Tensor) and first.dtype == torch.float64
+            # The metrics travel as fp64, and their names as pickled bytes with int64 lengths.
+            dtypes = {leaf.dtype for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)}
+            is_metrics = torch.float32 not in dtypes
             for kind in ("allgather", "reduce_scatter", "allreduce"):
                 counts[kind] += operation.namespace == "c10d" and kind in operation.name() and not is_metrics
             return operation(*args, **kwargs or {})
 
-    def counted(model, *arguments):
+    @contextmanager
+    def counted(model, optimizer, step):
         counts["held"] = sum(x.to_local().numel() for x in model.parameters()) / sum(
             x.numel() for x in model.parameters()
         )
         with Counting():
-            return step(model, *arguments)
+            yield
 
-    loop.train_step = counted
+    around_each_step(counted)
     train_text.main(argv)
     path.write_text(json.dumps(counts))
+
+
+ZERO2 = {FSDP + "reshard_after_forward": False}
+KEPT = {FSDP + "reshard_after_backward": False}
+EVERY_UNIT = MICRO_BATCHES * UNITS
+ZERO3_GATHERS = MICRO_BATCHES * (UNITS + GATHERED_AGAIN)
 
 
 @pytest.mark.parametrize(
     ("ranks", "changes", "gathers", "scatters", "reduces", "held"),
     [
-        (2, {}, MICRO_BATCHES * (UNITS + GATHERED_AGAIN), MICRO_BATCHES * UNITS, 0, 0.5),
-        (2, {FSDP + "reshard_after_forward": False}, MICRO_BATCHES * UNITS, MICRO_BATCHES * UNITS, 0, 0.5),
-        (
-            2,
-            {FSDP + "reshard_after_backward": False},
-            UNITS + MICRO_BATCHES * GATHERED_AGAIN,
-            MICRO_BATCHES * UNITS,
-            0,
-            0.5,
-        ),
-        (
-            2,
-            {FSDP + "reshard_after_forward": False, FSDP + "reshard_after_backward": False},
-            UNITS,
-            MICRO_BATCHES * UNITS,
-            0,
-            0.5,
-        ),
+        (2, {}, ZERO3_GATHERS, EVERY_UNIT, 0, 0.5),
         (2, {FSDP + "fsdp_mode": "ddp"}, 0, 0, UNITS, 1),
-        (
-            4,
-            {"train.accelerator.dp_replicate_size": 2},
-            MICRO_BATCHES * (UNITS + GATHERED_AGAIN),
-            MICRO_BATCHES * UNITS,
-            UNITS,
-            0.5,
+        pytest.param(2, ZERO2, EVERY_UNIT, EVERY_UNIT, 0, 0.5, marks=pytest.mark.e2e),
+        pytest.param(2, KEPT, UNITS + MICRO_BATCHES * GATHERED_AGAIN, EVERY_UNIT, 0, 0.5, marks=pytest.mark.e2e),
+        pytest.param(2, ZERO2 | KEPT, UNITS, EVERY_UNIT, 0, 0.5, marks=pytest.mark.e2e),
+        pytest.param(
+            4, {"train.accelerator.dp_replicate_size": 2}, ZERO3_GATHERS, EVERY_UNIT, UNITS, 0.5, marks=pytest.mark.e2e
         ),
     ],
 )
@@ -85,6 +76,7 @@ def test_collectives_in_a_step(ranks, changes, gathers, scatters, reduces, held,
     assert json.loads((tmp_path / "counts.json").read_text()) == expected
 
 
+@pytest.mark.e2e
 def test_an_untied_embedding_and_head_are_gathered_once_each(settings, tmp_path):
     step = {"train.max_steps": 1, "train.global_batch_size": 2, "train.checkpoint.output_dir": tmp_path / "run"}
     argv = flags(settings | step | {"model.model_path": save_tiny_model(tmp_path / "source", "llama")})

@@ -16,7 +16,7 @@ SCRIPT = Path(__file__).with_name("run.py")
 CASES = runpy.run_path(str(SCRIPT))["CASES"]
 FAULTS = {
     "loss scale": ("parallel/sharding.py", "sharded.set_gradient_divide_factor(1.0)", "pass"),
-    "leak": ("data/batch.py", "Segment(at, at + trunk)", "Segment(at, at + trunk, 0 if at else None)"),
+    "leak": ("data/batch.py", "first_position=0, parent=None)", "first_position=0, parent=0 if start else None)"),
     "shifted mask": (
         "data/rows/tokenizer.py",
         "            labels[first:last] =",

@@ -8,7 +8,7 @@ from collections import Counter
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from isotrain.data.files.manifest import read_unit
+from isotrain.data.files.manifest import read_chunk
 from support import SAMPLE, write_jsonl
 from support.reference import open_corpus
 
@@ -22,7 +22,7 @@ def samples_of(path, **more):
     """The samples in file order, the counts of what happened to rows, and the tokenizer."""
     _, corpus = corpus_of(path, **more)
     counts = Counter()
-    records = [record for source in corpus.sources for unit in source.units for record in read_unit(unit)]
+    records = [record for source in corpus.sources for chunk in source.chunks for record in read_chunk(chunk)]
     return [sample for samples in corpus.encode(records, counts) for sample in samples], +counts, corpus.tokenizer
 
 

@@ -1,6 +1,7 @@
 """The plan's figures against a real run's, as torch's profiler sees them."""
 
 import json
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -10,11 +11,11 @@ from isotrain.configs.schema import Config
 from isotrain.modeling.hf_config import load_hf_config
 from isotrain.tasks import cli, train_text
 from isotrain.tasks.tools import plan
-from isotrain.training import loop
 from support import FSDP, flags, write_jsonl
 from support.models import save_tiny_model
 from support.ranks import spawn
 from support.reference import base_settings
+from support.steps import around_each_step
 
 QWEN3 = {"vocab_size": 151_936, "num_attention_heads": 32, "head_dim": 128, "max_position_embeddings": 32768}
 SHAPES = {
@@ -28,27 +29,29 @@ SHAPES = {
     "qwen3_30b_a3b": {"model_type": "qwen3_moe", "num_hidden_layers": 48, "hidden_size": 2048, "num_key_value_heads": 4}
     | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
 }
+PARAMETERS = {"qwen3_8b": 8_190_735_360, "qwen3_30b_a3b": 30_532_122_624}  # counted by hand from the shapes
 
 
 def measure_and_estimate(argv, ranks, path):
-    step, peaks = loop.train_step, []
+    peaks = []
 
-    def measured(model, optimizer, *arguments):
+    @contextmanager
+    def measured(model, optimizer, step):
         with torch.profiler.profile(profile_memory=True) as profile:
-            result = step(model, optimizer, *arguments)
+            yield
         events = sorted(
             (x for x in profile.profiler.kineto_results.events() if x.name() == "[memory]"), key=lambda x: x.start_ns()
         )
         trainable = sum(x.numel() for x in optimizer.parameters) / ranks
         peaks.append(3 * 4 * trainable + torch.tensor([x.nbytes() for x in events]).cumsum(0).max().item())
-        return result
 
-    loop.train_step = measured
+    around_each_step(measured)
     train_text.main(argv)
     config = load_config(Config, argv)
     path.write_text(json.dumps([peaks[0], plan.estimate(config, load_hf_config(config.model), ranks).peak]))
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize(
     ("ranks", "changes"),
     [(1, {}), (2, {}), (2, {"train.gradient_checkpointing.enable": True, FSDP + "reshard_after_forward": False})],
@@ -93,6 +96,7 @@ def test_the_table_and_the_overrides(tmp_path):
     assert outcome.status == 0 and f"Best that fits: ZeRO-2. Add: --{FSDP}reshard_after_forward false" in outcome.output
 
 
+@pytest.mark.e2e
 def test_keeping_the_weights_gathered_saves_a_gather_for_each_further_micro_batch(tmp_path):
     arguments = ["--gpus", 8, "--gpu-memory", 24, "--train.global_batch_size", 24]
     outcome = run_plan(tmp_path, "qwen3_8b", *arguments, num_hidden_layers=1)
@@ -116,3 +120,12 @@ def test_large_models_build_and_step(name, gpus, tmp_path):
         tmp_path, name, "--gpus", gpus, "--gpu-memory", 141, "--only-recipe", "--train.global_batch_size", gpus
     )
     assert outcome.status == 0, outcome.output
+    (row,) = [line[36:].split() for line in outcome.output.splitlines() if line.startswith("the recipe's")]
+    state, peak, sent = map(float, row[:3])
+    # Each GPU holds its share of the fp32 weights and of both moments, and in the step that of the gradients too.
+    share = PARAMETERS[name] / gpus / 2**30
+    assert state == pytest.approx(12 * share, rel=0.03, abs=0.2)
+    assert 16 * share < peak <= 0.9 * 141 and row[3] == "yes"
+    # It gathers the others' shares in bf16, once or twice, and reduces their gradients in fp32.
+    others = share * (gpus - 1)
+    assert (2 + 4) * others - 0.1 <= sent <= (2 + 2 + 4) * others + 0.1

@@ -1,3 +1,8 @@
-from isotrain.training.objectives.language_modeling import Objective, Result, language_model
+"""Objectives. Each is a function from the model and a micro-batch to a `Result`."""
 
-__all__ = ["Objective", "Result", "language_model"]
+from isotrain.training.objectives.distillation import distill
+from isotrain.training.objectives.language_modeling import language_model, token_loss
+from isotrain.training.objectives.preference import bradley_terry, dpo
+from isotrain.training.objectives.result import Objective, Result, sum_by_sequence
+
+__all__ = ["Objective", "Result", "bradley_terry", "distill", "dpo", "language_model", "sum_by_sequence", "token_loss"]

@@ -10,49 +10,56 @@ from isotrain.configs.schema import DPOOptions, RewardOptions
 from isotrain.data.batch import Batch
 from isotrain.modeling.model import Model
 from isotrain.parallel.world import upload
-from isotrain.training.objectives import Result
-
-
-def dpo_losses(policy: Tensor, reference: Tensor, lengths: Tensor, options: DPOOptions) -> tuple[Tensor, Tensor]:
-    """From summed log-probabilities and lengths, each [pairs, 2]: each pair's loss, and its margin in reward."""
-    beta, ratios = options.beta, policy - reference
-    summed, averaged = ((x[:, 0] - x[:, 1]) for x in (ratios, ratios / lengths))
-    margins = beta * (averaged if options.loss_type == "simpo" else summed)
-    if options.loss_type == "ipo":
-        return (averaged - 1 / (2 * beta)).square(), margins
-    if options.loss_type == "hinge":
-        return F.relu(1 - margins), margins
-    if options.loss_type == "simpo":
-        return -F.logsigmoid(margins - options.simpo_gamma), margins
-    noise = options.label_smoothing  # zero unless the loss is the robust one
-    return (noise * F.logsigmoid(-margins) - (1 - noise) * F.logsigmoid(margins)) / (1 - 2 * noise), margins
+from isotrain.training.objectives.result import Result, sum_by_sequence
 
 
 def dpo(options: DPOOptions, reference: Callable[[Batch], Tensor] | None, model: Model, batch: Batch) -> Result:
-    """`reference` gives the starting policy's log-probability of each target."""
-    sequences = upload(batch.sequences, model.device)
-
-    def by_answer(values: Tensor) -> Tensor:  # in fp64, since a margin is a small difference of large sums
-        return (
-            torch.zeros(len(batch.ends), dtype=torch.float64, device=model.device)
-            .index_add(0, sequences, values.double())
-            .view(-1, 2)
-        )
-
-    before = by_answer(reference(batch) if reference else torch.zeros_like(sequences))
-    policy, lengths = by_answer(model.logprobs(batch)), by_answer(torch.ones_like(sequences))
-    losses, margins = dpo_losses(policy, before, lengths, options)
+    """DPO and its variants. `reference` gives the starting policy's log-probability of each target."""
+    ones = torch.ones(len(batch.targets), device=model.device)
+    reference_logprobs = reference(batch) if reference else torch.zeros_like(ones)
+    policy = _sum_by_answer(model.logprobs(batch), batch)
+    lengths = _sum_by_answer(ones, batch)
+    losses, margins = dpo_losses(policy, _sum_by_answer(reference_logprobs, batch), lengths, options)
     if options.sft_weight:
-        # A mean over the step's chosen tokens, where the rest is a mean over its pairs.
-        losses = losses - options.sft_weight * policy[:, 0] * batch.totals["samples"] / batch.totals["chosen_tokens"]
+        # This term is a mean over the step's chosen tokens, where the rest is a mean over its pairs.
+        chosen = policy[:, 0]
+        losses = losses - options.sft_weight * chosen * batch.totals["samples"] / batch.totals["chosen_tokens"]
     return _result(losses, margins)
 
 
+def dpo_losses(policy: Tensor, reference: Tensor, lengths: Tensor, options: DPOOptions) -> tuple[Tensor, Tensor]:
+    """Returns each pair's loss and its margin in reward, from summed log-probabilities and lengths, each [pairs, 2]."""
+    beta = options.beta
+    log_ratios = policy - reference
+    lead = log_ratios[:, 0] - log_ratios[:, 1]
+    mean_log_ratios = log_ratios / lengths
+    lead_per_token = mean_log_ratios[:, 0] - mean_log_ratios[:, 1]
+
+    if options.loss_type == "simpo":
+        margins = beta * lead_per_token
+        return -F.logsigmoid(margins - options.simpo_gamma), margins
+    margins = beta * lead
+    if options.loss_type == "ipo":
+        return (lead_per_token - 1 / (2 * beta)).square(), margins
+    if options.loss_type == "hinge":
+        return F.relu(1 - margins), margins
+    noise = options.label_smoothing  # zero unless the loss is the robust one
+    losses = noise * F.logsigmoid(-margins) - (1 - noise) * F.logsigmoid(margins)
+    return losses / (1 - 2 * noise), margins
+
+
 def bradley_terry(options: RewardOptions, model: Model, batch: Batch) -> Result:
+    """The reward model's loss: the chosen answer's score should lead the rejected one's by a margin."""
     chosen, rejected = model.scores(batch).view(-1, 2).unbind(1)
-    wanted = upload(torch.tensor([sample.extra for sample in batch.samples]), model.device)
-    losses = -F.logsigmoid(chosen - rejected - options.margin - wanted)
-    return _result(losses + options.center_coefficient * (chosen + rejected).square(), chosen - rejected)
+    margins_of_rows = upload(torch.tensor([sample.extra for sample in batch.samples]), model.device)
+    losses = -F.logsigmoid(chosen - rejected - options.margin - margins_of_rows)
+    losses = losses + options.center_coefficient * (chosen + rejected).square()
+    return _result(losses, chosen - rejected)
+
+
+def _sum_by_answer(values: Tensor, batch: Batch) -> Tensor:
+    """Returns [pairs, 2] in fp64, since a margin is a small difference of large sums."""
+    return sum_by_sequence(values.double(), batch).view(-1, 2)
 
 
 def _result(losses: Tensor, margins: Tensor) -> Result:

@@ -1,5 +1,6 @@
 """The engine that needs only torch: each rank samples alone, from a whole copy of the policy's weights."""
 
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,9 +23,14 @@ from isotrain.parallel.world import upload
 from isotrain.training.rl.cache import OwnCaches, SlotCache, find_cache_argument
 from isotrain.training.rl.rollout import Respond, Rollout, Token
 
+OpenCache = Callable[[Sequence[Rollout]], SlotCache | OwnCaches]
+
 
 class Sampler:
-    """It runs a twin of the policy with no sharding, recomputation or compilation, which has weights only meanwhile."""
+    """Samples from a twin of the policy that has no sharding, recomputation or compilation.
+
+    The twin holds weights only while it samples.
+    """
 
     @renamed_argument("architecture", "hf_config")
     def __init__(
@@ -32,49 +38,63 @@ class Sampler:
     ) -> None:
         self.options, self.policy, self.stop_ids = config.rl, policy, stop_ids
         self.model = build_model(config, hf_config, mesh, vocab_size(policy.lm.config)).eval()
-        self.model.follow(policy)
-        self.open_cache: Callable[[Sequence[Rollout]], SlotCache | OwnCaches] = partial(SlotCache, self.model)
-        if not self.model.packs:
-            with torch.no_grad(), self._gathered():
-                self.open_cache = partial(OwnCaches, self.model, argument=find_cache_argument(self.model))
+        self.open_cache: OpenCache | None = None
 
     @torch.no_grad()
     def sample(self, groups: Sequence[Sequence[Rollout]], respond: Respond) -> None:
-        together = max(1, self.options.sampling_batch_size // self.options.num_generations)
-        with self._gathered(), prepacked(self.model):
-            for at in range(0, len(groups), together):
-                self._sample(groups[at : at + together], respond)
+        groups_at_once = max(1, self.options.sampling_batch_size // self.options.num_generations)
+        with self._gathered():
+            if self.open_cache is None:  # only now are the policy's path and weights sure to be there
+                self.open_cache = self._follow_policy()
+            with prepacked(self.model):
+                for start in range(0, len(groups), groups_at_once):
+                    self._sample(groups[start : start + groups_at_once], respond, self.open_cache)
+
+    def _follow_policy(self) -> OpenCache:
+        """Sets the twin on the policy's path, and chooses the kind of cache that suits it."""
+        self.model.use(self.policy.path)
+        if self.model.path.packs:
+            return partial(SlotCache, self.model)
+        return partial(OwnCaches, self.model, argument=find_cache_argument(self.model))
 
     @contextmanager
     def _gathered(self) -> Iterator[None]:
-        twin, lm = self.model.lm, self.policy.lm
-        empty, ties = dict(twin.named_parameters(remove_duplicate=False)), tied_names(twin)
+        """Gives the twin the policy's full weights for the time being."""
+        twin, policy = self.model.lm, self.policy.lm
+        meta_parameters = dict(twin.named_parameters(remove_duplicate=False))
+        ties = tied_names(twin)
         reshard(self.policy)
-        for name in empty:
+        for name in meta_parameters:
             if name in ties:
                 assign(twin, name, twin.get_parameter(ties[name]))
             else:
-                weight = full_tensor(lm.get_parameter(name).to(self.model.dtype)).to(self.model.device)
+                weight = full_tensor(policy.get_parameter(name).to(self.model.dtype)).to(self.model.device)
                 assign(twin, name, nn.Parameter(weight, requires_grad=False))
         for name, _ in list(twin.named_buffers(remove_duplicate=False)):
-            assign(twin, name, lm.get_buffer(name))
+            assign(twin, name, policy.get_buffer(name))
         yield
-        for name, parameter in empty.items():
+        for name, parameter in meta_parameters.items():
             assign(twin, name, parameter)
 
-    def _sample(self, groups: Sequence[Sequence[Rollout]], respond: Respond) -> None:
-        in_turn = running = [rollout for group in groups for rollout in group]
-        generators = {rollout: np.random.default_rng(rollout.seed) for rollout in running}
-        cache = self.open_cache(running)
+    def _sample(self, groups: Sequence[Sequence[Rollout]], respond: Respond, open_cache: OpenCache) -> None:
+        in_turn = list(itertools.chain(*groups))  # those that have this turn
+        running = in_turn  # those of them that haven't ended it yet
+        generators = {rollout: np.random.default_rng(rollout.seed) for rollout in in_turn}
+
+        # Each prompt is computed once, for the first of its group.
+        cache = open_cache(in_turn)
         states = cache.feed([group[0] for group in groups]).repeat_interleave(len(groups[0]), 0)
         for first, *others in groups:
             cache.fork(first, others)
+
         while True:
-            for rollout, token in zip(running, self._choose(states, [generators[x] for x in running]), strict=True):
+            tokens = self._choose(states, [generators[rollout] for rollout in running])
+            for rollout, token in zip(running, tokens, strict=True):
                 rollout.tokens.append(token)
-            running = [x for x in running if x.room and x.tokens[-1].id not in self.stop_ids]
+            running = [rollout for rollout in running if rollout.room and rollout.tokens[-1].id not in self.stop_ids]
             if not running:
-                in_turn = running = respond(in_turn)
+                in_turn = respond(in_turn)
+                running = in_turn
             if not running:
                 return
             states = cache.feed(running)
@@ -83,12 +103,13 @@ class Sampler:
         logprobs = torch.log_softmax(self.model.logits(states, self.options.scoring_temperature), -1)
         probabilities = logprobs.exp()
         ids = draw(probabilities, generators) if self.options.temperature else logprobs.argmax(-1)
-        chosen, entropies = logprobs.gather(1, ids[:, None])[:, 0], -torch.linalg.vecdot(probabilities, logprobs)
-        return list(map(Token, ids.tolist(), chosen.tolist(), entropies.tolist()))
+        chosen_logprobs = logprobs.gather(1, ids[:, None])[:, 0]
+        entropies = -torch.linalg.vecdot(probabilities, logprobs)
+        return list(map(Token, ids.tolist(), chosen_logprobs.tolist(), entropies.tolist()))
 
 
 def draw(probabilities: Tensor, generators: Sequence[np.random.Generator]) -> Tensor:
-    """One index for each row of [n, V], with that row's own generator.
+    """Draws one index for each row of [n, V], with that row's own generator.
 
     The winner of a race of exponentials almost never changes with rounding, where a search of the running sum often
     would. Racing blocks of the vocabulary, and then the winner's members, takes 2 sqrt(V) numbers rather than V.

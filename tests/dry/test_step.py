@@ -1,0 +1,56 @@
+"""What a whole step of the real loop costs besides its arithmetic: reads from the device, and small collectives."""
+
+import pytest
+
+from dry.launch import dry_run
+from support import FSDP, SAMPLE
+from support.models import save_tiny_model
+
+pytestmark = pytest.mark.dry
+
+MICRO_BATCHES = 2
+PAIRS = {"data.train_path": SAMPLE / "pairs.jsonl", "data.max_seq_len": 128}
+PADDED = {"data.packing": False}
+
+
+def case(name, task, family, ranks, changes, reads, collectives, is_quick=False):
+    marks = [] if is_quick else [pytest.mark.e2e]
+    return pytest.param(task, family, ranks, changes, (reads, collectives), id=name, marks=marks)
+
+
+# The ranks agree on the step's data, and reduce its metrics. Rows of unequal length are first balanced, on the host.
+@pytest.mark.parametrize(
+    ("task", "family", "ranks", "changes", "expected"),
+    [
+        case("one gpu", "text", "qwen3", 1, {}, 1, 0),
+        case("zero3", "text", "llama", 2, {}, 2, 2),
+        case("ddp, muon", "text", "qwen3", 2, {FSDP + "fsdp_mode": "ddp", "train.optimizer.type": "muon"}, 2, 2),
+        case("hsdp", "text", "qwen3", 4, {"train.accelerator.dp_replicate_size": 2}, 2, 2),
+        case("offload", "text", "qwen3", 2, {FSDP + "offload": True}, 2, 2),
+        case("experts, balanced", "text", "qwen3_moe", 2, PADDED, 2, 3),
+        case("dpo", "dpo", "qwen3", 2, PAIRS, 2, 3),
+        case("reward", "reward", "qwen3", 2, PAIRS, 2, 3),
+        case("distill, balanced", "distill", "qwen3", 2, PADDED, 2, 3, is_quick=True),
+        # Beside its exchanges in every layer, Ulysses sums each micro-batch's loss over the ranks that share it.
+        case("ulysses", "text", "qwen3", 2, {"train.accelerator.ulysses_size": 2}, 2, 2 + MICRO_BATCHES),
+    ],
+)
+def test_reads_and_small_collectives_in_a_step(task, family, ranks, changes, expected, settings, tmp_path):
+    model = save_tiny_model(tmp_path / "model", family)
+    data_size = ranks // changes.get("train.accelerator.ulysses_size", 1)
+    settings = settings | changes
+    settings |= {
+        "model.model_path": model,
+        "train.global_batch_size": MICRO_BATCHES * data_size,
+        "train.max_steps": 3,
+        "train.precision": "bf16",
+        "train.torch_compile.enable": False,
+        "train.checkpoint.output_dir": tmp_path / "run",
+        "train.checkpoint.save_hf_weights": False,
+    }
+    if task == "distill":
+        settings["distill.teacher_path"] = model
+    run = dry_run(settings, ranks, task)
+    assert run.status == 0, run.output
+    assert not run.faults()
+    assert run.costs_of_step(3) == expected, run.summary()

@@ -1,0 +1,120 @@
+"""The two calls of a task script: `set_up` comes before the model is sharded, and `fit` after."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from operator import attrgetter
+
+from isotrain.checkpoint.run import Run
+from isotrain.configs.errors import UserError
+from isotrain.configs.schema import Config, ModelConfig
+from isotrain.data.corpus import Corpus
+from isotrain.data.rows.encoder import Encoder
+from isotrain.data.rows.tokenizer import TextTokenizer
+from isotrain.modeling.blocks import transform_blocks
+from isotrain.modeling.hf_config import HFConfig, load_hf_config, vocab_size
+from isotrain.modeling.model import Model, build_model
+from isotrain.modeling.probe import choose_path
+from isotrain.modeling.weights import load_weights
+from isotrain.parallel.mesh import Mesh
+from isotrain.parallel.numerics import set_up_process
+from isotrain.parallel.sharding import is_sharded
+from isotrain.training.frozen import Reference, frozen_model_config, load_teacher
+from isotrain.training.loader import DataLoader, StepSource
+from isotrain.training.loop import run_loop
+from isotrain.training.objectives import Objective
+from isotrain.training.optimizer import Optimizer
+
+
+@dataclass
+class Job:
+    """A run that is checked and ready to train. Its model is on the meta device, and not yet sharded."""
+
+    config: Config
+    run: Run
+    corpus: Corpus
+    hf_config: HFConfig
+    model: Model
+    frozen_config: ModelConfig | None  # of the teacher or reference model that the recipe names, if any
+    frozen_models: list[Model]  # those that are loaded
+
+    def load_reference(self) -> Reference:
+        """Loads the model that the recipe names, or else the starting policy. Call it before sharding the policy."""
+        reference = Reference(self.config, self.frozen_config, self.model, self.model.mesh, len(self.corpus.tokenizer))
+        self.frozen_models.append(reference.model)
+        return reference
+
+    def load_teacher(self) -> Model:
+        """Loads and shards the model that the recipe names."""
+        if self.frozen_config is None:
+            raise UserError("No teacher is named. Pass set_up a frozen_model_key, and set that key in the recipe.")
+        teacher = load_teacher(self.config, self.frozen_config, self.model, self.corpus)
+        self.frozen_models.append(teacher)
+        return teacher
+
+    def data_loader(self, collates: bool = True) -> DataLoader:
+        return DataLoader(self.config, self.corpus, [self.model, *self.frozen_models], collates)
+
+
+def set_up(
+    config: Config,
+    mesh: Mesh,
+    encoder: Callable[[TextTokenizer, int], Encoder],
+    *,
+    scores: bool = False,
+    frozen_model_key: str | None = None,
+) -> Job:
+    """Claims the run's folder, opens the data, checks both against any earlier run, and builds the model.
+
+    `encoder` turns rows into samples. With `scores` the model gives one score for a sequence, as a reward model does.
+    `frozen_model_key` is the config key that holds the path of a teacher or a reference model.
+    """
+    set_up_process(config.train, mesh.world.device)
+    with ExitStack() as on_failure:
+        run = on_failure.enter_context(closing(Run(config, mesh.world)))
+        hf_config = load_hf_config(config.model)
+        corpus = Corpus(config, encoder, vocab_size(hf_config))
+        if scores:
+            hf_config.num_labels = 1
+            hf_config.get_text_config().pad_token_id = corpus.text_tokenizer.choose_padding()
+        frozen_config = None
+        if frozen_model_key:
+            path = attrgetter(frozen_model_key)(config)
+            frozen_config = frozen_model_config(config.model, path, corpus, frozen_model_key)
+        run.check(corpus, frozen_config)
+
+        model = build_model(
+            config,
+            hf_config,
+            mesh,
+            len(corpus.tokenizer),
+            scores=scores,
+            new_tokens=corpus.adds_tokens,
+            shares_prompts=not corpus.encoder.packs,  # samples that aren't packed are prompts with their answers
+        )
+        on_failure.pop_all()
+    return Job(config, run, corpus, hf_config, model, frozen_config, frozen_models=[])
+
+
+def fit(job: Job, objective: Objective, source: StepSource | None = None, *, dropout: bool = True) -> None:
+    """Loads the weights or the checkpoint into the shards, trains, and exports the model.
+
+    Steps come from the data loader, unless another `source` is given.
+    """
+    config, run, model, mesh = job.config, job.run, job.model, job.model.mesh
+    with closing(run):
+        if mesh.world.size > 1 and not is_sharded(model):
+            raise UserError("The model is not sharded, so each rank would train its own. Call `shard` before `fit`.")
+        source = source or job.data_loader()
+
+        load_weights(model, config, mesh.world, resumes=run.checkpoint is not None)
+        optimizer = Optimizer(model, mesh, config.train.optimizer)
+        run.restore(model.lm, optimizer.state)
+        choose_path(model, mesh, config.data.max_seq_len)  # the fastest one that gives the model's own results
+        model.train(dropout)
+        transform_blocks(model, config.train)  # recomputation and compilation
+
+        run.begin(model.lm, job.hf_config, job.corpus)  # nothing in the folder changes before this
+        has_ended = run_loop(run, model, optimizer, objective, source)
+        if has_ended:
+            run.finish(model.lm)

@@ -1,0 +1,183 @@
+"""The data loader, which turns the stream into each step's micro-batches, and the interface of any source of steps."""
+
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from isotrain.checkpoint.format import RunState
+from isotrain.configs.errors import UserError
+from isotrain.configs.metrics_file import Line
+from isotrain.configs.schema import Config
+from isotrain.data.batch import Batch
+from isotrain.data.corpus import Corpus
+from isotrain.data.files.manifest import Manifest
+from isotrain.data.prefetch import Prefetcher, prefetch
+from isotrain.data.rows.encoder import EVENTS, describe_events
+from isotrain.data.stream import LaneState, Step, Stream, lanes_of
+from isotrain.modeling.model import Model
+from isotrain.training.batching import Batcher, Totals
+from isotrain.training.metrics import Metric
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class StepBatch:
+    """One step's data, as this rank trains on it. Counts are over all ranks."""
+
+    updates: list[list[Batch]]  # the micro-batches of each optimizer update; only RL makes more than one a step
+    totals: Totals  # samples, tokens and target_tokens
+    events: Counter[str]  # rows that were dropped or changed
+    epoch_progress: int  # the data that the step consumes
+    is_last: bool  # whether the data ends with it
+    local: Step  # what this rank's lanes gave, and their state afterwards
+    waited_seconds: float  # until the slowest rank had its data
+    read_ahead: Callable[[], None]  # starts on a later step's data
+    metrics: dict[str, Metric] = field(default_factory=dict)  # this rank's part of the source's own metrics
+    completions: list[Line] | None = None  # for completions.jsonl
+
+
+Steps = Generator[StepBatch, None, None]
+
+
+class StepSource(Protocol):
+    """What the loop takes its steps from. Every rank iterates at the same time, and a `UserError` reaches them all."""
+
+    @property
+    def eval_sets(self) -> Sequence[str]:
+        """The names of the evaluation sets."""
+
+    def steps(self, state: RunState) -> Steps:
+        """Yields the training steps that follow `state`, until the data ends."""
+
+    def eval_steps(self, name: str) -> Steps:
+        """Yields every row of an evaluation set once."""
+
+
+class DataLoader:
+    """Reads this rank's lanes in the background, and makes micro-batches that all of `models` can run.
+
+    With `collates` false its steps have rows but no micro-batches, for a source that makes its own from them.
+    """
+
+    def __init__(self, config: Config, corpus: Corpus, models: Sequence[Model], collates: bool = True) -> None:
+        self.config, self.corpus, self.models, self.collates = config, corpus, models, collates
+        mesh, train = models[0].mesh, config.train
+        self.lanes = lanes_of(mesh.data_rank, mesh.data_size, train.global_batch_size)
+        _warn_of_idle_ranks(train.global_batch_size, mesh.data_size)
+
+        # Rows that are packed full are all about as long, so balancing them would gain nothing.
+        rows_are_full = config.data.packing and corpus.encoder.packs
+        self.balances = mesh.balancing_group is not None and not rows_are_full
+        most_rows = train.micro_batch_size
+        if not self.balances:
+            most_rows = min(most_rows, math.ceil(train.global_batch_size / mesh.data_size))
+        self.batcher = Batcher(config, models, longest=most_rows * corpus.encoder.sequences * config.data.max_seq_len)
+
+        for eval_set in corpus.eval_sets.values():
+            self._check_eval_set(eval_set)
+
+    @property
+    def eval_sets(self) -> Sequence[str]:
+        return list(self.corpus.eval_sets)
+
+    def steps(self, state: RunState) -> Steps:
+        """A step in which every row was dropped isn't yielded. The next one accounts for its data."""
+        has_begun = False
+        dropped_progress, dropped_events = 0, Counter[str]()
+        with closing(self._read(self.collates, lanes=state.lanes)) as steps:
+            for step in steps:
+                step.epoch_progress += dropped_progress
+                step.events += dropped_events
+                if step.totals["samples"]:
+                    has_begun = True
+                    dropped_progress, dropped_events = 0, Counter()
+                    yield step
+                elif has_begun or (step.is_last and state.step):
+                    dropped_progress, dropped_events = step.epoch_progress, step.events
+                else:  # the lanes give up only after they have gone through all the data
+                    raise UserError(
+                        f"The data gives nothing to learn ({'; '.join(describe_events(state.counts + step.events))}). "
+                        "See what is read with `isotrain inspect`, and check data.max_seq_len."
+                    )
+
+    def eval_steps(self, name: str) -> Steps:
+        return self._read(self.collates, eval_set=self.corpus.eval_sets[name])
+
+    def _check_eval_set(self, eval_set: Manifest) -> None:
+        """Reads the set once before training, so that a broken row doesn't show only at the end."""
+        samples, events = 0, Counter[str]()
+        for step in self._read(collates=False, eval_set=eval_set):
+            samples += step.totals["samples"]
+            events += step.events
+        summary = "; ".join(describe_events(events))
+        if not samples:
+            raise UserError(
+                f"data.eval_path: {eval_set.name} has nothing to evaluate ({summary}). Check data.max_seq_len."
+            )
+        if summary:
+            log.info(f"Evaluation data, {eval_set.name}: {summary}.")
+
+    def _read(self, collates: bool, lanes: list[LaneState] | None = None, eval_set: Manifest | None = None) -> Steps:
+        stream = Stream(self.corpus, self.config.train, self.lanes, lanes, eval_set)
+        balances = collates and self.balances
+
+        def in_the_background() -> Iterator[tuple[Step, list[Batch]]]:
+            for local in stream:
+                # Balancing needs other ranks, so it waits for the main thread.
+                yield local, self.batcher.collate(local.rows) if collates and not balances else []
+
+        with closing(stream), prefetch(in_the_background()) as prefetcher:
+            while True:
+                step = self._next_step(prefetcher, balances)
+                yield step
+                if step.is_last:
+                    return
+
+    def _next_step(self, prefetcher: Prefetcher[tuple[Step, list[Batch]]], balances: bool) -> StepBatch:
+        began = time.perf_counter()
+        error = None
+        try:
+            local, batches = next(prefetcher)
+        except UserError as failure:  # this rank still meets the others, and tells them
+            local, batches, error = Step(), [], failure
+        if balances:
+            batches = self.batcher.balance(local.rows)
+
+        samples = [item.sample for item in local.taken]
+        counts = {
+            "samples": len(samples),
+            "tokens": sum(map(len, samples)),
+            "target_tokens": sum(len(batch.targets) for batch in batches),
+            "epoch_progress": local.epoch_progress,
+            "has_more": local.has_more,
+            **self.corpus.encoder.tally(samples),
+            **{event: local.counts[event] for event in EVENTS},
+        }
+        batches, totals = self.batcher.synchronize(batches, counts, error=error)
+        return StepBatch(
+            updates=[batches],
+            totals=totals,
+            events=Counter({event: totals[event] for event in EVENTS}),
+            epoch_progress=totals["epoch_progress"],
+            is_last=not totals["has_more"],
+            local=local,
+            waited_seconds=time.perf_counter() - began,
+            read_ahead=prefetcher.refill,
+        )
+
+
+def _warn_of_idle_ranks(rows: int, ranks: int) -> None:
+    if rows % ranks == 0:
+        return
+    above = math.ceil(rows / ranks) * ranks
+    sizes = " or ".join(str(size) for size in (above - ranks, above) if size)
+    log.warning(
+        f"{rows} rows a step don't divide over {ranks} ranks, which leaves them {1 - rows / above:.0%} idle. "
+        f"A train.global_batch_size of {sizes} would divide."
+    )

@@ -1,0 +1,36 @@
+"""Distillation: the student learns the teacher's whole distribution over each target."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from isotrain.configs.schema import DistillOptions
+from isotrain.data.batch import Batch
+from isotrain.modeling.model import Model
+from isotrain.training.objectives.language_modeling import token_loss
+from isotrain.training.objectives.result import Result
+
+
+def distill(options: DistillOptions, teacher: Model, model: Model, batch: Batch) -> Result:
+    """KL(teacher, student) times the temperature squared, plus a multiple of the cross-entropy on the data."""
+    return token_loss(model, batch, partial(_losses, options), teacher.target_logits(batch))
+
+
+def _losses(options: DistillOptions, logits: Tensor, targets: Tensor, teacher_logits: Tensor) -> dict[str, Tensor]:
+    # Models with one tokenizer may still pad their vocabularies to different sizes. The teacher's distribution is over
+    # the tokens that both have, and the student's over all of its own.
+    shared = min(logits.shape[-1], teacher_logits.shape[-1])
+    teacher_logprobs = F.log_softmax(teacher_logits[:, :shared] / options.temperature, dim=-1)
+    logprobs = F.log_softmax(logits / options.temperature, dim=-1)[:, :shared]
+    kl = torch.linalg.vecdot(teacher_logprobs.exp(), teacher_logprobs - logprobs)
+
+    # The temperature shrinks the gradient by its square, which this factor undoes.
+    loss = kl * options.temperature**2
+    if options.sft_weight:
+        cross_entropy = F.cross_entropy(logits, targets, reduction="none")
+        loss = loss + options.sft_weight * cross_entropy
+    else:  # only to log it
+        cross_entropy = F.cross_entropy(logits.detach(), targets, reduction="none")
+    return {"loss": loss, "teacher_kl": kl, "cross_entropy": cross_entropy}

@@ -1,0 +1,129 @@
+"""A group is a prompt with its completions. This file scores groups, and turns them into samples to learn from."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from isotrain.configs.metrics_file import Line
+from isotrain.configs.schema import RLOptions
+from isotrain.data.batch import Sample
+from isotrain.data.rows.tokenizer import TextTokenizer
+from isotrain.training.metrics import Metric
+from isotrain.training.rl.objectives import Outcome, is_flat
+from isotrain.training.rl.rewards import Floats, Rewards
+from isotrain.training.rl.rollout import Rollout
+
+
+@dataclass
+class Group:
+    """Rewards, advantages and notes have an entry for each rollout."""
+
+    lane: int
+    prompt: Sample
+    rollouts: list[Rollout]
+    rewards: Floats = field(init=False)
+    advantages: Floats = field(init=False)
+    notes: list[Line] = field(init=False)  # for completions.jsonl
+
+    def __post_init__(self) -> None:
+        self.advantages = np.zeros(len(self.rollouts))
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(len(rollout.logprobs) for rollout in self.rollouts)
+
+
+def score_groups(
+    groups: Sequence[Group], rewards: Rewards, trainer_state: Any, options: RLOptions
+) -> dict[str, Metric]:
+    """Gives each group its rewards and notes, and returns the metrics of these completions."""
+    prompts, rollouts = [], []
+    for group in groups:
+        prompts += [group.prompt.extra] * len(group.rollouts)
+        rollouts += group.rollouts
+    scores = rewards(prompts, rollouts, trainer_state)
+    reward_columns = {"reward": scores.total} | {f"reward_{name}": values for name, values in scores.each.items()}
+    extra_columns = {name: values for name, values in scores.extras.items() if len(values) == len(rollouts)}
+    columns: dict[str, Any] = {**extra_columns, **reward_columns}
+    for number, group in enumerate(groups):
+        members = range(number * options.num_generations, (number + 1) * options.num_generations)
+        group.rewards = scores.total[members]
+        group.notes = []
+        for member in members:
+            group.notes.append({name: values[member] for name, values in columns.items()})
+
+    metrics = {}
+    for name, values in reward_columns.items():
+        metrics[name] = Metric(float(np.nansum(values)), int(np.count_nonzero(~np.isnan(values))))
+    metrics |= _sampling_metrics(groups, rollouts, has_tools=bool(options.tools))
+    for name, logged in scores.metrics.items():
+        mean = sum(logged) / len(logged)
+        metrics[f"logged_{name}"] = Metric(mean * len(rollouts), len(rollouts))
+    return metrics
+
+
+def _sampling_metrics(groups: Sequence[Group], rollouts: Sequence[Rollout], has_tools: bool) -> dict[str, Metric]:
+    sampled_tokens = sum(group.sampled_tokens for group in groups)
+    tokens = itertools.chain.from_iterable(rollout.tokens for rollout in rollouts)
+    metrics = {
+        "completion_length": Metric(sampled_tokens, len(rollouts)),
+        "entropy": Metric(sum(token.entropy for token in tokens), sampled_tokens),
+        "cut_share": Metric(sum(rollout.is_cut for rollout in rollouts), len(rollouts)),
+        "flat_share": Metric(sum(is_flat(group.rewards) for group in groups), len(groups)),
+    }
+    if has_tools:
+        metrics["tool_calls"] = Metric(sum(rollout.calls for rollout in rollouts), len(rollouts))
+        metrics["tool_failures"] = Metric(sum(rollout.failures for rollout in rollouts), len(rollouts))
+    return metrics
+
+
+def to_samples(groups: Sequence[Group], most_completions: int, keeps_all: bool) -> list[Sample]:
+    """Lays each group's completions out behind its prompt, in parts that fit a micro-batch.
+
+    Unless it `keeps_all`, completions with no advantage are left out.
+    """
+    samples = []
+    for group in groups:
+        kept = [index for index, advantage in enumerate(group.advantages) if advantage or keeps_all]
+        for start in range(0, len(kept), most_completions):
+            samples.append(_to_sample(group, kept[start : start + most_completions]))
+    return samples
+
+
+def _to_sample(group: Group, members: Sequence[int]) -> Sample:
+    ids, labels = group.prompt.ids.tolist(), group.prompt.labels.tolist()
+    lengths, outcomes = [], []
+    for member in members:
+        rollout = group.rollouts[member]
+        ids += rollout.ids
+        labels += rollout.labels
+        lengths.append(len(rollout.tokens))
+        outcomes.append(Outcome(float(group.advantages[member]), rollout.logprobs))
+    return Sample(np.array(ids, np.int64), np.array(labels, np.int64), tuple(lengths), outcomes)
+
+
+def count_tokens(groups: Sequence[Group], samples: Sequence[Sample]) -> dict[str, int]:
+    """Counts what was sampled, and how much of it is in the `samples` that the update learns from."""
+    counts = dict.fromkeys(["tokens", "completions", "target_tokens", "updated", "updated_tokens"], 0)
+    for group in groups:
+        counts["tokens"] += len(group.prompt) + sum(len(rollout.tokens) for rollout in group.rollouts)
+        counts["completions"] += len(group.rollouts)
+        counts["target_tokens"] += group.sampled_tokens
+    for sample in samples:
+        counts["updated"] += len(sample.extra)
+        counts["updated_tokens"] += sum(len(outcome.logprobs) for outcome in sample.extra)
+    return counts
+
+
+def describe_groups(groups: Sequence[Group], tokenizer: TextTokenizer) -> list[Line]:
+    """Makes a line of completions.jsonl for each completion."""
+    lines = []
+    for group in groups:
+        prompt = tokenizer.backend.decode(group.prompt.ids.tolist(), skip_special_tokens=False)
+        for rollout, advantage, notes in zip(group.rollouts, group.advantages, group.notes, strict=True):
+            completion = tokenizer.backend.decode(rollout.ids, skip_special_tokens=False)
+            lines.append({"prompt": prompt, "completion": completion, "advantage": advantage} | notes)
+    return lines
