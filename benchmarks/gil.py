@@ -25,7 +25,7 @@ OPERATIONS, WAIT_SECONDS, STEPS = 2000, 0.12, 100
 
 
 def launch() -> float:
-    matrix = torch.ones(48, 48)  # a product of this size takes about as long as launching a kernel
+    matrix = torch.ones(48, 48)  # a matmul of this size takes about as long as launching a kernel
     began = time.perf_counter()
     for _ in range(OPERATIONS):
         torch.mm(matrix, matrix)

@@ -163,7 +163,7 @@ def random_qwen3(folder: Path, shape: dict[str, Any]) -> str:
 
 
 def product_rate() -> float:
-    """Operations a second in a large matrix product, now: the machine's speed drifts."""
+    """Operations a second in a large matmul, now: the machine's speed drifts."""
     size, device, dtype = (8192, "cuda", torch.bfloat16) if HAS_GPU else (2048, "cpu", torch.float32)
     matrix = torch.randn(size, size, device=device, dtype=dtype)
     (matrix @ matrix)[0, 0].item()
@@ -255,9 +255,9 @@ def race(workload: str, folder: Path, steps: int, scratch: Path, beside: Path | 
 
 def report(workload: str, runs: list[Running], work: int, unit: str, rate: float) -> None:
     flops = max(sum(x.get("flops", 0) for x in run.results[1:]) for run in runs)
-    print(f"\n{workload}: {work} {unit.lower()} timed; a matrix product runs at {rate / 1e9:.0f} GFLOP/s\n")
+    print(f"\n{workload}: {work} {unit.lower()} timed; a matmul runs at {rate / 1e9:.0f} GFLOP/s\n")
     last = "Completion length" if (is_rl := unit == "Prompts") else "Loss gap"
-    print(f"| Trainer | {unit}/s | Speed (range over steps) | Of the product rate | Peak GiB | Data wait | {last} |")
+    print(f"| Trainer | {unit}/s | Speed (range over steps) | Of matmul peak | Peak GiB | Data wait | {last} |")
     print("| --- " * 7 + "|")
     for run in runs:
         seconds, first = (sum(x["seconds"] for x in each.results[1:]) for each in (run, runs[0]))

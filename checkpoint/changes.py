@@ -66,6 +66,10 @@ def _changed_keys(config: Config, earlier: dict[str, Any]) -> list[Difference]:
     # A LoRA checkpoint holds no base weights, and random ones are drawn from the seed again.
     draws_its_base = config.model.lora.enable and not config.model.model_path
     found = []
+    # A script that adds keys has its own objective too, so another script must not go on from it unasked.
+    for name in earlier:
+        if name not in values:
+            found.append(Difference(f"{name}, which this script doesn't have", "explicit"))
     for name, key in keys_of(type(config)).items():
         before = earlier.get(name, key.default)  # a key that is newer than the recipe had what is now its default
         if before == values[name] or key.change == "content":

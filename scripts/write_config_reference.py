@@ -24,9 +24,7 @@ A recipe may leave out any key that has a default, and may name another as its b
 true. Values are converted by the key's type and never evaluated: `007`, `no` and `${x}` stay text where text is wanted.
 Paths are relative to the working directory, and `configs/...` also finds the bundled files of an installed package.
 
-A script of your own can add keys, by subclassing `Config` or one of its sections as a dataclass. A run's `config.yaml`
-lists them under `added_keys:`, so that `isotrain inspect` and `isotrain plan` skip them. To use these tools on a recipe
-that you wrote by hand, list your keys or sections there yourself, as in `added_keys: [my]`.
+A script of your own can [add keys](extending.md#config-keys). The [glossary](glossary.md) explains a few words.
 
 The last column says whether a [resumed run](checkpoints.md#resuming) may change the key.
 """

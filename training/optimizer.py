@@ -10,6 +10,7 @@ from isotrain.modeling.model import Model
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import local, squared_norm
 from isotrain.training.muon import muon_step
+from isotrain.training.schedule import learning_rate as learning_rate  # the released name
 
 
 class Optimizer:

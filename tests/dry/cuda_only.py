@@ -24,7 +24,7 @@ def mm_with_dtype(left, right, out_dtype, *, out=None):
 
 
 def addmm_with_dtype(base, left, right, out_dtype, *, beta=1, alpha=1, out=None):
-    _require(base.dtype in (out_dtype, left.dtype), f"addmm can't add {base.dtype} to a product in {out_dtype}")
+    _require(base.dtype in (out_dtype, left.dtype), f"addmm can't add {base.dtype} to a matmul in {out_dtype}")
     result = alpha * mm_with_dtype(left, right, out_dtype)
     if beta:  # otherwise even NaN in the base is ignored
         result += beta * base

@@ -69,8 +69,8 @@ def check_refusals():
 
 def check_costs():
     left, right = torch.ones(3, 5, device="cuda"), torch.ones(5, 7, device="cuda")
-    (product,) = noted(ledger.OPERATION, lambda: left @ right)
-    assert (product.cost.flops, product.cost.bytes) == (2 * 3 * 5 * 7, 4 * (15 + 35 + 21))
+    (matmul,) = noted(ledger.OPERATION, lambda: left @ right)
+    assert (matmul.cost.flops, matmul.cost.bytes) == (2 * 3 * 5 * 7, 4 * (15 + 35 + 21))
     assert not noted(ledger.OPERATION, lambda: left.T[1:].unsqueeze(0))
 
     sums = [torch.ones(2, device="cuda") for _ in range(65)]

@@ -14,7 +14,7 @@ from isotrain.tasks import cli
 from isotrain.training import Result, fit, set_up, token_loss
 from support import ROOT, assert_same_curve, flags, metrics
 from support.models import load_plain
-from support.ranks import run_pooled
+from support.ranks import attempt, run_pooled
 from support.reference import packed_plain_loop, streamed_rows
 
 EXAMPLES = ROOT / "docs" / "examples"
@@ -82,6 +82,7 @@ def test_keys_of_ones_own(layout, uneven, tiny, tmp_path, capsys):
     assert "power: 0.5" in (tmp_path / "config.yaml").read_text()
     assert cli.main(["inspect", str(tmp_path / "config.yaml"), "--limit", "4"]) == 0
     assert "steps per epoch" in capsys.readouterr().out
+    attempt(uneven | layout | {"train.checkpoint.output_dir": tmp_path}, 2).assert_refused("length.power")
 
 
 def weighted(logits, targets, weights):

@@ -4,7 +4,7 @@ import transformers
 
 from isotrain.configs.schema import OptimizerConfig
 from isotrain.training.muon import orthogonalize
-from isotrain.training.optimizer import learning_rate
+from isotrain.training.schedule import learning_rate
 from support import FSDP, assert_same_curve, e2e
 from support.models import load_plain, save_tiny_model
 from support.ranks import train
