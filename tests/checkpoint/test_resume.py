@@ -207,6 +207,17 @@ def test_a_finished_run_says_so_and_can_be_extended_or_overwritten(settings, tmp
     assert "Run it without train.checkpoint.overwrite to go on" in stopped.output
 
 
+def test_a_run_that_crashed_before_its_first_checkpoint_starts_again(settings, tmp_path):
+    settings = settings | {"train.max_steps": 2, "train.checkpoint.save_steps": 2}
+    first = train(settings, tmp_path / "whole")
+    folder = crashed_after(0, tmp_path / "whole", tmp_path / "run")
+    partial = folder / "checkpoints" / ".global_step_2.partial"
+    write_jsonl(partial / "state.json", [1])
+    outcome = attempt(settings | {OUT: folder})
+    assert outcome.status == 0 and "stopped before its first checkpoint" in outcome.output, outcome.output
+    assert timeless(metrics(folder)) == timeless(first) and kept(folder) == [2] and not partial.exists()
+
+
 def test_a_used_folder_without_checkpoints_is_protected(settings, tmp_path):
     train(settings, tmp_path / "run")
     assert not (tmp_path / "run" / "checkpoints").exists()
@@ -217,7 +228,7 @@ def test_a_used_folder_without_checkpoints_is_protected(settings, tmp_path):
 
 
 def impatient(argv):
-    run.LOCK_WAIT_SECONDS = 0
+    run.LOCK_WAIT_SECONDS = 0.1
     train_text.main(argv)
 
 

@@ -76,7 +76,7 @@ MANY_LAYOUTS = [(2, {}), (3, {}), (2, DDP), (3, OFFLOAD), (1, {})]
 
 @pytest.mark.parametrize(
     ("family", "layouts"),
-    [("qwen3_moe", [(2, {}), (2, DDP), (1, OFFLOAD)]), e2e("qwen3", MANY_LAYOUTS), e2e("qwen3_moe", MANY_LAYOUTS)],
+    [("qwen3_moe", [(3, {}), (2, DDP), (1, OFFLOAD)]), e2e("qwen3", MANY_LAYOUTS), e2e("qwen3_moe", MANY_LAYOUTS)],
 )
 def test_muon_gives_one_curve_on_any_layout_and_resumes(family, layouts, settings, tmp_path):
     """Each layout takes one step of the run."""

@@ -14,8 +14,8 @@ from support.models import FAMILIES, SLOW_FAMILIES, load_plain
 from support.ranks import spawn, train
 from support.rl import GROUP, LIMIT, STOPS, completions, function, make_prompts, save_policy
 
-# These cover oneDNN, windows, soft caps, sinks, and models that bring a cache of their own.
-QUICK_FAMILIES = ["qwen2", "gemma2", "gpt_oss", "lfm2", "bloom", "mamba2"]
+# These cover oneDNN, windows, soft caps, sinks, and models that bring their own cache or their own logits.
+QUICK_FAMILIES = ["qwen2", "gemma2", "gpt_oss", "lfm2", "bloom", "mamba2", "hyperclovax"]
 
 
 @pytest.mark.parametrize("family", quick_only(QUICK_FAMILIES, among=[*FAMILIES, *SLOW_FAMILIES]))
