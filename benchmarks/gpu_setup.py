@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from packaging.version import Version
+
 
 def make_site(tree: Path, site: Path) -> None:
     """Build the folder afresh from the checkout and its wheels/. The machine's own packages are left as they are."""
@@ -14,8 +16,9 @@ def make_site(tree: Path, site: Path) -> None:
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--no-compile"]
     install += ["--disable-pip-version-check", "--root-user-action=ignore", "--upgrade", "--target", str(site)]
     for wheel in sorted((tree / "wheels").glob("*.whl")):
-        name = wheel.name.partition("-")[0]
-        if not version_of(name, site):
+        name, version, *_ = wheel.name.split("-")
+        installed = version_of(name, site)
+        if installed is None or Version(installed) < Version(version):
             subprocess.run([*install, str(wheel)])  # one by one, so that a wheel that doesn't fit costs no other
 
 

@@ -80,12 +80,14 @@ class DataConfig:
     train_on: Literal["assistant", "last_turn", "all"] = key(
         "assistant", "What carries loss in a chat: every assistant turn, the last one, or all tokens.", "stream"
     )
-    max_seq_len: int = key(2048, "Tokens in a row; for a pair or in RL, a prompt plus one answer.", "stream", least=2)
+    max_seq_len: int = key(
+        2048, "Tokens in a packed row; for pairs and in RL, in a prompt plus one answer.", "stream", least=2
+    )
     packing: bool = key(
-        True, "Fill each row with several samples; false means one to a row, as in the other tasks.", "stream"
+        True, "Fill each packed row with several samples. Pairs and RL's prompts are never packed.", "stream"
     )
     isolate_documents: bool = key(True, "false lets attention run across the documents of a row.")
-    shuffle: bool = key(True, "false puts file row i in packed row i mod global_batch_size of the batch.", "stream")
+    shuffle: bool = key(True, "false reads the files in order, giving their rows to the lanes in turn.", "stream")
     skip_bad_rows: bool = key(False, "Skip and count broken rows instead of stopping at the first.")
 
     def __post_init__(self) -> None:
@@ -216,11 +218,13 @@ class TensorBoardConfig:
 class TrainConfig:
     """Holds `train`: the size and length of the run, and the sections that every task shares."""
 
-    global_batch_size: int = key(8, "Rows (pairs, or RL's prompts) in a step, over all ranks.", "stream", least=1)
-    micro_batch_size: int = key(
-        1, "Rows (pairs, or RL's completions) in a forward pass; never changes the result.", "free", least=1
+    global_batch_size: int = key(
+        8, "Packed rows (or pairs, or RL's prompts) in a step, over all ranks.", "stream", least=1
     )
-    pad_to_length: bool = key(False, "Give every micro-batch one fixed shape; never changes the result.", "free")
+    micro_batch_size: int = key(
+        1, "Packed rows (or pairs, or RL's completions) in a forward pass; a part of the layout.", "free", least=1
+    )
+    pad_to_length: bool = key(False, "Give every micro-batch one fixed shape; a part of the layout.", "free")
     num_train_epochs: float | None = key(None, "Passes over the data; 1 if max_steps is unset too.", "free", above=0)
     max_steps: int | None = key(None, "Steps in the whole run; whichever limit comes first ends it.", "free", least=1)
     time_limit_minutes: float | None = key(None, "Save and stop this long after the launch.", "free", above=0)
@@ -307,7 +311,7 @@ class RLOptions:
     epsilon: float = key(0.2, "From the second update on, how far the ratio may move from 1.", above=0)
     epsilon_high: float | None = key(None, "Another limit for moving up; unset means epsilon.", above=0)
     loss_type: Literal["dapo", "grpo", "dr_grpo"] = key(
-        "dapo", "GRPO divides by the step's tokens, by each completion's, or by max_completion_length."
+        "dapo", "GRPO averages over the step's tokens, over each completion's, or over a fixed length."
     )
     scale_rewards: Literal["group", "batch", "none"] = key("group", "Whose standard deviation GRPO divides by.")
     tools: list[str] = key([], "What the model may call: each is calculator or file.py:function.")

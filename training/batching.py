@@ -11,6 +11,7 @@ from isotrain.data.batch import Batch, Sample, collate, join
 from isotrain.data.grouping import group_by_length, padded_size
 from isotrain.modeling.model import Model
 from isotrain.parallel.collectives import ObjectGatherer, Reducer
+from isotrain.training.metrics import without_internal
 
 PackedRows = Sequence[Sequence[Sample]]
 Totals = dict[str, int]
@@ -73,8 +74,9 @@ class Batcher:
     ) -> tuple[list[Batch], Totals]:
         """Agrees with all other ranks on a step, in one collective. If any rank passes an `error`, all raise it.
 
-        Returns the batches, and `counts` summed over the ranks, which each batch also gets as its `totals`. Ranks
-        with fewer batches than others get dummy ones, so that all go through the sharded layers equally often.
+        Returns the batches, and `counts` summed over the ranks. Each batch gets those as its `totals`, apart from
+        names that start with an underscore. Ranks with fewer batches than others get dummy ones, so that all go
+        through the sharded layers equally often.
         """
         sums = counts if self.mesh.is_first_in_sequence_group else {}
         maxima = {"_batches": max(len(batches), at_least), "_has_error": error is not None}
@@ -86,7 +88,7 @@ class Batcher:
         batches = batches + [self._batch([]) for _ in range(missing)]
         totals = {name: int(total) if total.is_integer() else total for name, total in reduced.items()}
         for batch in batches:
-            batch.totals = totals
+            batch.totals = without_internal(totals)
         return batches, totals
 
     def _split(self, rows: PackedRows, sizes: Sequence[int]) -> list[PackedRows]:

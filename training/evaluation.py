@@ -5,7 +5,7 @@ import torch
 from isotrain.modeling.model import Model
 from isotrain.parallel.sharding import reshard
 from isotrain.training.loader import StepSource
-from isotrain.training.metrics import Metrics, logged
+from isotrain.training.metrics import Metrics, without_internal
 from isotrain.training.objectives import Objective
 
 
@@ -25,8 +25,8 @@ def evaluate(model: Model, objective: Objective, source: StepSource) -> dict[str
     reshard(model)
     model.train(was_training)
 
-    line = {f"eval_{metric}": value for metric, value in logged(overall.reduce()).items()}
+    line = {f"eval_{metric}": value for metric, value in without_internal(overall.reduce()).items()}
     if len(by_set) > 1:
         for name, of_set in by_set.items():
-            line |= {f"eval_{metric}/{name}": value for metric, value in logged(of_set.reduce()).items()}
+            line |= {f"eval_{metric}/{name}": value for metric, value in without_internal(of_set.reduce()).items()}
     return line

@@ -21,7 +21,7 @@ from isotrain.data.rows.encoder import EVENTS, describe_events
 from isotrain.data.stream import LaneState, Step, Stream, lanes_of
 from isotrain.modeling.model import Model
 from isotrain.training.batching import Batcher, Totals
-from isotrain.training.metrics import Metric
+from isotrain.training.metrics import Metric, without_internal
 
 log = logging.getLogger(__name__)
 
@@ -154,18 +154,18 @@ class DataLoader:
             "samples": len(samples),
             "tokens": sum(map(len, samples)),
             "target_tokens": sum(len(batch.targets) for batch in batches),
-            "epoch_progress": local.epoch_progress,
-            "has_more": local.has_more,
+            "_epoch_progress": local.epoch_progress,
+            "_has_more": local.has_more,
             **self.corpus.encoder.tally(samples),
-            **{event: local.counts[event] for event in EVENTS},
+            **{f"_{event}": local.counts[event] for event in EVENTS},
         }
         batches, totals = self.batcher.synchronize(batches, counts, error=error)
         return StepBatch(
             updates=[batches],
-            totals=totals,
-            events=Counter({event: totals[event] for event in EVENTS}),
-            epoch_progress=totals["epoch_progress"],
-            is_last=not totals["has_more"],
+            totals=without_internal(totals),
+            events=Counter({event: totals[f"_{event}"] for event in EVENTS}),
+            epoch_progress=totals["_epoch_progress"],
+            is_last=not totals["_has_more"],
             local=local,
             waited_seconds=time.perf_counter() - began,
             read_ahead=prefetcher.refill,

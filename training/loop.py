@@ -21,7 +21,7 @@ from isotrain.parallel.sharding import begin_micro_batch
 from isotrain.training.checkpointer import Checkpointer
 from isotrain.training.evaluation import evaluate
 from isotrain.training.loader import DataLoader, StepBatch, Steps, StepSource
-from isotrain.training.metrics import WEIGHT, Metric, Metrics, logged
+from isotrain.training.metrics import WEIGHT, Metric, Metrics, without_internal
 from isotrain.training.monitor import Monitor
 from isotrain.training.objectives.result import Objective, describe_expert_load
 from isotrain.training.optimizer import Optimizer
@@ -128,7 +128,7 @@ def _advance(state: RunState, step: StepBatch, updates: list[dict[str, Any]]) ->
 
 def _line(state: RunState, step: StepBatch, updates: list[dict[str, Any]], lr: float) -> Line:
     """Makes the step's line of metrics.jsonl. A step of several updates logs the mean of their metrics."""
-    values = [logged(update) | describe_expert_load(update) for update in updates]
+    values = [without_internal(update) | describe_expert_load(update) for update in updates]
     line: Line = {"step": state.step, "epoch": state.epoch_progress / ONE_EPOCH}
     for name in values[0]:
         line[name] = statistics.fmean(update[name] for update in values if name in update)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from isotrain.configs.errors import UserError
 from isotrain.parallel.collectives import Reducer
 from isotrain.parallel.world import World
 
+T = TypeVar("T")
 Number = float | Tensor
 Reduction = Literal["mean", "sum", "max", "min"]
 
@@ -113,8 +114,8 @@ class Metrics:
             self.maxima[key] = max(value, before)
 
 
-def logged(values: Mapping[str, Any]) -> dict[str, float]:
-    """Leaves out the names that start with an underscore, which travel with the metrics but aren't shown."""
+def without_internal(values: Mapping[str, T]) -> dict[str, T]:
+    """Leaves out the names that start with an underscore, which share a collective with the rest."""
     return {name: value for name, value in values.items() if not name.startswith("_")}
 
 

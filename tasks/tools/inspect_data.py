@@ -95,8 +95,9 @@ def _print_samples(corpus: Corpus, count: int) -> None:
     marks = ("\u27e6", "\u27e7")
     if sys.stdout.isatty() and "NO_COLOR" not in os.environ:
         marks = ("\x1b[30;42m", "\x1b[0m")
+    shown = list(itertools.islice(_in_file_order(corpus, Counter()), count))
     print(f"What is learned is marked {marks[0]}like this{marks[1]}.")
-    for record, sample in itertools.islice(_in_file_order(corpus, Counter()), count):
+    for record, sample in shown:
         print(f"\n--- {printable(str(record))}: {len(sample)} tokens, {sample.target_count} learned")
         ids = sample.ids.tolist()
         labels = _labels(sample)
