@@ -14,7 +14,7 @@ TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 HELD_OUT_CHATS, STEPS = 24, 24
 
 if __name__ == "__main__":
-    chats = [json.loads(line) for line in Path(sys.argv[1]).read_text().splitlines()]
+    chats = [json.loads(line) for line in Path(sys.argv[1]).read_bytes().splitlines()]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         settings = {

@@ -169,10 +169,13 @@ class Model(nn.Module):
         return self._as_head(lambda states: TargetLogits(states, self.head()), states)
 
     @_as_forward_pass
-    def states(self, batch: Batch) -> tuple[Tensor, Sequence[Tensor]]:
-        """Returns the last hidden states of this rank's tokens (logits, with no chunked head), and router logits."""
+    def states(self, batch: Batch, routers: bool = False) -> tuple[Tensor, Sequence[Tensor]]:
+        """Returns the last hidden states of this rank's tokens, and with `routers` their router logits.
+
+        On a path with no chunked head, the states are the logits.
+        """
         output = self._run_batch(batch)
-        return output.states, output.router_logits
+        return output.states, output.router_logits if routers else ()
 
     @_as_forward_pass
     def logits(self, states: Tensor, temperature: float) -> Tensor:
@@ -261,6 +264,11 @@ class Model(nn.Module):
         if isinstance(own, slice):
             return values
         return sum_parts(values.new_zeros(count).index_copy(0, self._upload(own), values), self.sequence_group)
+
+    # The released names.
+    group = property(lambda self: self.sequence_group)
+    packs = property(lambda self: self.path.packs)
+    chunks_head = property(lambda self: self.path.chunks_head)
 
 
 @renamed_argument("architecture", "hf_config")

@@ -126,6 +126,9 @@ def full_tensor(tensor: Tensor) -> Tensor:
     return cast(DTensor, tensor.to(tensor.device_mesh.device_type)).full_tensor()  # offloaded ones are on the host
 
 
+whole = full_tensor  # the released name
+
+
 def squared_norm(tensors: Iterable[Tensor], mesh: Mesh) -> Tensor:
     """Returns this rank's part of the tensors' squared norm, in fp64. The parts of all ranks add up to the whole."""
     shards = [shard for shard in map(local, tensors) if shard.numel()]

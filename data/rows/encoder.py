@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from isotrain.configs.aliases import renamed_argument
 from isotrain.configs.errors import RowError
 from isotrain.data.batch import IGNORED, Ints, Sample
 from isotrain.data.files.container import Row
@@ -49,6 +50,7 @@ class Encoder:
     packs = False  # whether several samples may share a packed row
     sequences = 1  # how many sequences a sample holds
 
+    @renamed_argument("codec", "text_tokenizer")
     def __init__(self, text_tokenizer: TextTokenizer, vocab_size: int) -> None:
         self.text_tokenizer = text_tokenizer
         self.config = text_tokenizer.config

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
+from isotrain.configs.aliases import renamed_argument
 from isotrain.data.rows.messages import Message
 from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.training.rl.calls import Call, CallSyntax, Result
@@ -19,6 +20,7 @@ _OPENING_TOKENS = 8  # enough to spell <think> and the white space after it
 class Turns:
     """Ends the turns of rollouts. It is the `Respond` function that an engine calls, with or without tools."""
 
+    @renamed_argument("codec", "text_tokenizer")
     def __init__(
         self, text_tokenizer: TextTokenizer, stop_ids: Collection[int], tools: "Tools", max_turns: int
     ) -> None:
