@@ -6,18 +6,24 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from isotrain.configs.loader import load_any_config
-from support import ROOT, SAMPLE, write_jsonl
+from support import ROOT, SAMPLE, quick_only, write_jsonl
 from support.models import load_plain, save_tiny_model
 from support.ranks import train
 
+RECIPES = sorted(f"{path.parent.name}/{path.stem}" for path in ROOT.glob("configs/*/*.yaml"))
 
-@pytest.mark.parametrize(
-    "recipe", sorted(ROOT.glob("configs/*/*.yaml")), ids=lambda path: f"{path.parent.name}/{path.stem}"
-)
-def test_recipe_runs_shrunk(recipe, tmp_path):
+
+def test_every_recipe_loads_as_its_folders_task():
+    for name in RECIPES:
+        assert load_any_config([f"configs/{name}.yaml"]).task == name.partition("/")[0]
+
+
+@pytest.mark.parametrize("name", quick_only(["text/qwen3", "distill/qwen3"], among=RECIPES))
+def test_recipe_runs_shrunk(name, tmp_path):
+    recipe = ROOT / "configs" / f"{name}.yaml"
     config = load_any_config([str(recipe)])
-    name = config.model.source.lower()
-    family = "qwen3_moe" if "a3b" in name else "llama" if "llama" in name or "smollm" in name else "qwen3"
+    model = config.model.source.lower()
+    family = "qwen3_moe" if "a3b" in model else "llama" if "llama" in model or "smollm" in model else "qwen3"
     shrunk = {
         "model.model_path" if config.model.model_path else "model.config_path": save_tiny_model(
             tmp_path / "tiny", family

@@ -123,7 +123,9 @@ def test_large_models_build_and_step(name, gpus, tmp_path):
     (row,) = [line[36:].split() for line in outcome.output.splitlines() if line.startswith("the recipe's")]
     state, peak, sent = map(float, row[:3])
     # Each GPU holds its share of the fp32 weights and of both moments, and in the step that of the gradients too.
-    share = PARAMETERS[name] / gpus / 2**30
+    # Past one expert a GPU, further GPUs only hold padding.
+    experts = 48 * 128 * 3 * 2048 * 768 if "a3b" in name else 0
+    share = ((PARAMETERS[name] - experts) / gpus + experts / min(gpus, 128)) / 2**30
     assert state == pytest.approx(12 * share, rel=0.03, abs=0.2)
     assert 16 * share < peak <= 0.9 * 141 and row[3] == "yes"
     # It gathers the others' shares in bf16, once or twice, and reduces their gradients in fp32.
