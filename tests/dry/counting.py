@@ -16,6 +16,7 @@ from isotrain.data.batch import Sample, collate
 from isotrain.modeling.blocks import transform_blocks
 from isotrain.modeling.meta_model import allocate
 from isotrain.modeling.model import build_model
+from isotrain.parallel.collectives import Reducer
 from isotrain.parallel.mesh import build_mesh
 from isotrain.parallel.numerics import set_up_process
 from isotrain.parallel.sharding import begin_micro_batch, shard
@@ -91,6 +92,15 @@ def _set_up(workload, compiles):
     metrics = Metrics(world)
     # A fake group can't exchange the metrics' names, so the others are taken to have the same ones.
     mock.patch.object(World, "gather", lambda self, value: [value]).start()
+    # What is read back here has no real values, so the flag for new names is passed through.
+    all_reduce = Reducer._all_reduce
+
+    def with_true_flag(reducer, values, has_new_names):
+        buffer = all_reduce(reducer, values, has_new_names)
+        buffer[0] = has_new_names
+        return buffer
+
+    Reducer._all_reduce = with_true_flag
 
     def run_micro_batch(batch):
         begin_micro_batch(model, config.train.accelerator.fsdp_config, is_last=True)
