@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from isotrain.modeling.model import Model
 from isotrain.tasks import train_text
-from support import SAMPLE, assert_same_curve, e2e, flags, metrics
+from support import SAMPLE, assert_same_curve, e2e, flags, metrics, quick_only
 from support.models import FAMILIES, SLOW_FAMILIES, load_plain, logits_of, save_tiny_model
 from support.ranks import attempt, spawn
 from support.reference import packed_plain_loop
@@ -29,7 +29,12 @@ def run_family(family, settings, tmp_path, ranks=2, **changes):
     return outcome.output
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+# Between them, these reach the code that the other families reach.
+QUICK_FAMILIES = ["qwen3", "qwen2", "gemma2", "gemma4_text", "granite", "gpt2", "gpt_oss", "qwen3_moe"]
+QUICK_SLOW_FAMILIES = ["lfm2", "bloom", "llama4_text", "mamba2", "hyperclovax"]
+
+
+@pytest.mark.parametrize("family", quick_only(QUICK_FAMILIES, among=FAMILIES))
 @pytest.mark.parametrize("ranks", [1, e2e(2)])
 def test_family_takes_the_fast_path_and_matches(ranks, family, settings, tmp_path):
     output = run_family(family, settings, tmp_path, ranks)
@@ -37,7 +42,7 @@ def test_family_takes_the_fast_path_and_matches(ranks, family, settings, tmp_pat
     assert "warning:" not in output
 
 
-@pytest.mark.parametrize("family", SLOW_FAMILIES)
+@pytest.mark.parametrize("family", quick_only(QUICK_SLOW_FAMILIES, among=SLOW_FAMILIES))
 @pytest.mark.parametrize("ranks", [1, e2e(2)])
 def test_the_probe_finds_a_slower_correct_path(ranks, family, settings, tmp_path):
     assert SLOW_FAMILIES[family][1] in run_family(family, settings, tmp_path, ranks)
