@@ -9,6 +9,7 @@ from isotrain.checkpoint.folder import FRESH_START
 from isotrain.configs.errors import UserError
 from isotrain.configs.keys import keys_of, show, values_of
 from isotrain.configs.schema import Change, Config
+from isotrain.configs.secrets import redact
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +63,8 @@ def check_resume(found: list[Difference], checkpoint: Path, is_explicit: bool, r
 
 def _changed_keys(config: Config, earlier: dict[str, Any]) -> list[Difference]:
     """Compares the recipes, apart from the keys that name something with a fingerprint."""
-    values = values_of(config)
+    values = redact(values_of(config))
+    earlier = redact(earlier)  # the first release stored URLs in full
     # A LoRA checkpoint holds no base weights, and random ones are drawn from the seed again.
     draws_its_base = config.model.lora.enable and not config.model.model_path
     found = []

@@ -15,6 +15,7 @@ from isotrain.configs.errors import UserError, reason, writing
 from isotrain.configs.keys import values_of
 from isotrain.configs.loader import dump_config, locate
 from isotrain.configs.schema import CheckpointConfig, Config
+from isotrain.configs.secrets import redact
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +79,7 @@ class RunFolder:
 
     def record_start(self, config: Config, fingerprints: dict[str, str]) -> None:
         """Writes run.json and config.yaml for a run that begins."""
-        self.update_record(recipe=values_of(config), fingerprints=fingerprints, finished=False)
+        self.update_record(recipe=redact(values_of(config)), fingerprints=fingerprints, finished=False)
         with writing(self.path):
             replace_file(self.path / "config.yaml", dump_config(config))
 

@@ -4,22 +4,22 @@ import json
 import re
 import warnings
 import zlib
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, cast
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from isotrain.checkpoint.state import RunState as RunState  # the released name
 from isotrain.configs.errors import UserError, reason
 from isotrain.modeling.meta_model import HFModel, frozen_names, stored_tensors
 from isotrain.parallel.sharding import local
 from isotrain.parallel.world import World
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STATE = "state.json"
 CHECKSUMS = "checksums.json"
 ASSETS = "assets"
@@ -27,34 +27,6 @@ ASSETS = "assets"
 
 class Damaged(UserError):
     """A checkpoint's files are not as they were written."""
-
-
-@dataclass
-class RunState:
-    """All that a run needs to go on, besides its tensors. Random state is derived from the seed and the step."""
-
-    step: int = 0
-    epoch_progress: int = 0  # the data consumed, in units of which ONE_EPOCH make an epoch
-    skipped: int = 0  # steps in a row with a non-finite gradient
-    counts: Counter[str] = field(default_factory=Counter)
-    lanes: list[dict[str, Any]] | None = None
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "step": self.step,
-            "ticks": self.epoch_progress,
-            "skipped": self.skipped,
-            "counts": self.counts,
-            "lanes": self.lanes,
-        }
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> Self:
-        return cls(stored["step"], stored["ticks"], stored["skipped"], Counter(stored["counts"]), stored["lanes"])
-
-    @property
-    def ticks(self) -> int:  # the released name
-        return self.epoch_progress
 
 
 @dataclass

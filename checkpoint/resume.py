@@ -20,7 +20,7 @@ from isotrain.checkpoint.format import (
 )
 from isotrain.configs.errors import UserError
 from isotrain.configs.keys import values_of
-from isotrain.configs.schema import CheckpointConfig, Config, ModelConfig
+from isotrain.configs.schema import NEWEST_ORDER, CheckpointConfig, Config, ModelConfig
 from isotrain.data.corpus import Corpus
 from isotrain.modeling.weights import fingerprint_model
 from isotrain.parallel.world import Finished, World
@@ -63,11 +63,28 @@ def choose_start(folder: RunFolder, options: CheckpointConfig, world: World) -> 
 
     if checkpoint is None:
         record = folder.record
-        return Start(None, False, RunState(), record.get("recipe", {}), record.get("fingerprints", {}), damaged)
+        recipe = _with_order(record.get("recipe", {}))
+        return Start(None, False, RunState(), recipe, record.get("fingerprints", {}), damaged)
     state = checkpoint.state
     if is_explicit and options.reset_data:
         state = RunState(state.step)
-    return Start(checkpoint, is_explicit, state, checkpoint.recipe, checkpoint.fingerprints, damaged)
+    return Start(checkpoint, is_explicit, state, _with_order(checkpoint.recipe), checkpoint.fingerprints, damaged)
+
+
+def _with_order(recipe: dict[str, Any]) -> dict[str, Any]:
+    """A recipe that was stored before `data.order` existed had the first order."""
+    if not recipe:
+        return recipe
+    return {"data.order": 1} | recipe
+
+
+def choose_order(start: Start, config: Config) -> int:
+    """Returns the recipe's `data.order`, or else the earlier run's if its data goes on, or else the newest."""
+    if config.data.order:
+        return config.data.order
+    if start.is_explicit and config.train.checkpoint.reset_data:
+        return NEWEST_ORDER
+    return int(start.recipe.get("data.order", NEWEST_ORDER))
 
 
 def _newest_intact(folder: RunFolder, world: World) -> tuple[Checkpoint | None, list[Path]]:

@@ -13,11 +13,12 @@ from isotrain.checkpoint.assets import Assets, build_assets
 from isotrain.checkpoint.export import export_run
 from isotrain.checkpoint.folder import RunFolder, check_inputs
 from isotrain.checkpoint.format import Tensors, saved_files, saved_tensors
-from isotrain.checkpoint.resume import check_changes, check_unfinished, choose_start, take_fingerprints
+from isotrain.checkpoint.resume import check_changes, check_unfinished, choose_order, choose_start, take_fingerprints
 from isotrain.checkpoint.saver import Saver
 from isotrain.configs.aliases import renamed_argument
 from isotrain.configs.keys import values_of
 from isotrain.configs.schema import Config, ModelConfig
+from isotrain.configs.secrets import redact
 from isotrain.data.corpus import Corpus
 from isotrain.modeling.hf_config import HFConfig
 from isotrain.modeling.meta_model import HFModel
@@ -48,6 +49,7 @@ class Run:
             self._folder.record = world.on_main(self._claim_folder)
             self._start = choose_start(self._folder, self.options, world)
             self._fix_template_date()
+            config.data.order = choose_order(self._start, config)
             self.saver = Saver(self._folder.checkpoints, self.options, world)
             on_failure.pop_all()
 
@@ -109,7 +111,7 @@ class Run:
             self.state.lanes += lanes_of_rank
         files = {}
         if self.world.is_main:
-            files = saved_files(self.state, values_of(self.config), self.fingerprints, self.assets)
+            files = saved_files(self.state, redact(values_of(self.config)), self.fingerprints, self.assets)
         self.saver.save(self.state.step, saved_tensors(lm, optimizer_state), files, is_last)
 
     def finish(self, lm: HFModel) -> None:

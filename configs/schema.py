@@ -9,6 +9,8 @@ from isotrain.configs.errors import UserError
 from isotrain.configs.keys import Change as Change  # the released name
 from isotrain.configs.keys import key as key  # the released name
 
+NEWEST_ORDER = 2  # of `data.order`
+
 
 def require(condition: object, message: str) -> None:
     """Stops with `message`, as a mistake of the user's, unless `condition` holds."""
@@ -65,7 +67,8 @@ class DataConfig:
     subset: str | None = key(None, "Which subset of a hub or saved data set to read.", "content")
     split: str = key("train", "Which split train_path reads, where it holds several.", "content")
     eval_split: str | None = key(None, "Which split eval_path reads; unset means validation, or else test.", "free")
-    weights: list[float] = key([], "Shares of samples, one for each entry of train_path.", "stream", above=0)
+    weights: list[float] = key([], "Shares of a mix, one for each entry of train_path.", "stream", above=0)
+    weights_by: Literal["rows", "tokens"] = key("rows", "What the weights are shares of.", "stream")
     data_type: Literal["auto", "plaintext", "conversation", "prompt_completion", "tokenized"] = key(
         "auto", "How rows are read; auto goes by their columns.", "stream"
     )
@@ -88,6 +91,13 @@ class DataConfig:
     )
     isolate_documents: bool = key(True, "false lets attention run across the documents of a row.")
     shuffle: bool = key(True, "false reads the files in order, giving their rows to the lanes in turn.", "stream")
+    order: int | None = key(
+        None,
+        "1 is the first release's order of rows; unset means 2, or a resumed run's own.",
+        "stream",
+        least=1,
+        most=NEWEST_ORDER,
+    )
     skip_bad_rows: bool = key(False, "Skip and count broken rows instead of stopping at the first.")
 
     def __post_init__(self) -> None:
@@ -228,6 +238,7 @@ class TrainConfig:
     num_train_epochs: float | None = key(None, "Passes over the data; 1 if max_steps is unset too.", "free", above=0)
     max_steps: int | None = key(None, "Steps in the whole run; whichever limit comes first ends it.", "free", least=1)
     time_limit_minutes: float | None = key(None, "Save and stop this long after the launch.", "free", above=0)
+    timeout_minutes: float = key(30.0, "How long a rank waits for the others.", "free", above=0, most=10_000)
     seed: int = key(42, "Seed of the data order, initial weights, dropout and RL's sampling.", "stream", least=0)
     enable_full_determinism: bool = key(False, "Repeat bit for bit on one layout, or raise an error.", "free")
     precision: Literal["auto", "bf16", "fp32"] = key(
@@ -377,6 +388,8 @@ class Config:
         reasons = {}
         if not self.model.lora.enable:
             reasons["model.lora."] = "model.lora.enable is false"
+        if not self.data.weights:
+            reasons["data.weights_by"] = "data.weights is empty"
         if not self.train.profile.enable:
             reasons["train.profile."] = "train.profile.enable is false"
         if not self.train.gradient_checkpointing.enable:

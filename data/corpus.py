@@ -40,7 +40,9 @@ class Corpus:
     Making one reads only the first rows of some files, to learn whether they need a chat template.
     """
 
-    def __init__(self, config: Config, encoder: Callable[[TextTokenizer, int], Encoder], vocab_size: int = 0) -> None:
+    def __init__(
+        self, config: Config, encoder: Callable[[TextTokenizer, int], Encoder], vocab_size: int = 0, ranks: Any = None
+    ) -> None:
         """`vocab_size` is the model's, which may be larger than the tokenizer's."""
         self.config = config.data
         self.tokenizer = load_tokenizer(config.model)

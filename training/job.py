@@ -73,7 +73,7 @@ def set_up(
     with ExitStack() as on_failure:
         run = on_failure.enter_context(closing(Run(config, mesh.world)))
         hf_config = load_hf_config(config.model)
-        corpus = Corpus(config, encoder, vocab_size(hf_config))
+        corpus = Corpus(config, encoder, vocab_size(hf_config), mesh.world)
         if scores:
             hf_config.num_labels = 1
             hf_config.get_text_config().pad_token_id = corpus.text_tokenizer.choose_padding()

@@ -17,6 +17,7 @@ from isotrain.data.batch import Batch
 from isotrain.data.corpus import Corpus
 from isotrain.data.files.manifest import Manifest
 from isotrain.data.prefetch import Prefetcher, prefetch
+from isotrain.data.reader import ONE_EPOCH
 from isotrain.data.rows.encoder import EVENTS, describe_events
 from isotrain.data.stream import LaneState, Step, Stream, lanes_of
 from isotrain.modeling.model import Model
@@ -40,6 +41,8 @@ class StepBatch:
     read_ahead: Callable[[], None]  # starts on a later step's data
     metrics: dict[str, Metric] = field(default_factory=dict)  # this rank's part of the source's own metrics
     completions: list[Line] | None = None  # for completions.jsonl
+    tokens_by_source: dict[str, int] = field(default_factory=dict)  # for a mix, by the names of its sources
+    epoch_share: float = 0.0  # an estimate of the step's share of an epoch's tokens; 0 if there is none
 
 
 Steps = Generator[StepBatch, None, None]
@@ -150,12 +153,16 @@ class DataLoader:
             batches = self.batcher.balance(local.rows)
 
         samples = [item.sample for item in local.taken]
+        known = local.taken + [item for snapshot in local.snapshots for item in snapshot.pending]
+        dropped = local.epoch_progress - sum(item.epoch_progress for item in local.taken)
         counts = {
             "samples": len(samples),
             "tokens": sum(map(len, samples)),
             "target_tokens": sum(len(batch.targets) for batch in batches),
             "_epoch_progress": local.epoch_progress,
             "_has_more": local.has_more,
+            "_known_tokens": sum(len(item.sample) for item in known),
+            "_known_progress": sum(item.epoch_progress for item in known) + dropped,
             **self.corpus.encoder.tally(samples),
             **{f"_{event}": local.counts[event] for event in EVENTS},
         }
@@ -169,6 +176,7 @@ class DataLoader:
             local=local,
             waited_seconds=time.perf_counter() - began,
             read_ahead=prefetcher.refill,
+            epoch_share=totals["tokens"] / max(totals["_known_tokens"], 1) * totals["_known_progress"] / ONE_EPOCH,
         )
 
 

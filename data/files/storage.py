@@ -2,7 +2,6 @@
 
 import functools
 import glob
-import io
 import os
 import posixpath
 import re
@@ -14,11 +13,11 @@ from typing import Any, BinaryIO, TypeVar
 import fsspec
 
 from isotrain.configs.errors import UserError, reason
+from isotrain.data.files.ranges import open_ranges
 
 T = TypeVar("T")
 
 RETRY_DELAYS = (0.25, 1, 2, 4, 8)  # seconds
-_REMOTE_BLOCK = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -42,51 +41,33 @@ class File:
         return "://" not in self.url
 
     def open(self) -> BinaryIO:
+        """Returns a file object. It holds no descriptor or connection, so any number can be open."""
+        return open_ranges(self.read, self.size)
+
+    def read(self, start: int, stop: int) -> bytes:
+        """Returns exactly these bytes. Each call is a request of its own, so a lost connection costs only a retry."""
         if not self.is_local:
-            return io.BufferedReader(_RemoteBytes(self), _REMOTE_BLOCK)
-        if os.path.getsize(self.url) != self.size:
-            raise UserError(f"{self} changed size during the run. Train on files that nothing writes to.")
-        return open(self.url, "rb")
+            return _with_retries(self, lambda: _fetch(self, start, stop))
+        with open(self.url, "rb", buffering=0) as stream:
+            content = os.pread(stream.fileno(), stop - start, start)
+            if os.fstat(stream.fileno()).st_size != self.size or len(content) != stop - start:
+                raise UserError(f"{self} changed size during the run. Train on files that nothing writes to.")
+        return content
 
 
-class _RemoteBytes(io.RawIOBase):
-    """Reads a remote file. Every read is a range request of its own, so a dropped connection costs only a retry."""
+_downloaded: dict[File, bytes] = {}  # whole files, from a server that ignores ranges
 
-    def __init__(self, file: File) -> None:
-        self.file = file
-        self.position = 0
-        self.downloaded: bytes | None = None  # the whole file, from a server that ignores ranges
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self.position, os.SEEK_END: self.file.size}
-        self.position = origins[whence] + offset
-        return self.position
-
-    def readinto(self, buffer: Any) -> int:
-        start = self.position
-        stop = min(start + len(buffer), self.file.size)
-        if start >= stop:
-            return 0
-        buffer[: stop - start] = _with_retries(self.file, lambda: self._fetch(start, stop))
-        self.position = stop
-        return stop - start
-
-    def _fetch(self, start: int, stop: int) -> bytes:
-        if self.downloaded is None:
-            filesystem, path = _filesystem(self.file.url)
-            content: bytes = filesystem.cat_file(path, start=start, end=stop)
-            if len(content) == stop - start:
-                return content
-            if len(content) != self.file.size:
-                raise OSError(f"received {len(content)} of {stop - start} bytes")
-            self.downloaded = content
-        return self.downloaded[start:stop]
+def _fetch(file: File, start: int, stop: int) -> bytes:
+    if file not in _downloaded:
+        filesystem, path = _filesystem(file.url)
+        content: bytes = filesystem.cat_file(path, start=start, end=stop)
+        if len(content) == stop - start:
+            return content
+        if len(content) != file.size:
+            raise OSError(f"received {len(content)} of {stop - start} bytes")
+        _downloaded[file] = content
+    return _downloaded[file][start:stop]
 
 
 @functools.lru_cache(maxsize=1024)
