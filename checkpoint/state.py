@@ -2,7 +2,15 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
+
+
+class Position(NamedTuple):
+    """A point in a run, in the units of each of its three limits."""
+
+    step: int = 0
+    epoch_progress: int = 0
+    total_tokens: int = 0
 
 
 @dataclass
@@ -14,6 +22,12 @@ class RunState:
     skipped: int = 0  # steps in a row with a non-finite gradient
     counts: Counter[str] = field(default_factory=Counter)
     lanes: list[dict[str, Any]] | None = None
+    total_tokens: int = 0  # trained on in all steps. Format 1 lacks it, so a resume recovers it
+    schedule_start: Position = field(default_factory=Position)  # where `reset_schedule` last restarted the schedule
+
+    @property
+    def position(self) -> Position:
+        return Position(self.step, self.epoch_progress, self.total_tokens)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -22,11 +36,21 @@ class RunState:
             "skipped": self.skipped,
             "counts": self.counts,
             "lanes": self.lanes,
+            "total_tokens": self.total_tokens,
+            "schedule_start": self.schedule_start._asdict(),
         }
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        return cls(stored["step"], stored["ticks"], stored["skipped"], Counter(stored["counts"]), stored["lanes"])
+        return cls(
+            step=stored["step"],
+            epoch_progress=stored["ticks"],
+            skipped=stored["skipped"],
+            counts=Counter(stored["counts"]),
+            lanes=stored["lanes"],
+            total_tokens=stored.get("total_tokens", 0),
+            schedule_start=Position(**stored.get("schedule_start", {})),
+        )
 
     @property
     def ticks(self) -> int:  # the released name
