@@ -5,32 +5,36 @@ import glob
 import os
 import posixpath
 import re
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, BinaryIO, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, BinaryIO
 
 import fsspec
 
 from isotrain.configs.errors import UserError, reason
+from isotrain.configs.secrets import redact
+from isotrain.data.files import hub, web
 from isotrain.data.files.ranges import open_ranges
+from isotrain.data.files.retries import with_retries
 
-T = TypeVar("T")
+_WEB = ("http://", "https://")
+_HUB = "hf://"
 
-RETRY_DELAYS = (0.25, 1, 2, 4, 8)  # seconds
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class File:
-    """A file is a local path or a URL that fsspec knows, with the size that it had when it was listed."""
+    """A file is a local path or a URL that fsspec knows, as it was when it was listed. Any process can read it."""
 
     url: str
     size: int
+    version: str = ""  # the commit for a file on the hub, or else the server's ETag, if it gives one
+
+    def __repr__(self) -> str:
+        return f"File({str(self)!r}, {self.size})"
 
     def __str__(self) -> str:
         if self.is_local:
             return self.url
-        return self.url.partition("?")[0]  # a query may hold a signature
+        return str(redact(self.url)).partition("?")[0]  # a query may hold a signature
 
     @property
     def name(self) -> str:
@@ -47,7 +51,7 @@ class File:
     def read(self, start: int, stop: int) -> bytes:
         """Returns exactly these bytes. Each call is a request of its own, so a lost connection costs only a retry."""
         if not self.is_local:
-            return _with_retries(self, lambda: _fetch(self, start, stop))
+            return with_retries(self, lambda: _fetch(self, start, stop))
         with open(self.url, "rb", buffering=0) as stream:
             content = os.pread(stream.fileno(), stop - start, start)
             if os.fstat(stream.fileno()).st_size != self.size or len(content) != stop - start:
@@ -55,22 +59,41 @@ class File:
         return content
 
 
-_downloaded: dict[File, bytes] = {}  # whole files, from a server that ignores ranges
-
-
 def _fetch(file: File, start: int, stop: int) -> bytes:
-    if file not in _downloaded:
-        filesystem, path = _filesystem(file.url)
+    if start == stop:
+        return b""
+    try:
+        if file.url.startswith(_HUB):
+            get = functools.partial(hub.get_file, file.url, file.version)
+            return web.fetch_range(file, get, start, stop, file.size)
+        if file.url.startswith(_WEB):
+            get = functools.partial(web.get_url, file.url)
+            return web.fetch_range(file, get, start, stop, file.size, etag=file.version)
+        return _fetch_object(file, start, stop)
+    except web.FileChanged:
+        raise UserError(f"{file} was cut or replaced during the run. Train on files that nothing writes to.") from None
+
+
+def _fetch_object(file: File, start: int, stop: int) -> bytes:
+    """Reads from a store such as S3. fsspec doesn't say which version it read, so that is asked afterwards."""
+    filesystem, path = _filesystem(file.url)
+    try:
         content: bytes = filesystem.cat_file(path, start=start, end=stop)
-        if len(content) == stop - start:
-            return content
-        if len(content) != file.size:
-            raise OSError(f"received {len(content)} of {stop - start} bytes")
-        _downloaded[file] = content
-    return _downloaded[file][start:stop]
+    finally:  # a range past the end of a file that was cut fails, and this tells why
+        filesystem.invalidate_cache(path)
+        entry = filesystem.info(path)
+        etag = _etag_of(entry)
+        if entry["size"] != file.size or (etag and file.version and etag != file.version):
+            raise web.FileChanged
+    if len(content) != stop - start:
+        raise OSError(f"received {len(content)} of {stop - start} bytes")
+    return content
 
 
-@functools.lru_cache(maxsize=1024)
+def _etag_of(entry: dict[str, Any]) -> str:
+    return web.plain_etag(entry.get("ETag") or entry.get("etag") or "")
+
+
 def _filesystem(url: str) -> tuple[Any, str]:
     """Returns the fsspec file system for a URL, and the URL's path in it."""
     try:
@@ -82,45 +105,18 @@ def _filesystem(url: str) -> tuple[Any, str]:
     return filesystem, path
 
 
-def _with_retries(what: object, request: Callable[[], T]) -> T:
-    """Makes a request, and repeats it after each of the delays if another try could help. Errors name `what`."""
-    delays = list(RETRY_DELAYS)
-    while True:
-        try:
-            return request()
-        except UserError:
-            raise
-        except Exception as error:  # each backend has its own family of network errors
-            problem, is_permanent = _diagnose(error)
-            if is_permanent:
-                raise UserError(f"Can't read {what}: {problem}. Check the address and your credentials.") from error
-            if not delays:
-                raise UserError(f"Can't read {what}: {problem}. Check the connection; retries didn't help.") from error
-            time.sleep(delays.pop(0))
-
-
-def _diagnose(error: Exception) -> tuple[str, bool]:
-    """Returns what went wrong with a request, and whether it would go wrong every time."""
-    cause = error.__cause__ or error
-    response = getattr(cause, "response", None)
-    status = getattr(cause, "status", None) or getattr(response, "status_code", 0)
-    # fsspec's HTTP backend reports any failure as a missing file, with the real cause attached.
-    is_missing = isinstance(error, FileNotFoundError) and status < 500 and not hasattr(cause, "os_error")
-    if is_missing and status in (0, 404):
-        return "not found", True
-    return reason(cause), is_missing or isinstance(error, PermissionError) or status in (401, 403, 404)
-
-
 def list_files(location: str) -> tuple[dict[str, File], bool]:
     """Returns the files at a path, folder, glob or URL, and whether it named a single file.
 
     The files are keyed and sorted by their path below the location.
     """
-    if location.startswith(("http://", "https://")):  # these have no folders, and `?` is no wildcard
+    if location.startswith(_WEB):  # these have no folders, and `?` is no wildcard
         file = _http_file(location)
         return {file.name: file}, True
-    if "://" in location:
-        files, root = _with_retries(location, lambda: _list_remote(location))
+    if location.startswith(_HUB):
+        files, root = with_retries(location, lambda: _list_hub(location))
+    elif "://" in location:
+        files, root = with_retries(location, lambda: _list_remote(location))
     else:
         files, root = _list_local(location), location
 
@@ -134,10 +130,10 @@ def list_files(location: str) -> tuple[dict[str, File], bool]:
 
 def _http_file(url: str) -> File:
     shown = File(url, 0)  # prints without the URL's query
-    size = _with_retries(shown, lambda: _filesystem(url)[0].info(url)["size"])
-    if size is None:
+    entry = with_retries(shown, lambda: _filesystem(url)[0].info(url))
+    if entry["size"] is None:
         raise UserError(f"The server gives no size for {shown}, so it can't be streamed. Download it first.")
-    return File(url, size)
+    return File(url, entry["size"], _etag_of(entry))
 
 
 def _list_local(location: str) -> dict[str, File]:
@@ -171,5 +167,15 @@ def _list_remote(location: str) -> tuple[dict[str, File], str]:
     files = {}
     for path, entry in entries.items():
         if entry["type"] == "file":
-            files[path] = File(filesystem.unstrip_protocol(path), entry["size"])
+            files[path] = File(filesystem.unstrip_protocol(path), entry["size"], _etag_of(entry))
+    return files, root
+
+
+def _list_hub(location: str) -> tuple[dict[str, File], str]:
+    """Lists a hub repository at the commit that it is at now, so that a push during the run changes nothing."""
+    with hub.raising_rate_limits():
+        commit = hub.resolve_commit(location)
+        files, root = _list_remote(hub.at_commit(location, commit))
+    for path, file in files.items():
+        files[path] = replace(file, url=hub.as_named(file.url, location), version=commit)
     return files, root

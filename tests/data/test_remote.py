@@ -1,21 +1,16 @@
 """Remote data, from real servers on the loopback address."""
 
-import functools
 import http.client
 import http.server
-import json
 import threading
 from contextlib import contextmanager
 
-import fsspec
 import pytest
 
 from isotrain.configs.errors import UserError
-from isotrain.data.files import storage
-from isotrain.tasks.cli import main
-from support import SAMPLE
+from isotrain.data.files import retries, web
+from isotrain.data.files.storage import list_files
 from support.data import texts_of, write
-from support.ranks import command
 
 TEXTS = [f"row {number} " * 20 for number in range(50)]
 ROWS = [{"text": text} for text in TEXTS]
@@ -23,7 +18,7 @@ ROWS = [{"text": text} for text in TEXTS]
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(storage, "RETRY_DELAYS", (0, 0, 0))
+    monkeypatch.setattr(retries, "RETRY_DELAYS", (0, 0, 0))
 
 
 @contextmanager
@@ -126,46 +121,46 @@ def test_s3_with_dropped_connections(tmp_path, monkeypatch):
             assert texts_of("s3://bucket/set") == texts_of("s3://bucket/set/train-*.parquet") == TEXTS
             with pytest.raises(UserError, match="not found"):
                 texts_of("s3://bucket/other")
-        assert sum(sent) == 2
+            assert sum(sent) == 2
+            (file,) = list_files("s3://bucket/set/train-0.parquet")[0].values()
+            for content in (b"x" * file.size, b"x"):
+                client.put_object(Bucket="bucket", Key="set/train-0.parquet", Body=content)
+                with pytest.raises(UserError, match="cut or replaced"):
+                    file.read(100, 200)
     finally:
         moto.stop()
 
 
-@pytest.mark.parametrize("launch", [False, pytest.param(True, marks=pytest.mark.e2e)])
-def test_a_hub_data_set(launch, tmp_path, monkeypatch, capsys):
-    """The real hub client, against a server with the few routes that it uses."""
-    write(tmp_path / "data", "parquet", ROWS, "train-00000-of-00001")
-    write(tmp_path / "data", "parquet", ROWS[:1], "test-00000-of-00001")
-    files = "".join(f"  - split: {split}\n    path: data/{split}-*\n" for split in ("train", "test"))
-    (tmp_path / "README.md").write_text(f"---\nconfigs:\n- config_name: default\n  data_files:\n{files}---\n")
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize(("content", "etag"), [(b"a" * 150, ""), (b"a" * 50, ""), (b"a" * 999, ""), (b"b" * 300, "2")])
+def test_a_file_that_is_cut_or_replaced_after_the_listing(content, etag, ranges, tmp_path):
+    path = tmp_path / "rows.txt"
+    path.write_bytes(b"a" * 300)
+    tags = ['"1"']
 
-    def hub(request):
-        route, _, query = request.path.partition("?")
-        if "/resolve/main/" in route:
-            return file_response(request, tmp_path / route.partition("/resolve/main/")[2])
-        answer = {"id": "owner/set", "sha": "0" * 40}
-        if "/tree/main" in route:
-            folder = tmp_path / route.partition("/tree/main")[2].strip("/")
-            answer = [
-                {
-                    "type": "file" if x.is_file() else "directory",
-                    "path": str(x.relative_to(tmp_path)),
-                    "size": x.stat().st_size,
-                    "oid": "0",
-                }
-                for x in folder.glob("**/*" if "recursive=true" in query.lower() else "*")
-            ]
-        return 200, {"Content-Type": "application/json"}, json.dumps(answer).encode()
+    def respond(request):
+        status, headers, body = file_response(request, path, ranges)
+        if status == 206 and not body:
+            return 416, {}, b""
+        return status, headers | {"ETag": tags[-1]}, body
 
-    with serve(hub, drops=lambda count: count == 5) as (url, sent):
-        arguments = ["--model.config_path", SAMPLE, "--data.train_path", "hf://datasets/owner/set", "--json"]
-        if launch:
-            outcome = command(["isotrain", "inspect", *arguments], HF_ENDPOINT=url, HF_HUB_DISABLE_IMPLICIT_TOKEN="1")
-            status, output = outcome.status, outcome.output
-        else:  # the hub client reads HF_ENDPOINT only when it is imported
-            url_to_fs = functools.partial(fsspec.core.url_to_fs, endpoint=url, token=False)
-            monkeypatch.setattr(storage, "_filesystem", url_to_fs)
-            status = main(["inspect", *map(str, arguments)])
-            output = capsys.readouterr().out
-    assert status == 0 and output.count('"input_ids"') == len(ROWS), output
-    assert any(sent)
+    with serve(respond) as (url, sent):
+        (file,) = list_files(f"{url}/rows.txt")[0].values()
+        path.write_bytes(content)
+        tags.append(etag or 'W/"1"')
+        with pytest.raises(UserError, match=r"rows\.txt was cut or replaced"):
+            file.read(100, 200)
+    assert len(sent) == 1
+
+
+def test_only_the_latest_whole_files_are_kept_from_a_server_that_ignores_ranges(tmp_path, monkeypatch):
+    monkeypatch.setattr(web, "MAX_DOWNLOADED_BYTES", 250)
+    for name in "abc":
+        (tmp_path / name).write_text(name * 100)
+    with serve(lambda request: file_response(request, tmp_path / request.path[1:], ranges=False)) as (url, sent):
+        files = {name: list_files(f"{url}/{name}")[0][name] for name in "abc"}
+        downloads = []
+        for name in "abacab":
+            assert files[name].read(10, 12) == name.encode() * 2
+            downloads.append(len(sent))
+    assert downloads == [1, 2, 2, 3, 3, 4]

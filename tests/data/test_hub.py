@@ -1,0 +1,115 @@
+"""Data on the hub, through the real client and a local server."""
+
+import itertools
+import math
+import pickle
+import time
+from types import SimpleNamespace
+
+import pytest
+from huggingface_hub import HfFileSystem
+
+from isotrain.configs.errors import UserError
+from isotrain.data.files import retries
+from isotrain.data.files.storage import list_files
+from support import SAMPLE
+from support.data import texts_of, write
+from support.hub import MockHub
+from support.ranks import command
+
+TEXTS = [f"row {number} " * 20 for number in range(50)]
+ROWS = [{"text": text} for text in TEXTS]
+SET = "datasets/owner/set"
+
+
+@pytest.fixture
+def hub(tmp_path):
+    folder = tmp_path / "set"
+    write(folder / "data", "parquet", ROWS, "train-00000-of-00001")
+    write(folder / "data", "parquet", ROWS[:1], "test-00000-of-00001")
+    files = "".join(f"  - split: {split}\n    path: data/{split}-*\n" for split in ("train", "test"))
+    (folder / "README.md").write_text(f"---\nconfigs:\n- config_name: default\n  data_files:\n{files}---\n")
+    with MockHub(tmp_path / "cache") as hub:
+        hub.push(SET, folder)
+        yield hub
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds of each wait, which passes at once."""
+    waits = []
+    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=waits.append, monotonic=time.monotonic))
+    monkeypatch.setattr(retries, "_noticed_at", -math.inf)
+    return waits
+
+
+def push_bytes(hub, folder, content, branch="main"):
+    (folder / "a b").mkdir(parents=True)
+    (folder / "a b" / "rows#1.txt").write_bytes(content)
+    return hub.push(SET, folder, branch)
+
+
+def test_a_data_set_with_a_dropped_connection(hub, waits):
+    count = itertools.count()
+    hub.drops = lambda path: next(count) == 2
+    assert texts_of(f"hf://{SET}") == texts_of(f"hf://{SET}/data/train-*.parquet") == TEXTS
+    assert len(waits) == 1
+
+
+@pytest.mark.e2e
+def test_a_new_process_finds_the_hub_by_its_environment(hub):
+    arguments = ["--model.config_path", SAMPLE, "--data.train_path", f"hf://{SET}", "--json"]
+    outcome = command(["isotrain", "inspect", *arguments], **hub.environment)
+    assert outcome.status == 0 and outcome.output.count('"input_ids"') == len(ROWS), outcome.output
+
+
+@pytest.mark.parametrize(
+    ("branch", "suffix"), [("main", ""), ("v/1", "@v%2F1"), ("refs/convert/parquet", "@refs/convert/parquet")]
+)
+def test_a_listed_file_is_read_at_its_commit_with_one_request_and_no_byte_more(branch, suffix, hub, tmp_path):
+    content = bytes(range(256)) * 4096
+    commit = push_bytes(hub, tmp_path / "first", content, branch)
+    files, _ = list_files(f"hf://{SET}{suffix}")
+    file = pickle.loads(pickle.dumps(files["a b/rows#1.txt"]))
+    assert (str(file), file.version) == (f"hf://{SET}{suffix}/a b/rows#1.txt", commit)
+    assert list_files(str(file)) == ({"rows#1.txt": file}, True)
+
+    push_bytes(hub, tmp_path / "second", content[::-1], branch)
+    HfFileSystem.clear_instance_cache()  # another rank has nothing of the listing
+    hub.reset_counts()
+    assert file.read(1000, 3000) == content[1000:3000]
+    assert (hub.api_calls, hub.file_requests, hub.bytes_served) == (0, 1, 2000)
+
+
+@pytest.mark.parametrize("location", ["hf://datasets/owner/other", f"hf://{SET}@v9", f"hf://{SET}/other", "hf://set"])
+def test_what_is_missing_is_reported_at_once(location, hub, waits):
+    with pytest.raises(UserError, match=r"not found|names no repository") as error:
+        list_files(location)
+    assert location in str(error.value) and not waits
+
+
+@pytest.mark.parametrize("headers", [{"RateLimit": '"api";r=0;t=30'}, {"Retry-After": "30"}])
+def test_rate_limits_are_waited_out_with_one_notice(headers, hub, waits, monkeypatch):
+    notices = []
+    monkeypatch.setattr(retries.log, "warning", notices.append)
+    refused = []
+
+    def refuses_seven_times(path):
+        refused.append(path)
+        return refused.count(path) <= 7
+
+    hub.limits, hub.limit_headers = refuses_seven_times, headers
+    (file,) = list_files(f"hf://{SET}/README.md")[0].values()
+    assert file.read(0, 3) == b"---"
+    assert len(waits) == 7 * len(set(refused)) and all(30 <= seconds <= 33 for seconds in waits)
+    assert len(notices) == 1 and "HF_TOKEN" in notices[0]
+
+
+@pytest.mark.parametrize("headers", [{}, {"Retry-After": "0"}, {"Retry-After": "86400"}])
+def test_waiting_for_a_rate_limit_is_bounded(headers, hub, waits):
+    hub.limits, hub.limit_headers = lambda path: True, headers
+    for location in (f"hf://{SET}", f"{hub.url}/{SET}/resolve/main/README.md"):
+        waits.clear()
+        with pytest.raises(UserError, match="rate limit lasts over 15 minutes"):
+            list_files(location)
+        assert sum(waits) <= 1.1 * 15 * 60 and len(waits) < 30
