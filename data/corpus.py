@@ -1,22 +1,25 @@
 """Opens and checks a recipe's data: its sources, and the encoder that turns their rows into samples."""
 
+import functools
 import itertools
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from isotrain.configs.errors import RowError, UserError
-from isotrain.configs.schema import Config
+from isotrain.configs.schema import NEWEST_ORDER, Config
+from isotrain.configs.secrets import redact
 from isotrain.data.batch import Sample
-from isotrain.data.files.container import Chunk, Record, check_value
+from isotrain.data.files.container import Record, Row, check_value
 from isotrain.data.files.discovery import find_files
 from isotrain.data.files.manifest import Manifest, build_manifest
 from isotrain.data.files.storage import File
-from isotrain.data.reader import WINDOW_BYTES
-from isotrain.data.rows.encoder import Encoder
+from isotrain.data.order import WINDOW_BYTES, Readers, choose_readers, most_merged_bytes
+from isotrain.data.ranks import OneRank, Ranks
+from isotrain.data.rows.encoder import Encoder, describe_events
 from isotrain.data.rows.formats import Document, Tokens
 from isotrain.data.rows.messages import Chat
 from isotrain.data.rows.template import RenderedText
@@ -34,34 +37,55 @@ class _RenderedRow(NamedTuple):
     extra: Any  # what `Encoder.parse` passes on to `Encoder.finish`
 
 
+class _Survey(NamedTuple):
+    """What the first rows of some of a manifest's files hold."""
+
+    kinds: set[type]  # of their examples
+    endings: list[int]  # see `_tokenized_ending`
+    columns: list[str]
+
+
 class Corpus:
     """A corpus holds the training sources, the evaluation sets, and the tokenizer and encoder for their rows.
 
-    Making one reads only the first rows of some files, to learn whether they need a chat template.
+    Making one reads only footers, and the first rows of some files, to learn whether they need a chat template.
     """
 
     def __init__(
-        self, config: Config, encoder: Callable[[TextTokenizer, int], Encoder], vocab_size: int = 0, ranks: Any = None
+        self,
+        config: Config,
+        encoder: Callable[[TextTokenizer, int], Encoder],
+        vocab_size: int = 0,
+        ranks: Ranks | None = None,
     ) -> None:
-        """`vocab_size` is the model's, which may be larger than the tokenizer's."""
+        """`vocab_size` is the model's, which may be larger than the tokenizer's.
+
+        Given the job's `ranks`, all of which then make it at the same time, the files are examined once for them all.
+        """
+        ranks = ranks or OneRank()
         self.config = config.data
+        self.order = config.data.order or NEWEST_ORDER
         self.tokenizer = load_tokenizer(config.model)
         self.text_tokenizer = TextTokenizer(self.tokenizer, self.config)
         self.encoder = encoder(self.text_tokenizer, max(vocab_size, len(self.tokenizer)))
-        self.sources = self._open_sources()
-        self.eval_sets = self._open_eval_sets()
+        lanes = config.train.global_batch_size
+        self.sources = self._open_sources(lanes, ranks)
+        self.source_names = _short_names(self.config.train_path, "source")  # in the metrics of a mix
+        self.eval_sets = self._open_eval_sets(ranks)
+        self.readers = ranks.on_main(lambda: self._choose_readers(lanes))  # of each source
 
+        manifests = [*self.sources, *self.eval_sets.values()]
+        self._surveys = ranks.on_main(lambda: [self._survey(manifest) for manifest in manifests])
         kinds: set[type] = set()
         endings: list[int] = []
-        for source in self.sources:
-            examples = self._first_examples(source)
-            kinds.update(map(type, examples))
-            endings += self._tokenized_ending(examples)
+        for survey in self._surveys[: len(self.sources)]:
+            kinds |= survey.kinds
+            endings += survey.endings
 
         # Tokenised rows that end on a token other than EOS were chats, so the export needs the recipe's template.
         has_turn_endings = any(token != self.tokenizer.eos_token_id for token in endings)
         self.trains_on_chats = Chat in kinds or (bool(self.config.chat_template) and has_turn_endings)
-        if self.trains_on_chats or self._evaluates_on_chats():
+        if self.trains_on_chats or any(Chat in survey.kinds for survey in self._surveys):
             self.text_tokenizer.enable_chats()
         template = self.text_tokenizer.template
         self.adds_tokens = bool(self.trains_on_chats and template and template.added_tokens)
@@ -72,6 +96,7 @@ class Corpus:
             self.stop_ids.append(self.text_tokenizer.eos)
         if template and Chat in kinds:
             self.stop_ids += self.tokenizer.convert_tokens_to_ids(template.stops)
+        self.barren_sources = ranks.on_main(self._find_barren_sources)
         self._warn_about_files()
 
     @property
@@ -99,58 +124,88 @@ class Corpus:
 
     def columns(self) -> list[str]:
         """Returns the column names in the first rows of every source and evaluation set."""
-        columns: dict[str, Any] = {}
-        for manifest in [*self.sources, *self.eval_sets.values()]:
-            for record in manifest.peek():
-                with suppress(RowError):
-                    columns |= record.decode()
-        return list(columns)
+        columns: list[str] = []
+        for survey in self._surveys:
+            columns += survey.columns
+        return list(dict.fromkeys(columns))
 
     def fingerprints(self) -> dict[str, str]:
         """Returns hashes of what decides the training data, by which a resumed run notices a change."""
         files = " ".join(source.fingerprint for source in self.sources)
         return {"files of data.train_path": files} | self.text_tokenizer.fingerprints(self.trains_on_chats)
 
-    def _open_sources(self) -> list[Manifest]:
+    def _open_sources(self, lanes: int, ranks: Ranks) -> list[Manifest]:
         """With `data.weights` each entry of `train_path` is a source. Without, they make one source together."""
         config = self.config
-        files_by_entry: dict[str, list[File]] = {}
-        for entry in config.train_path:
-            files_by_entry[entry] = find_files("data.train_path", entry, config.subset, config.split)
-
         groups = [config.train_path]
         if config.weights:
             groups = [[entry] for entry in config.train_path]
         sources = []
         for entries in groups:
-            files: list[File] = []
-            for entry in entries:
-                files += files_by_entry[entry]
-            sources.append(build_manifest(", ".join(entries), files, config, self.encoder.select))
+            files = self._find_files("data.train_path", entries, config.split, ranks)
+            merged_bytes = 0
+            if config.shuffle:
+                merged_bytes = most_merged_bytes(sum(file.size for file in files), lanes, self.order)
+            name = ", ".join(redact(entries))
+            sources.append(build_manifest(name, files, config, self.encoder.select, ranks, merged_bytes))
         return sources
 
-    def _open_eval_sets(self) -> dict[str, Manifest]:
+    def _open_eval_sets(self, ranks: Ranks) -> dict[str, Manifest]:
         config = self.config
         eval_sets = {}
-        for name, entry in zip(_short_names(config.eval_path), config.eval_path, strict=True):
-            files = find_files("data.eval_path", entry, config.subset, config.eval_split)
-            eval_sets[name] = build_manifest(entry, files, config, self.encoder.select)
+        for name, entry in zip(_short_names(config.eval_path, "eval"), config.eval_path, strict=True):
+            files = self._find_files("data.eval_path", [entry], config.eval_split, ranks)
+            eval_sets[name] = build_manifest(redact(entry), files, config, self.encoder.select, ranks)
         return eval_sets
 
-    def _first_examples(self, manifest: Manifest) -> list[_Example]:
-        """Returns what the first rows hold. Broken rows are reported later, when the stream reaches them."""
+    def _find_files(self, key: str, entries: list[str], split: str | None, ranks: Ranks) -> list[File]:
+        files: list[File] = []
+        for entry in entries:
+            files += ranks.on_main(functools.partial(find_files, key, entry, self.config.subset, split))
+        return files
+
+    def _choose_readers(self, lanes: int) -> list[Readers]:
+        if not self.config.shuffle:
+            return [Readers(1)] * len(self.sources)
+        chosen = []
+        for source in self.sources:
+            readers = choose_readers(source, lanes, self.order)
+            if readers.is_new:
+                log.info(
+                    f"{source.name} has {readers.number} reader(s) in data.order {self.order}, so its batches differ "
+                    "from the first release's. Set data.order to 1 for those."
+                )
+            chosen.append(readers)
+        return chosen
+
+    def _survey(self, manifest: Manifest) -> _Survey:
+        """Broken rows are passed over here, and reported when the stream reaches them."""
         examples: list[_Example] = []
+        columns: dict[str, None] = {}
         for record in manifest.peek():
             with suppress(RowError):
-                texts, extra = self._parse(record)
+                row = record.decode()
+                columns |= dict.fromkeys(row)
+                texts, extra = self._parse(row)
                 if isinstance(extra, Tokens):
                     examples.append(extra)
                 else:
                     examples += texts
-        return examples
+        return _Survey(set(map(type, examples)), self._tokenized_ending(examples), list(columns))
 
-    def _evaluates_on_chats(self) -> bool:
-        return any(Chat in map(type, self._first_examples(manifest)) for manifest in self.eval_sets.values())
+    def _find_barren_sources(self) -> set[int]:
+        """Warns of each source of a mix whose first rows are all dropped. A lone one gives an error later."""
+        barren = set()
+        for number, source in enumerate(self.sources if len(self.sources) > 1 else []):
+            counts: Counter[str] = Counter()
+            with suppress(UserError):  # a broken row, which the stream will report
+                if not any(self.encode([record], counts)[0] for record in source.peek()):
+                    barren.add(number)
+                    log.warning(
+                        f"{source.name} gives nothing to learn in its first rows ({'; '.join(describe_events(counts))})"
+                        ", so the other sources take its share. Check it with `isotrain inspect`, and data.max_seq_len."
+                    )
+        return barren
 
     def _tokenized_ending(self, examples: list[_Example]) -> list[int]:
         """Returns the special token that most tokenised rows end their targets on, as a list of one or none."""
@@ -165,20 +220,17 @@ class Corpus:
                 return [token]
         return []
 
-    def _training_chunks(self) -> Iterator[Chunk]:
-        for source in self.sources:
-            yield from source.chunks
-
     def _warn_about_files(self) -> None:
-        trained_urls = {chunk.container.file.url for chunk in self._training_chunks()}
+        trained: set[File] = set()
+        for source in self.sources:
+            trained.update(container.file for container in source.containers)
         for manifest in self.eval_sets.values():
-            for chunk in manifest.chunks:
-                file = chunk.container.file
-                if file.url in trained_urls:
-                    log.warning(f"{file} is both trained and evaluated on, so that evaluation is not held out.")
-                    break
+            shared = [container.file for container in manifest.containers if container.file in trained]
+            if shared:
+                log.warning(f"{shared[0]} is both trained and evaluated on, so that evaluation is not held out.")
 
-        largest = max(self._training_chunks(), key=lambda chunk: chunk.size)
+        largest_of_each = [source.chunk(int(source.sizes.argmax())) for source in self.sources]
+        largest = max(largest_of_each, key=lambda chunk: chunk.size)
         if self.config.shuffle and largest.size > WINDOW_BYTES // 2:
             log.warning(
                 f"{largest.container.file} has {largest.size >> 20} MiB that can only be read in order. Its rows are "
@@ -186,15 +238,14 @@ class Corpus:
                 "Parquet with small row groups, or uncompressed JSON Lines, has neither limit."
             )
 
-    def _parse(self, record: Record) -> tuple[list[Document | Chat], Any]:
-        row = record.decode()
+    def _parse(self, row: Row) -> tuple[list[Document | Chat], Any]:
         check_value(row)
         return self.encoder.parse(row)
 
     def _render(self, record: Record, counts: Counter[str]) -> _RenderedRow | None:
         """Returns None for a broken row that the recipe allows to be skipped."""
         try:
-            texts, extra = self._parse(record)
+            texts, extra = self._parse(record.decode())
             return _RenderedRow([self.encoder.mark(text, counts) for text in texts], extra)
         except RowError as error:
             if not self.config.skip_bad_rows:
@@ -203,9 +254,9 @@ class Corpus:
             return None
 
 
-def _short_names(entries: list[str]) -> list[str]:
-    """Returns a name for each evaluation set in the metrics. Names that would be alike are numbered."""
-    stems = [_stem(entry) for entry in entries]
+def _short_names(entries: list[str], default: str) -> list[str]:
+    """Returns a name for each evaluation set or source in the metrics. Names that would be alike are numbered."""
+    stems = [_stem(redact(entry)) or default for entry in entries]
     names = []
     for number, stem in enumerate(stems, 1):
         if stems.count(stem) == 1:
@@ -223,4 +274,4 @@ def _stem(entry: str) -> str:
         stem = part.partition(".")[0]
         if stem:
             return stem
-    return "eval"
+    return ""

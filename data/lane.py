@@ -1,24 +1,28 @@
 """A lane makes one packed row for each step.
 
-It draws rows from the windows of its readers, one reader for each source, and tokenises them into a short queue of
-pending samples. Each step it packs some of those. Its state is a few numbers, from which it can read the queue again.
+It draws rows from its feeds, and tokenises them into a short queue of pending samples. Each step it packs some of
+those. Its state is a few numbers, from which it can read the queue again.
 """
 
 import bisect
 import itertools
 import math
+import zlib
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
+from isotrain.configs.errors import UserError
 from isotrain.configs.schema import TrainConfig
 from isotrain.configs.seeds import derive_seed
 from isotrain.data.batch import Sample
 from isotrain.data.corpus import Corpus
-from isotrain.data.files.container import Record
+from isotrain.data.feed import Feed, Row, Splitter
 from isotrain.data.files.manifest import Manifest
-from isotrain.data.reader import ONE_EPOCH, Place, Reader, count_readers, even_share
+from isotrain.data.files.storage import File
+from isotrain.data.order import Readers, SourceOrder
+from isotrain.data.reader import ONE_EPOCH, Place, Reader, even_share
 
 # These fix the data order, so checkpoints depend on them.
 _MIN_PENDING = 48  # samples that packing can choose from
@@ -33,25 +37,24 @@ _EncodedRows = tuple[list[list[Sample]], Counter[str]]  # each row's samples, an
 class Cursor(NamedTuple):
     """A cursor points at one of a lane's rows, precisely enough to read it again."""
 
-    source: int  # the number of the source in the data mix
+    feed: int  # the number of the feed among the lane's; where each source has one, that is the source's number
     place: Place = Place()  # where the row's window starts
     taken: int = 0  # how many rows of that window the lane took before this one
 
     def to_json(self) -> list[int]:
-        return [self.source, *self.place, self.taken]
+        return [self.feed, *self.place, self.taken]
 
     @classmethod
     def from_json(cls, numbers: Sequence[int]) -> Self:
-        source, *place, taken = numbers
-        return cls(source, Place(*place), taken)
+        feed, *place, taken = numbers
+        return cls(feed, Place(*place), taken)
 
 
 class Drawn(NamedTuple):
-    """A drawn row is one that a lane has taken from a window, but has not yet decoded or tokenised."""
+    """A drawn row is one that a lane has taken from a feed."""
 
     cursor: Cursor
-    record: Record
-    epoch_progress: int  # the share of an epoch that the row stands for
+    row: Row
 
 
 class Pending(NamedTuple):
@@ -61,12 +64,14 @@ class Pending(NamedTuple):
     piece: int  # which of that row's samples it is; a long document is split into several
     sample: Sample
     epoch_progress: int  # its part of the row's
+    source: int  # the number of its source in the data mix
+    file: File
 
 
 class Snapshot(NamedTuple):
     """A snapshot is a lane's state after some step, which is all that a checkpoint needs to resume the lane."""
 
-    cursors: tuple[Cursor, ...]  # the next row to draw from each source
+    cursors: tuple[Cursor, ...]  # the next row to draw from each feed
     draws: int  # the rows drawn so far, which decides the next row's source
     pending: tuple[Pending, ...]
 
@@ -76,7 +81,15 @@ class Snapshot(NamedTuple):
             "cursors": [cursor.to_json() for cursor in self.cursors],
             "draws": self.draws,
             "pending": [[*pending.cursor.to_json(), pending.piece] for pending in self.pending],
+            "checksum": _checksum(self.pending),
         }
+
+
+def _checksum(samples: Sequence[Pending]) -> int:
+    checksum = 0
+    for pending in samples:
+        checksum = zlib.crc32(pending.sample.ids.astype("<i8").tobytes(), checksum)
+    return checksum
 
 
 class LaneContext:
@@ -88,8 +101,8 @@ class LaneContext:
         self.lane_count = train.global_batch_size  # over all ranks
         self.sources = [eval_set] if eval_set else corpus.sources
         self.is_mix = len(self.sources) > 1
-        self.shuffles = corpus.config.shuffle and not eval_set
         self.packs = corpus.config.packing and corpus.encoder.packs
+        self.epoch_bytes = sum(manifest.size for manifest in self.sources)
 
         # None is no limit. Mixed sources cycle for ever, and the loop ends the run by the data consumed.
         self.epochs: int | None = None
@@ -97,44 +110,53 @@ class LaneContext:
             self.epochs = 1
         elif train.epochs and not self.is_mix:
             self.epochs = math.ceil(train.epochs)
+        self.tops_up = corpus.order > 1 and self.epochs is not None and not eval_set  # see tail.py
 
-        # These cut the numbers below 2**32 into a range for each source, in proportion to its weight.
-        self.source_bounds: list[float] = []
-        if self.is_mix:
-            weights = corpus.config.weights
-            self.source_bounds = [total / sum(weights) * 2**32 for total in itertools.accumulate(weights[:-1])]
-
-        self.lanes_per_reader = [self.lane_count // self._count_readers(source) for source in self.sources]
-        self.readers: dict[tuple[int, int], Reader] = {}  # by the number of the source, and the reader's in it
+        self.orders = []
+        for number, manifest in enumerate(self.sources):
+            if corpus.config.shuffle and not eval_set:
+                seed = derive_seed(self.seed, "source", number)
+                self.orders.append(SourceOrder(manifest, corpus.readers[number], self.lane_count, seed))
+            else:
+                self.orders.append(SourceOrder(manifest, Readers(1), self.lane_count, seed=None))
+        self.splitters: dict[tuple[int, int], Splitter] = {}  # by the number of the source, and the reader's in it
         self.workers = ThreadPoolExecutor(3, "encode")
 
-    def reader(self, source: int, lane: int) -> Reader:
-        """Returns the reader from which a lane takes a source's rows. A rank makes only those that its lanes use."""
-        lanes = self.lanes_per_reader[source]
-        index = lane // lanes
-        if (source, index) not in self.readers:
-            seed = derive_seed(self.seed, "source", source) if self.shuffles else None
-            epoch_bytes = sum(manifest.size for manifest in self.sources)
-            count = self.lane_count // lanes
-            self.readers[source, index] = Reader(self.sources[source], index, count, lanes, seed, epoch_bytes)
-        return self.readers[source, index]
-
-    def _count_readers(self, source: Manifest) -> int:
-        if not self.shuffles:
-            return 1
-        return count_readers(source, self.lane_count)
+    def open_feeds(self, source: int, lane: int) -> list[Feed]:
+        """Connects a lane to its readers of a source. A rank makes only the readers that its own lanes use."""
+        feeds = []
+        for index in self.orders[source].readers_of(lane):
+            if (source, index) not in self.splitters:
+                self.splitters[source, index] = Splitter(Reader(self.orders[source], index, self.epoch_bytes))
+            feeds.append(Feed(self.splitters[source, index], lane))
+        return feeds
 
 
 class Lane:
     """A lane draws, tokenises and packs its rows without regard to any other lane, or to the rank that runs it."""
 
-    def __init__(self, context: LaneContext, number: int) -> None:
+    def __init__(self, context: LaneContext, number: int, only_source: int | None = None) -> None:
         self.context = context
         self.number = number
-        self.cursors = [Cursor(source) for source in range(len(context.sources))]
+        sources = range(len(context.sources)) if only_source is None else [only_source]
+        self.feeds: list[Feed] = []
+        self.source_of_feed: list[int] = []
+        self.feeds_by_source: list[range] = []
+        for source in sources:
+            feeds = context.open_feeds(source, number)
+            self.feeds_by_source.append(range(len(self.feeds), len(self.feeds) + len(feeds)))
+            self.feeds += feeds
+            self.source_of_feed += [source] * len(feeds)
+        self.cursors = [Cursor(feed) for feed in range(len(self.feeds))]
         self.draws = 0
         self.pending: list[Pending] = []  # oldest first
+
+        # These cut the numbers below 2**32 into a range for each source, in proportion to its weight.
+        weights = context.corpus.config.weights if len(sources) > 1 else []
+        self._source_bounds = [total / sum(weights) * 2**32 for total in itertools.accumulate(weights[:-1])]
         self._mix_offset = derive_seed(context.seed, "mix", number)
+        # This is the epoch progress of going through its sources once.
+        self._one_pass = ONE_EPOCH * sum(context.sources[source].size for source in sources) // context.epoch_bytes
         # These are the rows that `encode_ahead` expects to be drawn next, and their samples to come.
         self._expected: list[Cursor] = []
         self._encoded_ahead: Future[_EncodedRows] | None = None
@@ -151,6 +173,7 @@ class Lane:
                 break
             pending_before = len(self.pending)
             dropped = self._enqueue(rows, counts)
+            self._forget_drawn_rows()
             self.encode_ahead()
             dropped_progress += dropped
 
@@ -159,7 +182,7 @@ class Lane:
                 progress_without_sample += dropped
             else:
                 progress_without_sample = 0
-            if context.epochs is None and progress_without_sample * context.lane_count > 2 * ONE_EPOCH:
+            if context.epochs is None and progress_without_sample * context.lane_count > 2 * self._one_pass:
                 break
         return dropped_progress
 
@@ -188,22 +211,45 @@ class Lane:
     def snapshot(self) -> Snapshot:
         return Snapshot(tuple(self.cursors), self.draws, tuple(self.pending))
 
-    def restore(self, state: LaneState) -> None:
-        """Goes back to a saved snapshot, by reading and tokenising its pending samples again."""
+    def seek(self, state: LaneState) -> None:
+        """Points the feeds at the first rows that `restore` needs. All of a rank's lanes do so before any reads."""
         self.cursors = [Cursor.from_json(numbers) for numbers in state["cursors"]]
         self.draws = state["draws"]
-        wanted = [(Cursor.from_json(numbers), piece) for *numbers, piece in state["pending"]]
+        if len(self.cursors) != len(self.feeds):
+            raise self._changed_data()
+        pending = [Cursor.from_json(numbers) for *numbers, _ in state["pending"]]
+        for cursor in sorted([*self.cursors, *pending], reverse=True):
+            self.feeds[cursor.feed].next_place = cursor.place
 
+    def restore(self, state: LaneState) -> None:
+        """Goes back to a saved snapshot, by reading and tokenising its pending samples again."""
+        wanted = [(Cursor.from_json(numbers), piece) for *numbers, piece in state["pending"]]
         rows = []
         for cursor in sorted({cursor for cursor, _ in wanted}):
-            row = self._read(cursor)
+            row = self._read(cursor, cursor.place.epoch + 1)
             if row is not None:
                 rows.append(row)
         self._enqueue(rows, Counter())  # their events were counted before the snapshot
+        self._forget_drawn_rows()
 
         # Some pieces of a split document may have been packed already, and the queue had an order of its own.
         found = {(pending.cursor, pending.piece): pending for pending in self.pending}
-        self.pending = [found[key] for key in wanted]
+        self.pending = [found[key] for key in wanted if key in found]
+        checksum = _checksum(self.pending)
+        if len(self.pending) < len(wanted) or state.get("checksum", checksum) != checksum:  # format 1 has none
+            raise self._changed_data()
+
+    def _changed_data(self) -> UserError:
+        names = ", ".join(source.name for source in self.context.sources)
+        return UserError(
+            f"The rows of {names} are not those that the checkpoint was reading: a file was changed or reordered, or "
+            "is now tokenised in another way. Put it back. Or, to keep the weights and start the data anew, name the "
+            "checkpoint in train.checkpoint.load_path and set train.checkpoint.reset_data."
+        )
+
+    def _forget_drawn_rows(self) -> None:
+        for feed, cursor in zip(self.feeds, self.cursors, strict=True):
+            feed.forget(before=cursor.place)
 
     def _choose_samples(self) -> set[int]:
         """Returns the positions in the queue of the samples that make the next packed row.
@@ -235,7 +281,8 @@ class Lane:
             if row is None:
                 break
             rows.append(row)
-            size += row.record.size
+            if row.row.record is not None:
+                size += row.row.record.size
         return rows
 
     def _epoch_limit(self, drawn: list[Drawn]) -> float:
@@ -250,33 +297,33 @@ class Lane:
     def _draw(self, epoch_limit: float) -> Drawn | None:
         """Chooses a source and takes the lane's next row of it, unless that lies in `epoch_limit` or later."""
         point = (self._mix_offset + self.draws * _GOLDEN) % 2**32
-        source = bisect.bisect_right(self.context.source_bounds, point)
-        cursor = self.cursors[source]
-        while cursor.place.epoch < epoch_limit:
-            row = self._read(cursor)
-            if row is not None:
-                self.cursors[source] = Cursor(source, cursor.place, cursor.taken + 1)
-                self.draws += 1
-                return row
-            window = self.context.reader(source, self.number).window(cursor.place)
-            cursor = Cursor(source, window.next)
-            self.cursors[source] = cursor
-        return None
+        feeds = self.feeds_by_source[bisect.bisect_right(self._source_bounds, point)]
 
-    def _read(self, cursor: Cursor) -> Drawn | None:
-        """Returns the row at a cursor, or None if its window has no more rows for this lane."""
-        reader = self.context.reader(cursor.source, self.number)
-        window = reader.window(cursor.place)
-        first_index = (self.number - cursor.place.first_lane) % reader.lanes
-        index = first_index + cursor.taken * reader.lanes
-        if index >= len(window.records):
+        # Of several readers, the one that is furthest behind comes next, so that all end an epoch together.
+        chosen = None
+        for feed in feeds:
+            drawn = self._read(self.cursors[feed], epoch_limit)
+            if drawn is not None and (chosen is None or drawn.row.epochs_before < chosen.row.epochs_before):
+                chosen = drawn
+        if chosen is not None:
+            feed, place, taken = chosen.cursor
+            self.cursors[feed] = Cursor(feed, place, taken + 1)
+            self.draws += 1
+        return chosen
+
+    def _read(self, cursor: Cursor, epoch_limit: float) -> Drawn | None:
+        """Returns the row at a cursor, or the first after it, unless that lies in `epoch_limit` or later."""
+        found = self.feeds[cursor.feed].find(cursor.place, cursor.taken, epoch_limit)
+        if found is None:
             return None
-        return Drawn(cursor, window.records[index], window.progress_of(index))
+        place, taken, row = found
+        return Drawn(Cursor(cursor.feed, place, taken), row)
 
     def _encode(self, rows: list[Drawn]) -> _EncodedRows:
+        """Returns the samples of the rows that have a record."""
         counts: Counter[str] = Counter()
-        samples = self.context.corpus.encode([row.record for row in rows], counts)
-        return samples, counts
+        records = [row.record for _, row in rows if row.record is not None]
+        return self.context.corpus.encode(records, counts), counts
 
     def _enqueue(self, rows: list[Drawn], counts: Counter[str]) -> int:
         """Adds the rows' samples to the queue. Returns the epoch progress of the rows that gave none."""
@@ -287,10 +334,14 @@ class Lane:
         counts += events
 
         dropped_progress = 0
-        for row, samples in zip(rows, samples_by_row, strict=True):
-            if not samples:
+        encoded = iter(samples_by_row)
+        for cursor, row in rows:
+            samples = [] if row.record is None else next(encoded)
+            if row.record is None or not samples:
                 dropped_progress += row.epoch_progress
+                continue
+            source, file = self.source_of_feed[cursor.feed], row.record.container.file
             for piece, sample in enumerate(samples):
                 progress = even_share(row.epoch_progress, piece, len(samples))
-                self.pending.append(Pending(row.cursor, piece, sample, progress))
+                self.pending.append(Pending(cursor, piece, sample, progress, source, file))
         return dropped_progress

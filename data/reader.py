@@ -1,34 +1,23 @@
-"""Reads a source's rows in shuffled windows.
+"""Reads a source's rows in windows.
 
-Each epoch permutes the source's chunks and divides them among its readers. A reader reads its chunks in order, one
-window of rows at a time, and shuffles each window. Its lanes then take the window's rows in turn. A window depends
-only on the place where it starts, so any rank can read it again when a run resumes.
+A reader goes through its chunks for an epoch in order, one window of rows at a time. A window depends only on the place
+where it starts, so any rank can read it again when a run resumes.
 """
 
-import heapq
 import itertools
-from collections import OrderedDict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import numpy as np
-
-from isotrain.configs.errors import UserError
-from isotrain.configs.seeds import derive_seed
+from isotrain.data import order
 from isotrain.data.files.container import Record
-from isotrain.data.files.manifest import Manifest, read_chunk
+from isotrain.data.files.manifest import read_chunk
+from isotrain.data.order import RECORD_OVERHEAD, SourceOrder, permutation
 
 # Epoch progress is a whole number, so that its sum over ranks is exact in any order. This much is one epoch.
 ONE_EPOCH = 1 << 44
 
-# These fix the data order, so checkpoints depend on them.
-WINDOW_BYTES = 64 << 20  # shared by the readers of a source
-_MAX_READERS = 32
-_MIN_CHUNKS_PER_READER = 32  # so that their shares are even, and lanes run dry together
-_RECORD_OVERHEAD = 256  # bytes that a row counts for in a window, besides its content
-
-_MAX_CACHED_WINDOWS = 64
+_MAX_SMOOTHED_BYTES = 4 << 20
 
 
 class Place(NamedTuple):
@@ -37,21 +26,17 @@ class Place(NamedTuple):
     epoch: int = 0
     chunk: int = 0  # the position in the reader's list of chunks for this epoch
     row: int = 0  # the position in that chunk
-    first_lane: int = 0  # which of the reader's lanes takes the first row; the turns go on from the window before
+    turn: int = 0  # decides which lane gets the first row; the turns go on from the window before
 
 
 @dataclass(frozen=True)
 class Window:
-    """A window holds the rows that a reader has in memory together, in their shuffled order."""
+    """A window holds the rows that are shuffled together."""
 
-    records: list[Record]
+    records: list[Record | None]  # in file order; a lone None stands for an epoch in which the reader has no row
     epoch_progress: int  # the share of an epoch that it holds
-    size: int  # about its bytes in memory
+    span: tuple[float, float]  # the shares of the reader's epoch that lie before its start, and before its end
     next: Place  # where the following window starts
-
-    def progress_of(self, index: int) -> int:
-        """Returns the epoch progress of one of the window's rows."""
-        return even_share(self.epoch_progress, index, len(self.records))
 
 
 class _ScannedRow(NamedTuple):
@@ -59,8 +44,17 @@ class _ScannedRow(NamedTuple):
 
     chunk: int  # as in `Place`
     row: int
-    bytes_before: int  # stored bytes before it in this epoch, counting all those of the readers before this one
+    number: int  # of the chunk in the manifest
+    offset: int  # the reader's stored bytes before it in this epoch
     record: Record | None  # None marks the end of the epoch
+
+
+class _Scan(NamedTuple):
+    """A scan stays open where a window ended, so that the next window needs no seek."""
+
+    assignment: order.Assignment
+    first: _ScannedRow
+    rest: Iterator[_ScannedRow]
 
 
 def even_share(total: int, index: int, count: int) -> int:
@@ -68,136 +62,106 @@ def even_share(total: int, index: int, count: int) -> int:
     return total * (index + 1) // count - total * index // count
 
 
-def count_readers(manifest: Manifest, lanes: int) -> int:
-    """Returns one for small or coarsely cut data, and more for large data. It is always a divisor of `lanes`."""
-    largest_chunk = max(chunk.size for chunk in manifest.chunks)
-    most_with_even_shares = manifest.size // (_MIN_CHUNKS_PER_READER * largest_chunk)
-    most = min(_MAX_READERS, manifest.size // WINDOW_BYTES, most_with_even_shares)
-    for count in range(most, 1, -1):
-        if lanes % count == 0:
-            return count
-    return 1
-
-
-def _permutation(count: int, seed: int, *purpose: int | str) -> list[int]:
-    # numpy promises never to change RandomState's output, and makes no such promise for Generator.
-    generator = np.random.RandomState(derive_seed(seed, *purpose))
-    order: list[int] = generator.permutation(count).tolist()
-    return order
-
-
 class Reader:
-    """A reader makes the windows for `lanes` lanes. It is number `index` of the `count` readers of its source."""
+    """Reader number `index` of a source. `epoch_bytes` are the stored bytes that make an epoch."""
 
-    def __init__(
-        self, manifest: Manifest, index: int, count: int, lanes: int, seed: int | None, epoch_bytes: int
-    ) -> None:
-        """A `seed` of None keeps the files' order. `epoch_bytes` are the stored bytes that make an epoch."""
-        self.manifest = manifest
+    def __init__(self, source: SourceOrder, index: int, epoch_bytes: int) -> None:
+        self.source = source
         self.index = index
-        self.count = count
-        self.lanes = lanes
-        self.seed = seed
         self.epoch_bytes = epoch_bytes
-        self.window_bytes = WINDOW_BYTES // count
-        self._cache: OrderedDict[Place, Window] = OrderedDict()  # the least recently used comes first
-        # The scan stays open where the last window ended, so that the next window needs no seek. Ending a window
-        # takes one row more from the scan, which is kept here for the next.
-        self._scan: Iterator[_ScannedRow] = iter(())
-        self._scan_place: Place | None = None
-        self._leftover: list[_ScannedRow] = []
+        self.window_bytes = order.WINDOW_BYTES // source.reader_count
+        self._scans: dict[Place, _Scan] = {}
+        self._whole_source: Window | None = None  # one that fits a window is read only once, however often it repeats
 
-    def window(self, place: Place) -> Window:
-        """Returns the window that starts at `place`, and reads it if it isn't in memory."""
-        if place not in self._cache:
-            # Lanes drift apart, so windows are kept for those behind; past a limit, they must read them again.
-            while self._is_cache_full():
-                self._cache.popitem(last=False)
-            self._cache[place] = self._read_window(place)
-        self._cache.move_to_end(place)
-        return self._cache[place]
+    def read(self, place: Place) -> Window:
+        """Returns the window that starts at `place`."""
+        if self._whole_source:
+            turn = self._turn_after(place, self._whole_source.records)
+            return replace(self._whole_source, next=Place(place.epoch + 1, turn=turn))
 
-    def forget(self, before: Place) -> None:
-        """Frees the windows that start before a place, which every lane has reached."""
-        for place in list(self._cache):
-            if place < before:
-                del self._cache[place]
-
-    def _is_cache_full(self) -> bool:
-        cached_bytes = sum(window.size for window in self._cache.values())
-        return len(self._cache) > _MAX_CACHED_WINDOWS or cached_bytes > 2 * WINDOW_BYTES
-
-    def _read_window(self, place: Place) -> Window:
-        chunk_numbers, first_byte = self._assign_chunks(place.epoch)
-        if place != self._scan_place:
-            self._scan = self._scan_rows(chunk_numbers, first_byte, place)
-            self._scan_place = place
-            self._leftover = []
-
-        starts_epoch = place.chunk == 0 and place.row == 0
-        taken: list[tuple[int, Record]] = []  # each with the number of its chunk in the manifest
+        if place not in self._scans:
+            self._scans[place] = self._open_scan(place)
+        assignment, first, rest = self._scans.pop(place)
+        taken = []
         size = 0
-        for scanned in itertools.chain(self._leftover, self._scan):
+        for scanned in itertools.chain([first], rest):
             if scanned.record is None or size >= self.window_bytes:
                 break
-            if not taken and not starts_epoch:
-                first_byte = scanned.bytes_before
-            taken.append((chunk_numbers[scanned.chunk], scanned.record))
-            size += scanned.record.size + _RECORD_OVERHEAD
-        if not taken:
-            raise UserError(f"A large part of {self.manifest.name} holds no rows. Remove the empty files.")
+            taken.append(scanned)
+            size += scanned.record.size + RECORD_OVERHEAD
+        # Starting from file order, data that fits one window is shuffled alike however it is cut into chunks.
+        records = [row.record for row in sorted(taken, key=lambda row: row.number)] or [None]
 
         # `scanned` is now the first row that the window doesn't hold.
-        next_lane = (place.first_lane + len(taken)) % self.lanes
-        if scanned.record is None:
-            next_place = Place(place.epoch + 1, first_lane=next_lane)
-            self._scan_place = None
-        else:
-            next_place = Place(place.epoch, scanned.chunk, scanned.row, next_lane)
-            self._scan_place = next_place
-            self._leftover = [scanned]
-        epoch_progress = self._progress_at(scanned.bytes_before) - self._progress_at(first_byte)
-        return Window(self._shuffle(taken, place), epoch_progress, size, next_place)
+        next_place = Place(place.epoch + 1, turn=self._turn_after(place, records))
+        if scanned.record is not None:
+            next_place = Place(place.epoch, scanned.chunk, scanned.row, next_place.turn)
+            self._scans[next_place] = _Scan(assignment, scanned, rest)
+
+        starts_epoch = place.chunk == 0 and place.row == 0
+        start = 0 if starts_epoch else first.offset
+        before = assignment.bytes_before
+        progress = self._progress_at(before + scanned.offset) - self._progress_at(before + start)
+        window = Window(records, progress, (start / assignment.size, scanned.offset / assignment.size), next_place)
+        if self.source.reader_count == 1 and starts_epoch and size < self.window_bytes:
+            self._whole_source = window
+        return window
+
+    def shuffled(self, window: Window, place: Place) -> list[Record | None]:
+        """Returns a window's rows in the order in which they are given out."""
+        seed = self.source.seed
+        if seed is None:
+            return window.records
+        indices = permutation(len(window.records), seed, "rows", self.index, place.epoch, place.chunk, place.row)
+        return [window.records[index] for index in indices.tolist()]
+
+    def close_scans(self, except_at: set[Place]) -> None:
+        self._scans = {place: scan for place, scan in self._scans.items() if place in except_at}
+
+    def _turn_after(self, place: Place, records: list[Record | None]) -> int:
+        return (place.turn + len(records)) % self.source.period
 
     def _progress_at(self, stored_bytes: int) -> int:
         return ONE_EPOCH * stored_bytes // self.epoch_bytes
 
-    def _shuffle(self, taken: list[tuple[int, Record]], place: Place) -> list[Record]:
-        # Starting from file order, data that fits one window is shuffled alike however it is cut into chunks.
-        in_file_order = sorted(taken, key=lambda pair: pair[0])
-        records = [record for _, record in in_file_order]
-        if self.seed is None:
-            return records
-        order = _permutation(len(records), self.seed, "rows", self.index, place.epoch, place.chunk, place.row)
-        return [records[index] for index in order]
+    def _open_scan(self, place: Place) -> _Scan:
+        assignment = self.source.assignment(self.index, place.epoch)
+        rows = self._scan_rows(assignment, place)
+        return _Scan(assignment, next(rows), rows)
 
-    def _assign_chunks(self, epoch: int) -> tuple[list[int], int]:
-        """Returns the numbers of this reader's chunks for an epoch, and the stored bytes of the readers before it.
-
-        The chunks are permuted, and each goes to the reader that has the fewest bytes so far.
-        """
-        chunks = self.manifest.chunks
-        if self.seed is None:
-            return list(range(len(chunks))), 0
-        loads = [(0, reader) for reader in range(self.count)]  # a heap
-        own_chunks = []
-        for number in _permutation(len(chunks), self.seed, "units", epoch):  # the word is part of the seed
-            load, reader = loads[0]
-            heapq.heapreplace(loads, (load + chunks[number].size, reader))
-            if reader == self.index:
-                own_chunks.append(number)
-        bytes_before = sum(load for load, reader in loads if reader < self.index)
-        return own_chunks, bytes_before
-
-    def _scan_rows(self, chunk_numbers: list[int], bytes_before: int, start: Place) -> Iterator[_ScannedRow]:
+    def _scan_rows(self, assignment: order.Assignment, start: Place) -> Iterator[_ScannedRow]:
         """Yields this reader's rows from `start` on, and then a mark for the end of the epoch."""
-        for position, number in enumerate(chunk_numbers):
-            chunk = self.manifest.chunks[number]
-            if position >= start.chunk:
-                rows: Iterator[tuple[int, Record]] = enumerate(read_chunk(chunk))
-                if position == start.chunk:
-                    rows = itertools.islice(rows, start.row, None)
-                for row, record in rows:
-                    yield _ScannedRow(position, row, bytes_before + min(record.offset, chunk.size), record)
-            bytes_before += chunk.size
-        yield _ScannedRow(len(chunk_numbers), 0, bytes_before, None)
+        manifest = self.source.manifest
+        offset = int(manifest.sizes[assignment.chunks[: start.chunk]].sum())
+        for position in range(start.chunk, len(assignment.chunks)):
+            number = int(assignment.chunks[position])
+            chunk = manifest.chunk(number)
+            records = read_chunk(chunk)
+            if self.source.is_new and chunk.container.is_sequential:
+                records = _smooth_offsets(records)
+            skipped = start.row if position == start.chunk else 0
+            for row, record in itertools.islice(enumerate(records), skipped, None):
+                yield _ScannedRow(position, row, number, offset + min(record.offset, chunk.size), record)
+            offset += chunk.size
+        yield _ScannedRow(len(assignment.chunks), 0, -1, offset, None)
+
+
+def _smooth_offsets(records: Iterable[Record]) -> Iterator[Record]:
+    """Spreads rows over the stored bytes that they came from.
+
+    A text file is read in blocks, and its rows only know where their block ended. With many readers a window is no
+    larger than a block, so the epoch progress, and with it the schedule, would run far ahead of the data.
+    """
+    start = 0
+    for stop, block in itertools.groupby(records, key=lambda record: record.offset):
+        held = []
+        size = 0
+        for record in block:
+            held.append(record)
+            size += record.size + RECORD_OVERHEAD
+            if size > _MAX_SMOOTHED_BYTES:
+                break
+        for index, record in enumerate(held):
+            yield record._replace(offset=start + (stop - start) * index // len(held))
+        yield from block  # noqa: B031  # the rest of a block that was too large to hold
+        start = stop

@@ -5,29 +5,61 @@ So a step's packed rows are a function of the files, the recipe and the seed, wh
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from isotrain.configs.schema import TrainConfig
 from isotrain.data.batch import Sample
 from isotrain.data.corpus import Corpus
 from isotrain.data.files.manifest import Manifest
 from isotrain.data.lane import Cursor, Lane, LaneContext, LaneState, Pending, Snapshot
+from isotrain.data.token_mix import TokenMixLane, TokenMixSnapshot
 
-__all__ = ["Cursor", "LaneState", "Pending", "Snapshot", "Step", "Stream", "lanes_of"]
+__all__ = ["Cursor", "LaneState", "Pending", "Snapshot", "Step", "Stream", "Turn", "lanes_of"]
 
 
-@dataclass
+class Turn(NamedTuple):
+    """What a lane gives when it is asked for a packed row."""
+
+    lane: int
+    taken: list[Pending]  # the packed row's samples; none if the lane has run dry
+    epoch_progress: int
+    counts: Counter[str]
+    has_more: bool
+    snapshot: Snapshot | TokenMixSnapshot
+
+
 class Step:
     """A step holds one rank's part of the data for an optimizer step: a packed row from each lane that has one."""
 
-    rows: list[list[Sample]] = field(default_factory=list)  # the samples of each packed row
-    lanes: list[int] = field(default_factory=list)  # the number of the lane that each packed row came from
-    taken: list[Pending] = field(default_factory=list)  # the same samples in one list, with where they came from
-    epoch_progress: int = 0  # the data consumed, dropped rows included; reader.ONE_EPOCH of it make an epoch
-    counts: Counter[str] = field(default_factory=Counter)  # how often each of encoder.EVENTS happened
-    has_more: bool = False  # whether any of this rank's lanes has data for a later step
-    snapshots: list[Snapshot] = field(default_factory=list)  # each lane's state after this step
+    def __init__(self, turns: Iterable[Turn] = ()) -> None:
+        self.rows: list[list[Sample]] = []  # the samples of each packed row
+        self.lanes: list[int] = []  # each packed row's number in the step, which for a lane's first is the lane's
+        self.taken: list[Pending] = []  # the same samples in one list, with where they came from
+        self.epoch_progress = 0  # the data consumed, dropped rows included; reader.ONE_EPOCH of it make an epoch
+        self.counts: Counter[str] = Counter()  # how often each of encoder.EVENTS happened
+        self.last_turns: dict[int, Turn] = {}  # by lane
+        for turn in turns:
+            self.add(turn, turn.lane)
+
+    def add(self, turn: Turn, number: int) -> None:
+        if turn.taken:
+            self.rows.append([pending.sample for pending in turn.taken])
+            self.lanes.append(number)
+            self.taken += turn.taken
+        self.epoch_progress += turn.epoch_progress
+        self.counts.update(turn.counts)
+        self.last_turns[turn.lane] = turn
+
+    @property
+    def has_more(self) -> bool:
+        """Whether any of this rank's lanes has data for a later step."""
+        return any(turn.has_more for turn in self.last_turns.values())
+
+    @property
+    def snapshots(self) -> list[Snapshot | TokenMixSnapshot]:
+        """Each lane's state after this step."""
+        return [turn.snapshot for turn in self.last_turns.values()]
 
 
 def lanes_of(rank: int, ranks: int, lanes: int) -> range:
@@ -51,43 +83,47 @@ class Stream(Iterator[Step]):
         With an `eval_set`, it makes one pass over that in file order instead.
         """
         self.context = LaneContext(corpus, train, eval_set)
-        self.lanes = [Lane(self.context, number) for number in mine]
+        self.mine = mine
+        self.lanes: Sequence[Lane | TokenMixLane]
+        if self.context.is_mix and corpus.config.weights_by == "tokens":
+            self.lanes = [TokenMixLane(self.context, number) for number in mine]
+        else:
+            self.lanes = [Lane(self.context, number) for number in mine]
         self._saved_state = state
         self._has_begun = False
 
     def __next__(self) -> Step:
         if not self._has_begun:
             self._begin()
-        step = Step()
-        for lane in self.lanes:
-            step.epoch_progress += lane.refill(step.counts)
-            packed_row = lane.pack()
-            if packed_row:
-                step.rows.append([pending.sample for pending in packed_row])
-                step.lanes.append(lane.number)
-                step.taken += packed_row
-                step.epoch_progress += sum(pending.epoch_progress for pending in packed_row)
-            step.epoch_progress += lane.refill(step.counts)  # again now, to know whether this step is the last
-            if lane.pending or self.context.epochs is None:
-                step.has_more = True
-            step.snapshots.append(lane.snapshot())
-        self._forget_passed_windows()
-        return step
+        return Step(self._take_turn(lane) for lane in self.lanes)
 
     def close(self) -> None:
-        """Stops the tokenising threads, and frees the windows."""
+        """Stops the tokenising threads, and frees the rows and the open files."""
         self.context.workers.shutdown(cancel_futures=True)
-        self.context.readers.clear()
+        for splitter in self.context.splitters.values():
+            splitter.feeds.clear()
+        self.context.splitters.clear()
+        self.lanes = []
 
     def _begin(self) -> None:
         """Does the first reading. The constructor leaves it for here, where it runs on the prefetching thread."""
+        if self._saved_state:
+            states = [self._saved_state[lane.number] for lane in self.lanes]
+            for lane, state in zip(self.lanes, states, strict=True):
+                lane.seek(state)
+            for splitter in self.context.splitters.values():
+                splitter.catch_up()
+            for lane, state in zip(self.lanes, states, strict=True):
+                lane.restore(state)
         for lane in self.lanes:
-            if self._saved_state:
-                lane.restore(self._saved_state[lane.number])
             lane.encode_ahead()
         self._has_begun = True
 
-    def _forget_passed_windows(self) -> None:
-        for (source, index), reader in self.context.readers.items():
-            its_lanes = [lane for lane in self.lanes if lane.number // reader.lanes == index]
-            reader.forget(before=min(lane.cursors[source].place for lane in its_lanes))
+    def _take_turn(self, lane: Lane | TokenMixLane) -> Turn:
+        counts: Counter[str] = Counter()
+        epoch_progress = lane.refill(counts)
+        packed_row = lane.pack()
+        epoch_progress += sum(pending.epoch_progress for pending in packed_row)
+        epoch_progress += lane.refill(counts)  # again now, to know whether this turn is the last
+        has_more = self.context.epochs is None or bool(lane.pending)
+        return Turn(lane.number, packed_row, epoch_progress, counts, has_more, lane.snapshot())

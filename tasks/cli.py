@@ -17,7 +17,7 @@ from isotrain.configs.logs import start_logging
 def _inspect(options: argparse.Namespace) -> int:
     from isotrain.tasks.tools.inspect_data import inspect_data
 
-    inspect_data(options.recipe, options.json, options.limit)
+    inspect_data(options.recipe, options.json, options.limit, options.steps, options.ranks)
     return 0
 
 
@@ -83,11 +83,16 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     inspect = command(
-        "inspect", _inspect, "Show samples as they will be trained.", "%(prog)s CONFIG [overrides] [--json] [--limit N]"
+        "inspect",
+        _inspect,
+        "Show samples as they will be trained, or what reading them costs a rank.",
+        "%(prog)s CONFIG [overrides] [--json] [--limit N | --steps N [--ranks R]]",
     )
     inspect.set_defaults(takes_recipe=True)
-    inspect.add_argument("--json", action="store_true", help="print each sample's input_ids and labels, in file order")
+    inspect.add_argument("--json", action="store_true", help="print a line for each sample in file order, or each step")
     inspect.add_argument("--limit", type=_positive, metavar="N", help="read no more than N samples")
+    inspect.add_argument("--steps", type=_positive, metavar="N", help="run the first rank's share of N steps")
+    inspect.add_argument("--ranks", type=_positive, metavar="R", help="with --steps: the job's ranks (default: 1)")
 
     export = command("export", _export, "Write a Hugging Face folder from a checkpoint.")
     export.add_argument("checkpoint", type=Path, help="a checkpoint, or a run's folder for its newest")

@@ -66,3 +66,11 @@ def settings(tiny, tokens):
     from support.reference import base_settings
 
     return base_settings(tiny, tokens, train__max_steps=4)
+
+
+@pytest.fixture
+def small_windows(monkeypatch):
+    """So that a few hundred rows take the paths that terabytes do."""
+    monkeypatch.setattr("isotrain.data.order.WINDOW_BYTES", 20_000)
+    monkeypatch.setattr("isotrain.data.order._MIN_CHUNKS_PER_READER", 4)
+    monkeypatch.setattr("isotrain.data.files.manifest.LINE_CHUNK_BYTES", 500)

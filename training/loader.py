@@ -19,7 +19,8 @@ from isotrain.data.files.manifest import Manifest
 from isotrain.data.prefetch import Prefetcher, prefetch
 from isotrain.data.reader import ONE_EPOCH
 from isotrain.data.rows.encoder import EVENTS, describe_events
-from isotrain.data.stream import LaneState, Step, Stream, lanes_of
+from isotrain.data.stream import LaneState, Pending, Step, Stream, lanes_of
+from isotrain.data.tail import Tail
 from isotrain.modeling.model import Model
 from isotrain.training.batching import Batcher, Totals
 from isotrain.training.metrics import Metric, without_internal
@@ -81,6 +82,7 @@ class DataLoader:
         if not self.balances:
             most_rows = min(most_rows, math.ceil(train.global_batch_size / mesh.data_size))
         self.batcher = Batcher(config, models, longest=most_rows * corpus.encoder.sequences * config.data.max_seq_len)
+        self.batcher.micro_batch_size = most_rows  # so that a topped-up step needs no more memory than those before
 
         for eval_set in corpus.eval_sets.values():
             self._check_eval_set(eval_set)
@@ -128,45 +130,43 @@ class DataLoader:
 
     def _read(self, collates: bool, lanes: list[LaneState] | None = None, eval_set: Manifest | None = None) -> Steps:
         stream = Stream(self.corpus, self.config.train, self.lanes, lanes, eval_set)
-        balances = collates and self.balances
+        # Balancing needs other ranks, so it waits for the main thread.
+        collates_ahead = collates and not self.balances
 
         def in_the_background() -> Iterator[tuple[Step, list[Batch]]]:
             for local in stream:
-                # Balancing needs other ranks, so it waits for the main thread.
-                yield local, self.batcher.collate(local.rows) if collates and not balances else []
+                yield local, self.batcher.collate(local.rows) if collates_ahead else []
 
         with closing(stream), prefetch(in_the_background()) as prefetcher:
+            tail = Tail(stream, (local for local, _ in prefetcher), self.batcher.mesh.world)
             while True:
-                step = self._next_step(prefetcher, balances)
+                step = self._next_step(prefetcher, tail, collates, stream.context.is_mix)
                 yield step
                 if step.is_last:
                     return
 
-    def _next_step(self, prefetcher: Prefetcher[tuple[Step, list[Batch]]], balances: bool) -> StepBatch:
+    def _next_step(
+        self, prefetcher: Prefetcher[tuple[Step, list[Batch]]], tail: Tail, collates: bool, is_mix: bool
+    ) -> StepBatch:
         began = time.perf_counter()
-        error = None
+        local, batches, error = Step(), list[Batch](), None
         try:
-            local, batches = next(prefetcher)
+            if tail.has_begun:
+                local = tail.next_round()
+            else:
+                local, batches = next(prefetcher)
         except UserError as failure:  # this rank still meets the others, and tells them
-            local, batches, error = Step(), [], failure
-        if balances:
+            error = failure
+        if collates and self.balances and not tail.has_begun:
             batches = self.batcher.balance(local.rows)
+        batches, totals = self.batcher.synchronize(batches, self._count(local, batches), error=error)
 
-        samples = [item.sample for item in local.taken]
-        known = local.taken + [item for snapshot in local.snapshots for item in snapshot.pending]
-        dropped = local.epoch_progress - sum(item.epoch_progress for item in local.taken)
-        counts = {
-            "samples": len(samples),
-            "tokens": sum(map(len, samples)),
-            "target_tokens": sum(len(batch.targets) for batch in batches),
-            "_epoch_progress": local.epoch_progress,
-            "_has_more": local.has_more,
-            "_known_tokens": sum(len(item.sample) for item in known),
-            "_known_progress": sum(item.epoch_progress for item in known) + dropped,
-            **self.corpus.encoder.tally(samples),
-            **{f"_{event}": local.counts[event] for event in EVENTS},
-        }
-        batches, totals = self.batcher.synchronize(batches, counts, error=error)
+        if tail.has_begun or (totals["_has_more"] and tail.is_short(totals["_rows"])):
+            tail.top_up(local)
+            batches = self.batcher.balance(local.rows) if collates else []
+            batches, totals = self.batcher.synchronize(batches, self._count(local, batches))
+
+        names = self.corpus.source_names if is_mix else []
         return StepBatch(
             updates=[batches],
             totals=without_internal(totals),
@@ -176,8 +176,34 @@ class DataLoader:
             local=local,
             waited_seconds=time.perf_counter() - began,
             read_ahead=prefetcher.refill,
+            tokens_by_source={name: totals[f"_tokens/{number}"] for number, name in enumerate(names)},
             epoch_share=totals["tokens"] / max(totals["_known_tokens"], 1) * totals["_known_progress"] / ONE_EPOCH,
         )
+
+    def _count(self, local: Step, batches: list[Batch]) -> Totals:
+        """Returns this rank's part of a step's totals."""
+        samples = [item.sample for item in local.taken]
+        tokens_by_source = [0] * len(self.corpus.sources)
+        for item in local.taken:
+            tokens_by_source[item.source] += len(item.sample)
+
+        # Packing takes long samples first, so the pending ones too are needed to tell how many tokens an epoch has.
+        pending: list[Pending] = []
+        for snapshot in local.snapshots:
+            pending += snapshot.pending
+        return {
+            "samples": len(samples),
+            "tokens": sum(tokens_by_source),
+            "target_tokens": sum(len(batch.targets) for batch in batches),
+            "_rows": len(local.rows),
+            "_epoch_progress": local.epoch_progress,
+            "_has_more": local.has_more,
+            "_known_tokens": sum(tokens_by_source) + sum(len(item.sample.ids) for item in pending),
+            "_known_progress": local.epoch_progress + sum(item.epoch_progress for item in pending),
+            **self.corpus.encoder.tally(samples),
+            **{f"_{event}": local.counts[event] for event in EVENTS},
+            **{f"_tokens/{number}": tokens for number, tokens in enumerate(tokens_by_source)},
+        }
 
 
 def _warn_of_idle_ranks(rows: int, ranks: int) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -11,11 +11,15 @@ import pyarrow.parquet as pq
 
 from isotrain.configs.errors import RowError
 from isotrain.data.files.container import MAX_ROW_BYTES, TOO_LARGE, Chunk, Container, Record, Select
+from isotrain.data.files.ranges import fetcher, open_unbuffered
 from isotrain.data.files.storage import File
 
 _BATCH_ROWS = 128
+_TEXT_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 _SMALL_STREAM = 16 << 20
-# An Arrow record's `where` is its chunk's number times this, plus its row's number in that chunk.
+_MAX_EXPANDED_BYTES = 256 << 20
+_MAX_EXPANSION = 200
+# A record's `where` is its chunk's start times this, plus its row's number in that chunk.
 _ROWS_PER_CHUNK = 1 << 32
 
 
@@ -25,7 +29,7 @@ class _Columnar(Container):
     def records(self, batch: pa.RecordBatch, first_row: int, start: int, stop: int) -> Iterator[Record]:
         """Yields the rows of a batch that is stored between the bytes `start` and `stop` of its chunk."""
         for part_start in range(0, len(batch), _BATCH_ROWS):
-            part = batch.slice(part_start, _BATCH_ROWS)
+            part = self.part(batch, part_start)
             part_bytes = _batch_bytes(part)
             row_bytes = part_bytes // len(part)
             for index in range(len(part)):
@@ -44,56 +48,107 @@ class _Columnar(Container):
             raise RowError("the text is not valid UTF-8") from None
         return {name: _without_null_fields(value) for name, value in row.items()}
 
+    def detach(self, record: Record) -> Record:
+        if isinstance(record.raw, RowError):
+            return record
+        batch, index = record.raw
+        return record._replace(raw=(pa.concat_batches([batch.slice(index, 1)]), 0))  # concatenating makes a copy
+
     def describe(self, where: int) -> str:
-        return f"row {where + 1}"
+        chunk_start, row = divmod(where, _ROWS_PER_CHUNK)
+        return f"row {self.rows_before(chunk_start) + row + 1}"
+
+    def part(self, batch: pa.RecordBatch, start: int) -> pa.RecordBatch:
+        """Returns the rows from `start` on that are measured together, and that records will refer to."""
+        return batch.slice(start, _BATCH_ROWS)
+
+    def rows_before(self, start: int) -> int:
+        """Counts the file's rows before the chunk that has this `start`."""
+        raise NotImplementedError
 
 
 class Parquet(_Columnar):
-    """Reads a Parquet file. A chunk is a row group."""
+    """Reads a Parquet file, which is cut between row groups."""
 
     def __init__(self, file: File, select: Select) -> None:
         super().__init__(file)
         footer = _footer(file)
         self.columns = select(footer.schema.to_arrow_schema().names)
-        self.first_rows = [0]  # of each row group, and then the number of rows
-        self.chunks = []
+        self.footer_bytes = footer.serialized_size
+
+    def cut(self) -> dict[int, int]:
+        footer = _footer(self.file)
+        columns = range(footer.num_columns)
+        sizes = {}
         for number in range(footer.num_row_groups):
             group = footer.row_group(number)
-            self.first_rows.append(self.first_rows[-1] + group.num_rows)
             if group.num_rows:
-                size = sum(group.column(column).total_compressed_size for column in range(group.num_columns))
-                self.chunks.append(Chunk(self, number, size))
+                sizes[number] = sum([group.column(column).total_compressed_size for column in columns])
+        return sizes
 
     def read(self, chunk: Chunk) -> Iterator[Record]:
-        first_row = self.first_rows[chunk.start]
-        row_count = self.first_rows[chunk.start + 1] - first_row
+        footer = _footer(self.file)
+        numbers = range(chunk.start, chunk.stop or footer.num_row_groups)
+        row_count = sum(footer.row_group(number).num_rows for number in numbers)
         rows_read = 0
-        with self.file.open() as stream:
-            # Without a buffer size, Arrow reads all of a row group's column at once.
-            reader = pq.ParquetFile(
-                stream,
-                metadata=_footer(self.file),
-                buffer_size=1 << 20,
-                pre_buffer=False,
-                page_checksum_verification=True,
-            )
-            for batch in reader.iter_batches(_BATCH_ROWS, [chunk.start], self.columns, use_threads=False):
+        for number in numbers:
+            for batch in self._batches(footer, number):
                 start = chunk.size * rows_read // row_count
                 stop = chunk.size * (rows_read + len(batch)) // row_count
-                yield from self.records(batch, first_row + rows_read, start, stop)
+                yield from self.records(batch, chunk.start * _ROWS_PER_CHUNK + rows_read, start, stop)
                 rows_read += len(batch)
+
+    def rows_before(self, start: int) -> int:
+        footer = _footer(self.file)
+        return sum(footer.row_group(number).num_rows for number in range(start))
+
+    def _batches(self, footer: pq.FileMetaData, number: int) -> Iterator[pa.RecordBatch]:
+        group = footer.row_group(number)
+        leaves = [group.column(column) for column in range(group.num_columns)]
+        prefixes = tuple(f"{name}." for name in self.columns)
+        leaves = [leaf for leaf in leaves if f"{leaf.path_in_schema}.".startswith(prefixes)]
+        _check_expansion(leaves, number)
+        reader = pq.ParquetFile(
+            open_unbuffered(self.file),
+            metadata=footer,
+            read_dictionary=[leaf.path_in_schema for leaf in leaves if _repeats_long_text(leaf, group.num_rows)],
+            buffer_size=1 << 20,  # without one, Arrow reads all of a row group's column at once
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+        yield from reader.iter_batches(_BATCH_ROWS, [number], self.columns, use_threads=False)
 
 
 @functools.lru_cache(maxsize=64)
 def _footer(file: File) -> pq.FileMetaData:
-    with file.open() as stream:
-        return pq.read_metadata(stream)
+    return pq.read_metadata(open_unbuffered(file))
+
+
+def _check_expansion(leaves: list[pq.ColumnChunkMetaData], number: int) -> None:
+    """Refuses a row group by its footer, before a few bytes of it can fill the memory."""
+    stored = sum(leaf.total_compressed_size for leaf in leaves)
+    expanded = sum(max(leaf.total_uncompressed_size, 8 * leaf.num_values) for leaf in leaves)
+    if expanded > max(_MAX_EXPANDED_BYTES, _MAX_EXPANSION * stored):
+        raise RowError(
+            f"row group {number + 1} expands from {stored:,} bytes to {expanded >> 20:,} MiB. The limit is "
+            f"{_MAX_EXPANDED_BYTES >> 20} MiB or {_MAX_EXPANSION} times, whichever is more. Write smaller row groups"
+        )
+
+
+def _repeats_long_text(leaf: pq.ColumnChunkMetaData, rows: int) -> bool:
+    """Says whether a batch of a column might be huge, if each of its values were copied out of its dictionary."""
+    if leaf.physical_type != "BYTE_ARRAY" or not leaf.has_dictionary_page:
+        return False
+    index_bytes = leaf.total_compressed_size - (leaf.data_page_offset - leaf.dictionary_page_offset)
+    repeats = index_bytes < leaf.num_values + 256  # values that all differ take over a byte each, after a header
+    batch_values = leaf.num_values * _BATCH_ROWS // max(rows, _BATCH_ROWS)
+    return bool(repeats and batch_values * leaf.total_uncompressed_size > _MAX_EXPANDED_BYTES)
 
 
 class Arrow(_Columnar):
     """Reads either Arrow IPC layout: a file, which has a footer, or a stream, which has none.
 
-    A chunk is a record batch. But a stream is one chunk if it is small, or would have to be downloaded to be cut.
+    It is cut between record batches. But a stream is one chunk if it is small, or would have to be downloaded first.
     """
 
     def __init__(self, file: File, select: Select, has_footer: bool) -> None:
@@ -101,51 +156,66 @@ class Arrow(_Columnar):
         self.has_footer = has_footer
         self.is_cut = has_footer or (file.is_local and file.size > _SMALL_STREAM)
         with self._open() as stream:
-            reader = pa.ipc.open_file(stream) if has_footer else pa.ipc.open_stream(stream)
+            reader = self._reader(stream)
             self.columns = select(reader.schema.names)
-            if self.is_cut:
-                count = self._count_batches(reader)
-                self.chunks = [Chunk(self, number, file.size // count) for number in range(count)]
+            self.batch_count = 1
+            if has_footer:
+                self.batch_count = reader.num_record_batches
+            elif self.is_cut:
+                self.batch_count = sum(1 for _ in reader)  # the file is mapped, so this reads only the headers
+
+    def cut(self) -> dict[int, int]:
+        return dict.fromkeys(range(self.batch_count), self.file.size // self.batch_count)
 
     def read(self, chunk: Chunk) -> Iterator[Record]:
         first_row = chunk.start * _ROWS_PER_CHUNK
         start = 0
         with self._open() as stream:
-            batches = self._batches(stream, chunk.start)
-            if self.is_cut:
-                batches = itertools.islice(batches, 1)
-            for batch in batches:
-                stop = chunk.size if self.is_cut else stream.tell()
+            for batch in self._batches(stream, chunk.start, chunk.stop):
+                stop = stream.tell()
+                if self.is_cut:
+                    stop = start + self.file.size // self.batch_count
                 yield from self.records(batch.select(self.columns), first_row, start, stop)
                 first_row += len(batch)
                 start = stop
 
-    def describe(self, where: int) -> str:
-        chunk_number, row = divmod(where, _ROWS_PER_CHUNK)
+    def rows_before(self, start: int) -> int:
         with self._open() as stream:
-            earlier_batches = itertools.islice(self._batches(stream, 0), chunk_number)
-            earlier_rows = sum(map(len, earlier_batches))
-        return super().describe(earlier_rows + row)
+            return sum(map(len, self._batches(stream, 0, start)))
+
+    def part(self, batch: pa.RecordBatch, start: int) -> pa.RecordBatch:
+        """Copies the rows out of the memory map, since touching one whose file has been cut short ends the process."""
+        self._check_size()
+        part = pa.concat_batches([super().part(batch, start)])
+        if self.file.is_local:
+            fetcher.bytes_read += part.nbytes
+        return part
+
+    def _check_size(self) -> None:
+        if self.file.is_local:
+            self.file.read(0, 1)
 
     def _open(self) -> Any:
         """Opens the file, as a memory map if it is local."""
-        stream = self.file.open()  # which also checks that a local file hasn't changed
-        if not self.file.is_local:
-            return stream
-        stream.close()
-        return pa.memory_map(self.file.url)
+        self._check_size()
+        if self.file.is_local:
+            return pa.memory_map(self.file.url)
+        return open_unbuffered(self.file) if self.has_footer else self.file.open()
 
-    def _count_batches(self, reader: Any) -> int:
+    def _reader(self, stream: Any) -> Any:
+        return pa.ipc.open_file(stream) if self.has_footer else pa.ipc.open_stream(stream)
+
+    def _batches(self, stream: Any, start: int, stop: int | None) -> Iterator[pa.RecordBatch]:
+        """Yields the record batches from number `start` on, up to `stop` or the end."""
+        reader = self._reader(stream)
+        batches: Iterator[pa.RecordBatch]
         if self.has_footer:
-            return int(reader.num_record_batches)
-        return sum(1 for _ in reader)  # the file is mapped, so this reads only the headers
-
-    def _batches(self, stream: Any, start: int) -> Iterable[pa.RecordBatch]:
-        """Returns the record batches from number `start` on."""
-        if not self.has_footer:
-            return itertools.islice(pa.ipc.open_stream(stream), start, None)
-        reader = pa.ipc.open_file(stream)
-        return map(reader.get_batch, range(start, reader.num_record_batches))
+            batches = map(reader.get_batch, range(reader.num_record_batches)[start:stop])
+        else:
+            batches = itertools.islice(reader, start, stop)
+        for batch in batches:
+            yield batch
+            self._check_size()
 
 
 def _batch_bytes(batch: pa.RecordBatch) -> int:
@@ -158,7 +228,10 @@ def _content_bytes(array: pa.Array) -> int:
     if isinstance(array, pa.ExtensionArray):
         return _content_bytes(array.storage)
     if pa.types.is_dictionary(kind):
-        return _content_bytes(array.dictionary_decode())
+        if kind.value_type not in _TEXT_TYPES:
+            return _content_bytes(array.dictionary_decode())
+        lengths = pc.binary_length(array.dictionary).take(array.indices)  # decoding could take gigabytes
+        return int(pc.sum(lengths).as_py() or 0)
     if pa.types.is_struct(kind):
         return sum(map(_content_bytes, array.flatten()))
     if pa.types.is_map(kind):
@@ -168,7 +241,7 @@ def _content_bytes(array: pa.Array) -> int:
         return _content_bytes(array.flatten())
     if pa.types.is_string_view(kind):
         return _content_bytes(array.cast(pa.large_string()))
-    if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
+    if kind in _TEXT_TYPES:
         return int(pc.sum(pc.binary_length(array)).as_py() or 0)
     return 8 * len(array)
 

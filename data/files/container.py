@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from isotrain.configs.errors import RowError
@@ -40,13 +39,13 @@ class Record(NamedTuple):
         return f"{self.container.file}, {self.container.describe(self.where)}"
 
 
-@dataclass(frozen=True)
-class Chunk:
+class Chunk(NamedTuple):
     """A chunk is a piece of a file that can be read without the rest. Shuffling permutes chunks before rows."""
 
     container: "Container"
     start: int  # a byte offset, or the number of a row group or record batch
     size: int  # stored bytes
+    stop: int | None = None  # where the file's next chunk starts, if it has one
 
 
 Unit = Chunk  # the released name
@@ -55,20 +54,18 @@ Unit = Chunk  # the released name
 class Container:
     """A container reads one file, and has a subclass for each kind. Making it reads a footer or the first bytes only.
 
-    The whole file is one chunk, unless the subclass sets `chunks` to smaller ones.
+    Containers are sent to all ranks, so they hold nothing large.
     """
+
+    is_sequential = False  # whether it is text that can only be read from the top
+    footer_bytes = 0  # what must be read before any chunk can be
 
     def __init__(self, file: File) -> None:
         self.file = file
-        self.chunks = [Chunk(self, 0, file.size)]
 
-    @property
-    def units(self) -> list[Chunk]:  # the released name
-        return self.chunks
-
-    @units.setter
-    def units(self, chunks: list[Chunk]) -> None:
-        self.chunks = chunks
+    def cut(self) -> dict[int, int]:
+        """Returns the stored bytes of each chunk, by its start. Unless a subclass knows better, the file is one."""
+        return {0: self.file.size}
 
     def read(self, chunk: Chunk) -> Iterator[Record]:
         """Yields a chunk's records in file order."""
@@ -77,6 +74,10 @@ class Container:
     def decode(self, raw: Any) -> Any:
         """Turns a record's `raw` value into a row."""
         return raw
+
+    def detach(self, record: Record) -> Record:
+        """Returns the record in a form that keeps no other row in memory."""
+        return record
 
     def describe(self, where: int) -> str:
         """Says where in the file a record is, for messages."""

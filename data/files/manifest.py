@@ -1,29 +1,38 @@
 """Builds the manifest of a source: its files cut into chunks, and a fingerprint. This never scans the data."""
 
+import functools
 import hashlib
 import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
 from isotrain.configs.errors import RowError, UserError, reason
 from isotrain.configs.schema import DataConfig
 from isotrain.data.files.columnar import Arrow, Parquet
 from isotrain.data.files.container import Chunk, Container, Record, Select
+from isotrain.data.files.ranges import open_unbuffered
 from isotrain.data.files.storage import File
 from isotrain.data.files.tables import Table
 from isotrain.data.files.text_file import HEAD_BYTES, TextFile
 from isotrain.data.files.textual import JsonValues, Lines, Passages
+from isotrain.data.ranks import Ranks
 
 LINE_CHUNK_BYTES = 1 << 20
 _MAX_LINE_CHUNKS = 1 << 16  # in a source; more data gets larger chunks
+_CHUNK_OVER_FOOTER = 16  # reading a chunk may take reading its footer again, which should add little
 _PEEKED_FILES = 32
 _PEEKED_ROWS = 64
+_PEEKED_BYTES = 4 << 20  # of each file
 
 # Files of each kind begin with these bytes.
 _PARQUET = b"PAR1"
@@ -32,44 +41,110 @@ _ARROW_STREAM = b"\xff\xff\xff\xff"
 _ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"BZh9", b"\xfd7zXZ")  # zip and xlsx, xls, bzip2, xz
 
 
-@dataclass(frozen=True)
+_Int64s = npt.NDArray[np.int64]
+
+
+@dataclass(frozen=True, eq=False)
 class Manifest:
-    """A manifest lists the chunks of a source, or of an evaluation set, in file order."""
+    """A manifest lists the chunks of a source, or of an evaluation set. They are numbered in file order."""
 
     name: str
-    chunks: list[Chunk]
-    fingerprint: str  # of the chunks' sizes and each file's first and last bytes; not of names or paths
+    containers: list[Container]  # of the files that have any chunk
+    first_chunks: _Int64s  # the number of each container's first chunk, and then the number of chunks
+    starts: _Int64s  # each chunk's `Chunk.start`
+    sizes: _Int64s  # and its stored bytes
+    fingerprint: str  # of each file's first and last bytes, and how it can be cut; not of names or paths
+    is_merged: bool  # whether small row groups or record batches have been joined into larger chunks
+
+    @functools.cached_property
+    def size(self) -> int:
+        return int(self.sizes.sum())
 
     @property
-    def size(self) -> int:
-        return sum(chunk.size for chunk in self.chunks)
+    def chunks(self) -> list[Chunk]:
+        """This makes an object for each chunk, of which a large source has millions."""
+        return [self.chunk(number) for number in range(len(self.sizes))]
+
+    def chunk(self, number: int) -> Chunk:
+        file = int(np.searchsorted(self.first_chunks, number, side="right")) - 1
+        stop = None
+        if number + 1 < self.first_chunks[file + 1]:
+            stop = int(self.starts[number + 1])
+        return Chunk(self.containers[file], int(self.starts[number]), int(self.sizes[number]), stop)
+
+    def records(self) -> Iterator[Record]:
+        """Yields all rows in file order."""
+        for number in range(len(self.sizes)):
+            yield from read_chunk(self.chunk(number))
+
+    def spread_chunks(self, count: int) -> list[Chunk]:
+        """Returns the first chunks of up to `count` files, spread over the source."""
+        stride = math.ceil(len(self.containers) / count)
+        return [self.chunk(number) for number in self.first_chunks[:-1:stride]]
 
     def peek(self) -> Iterator[Record]:
         """Yields the first rows of some files, spread over the source."""
-        first_chunks = [chunk for chunk in self.chunks if chunk is chunk.container.chunks[0]]
-        stride = math.ceil(len(first_chunks) / _PEEKED_FILES)
-        for chunk in first_chunks[::stride]:
-            yield from itertools.islice(read_chunk(chunk), _PEEKED_ROWS)
+        for chunk in self.spread_chunks(_PEEKED_FILES):
+            size = 0
+            for record in itertools.islice(read_chunk(chunk), _PEEKED_ROWS):
+                yield record
+                size += record.size
+                if size > _PEEKED_BYTES:
+                    break
 
 
-def build_manifest(name: str, files: list[File], config: DataConfig, select: Select) -> Manifest:
-    """Cuts the files into chunks, and checks that they hold at least one row."""
-    if len(set(files)) < len(files):
-        repeated = next(file for file in files if files.count(file) > 1)
+class _ExaminedFile(NamedTuple):
+    """A file's part of a manifest."""
+
+    container: Container | None  # None for a blank file
+    starts: _Int64s
+    sizes: _Int64s
+    digest: bytes
+    is_merged: bool
+
+
+def build_manifest(
+    name: str, files: list[File], config: DataConfig, select: Select, ranks: Ranks, most_merged_bytes: int = 0
+) -> Manifest:
+    """Cuts the files into chunks, and checks that they hold at least one row. Each rank examines a share of them.
+
+    Small row groups are joined into chunks of up to about `most_merged_bytes`.
+    """
+    repeated, count = Counter(files).most_common(1)[0]
+    if count > 1:
         raise UserError(f"{repeated} is listed twice. To repeat data, give it a larger share in data.weights.")
     total_bytes = sum(file.size for file in files)
     chunk_bytes = max(LINE_CHUNK_BYTES, total_bytes // _MAX_LINE_CHUNKS)
 
-    chunks: list[Chunk] = []
-    fingerprint = hashlib.sha256()
-    with ThreadPoolExecutor(16) as pool:
-        for file_chunks, digest in pool.map(lambda file: _examine(file, config, select, chunk_bytes), files):
-            chunks += file_chunks
-            fingerprint.update(digest)
+    def examine(file: File) -> _ExaminedFile:
+        return _examine(file, config, select, chunk_bytes, most_merged_bytes)
 
-    if not any(map(_has_rows, chunks)):
+    first = len(files) * ranks.rank // ranks.size
+    stop = len(files) * (ranks.rank + 1) // ranks.size
+    with ranks.sync_errors(), ThreadPoolExecutor(16) as pool:
+        share = list(pool.map(examine, files[first:stop]))
+    examined = list(itertools.chain(*ranks.gather(share)))
+
+    # A local path may mean another file on each node, so every rank looks at one that another rank examined.
+    with ranks.sync_errors():
+        other = first - 1
+        if ranks.size > 1 and files[other].is_local and examine(files[other]).digest != examined[other].digest:
+            raise UserError(f"The ranks see different data in {files[other]}. Give every node the same files.")
+
+    filled = [file for file in examined if len(file.sizes)]
+    nothing = np.zeros(0, np.int64)
+    manifest = Manifest(
+        name,
+        containers=[file.container for file in filled if file.container],
+        first_chunks=np.cumsum([0, *(len(file.sizes) for file in filled)]),
+        starts=np.concatenate([nothing, *(file.starts for file in filled)]),
+        sizes=np.concatenate([nothing, *(file.sizes for file in filled)]),
+        fingerprint=hashlib.sha256(b"".join(file.digest for file in examined)).hexdigest(),
+        is_merged=any(file.is_merged for file in filled),
+    )
+    if ranks.on_main(lambda: next(manifest.records(), None) is None):
         raise UserError(f"{name} holds no rows. Check the path and the files.")
-    return Manifest(name, chunks, fingerprint.hexdigest())
+    return manifest
 
 
 def read_chunk(chunk: Chunk) -> Iterator[Record]:
@@ -78,21 +153,35 @@ def read_chunk(chunk: Chunk) -> Iterator[Record]:
         yield from chunk.container.read(chunk)
 
 
-def _has_rows(chunk: Chunk) -> bool:
-    return next(read_chunk(chunk), None) is not None
-
-
-def _examine(file: File, config: DataConfig, select: Select, chunk_bytes: int) -> tuple[list[Chunk], bytes]:
-    """Returns a file's chunks, and its part of the fingerprint."""
-    chunks: list[Chunk] = []
-    with _naming_errors(file), file.open() as stream:
+def _examine(file: File, config: DataConfig, select: Select, chunk_bytes: int, most_merged_bytes: int) -> _ExaminedFile:
+    container = None
+    sizes: dict[int, int] = {}
+    merged = sizes
+    with _naming_errors(file), open_unbuffered(file) as stream:
         head = stream.read(HEAD_BYTES)
         stream.seek(max(len(head), file.size - HEAD_BYTES))
         tail = stream.read(HEAD_BYTES)
         if head.strip():
-            chunks = _open_container(file, head, config, select, chunk_bytes).chunks
-    sizes = [chunk.size for chunk in chunks]
-    return chunks, hashlib.sha256(head + tail + repr(sizes).encode()).digest()
+            container = _open_container(file, head, config, select, chunk_bytes)
+            sizes = container.cut()
+            worth_reading = max(chunk_bytes, _CHUNK_OVER_FOOTER * container.footer_bytes)
+            merged = _merge(sizes, min(worth_reading, most_merged_bytes))
+    digest = hashlib.sha256(head + tail + repr(list(sizes.values())).encode()).digest()
+    starts = np.array(list(merged), np.int64)
+    return _ExaminedFile(container, starts, np.array(list(merged.values()), np.int64), digest, merged != sizes)
+
+
+def _merge(sizes: dict[int, int], least_bytes: int) -> dict[int, int]:
+    """Joins each chunk with the following ones until it has `least_bytes`."""
+    merged: dict[int, int] = {}
+    last_start = 0
+    for start, size in sizes.items():
+        if merged and merged[last_start] < least_bytes:
+            merged[last_start] += size
+        else:
+            merged[start] = size
+            last_start = start
+    return merged
 
 
 @contextmanager
@@ -118,6 +207,12 @@ def _open_container(file: File, head: bytes, config: DataConfig, select: Select,
         raise RowError("it is an archive or a workbook. Unpack it, or save it as CSV; gzip and zstd are read as is")
 
     text = TextFile(file, head)
+    container = _open_text(text, extension, config, select, chunk_bytes)
+    text.forget_head()
+    return container
+
+
+def _open_text(text: TextFile, extension: str, config: DataConfig, select: Select, chunk_bytes: int) -> Container:
     if extension in ("csv", "tsv"):
         return Table(text, select, config.text_keys, is_tsv=extension == "tsv")
 

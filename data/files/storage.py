@@ -46,7 +46,7 @@ class File:
 
     def open(self) -> BinaryIO:
         """Returns a file object. It holds no descriptor or connection, so any number can be open."""
-        return open_ranges(self.read, self.size)
+        return open_ranges(self)
 
     def read(self, start: int, stop: int) -> bytes:
         """Returns exactly these bytes. Each call is a request of its own, so a lost connection costs only a retry."""

@@ -30,7 +30,6 @@ class Table(SequentialContainer):
     def __init__(self, text: TextFile, select: Select, wanted: list[str], is_tsv: bool) -> None:
         """Column names are put in lower case, except that those in `wanted` take the spelling that they have there."""
         super().__init__(text)
-        csv.field_size_limit(MAX_ROW_BYTES)
         delimiters = "\t,;|" if is_tsv else ",;\t|"
         self.header = _choose_header(_possible_headers(text.head, delimiters, wanted), select)
         for name in select(self.header.names):
@@ -38,6 +37,7 @@ class Table(SequentialContainer):
                 raise UserError(f"{self.file} has two columns named {name}. Rename one.")
 
     def parse(self, stream: IO[str]) -> RawRows:
+        csv.field_size_limit(MAX_ROW_BYTES)
         header = self.header
         for _ in range(header.line_number):
             header_text = stream.readline()

@@ -27,7 +27,7 @@ RawRows = Iterator[tuple[int, Any, int]]  # each row's line number, raw value an
 
 
 class TextFile:
-    """A text file knows its compression and encoding. `head` is the beginning of its text."""
+    """A text file knows its compression and encoding. Until `forget_head`, `head` is the beginning of its text."""
 
     def __init__(self, file: File, head: bytes) -> None:
         self.file = file
@@ -42,11 +42,12 @@ class TextFile:
         if self.head.count("\0") > len(self.head) // 10:
             raise UserError(f"{file} is binary, or UTF-16 without a byte-order mark. Save it as UTF-8 text.")
 
-    @property
-    def is_seekable(self) -> bool:
-        """Says whether the next line can be found from any byte offset."""
+        # In a seekable file, the next line can be found from any byte offset.
         ends_lines_with_return = "\r" in self.head and "\n" not in self.head
-        return not self.compression and self.encoding == _UTF8 and not ends_lines_with_return
+        self.is_seekable = not self.compression and self.encoding == _UTF8 and not ends_lines_with_return
+
+    def forget_head(self) -> None:
+        self.head = ""
 
     @contextmanager
     def open(self) -> Iterator[tuple[IO[str], IO[bytes]]]:
@@ -64,6 +65,8 @@ class TextFile:
 
 class SequentialContainer(Container):
     """Reads a text file in which a row's start can only be found by reading from the top. It is one chunk."""
+
+    is_sequential = True
 
     def __init__(self, text: TextFile) -> None:
         super().__init__(text.file)

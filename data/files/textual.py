@@ -18,6 +18,7 @@ from isotrain.data.files.container import (
     Record,
     parse_json,
 )
+from isotrain.data.files.ranges import open_ranges
 from isotrain.data.files.text_file import BLANKS, HEAD_BYTES, RawRows, SequentialContainer, TextFile, read_lines
 
 _BETWEEN_VALUES = re.compile(f"[{BLANKS},]*")
@@ -37,9 +38,14 @@ class Lines(Container):
         super().__init__(text.file)
         self.text = text
         self.column = column
-        if text.is_seekable:
-            size = text.file.size
-            self.chunks = [Chunk(self, start, min(chunk_bytes, size - start)) for start in range(0, size, chunk_bytes)]
+        self.is_sequential = not text.is_seekable
+        self.chunk_bytes = chunk_bytes
+
+    def cut(self) -> dict[int, int]:
+        if self.is_sequential:
+            return super().cut()
+        size = self.file.size
+        return {start: min(self.chunk_bytes, size - start) for start in range(0, size, self.chunk_bytes)}
 
     def read(self, chunk: Chunk) -> Iterator[Record]:
         lines = self._lines_in(chunk) if self.text.is_seekable else self._all_lines()
@@ -67,7 +73,7 @@ class Lines(Container):
         return f"line {line_number}"
 
     def _lines_in(self, chunk: Chunk) -> _PlacedLines:
-        with self.file.open() as stream:
+        with open_ranges(self.file, until=chunk.start + chunk.size) as stream:
             position = stream.seek(max(chunk.start - 1, 0))
             if chunk.start:  # skip the rest of a line that an earlier chunk holds
                 position += len(stream.readline(chunk.size + 1))

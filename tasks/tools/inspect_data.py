@@ -6,8 +6,10 @@ It loads no weights.
 import dataclasses
 import itertools
 import json
+import math
 import os
 import sys
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -20,14 +22,15 @@ from isotrain.configs.schema import Config, DPOConfig, RLConfig
 from isotrain.data.batch import IGNORED, Sample
 from isotrain.data.corpus import Corpus
 from isotrain.data.files.container import Record
-from isotrain.data.files.manifest import read_chunk
 from isotrain.data.reader import ONE_EPOCH
 from isotrain.data.rows.encoder import Encoder, TextEncoder, describe_events
 from isotrain.data.rows.formats import IS_A_PAIR
 from isotrain.data.rows.pairs import PairEncoder, RewardEncoder
 from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.data.stream import Stream
+from isotrain.data.tail import full_steps
 from isotrain.modeling.hf_config import load_hf_config, vocab_size
+from isotrain.tasks.tools.inspect_stream import describe_steps, nothing_to_learn, print_steps
 from isotrain.training.rl.collector import prompt_encoder
 from isotrain.training.rl.tools import Tools
 
@@ -40,18 +43,36 @@ _ENCODERS: dict[str, type[Encoder]] = {
     "reward": RewardEncoder,
 }
 _DEFAULT_LIMIT = 20_000
+_FEW_LANES = 8
+_SAMPLES_PER_LANE = 16  # a lane tokenises several times this many before it gives any
 
 
-def inspect_data(argv: list[str], as_json: bool, limit: int | None) -> None:
-    """Prints the samples of the recipe in `argv`, either marked up and with a summary, or as JSON lines."""
+def inspect_data(
+    argv: list[str], as_json: bool, limit: int | None, steps: int | None = None, ranks: int | None = None
+) -> None:
+    """Prints the samples of the recipe in `argv`, either marked up and with a summary, or as JSON lines.
+
+    With `steps`, it runs the stream as the first of `ranks` would, and reports on that instead.
+    """
+    if ranks and not steps:
+        raise UserError("--ranks needs --steps, the number of steps to run.")
+    if limit and steps:
+        raise UserError("--limit counts samples, and --steps counts steps. Give only one of them.")
+
+    def inspect(config: Config) -> None:
+        if steps:
+            _inspect_steps(config, as_json, steps, ranks or 1)
+        else:
+            _inspect_samples(config, as_json, limit)
+
     config = load_any_config(argv)
     try:
-        _inspect(config, as_json, limit)
+        inspect(config)
     except UserError as error:
         # A recipe with no section of a task's own may still be meant for pairs.
         if config.task != "text" or IS_A_PAIR not in str(error):
             raise
-        _inspect(load_tool_config(DPOConfig, argv), as_json, limit)
+        inspect(load_tool_config(DPOConfig, argv))
 
 
 def _encoder(config: Config) -> Callable[[TextTokenizer, int], Encoder]:
@@ -60,17 +81,33 @@ def _encoder(config: Config) -> Callable[[TextTokenizer, int], Encoder]:
     return _ENCODERS[config.task]
 
 
-def _inspect(config: Config, as_json: bool, limit: int | None) -> None:
+def _open_corpus(config: Config) -> Corpus:
     vocabulary = 0
     with suppress(UserError):  # a tokenizer is enough
         vocabulary = vocab_size(load_hf_config(config.model))
-    corpus = Corpus(config, _encoder(config), vocabulary)
+    return Corpus(config, _encoder(config), vocabulary)
+
+
+def _inspect_steps(config: Config, as_json: bool, steps: int, ranks: int) -> None:
+    began = time.perf_counter()
+    corpus = _open_corpus(config)
+    if as_json:
+        print_steps(corpus, config.train, steps, ranks)
+        return
+    print(f"Opening the data took {time.perf_counter() - began:.1f} s. A job's ranks share that work.", flush=True)
+    for line in describe_steps(corpus, config.train, steps, ranks):
+        print(line)
+
+
+def _inspect_samples(config: Config, as_json: bool, limit: int | None) -> None:
+    corpus = _open_corpus(config)
     if as_json:
         _print_json(corpus, limit)
         return
     limit = limit or _DEFAULT_LIMIT
     _print_samples(corpus, min(limit, _SHOWN_SAMPLES))
-    totals = _read_epoch(config, corpus, limit)
+    few_lanes = max(_FEW_LANES, math.ceil(limit / _SAMPLES_PER_LANE))
+    totals = _read_epoch(config, corpus, limit, min(few_lanes, config.train.global_batch_size))
     print()
     for line in _summary(config, corpus, totals):
         print(printable(line))
@@ -85,7 +122,7 @@ def _print_json(corpus: Corpus, limit: int | None) -> None:
         for sequence in sample.sequences():
             print(json.dumps({"input_ids": sequence.ids.tolist(), "labels": _labels(sequence)}))
     if not found:
-        raise _nothing_to_learn(counts)
+        raise nothing_to_learn(counts)
     for event in describe_events(counts):
         print(event, file=sys.stderr)
 
@@ -113,8 +150,7 @@ def _print_samples(corpus: Corpus, count: int) -> None:
 
 def _records(corpus: Corpus) -> Iterator[Record]:
     for source in corpus.sources:
-        for chunk in source.chunks:
-            yield from read_chunk(chunk)
+        yield from source.records()
 
 
 def _in_file_order(corpus: Corpus, counts: Counter[str]) -> Iterator[tuple[Record, Sample]]:
@@ -166,11 +202,13 @@ class _Totals:
     progress_by_source: Counter[int] = dataclasses.field(default_factory=Counter)
 
 
-def _read_epoch(config: Config, corpus: Corpus, limit: int) -> _Totals:
-    """Runs the real stream for an epoch, or until it has given `limit` samples."""
+def _read_epoch(config: Config, corpus: Corpus, limit: int, lanes: int) -> _Totals:
+    """Runs the real stream's first `lanes` for an epoch, or until they have given `limit` samples."""
     train = dataclasses.replace(config.train, num_train_epochs=1, max_steps=None)
     totals = _Totals()
-    for step in Stream(corpus, train, range(train.global_batch_size)):
+    stream = Stream(corpus, train, range(lanes))
+    has_all_lanes = lanes == train.global_batch_size
+    for step in full_steps(stream) if has_all_lanes else stream:
         if step.rows:
             totals.steps += 1
         totals.epoch_progress += step.epoch_progress
@@ -180,16 +218,18 @@ def _read_epoch(config: Config, corpus: Corpus, limit: int) -> _Totals:
         for item in step.taken:
             totals.sample_lengths.append(len(item.sample))
             totals.targets += item.sample.target_count
-            totals.samples_by_source[item.cursor.source] += 1
-            totals.tokens_by_source[item.cursor.source] += len(item.sample)
-            totals.progress_by_source[item.cursor.source] += item.epoch_progress
+            totals.samples_by_source[item.source] += 1
+            totals.tokens_by_source[item.source] += len(item.sample)
+            totals.progress_by_source[item.source] += item.epoch_progress
         mix_is_through = len(corpus.sources) > 1 and totals.epoch_progress >= ONE_EPOCH
-        totals.is_whole_epoch = not step.has_more or mix_is_through
-        if totals.is_whole_epoch or len(totals.sample_lengths) >= limit:
+        totals.is_whole_epoch = has_all_lanes and (not step.has_more or mix_is_through)
+        if totals.is_whole_epoch or not step.has_more or len(totals.sample_lengths) >= limit:
             break
-    if not totals.sample_lengths:
-        raise _nothing_to_learn(totals.counts)
-    return totals
+    if totals.sample_lengths:
+        return totals
+    if has_all_lanes:
+        raise nothing_to_learn(totals.counts)
+    return _read_epoch(config, corpus, limit, train.global_batch_size)
 
 
 def _summary(config: Config, corpus: Corpus, totals: _Totals) -> Iterator[str]:
@@ -202,7 +242,7 @@ def _summary(config: Config, corpus: Corpus, totals: _Totals) -> Iterator[str]:
         yield "One epoch:"
     else:
         share = epoch_progress / ONE_EPOCH
-        steps = f"about {round(totals.steps / share):,}"
+        steps = f"about {math.ceil(len(totals.packed_row_lengths) / config.train.global_batch_size / share):,}"
         yield f"The first {share:.2%} of an epoch (--limit reads more):"
     yield f"  samples          {samples:,}"
     yield f"  tokens           {tokens:,}, of which {totals.targets:,} are learned ({totals.targets / tokens:.0%})"
@@ -223,7 +263,3 @@ def _summary(config: Config, corpus: Corpus, totals: _Totals) -> Iterator[str]:
             f"  {source.name}: {totals.samples_by_source[number] / samples:.1%} of samples, "
             f"{totals.tokens_by_source[number] / tokens:.1%} of tokens, repeated {repeats:.2f} times an epoch"
         )
-
-
-def _nothing_to_learn(counts: Counter[str]) -> UserError:
-    return UserError(f"The data gives nothing to learn ({'; '.join(describe_events(counts))}). Check data.max_seq_len.")

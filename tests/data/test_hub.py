@@ -51,7 +51,7 @@ def push_bytes(hub, folder, content, branch="main"):
 
 def test_a_data_set_with_a_dropped_connection(hub, waits):
     count = itertools.count()
-    hub.drops = lambda path: next(count) == 2
+    hub.drops = lambda path: next(count) == 1
     assert texts_of(f"hf://{SET}") == texts_of(f"hf://{SET}/data/train-*.parquet") == TEXTS
     assert len(waits) == 1
 

@@ -116,7 +116,7 @@ def test_s3_with_dropped_connections(tmp_path, monkeypatch):
     for name, rows in [("train-0", ROWS[:20]), ("train-1", ROWS[20:]), ("test-0", ROWS[:1])]:
         client.upload_file(str(write(tmp_path, "parquet", rows)), "bucket", f"set/{name}.parquet")
     try:
-        with serve(relay, drops=lambda count: count in (2, 9)) as (url, sent):
+        with serve(relay, drops=lambda count: count in (2, 4)) as (url, sent):
             monkeypatch.setenv("AWS_ENDPOINT_URL", url)
             assert texts_of("s3://bucket/set") == texts_of("s3://bucket/set/train-*.parquet") == TEXTS
             with pytest.raises(UserError, match="not found"):

@@ -1,53 +1,15 @@
 """The order of the data. Each document's first two tokens name it."""
 
-import json
 import random
 from collections import Counter
 
 import pytest
 
 from isotrain.data import reader
-from isotrain.data.files import manifest
-from isotrain.data.reader import ONE_EPOCH, count_readers
+from isotrain.data.reader import ONE_EPOCH
 from isotrain.data.stream import Stream, lanes_of
 from support.data import CONTAINERS, corpus_of, write
-
-
-def documents(numbers, rng, longest=30):
-    return [{"input_ids": [number // 500, number % 500, *[7] * rng.randint(0, longest)]} for number in numbers]
-
-
-def names(rows):
-    return [[int(sample.ids[0] * 500 + sample.ids[1]) for sample in row] for row in rows]
-
-
-def run(config, corpus, ranks=1, state=None, limit=10_000):
-    """Each step's rows, epoch progress and state, put together from the ranks' own streams."""
-    width = config.train.global_batch_size
-    streams = [Stream(corpus, config.train, lanes_of(rank, ranks, width), state) for rank in range(ranks)]
-    steps = []
-    for _ in range(limit):
-        parts = [next(stream) for stream in streams]
-        state = json.loads(json.dumps([lane.to_json() for part in parts for lane in part.snapshots]))
-        steps.append(
-            ([row for part in parts for row in names(part.rows)], sum(part.epoch_progress for part in parts), state)
-        )
-        if not any(part.has_more for part in parts):
-            break
-    return steps
-
-
-def flat(steps):
-    return [name for rows, _, _ in steps for row in rows for name in row]
-
-
-@pytest.fixture
-def small_windows(monkeypatch):
-    """So that a few hundred rows take the paths that terabytes do."""
-    monkeypatch.setattr(reader, "WINDOW_BYTES", 20_000)
-    monkeypatch.setattr(reader, "_MIN_CHUNKS_PER_READER", 4)
-    monkeypatch.setattr(manifest, "LINE_CHUNK_BYTES", 500)
-
+from support.streams import documents, flat, run
 
 SLOW_SEEDS = (6, 17, 20, 24, 26, 27)  # these draw the largest corpora
 
@@ -66,6 +28,7 @@ def test_any_corpus_is_seen_once_an_epoch_in_one_order_on_any_ranks_and_resumes(
         data__shuffle=rng.random() < 0.8,
         train__global_batch_size=rng.choice([1, 3, 4, 8]),
         train__num_train_epochs=epochs,
+        data__order=1 + seed % 2,
     )
     steps = run(config, corpus)
     assert Counter(flat(steps)) == dict.fromkeys(range(count), epochs)
@@ -82,7 +45,7 @@ def test_large_data_has_several_readers_and_a_rank_reads_and_tokenises_only_its_
 ):
     path = write(tmp_path, "jsonl", documents(range(4000), random.Random(0)))
     config, corpus = corpus_of(path, data__max_seq_len=64, train__num_train_epochs=1)
-    assert count_readers(corpus.sources[0], 8) == 8
+    assert corpus.readers[0].number == 8
     steps = run(config, corpus, ranks=3)
     assert (
         sorted(flat(steps)) == list(range(4000)) and sum(epoch_progress for _, epoch_progress, _ in steps) == ONE_EPOCH
@@ -119,10 +82,12 @@ def test_each_epoch_and_each_seed_has_its_own_order(tmp_path):
     assert first[:80] != first[80:] and first != second
 
 
-def test_the_order_is_pinned_since_checkpoints_depend_on_it(tmp_path, small_windows):
+@pytest.mark.parametrize(("order", "length"), [(1, 411), (2, 410)])
+def test_the_order_is_pinned_since_checkpoints_depend_on_it(order, length, tmp_path, small_windows):
     rows = [{"input_ids": [number // 500, number % 500, *[7] * (number * 7 % 23)]} for number in range(2000)]
-    steps = run(*corpus_of(write(tmp_path, "jsonl", rows), data__max_seq_len=32, train__global_batch_size=2))
-    assert len(steps) == 411
+    path = write(tmp_path, "jsonl", rows)
+    steps = run(*corpus_of(path, data__max_seq_len=32, train__global_batch_size=2, data__order=order))
+    assert len(steps) == length
     assert steps[0][0] == [[983, 980, 1829], [225, 1274]]
     assert steps[300][0] == [[1443, 1160, 1567], [780, 420]]
 

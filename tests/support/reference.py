@@ -10,6 +10,7 @@ from isotrain.configs.schema import Config
 from isotrain.data.corpus import Corpus
 from isotrain.data.rows.encoder import TextEncoder
 from isotrain.data.stream import Stream
+from isotrain.data.tail import full_steps
 from support import flags
 
 LR = 2e-3
@@ -46,7 +47,7 @@ def open_corpus(settings, encoder=TextEncoder, schema=Config):
 def streamed_rows(settings, steps):
     """Each step's rows of documents, for runs whose order isotrain decides. tests/data checks that order."""
     config, corpus = open_corpus(settings)
-    stream = Stream(corpus, config.train, range(config.train.global_batch_size))
+    stream = full_steps(Stream(corpus, config.train, range(config.train.global_batch_size)))
     return [
         [[{"input_ids": x.ids.tolist(), "labels": x.labels.tolist()} for x in row] for row in next(stream).rows]
         for _ in range(steps)

@@ -10,6 +10,7 @@ import torch
 
 from isotrain.configs.logs import start_logging
 from isotrain.data.stream import Stream
+from isotrain.data.tail import full_steps
 from isotrain.tasks import train_text
 from support import SAMPLE, column, e2e, flags, hub_model, metrics, real_data, write_jsonl
 from support.data import samples_of
@@ -151,7 +152,7 @@ def test_real_files_train_by_their_path_alone(name, rows, has_tools, tiny, tmp_p
     assert len(train(settings | {"train.max_steps": 1, "train.global_batch_size": 1}, tmp_path)) == 1
     config, corpus = open_corpus(settings)
     seen, counts = 0, Counter()
-    for step in Stream(corpus, config.train, range(8)):
+    for step in full_steps(Stream(corpus, config.train, range(8))):
         seen, counts = seen + sum(item.piece == 0 for item in step.taken), counts + step.counts
         if not step.has_more:
             break
