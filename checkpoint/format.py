@@ -1,28 +1,32 @@
 """What a checkpoint's folder holds, and reading it. Nothing in it is a pickle. See docs/checkpoints.md."""
 
+import bisect
+import dataclasses
+import itertools
 import json
 import re
-import warnings
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from isotrain.checkpoint.shards import INDEX
+from isotrain.checkpoint.shards import Tensors as Tensors  # the released name
 from isotrain.checkpoint.state import RunState as RunState  # the released name
 from isotrain.configs.errors import UserError, reason
 from isotrain.modeling.meta_model import HFModel, frozen_names, stored_tensors
-from isotrain.parallel.sharding import local
 from isotrain.parallel.world import World
 
 FORMAT_VERSION = 2
 STATE = "state.json"
 CHECKSUMS = "checksums.json"
 ASSETS = "assets"
+
+Checksums = dict[str, dict[str, int]]  # by the file's path in the checkpoint
 
 
 class Damaged(UserError):
@@ -37,6 +41,31 @@ class Checkpoint:
     state: RunState
     recipe: dict[str, Any]  # by dotted key
     fingerprints: dict[str, str]
+
+
+class SavedLanes(Sequence[Any]):
+    """The states of a checkpoint's lanes. A file is read when one of its lanes is first asked for."""
+
+    def __init__(self, folder: Path, lanes_per_rank: list[int]) -> None:
+        self.folder = folder.absolute()
+        self.starts = [0, *itertools.accumulate(lanes_per_rank)]
+        self.by_rank: dict[int, list[Any]] = {}
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def __getitem__(self, number: Any) -> Any:
+        if isinstance(number, slice):
+            return [self[lane] for lane in range(len(self))[number]]
+        lane = range(len(self))[number]
+        rank = bisect.bisect_right(self.starts, lane) - 1
+        if rank not in self.by_rank:
+            self.by_rank[rank] = _read_json(self.folder / lane_file(rank))
+        return self.by_rank[rank][lane - self.starts[rank]]
+
+
+def lane_file(rank: int) -> str:
+    return f"lanes-{rank:05}.json"
 
 
 def folder_name(step: int) -> str:
@@ -73,37 +102,88 @@ def checksum(chunks: Iterable[bytes | memoryview]) -> dict[str, int]:
 
 def read_checkpoint(folder: Path, world: World) -> Checkpoint:
     """Checks every byte of a checkpoint, and reads its state. It raises `Damaged` on all ranks or on none."""
-    fault = world.first(_find_damage(folder, world))
+    fault = _find_damage(folder, world)
     if fault:
         raise Damaged(f"{folder} is damaged: {fault}.")
-    stored = json.loads((folder / STATE).read_bytes())
-    if stored["format_version"] > FORMAT_VERSION:
-        raise UserError(f"{folder} has format {stored['format_version']}, from a newer isotrain. Upgrade to read it.")
+    stored, lanes_per_rank = world.on_main(lambda: _read_state(folder))
     state = RunState.from_json(stored["state"])
+    if lanes_per_rank:
+        state.lanes = cast(Any, SavedLanes(folder, lanes_per_rank))
     return Checkpoint(folder, state, stored["recipe"], stored["fingerprints"])
 
 
-def _find_damage(folder: Path, world: World) -> str | None:
-    """Compares this rank's share of the files with their checksums, and says what is wrong, if anything."""
-    fault = None
+def _read_state(folder: Path) -> tuple[dict[str, Any], list[int]]:
+    """Returns the content of state.json, and how many lanes each rank saved. Format 1 has its lanes in the former."""
+    stored = _read_json(folder / STATE)
+    if stored["format_version"] > FORMAT_VERSION:
+        raise UserError(f"{folder} has format {stored['format_version']}, from a newer isotrain. Upgrade to read it.")
+    if stored["format_version"] == 1:
+        return stored, []
+    return stored, _read_json(folder / INDEX)["lanes_per_rank"]
+
+
+def _read_json(path: Path) -> Any:
     try:
-        listed = json.loads((folder / CHECKSUMS).read_bytes())
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Can't read {path}: {reason(error)}.") from None
+
+
+def _find_damage(folder: Path, world: World) -> str | None:
+    """Says what is wrong with the files, if anything. The first rank reads their list, and all check a share."""
+    fault = None
+    shares: list[Checksums] = [{}] * world.size
+    with world.sync_errors():
+        try:
+            if world.is_main:
+                shares = _share_out(_read_checksums(folder), world.size)
+        except Damaged as damage:
+            fault = str(damage)
+    share = world.scatter(shares)
+    with world.sync_errors():
+        try:
+            _compare(folder, share)
+        except Damaged as damage:
+            fault = str(damage)
+    return world.first(fault)
+
+
+def _read_checksums(folder: Path) -> Checksums:
+    with _reading(folder):
+        listed: Checksums = json.loads((folder / CHECKSUMS).read_bytes())
         present = {path.name for path in folder.glob("*.safetensors")} | {STATE}
         unlisted = present - listed.keys()
-        if unlisted:
-            fault = f"{CHECKSUMS} doesn't list {min(unlisted)}"
-        for name in sorted(listed)[world.rank :: world.size]:
-            if Path(name).is_absolute() or ".." in Path(name).parts:
-                return f"{CHECKSUMS} can't be read"
-            if checksum(_chunks_of(folder / name)) != listed[name]:
-                fault = f"{name} is not as it was written"
+    if unlisted:
+        raise Damaged(f"{CHECKSUMS} doesn't list {min(unlisted)}")
+    if any(Path(name).is_absolute() or ".." in Path(name).parts for name in listed):
+        raise Damaged(f"{CHECKSUMS} can't be read")
+    return listed
+
+
+def _share_out(listed: Checksums, ranks: int) -> list[Checksums]:
+    """The tensors come first, so that on the same layout a rank checks the file that it goes on to load."""
+    names = sorted(listed, key=lambda name: (not name.endswith(".safetensors"), name))
+    return [{name: listed[name] for name in names[rank::ranks]} for rank in range(ranks)]
+
+
+def _compare(folder: Path, checksums: Checksums) -> None:
+    with _reading(folder):
+        for name, expected in checksums.items():
+            if checksum(_chunks_of(folder / name)) != expected:
+                raise Damaged(f"{name} is not as it was written")
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    """Tells damage from a fault of the file system, which may pass and is no reason to give a checkpoint up."""
+    try:
+        yield
     except FileNotFoundError as error:
-        return f"{Path(error.filename).name} is missing"
+        raise Damaged(f"{Path(error.filename).name} is missing") from None
     except (ValueError, AttributeError, NotADirectoryError):
-        return f"{CHECKSUMS} can't be read"
-    except OSError as error:  # perhaps a passing fault of the file system, which is no reason to give a checkpoint up
+        raise Damaged(f"{CHECKSUMS} can't be read") from None
+    except OSError as error:
         raise UserError(f"Can't read {error.filename or folder}: {reason(error)}.") from None
-    return fault
 
 
 def _chunks_of(path: Path) -> Iterator[bytes]:
@@ -114,12 +194,12 @@ def _chunks_of(path: Path) -> Iterator[bytes]:
 def saved_files(
     state: RunState, recipe: dict[str, Any], fingerprints: dict[str, str], assets: dict[str, bytes]
 ) -> dict[str, bytes]:
-    """Returns the files that a checkpoint holds besides its tensors and checksums, by their path in it."""
+    """Returns the files that a checkpoint holds besides its tensors, lanes and their lists, by their path in it."""
     stored = {
         "format_version": FORMAT_VERSION,
         "recipe": recipe,
         "fingerprints": fingerprints,
-        "state": state.to_json(),
+        "state": dataclasses.replace(state, lanes=None).to_json(),
     }
     files = {f"{ASSETS}/{name}": content for name, content in assets.items()}
     files[STATE] = json.dumps(stored).encode()
@@ -136,50 +216,3 @@ def saved_tensors(lm: HFModel, optimizer_state: dict[str, Tensor]) -> dict[str, 
     for name, tensor in optimizer_state.items():
         tensors[f"optimizer.{name}"] = tensor
     return tensors
-
-
-class Tensors:
-    """A checkpoint's tensors, which can be read in any sharding."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.reader = dcp.HuggingFaceStorageReader(str(folder))
-        self.metadata = self.reader.read_metadata()
-        self.reader.read_metadata = lambda: self.metadata  # type: ignore[method-assign]  # once, not for each load
-        self.entries = cast(dict[str, Any], self.metadata.state_dict_metadata)
-        self.shapes = {name: entry.size for name, entry in self.entries.items()}
-
-    def read(self, name: str) -> Tensor:
-        """Returns one full tensor."""
-        tensor = torch.empty(self.shapes[name], dtype=self.entries[name].properties.dtype)
-        self._load({name: tensor})
-        return tensor
-
-    def restore(self, tensors: dict[str, Tensor]) -> None:
-        """Fills all of a run's tensors in place. Each rank reads only its own shards."""
-        # torch's reader would pass over a tensor that either side lacks, so both sides are checked here.
-        same_shape = {}
-        for name, tensor in tensors.items():
-            if name not in self.shapes:
-                raise self._another_model(f"{name} is missing, and should be {list(tensor.shape)}")
-            shape = self.shapes[name]
-            if shape == tensor.shape:
-                same_shape[name] = tensor
-            elif shape == () and tensor.shape == (1,):  # the first release didn't give scalar parameters a dimension
-                local(tensor).copy_(self.read(name))
-            else:
-                raise self._another_model(f"{name} has shape {list(shape)}, and should be {list(tensor.shape)}")
-        for name in self.shapes:
-            if name.startswith("optimizer.") and name not in tensors:
-                raise self._another_model(f"this one has no place for {name}")
-        self._load(same_shape)
-
-    def _another_model(self, fault: str) -> UserError:
-        return UserError(
-            f"{self.folder} belongs to another model: {fault}. Use the model settings that it was trained with. "
-            "To change them, or to add a chat template's tokens, start a new run from its `isotrain export`."
-        )
-
-    def _load(self, tensors: dict[str, Tensor]) -> None:
-        with warnings.catch_warnings(action="ignore"):  # torch takes no_dist for a mistake
-            dcp.load(tensors, storage_reader=self.reader, no_dist=True)

@@ -106,13 +106,10 @@ class Run:
 
     def save(self, lm: HFModel, optimizer_state: dict[str, Tensor], lanes: Sequence[Any], is_last: bool) -> None:
         """Saves a checkpoint. `lanes` holds the states of this rank's lanes, or none if another rank has the same."""
-        self.state.lanes = []
-        for lanes_of_rank in self.world.gather(list(lanes)):
-            self.state.lanes += lanes_of_rank
         files = {}
         if self.world.is_main:
             files = saved_files(self.state, redact(values_of(self.config)), self.fingerprints, self.assets)
-        self.saver.save(self.state.step, saved_tensors(lm, optimizer_state), files, is_last)
+        self.saver.save(self.state.step, saved_tensors(lm, optimizer_state), files, is_last, lanes)
 
     def finish(self, lm: HFModel) -> None:
         """Exports the model, and marks the run as finished."""

@@ -1,18 +1,21 @@
-"""Saving checkpoints through torch's distributed checkpoint, in the background or not, and pruning old ones."""
+"""Saving checkpoints, in the background or not, and pruning old ones."""
 
+import dataclasses
+import json
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
-from isotrain.checkpoint.files import partial_of, remove
-from isotrain.checkpoint.format import folder_name, list_checkpoints
-from isotrain.checkpoint.writer import CheckpointWriter
+from isotrain.checkpoint.files import move_into_place, partial_of, remove, staging
+from isotrain.checkpoint.format import CHECKSUMS, Checksums, folder_name, lane_file, list_checkpoints
+from isotrain.checkpoint.shards import INDEX, Index, build_index, first_row
+from isotrain.checkpoint.writer import write_files, write_shards
 from isotrain.configs.errors import UserError, reason
 from isotrain.configs.schema import CheckpointConfig
 from isotrain.parallel.sharding import local
@@ -20,24 +23,43 @@ from isotrain.parallel.world import World
 
 
 class Saver:
-    """Writes checkpoints into the folder `parent`, one at a time."""
+    """Writes checkpoints into the folder `parent`, one at a time.
 
-    def __init__(self, parent: Path, config: CheckpointConfig, world: World) -> None:
+    The first rank calls `check_folder` before it changes anything there. That raises if the folder isn't this job's.
+    """
+
+    def __init__(
+        self, parent: Path, config: CheckpointConfig, world: World, check_folder: Callable[[], None] = lambda: None
+    ) -> None:
         self.parent = parent
         self.config = config
-        self.world = world
+        self.device = world.device
+        self.check_folder = check_folder
         self.group = dist.new_group(backend="gloo")  # its own, since training's collectives go on meanwhile
+        self.world = dataclasses.replace(world, device=torch.device("cpu"), group=self.group)
         self.thread = ThreadPoolExecutor(1, "checkpoint")
         self.host_copies: dict[str, Tensor] = {}
         self.pending: Future[None] | None = None
 
-    def save(self, step: int, tensors: dict[str, Tensor], files: dict[str, bytes], is_last: bool = False) -> None:
-        """Saves a checkpoint. Every rank calls this, and the first rank's `files` are written beside the tensors."""
+    def save(
+        self,
+        step: int,
+        tensors: dict[str, Tensor],
+        files: dict[str, bytes],
+        is_last: bool = False,
+        lanes: Sequence[Any] = (),
+    ) -> None:
+        """Saves a checkpoint. Every rank calls this and writes its own shards and `lanes`. The first adds `files`."""
         self.wait()
+        index = build_index(tensors)
+        shards = {}
+        for name, tensor in tensors.items():
+            if first_row(index[name], self.world.rank) is not None:
+                shards[name] = local(tensor)
         if self.config.save_async and not is_last:
-            self.pending = self.thread.submit(self._write, step, self._copy_to_host(tensors), files)
+            self.pending = self.thread.submit(self._write, step, self._copy_to_host(shards), index, lanes, files)
         else:
-            self._write(step, tensors, files)
+            self._write(step, shards, index, lanes, files)
 
     @property
     def has_failed(self) -> bool:
@@ -62,31 +84,64 @@ class Saver:
             with suppress(ValueError):  # the group is gone already
                 dist.destroy_process_group(self.group)
 
-    def _copy_to_host(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Copies the tensors to host buffers that are kept between saves. This is all that training waits for."""
-        for name, tensor in tensors.items():
+    def _copy_to_host(self, shards: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Copies the shards to host buffers that are kept between saves. This is all that training waits for."""
+        for name, shard in shards.items():
             if name not in self.host_copies:
-                self.host_copies[name] = _empty_on_host(tensor)
-            local(self.host_copies[name]).copy_(local(tensor), non_blocking=True)
-        if self.world.device.type == "cuda":
+                self.host_copies[name] = torch.empty(shard.shape, dtype=shard.dtype, pin_memory=shard.is_cuda)
+            self.host_copies[name].copy_(shard, non_blocking=True)
+        if self.device.type == "cuda":
             torch.cuda.synchronize()
-        return self.host_copies
+        return {name: self.host_copies[name] for name in shards}
 
-    def _write(self, step: int, tensors: dict[str, Tensor], files: dict[str, bytes]) -> None:
-        folder = self.parent / folder_name(step)
-        writer = CheckpointWriter(folder, self.world.rank, files, after_publishing=lambda: self._prune(step))
+    def _write(
+        self, step: int, shards: dict[str, Tensor], index: Index, lanes: Sequence[Any], files: dict[str, bytes]
+    ) -> None:
+        world, folder = self.world, self.parent / folder_name(step)
+        partial = partial_of(folder)
+        with self._writing(folder):
+            if world.is_main:
+                self.check_folder()
+                staging(folder)
+        with self._writing(folder):
+            checksums = write_shards(partial, shards, index, world.rank)
+            if lanes:
+                checksums |= write_files(partial, {lane_file(world.rank): json.dumps(list(lanes)).encode()})
+        written = world.gather_on_main((checksums, len(lanes)))
+        with self._writing(folder):
+            if world.is_main:
+                self._publish(folder, written, index, files)
+                self._prune(step)
+
+    @contextmanager
+    def _writing(self, folder: Path) -> Iterator[None]:
+        """Ends a stage of a save. If any rank has failed in it, all raise, and the unfinished folder is deleted."""
         try:
-            dcp.save(tensors, storage_writer=writer, process_group=self.group)
-        except dcp.CheckpointException as failures:  # raised on every rank, whichever failed
-            error, _ = next(iter(failures.failures.values()))
-            if not isinstance(error, OSError | UserError):
-                raise
-            if self.world.is_main:
-                remove(partial_of(folder))
-            message = f"Could not write {folder}: {reason(error)}."
-            if isinstance(error, OSError):
-                message += " Check its free space and permissions, and that every node sees it."
-            raise UserError(f"{message} Earlier checkpoints are intact.") from None
+            with self.world.sync_errors():
+                try:
+                    yield
+                except OSError as error:
+                    advice = "Check its free space and permissions, and that every node sees it"
+                    raise UserError(f"{reason(error)}. {advice}") from None
+        except UserError as error:
+            with self.world.sync_errors(), suppress(OSError):
+                if self.world.is_main:
+                    self.check_folder()  # which is the better explanation, if it fails
+                    remove(partial_of(folder))
+            raise UserError(f"Could not write {folder}: {error}. Earlier checkpoints are intact.") from None
+
+    def _publish(
+        self, folder: Path, written: list[tuple[Checksums, int]], index: Index, files: dict[str, bytes]
+    ) -> None:
+        """Adds the files that describe the whole, and renames the folder. All ranks have flushed theirs by now."""
+        self.check_folder()
+        partial = partial_of(folder)
+        full_index = {"tensors": index, "lanes_per_rank": [lane_count for _, lane_count in written]}
+        checksums = write_files(partial, files | {INDEX: json.dumps(full_index).encode()})
+        for checksums_of_rank, _ in written:
+            checksums |= checksums_of_rank
+        write_files(partial, {CHECKSUMS: json.dumps(checksums, indent=1).encode()})
+        move_into_place(partial, folder)
 
     def _prune(self, newest: int) -> None:
         """Deletes the checkpoints before step `newest` that neither `keep_last` nor `keep_every` keeps."""
@@ -97,13 +152,3 @@ class Saver:
             is_kept = keep_every and step % keep_every == 0
             if not is_kept:
                 remove(checkpoints[step])
-
-
-def _empty_on_host(tensor: Tensor) -> Tensor:
-    """Returns an empty tensor in host memory that is sharded as `tensor` is."""
-    shard = local(tensor)
-    empty = torch.empty(shard.shape, dtype=shard.dtype, pin_memory=shard.is_cuda)
-    if not isinstance(tensor, DTensor):
-        return empty
-    # This is the private constructor, since `from_local` would move the shard back to the mesh's device.
-    return DTensor(empty, tensor._spec, requires_grad=False)

@@ -46,6 +46,7 @@ class World:
     device: torch.device
     started: float = field(default_factory=time.monotonic)
     device_memory: float = math.inf  # in bytes, for a GPU
+    group: dist.ProcessGroup | None = None  # of all ranks, for a thread that can't use the default group
 
     @property
     def is_main(self) -> bool:
@@ -63,21 +64,43 @@ class World:
         if self.size == 1:
             return float(value)
         largest = upload(torch.tensor(value, dtype=torch.float64), self.device)
-        dist.all_reduce(largest, dist.ReduceOp.MAX)
+        dist.all_reduce(largest, dist.ReduceOp.MAX, self.group)
         return largest.item()
 
     def gather(self, value: T) -> list[T]:
         """Gives every rank the values of all ranks."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, self.group)
         return values
+
+    def gather_on_main(self, value: T) -> list[T]:
+        """Gives the first rank the values of all ranks, and the others an empty list."""
+        values = [value] * self.size if self.is_main else None
+        if self.size > 1:
+            dist.gather_object(value, values, dst=0, group=self.group)
+        return values or []
+
+    def scatter(self, values: list[T]) -> T:
+        """Gives each rank its own item of the first rank's list."""
+        received = values[:1]
+        if self.size > 1:
+            dist.scatter_object_list(received, values, src=0, group=self.group)
+        return received[0]
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        """Gives every rank the value of one."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, source, self.group)
+        return values[0]
 
     def first(self, message: str | None) -> str | None:
         """Gives every rank the message of the first rank that has one."""
-        if not self.max(message is not None):
+        source = -int(self.max(-self.size if message is None else -self.rank))
+        if source == self.size:
             return None
-        return next(gathered for gathered in self.gather(message) if gathered is not None)
+        return self.broadcast(message, source)
 
     @contextmanager
     def sync_errors(self) -> Iterator[None]:
@@ -99,7 +122,7 @@ class World:
         with self.sync_errors():
             if self.is_main:
                 result = action()
-        return cast(T, self.gather(result)[0])
+        return cast(T, self.broadcast(result))
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -182,16 +205,19 @@ def _attempt_name(store: dist.Store, rank: int, size: int) -> str:
 
     torchrun keeps its store over restarts, so without one, ranks could read the addresses of dead processes.
     """
-    name = uuid.uuid4().hex
     if rank > 0:
-        store.set(f"hello/{rank}", name)
-        shared_name = store.get(f"reply/{name}").decode()
-        store.add(f"joined/{shared_name}", 1)
-        return shared_name
-    # A greeting may be left from an earlier attempt, so the first rank answers until all have joined.
+        # A ticket is newer than any reply of an earlier attempt, so only this attempt's first rank can answer it.
+        ticket = store.add("tickets", 1)
+        name = store.get(f"reply/{ticket}").decode()
+        store.add(f"joined/{name}", 1)
+        return name
+    name = uuid.uuid4().hex
+    answered = 0
     while store.add(f"joined/{name}", 0) < size - 1:
-        for other in range(1, size):
-            greeting = store.get(f"hello/{other}").decode()
-            store.set(f"reply/{greeting}", name)
+        issued = store.add("tickets", 0)
+        replies = [f"reply/{ticket}" for ticket in range(answered + 1, issued + 1)]
+        if replies:
+            store.multi_set(replies, [name] * len(replies))  # type: ignore[attr-defined]
+        answered = issued
         time.sleep(0.01)
     return name
