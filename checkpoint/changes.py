@@ -15,7 +15,8 @@ log = logging.getLogger(__name__)
 
 REFERENCE = "reference model"  # the stored name of the fingerprint, for a teacher too
 # These keys ask something of one launch, so their changes aren't worth a line in the log.
-_LAUNCH_KEYS = ("train.checkpoint.load_path", "train.checkpoint.reset_data", "train.checkpoint.overwrite")
+_RESET_KEYS = ("train.checkpoint.reset_data", "train.checkpoint.reset_schedule")
+_LAUNCH_KEYS = ("train.checkpoint.load_path", "train.checkpoint.overwrite", *_RESET_KEYS)
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,8 @@ def _changed_keys(config: Config, earlier: dict[str, Any]) -> list[Difference]:
         change = key.change
         if name == "train.seed" and draws_its_base:
             change = "fixed"
+        if name in _RESET_KEYS and values[name]:  # a run that goes on from its own checkpoints would pass over it
+            change = "explicit"
         found.append(Difference(f"{name}: {show(before)} -> {show(values[name])}", change))
     return found
 

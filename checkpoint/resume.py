@@ -1,7 +1,9 @@
 """The resume policy: which checkpoint a run starts from, and whether it may. changes.py judges what has changed."""
 
 import logging
-from dataclasses import dataclass
+import statistics
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from isotrain.checkpoint.format import (
 )
 from isotrain.configs.errors import UserError
 from isotrain.configs.keys import values_of
+from isotrain.configs.metrics_file import read_metrics
 from isotrain.configs.schema import NEWEST_ORDER, CheckpointConfig, Config, ModelConfig
 from isotrain.data.corpus import Corpus
 from isotrain.modeling.weights import fingerprint_model
@@ -29,7 +32,7 @@ log = logging.getLogger(__name__)
 
 _LOAD_PATH = "train.checkpoint.load_path"
 # A change to one of these gives a finished run more to do.
-_LENGTH_KEYS = ("train.max_steps", "train.num_train_epochs", "train.checkpoint.save_hf_weights")
+_LENGTH_KEYS = ("train.max_steps", "train.num_train_epochs", "train.max_tokens", "train.checkpoint.save_hf_weights")
 
 
 @dataclass(frozen=True)
@@ -66,9 +69,42 @@ def choose_start(folder: RunFolder, options: CheckpointConfig, world: World) -> 
         recipe = _with_order(record.get("recipe", {}))
         return Start(None, False, RunState(), recipe, record.get("fingerprints", {}), damaged)
     state = checkpoint.state
-    if is_explicit and options.reset_data:
-        state = RunState(state.step)
+    if state.step and not state.total_tokens:
+        state.total_tokens = world.on_main(lambda: _count_tokens(checkpoint))
+    if is_explicit:
+        state = _reset(state, options)
     return Start(checkpoint, is_explicit, state, _with_order(checkpoint.recipe), checkpoint.fingerprints, damaged)
+
+
+def _reset(state: RunState, options: CheckpointConfig) -> RunState:
+    """Starts the data or the schedule anew, if asked to. Steps and tokens count on from the first run's start."""
+    if options.reset_data:
+        schedule_start = state.schedule_start._replace(epoch_progress=0)
+        state = RunState(state.step, total_tokens=state.total_tokens, schedule_start=schedule_start)
+    if options.reset_schedule:
+        log.info(f"The schedule starts anew after step {state.step}, and spans the rest of the run.")
+        state = replace(state, schedule_start=state.position)
+    return state
+
+
+def _count_tokens(checkpoint: Checkpoint) -> int:
+    """Format 1 has no count of tokens, so this adds up its run's metrics, and estimates the steps that they lack."""
+    steps = checkpoint.state.step
+    counts: list[int] = []
+    with suppress(UserError):
+        for line in read_metrics(checkpoint.folder.absolute().parent.parent / "metrics.jsonl"):
+            if line["step"] <= steps and isinstance(line.get("tokens"), int):
+                counts.append(line["tokens"])
+    if len(counts) == steps:
+        return sum(counts)
+
+    full_step = checkpoint.recipe["train.global_batch_size"] * checkpoint.recipe["data.max_seq_len"]
+    estimate = round(steps * statistics.fmean(counts or [full_step]))
+    log.warning(
+        f"{checkpoint.folder} has no count of its tokens, and its run's metrics.jsonl has {len(counts)} of its {steps} "
+        f"steps. So total_tokens and train.max_tokens count on from an estimate, {estimate:,}."
+    )
+    return estimate
 
 
 def _with_order(recipe: dict[str, Any]) -> dict[str, Any]:
@@ -156,10 +192,12 @@ def check_unfinished(start: Start, config: Config, folder: RunFolder) -> None:
     if start.is_explicit or not folder.record.get("finished"):
         return
     values = values_of(config)
-    is_same_length = all(folder.record["recipe"][name] == values[name] for name in _LENGTH_KEYS)
+    is_same_length = all(folder.record["recipe"].get(name) == values[name] for name in _LENGTH_KEYS)
     lacks_export = config.train.checkpoint.save_hf_weights and not (folder.path / "model").exists()
     if is_same_length and not lacks_export:
-        log.info(f"The run in {folder.path} is finished. To train on, raise train.max_steps or num_train_epochs.")
+        log.info(
+            f"The run in {folder.path} is finished. To train on, raise train.max_steps, num_train_epochs or max_tokens."
+        )
         raise Finished
     if start.checkpoint is None:
         raise UserError(f"{folder.path} holds a finished run with no checkpoint to go on from: {FRESH_START}.")

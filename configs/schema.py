@@ -123,7 +123,10 @@ class OptimizerConfig:
     lr: float = key(5e-5, "Peak learning rate.", least=0)
     lr_min: float = key(0.0, "Learning rate at the end of the decay.", least=0)
     lr_decay_style: Literal["constant", "linear", "cosine", "wsd"] = key(
-        "cosine", "The schedule after warm-up; wsd holds the peak, then falls linearly over the last fifth."
+        "cosine", "The schedule after warm-up; wsd holds the peak, then falls linearly."
+    )
+    lr_decay_ratio: float = key(
+        0.2, "For wsd: the share of the run, less its warm-up, spent decaying.", least=0, most=1
     )
     lr_warmup_ratio: float = key(0.0, "Share of the run spent warming up.", least=0, most=1)
     lr_warmup_steps: int = key(0, "Instead of lr_warmup_ratio: steps spent warming up.", least=0)
@@ -199,13 +202,17 @@ class CheckpointConfig:
         "auto", "auto resumes the newest whole checkpoint in output_dir; or a checkpoint's folder.", "free"
     )
     reset_data: bool = key(False, "With load_path: keep weights, optimizer and step, but start the data anew.", "free")
+    reset_schedule: bool = key(
+        False, "With load_path: the schedule starts anew and spans the rest of the run, as for an anneal.", "free"
+    )
     overwrite: bool = key(False, "Start afresh in a used folder, deleting the earlier run's files.", "free")
 
     def __post_init__(self) -> None:
-        require(
-            not self.reset_data or self.load_path != "auto",
-            "train.checkpoint.reset_data needs train.checkpoint.load_path: name the checkpoint to go on from.",
-        )
+        for name in ("reset_data", "reset_schedule"):
+            require(
+                not getattr(self, name) or self.load_path != "auto",
+                f"train.checkpoint.{name} needs train.checkpoint.load_path: name the checkpoint to go on from.",
+            )
 
 
 @dataclass
@@ -235,8 +242,11 @@ class TrainConfig:
         1, "Packed rows (or pairs, or RL's completions) in a forward pass; a part of the layout.", "free", least=1
     )
     pad_to_length: bool = key(False, "Give every micro-batch one fixed shape; a part of the layout.", "free")
-    num_train_epochs: float | None = key(None, "Passes over the data; 1 if max_steps is unset too.", "free", above=0)
+    num_train_epochs: float | None = key(None, "Passes over the data; 1 if no other limit is set.", "free", above=0)
     max_steps: int | None = key(None, "Steps in the whole run; whichever limit comes first ends it.", "free", least=1)
+    max_tokens: int | None = key(
+        None, "Tokens in the whole run, such as 2.6e9; it ends with the step that reaches them.", "free", least=1
+    )
     time_limit_minutes: float | None = key(None, "Save and stop this long after the launch.", "free", above=0)
     timeout_minutes: float = key(30.0, "How long a rank waits for the others.", "free", above=0, most=10_000)
     seed: int = key(42, "Seed of the data order, initial weights, dropout and RL's sampling.", "stream", least=0)
@@ -257,7 +267,7 @@ class TrainConfig:
     @property
     def epochs(self) -> float | None:
         """The limit on epochs that is in force, if any."""
-        if self.num_train_epochs is None and self.max_steps is None:
+        if self.num_train_epochs is None and self.max_steps is None and self.max_tokens is None:
             return 1.0
         return self.num_train_epochs
 
@@ -390,6 +400,8 @@ class Config:
             reasons["model.lora."] = "model.lora.enable is false"
         if not self.data.weights:
             reasons["data.weights_by"] = "data.weights is empty"
+        if self.train.optimizer.lr_decay_style != "wsd":
+            reasons["train.optimizer.lr_decay_ratio"] = "train.optimizer.lr_decay_style is not wsd"
         if not self.train.profile.enable:
             reasons["train.profile."] = "train.profile.enable is false"
         if not self.train.gradient_checkpointing.enable:

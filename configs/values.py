@@ -8,6 +8,7 @@ import json
 import math
 import operator
 import re
+from fractions import Fraction
 from typing import Any
 
 from omegaconf import BooleanNode, FloatNode, IntegerNode, ValidationError
@@ -110,8 +111,8 @@ def _parse(kind: type, typed: Any) -> Any:
         return typed
     if kind is bool and typed.lower() not in _BOOLEANS:
         raise ValidationError("not a boolean")
-    if kind is int and re.fullmatch(r"\d+[eE]\+?\d", typed):  # OmegaConf doesn't read 1e3 as a whole number
-        return int(float(typed))
+    if kind is int and re.fullmatch(r"\d{1,20}(\.\d{1,20})?[eE]\+?\d\d?", typed):  # OmegaConf doesn't read 2.6e9
+        typed = str(Fraction(typed))
     value = _CONVERTERS[kind]().validate_and_convert(typed)
     if kind is float and not math.isfinite(value):
         raise ValidationError("not finite")

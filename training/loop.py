@@ -25,7 +25,7 @@ from isotrain.training.metrics import WEIGHT, Metric, Metrics, without_internal
 from isotrain.training.monitor import Monitor
 from isotrain.training.objectives.result import Objective, describe_expert_load
 from isotrain.training.optimizer import Optimizer
-from isotrain.training.schedule import is_due, is_over, next_learning_rate
+from isotrain.training.schedule import is_due, is_over, next_learning_rate, warn_of_few_steps, warn_of_jump
 from isotrain.training.stopping import check_skipped_steps, report_end, stop_requests
 from isotrain.training.throughput import Speedometer, profiling
 
@@ -37,6 +37,8 @@ def run_loop(run: Run, model: Model, optimizer: Optimizer, objective: Objective,
     config, state, mesh = run.config.train, run.state, model.mesh
     first_step = state.step
     stop_reason = None
+    packs = run.config.data.packing and not model.shares_prompts
+    warn_of_jump(run.checkpoint, state, config)
 
     with ExitStack() as stack:
         monitor = stack.enter_context(Monitor(run))
@@ -48,7 +50,8 @@ def run_loop(run: Run, model: Model, optimizer: Optimizer, objective: Objective,
         metrics = Metrics(mesh.world)
 
         for step in stack.enter_context(closing(_steps(source, run, checkpointer))):
-            lr = next_learning_rate(state, config, step.is_last)
+            warn_of_few_steps(state, run.config, step, packs)
+            lr = next_learning_rate(state, config, step.is_last, step.epoch_share, step.totals["tokens"])
             updates = []
             for micro_batches in step.updates:
                 for number, batch in enumerate(micro_batches, 1):
@@ -119,6 +122,7 @@ def _advance(state: RunState, step: StepBatch, updates: list[dict[str, Any]]) ->
         log.info(f"Data, so far: {event}.")
     state.step += 1
     state.epoch_progress += step.epoch_progress
+    state.total_tokens += step.totals["tokens"]
     state.counts += step.events
     if all(math.isfinite(update["grad_norm"]) for update in updates):
         state.skipped = 0
@@ -135,6 +139,9 @@ def _line(state: RunState, step: StepBatch, updates: list[dict[str, Any]], lr: f
     line["lr"] = lr
     for name in ("samples", "tokens", "target_tokens"):
         line[name] = step.totals[name]
+    line["total_tokens"] = state.total_tokens
+    for source, tokens in step.tokens_by_source.items():
+        line[f"tokens/{source}"] = tokens
     if state.skipped:
         line["skipped"] = True
     return line

@@ -3,49 +3,79 @@
 import logging
 import math
 
-from isotrain.checkpoint.format import RunState
+from isotrain.checkpoint.format import Checkpoint
+from isotrain.checkpoint.state import Position, RunState
+from isotrain.configs.keys import build
 from isotrain.configs.schema import Config, OptimizerConfig, TrainConfig
 from isotrain.data.reader import ONE_EPOCH
+from isotrain.training.loader import StepBatch
 
 log = logging.getLogger(__name__)
 
-_WSD_DECAY_SHARE = 0.2
+_LARGE_STEP = 0.08  # of a run's tokens: a tenth, less a margin, since a step's share is an estimate
+_FEW_STEPS = 20
+_ADVISED_STEPS = 40
+_JUMP = 0.1  # a relative change of the rate that is worth a warning
+_BEGINNING = Position()
 
 
-def progress_of(state: RunState, config: TrainConfig) -> float:
-    """Returns the share of the run that is done. Packing leaves the number of steps unknown, so schedules use this."""
+def progress_of(state: RunState, config: TrainConfig, start: Position = _BEGINNING) -> float:
+    """Returns the share that is done of the run from `start` on, by whichever limit is nearest.
+
+    Packing leaves the number of steps unknown, so schedules use this.
+    """
+    limits = (config.max_steps, (config.epochs or 0) * ONE_EPOCH, config.max_tokens)
     progress = 0.0
-    if config.max_steps:
-        progress = state.step / config.max_steps
-    if config.epochs:
-        progress = max(progress, state.epoch_progress / (config.epochs * ONE_EPOCH))
+    for now, first, limit in zip(state.position, start, limits, strict=True):
+        if limit:
+            progress = max(progress, (now - first) / max(limit - first, 1))
     return progress
 
 
 def is_over(state: RunState, config: Config) -> bool:
     """Tells whether the run has reached a limit of its recipe."""
     train = config.train
+    if state.step >= (train.max_steps or math.inf) or state.total_tokens >= (train.max_tokens or math.inf):
+        return True
     # Whole epochs of one source end when the data does, which leaves no row out.
-    if train.epochs and train.epochs % 1 == 0 and len(config.data.weights) < 2:
-        return state.step >= (train.max_steps or math.inf)
-    return progress_of(state, train) >= 1 - 1e-10  # epoch progress is rounded down
+    if not train.epochs or (train.epochs % 1 == 0 and len(config.data.weights) < 2):
+        return False
+    return state.epoch_progress / (train.epochs * ONE_EPOCH) >= 1 - 1e-10  # epoch progress is rounded down
 
 
 def is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
-def next_learning_rate(state: RunState, config: TrainConfig, is_last_of_data: bool) -> float:
-    """Returns the rate for the step that follows `state`."""
-    lr = learning_rate(config.optimizer, state.step, progress_of(state, config))
-    # A warm-up starts at zero, so a run of one step would learn nothing.
-    is_start_of_warmup = state.step == 0 and lr == 0 and config.optimizer.lr > 0
-    if is_start_of_warmup and is_last_of_data:
+def next_learning_rate(
+    state: RunState, config: TrainConfig, is_last_of_data: bool, epoch_share: float = 0.0, tokens: int = 0
+) -> float:
+    """Returns the rate for the step that follows `state`, which has `tokens`, and that share of an epoch's.
+
+    A warm-up starts at zero, unless that would waste much of the run.
+    """
+    optimizer = config.optimizer
+    lr = _scheduled_rate(state, config)
+    if lr > 0 or optimizer.lr == 0 or progress_of(state, config, state.schedule_start) > 0:
+        return lr
+
+    if is_last_of_data:
         log.warning("All the data fits one step, which gets no warm-up. Lower train.global_batch_size for more steps.")
-        return config.optimizer.lr
-    if is_start_of_warmup and config.max_steps == 1:
+        return optimizer.lr
+    share = _share_of_epochs(state, config, epoch_share)
+    if share > _LARGE_STEP and not config.max_steps:  # it gets the rate that the warm-up reaches by its end
+        if optimizer.lr_warmup_steps:
+            return optimizer.lr / optimizer.lr_warmup_steps
+        return optimizer.lr * min(1.0, share / optimizer.lr_warmup_ratio)
+    spends_the_budget = state.total_tokens + tokens >= (config.max_tokens or math.inf)
+    if spends_the_budget or config.max_steps == state.step + 1:
         log.warning("The only step is the warm-up's first, with a learning rate of 0, so the model won't change.")
     return lr
+
+
+def _scheduled_rate(state: RunState, config: TrainConfig) -> float:
+    start = state.schedule_start
+    return learning_rate(config.optimizer, state.step - start.step, progress_of(state, config, start))
 
 
 def learning_rate(config: OptimizerConfig, step: int, progress: float) -> float:
@@ -61,10 +91,64 @@ def learning_rate(config: OptimizerConfig, step: int, progress: float) -> float:
     decayed = 1.0
     if warmup_end < 1:
         decayed = min(1.0, (progress - warmup_end) / (1 - warmup_end))
-    height = {
-        "constant": 1.0,
-        "linear": 1 - decayed,
-        "cosine": (1 + math.cos(math.pi * decayed)) / 2,
-        "wsd": min(1.0, (1 - decayed) / _WSD_DECAY_SHARE),
-    }[config.lr_decay_style]
+
+    height = 1.0
+    if config.lr_decay_style == "linear":
+        height = 1 - decayed
+    elif config.lr_decay_style == "cosine":
+        height = (1 + math.cos(math.pi * decayed)) / 2
+    elif config.lr_decay_style == "wsd" and config.lr_decay_ratio:
+        height = min(1.0, (1 - decayed) / config.lr_decay_ratio)
     return config.lr_min + (config.lr - config.lr_min) * height
+
+
+def _share_of_epochs(state: RunState, config: TrainConfig, epoch_share: float) -> float:
+    """Returns a step's share of the tokens in the epochs that the schedule spans. Without epochs, it is 0."""
+    if not config.epochs:
+        return 0.0
+    span = config.epochs * ONE_EPOCH - state.schedule_start.epoch_progress
+    return min(1.0, epoch_share * ONE_EPOCH / max(span, 1))
+
+
+def warn_of_few_steps(state: RunState, config: Config, step: StepBatch, packs: bool) -> None:
+    """Warns before the first step if the epochs will be over in a few, and says what batch size would give enough."""
+    train = config.train
+    share = _share_of_epochs(state, train, step.epoch_share)
+    if state.epoch_progress != state.schedule_start.epoch_progress or share * _FEW_STEPS <= 1:
+        return
+    steps = math.ceil(1 / share - 0.01)
+    ends_sooner = state.total_tokens + steps * step.totals["tokens"] >= (train.max_tokens or math.inf)
+    if ends_sooner or state.step + steps >= (train.max_steps or math.inf):
+        return
+
+    # The step's rows may be half empty, so its tokens tell how many there are once they are full.
+    rows_in_step: float = step.totals["samples"]
+    if packs:
+        rows_in_step = step.totals["tokens"] / config.data.max_seq_len
+    rows = rows_in_step / share
+    batch_size = max(1, int(rows / _ADVISED_STEPS))
+    advice = "For more, add data or raise train.num_train_epochs."
+    if batch_size < train.global_batch_size:
+        advice = f"Set train.global_batch_size to {batch_size} for about {math.ceil(rows / batch_size)} steps."
+    if packs and rows < _ADVISED_STEPS:
+        advice += " With data.packing false, a row is one sample, which gives more steps."
+    log.warning(f"This run will have only about {steps} step(s), too few to learn much. {advice}")
+
+
+def warn_of_jump(checkpoint: Checkpoint | None, state: RunState, config: TrainConfig) -> None:
+    """Warns if a resumed run goes on at another rate than the checkpoint's own recipe would have."""
+    if checkpoint is None:
+        return
+    before = _scheduled_rate(checkpoint.state, build(TrainConfig, checkpoint.recipe, "train."))
+    after = _scheduled_rate(state, config)
+    progress = progress_of(state, config, state.schedule_start)
+    if progress >= 1 or math.isclose(before, after, rel_tol=_JUMP):
+        return
+    if progress > 0:
+        cause = (
+            f"That is this recipe's schedule at {progress:.0%} of its length. For one that spans only the rest of the "
+            "run, as in an anneal, set train.checkpoint.reset_schedule with load_path."
+        )
+    else:
+        cause = "The schedule starts anew there, with the recipe's train.optimizer.lr and any warm-up."
+    log.warning(f"The learning rate jumps from {before:.3g} to {after:.3g} after step {state.step}. {cause}")

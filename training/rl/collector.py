@@ -129,11 +129,18 @@ class RolloutCollector:
         return dataclasses.replace(prompts, updates=updates, totals=prompts.totals | totals, metrics=metrics), groups
 
     def _trainer_state(self, epoch_progress: int) -> SimpleNamespace:
-        """Makes what TRL passes to rewards. For a run that ends by epochs, the number of steps is an estimate."""
+        """Makes what TRL passes to rewards. Unless `max_steps` ends the run, its number of steps is an estimate."""
         state, train = self.state, self.config.train
         steps_so_far = state.step + 1 if epoch_progress else state.step
         pace = steps_so_far / max(state.epoch_progress + epoch_progress, 1)
         steps = min(train.max_steps or math.inf, (train.epochs or math.inf) * ONE_EPOCH * pace)
+        if train.max_tokens:
+            tokens_a_step: float = (
+                train.global_batch_size * self.options.num_generations * self.options.max_completion_length
+            )
+            if state.total_tokens:
+                tokens_a_step = state.total_tokens / state.step
+            steps = min(steps, train.max_tokens / tokens_a_step)
         epoch = state.epoch_progress / ONE_EPOCH
         return SimpleNamespace(global_step=state.step, max_steps=max(round(steps), 1), epoch=epoch)
 
