@@ -4,7 +4,6 @@ import copy
 import json
 import logging
 import os
-import re
 from contextlib import suppress
 from typing import Any
 
@@ -13,8 +12,8 @@ from transformers import AutoConfig, PreTrainedConfig, dynamic_module_utils
 
 from isotrain.configs.aliases import renamed_argument
 from isotrain.configs.errors import UserError, reason, suggestion
-from isotrain.configs.loader import locate
 from isotrain.configs.schema import ModelConfig
+from isotrain.data.files.hub_models import model_folder
 
 log = logging.getLogger(__name__)
 
@@ -26,11 +25,11 @@ def load_hf_config(config: ModelConfig, key: str | None = None) -> HFConfig:
     """Loads the model's config, with the recipe's overrides. Errors name `key` as the place of the path."""
     if key is None:
         key = "model.model_path" if config.model_path else "model.config_path"
-    path = locate(config.source)
-    if not os.path.exists(path) and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", path):
+    path = model_folder(config.source, key)
+    if not os.path.exists(path):
         raise UserError(f"{key}: there is no folder {path}. Name a model's folder, or a hub model as owner/name.")
     if os.path.isdir(path) and not os.path.exists(os.path.join(path, "config.json")):
-        raise UserError(f"{key}: {path} has no config.json. {_what_to_name(path, key)}")
+        raise UserError(f"{key}: {config.source} has no config.json. {_what_to_name(path, key)}")
     try:
         stored, _ = PreTrainedConfig.get_config_dict(path)
         if config.trust_remote_code and stored.get("auto_map"):
@@ -39,13 +38,13 @@ def load_hf_config(config: ModelConfig, key: str | None = None) -> HFConfig:
     except Exception as error:  # transformers and the hub raise a dozen kinds
         if "trust_remote_code" in str(error):
             raise UserError(
-                f"{path} needs its own Python code. If you trust it, set model.trust_remote_code."
+                f"{config.source} needs its own Python code. If you trust it, set model.trust_remote_code."
             ) from None
-        raise UserError(f"{key}: can't load {path}: {reason(error)}. Check the name, and your access to it.") from None
+        raise UserError(f"{key}: can't load {config.source}: {reason(error)}. Check its config.json.") from None
     if config.model_config:
         hf_config = _with_overrides(hf_config, stored, config.model_config)
     if getattr(hf_config, "quantization_config", None):
-        raise UserError(f"{key}: {path} is quantised, and can't be trained. Name its bf16 version.")
+        raise UserError(f"{key}: {config.source} is quantised, and can't be trained. Name its bf16 version.")
     return hf_config
 
 
@@ -118,7 +117,7 @@ def _override(fields: dict[str, Any], name: str, value: Any, hf_config: HFConfig
 
 def describe_hf_config(config: ModelConfig) -> str:
     """Returns the config as stored, which unlike the loaded one doesn't change with the version of transformers."""
-    stored, _ = PreTrainedConfig.get_config_dict(locate(config.source))
+    stored, _ = PreTrainedConfig.get_config_dict(model_folder(config.source))
     stored.pop("transformers_version", None)
     fields = {name: value for name, value in stored.items() if not name.startswith("_")}
     return json.dumps(fields, sort_keys=True)

@@ -15,11 +15,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import conversion_mapping, core_model_loading
-from transformers.utils import cached_file
 
 from isotrain.configs.errors import UserError, reason
-from isotrain.configs.loader import locate
 from isotrain.configs.schema import Config, ModelConfig
+from isotrain.data.files.hub_models import is_hub_name, model_file, resolve_model
 from isotrain.modeling.hf_config import HFConfig, describe_hf_config
 from isotrain.modeling.initialize import RandomWeights, grow_embedding
 from isotrain.modeling.lora import base_name, fresh_adapter, is_adapter, peft_name
@@ -39,9 +38,11 @@ _HALF_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}  # by their names 
 
 def weight_files(path: str, stem: str = "model") -> list[str]:
     """Returns the safetensors files of a folder or a hub model, downloading them if need be."""
+    if is_hub_name(path):
+        path = resolve_model(path, "model")
 
     def find(name: str) -> Any:
-        return cached_file(locate(path), name, _raise_exceptions_for_missing_entries=False)
+        return model_file(path, name)
 
     try:
         names = [f"{stem}.safetensors"]

@@ -24,6 +24,7 @@ from isotrain.training.loader import DataLoader, StepSource
 from isotrain.training.loop import run_loop
 from isotrain.training.objectives import Objective
 from isotrain.training.optimizer import Optimizer
+from isotrain.training.pinning import pin_hub_models
 
 
 @dataclass
@@ -72,6 +73,7 @@ def set_up(
     set_up_process(config.train, mesh.world.device)
     with ExitStack() as on_failure:
         run = on_failure.enter_context(closing(Run(config, mesh.world)))
+        pin_hub_models(config, mesh.world, frozen_model_key)
         hf_config = load_hf_config(config.model)
         corpus = Corpus(config, encoder, vocab_size(hf_config), mesh.world)
         if scores:

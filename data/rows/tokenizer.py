@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer
-from transformers.utils import cached_file
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from isotrain.configs.errors import UserError, reason
 from isotrain.configs.loader import locate
 from isotrain.configs.schema import DataConfig, ModelConfig
 from isotrain.data.batch import IGNORED, Ints
+from isotrain.data.files.hub_models import is_hub_name, model_folder
 from isotrain.data.rows.delimiters import any_of
 from isotrain.data.rows.template import ChatTemplate, RenderedText, Span
 
@@ -42,13 +42,17 @@ def load_tokenizer(config: ModelConfig) -> Any:
     # An adapter's tokenizer has the template and the tokens that it was trained with, but not every adapter has one.
     if not _has_tokenizer(config.lora.adapter_path):
         del paths["model.lora.adapter_path"]
-    key, path = next((key, locate(path)) for key, path in paths.items() if path)
-    if os.path.isfile(path):
-        path = os.path.dirname(path) or "."
+    key, path = next((key, path) for key, path in paths.items() if path)
+    folder = model_folder(path, key)
+    if os.path.isfile(folder):
+        folder = os.path.dirname(folder) or "."
 
     remedy = "Name a folder or a hub model with a tokenizer in model.tokenizer_path."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=config.trust_remote_code)
+        options: dict[str, Any] = {"trust_remote_code": config.trust_remote_code}
+        if is_hub_name(path):
+            options["config"] = _named_config(folder, path, config.trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(folder, **options)
     except Exception as error:  # transformers and the hub raise a dozen kinds
         raise UserError(f"{key}: can't load a tokenizer from {path}: {reason(error)}. {remedy}") from None
     # Given only a config, transformers makes a tokenizer with an empty vocabulary.
@@ -57,11 +61,18 @@ def load_tokenizer(config: ModelConfig) -> Any:
     return tokenizer
 
 
-def _has_tokenizer(path: str | None) -> bool:
+def _named_config(folder: str, name: str, trust_remote_code: bool) -> Any:
+    """Returns a hub model's config under its name, by which transformers mends the tokenizers of a few models."""
     try:
-        return bool(path and cached_file(locate(path), "tokenizer.json"))
-    except (OSError, ValueError):
-        return False
+        hf_config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except (ValueError, OSError):  # the repository has only a tokenizer, or a model with code of its own
+        hf_config = PreTrainedConfig.from_pretrained(folder)
+    hf_config.name_or_path = name
+    return hf_config
+
+
+def _has_tokenizer(path: str | None) -> bool:
+    return bool(path and os.path.isfile(os.path.join(model_folder(path, "model.lora.adapter_path"), "tokenizer.json")))
 
 
 class TextTokenizer:

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from isotrain.configs.errors import UserError, reason
-from isotrain.configs.loader import locate
 from isotrain.configs.schema import ModelConfig
+from isotrain.data.files.hub_models import model_folder
 from isotrain.data.rows.messages import Message
 from isotrain.data.rows.tokenizer import load_tokenizer
 from isotrain.modeling.hf_config import HFConfig, load_hf_config
@@ -35,7 +35,7 @@ class RewardModel:
 
         transformers.logging.disable_progress_bar()
         model, loading_info = transformers.AutoModelForSequenceClassification.from_pretrained(
-            locate(self.path), dtype=dtype, trust_remote_code=config.trust_remote_code, output_loading_info=True
+            model_folder(self.path), dtype=dtype, trust_remote_code=config.trust_remote_code, output_loading_info=True
         )
         missing = loading_info["missing_keys"]
         if missing:

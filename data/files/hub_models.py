@@ -1,0 +1,144 @@
+"""Turns a model's name on the hub into a folder in the hub's cache, at one commit.
+
+transformers calls the hub's API several times to load by name, on every rank. It loads from a folder with no request.
+"""
+
+import logging
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import filelock
+from huggingface_hub import HfApi, constants, hf_hub_download
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+from isotrain.configs.errors import UserError, reason
+from isotrain.configs.loader import locate
+from isotrain.data.files.hub import raising_rate_limits
+from isotrain.data.files.retries import wait_out_rate_limit
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+# These are configs, tokenizers, chat templates and code. Weights are downloaded only when they are needed.
+_SMALL_FILE = re.compile(r"(additional_chat_templates/)?[^/]+\.(json|txt|jinja|py|model(\.v\d+)?|tiktoken|spm|codes)")
+
+
+class HubModel(str):
+    """A model's name that knows its commit. To all else it is the name as typed, so that is what recipes store."""
+
+    commit: str
+    files: list[str]
+
+
+def is_hub_name(path: str) -> bool:
+    return isinstance(path, HubModel) or (bool(_NAME.fullmatch(path)) and not os.path.exists(locate(path)))
+
+
+def resolve_model(name: str, key: str) -> HubModel:
+    """Finds a model's newest commit, and downloads its small files. Without the hub, a cached commit serves."""
+    if isinstance(name, HubModel):
+        return name
+    model = HubModel(name)
+    main_branch = _cache_of(name) / "refs" / "main"
+    try:
+        info = _request(name, lambda: HfApi().model_info(name, timeout=60))
+        model.commit = str(info.sha)
+        model.files = [sibling.rfilename for sibling in info.siblings or []]
+        _download_small_files(model)
+    except Exception as error:  # the hub's client raises a dozen kinds
+        with suppress(OSError):
+            model.commit = main_branch.read_text().strip()
+            snapshot = _snapshot_of(model)
+            model.files = [str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()]
+            if model.files:
+                if not constants.HF_HUB_OFFLINE:
+                    log.warning(f"Can't get {name} from the hub ({reason(error)}), so its cached files are used.")
+                return model
+        raise _load_error(key, name, error) from None
+
+    # The cache's note of the branch is what lets it serve offline. Only a download by branch would write it.
+    with suppress(OSError):  # the cache may be read-only
+        if not main_branch.exists() or main_branch.read_text() != model.commit:
+            main_branch.parent.mkdir(exist_ok=True)
+            main_branch.write_text(model.commit)
+    return model
+
+
+def model_folder(path: str, key: str = "model") -> str:
+    """Returns a local path as it is, and for a hub model a folder with its small files. Errors name `key`."""
+    if not is_hub_name(path):
+        return locate(path)
+    model = resolve_model(path, key)
+    try:
+        _download_small_files(model)
+    except Exception as error:
+        raise _load_error(key, model, error) from None
+    return str(_snapshot_of(model))
+
+
+def model_file(path: str, name: str) -> str | None:
+    """Returns a file of a local folder or a resolved hub model, or None if there is no such file."""
+    if not isinstance(path, HubModel):
+        file = os.path.join(locate(path), name)
+        return file if os.path.isfile(file) else None
+    if name not in path.files:
+        return None
+    try:
+        return _download(path, name)
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(
+            f"Can't download {name} of {path}: {reason(error)}. Check the connection and the disk."
+        ) from None
+
+
+def _download_small_files(model: HubModel) -> None:
+    for name in model.files:
+        if _SMALL_FILE.fullmatch(name):
+            _download(model, name)
+
+
+def _download(model: HubModel, name: str) -> str:
+    """Of the ranks that share a cache, one asks the hub, and the others then find the file there."""
+    cached = _snapshot_of(model) / name
+    if cached.is_file():
+        return str(cached)
+    lock_path = Path(constants.HF_HUB_CACHE, ".locks", _cache_of(model).name, "isotrain.lock")
+    lock = filelock.FileLock(lock_path, fallback_to_soft=False)  # a killed job would leave a soft lock behind
+    with suppress(OSError):  # the cache is read-only, or its file system can't lock
+        lock.acquire()
+    try:
+        return _request(model, lambda: hf_hub_download(str(model), name, revision=model.commit))
+    finally:
+        lock.release()
+
+
+def _request(name: str, request: Callable[[], T]) -> T:
+    with raising_rate_limits():
+        return wait_out_rate_limit(name, request)
+
+
+def _cache_of(name: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
+
+
+def _snapshot_of(model: HubModel) -> Path:
+    return _cache_of(model) / "snapshots" / model.commit
+
+
+def _load_error(key: str, name: str, error: Exception) -> UserError:
+    if isinstance(error, UserError):
+        return error
+    problem = reason(error)
+    if isinstance(error, GatedRepoError):
+        problem = "it is gated, so accept its terms on the hub and run `hf auth login`"
+    elif isinstance(error, RepositoryNotFoundError):
+        problem = "there is no such folder, and the hub shows no such model"
+    return UserError(f"{key}: can't load {name}: {problem}. Check the name, and your access to it.")

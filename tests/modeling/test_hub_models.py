@@ -1,0 +1,138 @@
+"""Models on the hub, through the real client and a local server."""
+
+import importlib
+import json
+import math
+import os
+import shutil
+import time
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+from huggingface_hub import constants
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, GPT2Config, dynamic_module_utils
+from transformers.models.auto import tokenization_auto
+
+from isotrain.configs.errors import UserError
+from isotrain.configs.schema import ModelConfig
+from isotrain.data.files import retries
+from isotrain.data.rows.tokenizer import load_tokenizer
+from isotrain.modeling.hf_config import load_hf_config
+from isotrain.modeling.weights import fingerprint_model
+from support import ROOT, SAMPLE, assert_same_curve, flags, metrics
+from support.hub import MockHub, use_hub
+from support.models import save_tiny_model
+from support.ranks import spawn, train
+from support.reference import base_settings
+from support.rl import rl_settings, save_policy
+
+MODEL = ModelConfig(model_path="owner/model")
+
+
+@pytest.fixture
+def hub(tiny, tmp_path):
+    with MockHub(tmp_path / "cache") as hub:
+        hub.push("owner/model", tiny)
+        yield hub
+
+
+def on_nodes(url, cache, ranks_per_node, task, argv):
+    """Runs a task as if each node had a cache of its own."""
+    dynamic_module_utils.HF_MODULES_CACHE = f"{cache}-modules"
+    with use_hub(url, f"{cache}-{int(os.environ['RANK']) // ranks_per_node}"):
+        importlib.import_module(f"isotrain.tasks.train_{task}").main(argv)
+
+
+def train_from(hub, settings, folder, task, ranks=2, ranks_per_node=1):
+    argv = flags(settings | {"train.checkpoint.output_dir": folder})
+    outcome = spawn(ranks, on_nodes, hub.url, hub.cache, ranks_per_node, task, argv, timeout=120)
+    assert outcome.status == 0, outcome.output
+    return outcome.output
+
+
+def test_all_ranks_use_the_commits_that_one_resolved(hub, tiny, tmp_path):
+    reference, newer = save_tiny_model(tmp_path / "reference", seed=1), save_tiny_model(tmp_path / "newer", seed=2)
+    commits = {hub.branches["owner/model", "main"], hub.push("owner/reference", reference)}
+    commits.add(hub.push("owner/tokenizer", SAMPLE))
+
+    def pushes_once_it_is_resolved(path):
+        if "/resolve/" in path:
+            hub.push(path[1:].partition("/resolve/")[0], newer)
+        return False
+
+    hub.limits = pushes_once_it_is_resolved
+    local = base_settings(tiny, SAMPLE / "pairs.jsonl", data__max_seq_len=128, train__max_steps=2)
+    names = {"model.model_path": "owner/model", "model.tokenizer_path": "owner/tokenizer"}
+    names["dpo.ref_model_path"] = "owner/reference"
+    run = tmp_path / "run"
+    output = train_from(hub, local | names | {"train.checkpoint.save_steps": 2}, run, "dpo")
+
+    assert hub.api_calls <= 4
+    pinned = [path for _, path in hub.requests if "/resolve/" in path and "generation_config" not in path]
+    assert {path.split("/")[4] for path in pinned} == commits
+    assert all(commit in output for commit in commits)
+    assert_same_curve(metrics(run), train(local | {"dpo.ref_model_path": reference}, tmp_path / "local", task="dpo"))
+    assert names.items() <= json.loads((run / "run.json").read_text())["recipe"].items()
+    assert not [path for path in run.rglob("*") if path.is_file() and bytes(hub.cache) in path.read_bytes()]
+
+
+@pytest.mark.e2e
+def test_ranks_that_share_a_cache_ask_once_for_each_file_of_a_reward_model(hub, tmp_path):
+    config = GPT2Config(vocab_size=512, n_embd=8, n_layer=1, n_head=1, num_labels=1)
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(tmp_path / "judge")
+    AutoTokenizer.from_pretrained(SAMPLE).save_pretrained(tmp_path / "judge")
+    hub.push("owner/judge", tmp_path / "judge")
+    settings = rl_settings(save_policy(tmp_path / "policy"), tmp_path) | {"train.max_steps": 1}
+    train_from(hub, settings | {"rl.rewards": "owner/judge"}, tmp_path / "run", "rl", ranks=3, ranks_per_node=3)
+    assert hub.api_calls == 1 and set(Counter(hub.requests).values()) == {1}
+    (line,) = train(settings | {"rl.rewards": tmp_path / "judge"}, tmp_path / "local", task="rl")
+    assert metrics(tmp_path / "run")[0]["reward"] == pytest.approx(line["reward"], rel=1e-4)
+
+
+@pytest.mark.e2e
+def test_a_model_with_its_own_code(hub, tmp_path):
+    hub.push("owner/own", ROOT / "docs" / "examples" / "own_model")
+    settings = base_settings(None, SAMPLE / "train.jsonl", model__config_path="owner/own", train__max_steps=1)
+    settings |= {"model.tokenizer_path": SAMPLE, "model.trust_remote_code": True}
+    train_from(hub, settings, tmp_path / "run", "text")
+    assert hub.api_calls <= 2 and (tmp_path / "run" / "model" / "modeling_own.py").exists()
+
+
+@pytest.mark.parametrize("outage", ["offline", "gone"])
+def test_a_warm_cache_serves_without_the_hub(outage, hub, tiny, monkeypatch):
+    fingerprint = fingerprint_model(ModelConfig(model_path=str(tiny)))
+    assert fingerprint_model(MODEL) == fingerprint
+    hub.commits.clear()
+    hub.reset_counts()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", outage == "offline")
+    assert fingerprint_model(MODEL) == fingerprint
+    assert len(load_tokenizer(MODEL)) == load_hf_config(MODEL).vocab_size
+    assert bool(hub.requests) == (outage == "gone")
+    with pytest.raises(UserError, match=r"model\.model_path: can't load owner/other"):
+        load_hf_config(ModelConfig(model_path="owner/other"))
+
+
+def test_a_rate_limit_is_waited_out_up_to_a_bound(hub, tiny, monkeypatch):
+    waits, notices = [], []
+    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=waits.append, monotonic=time.monotonic))
+    monkeypatch.setattr(retries, "_noticed_at", -math.inf)
+    monkeypatch.setattr(retries.log, "warning", notices.append)
+    hub.limits = lambda path: True
+    with pytest.raises(UserError, match="rate limit lasts over"):
+        load_hf_config(MODEL)
+
+    hub.reset_counts()
+    hub.limits = lambda path: hub.requests.count(("HEAD", path)) in range(1, 8) or len(hub.requests) < 8
+    assert fingerprint_model(MODEL) == fingerprint_model(ModelConfig(model_path=str(tiny)))
+    assert hub.requests.count(hub.requests[-2]) == 8 and len(notices) == 1
+
+
+def test_a_tokenizer_that_transformers_mends_by_name_is_still_mended(hub, tiny, tmp_path):
+    name = tokenization_auto.MODEL_IDS_TO_TOKENIZERS_BACKEND[0].replace("*", "tiny")
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    settings = json.loads((folder / "tokenizer_config.json").read_text()) | {"tokenizer_class": "Qwen2Tokenizer"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    hub.push(name, folder)
+    assert type(load_tokenizer(ModelConfig(model_path=str(folder)))).__name__ == "Qwen2Tokenizer"
+    assert type(load_tokenizer(ModelConfig(model_path=name))).__name__ == "TokenizersBackend"
