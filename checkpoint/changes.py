@@ -8,7 +8,7 @@ from typing import Any
 from isotrain.checkpoint.folder import FRESH_START
 from isotrain.configs.errors import UserError
 from isotrain.configs.keys import keys_of, show, values_of
-from isotrain.configs.schema import Change, Config
+from isotrain.configs.schema import Change, Config, parse_lr_scales
 from isotrain.configs.secrets import redact
 
 log = logging.getLogger(__name__)
@@ -66,8 +66,9 @@ def _changed_keys(config: Config, earlier: dict[str, Any]) -> list[Difference]:
     """Compares the recipes, apart from the keys that name something with a fingerprint."""
     values = redact(values_of(config))
     earlier = redact(earlier)  # the first release stored URLs in full
-    # A LoRA checkpoint holds no base weights, and random ones are drawn from the seed again.
+    # A checkpoint holds no frozen weights, and random ones are drawn from the seed again.
     draws_its_base = config.model.lora.enable and not config.model.model_path
+    frozen = _frozen_texts(config.train.optimizer.lr_scales)
     found = []
     # A script that adds keys has its own objective too, so another script must not go on from it unasked.
     for name in earlier:
@@ -78,7 +79,9 @@ def _changed_keys(config: Config, earlier: dict[str, Any]) -> list[Difference]:
         if before == values[name] or key.change == "content":
             continue
         change = key.change
-        if name == "train.seed" and draws_its_base:
+        if name == "train.seed" and (draws_its_base or frozen):
+            change = "fixed"
+        if name == "train.optimizer.lr_scales" and _frozen_texts(before) != frozen:
             change = "fixed"
         if name in _RESET_KEYS and values[name]:  # a run that goes on from its own checkpoints would pass over it
             change = "explicit"
@@ -86,8 +89,13 @@ def _changed_keys(config: Config, earlier: dict[str, Any]) -> list[Difference]:
     return found
 
 
+def _frozen_texts(lr_scales: list[str]) -> set[str]:
+    return {scale.text for scale in parse_lr_scales(lr_scales) if scale.factor == 0}
+
+
 def _changed_content(config: Config, fingerprints: dict[str, str], earlier: dict[str, str]) -> list[Difference]:
     """Compares the fingerprints that both runs have."""
+    has_frozen_weights = config.model.lora.enable or _frozen_texts(config.train.optimizer.lr_scales)
     found = []
     for name, fingerprint in fingerprints.items():
         if earlier.get(name, fingerprint) == fingerprint:
@@ -96,7 +104,7 @@ def _changed_content(config: Config, fingerprints: dict[str, str], earlier: dict
             found.append(Difference("the task", "fixed"))
         elif name == REFERENCE:
             found.append(Difference("the reference model or teacher", "explicit"))
-        elif name == "model" and config.model.lora.enable:  # the adapters are of no use with another base
+        elif name == "model" and has_frozen_weights:  # what was trained is of no use with others
             found.append(Difference("the model", "fixed"))
         elif name == "model":
             found.append(Difference("the model", "explicit"))

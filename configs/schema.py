@@ -1,11 +1,12 @@
 """Declares every key of a recipe: its type, default, meaning and range, and whether a resumed run may change it."""
 
 import datetime
+import math
 import re
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
-from isotrain.configs.errors import UserError
+from isotrain.configs.errors import UserError, brief
 from isotrain.configs.keys import Change as Change  # the released name
 from isotrain.configs.keys import key as key  # the released name
 
@@ -115,6 +116,33 @@ class DataConfig:
             raise UserError(f"data.template_date must look like 2025-01-31, not {self.template_date!r}.") from None
 
 
+class LrScale(NamedTuple):
+    """An entry of `train.optimizer.lr_scales`: a factor for the parameters whose name holds the text."""
+
+    text: str
+    factor: float
+
+    def __str__(self) -> str:
+        return f"{self.text}={self.factor:g}"
+
+
+def parse_lr_scales(entries: list[str]) -> list[LrScale]:
+    scales = []
+    for entry in entries:
+        text, _, number = entry.rpartition("=")
+        try:
+            factor = float(number)
+        except ValueError:
+            factor = math.nan
+        require(
+            text.strip() and 0 <= factor <= 1e6,
+            f"train.optimizer.lr_scales: {brief(entry)} is not TEXT=FACTOR, with a factor from 0 to a million. "
+            "It looks like [embed_tokens=0.1,layers.0.=0].",
+        )
+        scales.append(LrScale(text.strip(), factor))
+    return scales
+
+
 @dataclass
 class OptimizerConfig:
     """Holds `train.optimizer`: the optimizer, its schedule and gradient clipping."""
@@ -134,8 +162,14 @@ class OptimizerConfig:
     betas: list[float] = key([0.9, 0.95], "Adam's two decay rates.", least=0, below=1)
     eps: float = key(1e-8, "Adam's epsilon.", above=0)
     max_grad_norm: float = key(1.0, "Gradients are clipped to this norm; 0 turns clipping off.", least=0)
+    lr_scales: list[str] = key(
+        [],
+        "Such as [embed_tokens=0.1,layers.0.=0]: factors of the rate, for parameters whose name holds the text. "
+        "The last match counts. 0 freezes, which a resumed run can't change.",
+    )
 
     def __post_init__(self) -> None:
+        parse_lr_scales(self.lr_scales)
         require(len(self.betas) == 2, "train.optimizer.betas takes two numbers, such as [0.9,0.95].")
         require(self.lr_min <= self.lr, f"train.optimizer.lr_min ({self.lr_min}) must not exceed lr ({self.lr}).")
 
@@ -255,6 +289,7 @@ class TrainConfig:
         "auto", "Type of the arithmetic; auto is bf16 where it is fast. Weights and moments stay fp32.", "free"
     )
     eval_steps: int = key(0, "Steps between evaluations; with eval_path, one also runs at the end.", "free", least=0)
+    z_loss: float = key(0.0, "Weight of the squared log of the softmax's normaliser; try 1e-4.", least=0)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     gradient_checkpointing: GradientCheckpointingConfig = field(default_factory=GradientCheckpointingConfig)
     torch_compile: CompileConfig = field(default_factory=CompileConfig)
@@ -444,6 +479,7 @@ class _AlignmentConfig(Config):
         require(data.data_type != "tokenized", "This task reads text or messages: set data.data_type to auto.")
         require(data.isolate_documents, "data.isolate_documents applies to train_text.py only: leave it true.")
         require(data.train_on == "assistant", "data.train_on applies to train_text.py only: leave it out.")
+        require(not self.train.z_loss, "train.z_loss applies to train_text.py and train_distill.py: leave it out.")
         require(not self.model.lora.dropout, "Dropout is off in this task: set model.lora.dropout to 0.")
 
 

@@ -141,8 +141,14 @@ class TargetLogits:
 
 
 def apply_token_loss(loss: TokenLoss, logits: Tensor, targets: Tensor, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
-    """Calls a user's loss, and sums its values. A mean that it took itself would depend on the layout."""
+    """Calls a user's loss, and sums its values."""
     values = loss(logits.float(), targets, *inputs)
+    check_token_values(values, targets)
+    return {name: value.sum(dtype=torch.float32) for name, value in values.items()}
+
+
+def check_token_values(values: object, targets: Tensor) -> None:
+    """Refuses all but a value for each target. A mean that a loss took itself would depend on the layout."""
     if not isinstance(values, Mapping) or "loss" not in values:
         raise UserError('A token loss returns a dict, such as {"loss": losses}, with one value for each target.')
     for name, value in values.items():
@@ -152,7 +158,6 @@ def apply_token_loss(loss: TokenLoss, logits: Tensor, targets: Tensor, inputs: S
                 f"A token loss gave {name} of shape {list(shape)} for {len(targets)} targets. Return one value for "
                 'each target, as with reduction="none".'
             )
-    return {name: value.sum(dtype=torch.float32) for name, value in values.items()}
 
 
 def split_evenly(length: int, most: int) -> list[slice]:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from isotrain.configs.aliases import renamed_argument
 from isotrain.configs.errors import UserError
-from isotrain.configs.schema import Config, ModelConfig
+from isotrain.configs.schema import Config, ModelConfig, parse_lr_scales
 from isotrain.data.batch import Batch
 from isotrain.modeling import attention
 from isotrain.modeling.attention import Segments, has_flash
@@ -30,6 +30,7 @@ from isotrain.modeling.head import (
 )
 from isotrain.modeling.hf_config import HFConfig, check_length, layer_values, vocab_size
 from isotrain.modeling.lora import add_lora
+from isotrain.modeling.lr_scales import freeze
 from isotrain.modeling.meta_model import HFModel, build_meta_model, find_blocks, tied_names
 from isotrain.modeling.norms import fuse_norms
 from isotrain.modeling.padded import known_to_be_unpacked, pad_sequences
@@ -80,6 +81,7 @@ class Model(nn.Module):
         self.shares_prompts = shares_prompts  # whether its batches have prompts with children
         self.transform = Transform.of(lm.config)
         self.balance_coefficient = balance_coefficient(lm.config)
+        self.z_loss = 0.0  # the weight of the z-loss, which `token_loss` adds
         self.score: Score = score_logits
         self.chunk_targets = CHUNK_TARGETS[self.device.type]
         self.is_in_forward = False
@@ -304,12 +306,15 @@ def build_model(
     device = mesh.world.device
     dtype = compute_dtype(config.train.precision, device)
     model = Model(lm, mesh, dtype, has_flash(device, dtype), shares_prompts)
+    model.z_loss = config.train.z_loss
     is_frozen = source is not None
     lora = (source or config.model).lora
     if lora.enable:
         add_lora(lm, lora, trains_embeddings=(grows or new_tokens) and not is_frozen)
     if is_frozen:
         lm.requires_grad_(False)
+    else:
+        freeze(lm, parse_lr_scales(config.train.optimizer.lr_scales), lora.enable, new_tokens)
     for parameter in lm.parameters():
         if not parameter.requires_grad:  # it has no small updates to lose, so it needs no fp32
             parameter.data = parameter.data.to(dtype)

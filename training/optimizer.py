@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from isotrain.configs.schema import OptimizerConfig
+from isotrain.configs.schema import OptimizerConfig, parse_lr_scales
+from isotrain.modeling.lr_scales import lr_factors
 from isotrain.modeling.model import Model
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import local, squared_norm
@@ -23,8 +24,10 @@ class Optimizer:
         self.config, self.mesh, self.dtype = config, mesh, model.dtype
         self.parameters: list[nn.Parameter] = []
         self.state: dict[str, Tensor] = {}
-        self.muon: list[tuple[nn.Parameter, Tensor]] = []  # parameters with their momenta
+        # By their factor of the learning rate, Muon's parameters with their momenta.
+        self.muon: dict[float, list[tuple[nn.Parameter, Tensor]]] = {}
 
+        factors = lr_factors(model.lm, parse_lr_scales(config.lr_scales))
         in_blocks = set(nn.ModuleList(model.blocks).parameters())
         for_adam: dict[str, nn.Parameter] = {}
         for name, parameter in model.lm.named_parameters():
@@ -34,11 +37,11 @@ class Optimizer:
             if config.type == "muon" and parameter in in_blocks and _suits_muon(name, parameter):
                 momentum = torch.zeros_like(parameter)
                 self.state[f"{name}.momentum"] = momentum
-                self.muon.append((parameter, momentum))
+                self.muon.setdefault(factors[name], []).append((parameter, momentum))
             else:
                 for_adam[name] = parameter
 
-        self.adam = _build_adamw(for_adam, config)
+        self.adam = _build_adamw(for_adam, factors, config)
         for name, parameter in for_adam.items():
             for part, tensor in self.adam.state[parameter].items():
                 self.state[f"{name}.{part}"] = tensor
@@ -63,30 +66,37 @@ class Optimizer:
     def step(self, lr: float, scale: float) -> None:
         """Updates with the gradients multiplied by `scale`."""
         for group in self.adam.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group["factor"]
         # The fused kernel divides by this as it reads the gradients, as it does for a GradScaler, which saves a pass.
         device = local(self.parameters[0]).device
         self.adam.grad_scale = torch.full((), 1 / scale, device=device)  # type: ignore[attr-defined]
         self.adam.step()
 
-        muon_gradients = [local(parameter.grad) for parameter, _ in self.muon if parameter.grad is not None]
-        if muon_gradients:
-            torch._foreach_mul_(muon_gradients, scale)
-            muon_step(self.muon, lr, self.config.weight_decay, self.mesh, self.dtype)
+        for factor, pairs in self.muon.items():
+            gradients = [local(parameter.grad) for parameter, _ in pairs if parameter.grad is not None]
+            if gradients:
+                torch._foreach_mul_(gradients, scale)
+                muon_step(pairs, lr * factor, self.config.weight_decay, self.mesh, self.dtype)
 
     def zero_grad(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
 
 
-def _build_adamw(parameters: dict[str, nn.Parameter], config: OptimizerConfig) -> torch.optim.AdamW:
-    """Only matrices get weight decay."""
-    matrices: list[nn.Parameter] = []
-    others: list[nn.Parameter] = []
-    for name, parameter in parameters.items():
-        group = matrices if _is_matrix(name, parameter) else others
-        group.append(parameter)
-    groups = [{"params": matrices, "weight_decay": config.weight_decay}, {"params": others, "weight_decay": 0.0}]
+def _build_adamw(
+    parameters: dict[str, nn.Parameter], factors: dict[str, float], config: OptimizerConfig
+) -> torch.optim.AdamW:
+    """Makes two groups for each factor of the learning rate, since only matrices get weight decay."""
+    groups = []
+    for factor in sorted(set(factors.values())):
+        matrices: list[nn.Parameter] = []
+        others: list[nn.Parameter] = []
+        for name, parameter in parameters.items():
+            if factors[name] == factor:
+                group = matrices if _is_matrix(name, parameter) else others
+                group.append(parameter)
+        groups.append({"params": matrices, "factor": factor, "weight_decay": config.weight_decay})
+        groups.append({"params": others, "factor": factor, "weight_decay": 0.0})
     betas = (config.betas[0], config.betas[1])
     adamw = torch.optim.AdamW(groups, lr=config.lr, betas=betas, eps=config.eps, fused=True)
     for parameter in parameters.values():
