@@ -7,11 +7,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
+from isotrain.configs.secrets import redact
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class UserError(Exception):
     """Reports something that the user can mend. The message names the key, or the file and row, and the remedy."""
+
+    def __str__(self) -> str:
+        return str(redact(super().__str__()))
 
 
 class RowError(UserError):
@@ -25,7 +30,7 @@ def printable(text: str) -> str:
 
 def brief(value: object, limit: int = 80) -> str:
     """Returns the value's repr, cut to `limit` characters."""
-    text = repr(value)
+    text: str = redact(repr(value))  # first, since a URL that is cut may not be recognised
     if len(text) <= limit:
         return text
     return text[: limit - 3] + "..."
@@ -34,7 +39,7 @@ def brief(value: object, limit: int = 80) -> str:
 def reason(error: BaseException) -> str:
     """Returns the gist of a library's error, to quote in a message."""
     text = getattr(error, "strerror", None) or str(error)
-    lines = text.strip().splitlines()
+    lines: list[str] = redact(str(text)).strip().splitlines()
     if not lines:
         return type(error).__name__
     return lines[0][:300].rstrip(".")

@@ -1,19 +1,23 @@
-"""Prints messages for the user as plain lines, with nothing in them that could steer a terminal."""
+"""Prints messages for the user as plain lines, with nothing in them that could steer a terminal, and no secret."""
 
 import logging
 import os
 import sys
+import threading
+import traceback
 from contextlib import suppress
+from types import TracebackType
 from typing import TextIO
 
 from isotrain.configs.errors import printable
+from isotrain.configs.secrets import redact
 
 
 class _Formatter(logging.Formatter):
     """Marks warnings, and spells out control characters."""
 
     def format(self, record: logging.LogRecord) -> str:
-        message = printable(record.getMessage())
+        message = printable(redact(record.getMessage()))
         if record.levelno >= logging.WARNING:
             return f"warning: {message}"
         return message
@@ -30,6 +34,16 @@ class _Handler(logging.StreamHandler[TextIO]):
             self.flush()
 
 
+def _print_traceback(kind: type[BaseException], error: BaseException | None, stack: TracebackType | None) -> None:
+    """Libraries quote the URL of a request that failed, signature and all."""
+    print(redact("".join(traceback.format_exception(kind, error, stack))), end="", file=sys.stderr, flush=True)
+
+
+def _print_thread_traceback(failure: threading.ExceptHookArgs) -> None:
+    if failure.exc_type is not SystemExit:
+        _print_traceback(failure.exc_type, failure.exc_value, failure.exc_traceback)
+
+
 def start_logging(stream: TextIO, speaks: bool = True) -> None:
     """Sends isotrain's log to `stream`. In a job, one rank `speaks` for all, and the others log only errors."""
     handler = _Handler(stream)
@@ -38,3 +52,7 @@ def start_logging(stream: TextIO, speaks: bool = True) -> None:
     logger.handlers = [handler]
     logger.propagate = False
     logger.setLevel(logging.INFO if speaks else logging.ERROR)
+    if sys.excepthook is sys.__excepthook__:  # a script's own hook stays
+        sys.excepthook = _print_traceback
+    if threading.excepthook is threading.__excepthook__:
+        threading.excepthook = _print_thread_traceback

@@ -1,0 +1,115 @@
+"""A URL's password and signature appear nowhere but in the run's own config.yaml."""
+
+import sys
+
+import pytest
+
+from isotrain.configs.errors import UserError, brief, reason
+from isotrain.configs.secrets import redact
+from isotrain.tasks.cli import main
+from support import SAMPLE, flags, metrics
+from support.hub import MockHub
+from support.ranks import attempt, command
+from support.reference import base_settings
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("https://me:SECRET@host:80/a.jsonl?sig=SECRET&x=1", "https://host:80/a.jsonl"),
+        ("HTTPS://SECRET@host/a?SECRET", "HTTPS://host/a"),
+        ("https://me@lab.org:SE@CRET@host/a@b", "https://host/a@b"),
+        ("ftp://me:SE/C?R ET@host/a", "ftp://host/a"),
+        ("https://host?who=me@lab.org&sig=SECRET", "https://host"),
+        ("https://host/a?name='x'&sig=SECRET", "https://host/a"),
+        ("az://box/a.parquet?sig=SECRET", "az://box/a.parquet"),
+        ("zip://*.jsonl::https://me:SECRET@host/a.zip?SECRET", "zip://*.jsonl::https://host/a.zip"),
+        (
+            "403, url='http://[::1]:80/a?sig=SECRET'. Or http://b/c?SECRET: no",
+            "403, url='http://[::1]:80/a'. Or http://b/c: no",
+        ),
+    ],
+)
+def test_secrets_are_removed(text, shown):
+    assert redact({"key": [text, (text, 1)]}) == {"key": [shown, (shown, 1)]}
+    assert redact(shown) == str(UserError(text)) == shown
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "hf://datasets/owner/set@v1/data",
+        "s3://bucket/part-?.parquet",
+        "abfs://box@account.dfs.core.windows.net/a",
+        "http://host:8080/a@b",
+        "Can't read http://host: write to me@lab.org",
+        "data/what?x=1@2",
+    ],
+)
+def test_what_is_no_secret_stays(text):
+    assert redact(text) == text
+
+
+def test_a_url_is_not_cut_in_the_middle_of_its_password():
+    url = "https://me:" + "SECRET" * 100 + "@host/a"
+    assert "SECRET" not in brief(url) + reason(OSError(url))
+
+
+def test_a_traceback_in_any_thread():
+    script = """if True:
+        import os, sys, threading
+        from isotrain.configs.logs import start_logging
+        def fail():
+            raise OSError(os.environ["URL"])
+        start_logging(sys.stdout)
+        thread = threading.Thread(target=fail)
+        thread.start(), thread.join(), fail()"""
+    outcome = command([sys.executable, "-c", script], URL="https://me:SECRET@host/a?SECRET")
+    assert outcome.output.count("in fail\n") == outcome.output.count("OSError: https://host/a\n") == 2
+    assert outcome.status == 1 and "SECRET" not in outcome.output
+
+
+@pytest.fixture
+def signed(tmp_path):
+    """Gives a signed URL for a file of the sample."""
+    with MockHub(tmp_path / "cache") as server:
+        server.push("owner/set", SAMPLE)
+        address = server.url.removeprefix("http://")
+        yield lambda name, key="1": f"http://me:SECRET{key}@{address}/owner/set/resolve/main/{name}?sig=SECRET{key}"
+
+
+def test_a_run_keeps_them_to_its_recipe_and_resumes_with_a_renewed_signature(signed, tiny, tmp_path):
+    run = tmp_path / "run"
+    output = ""
+    for key in "12":
+        urls = [signed("train.jsonl", key), signed("validation.jsonl", key)]
+        settings = base_settings(tiny, urls, data__weights=[1, 1], data__eval_path=urls, data__max_seq_len=128)
+        settings |= {"train.max_steps": key, "train.checkpoint.save_steps": 1, "train.checkpoint.output_dir": run}
+        if key == "2":
+            settings["train.checkpoint.load_path"] = run / "checkpoints" / "global_step_1"
+        outcome = attempt(settings)
+        assert outcome.status == 0, outcome.output
+        output += outcome.output
+    assert "SECRET" not in output and "Resuming" in output and metrics(run)[-1]["step"] == 2
+    assert [line for line in output.splitlines() if "Changed" in line and "max_steps" not in line] == []
+    holders = [path.name for path in run.rglob("*") if path.is_file() and b"SECRET" in path.read_bytes()]
+    assert holders == ["config.yaml"] and urls[0] in (run / "config.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("key", "name", "status"),
+    [
+        ("data.train_path", "train.jsonl", 0),
+        ("data.train_path", "missing.jsonl", 2),
+        ("data.train_path", "tokenizer.json", 2),
+        ("data.eval_path", "train.jsonl", 0),
+        ("model.tokenizer_path", "tokenizer.json", 2),
+        ("data.chat_template", "missing.jinja", 2),
+        ("data.max_seq_len", "train.jsonl", 2),
+    ],
+)
+def test_inspect_and_its_messages(key, name, status, signed, capsys):
+    settings = {"model.config_path": SAMPLE, "data.train_path": signed("train.jsonl"), key: signed(name)}
+    assert main(["inspect", *flags(settings), "--limit", "5"]) == status
+    output = "".join(capsys.readouterr())
+    assert "127.0.0.1" in output and "SECRET" not in output
