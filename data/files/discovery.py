@@ -33,6 +33,8 @@ _SPLIT_ALIASES = {
     **dict.fromkeys(["test", "testing", "eval", "evaluation", "holdout", "heldout", "held_out", "held-out"], "test"),
 }
 _SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(_SPLIT_ALIASES)})(?:set|data)?(?![a-z])")
+_MAX_HEADER_BYTES = 4 << 20
+_MAX_ALIAS_GROWTH = 100  # how many times longer a README's header may become, once its aliases are written out
 _HUB_SHARD = re.compile(r"(?:^|/)(\w*(?:train|val|test)\w*)-\d{5}-of-\d{5}")
 
 
@@ -114,19 +116,41 @@ def _card_splits(entry: str, files: _Files, subset: str | None) -> _Splits | Non
     """Returns the splits that a hub data set declares in the YAML header of its README, if it declares any."""
     if "README.md" not in files:
         return None
-    with files["README.md"].open() as stream:
-        readme = stream.read().decode("utf-8-sig", "replace")
-    header = re.match(r"\s*---\r?\n(.*?)\n---", readme, re.DOTALL)
-    if not header:
-        return None
+    card = files["README.md"]
     try:
-        declared = yaml.safe_load(header[1]).get("configs")
+        declared = _read_header(card).get("configs")
         if not declared:
             return None
         subsets = {str(config["config_name"]): config for config in declared}
         return _declared_splits(entry, files, _choose_subset(entry, subsets, subset))
-    except (yaml.YAMLError, AttributeError, KeyError, TypeError):
-        raise UserError(f"Can't read the `configs` of {files['README.md']}. Name the data files instead.") from None
+    except (yaml.YAMLError, AttributeError, LookupError, TypeError, ValueError, RecursionError):
+        raise UserError(f"Can't read the `configs` of {card}. Name the data files instead.") from None
+
+
+def _read_header(card: File) -> Any:
+    """Returns the YAML at the start of a README, or an empty dict if there is none."""
+    with card.open() as stream:
+        readme = stream.read(_MAX_HEADER_BYTES).decode("utf-8-sig", "replace")
+    header = re.match(r"\s*---\r?\n(.*?)(\n---|\Z)", readme, re.DOTALL)
+    if header and not header[2] and card.size > _MAX_HEADER_BYTES:
+        raise UserError(f"{card} has a header of over {_MAX_HEADER_BYTES >> 20} MiB. Name the data files instead.")
+    if not header or not header[2]:
+        return {}
+
+    # A few lines of aliases of aliases can stand for billions of values, so they are measured before they are loaded.
+    allowance = min(_MAX_ALIAS_GROWTH * len(header[1]), 2 * _MAX_HEADER_BYTES)
+    root = yaml.compose(header[1], yaml.SafeLoader)
+    nodes = [root] if root else []
+    while nodes:
+        node = nodes.pop()
+        allowance -= len(node.value)
+        if allowance < 0:
+            raise UserError(f"{card} has YAML aliases that repeat too much to be read. Name the data files instead.")
+        if isinstance(node, yaml.SequenceNode):
+            nodes += node.value
+        elif isinstance(node, yaml.MappingNode):
+            nodes += itertools.chain(*node.value)
+    return yaml.safe_load(header[1]) or {}
 
 
 def _choose_subset(entry: str, subsets: dict[str, dict[str, Any]], wanted: str | None) -> dict[str, Any]:

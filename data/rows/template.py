@@ -19,6 +19,7 @@ from isotrain.data.rows.renderer import USE_CHATML, Renderer
 __all__ = ["TOOL_PROBE", "USE_CHATML", "ChatTemplate", "RenderedText", "Span"]
 
 Span = tuple[int, int]  # the start and stop of some characters
+MAX_MESSAGES = 10_000  # many templates take time that grows with the square of this
 
 
 @dataclass
@@ -55,6 +56,8 @@ class ChatTemplate:
 
     def render(self, chat: Chat, counts: Counter[str], prompt: bool = False) -> RenderedText:
         """Returns the template's text with one span for each assistant message. `prompt` opens a further turn."""
+        if len(chat.messages) > MAX_MESSAGES:
+            raise RowError(f"the chat has over {MAX_MESSAGES:,} messages. Split it into shorter ones")
         text = self._renderer.render(chat, prompt)
         trusted = text
         blanked = self._blank_forgeries(chat)

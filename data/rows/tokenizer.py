@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,13 @@ from isotrain.configs.schema import DataConfig, ModelConfig
 from isotrain.data.batch import IGNORED, Ints
 from isotrain.data.files.hub_models import is_hub_name, model_folder
 from isotrain.data.rows.delimiters import any_of
+from isotrain.data.rows.long_text import PIECE_CHARACTERS, encode_in_pieces
 from isotrain.data.rows.template import ChatTemplate, RenderedText, Span
 
 log = logging.getLogger(__name__)
 
 _CHATML = Path(__file__).with_name("chatml.jinja")
+_BATCH_CHARACTERS = 1 << 21  # in one call of the tokenizer, which bounds its memory
 _STAND_IN = "\ufdd0"  # a noncharacter, which Unicode reserves for a program's own use
 # Tokenizers that normalise or split text differently give different ids for this.
 _FINGERPRINT_TEXT = " The Caf\u00e9's 1234.5\n\n\tcaf\u0065\u0301  x_y"
@@ -139,20 +142,32 @@ class TextTokenizer:
 
     def tokenize(self, texts: list[RenderedText]) -> list[tuple[Ints, Ints]]:
         """Returns each text's ids and labels."""
-        strings = [rendered.text for rendered in texts]
+        results = []
+        for batch in _batches(texts):
+            results += self._tokenize_batch(batch)
+        return results
+
+    def _tokenize_batch(self, texts: list[RenderedText]) -> list[tuple[Ints, Ints]]:
+        strings = [rendered.text for rendered in texts if _is_ordinary(rendered)]
         if any(map(_is_partly_learned, texts)):
-            encodings = self.backend.encode_batch(strings, add_special_tokens=False)
-        else:
-            encodings = self.backend.encode_batch_fast(strings, add_special_tokens=False)  # which gives no offsets
+            encodings = iter(self.backend.encode_batch(strings, add_special_tokens=False))
+        else:  # this gives no offsets
+            encodings = iter(self.backend.encode_batch_fast(strings, add_special_tokens=False))
 
         results = []
-        for rendered, encoding in zip(texts, encodings, strict=True):
-            if rendered.trusted is None:
+        for rendered in texts:
+            needs_offsets = _is_partly_learned(rendered)
+            offsets: list[Span] | Ints
+            if _is_ordinary(rendered):
+                encoding = next(encodings)
                 ids = np.array(encoding.ids, np.int64)
+                offsets = encoding.offsets if needs_offsets else []
+            elif rendered.trusted is None:
+                ids, offsets = encode_in_pieces(self.backend, rendered.text, needs_offsets)
             else:
-                ids, encoding = self._escaping_tokenizer.encode(rendered.text, rendered.trusted)
-            if _is_partly_learned(rendered):
-                labels = self._label_spans(ids, encoding.offsets, rendered.spans)
+                ids, offsets = self._escaping_tokenizer.encode(rendered.text, rendered.trusted)
+            if needs_offsets:
+                labels = self._label_spans(ids, offsets, rendered.spans)
             elif rendered.spans:
                 labels = ids
             else:
@@ -160,7 +175,7 @@ class TextTokenizer:
             results.append((ids, labels))
         return results
 
-    def _label_spans(self, ids: Ints, offsets: list[Span], spans: list[Span]) -> Ints:
+    def _label_spans(self, ids: Ints, offsets: list[Span] | Ints, spans: list[Span]) -> Ints:
         """Returns labels. A token is learned if any of it lies in a span, so no text is lost where tokens merge."""
         labels = np.full_like(ids, IGNORED)
         for start, stop in spans:
@@ -204,16 +219,37 @@ class _EscapingTokenizer:
         self.backend = Tokenizer.from_str(json.dumps(spec))
 
         vocabulary = self.backend.get_vocab()
-        self.original_ids = {vocabulary[token["content"]]: token["id"] for token in spec["added_tokens"]}
+        self.original_ids = np.arange(max(vocabulary.values()) + 1, dtype=np.int64)  # by the copy's ids
+        for token in spec["added_tokens"]:
+            self.original_ids[vocabulary[token["content"]]] = token["id"]
 
-    def encode(self, text: str, trusted: str) -> tuple[Ints, Any]:
-        """Returns the ids, and the encoding that has their offsets. The real delimiters are those in `trusted`."""
-        characters = list(text.replace(_STAND_IN, "\ufffd"))
+    def encode(self, text: str, trusted: str) -> tuple[Ints, Ints]:
+        """Returns the ids and their offsets. The real delimiters are those in `trusted`."""
+        text = text.replace(_STAND_IN, "\ufffd")
+        parts = []
+        position = 0
         for match in self.delimiter.finditer(trusted):
-            characters[match.start() : match.end()] = self.new_names[match[0]]
-        encoding = self.backend.encode("".join(characters), add_special_tokens=False)
-        ids = [self.original_ids.get(token, token) for token in encoding.ids]
-        return np.array(ids, np.int64), encoding
+            parts += [text[position : match.start()], self.new_names[match[0]]]
+            position = match.end()
+        ids, offsets = encode_in_pieces(self.backend, "".join([*parts, text[position:]]), with_offsets=True)
+        return self.original_ids[ids], offsets
+
+
+def _batches(texts: list[RenderedText]) -> Iterator[list[RenderedText]]:
+    batch: list[RenderedText] = []
+    characters = 0
+    for rendered in texts:
+        batch.append(rendered)
+        characters += len(rendered.text)
+        if characters >= _BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    yield batch
+
+
+def _is_ordinary(rendered: RenderedText) -> bool:
+    """Says whether a text can go to the tokenizer whole, and as it is."""
+    return rendered.trusted is None and len(rendered.text) <= PIECE_CHARACTERS
 
 
 def _read_template(choice: str) -> str:
