@@ -13,6 +13,7 @@ from isotrain.checkpoint.export import export_adapter, export_model, with_frozen
 from isotrain.checkpoint.format import ASSETS, STATE, Checkpoint, Tensors, newest_inside, read_checkpoint
 from isotrain.configs.errors import UserError, import_extra, reason
 from isotrain.configs.keys import build
+from isotrain.configs.paths import refuse_url
 from isotrain.configs.schema import ModelConfig
 from isotrain.modeling.lora import ADAPTER, inject
 from isotrain.modeling.meta_model import HFModel, build_meta_model, frozen_names
@@ -26,6 +27,8 @@ def export_checkpoint(
     folder: Path, out: Path, dtype: str | None, adapter_only: bool, model_path: str | None, trust_remote_code: bool
 ) -> None:
     """Exports the checkpoint in `folder`, or the newest one if that is a run's folder."""
+    refuse_url(folder, "The checkpoint", is_output=False)
+    refuse_url(out, "The export's folder", is_output=True)
     folder = newest_inside(folder) or folder
     if not (folder / STATE).exists():
         raise UserError(f"{folder} is not a checkpoint. Name a folder like output/checkpoints/global_step_500.")

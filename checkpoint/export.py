@@ -22,7 +22,7 @@ from isotrain.configs.schema import Config, ModelConfig
 from isotrain.modeling.lora import ADAPTER, base_name, is_adapter, merging_reader, peft_name
 from isotrain.modeling.meta_model import HFModel, frozen_names, group_by_block, plain_copy, stored_tensors, tied_names
 from isotrain.modeling.weights import starting_weights
-from isotrain.parallel.sharding import full_tensor
+from isotrain.parallel.gathering import paced_gathering
 from isotrain.parallel.world import World
 
 log = logging.getLogger(__name__)
@@ -41,11 +41,10 @@ def export_run(folder: Path, lm: HFModel, assets: Assets, config: Config, world:
         adapter_folder = folder / "adapter"
     tensors = stored_tensors(lm)
     with world.sync_errors():
-        read = with_frozen_weights(lambda name: full_tensor(tensors[name]), lm, config.model, config.train.seed)
-    if config.model.lora.enable:
-        with world.sync_errors():
+        read = with_frozen_weights(lambda name: gather(tensors[name]), lm, config.model, config.train.seed)
+    with world.sync_errors(), paced_gathering(world, 60 * config.train.timeout_minutes) as gather:
+        if config.model.lora.enable:
             export_adapter(adapter_folder, lm, read, assets)
-    with world.sync_errors():
         export_model(model_folder, lm, read, assets, config.train.checkpoint.export_dtype)
     log.info(f"Exported the model to {folder / 'model'}.")
 
@@ -154,20 +153,16 @@ def _write_folder(
     folder: Path, stem: str, groups: Iterator[dict[str, Tensor]], files: Assets, shard_bytes: int | None
 ) -> None:
     """Writes the tensors and the files. The folder appears complete, in the place of any earlier one."""
-    try:
-        with writing(folder):
-            partial = staging(folder)
-            try:
-                _write_tensors(partial, stem, groups, shard_bytes)
-                for name, content in files.items():
-                    (partial / name).parent.mkdir(exist_ok=True)
-                    (partial / name).write_bytes(content)
-                publish(partial, folder)
-            finally:
-                remove(partial)
-    finally:
-        for _ in groups:  # the other ranks go on gathering, whatever happened here
-            pass
+    with writing(folder):
+        partial = staging(folder)
+        try:
+            _write_tensors(partial, stem, groups, shard_bytes)
+            for name, content in files.items():
+                (partial / name).parent.mkdir(exist_ok=True)
+                (partial / name).write_bytes(content)
+            publish(partial, folder)
+        finally:
+            remove(partial)
 
 
 def _write_tensors(folder: Path, stem: str, groups: Iterator[dict[str, Tensor]], shard_bytes: int | None) -> None:

@@ -1,23 +1,20 @@
 """A run's folder: the lock that keeps other jobs out, the record in run.json, and clearing earlier results."""
 
 import json
-import logging
 import os
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from isotrain.checkpoint.files import holds_something, remove, replace_file
 from isotrain.checkpoint.format import Checkpoint, list_checkpoints
-from isotrain.configs.errors import UserError, reason, writing
+from isotrain.checkpoint.lock import FolderLock
+from isotrain.configs.errors import UserError, writing
 from isotrain.configs.keys import values_of
 from isotrain.configs.loader import dump_config, locate
 from isotrain.configs.schema import CheckpointConfig, Config
 from isotrain.configs.secrets import redact
-
-log = logging.getLogger(__name__)
 
 FRESH_START = "choose another train.checkpoint.output_dir, or set train.checkpoint.overwrite to delete what is there"
 _RESULTS = ("metrics.jsonl", "completions.jsonl", "checkpoints", "model", "adapter", "runs", "trace.json")
@@ -31,25 +28,33 @@ class RunFolder:
         self.options = options
         self.checkpoints = path / "checkpoints"
         self.record: dict[str, Any] = {}  # the content of run.json
-        # The kernel drops an flock however the process ends. A soft lock is a file that a killed job leaves behind.
-        self._lock = filelock.FileLock(path / ".lock", fallback_to_soft=False, thread_local=False)
+        self._lock = FolderLock(path)
+        self._record_path = path.absolute() / "run.json"
+        self._has_recorded = False
 
     def lock(self, wait_seconds: float) -> None:
         """Makes the folder if need be, and keeps other jobs out of it."""
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            (self.path / ".lock").touch()  # a folder that can't be written is an error, unlike one that can't be locked
-        try:
-            self._lock.acquire(timeout=wait_seconds)
-        except filelock.Timeout:
-            raise UserError(
-                f"Another job is running in {self.path}. Wait for it, or choose another train.checkpoint.output_dir."
-            ) from None
-        except OSError as error:
-            log.warning(f"Can't lock {self.path} ({reason(error)}): make sure that no other job uses it.")
+            self._lock.acquire(wait_seconds)
 
     def unlock(self) -> None:
         self._lock.release()
+
+    def check_still_ours(self) -> None:
+        """Raises if another job has taken the folder over, or if it has been removed, moved or emptied."""
+        if self._lock.is_taken_over():
+            raise UserError(
+                f"Another job has taken {self.path} over, so this one stops and writes no more there. "
+                "To run both, give each its own train.checkpoint.output_dir."
+            )
+        # Another error is for the next write to report, since it may pass.
+        with suppress(OSError):
+            if self._has_recorded and not self._record_path.exists():
+                raise UserError(
+                    f"{self.path}, or the run.json in it, was removed or moved during the run, so the run stops. "
+                    "To go on from its checkpoints, put it back or name its new place in train.checkpoint.output_dir."
+                )
 
     def read_record(self) -> dict[str, Any]:
         """Returns the earlier run's run.json, or nothing if that run left no results or they are to be overwritten."""
@@ -73,9 +78,11 @@ class RunFolder:
             raise UserError(f"{self.path} already holds {results[0]}, and no run to resume: {FRESH_START}.") from None
 
     def update_record(self, **values: Any) -> None:
+        self.check_still_ours()
         self.record = {"id": uuid.uuid4().hex[:12]} | self.record | values
         with writing(self.path):
             replace_file(self.path / "run.json", json.dumps(self.record, indent=1))
+        self._has_recorded = True
 
     def record_start(self, config: Config, fingerprints: dict[str, str]) -> None:
         """Writes run.json and config.yaml for a run that begins."""
@@ -85,6 +92,7 @@ class RunFolder:
 
     def clear(self, resumed: Checkpoint | None, damaged: list[Path]) -> None:
         """Sets damaged checkpoints aside and deletes half-written ones. With `overwrite`, it deletes old results."""
+        self.check_still_ours()
         with writing(self.path):
             for folder in damaged:
                 if holds_something(folder):

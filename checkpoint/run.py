@@ -17,6 +17,7 @@ from isotrain.checkpoint.resume import check_changes, check_unfinished, choose_o
 from isotrain.checkpoint.saver import Saver
 from isotrain.configs.aliases import renamed_argument
 from isotrain.configs.keys import values_of
+from isotrain.configs.paths import refuse_url
 from isotrain.configs.schema import Config, ModelConfig
 from isotrain.configs.secrets import redact
 from isotrain.data.corpus import Corpus
@@ -39,6 +40,8 @@ class Run:
         self.config = config
         self.world = world
         self.options = config.train.checkpoint
+        refuse_url(self.options.output_dir, "train.checkpoint.output_dir", is_output=True)
+        refuse_url(self.options.load_path, "train.checkpoint.load_path", is_output=False)
         self.folder = Path(self.options.output_dir).expanduser()
         self.fingerprints: dict[str, str] = {}  # set by `check`
         self.assets: Assets = {}  # set by `begin`, on the first rank
@@ -47,10 +50,13 @@ class Run:
         with ExitStack() as on_failure:
             on_failure.callback(self._folder.unlock)
             self._folder.record = world.on_main(self._claim_folder)
+            self.saver = Saver(self._folder.checkpoints, self.options, world, self.check_folder)
+            on_failure.callback(self.saver.close)
+            world.set_timeout(config.train.timeout_minutes)  # the saver's group was the last to be made
+            on_failure.callback(world.stop_watching)
             self._start = choose_start(self._folder, self.options, world)
             self._fix_template_date()
             config.data.order = choose_order(self._start, config)
-            self.saver = Saver(self._folder.checkpoints, self.options, world)
             on_failure.pop_all()
 
         self.checkpoint = self._start.checkpoint
@@ -76,6 +82,10 @@ class Run:
     def update_record(self, **values: Any) -> None:
         """Writes values to run.json. Only the first rank calls this."""
         self._folder.update_record(**values)
+
+    def check_folder(self) -> None:
+        """Raises on the first rank if the folder has been removed, or another job has taken it over."""
+        self._folder.check_still_ours()
 
     def check(self, corpus: Corpus, reference: ModelConfig | None = None) -> None:
         """Compares this run with the earlier one, before the model loads.
@@ -113,6 +123,7 @@ class Run:
 
     def finish(self, lm: HFModel) -> None:
         """Exports the model, and marks the run as finished."""
+        self.world.on_main(self.check_folder)
         if self.options.save_hf_weights:
             export_run(self.folder, lm, self.assets, self.config, self.world)
         elif (self.folder / "model").exists():
@@ -120,10 +131,12 @@ class Run:
         with self.world.sync_errors():
             if self.world.is_main:
                 self.update_record(finished=True)
+        self.world.stop_watching()  # from here on, a script's ranks may end one by one
 
     def close(self) -> None:
         """Lets a save in progress end, and releases the folder. It is safe after an error, and to call twice."""
         try:
             self.saver.close()
         finally:
+            self.world.stop_watching()
             self._folder.unlock()

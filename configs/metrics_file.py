@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from isotrain.configs.errors import UserError, reason
+from isotrain.configs.paths import refuse_url
 
 Line = dict[str, Any]
 
@@ -21,6 +22,7 @@ def to_json(line: Line) -> str:
 
 def read_metrics(run: Path) -> list[Line]:
     """Returns the lines in a run's folder, or in the file itself. A last line that a crash cut short is left out."""
+    refuse_url(run, "A run's folder", is_output=False)
     path = run / "metrics.jsonl" if run.is_dir() else run
     try:
         texts = path.read_text("utf-8-sig").split("\n")

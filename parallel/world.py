@@ -9,7 +9,7 @@ import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import NoReturn, TypeVar, cast
 
@@ -18,13 +18,19 @@ import torch.distributed as dist
 
 from isotrain.configs.errors import UserError, printable
 from isotrain.configs.logs import start_logging
+from isotrain.parallel.watchdog import Watchdog, all_groups
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Number = TypeVar("Number", int, float)
 
-_TIMEOUT = datetime.timedelta(minutes=30)
+_TIMEOUT = datetime.timedelta(minutes=30)  # until `World.set_timeout` brings the recipe's
+_TIMED_OUT = (
+    "A rank waited longer than train.timeout_minutes for the others. A warning above names the rank that held the job "
+    "up, if there was one. Run the same command to go on from the last checkpoint, and raise that key if the wait was "
+    "for real work."
+)
 _GPU_DEVICE_FILES = "/dev/nvidia[0-9]*"
 _OUT_OF_MEMORY = (
     "Out of device memory. In this order, try: a smaller train.micro_batch_size; train.gradient_checkpointing.enable; "
@@ -47,10 +53,25 @@ class World:
     started: float = field(default_factory=time.monotonic)
     device_memory: float = math.inf  # in bytes, for a GPU
     group: dist.ProcessGroup | None = None  # of all ranks, for a thread that can't use the default group
+    watchdog: Watchdog | None = None  # of a job with several ranks
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
+
+    def set_timeout(self, minutes: float) -> None:
+        """Sets how long a rank waits for the others in every process group that exists, and watches for stalls."""
+        if self.watchdog is None:
+            return
+        timeout = datetime.timedelta(minutes=minutes)
+        self.watchdog.store.set_timeout(timeout)  # NCCL waits there when a group is first used
+        for group in all_groups():
+            dist.distributed_c10d._set_pg_timeout(timeout, group)  # private, but the only way to change one
+        self.watchdog.start(timeout.total_seconds())
+
+    def stop_watching(self) -> None:
+        if self.watchdog:
+            self.watchdog.stop()
 
     def sum(self, values: Mapping[str, Number]) -> dict[str, Number]:
         """Sums by name. Ranks may pass different names, in any order."""
@@ -144,6 +165,7 @@ def start_world() -> Iterator[World]:
     else:
         store, rank, size = dist.HashStore(), 0, 1
     start_logging(sys.stdout, speaks=rank == 0)
+    watchdog = Watchdog(store, rank, size)
     try:
         memory = math.inf
         if device.type == "cuda":
@@ -156,20 +178,34 @@ def start_world() -> Iterator[World]:
             _warn_of_unused_gpu()
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
-        with suppress(Finished):
-            yield World(rank, size, device, device_memory=memory)
+        with suppress(Finished), ExitStack() as stack:
+            stack.callback(watchdog.stop)
+            yield World(rank, size, device, device_memory=memory, watchdog=watchdog if size > 1 else None)
     except UserError as error:
         _fail(store, str(error))
     except torch.OutOfMemoryError:
         _fail(store, _OUT_OF_MEMORY)
     except KeyboardInterrupt:
         _fail(store, "Interrupted.", status=130)
-    except RuntimeError:
+    except RuntimeError as error:
+        if "Timed out waiting" in str(error):  # gloo's words; NCCL ends the process by itself
+            _fail(store, _TIMED_OUT)
         with suppress(RuntimeError):
             if store.check(["reported"]):  # this is only the echo of another rank's exit
                 raise SystemExit(1) from None
         raise
+    finally:
+        _drop_unread_output()
     dist.destroy_process_group()
+
+
+def _drop_unread_output() -> None:
+    """Python would fail a finished job, with status 120, for what it can't flush to a pipe whose reader has gone."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _warn_of_unused_gpu() -> None:
@@ -194,7 +230,8 @@ def _fail(store: dist.Store, message: str, status: int = 1) -> NoReturn:
     """The first rank to fail prints. The others wait for that, since torchrun ends them all when one exits."""
     with suppress(RuntimeError):  # the store is gone, with a rank that has already printed
         if store.add("failures", 1) == 1:
-            print(f"isotrain: error: {printable(message)}", file=sys.stderr, flush=True)
+            with suppress(OSError):
+                print(f"isotrain: error: {printable(message)}", file=sys.stderr, flush=True)
             store.set("reported", "")
         store.wait(["reported"], datetime.timedelta(seconds=30))
     raise SystemExit(status)

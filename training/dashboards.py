@@ -1,46 +1,208 @@
-"""TensorBoard and Weights & Biases, each used only if the recipe enables it."""
+"""TensorBoard and Weights & Biases, each used only if the recipe enables it.
+
+Each is served by a thread of its own, so one that fails or hangs costs only its own curves.
+"""
 
 import dataclasses
-from contextlib import ExitStack
-from typing import Any
+import logging
+import queue
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, Protocol, Self
 
 from isotrain.checkpoint.run import Run
 from isotrain.configs.errors import UserError, import_extra, reason
 from isotrain.configs.metrics_file import Line
+from isotrain.configs.secrets import redact
+
+log = logging.getLogger(__name__)
+
+START_SECONDS = 10.0  # the most that training waits for a dashboard to start, which is enough to hear of a bad login
+CLOSE_SECONDS = 30.0
+_MAX_BACKLOG = 100_000  # calls
 
 
-class Dashboards(ExitStack):
-    """wandb can't take steps back, so after a resume it gets only those beyond `furthest_step`."""
+class _Dashboard(Protocol):
+    name: str
+
+    def start(self) -> None: ...
+    def write(self, scalars: Line, step: int) -> None: ...
+    def write_mean_loss(self, loss: float, step: int) -> None: ...
+    def flush(self) -> None: ...
+    def close(self, has_crashed: bool) -> None: ...
+    def abandon(self) -> None: ...
+
+
+class Dashboards:
+    """Passes metrics on without waiting. Only the start of a new run can fail, and only for a mistake of the user's."""
 
     def __init__(self, run: Run, furthest_step: int) -> None:
-        super().__init__()
-        self.furthest_step = furthest_step
-        self.tensorboard: Any = None
-        self.wandb: Any = None
+        dashboards: list[_Dashboard] = []
         if run.config.train.tensorboard.enable:
-            module = import_extra("torch.utils.tensorboard", "train.tensorboard.enable", "tensorboard")
-            writer = module.SummaryWriter(run.folder / "runs", purge_step=run.state.step + 1)
-            self.tensorboard = self.enter_context(writer)
+            dashboards.append(_TensorBoard(run))
         if run.config.train.wandb.enable:
-            self.wandb = self.enter_context(_start_wandb(run))
+            dashboards.append(_Wandb(run, furthest_step))
+        self.workers = [_Worker(dashboard) for dashboard in dashboards]
+        for worker in self.workers:
+            worker.has_started.wait(START_SECONDS)
+            if isinstance(worker.error, UserError) and run.checkpoint is None:
+                worker.has_warned = True  # the error says it
+                self.__exit__(UserError)
+                raise worker.error
 
     def write(self, line: Line, step: int) -> None:
         scalars = {_tag(name): value for name, value in line.items() if name != "step"}
-        if self.tensorboard:
-            for tag, value in scalars.items():
-                self.tensorboard.add_scalar(tag, value, step)
-        if self.wandb and step > self.furthest_step:
-            self.wandb.log(scalars, step=step, commit=True)
+        for worker in self.workers:
+            worker.submit(partial(worker.dashboard.write, dict(scalars), step))
 
     def write_mean_loss(self, loss: float, step: int) -> None:
-        if self.tensorboard:
-            self.tensorboard.add_scalar("train/train_loss", loss, step)
-        if self.wandb:
-            self.wandb.summary["train/train_loss"] = loss
+        for worker in self.workers:
+            worker.submit(partial(worker.dashboard.write_mean_loss, loss, step))
 
     def flush(self) -> None:
-        if self.tensorboard:
-            self.tensorboard.flush()
+        for worker in self.workers:
+            worker.submit(worker.dashboard.flush)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *details: Any) -> None:
+        for worker in self.workers:
+            worker.close(has_crashed=error_type is not None)
+
+
+class _Worker:
+    """Makes a dashboard's calls in order, until one fails. Its thread is a daemon, so a hang can't block the exit."""
+
+    def __init__(self, dashboard: _Dashboard) -> None:
+        self.dashboard = dashboard
+        self.calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self.error: Exception | None = None
+        self.has_warned = False
+        self.has_started = threading.Event()
+        self.thread = threading.Thread(target=self._serve, name="dashboard", daemon=True)
+        self.thread.start()
+
+    def _serve(self) -> None:
+        try:
+            self.dashboard.start()
+            self.has_started.set()
+            for call in iter(self.calls.get, None):
+                call()
+        except Exception as error:
+            self.error = error
+            self.has_started.set()
+
+    def submit(self, call: Callable[[], None]) -> None:
+        if self.calls.qsize() >= _MAX_BACKLOG:
+            self.error = self.error or TimeoutError("it has stopped answering")
+        if self.error:
+            self._warn(self.error)
+        else:
+            self.calls.put(call)
+
+    def close(self, has_crashed: bool) -> None:
+        self.calls.put(partial(self.dashboard.close, has_crashed))
+        self.calls.put(None)
+        self.thread.join(CLOSE_SECONDS)
+        if self.thread.is_alive():
+            self.error = TimeoutError(f"it took over {CLOSE_SECONDS:.0f} s to finish")
+        if self.error:
+            self._warn(self.error)
+            self.dashboard.abandon()
+
+    def _warn(self, error: Exception) -> None:
+        if not self.has_warned:
+            self.has_warned = True
+            log.warning(
+                f"Going on without {self.dashboard.name}: {redact(reason(error))}. metrics.jsonl has every step."
+            )
+
+
+class _TensorBoard:
+    name = "TensorBoard"
+
+    def __init__(self, run: Run) -> None:
+        self.module = import_extra("torch.utils.tensorboard", "train.tensorboard.enable", "tensorboard")
+        self.folder, self.first_step = run.folder / "runs", run.state.step + 1
+
+    def start(self) -> None:
+        self.writer = self.module.SummaryWriter(self.folder, purge_step=self.first_step)
+
+    def write(self, scalars: Line, step: int) -> None:
+        for tag, value in scalars.items():
+            self.writer.add_scalar(tag, value, step)
+
+    def write_mean_loss(self, loss: float, step: int) -> None:
+        self.writer.add_scalar("train/train_loss", loss, step)
+
+    def flush(self) -> None:
+        self.writer.flush()
+
+    def close(self, has_crashed: bool) -> None:
+        self.writer.close()
+
+    def abandon(self) -> None:
+        """It leaves nothing that could hold up the process's exit."""
+
+
+class _Wandb:
+    """wandb can't take steps back, so after a resume it gets only those beyond `furthest_step`."""
+
+    name = "wandb"
+
+    def __init__(self, run: Run, furthest_step: int) -> None:
+        self.module = import_extra("wandb", "train.wandb.enable", "wandb")
+        self.run, self.furthest_step = run, furthest_step
+
+    def start(self) -> None:
+        wandb, run, options = self.module, self.run, self.run.config.train.wandb
+        argv = sys.argv
+        sys.argv = redact(argv)  # wandb records the command line, and has no setting for it
+        try:
+            self.wandb_run = wandb.init(
+                project=options.project,
+                name=options.name or run.folder.resolve().name,
+                id=run.record["id"],
+                resume="allow",
+                dir=run.folder,
+                config=redact(dataclasses.asdict(run.config)),
+                settings=wandb.Settings(console="off", quiet=True),
+            )
+        except (wandb.errors.UsageError, wandb.errors.AuthenticationError) as error:
+            raise UserError(
+                f"wandb could not start: {redact(reason(error))}. Run `wandb login`, set WANDB_MODE=offline, "
+                "or set train.wandb.enable to false."
+            ) from None
+        finally:
+            sys.argv = argv
+
+    def write(self, scalars: Line, step: int) -> None:
+        if step > self.furthest_step:
+            self.wandb_run.log(scalars, step=step, commit=True)
+
+    def write_mean_loss(self, loss: float, step: int) -> None:
+        self.wandb_run.summary["train/train_loss"] = loss
+
+    def flush(self) -> None:
+        """wandb's helper process writes by itself."""
+
+    def close(self, has_crashed: bool) -> None:
+        self.wandb_run.finish(exit_code=int(has_crashed))
+
+    def abandon(self) -> None:
+        """Ends wandb's session from a thread that nobody waits for. At exit, wandb would wait for it without limit."""
+
+        def tear_down() -> None:
+            with suppress(Exception):
+                self.module.teardown()
+
+        thread = threading.Thread(target=tear_down, name="dashboard", daemon=True)
+        thread.start()
+        thread.join(timeout=2)
 
 
 def _tag(name: str) -> str:
@@ -48,23 +210,3 @@ def _tag(name: str) -> str:
     if name.startswith("eval_"):
         return f"eval/{name.removeprefix('eval_')}"
     return f"train/{name}"
-
-
-def _start_wandb(run: Run) -> Any:
-    wandb = import_extra("wandb", "train.wandb.enable", "wandb")
-    options = run.config.train.wandb
-    try:
-        return wandb.init(
-            project=options.project,
-            name=options.name or run.folder.resolve().name,
-            id=run.record["id"],
-            resume="allow",
-            dir=run.folder,
-            config=dataclasses.asdict(run.config),
-            settings=wandb.Settings(console="off", quiet=True),
-        )
-    except wandb.Error as error:
-        raise UserError(
-            f"wandb could not start: {reason(error)}. Run `wandb login`, set WANDB_MODE=offline, "
-            "or set train.wandb.enable to false."
-        ) from None

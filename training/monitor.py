@@ -7,7 +7,7 @@ import statistics
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -50,6 +50,7 @@ class Monitor(ExitStack):
 
     def _start(self) -> None:
         run = self.run
+        run.check_folder()
         earlier_lines = self._cut_back(self.metrics_path)
         if self.completions_path.exists():
             self._cut_back(self.completions_path)
@@ -74,6 +75,7 @@ class Monitor(ExitStack):
         if not self.run.world.is_main or self.has_failed:
             return
         try:
+            self.run.check_folder()
             if completions is not None:
                 self._append(self.completions_path, completions)
             self._append(self.metrics_path, [line])
@@ -84,7 +86,8 @@ class Monitor(ExitStack):
             self.losses.append(line["loss"])
         self.dashboards.write(line, self.run.state.step)
         progress = min(1.0, progress_of(self.run.state, self.run.config.train))
-        self.terminal.show(line, 1.0 if is_last else progress)
+        with suppress(OSError):  # the terminal has gone
+            self.terminal.show(line, 1.0 if is_last else progress)
 
     def _append(self, path: Path, lines: Sequence[Line]) -> None:
         step = {"step": self.run.state.step}

@@ -7,6 +7,7 @@ from typing import Any
 
 from isotrain.configs.errors import UserError, import_extra, printable, writing
 from isotrain.configs.metrics_file import Line, read_metrics
+from isotrain.configs.paths import refuse_url
 
 _PANELS = {
     "loss": "Loss",
@@ -25,6 +26,7 @@ _STYLES = ("-", "--", "-.", ":")  # so that runs which agree don't hide each oth
 
 def plot(runs: list[Path], output: Path) -> None:
     """Writes a figure with a panel for each metric that any of the runs has."""
+    refuse_url(output, "--output", is_output=True)
     if output.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UserError(f"--output must end in .png, .svg or .pdf, not {output}.")
     curves = [read_metrics(run) for run in runs]

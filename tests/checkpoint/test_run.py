@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import os
 import threading
 from contextlib import closing
 
@@ -70,16 +71,19 @@ def test_a_job_of_the_first_release_keeps_a_run_out(open_run, tmp_path):
 
 
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
-def test_a_file_system_that_cannot_lock_gives_a_warning_and_no_soft_lock(number, open_run, monkeypatch):
+def test_a_file_system_that_cannot_lock_gives_a_warning_and_still_keeps_a_live_job_out(number, open_run, monkeypatch):
     def flock(descriptor, operation):
         raise OSError(number, "No locks here")
 
     warnings = []
     monkeypatch.setattr(fcntl, "flock", flock)
-    monkeypatch.setattr("isotrain.checkpoint.folder.log.warning", warnings.append)
-    with closing(open_run()) as first, closing(open_run()):
+    monkeypatch.setattr("isotrain.checkpoint.lock.log.warning", warnings.append)
+    monkeypatch.setattr("isotrain.checkpoint.lock.HEARTBEAT_SECONDS", 0.1)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # a busy disk would delay so quick a heartbeat
+    with closing(open_run()), pytest.raises(UserError, match="Another job is running"):
+        open_run()
+    with closing(open_run()):
         assert len(warnings) == 2 and "Can't lock" in warnings[0] and "No locks here" in warnings[0]
-        assert [(path.name, path.stat().st_size) for path in first.folder.iterdir()] == [(".lock", 0)]
 
 
 def test_a_changed_teacher_is_refused(open_run, settings, tiny, tmp_path):
