@@ -39,7 +39,7 @@ _HALF_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}  # by their names 
 def weight_files(path: str, stem: str = "model") -> list[str]:
     """Returns the safetensors files of a folder or a hub model, downloading them if need be."""
     if is_hub_name(path):
-        path = resolve_model(path, "model")
+        path = resolve_model(path, "model")  # once, so that all files are of one commit
 
     def find(name: str) -> Any:
         return model_file(path, name)

@@ -83,14 +83,15 @@ def model_folder(path: str, key: str = "model") -> str:
 
 
 def model_file(path: str, name: str) -> str | None:
-    """Returns a file of a local folder or a resolved hub model, or None if there is no such file."""
-    if not isinstance(path, HubModel):
+    """Returns a file of a local folder or a hub model, or None if there is no such file."""
+    if not is_hub_name(path):
         file = os.path.join(locate(path), name)
         return file if os.path.isfile(file) else None
-    if name not in path.files:
+    model = resolve_model(path, "model")
+    if name not in model.files:
         return None
     try:
-        return _download(path, name)
+        return _download(model, name)
     except UserError:
         raise
     except Exception as error:
