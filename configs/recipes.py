@@ -10,11 +10,14 @@ import yaml
 
 from isotrain.configs.errors import UserError, reason, suggestion
 from isotrain.configs.keys import Key, members_of
+from isotrain.configs.values import MOST_LEVELS
 
 ADDED_KEYS = "added_keys"  # under this name, a recipe lists the keys or sections that a user's own script declares
 
 _BUNDLED = Path(__file__).resolve().parent
 _UTF32_MARKS = (b"\xff\xfe\0\0", b"\0\0\xfe\xff")  # YAML's reader knows the other byte order marks
+_MOST_BYTES = 4 * 2**20
+_MOST_REPEATED = 100_000  # characters that aliases may add
 
 
 @dataclass(frozen=True)
@@ -68,9 +71,15 @@ def flatten(sections: dict[str, Any], keys: dict[str, Key], prefix: str = "") ->
 def _read_yaml(path: Path) -> dict[str, Any]:
     """Reads a recipe with its scalars left as text. `OmegaConf.load` would turn `no` into False and `007` into 7."""
     try:
-        content = path.read_bytes()
+        with open(path, "rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+        if len(content) > _MOST_BYTES:
+            raise UserError(
+                f"{path} is too large for a recipe, at over {_MOST_BYTES >> 20} MiB. Data goes in data.train_path, "
+                "where a folder or a glob can stand for many files."
+            )
         stream = content.decode("utf-32") if content.startswith(_UTF32_MARKS) else content
-        sections = _as_text(yaml.compose(stream, yaml.SafeLoader), path)
+        root = yaml.compose(stream, yaml.SafeLoader)
     except OSError as error:
         bundled = [f"configs/{recipe.relative_to(_BUNDLED)}" for recipe in _BUNDLED.rglob("*.yaml")]
         raise UserError(f"Can't read the recipe {path}: {reason(error)}.{suggestion(str(path), bundled)}") from None
@@ -80,11 +89,38 @@ def _read_yaml(path: Path) -> dict[str, Any]:
             f"{path}, line {line}: not valid YAML ({error.problem}). Indent with spaces, and put quotes around "
             "values that hold *, : or #."
         ) from None
-    except (yaml.YAMLError, UnicodeError, RecursionError) as error:
+    except (yaml.YAMLError, UnicodeError) as error:
         raise UserError(f"{path} is not YAML text ({reason(error)}). Save it as UTF-8.") from None
+    except RecursionError:
+        raise _too_deep(path) from None
+    if root is not None:
+        _check_size(root, len(content) + _MOST_REPEATED, path)
+    sections = _as_text(root, path)
     if not isinstance(sections, dict | None):
         raise UserError(f"{path} is not a recipe: it should hold sections such as `model:`, `data:` and `train:`.")
     return sections or {}
+
+
+def _check_size(root: yaml.Node, most: int, path: Path) -> None:
+    """Walks the tree with its aliases written out, which ten lines can make billions of values, and gives up early."""
+    size = 0
+    waiting = [(root, 0)]
+    while waiting:
+        node, level = waiting.pop()
+        size += len(node.value)  # a scalar's characters, or a collection's entries
+        if level > MOST_LEVELS:
+            raise _too_deep(path)
+        if size > most:
+            raise UserError(f"{path} repeats too much through its aliases (*name). Write the values out.")
+        if isinstance(node, yaml.SequenceNode):
+            waiting += [(item, level + 1) for item in node.value]
+        elif isinstance(node, yaml.MappingNode):
+            for name, value in node.value:
+                waiting += [(name, level + 1), (value, level + 1)]
+
+
+def _too_deep(path: Path) -> UserError:
+    return UserError(f"{path} is nested more than {MOST_LEVELS} levels deep, or an alias holds itself. Flatten it.")
 
 
 def _as_text(node: yaml.Node | None, path: Path) -> Any:
@@ -94,11 +130,16 @@ def _as_text(node: yaml.Node | None, path: Path) -> Any:
     if isinstance(node, yaml.SequenceNode):
         return [_as_text(item, path) for item in node.value]
     if not isinstance(node, yaml.MappingNode):
+        if ":\xa0" in node.value and not getattr(node, "style", None):  # pasted from a page; YAML takes it for text
+            raise UserError(f"{path}, line {node.start_mark.line + 1}: a no-break space follows a colon. Type a space.")
         return node.value
     mapping: dict[str, Any] = {}
     for name_node, value_node in node.value:
-        name = str(name_node.value)
+        name = name_node.value
+        place = f"{path}, line {name_node.start_mark.line + 1}"
+        if not isinstance(name, str):
+            raise UserError(f"{place}: a key's name must be text. Put quotes around a value that starts with {{ or [.")
         if name in mapping:
-            raise UserError(f"{path}, line {name_node.start_mark.line + 1}: {name} is set twice. Keep one.")
+            raise UserError(f"{place}: {name} is set twice. Keep one.")
         mapping[name] = _as_text(value_node, path)
     return mapping

@@ -12,6 +12,14 @@ from isotrain.configs.keys import key as key  # the released name
 
 NEWEST_ORDER = 2  # of `data.order`
 
+# These limits are far above any real run's sizes. They turn a slip of the hand into a message.
+_MOST_ROWS = 2**17
+_MOST_LENGTH = 2**24
+_MOST_STEPS = 10**12
+_MOST_FACTOR = 10**6
+_MOST_LAYERS = 2000
+_HUGE = 10**18
+
 
 def require(condition: object, message: str) -> None:
     """Stops with `message`, as a mistake of the user's, unless `condition` holds."""
@@ -24,8 +32,8 @@ class LoraConfig:
     """Holds `model.lora`: low-rank adapters in place of full fine-tuning."""
 
     enable: bool = key(False, "Train low-rank adapters and freeze the rest.", "fixed")
-    rank: int = key(16, "The adapters' rank.", "fixed", least=1)
-    alpha: float = key(32.0, "Their output is scaled by alpha / rank.", "fixed", above=0)
+    rank: int = key(16, "The adapters' rank.", "fixed", least=1, most=2**14)
+    alpha: float = key(32.0, "Their output is scaled by alpha / rank.", "fixed", above=0, most=_MOST_FACTOR)
     dropout: float = key(0.0, "Dropout on their input.", least=0, below=1)
     target_modules: list[str] = key(["all-linear"], "Names of the layers to adapt, such as [q_proj,v_proj].", "fixed")
     adapter_path: str | None = key(
@@ -57,6 +65,12 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         require(self.source, "No model is named: set model.model_path, or model.config_path for random weights.")
+        for name, value in self.model_config.items():  # layers are built one by one, so only time would run out
+            if re.search(r"\b(n|num)_(hidden_)?layers?$", name):
+                require(
+                    isinstance(value, int) and 0 <= value <= _MOST_LAYERS,
+                    f"model.model_config.{name} must be a whole number up to {_MOST_LAYERS:,}, not {brief(value)}.",
+                )
 
 
 @dataclass
@@ -68,7 +82,7 @@ class DataConfig:
     subset: str | None = key(None, "Which subset of a hub or saved data set to read.", "content")
     split: str = key("train", "Which split train_path reads, where it holds several.", "content")
     eval_split: str | None = key(None, "Which split eval_path reads; unset means validation, or else test.", "free")
-    weights: list[float] = key([], "Shares of a mix, one for each entry of train_path.", "stream", above=0)
+    weights: list[float] = key([], "Shares of a mix, one for each entry of train_path.", "stream", above=0, most=_HUGE)
     weights_by: Literal["rows", "tokens"] = key("rows", "What the weights are shares of.", "stream")
     data_type: Literal["auto", "plaintext", "conversation", "prompt_completion", "tokenized"] = key(
         "auto", "How rows are read; auto goes by their columns.", "stream"
@@ -85,7 +99,11 @@ class DataConfig:
         "assistant", "What carries loss in a chat: every assistant turn, the last one, or all tokens.", "stream"
     )
     max_seq_len: int = key(
-        2048, "Tokens in a packed row; for pairs and in RL, in a prompt plus one answer.", "stream", least=2
+        2048,
+        "Tokens in a packed row; for pairs and in RL, in a prompt plus one answer.",
+        "stream",
+        least=2,
+        most=_MOST_LENGTH,
     )
     packing: bool = key(
         True, "Fill each packed row with several samples. Pairs and RL's prompts are never packed.", "stream"
@@ -135,7 +153,7 @@ def parse_lr_scales(entries: list[str]) -> list[LrScale]:
         except ValueError:
             factor = math.nan
         require(
-            text.strip() and 0 <= factor <= 1e6,
+            text.strip() and 0 <= factor <= _MOST_FACTOR,
             f"train.optimizer.lr_scales: {brief(entry)} is not TEXT=FACTOR, with a factor from 0 to a million. "
             "It looks like [embed_tokens=0.1,layers.0.=0].",
         )
@@ -148,7 +166,7 @@ class OptimizerConfig:
     """Holds `train.optimizer`: the optimizer, its schedule and gradient clipping."""
 
     type: Literal["adamw", "muon"] = key("adamw", "muon applies to hidden matrices, with AdamW for the rest.", "fixed")
-    lr: float = key(5e-5, "Peak learning rate.", least=0)
+    lr: float = key(5e-5, "Peak learning rate.", least=0, most=_MOST_FACTOR)
     lr_min: float = key(0.0, "Learning rate at the end of the decay.", least=0)
     lr_decay_style: Literal["constant", "linear", "cosine", "wsd"] = key(
         "cosine", "The schedule after warm-up; wsd holds the peak, then falls linearly."
@@ -157,7 +175,7 @@ class OptimizerConfig:
         0.2, "For wsd: the share of the run, less its warm-up, spent decaying.", least=0, most=1
     )
     lr_warmup_ratio: float = key(0.0, "Share of the run spent warming up.", least=0, most=1)
-    lr_warmup_steps: int = key(0, "Instead of lr_warmup_ratio: steps spent warming up.", least=0)
+    lr_warmup_steps: int = key(0, "Instead of lr_warmup_ratio: steps spent warming up.", least=0, most=_MOST_STEPS)
     weight_decay: float = key(0.0, "Decoupled weight decay; norms and biases get none.", least=0)
     betas: list[float] = key([0.9, 0.95], "Adam's two decay rates.", least=0, below=1)
     eps: float = key(1e-8, "Adam's epsilon.", above=0)
@@ -270,16 +288,28 @@ class TrainConfig:
     """Holds `train`: the size and length of the run, and the sections that every task shares."""
 
     global_batch_size: int = key(
-        8, "Packed rows (or pairs, or RL's prompts) in a step, over all ranks.", "stream", least=1
+        8, "Packed rows (or pairs, or RL's prompts) in a step, over all ranks.", "stream", least=1, most=_MOST_ROWS
     )
     micro_batch_size: int = key(
-        1, "Packed rows (or pairs, or RL's completions) in a forward pass; a part of the layout.", "free", least=1
+        1,
+        "Packed rows (or pairs, or RL's completions) in a forward pass; a part of the layout.",
+        "free",
+        least=1,
+        most=_MOST_ROWS,
     )
     pad_to_length: bool = key(False, "Give every micro-batch one fixed shape; a part of the layout.", "free")
-    num_train_epochs: float | None = key(None, "Passes over the data; 1 if no other limit is set.", "free", above=0)
-    max_steps: int | None = key(None, "Steps in the whole run; whichever limit comes first ends it.", "free", least=1)
+    num_train_epochs: float | None = key(
+        None, "Passes over the data; 1 if no other limit is set.", "free", above=0, most=10**9
+    )
+    max_steps: int | None = key(
+        None, "Steps in the whole run; whichever limit comes first ends it.", "free", least=1, most=_MOST_STEPS
+    )
     max_tokens: int | None = key(
-        None, "Tokens in the whole run, such as 2.6e9; it ends with the step that reaches them.", "free", least=1
+        None,
+        "Tokens in the whole run, such as 2.6e9; it ends with the step that reaches them.",
+        "free",
+        least=1,
+        most=_HUGE,
     )
     time_limit_minutes: float | None = key(None, "Save and stop this long after the launch.", "free", above=0)
     timeout_minutes: float = key(30.0, "How long a rank waits for the others.", "free", above=0, most=10_000)
@@ -359,13 +389,15 @@ class RLOptions:
     rewards: list[str] = key([], "Each is numeric_answer, exact_match, format, file.py:function or a reward model.")
     reward_weights: list[float] = key([], "One for each reward; unset means 1 each.")
     format_pattern: str | None = key(None, "For the format reward: a regular expression to find in the last turn.")
-    num_generations: int = key(8, "Completions of each prompt.", least=2)
-    max_completion_length: int = key(512, "Tokens in a completion, over all turns, with tools' results.", least=1)
+    num_generations: int = key(8, "Completions of each prompt.", least=2, most=2**14)
+    max_completion_length: int = key(
+        512, "Tokens in a completion, over all turns, with tools' results.", least=1, most=_MOST_LENGTH
+    )
     temperature: float = key(1.0, "Of sampling, and of every log-probability; 0 takes the likeliest token.", least=0)
     beta: float = key(0.0, "Weight of the KL from the starting policy; 0 needs no reference model.", least=0)
-    num_iterations: int = key(1, "Updates on each sampled batch.", least=1)
-    epsilon: float = key(0.2, "From the second update on, how far the ratio may move from 1.", above=0)
-    epsilon_high: float | None = key(None, "Another limit for moving up; unset means epsilon.", above=0)
+    num_iterations: int = key(1, "Updates on each sampled batch.", least=1, most=1000)
+    epsilon: float = key(0.2, "From the second update on, how far the ratio may move from 1.", above=0, most=_HUGE)
+    epsilon_high: float | None = key(None, "Another limit for moving up; unset means epsilon.", above=0, most=_HUGE)
     loss_type: Literal["dapo", "grpo", "dr_grpo"] = key(
         "dapo", "GRPO averages over the step's tokens, over each completion's, or over a fixed length."
     )

@@ -13,8 +13,10 @@ from typing import Any
 
 from omegaconf import BooleanNode, FloatNode, IntegerNode, ValidationError
 
-from isotrain.configs.errors import UserError, brief, suggestion
+from isotrain.configs.errors import UserError, brief, reason, suggestion
 from isotrain.configs.keys import Key
+
+MOST_LEVELS = 20  # of nesting, in a recipe or a field's value. OmegaConf recurses several calls deep for each
 
 # These are the converters of a structured config. They get one item at a time, so that a message can quote the item.
 _CONVERTERS: dict[type, Any] = {bool: BooleanNode, int: IntegerNode, float: FloatNode}
@@ -38,7 +40,7 @@ def convert(key: Key, typed: Any) -> Any:
     if key.optional and typed in _UNSET:
         return None
     if key.is_list:
-        return [_convert_item(key, item) for item in _list_items(typed)]
+        return [_convert_item(key, item) for item in _list_items(key, typed)]
     return _convert_item(key, typed)
 
 
@@ -50,7 +52,13 @@ def update_mapping(key: Key, fields: dict[str, Any], name: str, typed: Any) -> d
     given = typed
     if name != key.name:
         given = {name.removeprefix(key.name + "."): typed}
-    converted = _guess_types(given)
+    try:
+        converted = _guess_types(given)
+        is_too_deep = _levels(converted) > MOST_LEVELS
+    except RecursionError:
+        is_too_deep = True
+    if is_too_deep:
+        raise UserError(f"{name} is nested more than {MOST_LEVELS} levels deep. Flatten it.")
     if converted is None:
         return None if key.optional else {}
     if not isinstance(converted, dict):
@@ -61,7 +69,15 @@ def update_mapping(key: Key, fields: dict[str, Any], name: str, typed: Any) -> d
     return fields | converted
 
 
-def _list_items(typed: Any) -> list[Any]:
+def _levels(value: Any) -> int:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if not isinstance(value, list):
+        return 0
+    return 1 + max(map(_levels, value), default=0)
+
+
+def _list_items(key: Key, typed: Any) -> list[Any]:
     """Returns the items of a YAML list or of `[a,b]`. Anything else is a list of one."""
     if typed in _UNSET:
         return []
@@ -69,7 +85,10 @@ def _list_items(typed: Any) -> list[Any]:
         return typed
     if not (isinstance(typed, str) and typed.startswith("[") and typed.endswith("]")):
         return [typed]
-    items = next(csv.reader([typed[1:-1]], skipinitialspace=True))
+    try:
+        items = next(csv.reader([typed[1:-1]], skipinitialspace=True))
+    except csv.Error as error:
+        raise UserError(f"{key.name} is not a list like [a,b], on one line: {reason(error)}.") from None
     return [_unquote(item.strip()) for item in items if item.strip()]
 
 
@@ -92,7 +111,7 @@ def _convert_item(key: Key, typed: Any) -> Any:
     for limit, bound in key.limits.items():
         holds, words = _LIMITS[limit]
         if not holds(value, bound):
-            raise UserError(f"{key.name} must be {words} {bound}, not {typed}.")
+            raise UserError(f"{key.name} must be {words} {bound:,}, not {typed[:80]}.")
     return value
 
 

@@ -63,6 +63,11 @@ def build_meta_model(hf_config: HFConfig, trust_remote_code: bool, scores: bool 
             )
     except (ValueError, ImportError, AssertionError, TypeError) as error:
         raise UserError(f"Can't build {hf_config.model_type} as {description}: {reason(error)}.") from None
+    except (RuntimeError, ArithmeticError, MemoryError) as error:
+        raise UserError(
+            f"Can't build {hf_config.model_type} with these sizes: {reason(error)}. "
+            "Check its config.json, and what model.model_config changes."
+        ) from None
 
     # FSDP refuses a parameter with no dimension, so on every layout a scalar has shape [1] until it is exported.
     for parameter in model.parameters():

@@ -24,6 +24,9 @@ A recipe may leave out any key that has a default, and may name another as its b
 true. Values are converted by the key's type and never evaluated: `007`, `no` and `${x}` stay text where text is wanted.
 Paths are relative to the working directory, and `configs/...` also finds the bundled files of an installed package.
 
+A recipe may be up to 4 MiB long and 20 levels deep, and its YAML aliases may repeat 100,000 characters. Sizes have
+upper limits, far above those of real runs, which the table gives.
+
 A script of your own can [add keys](extending.md#config-keys). The [glossary](glossary.md) explains a few words.
 
 The last column says whether a [resumed run](checkpoints.md#resuming) may change the key.
@@ -44,8 +47,17 @@ def render() -> str:
         if section != previous_section:
             lines += [f"\n## {section}\n", "| Key | Default | Meaning | May change |", "| --- | --- | --- | --- |"]
             previous_section = section
-        lines.append(f"| `{name}` | {defaults(key, keys_by_task)} | {key.description} | {CHANGES[key.change]} |")
+        lines.append(f"| `{name}` | {defaults(key, keys_by_task)} | {meaning(key)} | {CHANGES[key.change]} |")
     return "\n".join(lines) + "\n"
+
+
+def meaning(key: Key) -> str:
+    most = key.limits.get("most", 0)
+    if most < 1000:  # a share, or a choice
+        return key.description
+    if most < 10**9:
+        return f"{key.description} At most {most:,}."
+    return f"{key.description} At most {most:.0e}.".replace("e+0", "e").replace("e+", "e")
 
 
 def defaults(key: Key, keys_by_task: dict[str, dict[str, Key]]) -> str:

@@ -33,6 +33,7 @@ from isotrain.training.objectives import language_model
 from isotrain.training.optimizer import Optimizer
 
 _GPUS_PER_NODE = 8
+_MOST_GPUS = 2**17
 _USABLE = 0.9  # the rest goes to the CUDA context, NCCL's buffers and fragmentation
 _MODE = "train.accelerator.fsdp_config.fsdp_mode"
 _RESHARD = "train.accelerator.fsdp_config.reshard_after_forward"
@@ -59,6 +60,8 @@ def plan(argv: list[str], gpus: int, gpu_memory: float, only_recipe: bool) -> bo
         raise UserError("`isotrain plan` covers train_text.py recipes without offload.")
     if not gpu_memory > 0:
         raise UserError("--gpu-memory must be above 0.")
+    if gpus > _MOST_GPUS:
+        raise UserError(f"--gpus must be at most {_MOST_GPUS:,}.")
     hf_config, recipe = load_hf_config(config.model), values_of(config)
     print(
         f"{gpus} GPU(s) of {gpu_memory:g} GiB; {train.micro_batch_size} x {config.data.max_seq_len} tokens a forward."

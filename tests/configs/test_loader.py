@@ -107,6 +107,7 @@ def test_a_mistake_is_named(argv, words):
         ("extends: r.yaml\n", "extends itself"),
         ("extends: configs/text/qwen.yaml\n", "Did you mean configs/text/qwen3.yaml"),
         ("- a\n", "not a recipe"),
+        ("train:\n  seed:\xa01\n", "line 2: a no-break space"),
         ("train:\n  seed:\n", "train.seed must be a whole number"),
         ("trian:\n  seed: 1\n", "r.yaml: Unknown key trian.seed. Did you mean train.seed"),
     ],
