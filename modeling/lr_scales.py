@@ -52,19 +52,30 @@ def freeze(lm: HFModel, scales: list[LrScale], has_lora: bool, new_tokens: bool)
 
 
 def lr_factors(lm: HFModel, scales: list[LrScale]) -> dict[str, float]:
-    """Returns the factor of each parameter that trains, by its name, and logs what each entry applies to."""
-    matches = match_scales(lm, scales)
+    """Returns the factor of each parameter that trains, by its name."""
     factors = {name: 1.0 for name, parameter in lm.named_parameters() if parameter.requires_grad}
     if not factors:
         raise UserError(f"{_KEY} freezes every parameter. An entry matches any name that holds its text.")
-    for scale in scales:
-        names = [name for name, match in matches.items() if match == scale]
-        if scale.factor:
-            names = [name for name in names if name in factors]
-            factors |= dict.fromkeys(names, scale.factor)
+    for scale, names in _names_by_scale(lm, scales).items():
         if not names:
             raise UserError(f"{_KEY}: {scale} matches only frozen weights. With LoRA, name adapters, as in lora_B=4.")
+        if scale.factor:
+            factors |= dict.fromkeys(names, scale.factor)
+    return factors
+
+
+def _names_by_scale(lm: HFModel, scales: list[LrScale]) -> dict[LrScale, list[str]]:
+    """Returns the parameters that each entry freezes, or else those that train with its factor."""
+    names: dict[LrScale, list[str]] = {scale: [] for scale in scales}
+    for name, scale in match_scales(lm, scales).items():
+        if scale.factor == 0 or lm.get_parameter(name).requires_grad:
+            names[scale].append(name)
+    return names
+
+
+def log_scales(lm: HFModel, scales: list[LrScale]) -> None:
+    """Says what each entry applies to, since a text can match more than was meant."""
+    for scale, names in _names_by_scale(lm, scales).items():
         size = sum(lm.get_parameter(name).numel() for name in names)
         tied = "".join(f", with the tied {name}" for name, first in tied_names(lm).items() if first in names)
         log.info(f"{_KEY}: {scale} applies to {size:,} parameters in {len(names)} tensor(s), from {names[0]}{tied}.")
-    return factors

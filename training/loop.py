@@ -10,10 +10,12 @@ from typing import Any
 from isotrain.checkpoint.format import RunState
 from isotrain.checkpoint.run import Run
 from isotrain.configs.metrics_file import Line
+from isotrain.configs.schema import parse_lr_scales
 from isotrain.configs.seeds import derive_seed
 from isotrain.data.corpus import Corpus
 from isotrain.data.reader import ONE_EPOCH
 from isotrain.data.rows.encoder import describe_events
+from isotrain.modeling.lr_scales import log_scales
 from isotrain.modeling.model import Model
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.numerics import scheduled_garbage_collection, seed_everything
@@ -38,6 +40,7 @@ def run_loop(run: Run, model: Model, optimizer: Optimizer, objective: Objective,
     first_step = state.step
     stop_reason = None
     packs = run.config.data.packing and not model.shares_prompts
+    log_scales(model.lm, parse_lr_scales(config.optimizer.lr_scales))
     warn_of_jump(run.checkpoint, state, config)
 
     with ExitStack() as stack:

@@ -97,7 +97,8 @@ def test_a_checkpoint_holds_nothing_of_frozen_weights_and_resumes_and_exports(so
     attempt(branch | {source: other}).assert_refused("can't be resumed", "the model")
     attempt(branch | {"train.seed": 1, "train.checkpoint.reset_data": True}).assert_refused("can't be resumed", "seed")
     attempt(branch | {KEY: [*SCALES, "layers.0.mlp=1"]}).assert_refused("layers.0.mlp", "is missing")
-    assert attempt(branch | {KEY: [*SCALES, "model.norm=3"]}).status == 0
+    outcome = attempt(branch | {KEY: [*SCALES, "model.norm=3"]})
+    assert outcome.status == 0 and "model.norm=3 applies to 32 parameters in 1 tensor(s)" in outcome.output
 
 
 @pytest.mark.parametrize("ranks", [1, e2e(2)])
