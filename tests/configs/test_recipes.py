@@ -6,11 +6,12 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from isotrain.configs.loader import load_any_config
-from support import ROOT, SAMPLE, quick_only, write_jsonl
+from support import ROOT, SAMPLE, column, quick_only, write_jsonl
 from support.models import load_plain, save_tiny_model
 from support.ranks import train
 
 RECIPES = sorted(f"{path.parent.name}/{path.stem}" for path in ROOT.glob("configs/*/*.yaml"))
+FROM_THE_START = [name for name in RECIPES if not name.endswith("_anneal")]
 
 
 def test_every_recipe_loads_as_its_folders_task():
@@ -18,7 +19,7 @@ def test_every_recipe_loads_as_its_folders_task():
         assert load_any_config([f"configs/{name}.yaml"]).task == name.partition("/")[0]
 
 
-@pytest.mark.parametrize("name", quick_only(["text/qwen3", "distill/qwen3"], among=RECIPES))
+@pytest.mark.parametrize("name", quick_only(["text/qwen3", "distill/qwen3"], among=FROM_THE_START))
 def test_recipe_runs_shrunk(name, tmp_path):
     recipe = ROOT / "configs" / f"{name}.yaml"
     config = load_any_config([str(recipe)])
@@ -33,6 +34,8 @@ def test_recipe_runs_shrunk(name, tmp_path):
         "train.global_batch_size": 4,
         "train.max_steps": 2,
     }
+    if config.data.weights:
+        shrunk |= {"data.train_path": [SAMPLE / "train.jsonl", SAMPLE / "validation.jsonl"], "data.text_keys": None}
     if config.task == "rl":
         prompts = write_jsonl(tmp_path / "prompts.jsonl", [{"question": "1 + 1?", "answer": "#### 2"}] * 8)
         shrunk |= {"data.train_path": prompts, "data.eval_path": prompts, "data.max_seq_len": 1024}
@@ -58,6 +61,26 @@ def test_recipe_runs_shrunk(name, tmp_path):
     assert len(lines) == 2 and all(math.isfinite(line["loss"]) for line in lines)
     kind = AutoModelForSequenceClassification if config.task == "reward" else AutoModelForCausalLM
     assert load_plain(tmp_path / "run" / "model", kind).config.model_type == family
+
+
+def test_stable_training_on_a_mix_and_then_an_anneal(tmp_path):
+    web = write_jsonl(tmp_path / "web.jsonl", [{"text": f"Page {n} has a few more words on it."} for n in range(50)])
+    books = write_jsonl(tmp_path / "books.jsonl", [{"prompt": "Write.", "text": f"Book {n}."} for n in range(50)])
+    shrunk = {"model.config_path": SAMPLE, "data.train_path": [web, books], "data.max_seq_len": 128}
+    shrunk |= {"train.global_batch_size": 8}
+
+    changes = {"train.max_tokens": 5000, "train.optimizer.lr_warmup_steps": 2}
+    stable = train(shrunk | changes, tmp_path / "stable", recipe=["configs/text/smollm2_stable.yaml"])
+    last = tmp_path / "stable" / "checkpoints" / f"global_step_{len(stable)}"
+    changes = {"train.max_tokens": 10_000, "train.checkpoint.load_path": last}
+    anneal = train(shrunk | changes, tmp_path / "anneal", 2, recipe=["configs/text/smollm2_anneal.yaml"])
+
+    assert column(stable[2:], "lr") == [3e-3] * (len(stable) - 2)
+    left = [10_000 - line["total_tokens"] for line in [stable[-1], *anneal[:-1]]]
+    assert column(anneal, "lr") == pytest.approx([3e-3 * tokens / left[0] for tokens in left])
+    for lines, share in [(stable, 0.85), (anneal, 0.5)]:
+        assert all(line["tokens/web"] + line["tokens/books"] == line["tokens"] for line in lines)
+        assert sum(column(lines, "tokens/web")) / sum(column(lines, "tokens")) == pytest.approx(share, abs=0.05)
 
 
 def test_one_key_still_turns_a_recipes_recomputation_off():
