@@ -21,7 +21,7 @@ from isotrain.configs.schema import Config
 from isotrain.data.batch import collate
 from isotrain.data.corpus import Corpus
 from isotrain.data.prefetch import prefetch
-from isotrain.data.reader import ONE_EPOCH, Place
+from isotrain.data.reader import Place
 from isotrain.data.rows.encoder import TextEncoder
 from isotrain.data.stream import Cursor, Stream
 
@@ -94,17 +94,17 @@ def write_large(source: Path, path: Path, megabytes: int, one_group: bool) -> No
 
 def state_at(share: float, config: Config, corpus: Corpus) -> list[dict[str, Any]]:
     """The lanes' state at about that share of an epoch, reached by reading windows without tokenising them."""
-    stream, places = Stream(corpus, config.train, range(LANES)), {}
-    for lane in stream.lanes:
-        reader = stream.context.reader(0, lane.number)
-        place, epoch_progress = places.get(reader) or Place(), 0
-        while (
-            reader not in places
-            and epoch_progress + reader.window(place).epoch_progress < share * ONE_EPOCH / reader.count
-        ):
-            place, epoch_progress = reader.window(place).next, epoch_progress + reader.window(place).epoch_progress
-        places[reader] = place
-        lane.cursors = [Cursor(0, place)]
+    stream = Stream(corpus, config.train, range(LANES))
+    for splitter in stream.context.splitters.values():
+        place = Place()
+        while True:
+            window = splitter.reader.read(place)
+            if window.span[1] >= share:
+                break
+            place = window.next
+        for lane, feed in splitter.feeds.items():
+            feed.next_place = place
+            stream.lanes[lane].cursors = [Cursor(0, place)]
     return [lane.to_json() for lane in next(stream).snapshots]
 
 

@@ -161,13 +161,16 @@ class Lane:
         self._expected: list[Cursor] = []
         self._encoded_ahead: Future[_EncodedRows] | None = None
 
-    def refill(self, counts: Counter[str]) -> int:
-        """Tops up the pending samples. Returns the epoch progress of the rows that were dropped on the way."""
+    def refill(self, counts: Counter[str], most_draws: float = math.inf) -> int:
+        """Tops up the pending samples. Returns the epoch progress of the rows that were dropped on the way.
+
+        It stops early once the lane has drawn `most_draws` rows in all.
+        """
         context = self.context
         wanted = _MIN_PENDING if context.packs else 1
         dropped_progress = 0
         progress_without_sample = 0
-        while len(self.pending) < wanted:
+        while len(self.pending) < wanted and self.draws < most_draws:
             rows = self._draw_rows()
             if not rows:
                 break

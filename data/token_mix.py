@@ -1,12 +1,14 @@
 """Mixes sources by their shares of tokens, for `data.weights_by: tokens`."""
 
 import itertools
+import math
 from collections import Counter
 from typing import NamedTuple
 
 from isotrain.data.lane import Lane, LaneContext, LaneState, Pending, Snapshot
 
 _GOLDEN = (5**0.5 - 1) / 2  # the fractions of its multiples spread evenly
+_TRIAL_ROWS = 512  # a lane tries this many rows of a source whose first rows gave nothing
 
 
 class TokenMixSnapshot(NamedTuple):
@@ -44,9 +46,12 @@ class TokenMixLane:
         for source, part in enumerate(self.parts):
             if self.tokens[source] is None:
                 continue
-            dropped_progress += part.refill(counts)
-            if not part.pending and source in self.context.corpus.barren_sources:
-                self.tokens[source] = None  # or every step would go through it again
+            is_on_trial = source in self.context.corpus.barren_sources and not part.draws
+            dropped = part.refill(counts, _TRIAL_ROWS if is_on_trial else math.inf)
+            if is_on_trial and not part.pending:
+                self.tokens[source] = None  # or every step would search all of it
+            else:
+                dropped_progress += dropped
         return dropped_progress
 
     def pack(self) -> list[Pending]:

@@ -73,7 +73,8 @@ class Parquet(_Columnar):
     def __init__(self, file: File, select: Select) -> None:
         super().__init__(file)
         footer = _footer(file)
-        self.columns = select(footer.schema.to_arrow_schema().names)
+        # `footer.schema` would make a reference cycle, and thousands of footers would wait for the garbage collector.
+        self.columns = select(pq.ParquetFile(open_unbuffered(file), metadata=footer).schema_arrow.names)
         self.footer_bytes = footer.serialized_size
 
     def cut(self) -> dict[int, int]:

@@ -14,7 +14,7 @@ def documents(numbers, rng, longest=30):
 
 
 def names(rows):
-    return [[int(sample.ids[0] * 500 + sample.ids[1]) for sample in row] for row in rows]
+    return [[int(sample.ids[0] * 500 + sum(sample.ids[1:2])) for sample in row] for row in rows]
 
 
 def flat(steps):
