@@ -11,8 +11,8 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from isotrain.configs.aliases import renamed_argument
 from isotrain.configs.errors import writing
-from isotrain.configs.loader import locate
 from isotrain.configs.schema import ModelConfig
+from isotrain.data.files.hub_models import model_folder
 from isotrain.modeling.hf_config import HFConfig
 from isotrain.modeling.lora import ADAPTER
 from isotrain.modeling.meta_model import HFModel
@@ -59,7 +59,7 @@ def stop_ids_of(config: ModelConfig, hf_config: HFConfig, taught: list[int]) -> 
 def _stored_settings(config: ModelConfig, hf_config: HFConfig) -> Any:
     """Returns the starting model's generation settings."""
     try:
-        return GenerationConfig.from_pretrained(locate(config.source))
+        return GenerationConfig.from_pretrained(model_folder(config.source))
     except (OSError, ValueError):
         return GenerationConfig.from_model_config(hf_config)
 

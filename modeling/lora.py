@@ -12,12 +12,11 @@ from typing import Any, TypeVar
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
-from transformers.utils import cached_file
 
 from isotrain.configs.errors import UserError, import_extra, reason
-from isotrain.configs.loader import locate
 from isotrain.configs.schema import LoraConfig
 from isotrain.configs.seeds import derive_seed
+from isotrain.data.files.hub_models import model_file, model_folder
 from isotrain.modeling.meta_model import HFModel, meta_parameters
 
 T = TypeVar("T")
@@ -169,7 +168,7 @@ def _linear_names(lm: HFModel) -> str:
 def _load_settings(peft: Any, path: str) -> Any:
     """Returns a stored adapter's settings, if it is plain LoRA."""
     try:
-        settings = peft.PeftConfig.from_pretrained(locate(path))
+        settings = peft.PeftConfig.from_pretrained(model_folder(path, "model.lora.adapter_path"))
     except (ValueError, OSError, TypeError) as error:
         raise UserError(f"model.lora.adapter_path: {reason(error)}. Name an adapter's folder.") from None
     variants = _variants_of(settings)
@@ -198,8 +197,9 @@ def _variants_of(settings: Any) -> list[str]:
 def _stored_keys(path: str) -> set[str]:
     """Returns the keys in an adapter's file. A file that can't be read is reported when the weights load."""
     with suppress(OSError, SafetensorError):
-        file = cached_file(locate(path), "adapter_model.safetensors")
-        return set(safe_open(file, "pt").keys())
+        file = model_file(path, "adapter_model.safetensors")
+        if file:
+            return set(safe_open(file, "pt").keys())
     return set()
 
 

@@ -68,9 +68,8 @@ def test_all_ranks_use_the_commits_that_one_resolved(hub, tiny, tmp_path):
     run = tmp_path / "run"
     output = train_from(hub, local | names | {"train.checkpoint.save_steps": 2}, run, "dpo")
 
-    assert hub.api_calls <= 4
-    pinned = [path for _, path in hub.requests if "/resolve/" in path and "generation_config" not in path]
-    assert {path.split("/")[4] for path in pinned} == commits
+    assert hub.api_calls == 3
+    assert {path.split("/")[4] for _, path in hub.requests if "/resolve/" in path} == commits
     assert all(commit in output for commit in commits)
     assert_same_curve(metrics(run), train(local | {"dpo.ref_model_path": reference}, tmp_path / "local", task="dpo"))
     assert names.items() <= json.loads((run / "run.json").read_text())["recipe"].items()
@@ -96,7 +95,21 @@ def test_a_model_with_its_own_code(hub, tmp_path):
     settings = base_settings(None, SAMPLE / "train.jsonl", model__config_path="owner/own", train__max_steps=1)
     settings |= {"model.tokenizer_path": SAMPLE, "model.trust_remote_code": True}
     train_from(hub, settings, tmp_path / "run", "text")
-    assert hub.api_calls <= 2 and (tmp_path / "run" / "model" / "modeling_own.py").exists()
+    assert hub.api_calls == 1 and (tmp_path / "run" / "model" / "modeling_own.py").exists()
+
+
+@pytest.mark.e2e
+def test_an_adapter(hub, tiny, tokens, tmp_path):
+    settings = base_settings(tiny, tokens, model__lora__enable=True, train__max_steps=1)
+    train(settings, tmp_path / "first")
+    hub.push("owner/adapter", tmp_path / "first" / "adapter")
+    names = {"model.model_path": "owner/model", "model.lora.adapter_path": "owner/adapter"}
+    train_from(hub, settings | names, tmp_path / "run", "text")
+    assert hub.api_calls == 2 and not [path for _, path in hub.requests if "/resolve/main/" in path]
+    local = train(settings | {"model.lora.adapter_path": tmp_path / "first" / "adapter"}, tmp_path / "local")
+    assert_same_curve(metrics(tmp_path / "run"), local)
+    stored = json.loads((tmp_path / "run" / "adapter" / "adapter_config.json").read_text())
+    assert stored["base_model_name_or_path"] == "owner/model"
 
 
 @pytest.mark.parametrize("outage", ["offline", "gone"])
