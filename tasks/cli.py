@@ -12,6 +12,7 @@ from pathlib import Path
 
 from isotrain.configs.errors import UserError, printable
 from isotrain.configs.logs import start_logging
+from isotrain.configs.secrets import redact
 
 
 def _inspect(options: argparse.Namespace) -> int:
@@ -146,7 +147,7 @@ def main(argv: list[str] | None = None) -> int:
     if options.takes_recipe:
         options.recipe = others  # the recipe and its overrides, which the config loader reads
     elif others:
-        parser.error(f"unrecognized arguments: {' '.join(others)}")
+        parser.error(f"unrecognized arguments: {redact(' '.join(others))}")
     start_logging(sys.stderr)  # stdout is for results
     try:
         return int(options.run(options))
