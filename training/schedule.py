@@ -13,7 +13,7 @@ from isotrain.training.loader import StepBatch
 log = logging.getLogger(__name__)
 
 _LARGE_STEP = 0.08  # of a run's tokens: a tenth, less a margin, since a step's share is an estimate
-_FEW_STEPS = 20
+_FEW_STEPS = 15
 _ADVISED_STEPS = 40
 _JUMP = 0.1  # a relative change of the rate that is worth a warning
 _BEGINNING = Position()
