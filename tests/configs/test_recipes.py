@@ -63,6 +63,7 @@ def test_recipe_runs_shrunk(name, tmp_path):
     assert load_plain(tmp_path / "run" / "model", kind).config.model_type == family
 
 
+@pytest.mark.e2e
 def test_stable_training_on_a_mix_and_then_an_anneal(tmp_path):
     web = write_jsonl(tmp_path / "web.jsonl", [{"text": f"Page {n} has a few more words on it."} for n in range(50)])
     books = write_jsonl(tmp_path / "books.jsonl", [{"prompt": "Write.", "text": f"Book {n}."} for n in range(50)])

@@ -62,7 +62,8 @@ def scaled(settings):
     ("kind", "ranks", "changes"),
     [
         ("adamw", 2, {}),
-        ("muon", 2, {}),
+        ("muon", 1, {}),
+        e2e("muon", 2, {}),
         e2e("adamw", 1, {"train.gradient_checkpointing.enable": True}),
         e2e("adamw", 2, {FSDP + "offload": True}),
         e2e("adamw", 2, {"train.accelerator.ulysses_size": 2}),
@@ -155,6 +156,7 @@ def test_what_an_adapter_must_hold_in_full_cannot_be_frozen(tiny, tmp_path):
     attempt(recipe | {KEY: "score=0", OUT: tmp_path}, task="reward").assert_refused("would freeze score.weight")
 
 
+@pytest.mark.e2e
 def test_the_plan_counts_no_state_for_frozen_weights(settings, tmp_path):
     """A weight that trains takes 12 bytes with its moments, and a frozen one 2."""
     source = save_tiny_model(tmp_path, vocab_size=2**15)

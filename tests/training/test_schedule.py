@@ -47,7 +47,7 @@ def test_wsd_decays_over_its_share(ratio, steps):
 def test_a_token_budget_ends_the_run_past_an_epoch_drives_the_schedule_and_can_be_raised(settings, tmp_path):
     budget = settings | {"train.max_steps": None, "train.max_tokens": "1.6e3", STYLE: "linear"}
     budget |= {"train.checkpoint.save_steps": 100}
-    train(budget | ONE_STEP, tmp_path, 2)
+    train(budget | ONE_STEP, tmp_path)
     lines, output = run(budget, tmp_path)
     totals = list(itertools.accumulate(column(lines, "tokens")))
     assert column(lines, "total_tokens") == totals and totals[-2] < 1600 <= totals[-1] and lines[-1]["epoch"] > 1
@@ -58,6 +58,7 @@ def test_a_token_budget_ends_the_run_past_an_epoch_drives_the_schedule_and_can_b
     assert longer[-2]["total_tokens"] < 2200 <= longer[-1]["total_tokens"] and "jumps from 0 to" in output
 
 
+@pytest.mark.e2e
 def test_a_token_budget_also_ends_whole_epochs(settings, tmp_path):
     lines = train(settings | {"train.max_steps": None, "train.num_train_epochs": 3, "train.max_tokens": 300}, tmp_path)
     assert lines[-2]["total_tokens"] < 300 <= lines[-1]["total_tokens"]
@@ -70,7 +71,7 @@ def test_a_token_budget_ends_rl(tmp_path):
     assert lines[-2]["total_tokens"] < 1000 <= lines[-1]["total_tokens"] == sum(column(lines, "tokens"))
 
 
-@pytest.mark.parametrize("has_metrics", [True, False])
+@pytest.mark.parametrize("has_metrics", [True, e2e(False)])
 def test_the_tokens_of_a_format_1_checkpoint_are_recovered_or_estimated(has_metrics, tmp_path):
     fixture = ROOT / "tests" / "checkpoint" / "format_1"
     shutil.copytree(fixture, tmp_path / "old")
@@ -90,7 +91,7 @@ def test_the_tokens_of_a_format_1_checkpoint_are_recovered_or_estimated(has_metr
 
 def test_an_anneal_spans_the_rest_of_the_run_also_when_it_is_requeued(stable, tmp_path):
     anneal = stable[1] | {RESET: True, "train.max_steps": 8}
-    first, output = run(anneal | ONE_STEP, tmp_path, ranks=2)
+    first, output = run(anneal | ONE_STEP, tmp_path)
     lines, later_output = run(anneal, tmp_path)
     assert len(first) == 1 and column(lines, "step") == [5, 6, 7, 8]
     assert column(lines, "lr") == pytest.approx([LR, 0.75 * LR, 0.5 * LR, 0.25 * LR])
@@ -144,7 +145,7 @@ def test_only_a_large_step_of_a_run_in_epochs_skips_the_rate_of_zero(changes, fi
     assert line["lr"] == pytest.approx(first_rate) and ("too few" in output) == warns
 
 
-@pytest.mark.parametrize("packing", [True, e2e(False)])
+@pytest.mark.parametrize("packing", [e2e(True), False])
 def test_the_advised_batch_size_gives_enough_steps_even_if_rows_are_half_empty(packing, settings, tmp_path):
     data = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": [7] * 4}] * 160)
     short = {"data.train_path": data, "data.max_seq_len": 16, "data.packing": packing, "train.global_batch_size": 80}

@@ -24,7 +24,12 @@ def with_z_loss(model, document):
 
 @pytest.mark.parametrize(
     ("family", "ranks", "changes"),
-    [("qwen3", 2, {"train.accelerator.ulysses_size": 2}), e2e("qwen3", 3, {}), e2e("gemma2", 1, {})],
+    [
+        ("qwen3", 1, {}),
+        e2e("qwen3", 2, {"train.accelerator.ulysses_size": 2}),
+        e2e("qwen3", 3, {}),
+        e2e("gemma2", 1, {}),
+    ],
 )
 def test_it_is_minimised_and_logged_apart_from_the_loss(family, ranks, changes, settings, tmp_path):
     source = save_tiny_model(tmp_path / "source", family)
@@ -38,6 +43,7 @@ def test_it_is_minimised_and_logged_apart_from_the_loss(family, ranks, changes, 
     assert lines[0]["grad_norm"] != pytest.approx(plain["grad_norm"], rel=1e-3)
 
 
+@pytest.mark.e2e
 def test_distillation_adds_it_too(settings, tiny, tmp_path):
     """A student that equals its teacher has no other gradient."""
     settings = settings | {"train.z_loss": WEIGHT, "train.max_steps": 1}
