@@ -1,18 +1,33 @@
-"""How long a checkpoint stalls training, in the background and not, for SmolLM2-135M with its AdamW state.
+"""What a checkpoint costs.
 
-torchrun --nproc_per_node=2 benchmarks/saving.py
+torchrun --nproc_per_node=2 benchmarks/saving.py    the stall in training, for SmolLM2-135M with its AdamW state
+python benchmarks/saving.py 16 128 1024             a rank's work besides its bytes, at these numbers of ranks
 """
 
 import dataclasses
+import pickle
 import statistics
+import sys
 import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from isotrain.checkpoint.format import saved_tensors
+from isotrain.checkpoint.files import remove, staging
+from isotrain.checkpoint.format import STATE, SavedLanes, _read_checksums, _share_out, saved_tensors
 from isotrain.checkpoint.saver import Saver
+from isotrain.checkpoint.shards import Tensors, build_index
+from isotrain.checkpoint.writer import publish_checkpoint, write_rank
 from isotrain.configs.loader import load_config
 from isotrain.configs.schema import Config
 from isotrain.data.batch import Sample, collate
@@ -27,7 +42,11 @@ from isotrain.parallel.world import start_world
 from isotrain.training.objectives import language_model
 from isotrain.training.optimizer import Optimizer
 
-if __name__ == "__main__":
+TENSORS = 3 * 399  # Qwen3-8B's weights, each with two moments
+LANES_PER_RANK = 4
+
+
+def measure_stall() -> None:
     with start_world() as world, tempfile.TemporaryDirectory(dir=".") as scratch:
         config = load_config(Config, ["model.model_path=HuggingFaceTB/SmolLM2-135M", "data.train_path=unused"])
         set_up_process(config.train, world.device)
@@ -57,3 +76,58 @@ if __name__ == "__main__":
             print(
                 f"{name}: stalls {stall:.2f} s ({results[0][0]:.2f} s the first time); with the next step {total:.2f} s"
             )
+
+
+def measure_growth(ranks: int, folder: Path) -> None:
+    """Does the ranks' parts one after another, with real files. Each rank has one row of every tensor.
+
+    Nothing is sent, so the network's time is left out. The sizes of the messages are printed instead.
+    """
+    dist.init_process_group("fake", rank=ranks - 1, world_size=ranks, store=FakeStore())
+    mesh = init_device_mesh("cpu", (ranks,), mesh_dim_names=("shard",))
+    shards = {f"model.layers.{number}.weight": torch.ones(1, 8) for number in range(TENSORS)}
+    tensors: dict[str, torch.Tensor] = {
+        name: DTensor.from_local(shard, mesh, [Shard(0)]) for name, shard in shards.items()
+    }
+    lanes = [{"cursors": list(range(100))}] * LANES_PER_RANK
+    seconds: dict[str, list[float]] = defaultdict(list)
+
+    @contextmanager
+    def timing(name: str) -> Iterator[None]:
+        began = time.process_time()
+        yield
+        seconds[name].append(time.process_time() - began)
+
+    partial = staging(folder)
+    index = build_index(tensors)
+    written = [(write_rank(partial, rank, shards, index, lanes), len(lanes)) for rank in range(ranks)]
+    for _ in range(5):
+        with timing("a rank saves"):
+            write_rank(partial, ranks - 1, shards, build_index(tensors), lanes)
+    gathered = pickle.dumps(written)
+    with timing("the first rank publishes"):
+        publish_checkpoint(folder, pickle.loads(gathered), index, {STATE: b"{}"})
+    for _ in range(5):
+        with timing("the first rank lists the files"):
+            _share_out(_read_checksums(folder), ranks)
+        with timing("a rank resumes"):
+            Tensors(folder).restore(tensors)
+            assert SavedLanes(folder, [LANES_PER_RANK] * ranks)[-1] == lanes[-1]
+    if ranks <= 128:
+        with timing("torch's reader would read all headers"):
+            dcp.HuggingFaceStorageReader(str(folder)).read_metadata()
+    with timing("the first rank prunes"):
+        remove(folder)
+    dist.destroy_process_group()
+
+    print(f"{ranks} ranks, in CPU time. The first rank gathers {len(gathered) / 1000:.0f} KB.")
+    for name, values in seconds.items():
+        print(f"  {name}: {1000 * statistics.median(values):.0f} ms")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 1:
+        measure_stall()
+    for word in sys.argv[1:]:
+        with tempfile.TemporaryDirectory(dir=".") as scratch:
+            measure_growth(int(word), Path(scratch, "checkpoint"))

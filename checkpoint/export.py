@@ -40,8 +40,12 @@ def export_run(folder: Path, lm: HFModel, assets: Assets, config: Config, world:
         model_folder = folder / "model"
         adapter_folder = folder / "adapter"
     tensors = stored_tensors(lm)
+
+    def read_trained(name: str) -> Tensor:
+        return gather(tensors[name])
+
     with world.sync_errors():
-        read = with_frozen_weights(lambda name: gather(tensors[name]), lm, config.model, config.train.seed)
+        read = with_frozen_weights(read_trained, lm, config.model, config.train.seed)
     with world.sync_errors(), paced_gathering(world, 60 * config.train.timeout_minutes) as gather:
         if config.model.lora.enable:
             export_adapter(adapter_folder, lm, read, assets)

@@ -1,7 +1,6 @@
 """Saving checkpoints, in the background or not, and pruning old ones."""
 
 import dataclasses
-import json
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -12,10 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from isotrain.checkpoint.files import move_into_place, partial_of, remove, staging
-from isotrain.checkpoint.format import CHECKSUMS, Checksums, folder_name, lane_file, list_checkpoints
-from isotrain.checkpoint.shards import INDEX, Index, build_index, first_row
-from isotrain.checkpoint.writer import write_files, write_shards
+from isotrain.checkpoint.files import partial_of, remove, staging
+from isotrain.checkpoint.format import folder_name, list_checkpoints
+from isotrain.checkpoint.shards import Index, build_index, first_row
+from isotrain.checkpoint.writer import publish_checkpoint, write_rank
 from isotrain.configs.errors import UserError, reason
 from isotrain.configs.schema import CheckpointConfig
 from isotrain.parallel.sharding import local
@@ -98,19 +97,17 @@ class Saver:
         self, step: int, shards: dict[str, Tensor], index: Index, lanes: Sequence[Any], files: dict[str, bytes]
     ) -> None:
         world, folder = self.world, self.parent / folder_name(step)
-        partial = partial_of(folder)
         with self._writing(folder):
             if world.is_main:
                 self.check_folder()
                 staging(folder)
         with self._writing(folder):
-            checksums = write_shards(partial, shards, index, world.rank)
-            if lanes:
-                checksums |= write_files(partial, {lane_file(world.rank): json.dumps(list(lanes)).encode()})
+            checksums = write_rank(partial_of(folder), world.rank, shards, index, lanes)
         written = world.gather_on_main((checksums, len(lanes)))
         with self._writing(folder):
             if world.is_main:
-                self._publish(folder, written, index, files)
+                self.check_folder()
+                publish_checkpoint(folder, written, index, files)
                 self._prune(step)
 
     @contextmanager
@@ -129,19 +126,6 @@ class Saver:
                     self.check_folder()  # which is the better explanation, if it fails
                     remove(partial_of(folder))
             raise UserError(f"Could not write {folder}: {error}. Earlier checkpoints are intact.") from None
-
-    def _publish(
-        self, folder: Path, written: list[tuple[Checksums, int]], index: Index, files: dict[str, bytes]
-    ) -> None:
-        """Adds the files that describe the whole, and renames the folder. All ranks have flushed theirs by now."""
-        self.check_folder()
-        partial = partial_of(folder)
-        full_index = {"tensors": index, "lanes_per_rank": [lane_count for _, lane_count in written]}
-        checksums = write_files(partial, files | {INDEX: json.dumps(full_index).encode()})
-        for checksums_of_rank, _ in written:
-            checksums |= checksums_of_rank
-        write_files(partial, {CHECKSUMS: json.dumps(checksums, indent=1).encode()})
-        move_into_place(partial, folder)
 
     def _prune(self, newest: int) -> None:
         """Deletes the checkpoints before step `newest` that neither `keep_last` nor `keep_every` keeps."""

@@ -5,20 +5,41 @@ safetensors' own writer makes a second copy of the file in memory, and holds the
 
 import json
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from isotrain.checkpoint.files import flush, is_finite
-from isotrain.checkpoint.format import Checksums, checksum
-from isotrain.checkpoint.shards import SAFETENSORS_NAMES, Index, first_row, tensor_file
+from isotrain.checkpoint.files import flush, is_finite, move_into_place, partial_of
+from isotrain.checkpoint.format import CHECKSUMS, Checksums, checksum, lane_file
+from isotrain.checkpoint.shards import INDEX, SAFETENSORS_NAMES, Index, first_row, tensor_file
 from isotrain.configs.errors import UserError
 
 
-def write_shards(folder: Path, shards: dict[str, Tensor], index: Index, rank: int) -> Checksums:
+def write_rank(partial: Path, rank: int, shards: dict[str, Tensor], index: Index, lanes: Sequence[Any]) -> Checksums:
+    """Writes one rank's part of a checkpoint into the unfinished folder."""
+    checksums = _write_shards(partial, shards, index, rank)
+    if lanes:
+        checksums |= _write_files(partial, {lane_file(rank): json.dumps(list(lanes)).encode()})
+    return checksums
+
+
+def publish_checkpoint(
+    folder: Path, written: list[tuple[Checksums, int]], index: Index, files: dict[str, bytes]
+) -> None:
+    """Adds the files that describe the whole, and renames the folder, given each rank's checksums and lane count."""
+    partial = partial_of(folder)
+    full_index = {"tensors": index, "lanes_per_rank": [lane_count for _, lane_count in written]}
+    checksums = _write_files(partial, files | {INDEX: json.dumps(full_index).encode()})
+    for checksums_of_rank, _ in written:
+        checksums |= checksums_of_rank
+    _write_files(partial, {CHECKSUMS: json.dumps(checksums, indent=1).encode()})
+    move_into_place(partial, folder)
+
+
+def _write_shards(folder: Path, shards: dict[str, Tensor], index: Index, rank: int) -> Checksums:
     """Writes a rank's file of tensors, with the header that torch's `HuggingFaceStorageReader` reads."""
     if not shards:
         return {}
@@ -30,7 +51,7 @@ def write_shards(folder: Path, shards: dict[str, Tensor], index: Index, rank: in
     return {tensor_file(rank): _write_file(folder / tensor_file(rank), _safetensors_chunks(shards, metadata))}
 
 
-def write_files(folder: Path, files: dict[str, bytes]) -> Checksums:
+def _write_files(folder: Path, files: dict[str, bytes]) -> Checksums:
     """Writes small files, given by their paths in `folder`."""
     checksums = {}
     for name, content in files.items():

@@ -11,7 +11,8 @@ import threading
 import time
 import traceback
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch.distributed as dist
@@ -19,14 +20,14 @@ import torch.distributed as dist
 from isotrain.configs.errors import printable
 
 _PATIENCE = 1 / 6  # the share of the time-out that a rank may wait before that counts as a stall
+_MIN_PATIENCE_SECONDS = 1.5
 _POLLS_IN_PATIENCE = 10
-_POLLS_TO_ANSWER = 4
-_MIN_POLL_SECONDS = 0.25
+_POLLS_TO_ANSWER = 6
 _RANKS_NAMED = 8
-_STACKS_SHOWN = 2
+_RANKS_DESCRIBED = 2
 _FRAMES_SHOWN = 12
 
-Answer = dict[str, Any]  # a rank's host, its counts of collectives, and the seconds since they last rose
+Answer = dict[str, Any]  # a rank's counts of collectives, and the seconds since they last rose
 
 
 class Watchdog:
@@ -40,8 +41,8 @@ class Watchdog:
     def start(self, timeout_seconds: float) -> None:
         self.stop()
         self.timeout_seconds = timeout_seconds
-        self.patience = timeout_seconds * _PATIENCE
-        self.poll_seconds = max(self.patience / _POLLS_IN_PATIENCE, _MIN_POLL_SECONDS)
+        self.patience = max(timeout_seconds * _PATIENCE, _MIN_PATIENCE_SECONDS)
+        self.poll_seconds = self.patience / _POLLS_IN_PATIENCE
         self.stopped.clear()
         self.thread = threading.Thread(target=self._run, name="watchdog", daemon=True)
         self.thread.start()
@@ -62,6 +63,7 @@ class Watchdog:
     def _watch(self, store: dist.Store) -> None:
         counts: dict[str, int] = {}
         last_progress = last_call = time.monotonic()
+        store.set(f"host/{self.rank}", socket.gethostname())
         answered = store.compare_set("call", "", "none").decode()
         while True:
             now = time.monotonic()
@@ -71,7 +73,8 @@ class Watchdog:
 
             # Of the ranks that propose a roll call, the store lets one through. A blank proposal only reads.
             proposal = uuid.uuid4().hex
-            call = store.compare_set("call", "", "none").decode()
+            with self._expecting_the_store():
+                call = store.compare_set("call", "", "none").decode()
             if call == answered and now - max(last_progress, last_call) >= self.patience:
                 call = store.compare_set("call", answered, proposal).decode()
             if call != answered:
@@ -84,7 +87,7 @@ class Watchdog:
 
     def _answer(self, store: dist.Store, call: str, counts: dict[str, int], seconds: float) -> None:
         store.set(f"stacks/{self.rank}", _stacks())
-        answer = {"rank": self.rank, "host": socket.gethostname(), "counts": counts, "seconds": seconds}
+        answer = {"rank": self.rank, "counts": counts, "seconds": seconds}
         store.append(f"answers/{call}", json.dumps(answer) + "\n")  # type: ignore[attr-defined]
 
     def _report(self, store: dist.Store, call: str, counts: dict[str, int]) -> None:
@@ -97,23 +100,39 @@ class Watchdog:
             answers[answer["rank"]] = answer
         store.delete_key(f"answers/{call}")
 
-        lines = []
         silent = [rank for rank in range(self.size) if rank not in answers]
-        if silent:
-            lines.append(f"It waits for {_names(silent)}: silent, so dead, frozen or cut off from the network.")
-        else:
-            late = late_ranks(answers, self.patience)
-            if not late:
-                return
-            lines.append(f"It waits for {_names(late)}.")
-            for rank in late[:_STACKS_SHOWN]:
-                lines.append(f"Rank {rank}, on {answers[rank]['host']}, is at:")
+        late = silent or late_ranks(answers, self.patience)
+        if not late:
+            return
+        lines = [f"It waits for {_names(late)}."]
+        for rank in late[:_RANKS_DESCRIBED]:
+            host = store.compare_set(f"host/{rank}", "", "an unknown host").decode()
+            if silent:
+                lines.append(f"Rank {rank}, on {host}, is silent: dead, frozen, or cut off from the network.")
+            else:
+                lines.append(f"Rank {rank}, on {host}, is at:")
                 lines.append(store.get(f"stacks/{rank}").decode())
-        minutes = max(answer["seconds"] for answer in answers.values()) / 60
+        minutes = round(max(answer["seconds"] for answer in answers.values()) / 60, 2)
         limit = self.timeout_seconds / 60
-        heading = f"warning: The job has stalled for {minutes:.2g} minutes (train.timeout_minutes is {limit:g})."
-        with suppress(OSError):  # not through `logging`, whose lock a stuck rank may hold
-            print(heading, printable("\n".join(lines)), file=sys.stderr, flush=True)
+        _warn(f"The job has stalled for {minutes:g} minutes (train.timeout_minutes is {limit:g}). " + "\n".join(lines))
+
+    @contextmanager
+    def _expecting_the_store(self) -> Iterator[None]:
+        """The store is on the first node, so if that dies there is no roll call. The last rank says so instead."""
+        message = "The job's store doesn't answer, so its node, which is usually rank 0's, is silent."
+        timer = threading.Timer(self.patience, _warn, [message])
+        timer.daemon = True
+        if self.rank == self.size - 1:
+            timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+
+def _warn(message: str) -> None:
+    with suppress(OSError):  # not through `logging`, whose lock a stuck rank may hold
+        print(f"warning: {printable(message)}", file=sys.stderr, flush=True)
 
 
 def late_ranks(answers: dict[int, Answer], patience: float) -> list[int]:

@@ -5,10 +5,13 @@ import glob
 import logging
 import math
 import os
+import re
 import sys
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import NoReturn, TypeVar, cast
@@ -31,6 +34,7 @@ _TIMED_OUT = (
     "up, if there was one. Run the same command to go on from the last checkpoint, and raise that key if the wait was "
     "for real work."
 )
+_STORE_SECONDS = 10
 _GPU_DEVICE_FILES = "/dev/nvidia[0-9]*"
 _OUT_OF_MEMORY = (
     "Out of device memory. In this order, try: a smaller train.micro_batch_size; train.gradient_checkpointing.enable; "
@@ -188,10 +192,10 @@ def start_world() -> Iterator[World]:
     except KeyboardInterrupt:
         _fail(store, "Interrupted.", status=130)
     except RuntimeError as error:
-        if "Timed out waiting" in str(error):  # gloo's words; NCCL ends the process by itself
+        if re.search(r"Timed out waiting \d+ms", str(error)):  # gloo's words; NCCL ends the process by itself
             _fail(store, _TIMED_OUT)
-        with suppress(RuntimeError):
-            if store.check(["reported"]):  # this is only the echo of another rank's exit
+        with suppress(RuntimeError, TimeoutError):
+            if _ask_store(lambda: store.check(["reported"])):  # this is only the echo of another rank's exit
                 raise SystemExit(1) from None
         raise
     finally:
@@ -228,13 +232,35 @@ class Finished(Exception):
 
 def _fail(store: dist.Store, message: str, status: int = 1) -> NoReturn:
     """The first rank to fail prints. The others wait for that, since torchrun ends them all when one exits."""
-    with suppress(RuntimeError):  # the store is gone, with a rank that has already printed
-        if store.add("failures", 1) == 1:
-            with suppress(OSError):
-                print(f"isotrain: error: {printable(message)}", file=sys.stderr, flush=True)
+
+    def report() -> None:
+        with suppress(OSError):
+            print(f"isotrain: error: {printable(message)}", file=sys.stderr, flush=True)
+
+    try:
+        if _ask_store(lambda: store.add("failures", 1)) == 1:
+            report()
             store.set("reported", "")
         store.wait(["reported"], datetime.timedelta(seconds=30))
+    except TimeoutError:
+        report()
+    except RuntimeError:  # the store is gone, with a rank that has already printed
+        pass
     raise SystemExit(status)
+
+
+def _ask_store(request: Callable[[], T]) -> T:
+    """Raises `TimeoutError` if no answer comes. torch itself would wait for ever for a store whose node is silent."""
+    answer: Future[T] = Future()
+
+    def ask() -> None:
+        try:
+            answer.set_result(request())
+        except RuntimeError as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=ask, name="store", daemon=True).start()
+    return answer.result(_STORE_SECONDS)
 
 
 def _attempt_name(store: dist.Store, rank: int, size: int) -> str:

@@ -3,6 +3,7 @@
 import os
 import runpy
 import signal
+import socket
 import time
 
 import pytest
@@ -17,6 +18,7 @@ from support.models import load_plain, logits_of
 from support.ranks import Job, spawn, train
 
 OUT, TIMEOUT = "train.checkpoint.output_dir", "train.timeout_minutes"
+ENDLESS = {"train.max_steps": 10**6}
 STALLED = "The job has stalled"
 
 
@@ -50,14 +52,34 @@ def test_a_stall_names_the_rank_and_its_stack_before_the_timeout(ranks, stuck, l
 @pytest.mark.e2e
 @pytest.mark.parametrize("frozen", [0, 1])
 def test_a_frozen_rank_is_called_silent_and_the_others_end_at_the_timeout(frozen, settings, tmp_path):
-    argv = flags(settings | {OUT: tmp_path, TIMEOUT: 0.1, "train.max_steps": 10**6})
+    argv = flags(settings | {OUT: tmp_path, TIMEOUT: 0.1} | ENDLESS)
     job = Job(2, (__file__, "with_a_pause"), argv, [], 0)
     job.wait_for(lambda: "step 2 " in job.output)
     os.kill(job.processes[frozen].pid, signal.SIGSTOP)
     job.processes[1 - frozen].join(90)
     has_ended = not job.processes[1 - frozen].is_alive()
     outcome = job.kill()
-    assert has_ended and f"It waits for rank {frozen}: silent" in outcome.output, outcome.output
+    assert has_ended and f"Rank {frozen}, on {socket.gethostname()}, is silent" in outcome.output, outcome.output
+    outcome.assert_refused(TIMEOUT)
+
+
+def hosting_the_store(argv, port):
+    os.environ.update(MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="False")
+    train_text.main(argv)
+
+
+@pytest.mark.e2e
+def test_a_job_whose_store_freezes_with_the_first_node_says_so_and_ends(settings, tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    job = Job(2, (__file__, "hosting_the_store"), flags(settings | {OUT: tmp_path, TIMEOUT: 0.1} | ENDLESS), port)
+    job.wait_for(lambda: "step 9 " in job.output)
+    os.kill(job.processes[0].pid, signal.SIGSTOP)
+    job.processes[1].join(60)
+    has_ended = not job.processes[1].is_alive()
+    outcome = job.kill()
+    assert has_ended and "store doesn't answer" in outcome.output, outcome.output
     outcome.assert_refused(TIMEOUT)
 
 
