@@ -80,8 +80,8 @@ def _generation_settings(config: ModelConfig, hf_config: HFConfig, taught: list[
         settings._from_model_config = False  # or loading would derive it from the config again
         if is_head_frozen:
             log.warning(
-                "This model has not learned to stop at the chat template's end-of-turn token, and LoRA leaves its "
-                "output layer frozen. If answers don't end, start from an instruct model or train in full."
+                "This model has not learned to stop at the chat template's end-of-turn token, and this recipe leaves "
+                "its output layer frozen. If answers don't end, start from an instruct model or train in full."
             )
     return settings
 

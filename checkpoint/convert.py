@@ -9,13 +9,13 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from isotrain.checkpoint.assets import read_assets
-from isotrain.checkpoint.export import export_adapter, export_model, with_frozen_weights
+from isotrain.checkpoint.export import Reader, export_adapter, export_model, with_frozen_weights
 from isotrain.checkpoint.format import ASSETS, STATE, Checkpoint, Tensors, newest_inside, read_checkpoint
 from isotrain.configs.errors import UserError, import_extra, reason
 from isotrain.configs.keys import build
 from isotrain.configs.paths import refuse_url
 from isotrain.configs.schema import ModelConfig
-from isotrain.modeling.lora import ADAPTER, inject
+from isotrain.modeling.lora import ADAPTER, inject, is_adapter
 from isotrain.modeling.meta_model import HFModel, build_meta_model, frozen_names
 from isotrain.modeling.weights import fingerprint_model
 from isotrain.parallel.world import World
@@ -38,8 +38,8 @@ def export_checkpoint(
         raise UserError("An export takes its folder's place, so that can't be the working directory. Name a new one.")
     checkpoint = read_checkpoint(folder, World(0, 1, torch.device("cpu")))
     config = _model_config(checkpoint, model_path, trust_remote_code)
-    if (adapter_only or model_path) and not config.lora.enable:
-        raise UserError(f"{folder} is not from a LoRA run, so --adapter and --model-path don't apply.")
+    if adapter_only and not config.lora.enable:
+        raise UserError(f"{folder} is not from a LoRA run, so --adapter doesn't apply.")
 
     assets = read_assets(folder / ASSETS)
     tensors = Tensors(folder)
@@ -48,12 +48,19 @@ def export_checkpoint(
     def read_trained(name: str) -> Tensor:
         return tensors.read(f"model.{name}")
 
+    frozen = frozen_names(lm)
+    if model_path and not frozen:
+        raise UserError(f"{folder} has no frozen weights, as a LoRA run has, so --model-path doesn't apply.")
     if adapter_only:
-        export_adapter(out, lm, read_trained, assets)
-    else:
-        if frozen_names(lm) and fingerprint_model(config) != checkpoint.fingerprints["model"]:
+        frozen = [name for name in frozen if is_adapter(name)]
+    read: Reader = read_trained
+    if frozen:
+        if fingerprint_model(config) != checkpoint.fingerprints["model"]:
             raise UserError(f"{config.source} is not the model that was adapted. Name that one in --model-path.")
         read = with_frozen_weights(read_trained, lm, config, checkpoint.recipe["train.seed"])
+    if adapter_only:
+        export_adapter(out, lm, read, assets)
+    else:
         export_model(out, lm, read, assets, dtype or checkpoint.recipe["train.checkpoint.export_dtype"])
     log.info(f"Exported step {checkpoint.state.step} to {out}.")
 
@@ -79,7 +86,8 @@ def _trained_model(assets_folder: Path, config: ModelConfig, tensors: Tensors) -
             f"Can't load the config in {assets_folder}: {reason(error)}. If the training script registered this "
             "architecture, register it in a script that then calls isotrain.tasks.cli.main with this command's words."
         ) from None
-    scores = any(name.startswith("model.score.") for name in tensors.shapes)  # a reward model's head always trains
+    scores = any(name.startswith("model.score.") for name in tensors.shapes)
+    scores |= hf_config.architectures[0].endswith("ForSequenceClassification")  # if its head is frozen
     lm = build_meta_model(hf_config, config.trust_remote_code, scores)
     if config.lora.enable:
         peft = import_extra("peft", "A LoRA checkpoint", "peft")

@@ -36,6 +36,10 @@ _TIMED_OUT = (
 )
 _STORE_SECONDS = 10
 _GPU_DEVICE_FILES = "/dev/nvidia[0-9]*"
+_OUT_OF_HOST_MEMORY = (
+    "Out of host memory. Check data.max_seq_len, train.micro_batch_size and the model's size, and in RL "
+    "rl.max_completion_length and rl.sampling_batch_size."
+)
 _OUT_OF_MEMORY = (
     "Out of device memory. In this order, try: a smaller train.micro_batch_size; train.gradient_checkpointing.enable; "
     "train.accelerator.fsdp_config.fsdp_mode fsdp2 with both reshard keys true; more GPUs; "
@@ -189,9 +193,13 @@ def start_world() -> Iterator[World]:
         _fail(store, str(error))
     except torch.OutOfMemoryError:
         _fail(store, _OUT_OF_MEMORY)
+    except MemoryError:
+        _fail(store, _OUT_OF_HOST_MEMORY)
     except KeyboardInterrupt:
         _fail(store, "Interrupted.", status=130)
     except RuntimeError as error:
+        if "DefaultCPUAllocator" in str(error):
+            _fail(store, _OUT_OF_HOST_MEMORY)
         if re.search(r"Timed out waiting \d+ms", str(error)):  # gloo's words; NCCL ends the process by itself
             _fail(store, _TIMED_OUT)
         with suppress(RuntimeError, TimeoutError):

@@ -100,7 +100,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("out", type=Path, help="a new folder")
     export.add_argument("--dtype", choices=["bf16", "fp16", "fp32"], help="default: the run's export_dtype")
     export.add_argument("--adapter", action="store_true", help="LoRA: write the adapter, not the merged model")
-    export.add_argument("--model-path", help="LoRA: where the base model is now, if it has moved")
+    export.add_argument("--model-path", help="with frozen weights: where the base model is now, if it has moved")
 
     compare = command("compare", _compare, "Compare two runs' loss and gradient norm, step by step.")
     compare.add_argument("runs", type=Path, nargs=2, metavar="RUN", help="a run's folder, or a metrics.jsonl")

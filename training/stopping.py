@@ -67,8 +67,8 @@ def report_end(run: Run, first_step: int, stop_reason: str | None) -> None:
     step, max_steps = run.state.step, run.config.train.max_steps
     if step == first_step and run.is_explicit:
         raise UserError(
-            f"The checkpoint, at step {step}, leaves nothing to train. Raise train.max_steps or "
-            "train.num_train_epochs: both count from the start of the first run."
+            f"The checkpoint, at step {step}, leaves nothing to train. Raise train.max_steps, "
+            "num_train_epochs or max_tokens: all count from the start of the first run."
         )
     if step == first_step and max_steps and step > max_steps:
         log.warning(f"The checkpoint is at step {step}, already past train.max_steps, so the run ends there.")

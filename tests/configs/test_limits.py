@@ -98,6 +98,18 @@ def test_a_model_of_absurd_sizes_gets_a_message(field, settings, tmp_path):
     attempt(settings | changes | {"train.checkpoint.output_dir": tmp_path}).assert_refused("model.model_config")
 
 
+def train_with_little_memory(argv):
+    resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
+    train_text.main(argv)
+
+
+@pytest.mark.e2e
+def test_a_batch_that_the_host_cannot_hold_gets_a_message(settings, tmp_path):
+    changes = {"data.max_seq_len": 2**24, "train.pad_to_length": True, "train.max_steps": None}
+    argv = flags(settings | changes | {"train.checkpoint.output_dir": tmp_path})
+    spawn(1, train_with_little_memory, argv).assert_refused("Out of host memory", "data.max_seq_len")
+
+
 def test_the_planner_refuses_absurdly_many_gpus(settings, capsys):
     assert cli.main(["plan", *flags(settings), "--gpus", str(10**12), "--gpu-memory", "80"]) == 2
     assert "--gpus must be at most" in capsys.readouterr().err

@@ -116,8 +116,10 @@ def test_bf16_exports_frozen_weights_unrounded(frozen, ranks, settings, tmp_path
 def test_adapters_take_factors_and_freeze(settings, tmp_path):
     """Adam's first step moves a weight by its learning rate, and B starts at zero."""
     recipe = settings | {"model.lora.enable": True, "train.max_steps": 1, KEY: ["lora_B=4", "layers.0.=0"]}
-    train(recipe, tmp_path, 2)
+    train(recipe | {"train.checkpoint.save_steps": 1}, tmp_path, 2)
     adapter = load_file(tmp_path / "adapter" / "adapter_model.safetensors")
+    assert cli.main(["export", str(tmp_path), str(tmp_path / "exported"), "--adapter"]) == 0
+    torch.testing.assert_close(load_file(tmp_path / "exported" / "adapter_model.safetensors"), adapter)
     moves = {name: tensor.abs().max().item() for name, tensor in adapter.items() if "lora_B" in name}
     assert moves == pytest.approx({name: 4 * LR * ("layers.1." in name) for name in moves}, rel=1e-3)
     assert len(moves) == 14
@@ -154,6 +156,16 @@ def test_an_entry_that_cannot_work_is_refused(scales, lora, words, settings, tmp
 def test_what_an_adapter_must_hold_in_full_cannot_be_frozen(tiny, tmp_path):
     recipe = {"model.model_path": tiny, "data.train_path": SAMPLE / "pairs.jsonl", "model.lora.enable": True}
     attempt(recipe | {KEY: "score=0", OUT: tmp_path}, task="reward").assert_refused("would freeze score.weight")
+
+
+@pytest.mark.e2e
+def test_a_reward_model_with_a_frozen_head_exports_after_its_base_has_moved(tmp_path):
+    source = save_tiny_model(tmp_path / "source")
+    recipe = {"model.model_path": source, "data.train_path": SAMPLE / "pairs.jsonl", "train.max_steps": 1}
+    train(recipe | {KEY: ["score=0", "layers.0.=0"]}, tmp_path / "run", task="reward")
+    moved = source.rename(tmp_path / "moved")
+    assert cli.main(["export", str(tmp_path / "run"), str(tmp_path / "exported"), "--model-path", str(moved)]) == 0
+    torch.testing.assert_close(weights(tmp_path / "exported"), weights(tmp_path / "run" / "model"))
 
 
 @pytest.mark.e2e
