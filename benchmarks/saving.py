@@ -23,11 +23,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from isotrain.checkpoint.files import remove, staging
+from isotrain.checkpoint.files import move_into_place, remove, staging
 from isotrain.checkpoint.format import STATE, SavedLanes, _read_checksums, _share_out, saved_tensors
 from isotrain.checkpoint.saver import Saver
 from isotrain.checkpoint.shards import Tensors, build_index
-from isotrain.checkpoint.writer import publish_checkpoint, write_rank
+from isotrain.checkpoint.writer import write_rank, write_summary
 from isotrain.configs.loader import load_config
 from isotrain.configs.schema import Config
 from isotrain.data.batch import Sample, collate
@@ -106,7 +106,8 @@ def measure_growth(ranks: int, folder: Path) -> None:
             write_rank(partial, ranks - 1, shards, build_index(tensors), lanes)
     gathered = pickle.dumps(written)
     with timing("the first rank publishes"):
-        publish_checkpoint(folder, pickle.loads(gathered), index, {STATE: b"{}"})
+        write_summary(partial, pickle.loads(gathered), index, {STATE: b"{}"})
+        move_into_place(partial, folder)
     for _ in range(5):
         with timing("the first rank lists the files"):
             _share_out(_read_checksums(folder), ranks)

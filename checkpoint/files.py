@@ -37,14 +37,13 @@ def staging(folder: Path) -> Path:
 
 def publish(partial: Path, folder: Path) -> None:
     """Flushes a filled folder to disk, and renames it to take the place of `folder`."""
-    for path in partial.rglob("*"):
+    for path in [*partial.rglob("*"), partial]:
         flush(path)
     move_into_place(partial, folder)
 
 
 def move_into_place(partial: Path, folder: Path) -> None:
-    """Renames a folder whose files are on disk already, to take the place of `folder`."""
-    flush(partial)
+    """Renames a folder that is on disk already, to take the place of `folder`."""
     remove(folder)
     partial.rename(folder)
     flush(folder.parent)

@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from isotrain.checkpoint.files import partial_of, remove, staging
+from isotrain.checkpoint.files import move_into_place, partial_of, remove, staging
 from isotrain.checkpoint.format import folder_name, list_checkpoints
 from isotrain.checkpoint.shards import Index, build_index, first_row
-from isotrain.checkpoint.writer import publish_checkpoint, write_rank
+from isotrain.checkpoint.writer import write_rank, write_summary
 from isotrain.configs.errors import UserError, reason
 from isotrain.configs.schema import CheckpointConfig
 from isotrain.parallel.sharding import local
@@ -97,17 +97,19 @@ class Saver:
         self, step: int, shards: dict[str, Tensor], index: Index, lanes: Sequence[Any], files: dict[str, bytes]
     ) -> None:
         world, folder = self.world, self.parent / folder_name(step)
+        partial = partial_of(folder)
         with self._writing(folder):
             if world.is_main:
                 self.check_folder()
                 staging(folder)
         with self._writing(folder):
-            checksums = write_rank(partial_of(folder), world.rank, shards, index, lanes)
+            checksums = write_rank(partial, world.rank, shards, index, lanes)
         written = world.gather_on_main((checksums, len(lanes)))
         with self._writing(folder):
             if world.is_main:
-                self.check_folder()
-                publish_checkpoint(folder, written, index, files)
+                write_summary(partial, written, index, files)
+                self.check_folder()  # as late as can be, since the rename may replace another job's checkpoint
+                move_into_place(partial, folder)
                 self._prune(step)
 
     @contextmanager

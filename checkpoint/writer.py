@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isotrain.checkpoint.files import flush, is_finite, move_into_place, partial_of
+from isotrain.checkpoint.files import flush, is_finite
 from isotrain.checkpoint.format import CHECKSUMS, Checksums, checksum, lane_file
 from isotrain.checkpoint.shards import INDEX, SAFETENSORS_NAMES, Index, first_row, tensor_file
 from isotrain.configs.errors import UserError
@@ -26,17 +26,14 @@ def write_rank(partial: Path, rank: int, shards: dict[str, Tensor], index: Index
     return checksums
 
 
-def publish_checkpoint(
-    folder: Path, written: list[tuple[Checksums, int]], index: Index, files: dict[str, bytes]
-) -> None:
-    """Adds the files that describe the whole, and renames the folder, given each rank's checksums and lane count."""
-    partial = partial_of(folder)
+def write_summary(partial: Path, written: list[tuple[Checksums, int]], index: Index, files: dict[str, bytes]) -> None:
+    """Completes the folder with the files that describe the whole, given each rank's checksums and count of lanes."""
     full_index = {"tensors": index, "lanes_per_rank": [lane_count for _, lane_count in written]}
     checksums = _write_files(partial, files | {INDEX: json.dumps(full_index).encode()})
     for checksums_of_rank, _ in written:
         checksums |= checksums_of_rank
     _write_files(partial, {CHECKSUMS: json.dumps(checksums, indent=1).encode()})
-    move_into_place(partial, folder)
+    flush(partial)
 
 
 def _write_shards(folder: Path, shards: dict[str, Tensor], index: Index, rank: int) -> Checksums:

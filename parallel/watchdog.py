@@ -19,6 +19,8 @@ import torch.distributed as dist
 
 from isotrain.configs.errors import printable
 
+REPORTED = "reported"  # the key in the store that says that a rank has printed the job's error
+
 _PATIENCE = 1 / 6  # the share of the time-out that a rank may wait before that counts as a stall
 _MIN_PATIENCE_SECONDS = 1.5
 _POLLS_IN_PATIENCE = 10
@@ -58,7 +60,7 @@ class Watchdog:
             return
         with suppress(RuntimeError):  # the store has gone, so the job is ending
             # A connection serves one request at a time, and the main thread may be stuck in one.
-            self._watch(dist.PrefixStore("watchdog", self.store.clone()))  # type: ignore[attr-defined]
+            self._watch(self.store.clone())  # type: ignore[attr-defined]
 
     def _watch(self, store: dist.Store) -> None:
         counts: dict[str, int] = {}
@@ -93,6 +95,8 @@ class Watchdog:
     def _report(self, store: dist.Store, call: str, counts: dict[str, int]) -> None:
         """Waits for the answers, and prints who holds the job up, unless it has moved on or nobody is waiting."""
         if self.stopped.wait(_POLLS_TO_ANSWER * self.poll_seconds) or collective_counts() != counts:
+            return
+        if store.check([REPORTED]):  # the job has failed, and ranks that have left it would be taken for its cause
             return
         answers = {}
         for line in store.get(f"answers/{call}").splitlines():

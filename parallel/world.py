@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from isotrain.configs.errors import UserError, printable
 from isotrain.configs.logs import start_logging
-from isotrain.parallel.watchdog import Watchdog, all_groups
+from isotrain.parallel.watchdog import REPORTED, Watchdog, all_groups
 
 log = logging.getLogger(__name__)
 
@@ -203,7 +203,7 @@ def start_world() -> Iterator[World]:
         if re.search(r"Timed out waiting \d+ms", str(error)):  # gloo's words; NCCL ends the process by itself
             _fail(store, _TIMED_OUT)
         with suppress(RuntimeError, TimeoutError):
-            if _ask_store(lambda: store.check(["reported"])):  # this is only the echo of another rank's exit
+            if _ask_store(lambda: store.check([REPORTED])):  # this is only the echo of another rank's exit
                 raise SystemExit(1) from None
         raise
     finally:
@@ -248,8 +248,8 @@ def _fail(store: dist.Store, message: str, status: int = 1) -> NoReturn:
     try:
         if _ask_store(lambda: store.add("failures", 1)) == 1:
             report()
-            store.set("reported", "")
-        store.wait(["reported"], datetime.timedelta(seconds=30))
+            store.set(REPORTED, "")
+        store.wait([REPORTED], datetime.timedelta(seconds=30))
     except TimeoutError:
         report()
     except RuntimeError:  # the store is gone, with a rank that has already printed

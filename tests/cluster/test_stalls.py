@@ -63,6 +63,14 @@ def test_a_frozen_rank_is_called_silent_and_the_others_end_at_the_timeout(frozen
     outcome.assert_refused(TIMEOUT)
 
 
+@pytest.mark.e2e
+def test_a_rank_that_gave_up_waiting_is_not_blamed(settings, tmp_path):
+    job = Job(2, (__file__, "with_a_pause"), flags(settings | {OUT: tmp_path, TIMEOUT: 0.1}), [1], 14)
+    outcome = job.wait(90)
+    outcome.assert_refused(TIMEOUT)
+    assert "waits for rank 1" in outcome.output and "waits for rank 0" not in outcome.output, outcome.output
+
+
 def hosting_the_store(argv, port):
     os.environ.update(MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="False")
     train_text.main(argv)
