@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor
 
@@ -108,7 +108,7 @@ def read_checkpoint(folder: Path, world: World) -> Checkpoint:
     stored, lanes_per_rank = world.on_main(lambda: _read_state(folder))
     state = RunState.from_json(stored["state"])
     if lanes_per_rank:
-        state.lanes = cast(Any, SavedLanes(folder, lanes_per_rank))
+        state.lanes = SavedLanes(folder, lanes_per_rank)
     return Checkpoint(folder, state, stored["recipe"], stored["fingerprints"])
 
 

@@ -168,7 +168,7 @@ def take_fingerprints(config: Config, corpus: Corpus, reference: ModelConfig | N
         return fingerprints
 
     fingerprints = world.on_main(of_models) | {"task": config.task} | corpus.fingerprints()
-    if any(others != fingerprints for others in world.gather(fingerprints)):
+    if world.max(fingerprints != world.broadcast(fingerprints)):
         raise UserError("The ranks see different data or tokenizer files. Give every node the same ones.")
     return fingerprints
 

@@ -1,6 +1,7 @@
 """The state of a run that a checkpoint stores beside its tensors."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -21,7 +22,7 @@ class RunState:
     epoch_progress: int = 0  # the data consumed, in units of which ONE_EPOCH make an epoch
     skipped: int = 0  # steps in a row with a non-finite gradient
     counts: Counter[str] = field(default_factory=Counter)
-    lanes: list[dict[str, Any]] | None = None
+    lanes: Sequence[dict[str, Any]] | None = None
     total_tokens: int = 0  # trained on in all steps. Format 1 lacks it, so a resume recovers it
     schedule_start: Position = field(default_factory=Position)  # where `reset_schedule` last restarted the schedule
 

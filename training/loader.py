@@ -128,7 +128,9 @@ class DataLoader:
         if summary:
             log.info(f"Evaluation data, {eval_set.name}: {summary}.")
 
-    def _read(self, collates: bool, lanes: list[LaneState] | None = None, eval_set: Manifest | None = None) -> Steps:
+    def _read(
+        self, collates: bool, lanes: Sequence[LaneState] | None = None, eval_set: Manifest | None = None
+    ) -> Steps:
         stream = Stream(self.corpus, self.config.train, self.lanes, lanes, eval_set)
         # Balancing needs other ranks, so it waits for the main thread.
         collates_ahead = collates and not self.balances

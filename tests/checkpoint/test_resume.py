@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from isotrain.checkpoint import export, run
 from isotrain.tasks import cli, train_text
-from support import FSDP, assert_same_curve, column, e2e, flags, metrics, quick_only, timeless, write_jsonl
+from support import FSDP, ROOT, assert_same_curve, column, e2e, flags, metrics, quick_only, timeless, write_jsonl
 from support.models import load_plain, logits_of, save_tiny_model
 from support.ranks import attempt, spawn, start, train
 from support.reference import base_settings, token_rows
@@ -348,6 +348,19 @@ def test_export_from_a_checkpoint_equals_the_runs_own_also_in_several_shards(unb
 def test_a_checkpoint_is_safetensors_and_json(unbroken):
     suffixes = {path.suffix for path in checkpoint(unbroken, 1).rglob("*") if path.is_file()}
     assert suffixes == {".safetensors", ".json"}
+
+
+def test_a_checkpoint_of_format_2_resumes(tmp_path, monkeypatch):
+    """This fixture is frozen too. It mixes by tokens, has a frozen weight, and borrows format 1's source."""
+    fixture = Path(__file__).parent / "format_2"
+    shutil.copytree(fixture, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(ROOT)
+    lines = train({"train.time_limit_minutes": None}, tmp_path, 3, recipe=[str(fixture / "config.yaml")])
+    expected = [json.loads(line) for line in (fixture / "expected.jsonl").read_text().splitlines()]
+    assert lines[:3] == metrics(fixture)
+    assert_same_curve(lines, expected, names=("loss", "grad_norm", "lr", "total_tokens", "tokens/notes", "epoch"))
+    assert cli.main(["export", str(checkpoint(fixture, 3)), str(tmp_path / "exported")]) == 0
+    assert logits_of(load_plain(tmp_path / "exported")).isfinite().all()
 
 
 def test_a_checkpoint_of_format_1_resumes(tmp_path):
