@@ -16,6 +16,7 @@ shift 2
 
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=300
+export HF_HUB_DISABLE_TELEMETRY=1
 
 # Some versions of srun don't take the number of cores over from sbatch.
 srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" \
