@@ -92,6 +92,9 @@ class DataConfig:
     chat_template: str | None = key(
         None, "chatml, or a Jinja file; unset means the tokenizer's, or chatml if it has none.", "content"
     )
+    chat_template_kwargs: dict[str, Any] = key(
+        {}, "Variables of the template, such as enable_thinking; a row's column of this name overrides them.", "stream"
+    )
     template_date: str | None = key(
         None, "The date (YYYY-MM-DD) for templates that print one; unset means the day the run began.", "stream"
     )

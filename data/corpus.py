@@ -86,7 +86,7 @@ class Corpus:
         has_turn_endings = any(token != self.tokenizer.eos_token_id for token in endings)
         self.trains_on_chats = Chat in kinds or (bool(self.config.chat_template) and has_turn_endings)
         if self.trains_on_chats or any(Chat in survey.kinds for survey in self._surveys):
-            self.text_tokenizer.enable_chats()
+            self.text_tokenizer.enable_chats(self.trains_on_chats)
         template = self.text_tokenizer.template
         self.adds_tokens = bool(self.trains_on_chats and template and template.added_tokens)
 

@@ -1,6 +1,5 @@
-"""A transformers model's config: loading it, overriding its fields, and reading them."""
+"""A transformers model's config: loading it, and reading its fields."""
 
-import copy
 import json
 import logging
 import os
@@ -11,9 +10,10 @@ import filelock
 from transformers import AutoConfig, PreTrainedConfig, dynamic_module_utils
 
 from isotrain.configs.aliases import renamed_argument
-from isotrain.configs.errors import UserError, reason, suggestion
+from isotrain.configs.errors import UserError, reason
 from isotrain.configs.schema import ModelConfig
 from isotrain.data.files.hub_models import model_folder
+from isotrain.modeling.overrides import with_overrides
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def load_hf_config(config: ModelConfig, key: str | None = None) -> HFConfig:
             ) from None
         raise UserError(f"{key}: can't load {config.source}: {reason(error)}. Check its config.json.") from None
     if config.model_config:
-        hf_config = _with_overrides(hf_config, stored, config.model_config)
+        hf_config = with_overrides(hf_config, stored, config.model_config)
     if getattr(hf_config, "quantization_config", None):
         raise UserError(f"{key}: {config.source} is quantised, and can't be trained. Name its bf16 version.")
     return hf_config
@@ -78,41 +78,6 @@ def _what_to_name(path: str, key: str) -> str:
     if os.path.isdir(os.path.join(path, "model")):
         return f"Did you mean {os.path.join(path, 'model')}?"
     return "Name a model's folder."
-
-
-def _with_overrides(hf_config: HFConfig, stored: dict[str, Any], overrides: dict[str, Any]) -> HFConfig:
-    """Builds the config again, so that the fields derived from an overridden one follow it."""
-    fields = copy.deepcopy(stored)
-    for name, value in overrides.items():
-        _override(fields, name, value, hf_config)
-    if "num_hidden_layers" in overrides and "layer_types" not in overrides and fields.get("layer_types"):
-        repeated = fields["layer_types"] * 1000
-        fields["layer_types"] = repeated[: int(overrides["num_hidden_layers"])]
-    try:
-        changed = type(hf_config).from_dict(fields)
-    except Exception as error:
-        one_line = " ".join(str(error).split())
-        raise UserError(f"model.model_config is not valid: {one_line[:300]}") from None
-    changed.name_or_path = hf_config.name_or_path
-    return changed
-
-
-def _override(fields: dict[str, Any], name: str, value: Any, hf_config: HFConfig) -> None:
-    """Sets a field by its dotted name. The loaded `hf_config` tells which fields exist, and gives their defaults."""
-    *parents, last = [hf_config.attribute_map.get(part, part) for part in name.split(".")]
-    section = fields
-    known = hf_config.to_dict()
-    for parent in parents:
-        known = known.get(parent) or {}
-        if not isinstance(known, dict):
-            raise UserError(f"model.model_config: {parent} is a single value, so there is no {name}.")
-        section[parent] = known | (section.get(parent) or {})
-        section = section[parent]
-    is_rope_parameter = any("rope" in parent for parent in parents)  # each kind of rope has fields of its own
-    if last not in known and not is_rope_parameter:
-        hint = suggestion(last, known) or " See its config.json."
-        raise UserError(f"model.model_config: a {hf_config.model_type} config has no field {name}.{hint}")
-    section[last] = value
 
 
 def describe_hf_config(config: ModelConfig) -> str:

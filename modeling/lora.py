@@ -18,6 +18,7 @@ from isotrain.configs.schema import LoraConfig
 from isotrain.configs.seeds import derive_seed
 from isotrain.data.files.hub_models import model_file, model_folder
 from isotrain.modeling.meta_model import HFModel, meta_parameters
+from isotrain.modeling.precision import set_precision
 
 T = TypeVar("T")
 
@@ -110,8 +111,7 @@ def keep_starting_adapter(lm: HFModel, dtype: torch.dtype) -> None:
     inject(lm, copy.deepcopy(lm.peft_config[ADAPTER]), _STARTING_ADAPTER)
     for name, parameter in lm.named_parameters():
         parameter.requires_grad_(name in trains)
-        if name not in trains:
-            parameter.data = parameter.data.to(dtype)
+    set_precision(lm, dtype)
     _activate(lm, [ADAPTER])
 
 

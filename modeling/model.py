@@ -35,6 +35,7 @@ from isotrain.modeling.meta_model import HFModel, build_meta_model, find_blocks,
 from isotrain.modeling.norms import fuse_norms
 from isotrain.modeling.padded import known_to_be_unpacked, pad_sequences
 from isotrain.modeling.path import ForwardPath
+from isotrain.modeling.precision import set_precision
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.numerics import compute_dtype
 from isotrain.parallel.sequence import sum_parts
@@ -315,7 +316,5 @@ def build_model(
         lm.requires_grad_(False)
     else:
         freeze(lm, parse_lr_scales(config.train.optimizer.lr_scales), lora.enable, new_tokens)
-    for parameter in lm.parameters():
-        if not parameter.requires_grad:  # it has no small updates to lose, so it needs no fp32
-            parameter.data = parameter.data.to(dtype)
+    set_precision(lm, dtype)
     return model

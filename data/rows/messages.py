@@ -32,6 +32,7 @@ class Chat:
     messages: list[Message]
     tools: list[dict[str, Any]] = field(default_factory=list)
     prompt_length: int = 0  # this many first messages are context only, whoever wrote them
+    template_kwargs: dict[str, Any] = field(default_factory=dict)  # the row's own variables for the chat template
 
 
 def is_nan(value: Any) -> bool:

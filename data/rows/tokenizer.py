@@ -99,7 +99,7 @@ class TextTokenizer:
             raise UserError("The tokenizer has no EOS token to end text with. Set eos_token in tokenizer_config.json.")
         return int(self.tokenizer.eos_token_id)
 
-    def enable_chats(self) -> None:
+    def enable_chats(self, for_training: bool = True) -> None:
         """Chooses the chat template. This may add tokens, so it comes before the model is built."""
         choice = self.config.chat_template
         if choice is None and not self.tokenizer.chat_template:
