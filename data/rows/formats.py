@@ -14,7 +14,7 @@ from isotrain.data.files.container import Row
 from isotrain.data.rows.messages import Chat, Message, is_nan, structured, to_chat, to_messages
 
 IS_A_PAIR = "this is preference data, with no one answer to learn. Use train_dpo.py, or name columns in data.text_keys"
-CHAT_EXTRAS = ("system", "system_prompt", "tools", "functions")
+CHAT_EXTRAS = ("system", "system_prompt", "tools", "functions", "chat_template_kwargs")
 _MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 # These columns are read beside those of a format. The last two only serve to recognise preference data.
 _EXTRAS = (

@@ -72,7 +72,10 @@ def to_chat(messages: list[Message], row: dict[str, Any], prompt_length: int = 0
         messages = [_to_message({"role": "system", "content": system}), *messages]
         prompt_length += 1
     tools = structured(row.get("tools") or row.get("functions"), "tools") or []
-    return Chat(messages, [_to_tool(tool) for tool in _as_list(tools)], prompt_length)
+    template_kwargs = structured(row.get("chat_template_kwargs"), "chat_template_kwargs") or {}
+    if not isinstance(template_kwargs, dict):
+        raise RowError(f"chat_template_kwargs must be an object, not {brief(template_kwargs)}")
+    return Chat(messages, [_to_tool(tool) for tool in _as_list(tools)], prompt_length, template_kwargs)
 
 
 def to_calls(raw: Any) -> _Calls:

@@ -26,6 +26,7 @@ class Prompt(NamedTuple):
 
     content: str | list[Message]
     columns: Row
+    template_kwargs: dict[str, Any] = {}  # noqa: RUF012  # the row's own variables for the chat template; never changed
 
 
 class PromptEncoder(Encoder):
@@ -66,7 +67,7 @@ class PromptEncoder(Encoder):
             raise RowError(f"{column} ends with the assistant's turn, which the model is to write. Leave it off")
         chat = to_chat(messages, row)
         chat.tools = self.tools or chat.tools
-        return [chat], Prompt(chat.messages, columns)
+        return [chat], Prompt(chat.messages, columns, chat.template_kwargs)
 
     def mark(self, text: Document | Chat, counts: Counter[str]) -> RenderedText:
         if isinstance(text, Document):
