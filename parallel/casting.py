@@ -1,4 +1,4 @@
-"""Does mixed precision on one device, without FSDP. It casts the fp32 weights once a step, not in every pass."""
+"""Says which parameters mixed precision leaves alone, and does it on one device, where it casts once a step."""
 
 import functools
 from collections.abc import Callable
@@ -7,6 +7,21 @@ import torch
 from torch import Tensor, nn
 
 _FLUSH_ELEMENTS = 2**27  # gradients move to fp32 in batches of about this size, which takes few calls and little memory
+_NEVER_CAST = "_never_cast"  # the attribute of a module that names such parameters of its own
+
+
+def never_cast(module: nn.Module, name: str) -> None:
+    """Makes a parameter compute in its own dtype. The mark is on its module, since sharding replaces parameters."""
+    setattr(module, _NEVER_CAST, {name, *getattr(module, _NEVER_CAST, ())})
+
+
+def uncast_parameters(model: nn.Module) -> set[nn.Parameter]:
+    """Returns the parameters that `never_cast` has marked."""
+    parameters = set()
+    for module in model.modules():
+        for name in getattr(module, _NEVER_CAST, ()):
+            parameters.add(getattr(module, name))
+    return parameters
 
 
 class WeightCopies:
@@ -49,9 +64,10 @@ class WeightCopies:
         self.are_in_place = False
 
     def _make_copies(self) -> None:
+        uncast = uncast_parameters(self.model)
         for module in self.model.modules():
             for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
-                if weight.requires_grad:
+                if weight.requires_grad and weight not in uncast:
                     self.places.append((module, name, weight))
         for _, _, weight in self.places:
             if weight not in self.copies:

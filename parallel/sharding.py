@@ -11,7 +11,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor
 
 from isotrain.configs.schema import FSDPConfig, TrainConfig
-from isotrain.parallel.casting import WeightCopies
+from isotrain.parallel.casting import WeightCopies, uncast_parameters
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.numerics import compute_dtype
 
@@ -25,32 +25,29 @@ def shard(
     config: TrainConfig,
     outer_layers: Sequence[nn.Module] = (),
 ) -> None:
-    """Applies FSDP2 to each block, to each of `outer_layers` (the embedding, then the head), and to the rest."""
+    """Applies FSDP2 to each block, to each of `outer_layers` (the embedding, then the head), and to the rest.
+
+    Parameters that the model needs in fp32 are taken out of those, and sharded as one more group.
+    """
     fsdp, device = config.accelerator.fsdp_config, mesh.world.device
     dtype = compute_dtype(config.precision, device)
     if mesh.world.size == 1 and not fsdp.offload:  # FSDP would have nothing to do but cast
-        if all(parameter.dtype == dtype for parameter in model.parameters()):
+        uncast = uncast_parameters(model)
+        if all(parameter.dtype == dtype or parameter in uncast for parameter in model.parameters()):
             return
         if _bytes_with_copies(model, dtype) <= _MAX_STATE_SHARE * mesh.world.device_memory:
             model.weight_copies = WeightCopies(model, dtype)  # type: ignore[assignment]
             return
 
-    precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    offload = OffloadPolicy()
-    if fsdp.offload:
-        offload = CPUOffloadPolicy(pin_memory=device.type == "cuda")
+    _shard_uncast(model, mesh, fsdp)
+    uncast = uncast_parameters(model)  # these are its shards now
     embedding, head = outer_layers[:1], outer_layers[1:]
     layers = [*embedding, *blocks, *head]
     for module in [*layers, model]:
         # The backward pass begins with the head and the last block, so it never pays to reshard those in between.
         # The embedding's backward pass would gather it again, for nothing.
         reshards = fsdp.reshard_after_forward and fsdp.fsdp_mode != "ddp" and module in blocks[:-1]
-        sharded = fully_shard(
-            module, mesh=mesh.parameters, reshard_after_forward=reshards, mp_policy=precision, offload_policy=offload
-        )
-        # Gradients are summed, not averaged: the step divides once, by the weight of the whole batch.
-        sharded.set_gradient_divide_factor(1.0)
-        sharded.set_force_sum_reduction_for_comms(True)
+        _shard_group(module, mesh, fsdp, dtype, reshards, ignored=uncast)
 
     # Gather the next layer while this one computes. FSDP does so by itself in the backward pass.
     sharded_layers = cast(list[FSDPModule], layers)
@@ -61,6 +58,49 @@ def shard(
         model.register_forward_pre_hook(lambda *_: sharded_layers[0].unshard())
     if head:
         layers[-2].register_forward_hook(lambda *_: sharded_layers[-1].unshard())
+
+
+def _shard_group(
+    module: nn.Module,
+    mesh: Mesh,
+    config: FSDPConfig,
+    dtype: torch.dtype | None,
+    reshards: bool,
+    ignored: set[nn.Parameter],
+) -> FSDPModule:
+    """Shards the module's parameters as one group, which is gathered in `dtype`, or with None as it is held."""
+    offload = OffloadPolicy()
+    if config.offload:
+        offload = CPUOffloadPolicy(pin_memory=mesh.world.device.type == "cuda")
+    sharded = fully_shard(
+        module,
+        mesh=mesh.parameters,
+        reshard_after_forward=reshards,
+        mp_policy=MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+        offload_policy=offload,
+        ignored_params=ignored or None,
+    )
+    # Gradients are summed, not averaged: the step divides once, by the weight of the whole batch.
+    sharded.set_gradient_divide_factor(1.0)
+    sharded.set_force_sum_reduction_for_comms(True)
+    return sharded
+
+
+def _shard_uncast(model: nn.Module, mesh: Mesh, config: FSDPConfig) -> None:
+    """Shards the parameters that are never cast, if there are any, as one group: a group has only one dtype.
+
+    A group for each of their modules would cost collectives in every block, break its graph, and miss the weights that
+    a model reads without calling their module. This one is gathered as a forward pass starts, and FSDP reduces its
+    gradients as the backward pass ends.
+    """
+    uncast = uncast_parameters(model)
+    if not uncast:
+        return
+    owners = [module for module in model.modules() if not uncast.isdisjoint(module.parameters(recurse=False))]
+    group = nn.Sequential(*owners)  # it is never called, and the owners stay where they are in the model too
+    sharded = _shard_group(group, mesh, config, dtype=None, reshards=False, ignored=set(group.parameters()) - uncast)
+    model.add_module("uncast_group", group)
+    model.register_forward_pre_hook(lambda *_: sharded.unshard())
 
 
 def is_sharded(model: nn.Module) -> bool:

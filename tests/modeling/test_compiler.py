@@ -11,6 +11,7 @@ from isotrain.modeling import compiler, linear, model
 from isotrain.tasks import train_dpo, train_text
 from support import SAMPLE, assert_same_curve, flags, metrics
 from support.flash import cpu_flash
+from support.fp32_models import save_fp32_model
 from support.models import FAMILIES, load_plain, save_tiny_model
 from support.ranks import spawn, train
 from support.steps import around_each_step
@@ -105,6 +106,15 @@ def test_every_fast_family_compiles_whole(family, settings, tmp_path):
         outcome.output
     )
     assert_same_curve(metrics(tmp_path / "run"), train(settings, tmp_path / "eager"))
+
+
+@pytest.mark.e2e
+def test_weights_that_stay_in_fp32_break_no_graph(settings, tmp_path):
+    settings = settings | RECOMPUTE | {"model.model_path": save_fp32_model(tmp_path / "m"), "train.precision": "bf16"}
+    outcome = spawn(2, trace_and_train, flags(settings | COMPILE | {OUT: tmp_path / "run"}))
+    assert outcome.status == 0 and "Compiled, and" in outcome.output, outcome.output
+    assert "warning:" not in outcome.output
+    assert_same_curve(metrics(tmp_path / "run"), train(settings, tmp_path / "eager", 2), rtol=2e-2, names=["loss"])
 
 
 def train_blocks_that_change_their_input(argv):

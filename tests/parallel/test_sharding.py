@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from isotrain.tasks import train_text
 from support import FSDP, flags
+from support.fp32_models import save_fp32_model
 from support.models import save_tiny_model
 from support.ranks import spawn
 from support.steps import around_each_step
@@ -27,7 +28,7 @@ def count_one_step(argv, path):
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
             # The metrics travel as fp64, and their names as pickled bytes with int64 lengths.
             dtypes = {leaf.dtype for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)}
-            is_metrics = torch.float32 not in dtypes
+            is_metrics = not dtypes & {torch.float32, torch.bfloat16}
             for kind in ("allgather", "reduce_scatter", "allreduce"):
                 counts[kind] += operation.namespace == "c10d" and kind in operation.name() and not is_metrics
             return operation(*args, **kwargs or {})
@@ -84,6 +85,17 @@ def test_an_untied_embedding_and_head_are_gathered_once_each(settings, tmp_path)
     assert outcome.status == 0, outcome.output
     expected = {"allgather": UNITS + 2 + GATHERED_AGAIN, "reduce_scatter": UNITS + 2, "allreduce": 0, "held": 0.5}
     assert json.loads((tmp_path / "counts.json").read_text()) == expected
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize(("precision", "more"), [("bf16", 1), ("fp32", 0)])
+def test_weights_that_stay_in_fp32_cost_one_more_group(precision, more, settings, tmp_path):
+    step = {"train.max_steps": 1, "train.global_batch_size": 2, "train.checkpoint.output_dir": tmp_path / "run"}
+    model = {"model.model_path": save_fp32_model(tmp_path / "source"), "train.precision": precision}
+    outcome = spawn(2, count_one_step, flags(settings | step | model), tmp_path / "counts.json")
+    assert outcome.status == 0, outcome.output
+    counts = json.loads((tmp_path / "counts.json").read_text())
+    assert (counts["allgather"], counts["reduce_scatter"]) == (UNITS + GATHERED_AGAIN + more, UNITS + more)
 
 
 def use_an_operation_that_cannot_repeat(argv):

@@ -4,26 +4,29 @@ import copy
 import inspect
 import itertools
 import logging
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from isotrain.configs.errors import reason
 from isotrain.data.batch import Ints
 from isotrain.modeling.hf_config import vocab_size
 from isotrain.modeling.model import Model
 from isotrain.modeling.probe import agree
 from isotrain.modeling.sdpa import Options, causal, masked_attention
+from isotrain.parallel.faults import is_machine_fault
 from isotrain.parallel.world import upload
 from isotrain.training.rl.rollout import Rollout, Token
 
 log = logging.getLogger(__name__)
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
-# A model's own cache is checked on random texts of this length, which start with a prompt of this length.
+# A cache is checked on random texts of this length, which start with a prompt of this length.
 _CHECK_TEXT_LENGTH = 12
 _CHECK_PROMPT_LENGTH = 7
 
@@ -191,31 +194,63 @@ class OwnCaches:
             self.caches[rollout] = copy.deepcopy(self.caches[first])
 
 
-def find_cache_argument(model: Model) -> str | None:
-    """Returns the name under which the model takes its cache, or None if it has no cache that works.
+OpenCache = Callable[[Sequence[Rollout]], SlotCache | OwnCaches]
 
-    A cache works if two texts that are decoded in turn with it give the states of a plain forward pass.
-    """
+
+def choose_cache(model: Model) -> OpenCache:
+    """Returns the fastest kind of cache that gives the model's own results, and sets the model on the path for it."""
+    if model.path.packs:
+        slots = partial(SlotCache, model)
+        fault = _find_fault(model, slots)
+        if not fault:
+            return slots
+        log.warning(f"Completions are sampled one at a time, which is slower: with a batched cache, {fault}.")
+        model.use(replace(model.path, packs=False))
+    return partial(OwnCaches, model, argument=find_cache_argument(model))
+
+
+def find_cache_argument(model: Model) -> str | None:
+    """Returns the name under which the model takes its cache, or None if it has no cache that works."""
     accepted = _arguments_of(model)
     argument = next((name for name in _CACHE_ARGUMENTS if name in accepted), None)
-    texts = np.random.default_rng(0).integers(vocab_size(model.lm.config), size=(2, _CHECK_TEXT_LENGTH))
-    with suppress(AttributeError, TypeError, ValueError, IndexError, RuntimeError):
-        if argument and agree(model, _decode_texts(model, texts, argument), _decode_texts(model, texts, None)):
-            return argument
-    log.warning("The model's cache doesn't match its plain pass, so sampling rereads the whole text for each token.")
+    fault: str | None = "it takes none that isotrain knows"
+    if argument:
+        fault = _find_fault(model, partial(OwnCaches, model, argument=argument))
+    if not fault:
+        return argument
+    log.warning(f"Sampling rereads the whole text for each token, since the model's cache is of no use: {fault}.")
     return None
 
 
-def _decode_texts(model: Model, texts: Ints, argument: str | None) -> Tensor:
-    """Feeds the texts as sampling would, their prompts and then token by token, and returns the states of all steps."""
+def _find_fault(model: Model, open_cache: OpenCache) -> str | None:
+    """Decodes two texts side by side with a cache, and compares each with a plain pass under the model's attention."""
+    texts = np.random.default_rng(0).integers(vocab_size(model.lm.config), size=(2, _CHECK_TEXT_LENGTH))
+    path = model.path
+    model.use(replace(path, packs=False))
+    expected = [model.run(_on_device([text], model))[0][0, _CHECK_PROMPT_LENGTH - 1 :] for text in texts.tolist()]
+    model.use(path)
+    try:
+        decoded = _decode_texts(texts, open_cache)
+    except Exception as error:  # a model's own code can raise anything
+        if is_machine_fault(error):
+            raise
+        return f"decoding fails ({reason(error)})"
+    for ours, theirs in zip(decoded, expected, strict=True):
+        if not agree(model, ours, theirs):
+            return "decoding gives other results than a plain pass"
+    return None
+
+
+def _decode_texts(texts: Ints, open_cache: OpenCache) -> Tensor:
+    """Feeds the texts as sampling would, their prompts and then token by token. The states are [texts, steps, H]."""
     rollouts = [Rollout(text[:_CHECK_PROMPT_LENGTH], limit=len(text), seed=0) for text in texts]
-    caches = OwnCaches(model, rollouts, argument)
-    states = []
+    cache = open_cache(rollouts)
+    states = [cache.feed(rollouts)]
     for position in range(_CHECK_PROMPT_LENGTH, _CHECK_TEXT_LENGTH):
-        states.append(caches.feed(rollouts))
         for rollout, text in zip(rollouts, texts, strict=True):
             rollout.tokens.append(Token(int(text[position])))
-    return torch.cat(states)
+        states.append(cache.feed(rollouts))
+    return torch.stack(states, dim=1)
 
 
 def _on_device(indices: Sequence[Any], model: Model) -> Tensor:

@@ -2,9 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 
 import numpy as np
 import torch
@@ -17,13 +16,12 @@ from isotrain.modeling.hf_config import HFConfig, vocab_size
 from isotrain.modeling.linear import prepacked
 from isotrain.modeling.meta_model import assign, tied_names
 from isotrain.modeling.model import Model, build_model
+from isotrain.parallel.casting import uncast_parameters
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import full_tensor, reshard
 from isotrain.parallel.world import upload
-from isotrain.training.rl.cache import OwnCaches, SlotCache, find_cache_argument
+from isotrain.training.rl.cache import OpenCache, choose_cache
 from isotrain.training.rl.rollout import Respond, Rollout, Token
-
-OpenCache = Callable[[Sequence[Rollout]], SlotCache | OwnCaches]
 
 
 class Sampler:
@@ -45,17 +43,11 @@ class Sampler:
         groups_at_once = max(1, self.options.sampling_batch_size // self.options.num_generations)
         with self._gathered():
             if self.open_cache is None:  # only now are the policy's path and weights sure to be there
-                self.open_cache = self._follow_policy()
+                self.model.use(self.policy.path)
+                self.open_cache = choose_cache(self.model)
             with prepacked(self.model):
                 for start in range(0, len(groups), groups_at_once):
                     self._sample(groups[start : start + groups_at_once], respond, self.open_cache)
-
-    def _follow_policy(self) -> OpenCache:
-        """Sets the twin on the policy's path, and chooses the kind of cache that suits it."""
-        self.model.use(self.policy.path)
-        if self.model.path.packs:
-            return partial(SlotCache, self.model)
-        return partial(OwnCaches, self.model, argument=find_cache_argument(self.model))
 
     @contextmanager
     def _gathered(self) -> Iterator[None]:
@@ -63,12 +55,14 @@ class Sampler:
         twin, policy = self.model.lm, self.policy.lm
         meta_parameters = dict(twin.named_parameters(remove_duplicate=False))
         ties = tied_names(twin)
+        uncast = uncast_parameters(twin)
         reshard(self.policy)
-        for name in meta_parameters:
+        for name, parameter in meta_parameters.items():
             if name in ties:
                 assign(twin, name, twin.get_parameter(ties[name]))
             else:
-                weight = full_tensor(policy.get_parameter(name).to(self.model.dtype)).to(self.model.device)
+                dtype = parameter.dtype if parameter in uncast else self.model.dtype
+                weight = full_tensor(policy.get_parameter(name).to(dtype)).to(self.model.device)
                 assign(twin, name, nn.Parameter(weight, requires_grad=False))
         for name, _ in list(twin.named_buffers(remove_duplicate=False)):
             assign(twin, name, policy.get_buffer(name))

@@ -6,10 +6,13 @@ import torch
 from transformers import AutoTokenizer
 
 from isotrain.modeling.model import Model
+from isotrain.modeling.path import ForwardPath
 from isotrain.tasks import train_rl
+from isotrain.training.optimizer import Optimizer
 from isotrain.training.rl import cache
 from isotrain.training.rl.sampler import draw
 from support import column, e2e, flags, metrics, quick_only
+from support.in_process import wrap
 from support.models import FAMILIES, SLOW_FAMILIES, load_plain
 from support.ranks import spawn, train
 from support.rl import GROUP, LIMIT, STOPS, completions, function, make_prompts, save_policy
@@ -50,6 +53,70 @@ def test_a_cache_that_gives_other_results_is_not_used(rl, tmp_path):
     assert metrics(tmp_path / "wrong")[0]["logprob_gap"] < 1e-5
 
 
+@pytest.mark.parametrize(
+    ("family", "kind", "words"), [("qwen3", cache.SlotCache, "one at a time"), ("lfm2", cache.OwnCaches, "rereads")]
+)
+@pytest.mark.parametrize("fault", ["one text", "nan", "error", "memory"])
+def test_a_faulty_cache_is_found_and_lack_of_memory_is_no_verdict(
+    fault, family, kind, words, tmp_path, monkeypatch, caplog
+):
+    feed = kind.feed
+
+    def faulty(self, rollouts):
+        states = feed(self, rollouts)
+        if fault == "memory":
+            raise torch.OutOfMemoryError
+        if fault == "error":
+            raise KeyError("no such layer")
+        if fault == "nan" and len(rollouts[1].tokens) == 1:
+            states[1, 0] = torch.nan
+        if fault == "one text":  # which is half of the states, and so passes a median over all
+            states[1] *= 2
+        return states
+
+    model = wrap(load_plain(save_policy(tmp_path, family)).bfloat16())
+    model.use(ForwardPath(packs=kind is cache.SlotCache))
+    with torch.no_grad():
+        assert cache.choose_cache(model).func is kind and not caplog.text
+        monkeypatch.setattr(kind, "feed", faulty)
+        if fault == "memory":
+            with pytest.raises(torch.OutOfMemoryError):
+                cache.choose_cache(model)
+        else:
+            assert cache.choose_cache(model).func is cache.OwnCaches and not model.path.packs
+            assert words in caplog.text
+
+
+def with_a_wrong_batched_cache(argv):
+    decode = cache.SlotCache._decode
+    cache.SlotCache._decode = lambda *arguments: decode(*arguments).flip(0)
+    train_rl.main(argv)
+
+
+@pytest.mark.e2e
+def test_sampling_is_right_without_the_batched_cache(rl, tmp_path):
+    outcome = spawn(2, with_a_wrong_batched_cache, flags(rl | {"train.checkpoint.output_dir": tmp_path}))
+    assert outcome.status == 0 and "sampled one at a time" in outcome.output, outcome.output
+    assert max(column(metrics(tmp_path), "logprob_gap")) < 1e-5
+
+
+def with_a_policy_that_diverges(argv):
+    step = Optimizer.step
+
+    def diverge(self, *arguments, **options):
+        step(self, *arguments, **options)
+        self.parameters[-1].detach().fill_(torch.nan)
+
+    Optimizer.step = diverge
+    train_rl.main(argv)
+
+
+@pytest.mark.e2e
+def test_a_policy_that_samples_from_nan_stops_the_run_though_no_group_has_an_advantage(rl, tmp_path):
+    changes = {"train.max_steps": 6, "train.checkpoint.output_dir": tmp_path}
+    spawn(1, with_a_policy_that_diverges, flags(rl | changes)).assert_refused("not finite")
+
+
 def test_draws_follow_the_probabilities_and_hardly_ever_the_rounding():
     torch.manual_seed(0)
     probabilities = torch.tensor([0.3, 0, 0.05, 0.15, 0, 0.1, 0.25, 0.02, 0.08, 0.01, 0.04]).expand(20_000, -1)
@@ -73,6 +140,7 @@ def count_tokens(argv):
         return run(model, ids, *arguments, **options)
 
     Model.run = counted
+    cache._find_fault = lambda *_: None  # the check at start-up has tokens of its own
     train_rl.main(argv)
 
 
