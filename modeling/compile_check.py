@@ -14,6 +14,7 @@ from isotrain.modeling.experts import collected_router_logits
 from isotrain.modeling.head import Score, score_logits
 from isotrain.modeling.hf_config import vocab_size
 from isotrain.modeling.model import Model
+from isotrain.parallel.faults import is_machine_fault
 from isotrain.parallel.sharding import reshard
 
 Forward = Callable[..., Any]
@@ -47,7 +48,11 @@ def _check_score(model: Model, score: Score) -> str | None:
     except Exception as error:  # the compiler and its tools raise many kinds
         return f"it fails ({reason(error)})"
     for ours, theirs in zip(results, expected, strict=True):
-        if ours is not None and theirs is not None and not _are_close([ours], [theirs], _tolerance(model)):
+        if theirs is None:
+            continue
+        # Both start from the same logits, so they may differ only by the rounding of their result.
+        tolerance = 1e-3 if theirs.dtype == torch.float32 else 1e-2
+        if ours is None or not _are_close([ours], [theirs], tolerance):
             return "the compiled output head gives other results than the eager one"
     return None
 
@@ -80,9 +85,9 @@ def _check_blocks(model: Model, forwards: Sequence[Forward]) -> str | None:
     def run_model() -> None:
         try:
             model.states(_random_batch(model))
-        except (UserError, torch.OutOfMemoryError):
-            raise
         except Exception as error:  # such as a block that changes its input in place
+            if isinstance(error, UserError) or is_machine_fault(error):
+                raise
             failures.append(f"its blocks can't be checked one by one ({reason(error)})")
 
     originals = [block.forward for block in model.blocks]
@@ -95,6 +100,8 @@ def _check_blocks(model: Model, forwards: Sequence[Forward]) -> str | None:
     reshard(model)
     if failures:
         return failures[0]
+    if model.blocks and not matches:
+        return "its blocks can't be checked one by one (the model never calls them)"
     return None if all(matches) else "compiled blocks give other results than eager ones"
 
 
@@ -142,8 +149,11 @@ def _tolerance(model: Model) -> float:
 
 def _are_close(results: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> bool:
     """Some gradients, such as a key bias's, are only rounding noise, so the largest sets a floor for the error."""
-    if not expected or len(results) != len(expected):
-        return len(results) == len(expected)
+    if [tensor.shape for tensor in results] != [tensor.shape for tensor in expected]:
+        return False
+    if not expected:  # a frozen block has no gradients
+        return True
     sizes = torch.stack([tensor.float().norm() for tensor in expected])
     errors = torch.stack([(ours - theirs).float().norm() for ours, theirs in zip(results, expected, strict=True)])
-    return bool((errors <= tolerance * (sizes + 0.01 * sizes.max())).all())
+    limits = tolerance * (sizes + 0.01 * sizes.max())
+    return bool((limits.isfinite() & (errors <= limits)).all())

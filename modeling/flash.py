@@ -2,17 +2,18 @@
 
 import importlib.util
 import logging
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import activate_flash_attention_impl, restore_flash_attention_impl
+from torch.nn.attention import activate_flash_attention_impl, current_flash_attention_impl, restore_flash_attention_impl
 
 from isotrain.configs.errors import reason
 from isotrain.data.batch import Segment
 from isotrain.modeling.attention import Segments
 from isotrain.modeling.sdpa import Options
+from isotrain.parallel.faults import is_machine_fault
 from isotrain.parallel.world import World
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ class AttentionShape(NamedTuple):
 
 
 def choose_flash_kernel(
-    shapes: Iterable[AttentionShape], dtype: torch.dtype, has_dropout: bool, world: World
+    shapes: Sequence[AttentionShape], dtype: torch.dtype, has_dropout: bool, world: World
 ) -> str | None:
     """Activates the newest kernel that passes on every rank. If none does, returns the reason."""
 
@@ -48,7 +49,9 @@ def choose_flash_kernel(
 
     # Version 3 also takes over SDPA, and has no dropout.
     all_have_version_3 = all(world.gather(_has_version_3(world.device)))
-    if all_have_version_3 and not has_dropout:
+    if has_dropout and current_flash_attention_impl() == "FA3":  # a teacher or a reference model has activated it
+        restore_flash_attention_impl()
+    if all_have_version_3 and shapes and not has_dropout:
         activation_fault = world.first(_activate_version_3())
         fault = activation_fault or find_fault()
         if not fault:
@@ -87,13 +90,14 @@ def _check_kernel(shape: AttentionShape, dtype: torch.dtype, device: torch.devic
     output_gradient = random_tensor(shape.heads)
 
     @torch.enable_grad()
-    def output_and_gradients(flash: bool) -> list[Tensor]:
-        query, key, value = (tensor.detach().requires_grad_() for tensor in (q, k, v))
+    def output_and_gradients(flash: bool, dtype: torch.dtype = dtype) -> list[Tensor]:
+        query, key, value = (tensor.detach().to(dtype).requires_grad_() for tensor in (q, k, v))
         layout = Segments(_SEGMENTS, device, flash)
         output = layout.attend(nn.Module(), query, key, value, Options(window=shape.window))
-        return [output.detach(), *torch.autograd.grad(output, [query, key, value], output_gradient)]
+        return [output.detach(), *torch.autograd.grad(output, [query, key, value], output_gradient.to(dtype))]
 
-    references = output_and_gradients(flash=False)
+    # In bf16, SDPA may run the very kernel that is being checked. No flash kernel takes fp32.
+    references = output_and_gradients(flash=False, dtype=torch.float32)
     try:
         results = output_and_gradients(flash=True)
         for result, reference in zip(results, references, strict=True):
@@ -105,8 +109,8 @@ def _check_kernel(shape: AttentionShape, dtype: torch.dtype, device: torch.devic
             for _ in range(_REPEATS):
                 if not all(map(torch.equal, output_and_gradients(flash=True), results)):
                     return "its backward pass doesn't repeat bit for bit, as train.enable_full_determinism needs"
-    except torch.OutOfMemoryError:
-        raise
     except (RuntimeError, TypeError, ValueError) as error:
+        if is_machine_fault(error):
+            raise
         return f"it fails on this device ({reason(error)})"
     return None

@@ -39,8 +39,9 @@ def _is_plain(module: nn.Module, eps: float) -> bool:
 
     generator = torch.Generator().manual_seed(0)
     weight = torch.randn(tensors["weight"].shape, generator=generator)
-    states = torch.randn(1, 2, len(weight), generator=generator)
-    states = states * torch.tensor([[1.0], [eps**0.5]])  # the second token is small enough for epsilon to matter
+    states = torch.randn(1, 3, len(weight), generator=generator)
+    # The second token is small enough for epsilon to matter, and the third large enough for a clamp to.
+    states = states * torch.tensor([[1.0], [eps**0.5], [1e4]])
     try:
         in_fp32 = torch.func.functional_call(module, {"weight": weight}, (states,))
         in_bf16 = torch.func.functional_call(module, {"weight": weight.bfloat16()}, (states.bfloat16(),))

@@ -20,12 +20,14 @@ from isotrain.modeling.hf_config import layer_values, vocab_size
 from isotrain.modeling.model import Model
 from isotrain.modeling.path import ForwardPath
 from isotrain.modeling.sdpa import Options
+from isotrain.parallel.faults import is_machine_fault
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import reshard
 
 log = logging.getLogger(__name__)
 
 _FIRST, _SECOND = 7, 12  # the lengths of the two documents
+_MASKED = -1e30  # a logit below this stands for a token that the model rules out
 
 
 def choose_path(model: Model, mesh: Mesh, max_seq_len: int) -> None:
@@ -43,6 +45,7 @@ def _probe(model: Model, mesh: Mesh, max_seq_len: int) -> ForwardPath:
     ids = torch.randint(vocab_size(model.lm.config), (1, _FIRST + _SECOND), generator=generator).to(model.device)
 
     model.use(ForwardPath(packs=False))
+    model(lambda: _check_finite(model, ids))
     head_fault = world.first(model(lambda: _check_head(model, ids)))
     if head_fault:
         log.warning(f"{name} computes logits for every token, which takes more memory: {head_fault}.")
@@ -101,6 +104,16 @@ class _Watched(Segments):
         return super().attend(module, q, k, v, options)
 
 
+def _check_finite(model: Model, ids: Tensor) -> None:
+    """Comes first, since such a model would fail every comparison, and each would blame something else."""
+    if hasattr(model.lm, "score"):
+        values = _own_forward(model, model.lm.base_model, ids).last_hidden_state
+    else:
+        values = _own_forward(model, model.lm, ids).logits.clamp(min=_MASKED)
+    if not values.isfinite().all():
+        raise UserError("The model gives NaN or infinity before any training. Check its weights and its config.")
+
+
 def _check_head(model: Model, ids: Tensor) -> str | None:
     """Feeds the model a wide range of values in place of its head's output: real ones may be too small to hit a cap."""
     if hasattr(model.lm, "score"):
@@ -121,6 +134,8 @@ def _check_head(model: Model, ids: Tensor) -> str | None:
     hidden = getattr(_own_forward(model, model.lm.base_model, ids), "last_hidden_state", None)
     if not seen or hidden is None or not agree(model, seen["input"], hidden, exact=True):
         return "it changes the hidden states before its output layer"
+    if seen["input"].dtype != hidden.dtype:
+        return "its output layer computes in another precision than the rest"
     if not agree(model, model.transform(seen["output"]), logits, exact=True):
         return "it changes the logits after its output layer, in a way that isotrain doesn't know"
     return None
@@ -129,9 +144,9 @@ def _check_head(model: Model, ids: Tensor) -> str | None:
 def _own_forward(model: Model, module: nn.Module, ids: Tensor) -> Any:
     try:
         return module(input_ids=ids, use_cache=False)
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
+        if is_machine_fault(error):
+            raise
         raise UserError(
             f"{model.lm.config.model_type} fails on plain token ids ({reason(error)}), so it can't be trained. "
             "Check model.model_config, or choose another model."
@@ -144,8 +159,6 @@ def _check_packing(model: Model, ids: Tensor, layout: _Watched, max_seq_len: int
     _own_forward(model, lm.base_model if model.path.chunks_head else lm, ids)
     alone, _ = model.run(ids[:, _FIRST:])
     start, _ = model.run(ids[:, _FIRST : _FIRST + 4])
-    if not alone.isfinite().all():
-        raise UserError("The model gives NaN or infinity before any training. Check its weights and its config.")
     if not agree(model, start, alone[:, :4]):
         raise UserError(f"{lm.config.model_type} lets tokens see later ones, so it can't learn to predict them.")
 
@@ -156,15 +169,15 @@ def _check_packing(model: Model, ids: Tensor, layout: _Watched, max_seq_len: int
     try:
         with lm.get_input_embeddings().register_forward_hook(lambda _, __, output: output + poison.to(output.dtype)):
             packed = model.run(ids, position_ids=positions, layout=layout)[0][:, _FIRST:]
-    except torch.OutOfMemoryError:
-        raise
     except Unsupported as error:
         return str(error)
     except Exception as error:
+        if is_machine_fault(error):
+            raise
         return f"packing fails ({reason(error)})"
     if not layout.windows:
         return "its attention can't be replaced"
-    if not packed.isfinite().all():
+    if packed.isnan().any():
         return "its layers carry state from one packed document to the next"
     if not agree(model, packed, alone):
         return "packed documents give other results than separate ones"
@@ -207,15 +220,23 @@ def _check_rope(config: Any, max_seq_len: int) -> str | None:
 
 
 def agree(model: Model, ours: Tensor, theirs: Tensor, exact: bool = False) -> bool:
-    """Compares two results token by token. Unless they are `exact`, they may differ by every layer's rounding."""
-    if ours.shape != theirs.shape:
+    """Compares two results token by token. Unless they are `exact`, they may differ by every layer's rounding.
+
+    Empty results never agree, nor do any that hold NaN or infinity, apart from logits that both rule out.
+    """
+    if ours.shape != theirs.shape or ours.numel() == 0:
         return False
-    errors = (ours.float() - theirs.float()).norm(dim=-1) / theirs.float().norm(dim=-1).clamp(min=1e-20)
+    is_masked = (ours < _MASKED) & (theirs < _MASKED)  # beside these, any other difference would look small
+    ours, theirs = ours.float().masked_fill(is_masked, 0), theirs.float().masked_fill(is_masked, 0)
+    sizes = theirs.norm(dim=-1).clamp(min=1e-20)
+    errors = (ours - theirs).norm(dim=-1) / sizes
+    if not (sizes.isfinite() & errors.isfinite()).all():
+        return False
     if model.dtype == torch.float32:
         tolerance = 1e-5 if exact else 1e-3
-        return not errors.max() > tolerance
+        return bool(errors.max() <= tolerance)
     tolerance = 1e-2 if exact else 1e-1
-    return not errors.median() > tolerance  # rounding can send a token to another expert
+    return bool(errors.median() <= tolerance)  # rounding can send a token to another expert
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The start-up check of flash attention, on CPU kernels that stand in for good and bad ones."""
 
 import itertools
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -13,9 +14,9 @@ from support.flash import cpu_flash
 SHAPES = [AttentionShape(2, 1, 8, None), AttentionShape(2, 1, 8, 100)]
 
 
-def choose(has_dropout=False):
+def choose(has_dropout=False, dtype=torch.float32, shapes=SHAPES):
     with cpu_flash():
-        return choose_flash_kernel(SHAPES, torch.float32, has_dropout, World(0, 1, torch.device("cpu")))
+        return choose_flash_kernel(shapes, dtype, has_dropout, World(0, 1, torch.device("cpu")))
 
 
 def change_gradients(monkeypatch, factor):
@@ -34,6 +35,31 @@ def test_a_wrong_backward_pass_is_found(monkeypatch):
     assert choose() is None
     change_gradients(monkeypatch, lambda: 0.8)
     assert "other results" in choose()
+
+
+def test_nan_is_found(monkeypatch):
+    change_gradients(monkeypatch, lambda: torch.nan)
+    assert "other results" in choose()
+
+
+def test_a_fault_that_sdpa_shares_in_bf16_is_found(monkeypatch):
+    """On a GPU, SDPA runs the active flash kernel too."""
+    attend = attention.Segments.attend
+
+    def wrong_in_bf16(self, module, q, k, v, options):
+        return attend(self, module, q, k, v, options) * (0.8 if q.dtype == torch.bfloat16 else 1.0)
+
+    assert choose(dtype=torch.bfloat16) is None
+    monkeypatch.setattr(attention.Segments, "attend", wrong_in_bf16)
+    assert "other results" in choose(dtype=torch.bfloat16)
+
+
+def test_a_kernel_that_fails_is_ruled_out_unless_memory_ran_out(monkeypatch):
+    monkeypatch.setattr(attention, "varlen_attn", Mock(side_effect=RuntimeError("no kernel image")))
+    assert "no kernel image" in choose()
+    monkeypatch.setattr(attention, "varlen_attn", Mock(side_effect=RuntimeError("CUDA error: out of memory")))
+    with pytest.raises(RuntimeError, match="out of memory"):
+        choose()
 
 
 def test_only_deterministic_mode_needs_the_backward_pass_to_repeat(monkeypatch):
@@ -57,6 +83,17 @@ def test_version_3_stays_only_if_it_passes(is_right, has_dropout, stays, monkeyp
     change_gradients(monkeypatch, lambda: 0.5 if active and not is_right else 1.0)
     assert choose(has_dropout) is None
     assert active == ["FA3"] * stays
+
+
+def test_version_3_is_never_active_unchecked_or_for_a_second_model_with_dropout(monkeypatch):
+    active = []
+    monkeypatch.setattr(flash, "_has_version_3", lambda device: True)
+    monkeypatch.setattr(flash, "activate_flash_attention_impl", active.append)
+    monkeypatch.setattr(flash, "restore_flash_attention_impl", active.clear)
+    monkeypatch.setattr(flash, "current_flash_attention_impl", lambda: next(iter(active), None))
+    assert choose(shapes=[]) is None and not active
+    assert choose() is None and active
+    assert choose(has_dropout=True) is None and not active
 
 
 def test_a_version_3_that_does_not_load_leaves_version_2(monkeypatch):
