@@ -1,5 +1,7 @@
 """When the loop saves: on schedule, at its end, and before an error would lose the steps since the last save."""
 
+import dataclasses
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,6 +14,8 @@ from isotrain.training.monitor import Monitor
 from isotrain.training.optimizer import Optimizer
 from isotrain.training.schedule import is_due
 
+log = logging.getLogger(__name__)
+
 
 class Checkpointer:
     """Saves the run as it was after the last finished step. Every rank calls its methods."""
@@ -19,17 +23,27 @@ class Checkpointer:
     def __init__(self, run: Run, model: Model, optimizer: Optimizer, monitor: Monitor) -> None:
         self.run, self.model, self.optimizer, self.monitor = run, model, optimizer, monitor
         self.unsaved: StepBatch | None = None
+        self.is_save_due = False
 
     def note_finished(self, step: StepBatch) -> None:
         if self.run.options.save_steps:
             self.unsaved = step
 
     def save_if_due(self, is_final: bool) -> None:
+        """Saves on schedule, and with `is_final` because the run ends here.
+
+        After a skipped step the run may be going wrong, so no save may push out the good checkpoints. A scheduled one
+        is put off until a step succeeds. A final one holds work that would be lost, so it is made, and deletes nothing.
+        """
         state = self.run.state
-        # After a skipped step the run may be going wrong, and its saves would push out the good checkpoints.
-        is_on_schedule = is_due(state.step, self.run.options.save_steps) and not state.skipped
-        if self.unsaved is None or not (is_final or is_on_schedule):
+        self.is_save_due = self.is_save_due or is_due(state.step, self.run.options.save_steps)
+        if self.unsaved is None or not (is_final or self.is_save_due):
             return
+        if state.skipped and not is_final:
+            log.warning(f"Step {state.step} is not saved, since it was skipped. The next step that succeeds will be.")
+            return
+        if state.skipped:
+            self._stop_pruning()
         self.monitor.flush()
         reshard(self.model)  # an error may have come between two forward passes
         lanes = []
@@ -37,6 +51,17 @@ class Checkpointer:
             lanes = [snapshot.to_json() for snapshot in self.unsaved.local.snapshots]
         self.run.save(self.model.lm, self.optimizer.state, lanes, is_final)
         self.unsaved = None
+        self.is_save_due = False
+        if state.skipped:
+            log.warning(
+                f"Step {state.step} was skipped, so its checkpoint may hold a model that has diverged. No earlier one "
+                "was deleted: to go back to one, name it in train.checkpoint.load_path."
+            )
+
+    def _stop_pruning(self) -> None:
+        saver = self.run.saver
+        saver.wait()  # the save in progress is of a good step
+        saver.config = dataclasses.replace(saver.config, keep_every=1)
 
     @contextmanager
     def saving_on_error(self) -> Iterator[None]:

@@ -60,6 +60,8 @@ def check_skipped_steps(state: RunState, is_last: bool) -> None:
             f"The gradient was not finite in {state.skipped} step(s) in a row, up to step {state.step}. "
             "Lower train.optimizer.lr or add a warm-up, and resume from an earlier checkpoint."
         )
+    if state.skipped and is_last:
+        log.warning("The run ends on a skipped step, so check its final model before you rely on it.")
 
 
 def report_end(run: Run, first_step: int, stop_reason: str | None) -> None:
