@@ -1,4 +1,4 @@
-"""Assets are all of an export but its weights. Every checkpoint holds them too, so that it can be exported later."""
+"""Assets are the small files of an export, and a note of its source's form. Every checkpoint holds them too."""
 
 import copy
 import logging
@@ -6,40 +6,61 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from transformers import GenerationConfig
 from transformers.dynamic_module_utils import custom_object_save
 
-from isotrain.configs.aliases import renamed_argument
+from isotrain.checkpoint.config_files import CONFIG, GENERATION_CONFIG, config_file, generation_file, new_stop_ids
+from isotrain.checkpoint.config_files import stop_ids_of as stop_ids_of  # the released name
+from isotrain.checkpoint.source import SOURCE, Source, note_weights, read_other_files
+from isotrain.checkpoint.tokenizer_files import tokenizer_files
 from isotrain.configs.errors import writing
 from isotrain.configs.schema import ModelConfig
 from isotrain.data.files.hub_models import model_folder
-from isotrain.modeling.hf_config import HFConfig
-from isotrain.modeling.lora import ADAPTER
-from isotrain.modeling.meta_model import HFModel
-from isotrain.modeling.weights import stored_dtype
+from isotrain.modeling.adapter_files import adapted_config, load_settings, rename_layers
+from isotrain.modeling.hf_config import HFConfig, is_classifier, vocab_size
+from isotrain.modeling.lora import ADAPTER, exclude_parts
+from isotrain.modeling.meta_model import HFModel, build_whole_model
+from isotrain.modeling.multimodal import other_parts, prefixes_in_whole, replace_prefix
 
 log = logging.getLogger(__name__)
+
+ADAPTER_CONFIG = "adapter_config.json"
 
 Assets = dict[str, bytes]  # by file name
 
 
 def build_assets(lm: HFModel, hf_config: HFConfig, config: ModelConfig, tokenizer: Any, stop_ids: list[int]) -> Assets:
-    """Returns the files of the config, the generation settings, the tokenizer, and any code or adapter settings."""
-    saved_config = copy.deepcopy(lm.config)
-    saved_config.architectures = [type(lm).__name__]
-    saved_config.dtype = stored_dtype(config, hf_config)
+    """Returns the source's files as training leaves them, with the tokenizer's, and any code or adapter settings."""
+    is_text_model_alone = type(lm.config) is not type(hf_config)
+    # Without weights for its other parts, or a class for it as a reward model, there is no whole model to export.
+    stays_alone = is_text_model_alone and (not config.model_path or hasattr(lm, "score"))
+    has_its_weights = bool(config.model_path) and not stays_alone
+
+    source = Source()
     with writing(tempfile.gettempdir()), tempfile.TemporaryDirectory() as folder:
-        if lm.can_generate():
-            is_head_frozen = not lm.get_output_embeddings().weight.requires_grad
-            settings = _generation_settings(config, saved_config, stop_ids, is_head_frozen)
-            settings.to_json_file(Path(folder, "generation_config.json"))  # save_pretrained rejects some stock ones
-        saved_config.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-        if type(lm).__module__.startswith("transformers_modules"):  # the model came with its own code
-            custom_object_save(lm, folder)
+        for part in (lm, tokenizer):
+            if type(part).__module__.startswith("transformers_modules"):  # it came with its own code
+                custom_object_save(part, folder)
         if config.lora.enable:
-            _adapter_settings(lm, config).save_pretrained(folder)
-        return read_assets(Path(folder))
+            settings = _adapter_settings(lm, config)
+            if is_text_model_alone and not stays_alone:
+                _address_whole_model(settings, source, lm, hf_config)
+            settings.save_pretrained(folder)
+        assets = read_other_files(source, config, has_its_weights) | read_assets(Path(folder))
+
+        trained = _trained_config(lm, hf_config, config)
+        if stays_alone:
+            trained = _text_config(lm, hf_config)
+            assets = {name: content for name, content in assets.items() if "processor" not in name}
+            assets[CONFIG] = trained.to_json_string().encode()
+        else:
+            stored = assets.get(CONFIG) or Path(model_folder(config.source)).read_bytes()  # a path may name the file
+            assets[CONFIG] = config_file(stored, trained)
+        assets |= tokenizer_files(tokenizer, config, trained)
+
+    if has_its_weights:
+        assets |= note_weights(source, lm, hf_config, config)
+    _add_stop_ids(assets, lm, hf_config, config, stop_ids)
+    return assets | {SOURCE: source.to_bytes()}
 
 
 def read_assets(folder: Path) -> Assets:
@@ -50,40 +71,40 @@ def read_assets(folder: Path) -> Assets:
     return assets
 
 
-@renamed_argument("architecture", "hf_config")
-def stop_ids_of(config: ModelConfig, hf_config: HFConfig, taught: list[int]) -> set[int]:
-    """Returns every token that ends an answer: those of the starting model, and those that the data ends on."""
-    return {*_stop_ids(_stored_settings(config, hf_config)), *taught}
+def _trained_config(lm: HFModel, hf_config: HFConfig, config: ModelConfig) -> HFConfig:
+    """Returns the source's config, which has the recipe's overrides, with what building the model has changed."""
+    trained = copy.deepcopy(hf_config)
+    if config.lora.adapter_path:
+        trained = adapted_config(trained, lm, config.lora.adapter_path)
+    if vocab_size(lm.config) != vocab_size(trained):
+        trained.get_text_config().vocab_size = vocab_size(lm.config)
+    has_another_head = is_classifier(hf_config) != hasattr(lm, "score")
+    if has_another_head or not (hf_config.architectures or config.model_path):
+        trained.architectures = [type(lm).__name__]
+    return trained
 
 
-def _stored_settings(config: ModelConfig, hf_config: HFConfig) -> Any:
-    """Returns the starting model's generation settings."""
-    try:
-        return GenerationConfig.from_pretrained(model_folder(config.source))
-    except (OSError, ValueError):
-        return GenerationConfig.from_model_config(hf_config)
+def _text_config(lm: HFModel, hf_config: HFConfig) -> HFConfig:
+    text_config = copy.deepcopy(lm.config)
+    text_config.architectures = [type(lm).__name__]
+    text_config.dtype = hf_config.dtype or hf_config.get_text_config().dtype
+    return text_config
 
 
-def _stop_ids(settings: Any) -> list[int]:
-    if isinstance(settings.eos_token_id, int):
-        return [settings.eos_token_id]
-    return list(settings.eos_token_id or [])
-
-
-def _generation_settings(config: ModelConfig, hf_config: HFConfig, taught: list[int], is_head_frozen: bool) -> Any:
-    """Returns the starting model's generation settings, made to stop at the `taught` tokens too."""
-    settings = _stored_settings(config, hf_config)
-    known = _stop_ids(settings)
-    new = [token for token in dict.fromkeys(taught) if token not in known]
-    if new:
-        settings.eos_token_id = known + new
-        settings._from_model_config = False  # or loading would derive it from the config again
-        if is_head_frozen:
-            log.warning(
-                "This model has not learned to stop at the chat template's end-of-turn token, and this recipe leaves "
-                "its output layer frozen. If answers don't end, start from an instruct model or train in full."
-            )
-    return settings
+def _add_stop_ids(assets: Assets, lm: HFModel, hf_config: HFConfig, config: ModelConfig, taught: list[int]) -> None:
+    """Makes the export stop at the tokens that the data ends its answers on."""
+    if not lm.can_generate():
+        assets.pop(GENERATION_CONFIG, None)
+        return
+    new_ids = new_stop_ids(config, hf_config, taught)
+    if not new_ids:
+        return
+    assets[GENERATION_CONFIG] = generation_file(assets.get(GENERATION_CONFIG), config, hf_config, new_ids)
+    if not lm.get_output_embeddings().weight.requires_grad:
+        log.warning(
+            "This model has not learned to stop at the chat template's end-of-turn token, and this recipe leaves "
+            "its output layer frozen. If answers don't end, start from an instruct model or train in full."
+        )
 
 
 def _adapter_settings(lm: HFModel, config: ModelConfig) -> Any:
@@ -91,5 +112,22 @@ def _adapter_settings(lm: HFModel, config: ModelConfig) -> Any:
     settings = copy.deepcopy(lm.peft_config[ADAPTER])
     settings.base_model_name_or_path = config.model_path
     settings.inference_mode = True
-    settings.modules_to_save = ["score"] if hasattr(lm, "score") else None
+    in_full = []
+    if config.lora.adapter_path:
+        stored = load_settings(config.lora.adapter_path).modules_to_save or ()
+        in_full = [name for name in stored if name not in ("score", "classifier")]
+    if hasattr(lm, "score"):
+        in_full.append("score")
+    settings.modules_to_save = in_full or None
     return settings
+
+
+def _address_whole_model(settings: Any, source: Source, lm: HFModel, hf_config: HFConfig) -> None:
+    """Makes an adapter of the text model one that peft loads on the source's own class."""
+    if hf_config.architectures == [type(lm).__name__]:
+        return
+    whole = build_whole_model(hf_config)
+    if whole is not None:
+        source.adapter_prefixes = prefixes_in_whole(lm, whole)
+        rename_layers(settings, lambda name: replace_prefix(name, source.adapter_prefixes))
+        exclude_parts(settings, other_parts(whole))

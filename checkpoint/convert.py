@@ -1,5 +1,6 @@
 """`isotrain export` turns a checkpoint into a Hugging Face folder, in one process."""
 
+import functools
 import logging
 from pathlib import Path
 from typing import Any
@@ -9,14 +10,16 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from isotrain.checkpoint.assets import read_assets
-from isotrain.checkpoint.export import Reader, export_adapter, export_model, with_frozen_weights
+from isotrain.checkpoint.export import Weights, export_adapter, export_model
 from isotrain.checkpoint.format import ASSETS, STATE, Checkpoint, Tensors, newest_inside, read_checkpoint
+from isotrain.checkpoint.source import Source
 from isotrain.configs.errors import UserError, import_extra, reason
 from isotrain.configs.keys import build
 from isotrain.configs.paths import refuse_url
 from isotrain.configs.schema import ModelConfig
-from isotrain.modeling.lora import ADAPTER, inject, is_adapter
-from isotrain.modeling.meta_model import HFModel, build_meta_model, frozen_names
+from isotrain.modeling.hf_config import is_classifier
+from isotrain.modeling.lora import ADAPTER, inject
+from isotrain.modeling.meta_model import HFModel, build_meta_model, frozen_names, stored_tensors
 from isotrain.modeling.weights import fingerprint_model
 from isotrain.parallel.world import World
 
@@ -45,24 +48,34 @@ def export_checkpoint(
     tensors = Tensors(folder)
     lm = _trained_model(folder / ASSETS, config, tensors)
 
-    def read_trained(name: str) -> Tensor:
+    source = Source.from_assets(assets)
+    if model_path and not (frozen_names(lm) or source.unused_keys or source.large_files):
+        raise UserError(f"{folder} has no frozen weights, as a LoRA run has, so --model-path doesn't apply.")
+
+    def read_held(name: str) -> Tensor:
         return tensors.read(f"model.{name}")
 
-    frozen = frozen_names(lm)
-    if model_path and not frozen:
-        raise UserError(f"{folder} has no frozen weights, as a LoRA run has, so --model-path doesn't apply.")
+    held = {name for name in stored_tensors(lm) if f"model.{name}" in tensors.shapes}
+    check_source = functools.cache(lambda: _check_source(config, checkpoint))
+    weights = Weights(lm, config, checkpoint.recipe["train.seed"], held, read_held, check_source)
     if adapter_only:
-        frozen = [name for name in frozen if is_adapter(name)]
-    read: Reader = read_trained
-    if frozen:
-        if fingerprint_model(config) != checkpoint.fingerprints["model"]:
-            raise UserError(f"{config.source} is not the model that was adapted. Name that one in --model-path.")
-        read = with_frozen_weights(read_trained, lm, config, checkpoint.recipe["train.seed"])
-    if adapter_only:
-        export_adapter(out, lm, read, assets)
+        export_adapter(out, weights, assets)
     else:
-        export_model(out, lm, read, assets, dtype or checkpoint.recipe["train.checkpoint.export_dtype"])
+        export_model(out, weights, assets, dtype or checkpoint.recipe["train.checkpoint.export_dtype"])
     log.info(f"Exported step {checkpoint.state.step} to {out}.")
+
+
+def _check_source(config: ModelConfig, checkpoint: Checkpoint) -> None:
+    """Makes sure that what the checkpoint lacks can be had from the model that its run began from."""
+    try:
+        fingerprint = fingerprint_model(config)
+    except (UserError, OSError):
+        raise UserError(
+            f"The checkpoint holds only what trained, and the rest is in {config.source}, which can't be read. "
+            "Name that model's new place in --model-path."
+        ) from None
+    if fingerprint != checkpoint.fingerprints["model"]:
+        raise UserError(f"{config.source} is not the model that was adapted. Name that one in --model-path.")
 
 
 def _model_config(checkpoint: Checkpoint, model_path: str | None, trust_remote_code: bool) -> ModelConfig:
@@ -87,7 +100,7 @@ def _trained_model(assets_folder: Path, config: ModelConfig, tensors: Tensors) -
             "architecture, register it in a script that then calls isotrain.tasks.cli.main with this command's words."
         ) from None
     scores = any(name.startswith("model.score.") for name in tensors.shapes)
-    scores |= hf_config.architectures[0].endswith("ForSequenceClassification")  # if its head is frozen
+    scores |= is_classifier(hf_config)  # if its head is frozen
     lm = build_meta_model(hf_config, config.trust_remote_code, scores)
     if config.lora.enable:
         peft = import_extra("peft", "A LoRA checkpoint", "peft")

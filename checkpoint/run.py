@@ -23,6 +23,7 @@ from isotrain.configs.secrets import redact
 from isotrain.data.corpus import Corpus
 from isotrain.modeling.hf_config import HFConfig
 from isotrain.modeling.meta_model import HFModel
+from isotrain.modeling.multimodal import is_within, other_parts, with_towers
 from isotrain.parallel.world import World
 
 log = logging.getLogger(__name__)
@@ -101,7 +102,9 @@ class Run:
         if self.checkpoint:
             log.info(f"Resuming from {self.checkpoint.folder}.")
             with self.world.sync_errors():
-                Tensors(self.checkpoint.folder).restore(saved_tensors(lm, optimizer_state))
+                tensors = Tensors(self.checkpoint.folder)
+                _pass_over_towers(tensors, lm)
+                tensors.restore(saved_tensors(lm, optimizer_state))
         elif self.record:
             log.info(f"The run in {self.folder} stopped before its first checkpoint, so it starts again.")
 
@@ -140,3 +143,10 @@ class Run:
         finally:
             self.world.stop_watching()
             self._folder.unlock()
+
+
+def _pass_over_towers(tensors: Tensors, lm: HFModel) -> None:
+    """Earlier releases kept optimizer state for a multimodal model's other parts, though text never trained them."""
+    with with_towers(lm):
+        paths = [f"optimizer.{path}" for path in other_parts(lm)]
+    tensors.shapes = {name: shape for name, shape in tensors.shapes.items() if not is_within(name, paths)}

@@ -93,6 +93,11 @@ def vocab_size(hf_config: HFConfig) -> int:
     return int(getattr(hf_config.get_text_config(), "vocab_size", 0))
 
 
+def is_classifier(hf_config: HFConfig) -> bool:
+    """Says whether the stored model has a head that scores sequences, as a reward model does."""
+    return any(name.endswith("ForSequenceClassification") for name in hf_config.architectures or ())
+
+
 def layer_values(hf_config: HFConfig, name: str) -> list[Any]:
     """Returns a field's value for each layer, or just once if all layers have the same config."""
     text = hf_config.get_text_config()

@@ -6,18 +6,24 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from isotrain.configs.errors import UserError, import_extra, reason
 from isotrain.configs.schema import LoraConfig
 from isotrain.configs.seeds import derive_seed
-from isotrain.data.files.hub_models import model_file, model_folder
+from isotrain.modeling.adapter_files import (
+    PEFT_PREFIX,
+    fit_to_text_model,
+    load_settings,
+    resolve_pattern,
+    stored_shapes,
+)
 from isotrain.modeling.meta_model import HFModel, meta_parameters
+from isotrain.modeling.multimodal import is_within, other_parts, text_name
 from isotrain.modeling.precision import set_precision
 
 T = TypeVar("T")
@@ -27,8 +33,6 @@ log = logging.getLogger(__name__)
 ADAPTER = "default"  # the adapter that trains
 _STARTING_ADAPTER = "start"  # its frozen twin, which serves as a reference
 _WRAPPERS = re.compile(r"(?<![^.])(base_layer|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
-_VARIANTS = ("use_dora", "lora_bias", "trainable_token_indices", "layer_replication", "alora_invocation_tokens")
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # others, such as PiSSA, change the base weights
 
 
 def base_state_dict(state_dict: Mapping[str, T]) -> dict[str, T]:
@@ -46,7 +50,7 @@ def base_state_dict(state_dict: Mapping[str, T]) -> dict[str, T]:
 def base_name(name: str) -> str:
     """Returns the name that a wrapped model's tensor has in the base model."""
     name = _WRAPPERS.sub("", name)
-    name = name.removeprefix("base_model.model.")
+    name = name.removeprefix(PEFT_PREFIX)
     return re.sub(r"modules_to_save\.\w+\.", "", name)
 
 
@@ -56,14 +60,15 @@ def is_adapter(name: str) -> bool:
 
 def peft_name(name: str) -> str:
     """Returns a parameter's key in an adapter's file."""
-    return "base_model.model." + re.sub(r"(\.lora_\w+)\.\w+\.", r"\1.", name)
+    return PEFT_PREFIX + re.sub(r"(\.lora_\w+)\.\w+\.", r"\1.", name)
 
 
 def add_lora(lm: HFModel, config: LoraConfig, trains_embeddings: bool) -> None:
     """Adds adapters to a meta model in place, and freezes what doesn't train along with them."""
     peft = import_extra("peft", "model.lora.enable", "peft")
     if config.adapter_path:
-        settings = _load_settings(peft, config.adapter_path)
+        settings = load_settings(config.adapter_path)
+        resolve_pattern(settings, config.adapter_path, lm)
         settings.lora_dropout = config.dropout
         settings.inference_mode = False
         settings.init_lora_weights = True
@@ -76,9 +81,9 @@ def add_lora(lm: HFModel, config: LoraConfig, trains_embeddings: bool) -> None:
         lm.score.requires_grad_(True)
     if config.adapter_path:
         # What the starting adapter holds in full goes on training, and so is in the new one too.
-        held = _stored_keys(config.adapter_path)
+        held = stored_shapes(config.adapter_path)
         for name, parameter in lm.named_parameters(remove_duplicate=False):
-            if peft_name(name) in held:
+            if text_name(peft_name(name)) in held:
                 parameter.requires_grad_(True)
     if trains_embeddings:
         log.info("The vocabulary has new tokens, so the embedding and the output layer train along with the adapters.")
@@ -102,7 +107,24 @@ def _new_settings(peft: Any, lm: HFModel, config: LoraConfig) -> Any:
         if isinstance(module, nn.Linear) and "Router" in type(module).__name__:
             routers.append(name)
     settings.exclude_modules = routers or None
+    exclude_parts(settings, other_parts(lm))
     return settings
+
+
+def exclude_parts(settings: Any, paths: list[str]) -> None:
+    """Keeps an adapter off all that lies under `paths`, where layers may be named as in the text model."""
+    if not paths:
+        return
+    excluded = settings.exclude_modules or []
+    if isinstance(excluded, str):
+        patterns = [excluded]
+    else:
+        patterns = [rf"(.*\.)?{re.escape(name)}" for name in sorted(excluded)]
+    for path in paths:
+        pattern = rf"{re.escape(path)}(\..*)?"
+        if pattern not in excluded:
+            patterns.append(pattern)
+    settings.exclude_modules = "|".join(patterns)
 
 
 def keep_starting_adapter(lm: HFModel, dtype: torch.dtype) -> None:
@@ -135,6 +157,7 @@ def _activate(lm: HFModel, adapters: list[str]) -> None:
 def inject(lm: HFModel, settings: Any, name: str) -> None:
     """Has peft put an adapter's layers into the model, with their parameters on the meta device."""
     peft = import_extra("peft", "model.lora.enable", "peft")
+    fit_to_text_model(settings, lm)
     settings.modules_to_save = None  # what trains in full is a plain parameter here, not a copy in a wrapper
     try:
         with meta_parameters(), warnings.catch_warnings(action="ignore"):  # about settings that peft mends itself
@@ -149,7 +172,8 @@ def inject(lm: HFModel, settings: Any, name: str) -> None:
 
 def _check_targets(lm: HFModel, targets: list[str]) -> None:
     """Refuses a target that matches nothing. peft passes over a misspelt one as long as another one matches."""
-    names = [*dict(lm.named_modules()), *dict(lm.named_parameters())]
+    others = other_parts(lm)
+    names = [name for name, _ in (*lm.named_modules(), *lm.named_parameters()) if not is_within(name, others)]
     if any(name.endswith("experts.gate_up_proj") for name in names):
         names += ["gate_proj", "up_proj", "w1", "w2", "w3"]  # the names on disk, which peft translates
     for target in targets:
@@ -159,48 +183,10 @@ def _check_targets(lm: HFModel, targets: list[str]) -> None:
 
 def _linear_names(lm: HFModel) -> str:
     names = set()
-    for path, module in lm.base_model.named_modules():
+    for path, module in lm.get_decoder().named_modules():
         if isinstance(module, nn.Linear):
             names.add(path.rpartition(".")[2])
     return ", ".join(sorted(names))
-
-
-def _load_settings(peft: Any, path: str) -> Any:
-    """Returns a stored adapter's settings, if it is plain LoRA."""
-    try:
-        settings = peft.PeftConfig.from_pretrained(model_folder(path, "model.lora.adapter_path"))
-    except (ValueError, OSError, TypeError) as error:
-        raise UserError(f"model.lora.adapter_path: {reason(error)}. Name an adapter's folder.") from None
-    variants = _variants_of(settings)
-    if not isinstance(settings, peft.LoraConfig) or variants:
-        raise UserError(
-            f"model.lora.adapter_path: {path} is not plain LoRA ({', '.join(variants) or settings.peft_type}). "
-            "Merge it into its base model, and name that in model.model_path."
-        )
-    return settings
-
-
-def _variants_of(settings: Any) -> list[str]:
-    """Returns the settings in which an adapter departs from plain LoRA."""
-    variants = [name for name in _VARIANTS if getattr(settings, name, None)]
-    for name in settings.modules_to_save or ():
-        if name not in ("score", "classifier"):
-            variants.append(f"modules_to_save {name}")
-    start = getattr(settings, "init_lora_weights", True)
-    if start not in _PLAIN_STARTS:
-        variants.append(f"init_lora_weights {start}")
-    if getattr(settings, "bias", "none") != "none":
-        variants.append("bias")
-    return variants
-
-
-def _stored_keys(path: str) -> set[str]:
-    """Returns the keys in an adapter's file. A file that can't be read is reported when the weights load."""
-    with suppress(OSError, SafetensorError):
-        file = model_file(path, "adapter_model.safetensors")
-        if file:
-            return set(safe_open(file, "pt").keys())
-    return set()
 
 
 def fresh_adapter(name: str, shape: torch.Size, seed: int) -> Tensor:

@@ -2,19 +2,28 @@
 
 import logging
 
+from torch import nn
+
 from isotrain.configs.errors import UserError
 from isotrain.configs.schema import LrScale
 from isotrain.modeling.lora import base_name, is_adapter
 from isotrain.modeling.meta_model import HFModel, tied_names
+from isotrain.modeling.multimodal import with_towers
 
 log = logging.getLogger(__name__)
 
 _KEY = "train.optimizer.lr_scales"
 
 
+def _all_parameters(lm: HFModel) -> dict[str, nn.Parameter]:
+    """An entry may freeze a multimodal model's tower, though that never trains, so its parameters are here too."""
+    with with_towers(lm):
+        return dict(lm.named_parameters(remove_duplicate=False))
+
+
 def match_scales(lm: HFModel, scales: list[LrScale]) -> dict[str, LrScale]:
     """Returns the last entry that matches each parameter, by its name. A tied one goes by any of its names."""
-    names = [name for name, _ in lm.named_parameters(remove_duplicate=False)]
+    names = list(_all_parameters(lm))
     ties = tied_names(lm)
     matches = {}
     for scale in scales:
@@ -37,8 +46,9 @@ def match_scales(lm: HFModel, scales: list[LrScale]) -> dict[str, LrScale]:
 
 def freeze(lm: HFModel, scales: list[LrScale], has_lora: bool, new_tokens: bool) -> None:
     """Freezes the parameters whose factor is 0. It comes before sharding, which notes what trains."""
+    parameters = _all_parameters(lm)
     for name, scale in match_scales(lm, scales).items():
-        parameter = lm.get_parameter(name)
+        parameter = parameters[name]
         if scale.factor or not parameter.requires_grad:
             continue
         if has_lora and not is_adapter(name):
@@ -67,15 +77,17 @@ def lr_factors(lm: HFModel, scales: list[LrScale]) -> dict[str, float]:
 def _names_by_scale(lm: HFModel, scales: list[LrScale]) -> dict[LrScale, list[str]]:
     """Returns the parameters that each entry freezes, or else those that train with its factor."""
     names: dict[LrScale, list[str]] = {scale: [] for scale in scales}
+    parameters = _all_parameters(lm)
     for name, scale in match_scales(lm, scales).items():
-        if scale.factor == 0 or lm.get_parameter(name).requires_grad:
+        if scale.factor == 0 or parameters[name].requires_grad:
             names[scale].append(name)
     return names
 
 
 def log_scales(lm: HFModel, scales: list[LrScale]) -> None:
     """Says what each entry applies to, since a text can match more than was meant."""
+    parameters = _all_parameters(lm)
     for scale, names in _names_by_scale(lm, scales).items():
-        size = sum(lm.get_parameter(name).numel() for name in names)
+        size = sum(parameters[name].numel() for name in names)
         tied = "".join(f", with the tied {name}" for name, first in tied_names(lm).items() if first in names)
         log.info(f"{_KEY}: {scale} applies to {size:,} parameters in {len(names)} tensor(s), from {names[0]}{tied}.")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSequenceClassification
 
 from isotrain.configs.errors import UserError, reason
 from isotrain.modeling.hf_config import HFConfig
@@ -49,13 +49,36 @@ def seeded(seed: int) -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
+def language_model_class(hf_config: HFConfig) -> Any:
+    """Returns the auto class that generates text with this config. Some multimodal ones have no causal class."""
+    if _has_class(AutoModelForImageTextToText, hf_config) and not _has_class(AutoModelForCausalLM, hf_config):
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
+
+
+def _has_class(auto_class: Any, hf_config: HFConfig) -> bool:
+    """Says whether an auto class has a model for this config. Its mapping is transformers' private API."""
+    return type(hf_config) in auto_class._model_mapping or auto_class.__name__ in getattr(hf_config, "auto_map", ())
+
+
+def build_whole_model(hf_config: HFConfig) -> HFModel | None:
+    """Builds a multimodal model with all its parts on the meta device, if transformers has such a class."""
+    if not _has_class(AutoModelForImageTextToText, hf_config):
+        return None
+    with meta_parameters(), seeded(0):
+        return AutoModelForImageTextToText.from_config(copy.deepcopy(hf_config), trust_remote_code=False)
+
+
 def build_meta_model(hf_config: HFConfig, trust_remote_code: bool, scores: bool = False) -> HFModel:
     """Builds the causal language model, or with `scores` the classifier, in fp32 on the meta device."""
-    auto_class: Any = AutoModelForCausalLM
+    auto_class = language_model_class(hf_config)
     description = "a causal language model"
     if scores:
         auto_class = AutoModelForSequenceClassification
         description = "a reward model"
+        if not _has_class(auto_class, hf_config):  # a multimodal model's text model may still have a classifier
+            hf_config = copy.deepcopy(hf_config.get_text_config())
+            hf_config.num_labels = 1
     try:
         with meta_parameters(), seeded(0):  # a buffer that the constructor draws must be the same on every rank
             model = auto_class.from_config(

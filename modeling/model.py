@@ -16,6 +16,7 @@ from isotrain.configs.errors import UserError
 from isotrain.configs.schema import Config, ModelConfig, parse_lr_scales
 from isotrain.data.batch import Batch
 from isotrain.modeling import attention
+from isotrain.modeling.adapter_files import adapted_config, embedding_rows
 from isotrain.modeling.attention import Segments, has_flash
 from isotrain.modeling.experts import Balance, balance, balance_coefficient
 from isotrain.modeling.head import (
@@ -32,6 +33,7 @@ from isotrain.modeling.hf_config import HFConfig, check_length, layer_values, vo
 from isotrain.modeling.lora import add_lora
 from isotrain.modeling.lr_scales import freeze
 from isotrain.modeling.meta_model import HFModel, build_meta_model, find_blocks, tied_names
+from isotrain.modeling.multimodal import freeze_other_parts, set_towers_aside
 from isotrain.modeling.norms import fuse_norms
 from isotrain.modeling.padded import known_to_be_unpacked, pad_sequences
 from isotrain.modeling.path import ForwardPath
@@ -295,10 +297,13 @@ def build_model(
         if (heads or 1) % mesh.sequence_size:
             raise UserError(f"train.accelerator.ulysses_size must divide the model's {heads or 1} attention heads.")
     grows = tokens > vocab_size(hf_config)
-    if grows:  # it never shrinks: many models pad their embedding
-        hf_config = type(hf_config).from_dict(hf_config.to_dict())
-        hf_config.get_text_config().vocab_size = tokens
+    hf_config = _with_vocabulary(hf_config, tokens)
     lm = build_meta_model(hf_config, config.model.trust_remote_code, scores)
+    lora = (source or config.model).lora
+    if lora.adapter_path:
+        hf_config = adapted_config(hf_config, lm, lora.adapter_path)
+        hf_config = _with_vocabulary(hf_config, embedding_rows(lora.adapter_path, lm))
+        lm = build_meta_model(hf_config, config.model.trust_remote_code, scores)
     if scores and not hasattr(lm, "score"):
         raise UserError(f"transformers has no last-token classifier for {hf_config.model_type}. Choose another model.")
 
@@ -309,12 +314,22 @@ def build_model(
     model = Model(lm, mesh, dtype, has_flash(device, dtype), shares_prompts)
     model.z_loss = config.train.z_loss
     is_frozen = source is not None
-    lora = (source or config.model).lora
     if lora.enable:
         add_lora(lm, lora, trains_embeddings=(grows or new_tokens) and not is_frozen)
+    freeze_other_parts(lm)
+    set_towers_aside(lm)
     if is_frozen:
         lm.requires_grad_(False)
     else:
         freeze(lm, parse_lr_scales(config.train.optimizer.lr_scales), lora.enable, new_tokens)
     set_precision(lm, dtype)
     return model
+
+
+def _with_vocabulary(hf_config: HFConfig, tokens: int) -> HFConfig:
+    """Returns a config with room for `tokens`. The embedding never shrinks: many models pad theirs."""
+    if tokens <= vocab_size(hf_config):
+        return hf_config
+    hf_config = type(hf_config).from_dict(hf_config.to_dict())
+    hf_config.get_text_config().vocab_size = tokens
+    return hf_config

@@ -1,11 +1,9 @@
 """Starting weights: from safetensors or a seed, straight into each rank's shards."""
 
-import copy
 import hashlib
 import json
 import logging
 import os
-from collections import Counter
 from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
@@ -14,16 +12,18 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers import conversion_mapping, core_model_loading
 
 from isotrain.configs.errors import UserError, reason
 from isotrain.configs.schema import Config, ModelConfig
 from isotrain.data.files.hub_models import is_hub_name, model_file, resolve_model
-from isotrain.modeling.hf_config import HFConfig, describe_hf_config
+from isotrain.modeling.adapter_files import unties_embeddings
+from isotrain.modeling.hf_config import describe_hf_config
 from isotrain.modeling.initialize import RandomWeights, grow_embedding
 from isotrain.modeling.lora import base_name, fresh_adapter, is_adapter, peft_name
 from isotrain.modeling.meta_model import HFModel, allocate, owner_of, plain_copy, stored_tensors, tied_names
 from isotrain.modeling.model import Model
+from isotrain.modeling.multimodal import keys_of_other_parts, text_name, with_towers
+from isotrain.modeling.stored_keys import StoredKeys
 from isotrain.parallel.sharding import local, local_rows
 from isotrain.parallel.world import World
 
@@ -33,7 +33,6 @@ LazyTensor = Any  # a tensor, or a safetensors slice that reads only the part th
 Loader = Callable[[], LazyTensor]  # reads, assembles or draws one tensor when it is called
 
 _LEFTOVERS = ("inv_freq", "attn.bias", "masked_bias", "lm_head.weight")  # stored, and of no use to some models
-_HALF_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}  # by their names in safetensors
 
 
 def weight_files(path: str, stem: str = "model") -> list[str]:
@@ -73,15 +72,6 @@ def open_weights(path: str, stem: str = "model") -> dict[str, LazyTensor]:
         for key in handle.keys():  # noqa: SIM118
             slices[key] = handle.get_slice(key)
     return slices
-
-
-def stored_dtype(config: ModelConfig, hf_config: HFConfig) -> torch.dtype:
-    """Returns the dtype of most of the stored tensors, which a config can misstate."""
-    if not config.model_path:
-        return hf_config.dtype or torch.float32
-    counts = Counter(tensor.get_dtype() for tensor in open_weights(config.model_path).values())
-    most_common, _ = counts.most_common(1)[0]
-    return _HALF_DTYPES.get(most_common, torch.float32)
 
 
 def fingerprint_model(config: ModelConfig) -> str:
@@ -130,7 +120,8 @@ def _copy_own_shard(target: Tensor, value: LazyTensor) -> None:
 
 def starting_weights(lm: HFModel, config: ModelConfig, names: Collection[str], seed: int) -> dict[str, Loader]:
     """Returns a loader for each named tensor. The buffers of a random model get none: they keep their values."""
-    shapes = {name: tensor.shape for name, tensor in stored_tensors(lm).items()}
+    with with_towers(lm):
+        shapes = {name: tensor.shape for name, tensor in stored_tensors(lm).items()}
     plain = plain_copy(lm)
     random = RandomWeights(plain, seed)
     adapter = {}
@@ -139,12 +130,15 @@ def starting_weights(lm: HFModel, config: ModelConfig, names: Collection[str], s
     stored = {}
     if config.model_path and names:
         stored = _model_weights(plain, config.model_path)
+        if config.lora.adapter_path and unties_embeddings(config.lora.adapter_path, plain):
+            _share_embedding(plain, stored)
 
     loaders: dict[str, Loader] = {}
     for name in names:
         load: Loader
-        if peft_name(name) in adapter:
-            load = partial(adapter.get, peft_name(name))
+        adapter_key = text_name(peft_name(name))
+        if adapter_key in adapter:
+            load = partial(adapter.get, adapter_key)
         elif is_adapter(name) and adapter:
             raise _missing(config.lora.adapter_path, name)
         elif is_adapter(name):
@@ -186,18 +180,41 @@ def _fit_shape(lm: HFModel, name: str, load: Loader, shape: torch.Size, seed: in
 
 
 def _adapter_weights(path: str, names: Collection[str]) -> dict[str, LazyTensor]:
-    """Returns a stored adapter's tensors by peft's keys. `names` are those of the model's tensors."""
+    """Returns a stored adapter's tensors by the `text_name` of their keys. `names` are those of the model's tensors."""
     adapter = open_weights(path, "adapter_model")
-    known = {peft_name(name) for name in names}
-    for key in adapter:
-        if is_adapter(key) and key not in known:
-            raise UserError(f"{path} holds {key}, which this model has no place for.")
-    return adapter
+    known = {text_name(peft_name(name)) for name in names}
+    outside_text = keys_of_other_parts(adapter)
+    for key, tensor in adapter.items():
+        if text_name(key) in known:
+            continue
+        if key in outside_text:
+            # Training on text leaves a tower's adapters as they start, where B is zero and they change nothing.
+            is_needed = ".lora_A." not in key and bool(tensor[...].any())
+        else:
+            is_needed = is_adapter(key)
+        if is_needed:
+            raise UserError(
+                f"{path} holds {key}, which this model has no place for. Name the adapter's own base model in "
+                "model.model_path, or merge the adapter into that and train the result."
+            )
+    return {text_name(key): tensor for key, tensor in adapter.items()}
+
+
+def _share_embedding(plain: HFModel, loaders: dict[str, Loader]) -> None:
+    """Starts a head that an adapter has untied from the stored embedding."""
+    if plain.get_output_embeddings() is not None:
+        paths = {module: f"{path}.weight" for path, module in plain.named_modules()}
+        embedding = paths[plain.get_input_embeddings()]
+        if embedding in loaders:
+            loaders.setdefault(paths[plain.get_output_embeddings()], loaders[embedding])
 
 
 def _model_weights(plain: HFModel, path: str) -> dict[str, Loader]:
     """Returns a loader for each of a stored model's tensors, by its name in memory."""
-    loaders = _converted(plain, open_weights(path))
+    stored = open_weights(path)
+    keys = StoredKeys(plain, stored)
+    loaders: dict[str, Loader] = {name: partial(stored.get, key) for name, key in keys.renamed.items()}
+    loaders |= {name: partial(_assemble, keys, name, stored) for name in keys.converted}
     for name, first in tied_names(plain).items():
         if name not in loaders:
             continue
@@ -209,49 +226,15 @@ def _model_weights(plain: HFModel, path: str) -> dict[str, Loader]:
                 f"{path} stores {name} and {first} with different values, but its config ties them. "
                 "Set model.model_config.tie_word_embeddings to false."
             )
-    expected = plain.state_dict()
-    unused = [name for name in loaders if name not in expected and not name.endswith(_LEFTOVERS)]
+    outside_text = keys_of_other_parts(stored)
+    unused = [key for key in keys.unused if key not in outside_text and not key.endswith(_LEFTOVERS)]
     if unused:
-        log.warning(f"{path} has {len(unused)} tensor(s) that this model doesn't use, such as {unused[0]}.")
+        log.warning(f"{path} has {len(unused)} tensor(s) that this model doesn't use or train, such as {unused[0]}.")
     return loaders
 
 
-def _converted(plain: HFModel, stored: dict[str, LazyTensor]) -> dict[str, Loader]:
-    """Applies transformers' own renaming and fusing, as of per-expert keys. This is its private API."""
-    rules = conversion_mapping.get_model_conversion_mapping(plain)
-    renamings = [rule for rule in rules if isinstance(rule, core_model_loading.WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, core_model_loading.WeightConverter)]
-    expected = plain.state_dict()
-
-    loaders: dict[str, Loader] = {}
-    # A converter makes one or more tensors from several stored ones. By the name of the first that it makes, this
-    # holds the stored keys, each with the pattern that it matched.
-    parts: dict[str, list[tuple[str, str]]] = {}
-    for key in sorted(stored, key=core_model_loading.dot_natural_key):
-        name, pattern = core_model_loading.rename_source_key(
-            key, renamings, converters, plain.base_model_prefix, expected
-        )
-        if name not in expected and key in expected:
-            loaders[key] = partial(stored.get, key)
-        elif pattern is None or name not in expected:
-            loaders[name] = partial(stored.get, key)
-        else:
-            parts.setdefault(name, []).append((key, pattern))
-
-    def convert(rule: Any, first: str, name: str) -> LazyTensor:
-        converter = copy.deepcopy(rule)
-        for key, pattern in parts[first]:
-            converter.add_tensor(first, key, pattern, stored[key][...])
-        try:
-            value = converter.convert(first, model=plain, config=plain.config)[name]
-        except (RuntimeError, ValueError, KeyError) as error:
-            raise UserError(f"Can't assemble {name} from the stored weights: {reason(error)}.") from None
-        return value[0] if isinstance(value, list) else value
-
-    for first, matches in parts.items():
-        _, pattern = matches[0]
-        rule = next(rule for rule in converters if pattern in rule.source_patterns)
-        for target in rule.target_patterns:
-            name = first.replace(rule.target_patterns[0], target)
-            loaders[name] = partial(convert, rule, first, name)
-    return loaders
+def _assemble(keys: StoredKeys, name: str, stored: dict[str, LazyTensor]) -> Tensor:
+    try:
+        return keys.convert(name, stored)
+    except (RuntimeError, ValueError, KeyError) as error:
+        raise UserError(f"Can't assemble {name} from the stored weights: {reason(error)}.") from None

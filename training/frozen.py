@@ -14,7 +14,7 @@ from isotrain.data.corpus import Corpus
 from isotrain.data.rows.tokenizer import load_tokenizer
 from isotrain.modeling.blocks import transform_blocks
 from isotrain.modeling.hf_config import load_hf_config
-from isotrain.modeling.lora import as_it_started, keep_starting_adapter
+from isotrain.modeling.lora import as_it_started, is_adapter, keep_starting_adapter
 from isotrain.modeling.model import Model, build_model
 from isotrain.modeling.probe import choose_path
 from isotrain.modeling.weights import load_weights
@@ -79,8 +79,8 @@ class Reference:
     """
 
     def __init__(self, config: Config, source: ModelConfig | None, policy: Model, mesh: Mesh, tokens: int) -> None:
-        trains_embedding = policy.lm.get_input_embeddings().weight.requires_grad
-        self.is_policy = source is None and config.model.lora.enable and not trains_embedding
+        trained = [name for name, parameter in policy.lm.named_parameters() if parameter.requires_grad]
+        self.is_policy = source is None and config.model.lora.enable and all(map(is_adapter, trained))
         if self.is_policy:
             self.model = policy
             if config.model.lora.adapter_path:

@@ -18,6 +18,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from isotrain.configs.errors import UserError, reason
 from isotrain.configs.loader import locate
 from isotrain.data.files.hub import raising_rate_limits
+from isotrain.data.files.model_files import is_stale_folder, lasting_files
 from isotrain.data.files.retries import wait_out_rate_limit
 
 log = logging.getLogger(__name__)
@@ -100,8 +101,20 @@ def model_file(path: str, name: str) -> str | None:
         ) from None
 
 
+def list_model_files(path: str) -> list[str]:
+    """Returns the names of the files in a local folder or a hub model, without downloading any."""
+    if is_hub_name(path):
+        return resolve_model(path, "model").files
+    root = locate(path)
+    names = []
+    for folder, subfolders, files in os.walk(root):
+        subfolders[:] = [name for name in subfolders if not is_stale_folder(name) and name != "__pycache__"]
+        names += [os.path.relpath(os.path.join(folder, name), root) for name in files]
+    return names
+
+
 def _download_small_files(model: HubModel) -> None:
-    for name in model.files:
+    for name in {*lasting_files(model.files), "adapter_config.json"}.intersection(model.files):
         if _SMALL_FILE.fullmatch(name):
             _download(model, name)
 

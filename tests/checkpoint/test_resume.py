@@ -6,10 +6,9 @@ import signal
 from pathlib import Path
 
 import pytest
-import torch
 from safetensors.torch import load_file
 
-from isotrain.checkpoint import export, run
+from isotrain.checkpoint import run
 from isotrain.tasks import cli, train_text
 from support import FSDP, ROOT, assert_same_curve, column, e2e, flags, metrics, quick_only, timeless, write_jsonl
 from support.models import load_plain, logits_of, save_tiny_model
@@ -332,15 +331,11 @@ def test_tensorboard_and_wandb_go_on_with_no_step_twice(settings, tmp_path):
     assert list(losses) == pytest.approx(column(lines, "loss"), rel=1e-5)
 
 
-def test_export_from_a_checkpoint_equals_the_runs_own_also_in_several_shards(unbroken, tmp_path, monkeypatch, capsys):
+def test_export_from_a_checkpoint_equals_the_runs_own(unbroken, tmp_path, capsys):
     assert cli.main(["export", str(unbroken), str(tmp_path / "model")]) == 0
     assert {x.name: x.read_bytes() for x in (tmp_path / "model").iterdir()} == {
         x.name: x.read_bytes() for x in (unbroken / "model").iterdir()
     }
-    monkeypatch.setattr(export, "SHARD_BYTES", 30_000)
-    assert cli.main(["export", str(unbroken), str(tmp_path / "shards")]) == 0
-    assert len(list((tmp_path / "shards").glob("model-0000?-of-0000?.safetensors"))) > 2
-    assert torch.equal(logits_of(load_plain(tmp_path / "shards")), logits_of(load_plain(unbroken / "model")))
     assert cli.main(["export", str(checkpoint(unbroken, 1)), str(tmp_path / "model")]) == 2
     assert "already exists" in capsys.readouterr().err
 

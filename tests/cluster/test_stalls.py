@@ -131,16 +131,16 @@ def test_the_timeout_governs_every_group(script, settings, tmp_path):
 
 
 def with_a_slow_export(argv, fate):
-    save_file = export.save_file
+    write = export.TensorFiles.write
 
-    def slow_save_file(*arguments, **options):
-        export.save_file = save_file
+    def slow_write(*arguments):
+        export.TensorFiles.write = write
         if fate:
             os.kill(os.getpid(), fate)
         read_a_slow_disk(9)
-        save_file(*arguments, **options)
+        write(*arguments)
 
-    export.save_file, export.SHARD_BYTES = slow_save_file, 30_000
+    export.TensorFiles.write = slow_write
     train_text.main(argv)
 
 

@@ -14,6 +14,7 @@ from huggingface_hub import constants
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, GPT2Config, dynamic_module_utils
 from transformers.models.auto import tokenization_auto
 
+from isotrain.checkpoint.tokenizer_files import tokenizer_files
 from isotrain.configs.errors import UserError
 from isotrain.configs.schema import ModelConfig
 from isotrain.data.files import retries
@@ -22,7 +23,7 @@ from isotrain.modeling.hf_config import load_hf_config
 from isotrain.modeling.weights import fingerprint_model
 from support import ROOT, SAMPLE, assert_same_curve, flags, metrics
 from support.hub import MockHub, use_hub
-from support.models import save_tiny_model
+from support.models import differing_files, save_tiny_model
 from support.ranks import spawn, train
 from support.reference import base_settings
 from support.rl import rl_settings, save_policy
@@ -112,6 +113,25 @@ def test_an_adapter(hub, tiny, tokens, tmp_path):
     assert stored["base_model_name_or_path"] == "owner/model"
 
 
+def test_an_export_has_the_hub_models_files_and_stale_ones_are_not_fetched(hub, tiny, tokens, tmp_path):
+    source = shutil.copytree(tiny, tmp_path / "source")
+    stale = {
+        "pytorch_model.bin",
+        "onnx/config.json",
+        "original/a.pth",
+        "consolidated.safetensors",
+        "trainer_state.json",
+    }
+    for name in [*stale, "README.md", "preprocessor_config.json", "figures/logo.png"]:
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_text("{}")
+    hub.push("owner/full", source)
+    settings = base_settings("owner/full", tokens, train__max_steps=1, train__optimizer__lr=0)
+    train_from(hub, settings, tmp_path / "run", "text", ranks=1)
+    assert differing_files(source, tmp_path / "run/model") == stale
+    assert not [path for _, path in hub.requests if path.endswith(tuple(stale))]
+
+
 @pytest.mark.parametrize("outage", ["offline", "gone"])
 def test_a_warm_cache_serves_without_the_hub(outage, hub, tiny, monkeypatch):
     fingerprint = fingerprint_model(ModelConfig(model_path=str(tiny)))
@@ -148,4 +168,10 @@ def test_a_tokenizer_that_transformers_mends_by_name_is_still_mended(hub, tiny, 
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     hub.push(name, folder)
     assert type(load_tokenizer(ModelConfig(model_path=str(folder)))).__name__ == "Qwen2Tokenizer"
-    assert type(load_tokenizer(ModelConfig(model_path=name))).__name__ == "TokenizersBackend"
+    tokenizer = load_tokenizer(ModelConfig(model_path=name))
+    assert type(tokenizer).__name__ == "TokenizersBackend"
+
+    # An export has another name, so its files must say what the name did.
+    for file, content in tokenizer_files(tokenizer, ModelConfig(model_path=name), load_hf_config(MODEL)).items():
+        (folder / file).write_bytes(content)
+    assert AutoTokenizer.from_pretrained(folder).encode("cafe\u0301 1234") == tokenizer.encode("cafe\u0301 1234")

@@ -9,7 +9,7 @@ from isotrain.modeling.lora import base_state_dict
 from isotrain.parallel.world import start_world
 from isotrain.tasks import cli
 from support import MODES, SAMPLE, assert_same_curve, e2e, quick_only, timeless
-from support.models import load_plain, logits_of, save_tiny_model
+from support.models import differing_files, load_plain, logits_of, save_tiny_model
 from support.ranks import attempt, spawn, train
 from support.reference import packed_plain_loop
 
@@ -127,6 +127,40 @@ def test_new_tokens_in_a_padded_embedding_are_trained_and_follow_the_adapter_wit
     assert_adapter_equals_export(source, tmp_path / "second")
     twice = {"model.model_path": tmp_path / "first/model", "train.checkpoint.output_dir": tmp_path / "third"}
     attempt(settings | changes | twice, task="dpo").assert_refused("would apply twice")
+
+
+@pytest.mark.parametrize(
+    ("family", "in_full"),
+    [
+        ("qwen3", ["embed_tokens", "lm_head"]),
+        e2e("llama", ["embed_tokens", "lm_head"]),
+        e2e("qwen3", ["embed_tokens"]),
+        e2e("qwen3", ["lm_head", "post_attention_layernorm"]),
+    ],
+)
+def test_modules_that_an_adapter_saves_in_full_go_on_training_as_in_peft(family, in_full, settings, tmp_path):
+    """Qwen3's embedding and head are tied, and peft's copies of them are not."""
+    source = save_tiny_model(tmp_path / "source", family)
+    plain = peft.get_peft_model(load_plain(source), peft.LoraConfig(target_modules=["q_proj"], modules_to_save=in_full))
+    packed_plain_loop(plain, settings | {"train.max_steps": 1})
+    plain.save_pretrained(tmp_path / "first")
+    settings = settings | LORA | {"model.model_path": source, "model.lora.adapter_path": tmp_path / "first"}
+    settings["train.checkpoint.save_steps"] = 4
+    assert_same_curve(train(settings, tmp_path / "run", 2), packed_plain_loop(plain, settings))
+    assert_adapter_equals_export(source, tmp_path / "run")
+    assert cli.main(["export", str(tmp_path / "run"), str(tmp_path / "again")]) == 0
+    assert not differing_files(tmp_path / "run/model", tmp_path / "again")
+
+
+@pytest.mark.e2e
+def test_the_reference_stays_as_it_was_while_a_saved_head_trains(settings, tmp_path):
+    source = save_tiny_model(tmp_path / "source", "llama")
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
+    peft.get_peft_model(load_plain(source), config).save_pretrained(tmp_path / "first")
+    settings = settings | LORA | {"model.model_path": source, "model.lora.adapter_path": tmp_path / "first"}
+    settings |= {"data.train_path": SAMPLE / "pairs.jsonl", "data.max_seq_len": 128}
+    named = train(settings | {"dpo.ref_model_path": source}, tmp_path / "named", task="dpo")
+    assert_same_curve(train(settings, tmp_path / "own", task="dpo"), named)
 
 
 def test_selective_recomputation_with_adapters_on_experts(settings, tmp_path):

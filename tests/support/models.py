@@ -1,7 +1,11 @@
 """Tiny models with wide random weights, since a near-uniform model hides leaks."""
 
+import json
+import shutil
+
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from support import SAMPLE
 
@@ -62,15 +66,48 @@ SLOW_FAMILIES = {
     ),
     "hyperclovax": ({"logits_scaling": 3.0}, "logits for every token"),
 }
+_VISION = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 32}
+_QWEN_VISION |= {"patch_size": 4, "num_position_embeddings": 16}
+_QWEN_VL = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
+# The fields of each one's text model, and of its vision tower.
+MULTIMODAL = {
+    "gemma3": (FAMILIES["gemma3_text"], _VISION | {"image_size": 16, "patch_size": 1}),
+    "gemma4": (
+        FAMILIES["gemma4_text"] | {"pad_token_id": 0},
+        _VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16, "standardize": True},
+    ),
+    "qwen3_5": (SLOW_FAMILIES["qwen3_5_text"][0], _QWEN_VISION),
+    "qwen3_5_moe": (
+        SLOW_FAMILIES["qwen3_5_text"][0] | FAMILIES["qwen3_moe"] | {"shared_expert_intermediate_size": 16},
+        _QWEN_VISION,
+    ),
+    "qwen3_vl": (_QWEN_VL, _QWEN_VISION | {"deepstack_visual_indexes": [0]}),
+    "qwen3_vl_moe": (
+        _QWEN_VL | FAMILIES["qwen3_moe"] | {"moe_intermediate_size": 12},
+        _QWEN_VISION | {"deepstack_visual_indexes": [0]},
+    ),
+    "mistral3": ({"model_type": "mistral"}, _VISION | {"model_type": "pixtral", "head_dim": 8, "image_size": 28}),
+    "llama4": (
+        SLOW_FAMILIES["llama4_text"][0],
+        _VISION | {"image_size": 28, "vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16},
+    ),
+}
 
 
 def save_tiny_model(folder, family="qwen3", dtype=torch.float32, seed=0, **changes):
-    own = FAMILIES[family] if family in FAMILIES else SLOW_FAMILIES[family][0]
-    fields = _COMMON | own | changes
-    if family in ("gpt2", "bloom"):
-        fields = {k: v for k, v in fields.items() if k not in ("head_dim", "num_key_value_heads", "intermediate_size")}
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **fields))
+    if family in MULTIMODAL:
+        text, vision = MULTIMODAL[family]
+        config = AutoConfig.for_model(family, text_config=_COMMON | text | changes, vision_config=dict(vision))
+        model = AutoModelForImageTextToText.from_config(config)
+    else:
+        own = FAMILIES.get(family) or SLOW_FAMILIES.get(family, [{}])[0]
+        fields = _COMMON | own | changes
+        if family in ("gpt2", "bloom"):
+            unknown = ("head_dim", "num_key_value_heads", "intermediate_size")
+            fields = {k: v for k, v in fields.items() if k not in unknown}
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **fields))
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:  # norms and biases start alike everywhere, which would hide a mix-up
@@ -78,6 +115,51 @@ def save_tiny_model(folder, family="qwen3", dtype=torch.float32, seed=0, **chang
     model.to(dtype).save_pretrained(folder)
     AutoTokenizer.from_pretrained(SAMPLE).save_pretrained(folder)
     return folder
+
+
+def edit_json(path, drop=(), **changes):
+    fields = {name: value for name, value in json.loads(path.read_text()).items() if name not in drop}
+    path.write_text(json.dumps(fields | changes, indent=1))
+
+
+def in_old_form(folder, theta=1e5):
+    """Rewrites a tiny model's config and tokenizer as transformers 4 stored them."""
+    dtype = json.loads((folder / "config.json").read_text())["dtype"]
+    old = {"rope_theta": theta, "rope_scaling": None, "torch_dtype": dtype, "transformers_version": "4.42.3"}
+    edit_json(folder / "config.json", drop=("rope_parameters", "dtype"), **old)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(SAMPLE / name, folder / name)
+    added = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder={token.pop("id"): token for token in added})
+    (folder / "special_tokens_map.json").write_text('{"eos_token": "<|endoftext|>"}')
+    return folder
+
+
+def stored_weights(folder):
+    return {key: x.clone() for path in folder.glob("model*.safetensors") for key, x in load_file(path).items()}
+
+
+def store_weights(folder, tensors, shards=1):
+    """Replaces a model's weights. Several shards take the tensors in turn, so that each block spans them all."""
+    (folder / "model.safetensors").unlink()
+    names = [f"model-{number + 1:05}-of-{shards:05}.safetensors" for number in range(shards)]
+    names = names if shards > 1 else ["model.safetensors"]
+    weight_map = {key: names[number % shards] for number, key in enumerate(sorted(tensors))}
+    for name in names:
+        own = {key: x.contiguous() for key, x in tensors.items() if weight_map[key] == name}
+        save_file(own, folder / name, metadata={"format": "pt"})
+    if shards > 1:
+        index = {"metadata": {"total_size": sum(x.nbytes for x in tensors.values())}, "weight_map": weight_map}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def files_of(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def differing_files(first, second):
+    first, second = files_of(first), files_of(second)
+    return {name for name in first.keys() | second.keys() if first.get(name) != second.get(name)}
 
 
 def load_plain(folder, kind=AutoModelForCausalLM):

@@ -1,0 +1,122 @@
+"""Reads an adapter that peft or an earlier run has stored, and fits it to the model that training holds."""
+
+import copy
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import nn
+
+from isotrain.configs.errors import UserError, import_extra, reason
+from isotrain.data.files.hub_models import model_file, model_folder
+from isotrain.modeling.hf_config import HFConfig
+from isotrain.modeling.meta_model import HFModel
+from isotrain.modeling.multimodal import text_name
+
+PEFT_PREFIX = "base_model.model."
+_VARIANTS = ("use_dora", "lora_bias", "trainable_token_indices", "layer_replication", "alora_invocation_tokens")
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # others, such as PiSSA, change the base weights
+
+
+def load_settings(path: str) -> Any:
+    """Returns a stored adapter's settings, if it is plain LoRA."""
+    peft = import_extra("peft", "model.lora.enable", "peft")
+    try:
+        settings = peft.PeftConfig.from_pretrained(model_folder(path, "model.lora.adapter_path"))
+    except (ValueError, OSError, TypeError) as error:
+        raise UserError(f"model.lora.adapter_path: {reason(error)}. Name an adapter's folder.") from None
+    variants = _variants_of(settings)
+    if not isinstance(settings, peft.LoraConfig) or variants:
+        raise UserError(
+            f"model.lora.adapter_path: {path} is not plain LoRA ({', '.join(variants) or settings.peft_type}). "
+            "Merge it into its base model, and name that in model.model_path."
+        )
+    return settings
+
+
+def _variants_of(settings: Any) -> list[str]:
+    """Returns the settings in which an adapter departs from plain LoRA."""
+    variants = [name for name in _VARIANTS if getattr(settings, name, None)]
+    start = getattr(settings, "init_lora_weights", True)
+    if start not in _PLAIN_STARTS:
+        variants.append(f"init_lora_weights {start}")
+    if getattr(settings, "bias", "none") != "none":
+        variants.append("bias")
+    return variants
+
+
+def stored_shapes(path: str) -> dict[str, list[int]]:
+    """Returns the shapes in an adapter's file by `text_name`. A faulty file is reported when the weights load."""
+    with suppress(OSError, SafetensorError):
+        file = model_file(path, "adapter_model.safetensors")
+        if file:
+            handle = safe_open(file, "pt")
+            return {text_name(key): handle.get_slice(key).get_shape() for key in handle.keys()}  # noqa: SIM118
+    return {}
+
+
+def embedding_rows(path: str, lm: HFModel) -> int:
+    """Returns the rows of the embedding or the head that an adapter holds in full, or 0 if it has neither."""
+    shapes = stored_shapes(path)
+    rows = 0
+    for name in _embedding_paths(lm):
+        shape = shapes.get(f"{PEFT_PREFIX}{text_name(name)}.weight", [0])
+        rows = max(rows, shape[0])
+    return rows
+
+
+def unties_embeddings(path: str, lm: HFModel) -> bool:
+    """peft gives each of `modules_to_save` a copy of its own, so a tied embedding and head train apart."""
+    settings = load_settings(path)
+    if getattr(settings, "ensure_weight_tying", False):
+        return False
+    return any(name.endswith(tuple(settings.modules_to_save or ())) for name in _embedding_paths(lm))
+
+
+def adapted_config(hf_config: HFConfig, lm: HFModel, path: str) -> HFConfig:
+    """Returns a copy of the config, with its embedding and head untied if the adapter holds them apart."""
+    hf_config = copy.deepcopy(hf_config)
+    if unties_embeddings(path, lm):
+        for part in (hf_config, hf_config.get_text_config()):
+            if getattr(part, "tie_word_embeddings", False):
+                part.tie_word_embeddings = False
+    return hf_config
+
+
+def _embedding_paths(lm: HFModel) -> list[str]:
+    layers = (lm.get_input_embeddings(), lm.get_output_embeddings())
+    return [path for path, module in lm.named_modules() if module in layers]
+
+
+def resolve_pattern(settings: Any, path: str, lm: HFModel) -> None:
+    """Lists the layers that an adapter has, in place of a pattern that may be written for the whole model's names."""
+    if not isinstance(settings.target_modules, str) or not _is_text_model_alone(lm):
+        return
+    if "language_model" not in settings.target_modules:
+        return
+    shapes = stored_shapes(path)
+    layers = [name for name, module in lm.named_modules() if isinstance(module, nn.Linear)]
+    settings.target_modules = {name for name in layers if f"{PEFT_PREFIX}{name}.lora_A.weight" in shapes}
+    settings.exclude_modules = None
+
+
+def fit_to_text_model(settings: Any, lm: HFModel) -> None:
+    """Rewrites settings that name the whole multimodal model's layers, if `lm` is its text model alone."""
+    if _is_text_model_alone(lm):
+        rename_layers(settings, lambda name: text_name(name.replace(re.escape("language_model."), "")))
+
+
+def rename_layers(settings: Any, rename: Callable[[str], str]) -> None:
+    """Applies a function to each name of a layer in an adapter's settings."""
+    for field in ("target_modules", "target_parameters", "exclude_modules", "modules_to_save"):
+        names = getattr(settings, field)
+        if isinstance(names, list | set):
+            setattr(settings, field, type(names)(map(rename, names)))
+    settings.rank_pattern = {rename(name): rank for name, rank in settings.rank_pattern.items()}
+    settings.alpha_pattern = {rename(name): alpha for name, alpha in settings.alpha_pattern.items()}
+
+
+def _is_text_model_alone(lm: HFModel) -> bool:
+    return all(text_name(name) == name for name, _ in lm.named_parameters())

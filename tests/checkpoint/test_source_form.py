@@ -1,0 +1,228 @@
+"""An export is its source with new weights."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
+
+from isotrain.checkpoint import layout
+from isotrain.checkpoint.config_files import config_file
+from isotrain.data.files.model_files import lasting_files
+from isotrain.tasks import cli
+from support import SAMPLE, e2e, quick_only
+from support.models import (
+    FAMILIES,
+    MULTIMODAL,
+    SLOW_FAMILIES,
+    differing_files,
+    edit_json,
+    files_of,
+    in_old_form,
+    load_plain,
+    logits_of,
+    save_tiny_model,
+    store_weights,
+    stored_weights,
+)
+from support.ranks import train
+
+ONE_STEP = {"train.max_steps": 1, "train.checkpoint.save_steps": 1}
+UNCHANGED = ONE_STEP | {"train.optimizer.lr": 0}
+OWN_TEMPLATE = (
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|stop|>{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+GLM = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "num_nextn_predict_layers": 1}
+
+
+def export(run, out, *arguments):
+    return cli.main(["export", str(run), str(out), *map(str, arguments)])
+
+
+def changed_fields(source, exported, name="config.json"):
+    before, after = (json.loads((folder / name).read_text()) for folder in (source, exported))
+    return {field: after.get(field) for field in before | after if before.get(field, ...) != after.get(field, ...)}
+
+
+def chats(tmp_path):
+    (tmp_path / "own.jinja").write_text(OWN_TEMPLATE)
+    return {"data.chat_template": tmp_path / "own.jinja", "data.train_path": SAMPLE / "train.jsonl"}
+
+
+@pytest.mark.parametrize("family", quick_only(["qwen3_moe"], among=[*FAMILIES, *SLOW_FAMILIES, *MULTIMODAL]))
+def test_at_a_learning_rate_of_0_every_file_is_the_sources_byte_for_byte(family, settings, tmp_path):
+    source = save_tiny_model(tmp_path / "source", family, torch.bfloat16)
+    tensors = stored_weights(source)
+    norm = max(key for key, x in tensors.items() if (x.ndim == 1 and ".layers.1." in key) or ".h.1." in key)
+    tensors[norm] = tensors[norm].float() + 1e-4  # bf16 can't hold this
+    store_weights(source, tensors | {"mtp.fc.weight": torch.randn(4, 4).half()}, shards=3)
+    (source / "figures").mkdir()
+    for name in ("preprocessor_config.json", "README.md", "LICENSE", "tokenizer.model", "figures/loss.svg"):
+        (source / name).write_text("{}")
+    train(settings | UNCHANGED | {"model.model_path": source}, tmp_path / "run", 2)
+    assert not differing_files(source, tmp_path / "run/model")
+    assert export(tmp_path / "run", tmp_path / "again") == 0
+    assert not differing_files(source, tmp_path / "again")
+
+
+def test_stale_weights_and_a_runs_leavings_are_told_from_lasting_files():
+    lasting = """.gitattributes LICENSE README.md additional_chat_templates/tools.jinja config.json figures/a.png
+        merges.txt modeling_own.py preprocessor_config.json tekken.json tokenizer.model tokenizer.model.v3"""
+    stale = """pytorch_model.bin pytorch_model-00001-of-00002.bin pytorch_model.bin.index.json tf_model.h5 model.q4.gguf
+        flax_model.msgpack 64-8bits.tflite onnx/model.onnx onnx/config.json original/params.json metal/model.bin
+        metal/notes.txt consolidated.safetensors consolidated.00.pth params.json optimizer.pt rng_state_0.pth
+        training_args.bin trainer_state.json all_results.json runs/x/events.out.tfevents.1 checkpoint-500/config.json
+        adapter_config.json adapter_model.safetensors train.jsonl metrics.jsonl .env .git/HEAD"""
+    assert lasting_files(stale.split() + lasting.split()) == lasting.split()
+
+
+def test_only_what_training_changed_differs_and_in_the_sources_spelling(settings, tmp_path):
+    source = in_old_form(save_tiny_model(tmp_path / "source", "llama"))
+    changes = {"model.model_path": source, "train.checkpoint.export_dtype": "bf16"}
+    changes |= {"model.model_config.rope_scaling.rope_type": "linear", "model.model_config.rope_scaling.factor": 2.0}
+    train(settings | ONE_STEP | changes | chats(tmp_path), tmp_path / "run")
+    exported = tmp_path / "run/model"
+
+    tokenizer = AutoTokenizer.from_pretrained(exported)
+    assert files_of(exported).keys() == files_of(source).keys()
+    assert changed_fields(source, exported) == {
+        "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+        "torch_dtype": "bfloat16",
+        "vocab_size": len(tokenizer),
+    }
+    assert load_plain(exported).config.rope_parameters["rope_theta"] == 1e5
+    assert changed_fields(source, exported, "tokenizer.json").keys() == {"added_tokens"}
+    assert changed_fields(source, exported, "tokenizer_config.json").keys() == {"added_tokens_decoder", "chat_template"}
+    assert tokenizer.chat_template == OWN_TEMPLATE
+    assert GenerationConfig.from_pretrained(exported).eos_token_id == [0, *tokenizer.encode("<|stop|>")]
+
+    shutil.rmtree(source)
+    assert export(tmp_path / "run", tmp_path / "again") == 0
+    assert not differing_files(exported, tmp_path / "again")
+
+
+@pytest.mark.parametrize(
+    ("stored", "expected"),
+    [
+        ({"model_type": "llama", "rope_theta": 1e5}, {"rope_theta": 1e6}),
+        ({"model_type": "gpt2", "n_positions": 64}, {"n_positions": 128}),
+        ({"model_type": "gemma3_text"}, {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+        ({"model_type": "gemma3_text", "rope_theta": 1e6}, {"rope_local_base_freq": 5e4}),
+        ({"model_type": "gemma3", "text_config": {"head_dim": 8}}, {"text_config": {"head_dim": 16}}),
+        ({"model_type": "llama", "rope_parameters": {"rope_theta": 1e5}}, {"max_position_embeddings": 9}),
+    ],
+)
+def test_a_changed_field_is_written_as_the_source_spells_it(stored, expected):
+    trained = AutoConfig.for_model(**json.loads(json.dumps(stored | expected)))
+    assert json.loads(config_file(json.dumps(stored).encode(), trained)) == stored | expected
+
+
+@pytest.fixture
+def with_prediction_layer(tmp_path):
+    """As in GLM and DeepSeek, it follows the last layer, and has an embedding and a head of its own."""
+    source = save_tiny_model(tmp_path / "source", "glm4_moe", num_hidden_layers=3, **GLM)
+    edit_json(source / "config.json", num_hidden_layers=2)
+    own = {f"model.layers.2.{name}.weight": torch.randn(512, 32) for name in ("embed_tokens", "shared_head.head")}
+    store_weights(source, stored_weights(source) | own, shards=2)
+    return source
+
+
+def test_a_prediction_layer_is_carried_and_stays_out_of_checkpoints(with_prediction_layer, settings, tmp_path, capsys):
+    source = with_prediction_layer
+    (source / "report.pdf").write_bytes(bytes(2**21))
+    train(settings | ONE_STEP | {"model.model_path": source} | chats(tmp_path), tmp_path / "run")
+    before, after = stored_weights(source), stored_weights(tmp_path / "run/model")
+    assert before.keys() == after.keys() and (tmp_path / "run/model/report.pdf").exists()
+    for key in filter(lambda key: ".layers.2." in key, before):
+        assert torch.equal(after[key][: len(before[key])], before[key])
+    assert after["model.layers.2.embed_tokens.weight"].shape == after["lm_head.weight"].shape != (512, 32)
+    assert sum(map(len, files_of(tmp_path / "run/checkpoints/global_step_1/assets").values())) < 100_000
+
+    moved = source.rename(tmp_path / "moved")
+    assert export(tmp_path / "run", tmp_path / "again") == 2 and "--model-path" in capsys.readouterr().err
+    assert export(tmp_path / "run", tmp_path / "again", "--model-path", moved) == 0
+    assert not differing_files(tmp_path / "run/model", tmp_path / "again")
+
+
+@pytest.mark.e2e
+def test_layers_that_an_override_removes_are_not_carried(with_prediction_layer, settings, tmp_path):
+    changes = {"model.model_path": with_prediction_layer, "model.model_config.num_hidden_layers": 1}
+    train(settings | ONE_STEP | changes, tmp_path / "run")
+    keys = {key for key in stored_weights(with_prediction_layer) if ".layers.1." not in key}
+    index = json.loads((tmp_path / "run/model/model.safetensors.index.json").read_text())
+    assert stored_weights(tmp_path / "run/model").keys() == index["weight_map"].keys() == keys
+
+
+def test_a_stored_tied_head_follows_the_embedding_and_fp32_tensors_stay_so(settings, tmp_path):
+    source = save_tiny_model(tmp_path / "source", dtype=torch.bfloat16)
+    before = stored_weights(source)
+    before["lm_head.weight"] = before["model.embed_tokens.weight"].clone()
+    before["model.norm.weight"] = before["model.norm.weight"].float()
+    store_weights(source, before)
+    changes = {"model.model_path": source, "train.checkpoint.export_dtype": "fp16"}
+    train(settings | ONE_STEP | changes, tmp_path / "run")
+    after = stored_weights(tmp_path / "run/model")
+    assert torch.equal(after["lm_head.weight"], after["model.embed_tokens.weight"])
+    assert not torch.equal(after["lm_head.weight"], before["lm_head.weight"].half())
+    assert {key for key, x in after.items() if x.dtype != torch.float16} == {"model.norm.weight"}
+
+
+def without_prefix(tensors):
+    return {key.removeprefix("transformer."): x for key, x in tensors.items()}
+
+
+def with_fused_experts(source):
+    return {key: x.clone() for key, x in load_plain(source).state_dict().items()}
+
+
+def with_transposed_experts(tensors):
+    return {key: x.mT if ".experts." in key else x for key, x in tensors.items()}
+
+
+@pytest.mark.parametrize(
+    ("family", "respell"),
+    [
+        e2e("gpt2", lambda source: without_prefix(stored_weights(source))),
+        e2e("mixtral", with_fused_experts),
+        e2e("qwen3_vl_moe", lambda source: with_transposed_experts(stored_weights(source))),
+    ],
+)
+def test_keys_and_shapes_that_transformers_would_save_otherwise_are_kept(family, respell, settings, tmp_path):
+    source = save_tiny_model(tmp_path / "source", family)
+    store_weights(source, respell(source))
+    train(settings | UNCHANGED | {"model.model_path": source}, tmp_path / "run")
+    assert not differing_files(source, tmp_path / "run/model")
+
+
+@pytest.mark.parametrize("family", ["llama", e2e("gpt2")])
+def test_a_reward_model_differs_in_its_head_and_its_pad_token(family, settings, tmp_path):
+    source = in_old_form(save_tiny_model(tmp_path / "source", family))
+    store_weights(source, without_prefix(stored_weights(source)))
+    changes = {"model.model_path": source, "data.train_path": SAMPLE / "pairs.jsonl", "data.max_seq_len": 128}
+    train(settings | ONE_STEP | changes, tmp_path / "run", task="reward")
+    exported = tmp_path / "run/model"
+    model = load_plain(exported, AutoModelForSequenceClassification)
+    assert stored_weights(exported).keys() == model.state_dict().keys()
+    assert changed_fields(source, exported).keys() == {"architectures", "id2label", "label2id", "pad_token_id"}
+    tokenizer = AutoTokenizer.from_pretrained(exported)
+    assert tokenizer.pad_token_id == model.config.pad_token_id != tokenizer.eos_token_id
+    assert changed_fields(source, exported, "special_tokens_map.json") == {"pad_token": tokenizer.pad_token}
+
+
+def test_random_weights_keep_the_config_and_another_paths_tokenizer(settings, tmp_path, monkeypatch):
+    source = in_old_form(save_tiny_model(tmp_path / "source", "llama"))
+    (source / "README.md").write_text("It describes the weights that are not used.")
+    changes = {"model.model_path": None, "model.config_path": source, "model.tokenizer_path": SAMPLE}
+    train(settings | ONE_STEP | changes, tmp_path / "run")
+    exported = files_of(tmp_path / "run/model")
+    del exported["model.safetensors"]
+    expected = {name: (source / name).read_bytes() for name in ("config.json", "generation_config.json")}
+    expected |= {name: (SAMPLE / name).read_bytes() for name in ("tokenizer.json", "tokenizer_config.json")}
+    assert exported == expected
+
+    monkeypatch.setattr(layout, "SHARD_BYTES", 30_000)
+    assert export(tmp_path / "run", tmp_path / "shards") == 0
+    assert len(list((tmp_path / "shards").glob("model-0000?-of-0000?.safetensors"))) > 2
+    assert torch.equal(logits_of(load_plain(tmp_path / "shards")), logits_of(load_plain(tmp_path / "run/model")))
