@@ -17,6 +17,17 @@ def moved_module(old: str, new: str) -> None:
     setattr(sys.modules[folder], name, sys.modules[old])
 
 
+def moved_names(module: str, **homes: str) -> Callable[[str], Any]:
+    """Returns a `__getattr__` for `module`, which finds each of the names in the module that it has moved to."""
+
+    def find(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(homes[name]), name)
+
+    return find
+
+
 def renamed_argument(old: str, new: str) -> Callable[[Callable[Arguments, Returned]], Callable[Arguments, Returned]]:
     """Lets a function take its keyword argument `new` under the name `old` too."""
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from isotrain.configs.errors import UserError, brief
 from isotrain.configs.keys import Key, find_key, show
+from isotrain.configs.mistakes import Mistakes
 
 
-def read_overrides(argv: Sequence[str], keys: dict[str, Key]) -> Iterator[tuple[str, str]]:
+def read_overrides(argv: Sequence[str], keys: dict[str, Key], mistakes: Mistakes) -> Iterator[tuple[str, str]]:
     """Yields the name and the text of each `--a.b value`, `--a.b=value`, `a.b=value` and bare `--a.b`.
 
     OmegaConf's dot lists have only the third form, and read the value as YAML.
@@ -19,14 +20,14 @@ def read_overrides(argv: Sequence[str], keys: dict[str, Key]) -> Iterator[tuple[
         if equals:
             yield name, value
         elif not word.startswith("--"):
-            raise UserError(
-                f"Unexpected argument {brief(word)}. The recipe comes first, an override is `--a.b value`, a list is "
-                "`[a,b]`, and a glob needs quotes."
-            )
+            advice = "The recipe comes first, an override is `--a.b value`, a list is `[a,b]`, and a glob needs quotes."
+            mistakes.add(UserError(f"Unexpected argument {brief(word)}. {advice}"))
+            while words and not _starts_an_override(words[0], keys):  # the rest of what a glob matched
+                words.pop(0)
         elif words and not _starts_an_override(words[0], keys):
             yield name, words.pop(0)
         elif name in keys and keys[name].type is not bool:
-            raise UserError(f"--{name} needs a value.")
+            mistakes.add(UserError(f"--{name} needs a value."))
         else:
             yield name, "true"
 

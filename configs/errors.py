@@ -10,6 +10,8 @@ from types import ModuleType
 from isotrain.configs.secrets import redact
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_CLOSE = 0.75  # the share of letters that two spellings have in common, as when two of four are swapped
+_MOST_HINTS = 3
 
 
 class UserError(Exception):
@@ -46,11 +48,41 @@ def reason(error: BaseException) -> str:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """Returns " Did you mean ...?" with the nearest known name, or nothing if none is near."""
-    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
-    if not nearest:
+    """Returns " Did you mean ...?" with the known names that are close, or nothing if none is."""
+    return did_you_mean(close_names(name, known))
+
+
+def did_you_mean(names: list[str]) -> str:
+    if not names:
         return ""
-    return f" Did you mean {nearest[0]}?"
+    return f" Did you mean {' or '.join(names)}?"
+
+
+def close_names(name: str, known: Iterable[str]) -> list[str]:
+    """Returns the known name that `name` misspells, or else the few that it shortens by leaving words out.
+
+    Only the words that differ are compared. A long shared part would make any two names look alike.
+    """
+    words = _words(name)
+    likeness = {}
+    longer = []
+    for candidate in known:
+        its_words = _words(candidate)
+        only_typed = "".join(word for word in words if word not in its_words)
+        only_known = "".join(word for word in its_words if word not in words)
+        likeness[candidate] = difflib.SequenceMatcher(None, only_typed, only_known).ratio()
+        if words and not only_typed:
+            longer.append(candidate)
+    nearest = max(likeness, key=likeness.__getitem__, default="")
+    if likeness.get(nearest, 0) >= _CLOSE:
+        return [nearest]
+    if len(longer) > _MOST_HINTS:
+        return []
+    return longer
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", name.lower())
 
 
 def import_extra(module: str, key: str, package: str) -> ModuleType:

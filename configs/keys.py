@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Literal
 from omegaconf import DictConfig
 
 from isotrain.configs.errors import UserError
+from isotrain.configs.mistakes import Mistakes
 from isotrain.configs.structured import default_tree, instantiate, set_value
 
 # What it takes to change a key when resuming:
@@ -25,9 +26,12 @@ Change = Literal["free", "explicit", "stream", "fixed", "content"]
 _SCALARS = (bool, int, float, str)
 
 
-def key(default: Any, meaning: str, change: Change = "explicit", **limits: float) -> Any:
-    """Declares a key. `limits` are any of `least`, `above`, `most` and `below`, and apply to each item of a list."""
-    metadata = {"meaning": meaning, "change": change, "limits": limits}
+def key(default: Any, meaning: str, change: Change = "explicit", *, dangerous: bool = False, **limits: float) -> Any:
+    """Declares a key. `limits` are any of `least`, `above`, `most` and `below`, and apply to each item of a list.
+
+    A `dangerous` key deletes or discards something, or runs others' code. It is never suggested for a misspelt one.
+    """
+    metadata = {"meaning": meaning, "change": change, "limits": limits, "dangerous": dangerous}
     if isinstance(default, list | dict):
         return dataclasses.field(default_factory=lambda: copy.copy(default), metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
@@ -45,6 +49,7 @@ class Key:
     meaning: str
     change: Change
     limits: dict[str, float]
+    dangerous: bool
 
     @property
     def is_list(self) -> bool:
@@ -149,6 +154,7 @@ def _describe(name: str, annotation: Any, field: dataclasses.Field[Any]) -> Key:
         meaning=field.metadata.get("meaning", ""),
         change=field.metadata.get("change", "explicit"),
         limits=field.metadata.get("limits", {}),
+        dangerous=field.metadata.get("dangerous", False),
     )
     if not _is_supported(described):
         raise UserError(
@@ -207,7 +213,8 @@ def build(schema: Any, values: dict[str, Any], prefix: str = "") -> Any:
     for name in keys:
         if prefix + name in values:
             set_value(tree, name, values[prefix + name])
-    return instantiate(tree)
+    with Mistakes() as mistakes:
+        return instantiate(tree, mistakes)
 
 
 def show(value: Any) -> str:

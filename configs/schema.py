@@ -3,12 +3,14 @@
 import datetime
 import math
 import re
+import sys
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from isotrain.configs.errors import UserError, brief
 from isotrain.configs.keys import Change as Change  # the released name
 from isotrain.configs.keys import key as key  # the released name
+from isotrain.configs.mistakes import Mistakes
 
 NEWEST_ORDER = 2  # of `data.order`
 
@@ -41,8 +43,13 @@ class LoraConfig:
     )
 
     def __post_init__(self) -> None:
-        require(self.enable or not self.adapter_path, "model.lora.adapter_path needs model.lora.enable true.")
-        require(self.target_modules, "model.lora.target_modules is empty: name some layers, or all-linear.")
+        with Mistakes() as mistakes:
+            mistakes.require(
+                self.enable or not self.adapter_path, "model.lora.adapter_path needs model.lora.enable true."
+            )
+            mistakes.require(
+                self.target_modules, "model.lora.target_modules is empty: name some layers, or all-linear."
+            )
 
 
 @dataclass
@@ -51,11 +58,13 @@ class ModelConfig:
 
     model_path: str | None = key(None, "Folder or hub name of a model with weights.", "content")
     config_path: str | None = key(None, "Instead of model_path: a model's config, for random weights.", "content")
-    model_config: dict[str, Any] = key({}, "Fields that override the model's config.")
+    model_config: dict[str, Any] = key({}, "Fields that override the model's config, such as rope_scaling.factor.")
     tokenizer_path: str | None = key(
         None, "Folder or hub name of the tokenizer; unset means the adapter's, or else the model's.", "content"
     )
-    trust_remote_code: bool = key(False, "Run Python code that comes with the model or the tokenizer.", "free")
+    trust_remote_code: bool = key(
+        False, "Run Python code that comes with the model or the tokenizer.", "free", dangerous=True
+    )
     lora: LoraConfig = field(default_factory=LoraConfig)
 
     @property
@@ -64,13 +73,16 @@ class ModelConfig:
         return self.model_path or self.config_path or ""
 
     def __post_init__(self) -> None:
-        require(self.source, "No model is named: set model.model_path, or model.config_path for random weights.")
-        for name, value in self.model_config.items():  # layers are built one by one, so only time would run out
-            if re.search(r"\b(n|num)_(hidden_)?layers?$", name):
-                require(
-                    isinstance(value, int) and 0 <= value <= _MOST_LAYERS,
-                    f"model.model_config.{name} must be a whole number up to {_MOST_LAYERS:,}, not {brief(value)}.",
-                )
+        with Mistakes() as mistakes:
+            mistakes.require(
+                self.source, "No model is named: set model.model_path, or model.config_path for random weights."
+            )
+            for name, value in self.model_config.items():  # layers are built one by one, so only time would run out
+                if re.search(r"\b(n|num)_(hidden_)?layers?$", name):
+                    mistakes.require(
+                        isinstance(value, int) and 0 <= value <= _MOST_LAYERS,
+                        f"model.model_config.{name} must be a whole number up to {_MOST_LAYERS:,}, not {brief(value)}.",
+                    )
 
 
 @dataclass
@@ -82,7 +94,7 @@ class DataConfig:
     subset: str | None = key(None, "Which subset of a hub or saved data set to read.", "content")
     split: str = key("train", "Which split train_path reads, where it holds several.", "content")
     eval_split: str | None = key(None, "Which split eval_path reads; unset means validation, or else test.", "free")
-    weights: list[float] = key([], "Shares of a mix, one for each entry of train_path.", "stream", above=0, most=_HUGE)
+    weights: list[float] = key([], "Shares of a mix, one for each entry of train_path.", "stream", above=0)
     weights_by: Literal["rows", "tokens"] = key("rows", "What the weights are shares of.", "stream")
     data_type: Literal["auto", "plaintext", "conversation", "prompt_completion", "tokenized"] = key(
         "auto", "How rows are read; auto goes by their columns.", "stream"
@@ -120,21 +132,34 @@ class DataConfig:
         least=1,
         most=NEWEST_ORDER,
     )
-    skip_bad_rows: bool = key(False, "Skip and count broken rows instead of stopping at the first.")
+    skip_bad_rows: bool = key(False, "Skip and count broken rows instead of stopping at the first.", dangerous=True)
+
+    @property
+    def scaled_weights(self) -> list[float]:
+        """The weights with the largest near 1, so that no sum overflows. A power of two changes no ratio by a bit."""
+        _, exponent = math.frexp(max(self.weights, default=1))
+        return [max(math.ldexp(weight, -exponent), sys.float_info.min) for weight in self.weights]
 
     def __post_init__(self) -> None:
         if self.text_keys == ["auto"]:
             self.text_keys = []
-        require(self.train_path, "No data is named: set data.train_path to a file, folder, glob or URL.")
-        require(
-            len(self.weights) in (0, len(self.train_path)),
-            f"data.weights has {len(self.weights)} entries and data.train_path has {len(self.train_path)}: "
-            "give one weight for each path.",
-        )
-        try:
-            datetime.date.fromisoformat(self.template_date or "2000-01-01")
-        except ValueError:
-            raise UserError(f"data.template_date must look like 2025-01-31, not {self.template_date!r}.") from None
+        with Mistakes() as mistakes:
+            mistakes.require(self.train_path, "No data is named: set data.train_path to a file, folder, glob or URL.")
+            mistakes.require(
+                len(self.weights) in (0, len(self.train_path)),
+                f"data.weights has {len(self.weights)} entries and data.train_path has {len(self.train_path)}: "
+                "give one weight for each path.",
+            )
+            for name, split in [("data.split", self.split), ("data.eval_split", self.eval_split)]:
+                mistakes.require(
+                    not re.search(r"[\[+]", split or ""),
+                    f"{name} takes one split's name, so {brief(split)} can't slice or join. To train on a part, set "
+                    "train.num_train_epochs to a fraction, or train.max_steps. To join splits, list their files.",
+                )
+            try:
+                datetime.date.fromisoformat(self.template_date or "2000-01-01")
+            except ValueError:
+                raise UserError(f"data.template_date must look like 2025-01-31, not {self.template_date!r}.") from None
 
 
 class LrScale(NamedTuple):
@@ -190,9 +215,14 @@ class OptimizerConfig:
     )
 
     def __post_init__(self) -> None:
-        parse_lr_scales(self.lr_scales)
-        require(len(self.betas) == 2, "train.optimizer.betas takes two numbers, such as [0.9,0.95].")
-        require(self.lr_min <= self.lr, f"train.optimizer.lr_min ({self.lr_min}) must not exceed lr ({self.lr}).")
+        with Mistakes() as mistakes:
+            for entry in self.lr_scales:
+                with mistakes.catching():
+                    parse_lr_scales([entry])
+            mistakes.require(len(self.betas) == 2, "train.optimizer.betas takes two numbers, such as [0.9,0.95].")
+            mistakes.require(
+                self.lr_min <= self.lr, f"train.optimizer.lr_min ({self.lr_min}) must not exceed lr ({self.lr})."
+            )
 
 
 @dataclass
@@ -246,7 +276,7 @@ class CheckpointConfig:
 
     output_dir: str = key("output", "The run's folder.", "free")
     save_steps: int = key(500, "Steps between checkpoints, with one more at the end; 0 writes none.", "free", least=0)
-    keep_last: int = key(3, "How many of the newest checkpoints are kept.", "free", least=1)
+    keep_last: int = key(3, "How many of the newest checkpoints are kept.", "free", dangerous=True, least=1)
     keep_every: int | None = key(None, "Also keep checkpoints whose step is a multiple of this.", "free", least=1)
     save_async: bool = key(True, "Write checkpoints while training goes on.", "free")
     save_hf_weights: bool = key(True, "Export a Hugging Face folder at the end.", "free")
@@ -256,18 +286,26 @@ class CheckpointConfig:
     load_path: str = key(
         "auto", "auto resumes the newest whole checkpoint in output_dir; or a checkpoint's folder.", "free"
     )
-    reset_data: bool = key(False, "With load_path: keep weights, optimizer and step, but start the data anew.", "free")
-    reset_schedule: bool = key(
-        False, "With load_path: the schedule starts anew and spans the rest of the run, as for an anneal.", "free"
+    reset_data: bool = key(
+        False, "With load_path: keep weights, optimizer and step, but start the data anew.", "free", dangerous=True
     )
-    overwrite: bool = key(False, "Start afresh in a used folder, deleting the earlier run's files.", "free")
+    reset_schedule: bool = key(
+        False,
+        "With load_path: the schedule starts anew and spans the rest of the run, as for an anneal.",
+        "free",
+        dangerous=True,
+    )
+    overwrite: bool = key(
+        False, "Start afresh in a used folder, deleting the earlier run's files.", "free", dangerous=True
+    )
 
     def __post_init__(self) -> None:
-        for name in ("reset_data", "reset_schedule"):
-            require(
-                not getattr(self, name) or self.load_path != "auto",
-                f"train.checkpoint.{name} needs train.checkpoint.load_path: name the checkpoint to go on from.",
-            )
+        with Mistakes() as mistakes:
+            for name in ("reset_data", "reset_schedule"):
+                mistakes.require(
+                    not getattr(self, name) or self.load_path != "auto",
+                    f"train.checkpoint.{name} needs train.checkpoint.load_path: name the checkpoint to go on from.",
+                )
 
 
 @dataclass
@@ -352,12 +390,18 @@ class DPOOptions:
     ref_model_path: str | None = key(None, "The reference model; unset means the starting policy.", "content")
 
     def __post_init__(self) -> None:
-        is_simpo = self.loss_type == "simpo"
-        require(
-            self.loss_type == "robust" or not self.label_smoothing, "dpo.label_smoothing needs dpo.loss_type robust."
-        )
-        require(is_simpo or self.simpo_gamma == DPOOptions.simpo_gamma, "dpo.simpo_gamma needs dpo.loss_type simpo.")
-        require(not is_simpo or not self.ref_model_path, "simpo uses no reference: unset dpo.ref_model_path.")
+        with Mistakes() as mistakes:
+            is_simpo = self.loss_type == "simpo"
+            mistakes.require(
+                self.loss_type == "robust" or not self.label_smoothing,
+                "dpo.label_smoothing needs dpo.loss_type robust.",
+            )
+            mistakes.require(
+                is_simpo or self.simpo_gamma == DPOOptions.simpo_gamma, "dpo.simpo_gamma needs dpo.loss_type simpo."
+            )
+            mistakes.require(
+                not is_simpo or not self.ref_model_path, "simpo uses no reference: unset dpo.ref_model_path."
+            )
 
 
 @dataclass
@@ -421,25 +465,31 @@ class RLOptions:
         return self.algorithm == "grpo" and self.beta > 0
 
     def __post_init__(self) -> None:
-        require(self.rewards, "No reward is named: set rl.rewards, as to [numeric_answer] or [file.py:function].")
-        require(
-            len(self.reward_weights) in (0, len(self.rewards)),
-            f"rl.reward_weights has {len(self.reward_weights)} entries and rl.rewards has {len(self.rewards)}: "
-            "give one weight for each reward.",
-        )
-        require(
-            ("format" in self.rewards) == bool(self.format_pattern),
-            "rl.format_pattern and the format entry of rl.rewards go together: set both, or neither.",
-        )
-        if self.algorithm == "rloo":
-            require(self.loss_type == RLOptions.loss_type, "rl.loss_type applies to grpo only: leave it out.")
-            require(
-                self.scale_rewards == RLOptions.scale_rewards, "rl.scale_rewards applies to grpo only: leave it out."
+        with Mistakes() as mistakes:
+            mistakes.require(
+                self.rewards, "No reward is named: set rl.rewards, as to [numeric_answer] or [file.py:function]."
             )
-        try:
-            re.compile(self.format_pattern or "")
-        except re.error as error:
-            raise UserError(f"rl.format_pattern is not a regular expression: {error}.") from None
+            mistakes.require(
+                len(self.reward_weights) in (0, len(self.rewards)),
+                f"rl.reward_weights has {len(self.reward_weights)} entries and rl.rewards has {len(self.rewards)}: "
+                "give one weight for each reward.",
+            )
+            mistakes.require(
+                ("format" in self.rewards) == bool(self.format_pattern),
+                "rl.format_pattern and the format entry of rl.rewards go together: set both, or neither.",
+            )
+            if self.algorithm == "rloo":
+                mistakes.require(
+                    self.loss_type == RLOptions.loss_type, "rl.loss_type applies to grpo only: leave it out."
+                )
+                mistakes.require(
+                    self.scale_rewards == RLOptions.scale_rewards,
+                    "rl.scale_rewards applies to grpo only: leave it out.",
+                )
+            try:
+                re.compile(self.format_pattern or "")
+            except re.error as error:
+                raise UserError(f"rl.format_pattern is not a regular expression: {error}.") from None
 
 
 @dataclass
@@ -457,21 +507,42 @@ class Config:
     train: TrainConfig = field(default_factory=TrainConfig)
 
     def __post_init__(self) -> None:
-        require(
-            self.data.eval_path or not self.train.eval_steps,
-            "train.eval_steps is set, but there is nothing to evaluate: set data.eval_path, or train.eval_steps to 0.",
-        )
-        self.check_task()
+        with Mistakes() as mistakes:
+            mistakes.require(
+                self.data.eval_path or not self.train.eval_steps,
+                "train.eval_steps is set, but there is nothing to evaluate: "
+                "set data.eval_path, or train.eval_steps to 0.",
+            )
+            self.check_task()
 
     def switched_off(self) -> dict[str, str]:
         """Returns the keys that do nothing in this recipe, by the start of their names, each with the reason."""
         reasons = {}
-        if not self.model.lora.enable:
+        lora, data, optimizer = self.model.lora, self.data, self.train.optimizer
+        if not lora.enable:
             reasons["model.lora."] = "model.lora.enable is false"
-        if not self.data.weights:
+        if lora.adapter_path:
+            for name in ("rank", "alpha", "target_modules"):
+                reasons[f"model.lora.{name}"] = "the adapter in model.lora.adapter_path has its own"
+        if not data.weights:
             reasons["data.weights_by"] = "data.weights is empty"
-        if self.train.optimizer.lr_decay_style != "wsd":
+        elif len(data.weights) == 1:
+            reasons["data.weights"] = "data.train_path has one entry"
+        if not data.eval_path:
+            reasons["data.eval_split"] = "data.eval_path is empty"
+        if not data.packing:
+            reasons["data.isolate_documents"] = "data.packing is false"
+        if optimizer.lr_decay_style != "wsd":
             reasons["train.optimizer.lr_decay_ratio"] = "train.optimizer.lr_decay_style is not wsd"
+        elif not optimizer.lr_decay_ratio:
+            reasons["train.optimizer.lr_min"] = "train.optimizer.lr_decay_ratio is 0"
+        if optimizer.lr_decay_style == "constant":
+            reasons["train.optimizer.lr_min"] = "train.optimizer.lr_decay_style is constant"
+        if not self.train.checkpoint.save_steps:
+            reasons["train.checkpoint.keep_"] = "train.checkpoint.save_steps is 0"
+            reasons["train.checkpoint.save_async"] = "train.checkpoint.save_steps is 0"
+        if not self.train.wandb.enable:
+            reasons["train.wandb."] = "train.wandb.enable is false"
         if not self.train.profile.enable:
             reasons["train.profile."] = "train.profile.enable is false"
         if not self.train.gradient_checkpointing.enable:
@@ -483,17 +554,18 @@ class Config:
 
     def check_task(self) -> None:
         """Refuses values of the shared keys that this task can't use."""
-        columns = len(self.data.text_keys)
-        data_type = self.data.data_type
-        require(
-            columns <= 2 or data_type == "plaintext",
-            "data.text_keys takes one column, or a prompt's and an answer's. "
-            "To join more into one text, set data.data_type to plaintext.",
-        )
-        require(
-            columns != 1 or data_type != "prompt_completion",
-            "With data.data_type prompt_completion, data.text_keys names two columns: [prompt,completion].",
-        )
+        with Mistakes() as mistakes:
+            columns = len(self.data.text_keys)
+            data_type = self.data.data_type
+            mistakes.require(
+                columns <= 2 or data_type == "plaintext",
+                "data.text_keys takes one column, or a prompt's and an answer's. "
+                "To join more into one text, set data.data_type to plaintext.",
+            )
+            mistakes.require(
+                columns != 1 or data_type != "prompt_completion",
+                "With data.data_type prompt_completion, data.text_keys names two columns: [prompt,completion].",
+            )
 
 
 @dataclass
@@ -510,12 +582,22 @@ class _AlignmentConfig(Config):
     """Refuses the keys that only apply to training on text."""
 
     def check_task(self) -> None:
-        data = self.data
-        require(data.data_type != "tokenized", "This task reads text or messages: set data.data_type to auto.")
-        require(data.isolate_documents, "data.isolate_documents applies to train_text.py only: leave it true.")
-        require(data.train_on == "assistant", "data.train_on applies to train_text.py only: leave it out.")
-        require(not self.train.z_loss, "train.z_loss applies to train_text.py and train_distill.py: leave it out.")
-        require(not self.model.lora.dropout, "Dropout is off in this task: set model.lora.dropout to 0.")
+        with Mistakes() as mistakes:
+            data = self.data
+            mistakes.require(
+                data.data_type != "tokenized", "This task reads text or messages: set data.data_type to auto."
+            )
+            mistakes.require(
+                data.isolate_documents, "data.isolate_documents applies to train_text.py only: leave it true."
+            )
+            mistakes.require(data.train_on == "assistant", "data.train_on applies to train_text.py only: leave it out.")
+            mistakes.require(
+                not self.train.z_loss, "train.z_loss applies to train_text.py and train_distill.py: leave it out."
+            )
+            mistakes.require(not self.model.lora.dropout, "Dropout is off in this task: set model.lora.dropout to 0.")
+
+    def switched_off(self) -> dict[str, str]:
+        return super().switched_off() | {"data.packing": "this task never packs"}
 
 
 @dataclass
@@ -523,11 +605,13 @@ class _PairConfig(_AlignmentConfig):
     """Is the base of the tasks that read a chosen and a rejected answer."""
 
     def check_task(self) -> None:
-        super().check_task()
-        require(
-            len(self.data.text_keys) in (0, 2, 3),
-            "For pairs, data.text_keys is [prompt,chosen,rejected], or the last two.",
-        )
+        with Mistakes() as mistakes:
+            with mistakes.catching():
+                super().check_task()
+            mistakes.require(
+                len(self.data.text_keys) in (0, 2, 3),
+                "For pairs, data.text_keys is [prompt,chosen,rejected], or the last two.",
+            )
 
 
 @dataclass
@@ -561,13 +645,17 @@ class RLConfig(_AlignmentConfig):
     rl: RLOptions = field(default_factory=RLOptions)
 
     def check_task(self) -> None:
-        super().check_task()
-        require(len(self.data.text_keys) <= 1, "For RL, data.text_keys names one column: the prompt's.")
+        with Mistakes() as mistakes:
+            with mistakes.catching():
+                super().check_task()
+            mistakes.require(len(self.data.text_keys) <= 1, "For RL, data.text_keys names one column: the prompt's.")
 
     def switched_off(self) -> dict[str, str]:
         reasons = super().switched_off()
         if self.rl.num_iterations == 1:
             reasons["rl.epsilon"] = "rl.num_iterations is 1"
+        if self.rl.max_completion_length >= self.data.max_seq_len and self.rl.loss_type != "dr_grpo":
+            reasons["rl.max_completion_length"] = "data.max_seq_len ends a completion sooner"
         if not self.rl.tools:
             reasons["rl.max_tool_turns"] = "rl.tools is empty"
             reasons["rl.tool_timeout"] = "rl.tools is empty"

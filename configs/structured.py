@@ -8,6 +8,7 @@ from typing import Any
 from omegaconf import MISSING, DictConfig, OmegaConf, ValidationError
 
 from isotrain.configs.errors import UserError, reason
+from isotrain.configs.mistakes import Mistakes
 
 
 def default_tree(schema: type, defaults: dict[str, Any]) -> DictConfig:
@@ -53,12 +54,30 @@ def get_value(tree: DictConfig, name: str) -> Any:
     return value
 
 
-def instantiate(tree: DictConfig) -> Any:
-    """Builds the dataclasses, which runs their checks."""
-    missing = sorted(OmegaConf.missing_keys(tree))
-    if missing:
-        raise UserError(f"{missing[0]} has no default: set it in the recipe, or with `--{missing[0]} value`.")
-    return OmegaConf.to_object(tree)
+def instantiate(tree: DictConfig, mistakes: Mistakes, prefix: str = "") -> Any:
+    """Builds the dataclasses, which runs their checks. A section that fails them is kept, so that all checks run."""
+    schema: Any = OmegaConf.get_type(tree)
+    annotations = typing.get_type_hints(schema)
+    values: dict[str, Any] = {}
+    for field in dataclasses.fields(schema):
+        name = prefix + field.name
+        if dataclasses.is_dataclass(annotations[field.name]):
+            values[field.name] = instantiate(tree[field.name], mistakes, name + ".")
+        elif OmegaConf.is_missing(tree, field.name):
+            mistakes.add(UserError(f"{name} has no default: set it in the recipe, or with `--{name} value`."))
+            values[field.name] = None
+        else:
+            values[field.name] = get_value(tree, field.name)
+
+    instance = object.__new__(schema)
+    try:
+        schema.__init__(instance, **values)
+    except UserError as error:
+        mistakes.add(error)
+    except Exception:
+        if not mistakes.errors:  # or else a user's own check has tripped over a value that is already reported
+            raise
+    return instance
 
 
 def _escape(value: Any) -> Any:

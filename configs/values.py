@@ -21,7 +21,8 @@ MOST_LEVELS = 20  # of nesting, in a recipe or a field's value. OmegaConf recurs
 # These are the converters of a structured config. They get one item at a time, so that a message can quote the item.
 _CONVERTERS: dict[type, Any] = {bool: BooleanNode, int: IntegerNode, float: FloatNode}
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-_BOOLEANS = ("true", "false", "yes", "no", "on", "off", "1", "0")  # OmegaConf would also take y, n and any integer
+_BOOLEAN_WORDS = {"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
+_BOOLEANS = (*_BOOLEAN_WORDS, "1", "0")  # OmegaConf would also take y, n and any integer
 _UNSET = (None, "null", "None", "")
 # These values are refused unless they are the key's default, which config.yaml must be able to repeat.
 _ONLY_AS_DEFAULT = [("", ""), (".inf", math.inf), ("-.inf", -math.inf)]
@@ -31,6 +32,10 @@ _LIMITS = {
     "most": (operator.le, "at most"),
     "below": (operator.lt, "below"),
 }
+
+
+class Quoted(str):
+    """Is text that a recipe has in quotes."""
 
 
 def convert(key: Key, typed: Any) -> Any:
@@ -127,7 +132,7 @@ def _parse(kind: type, typed: Any) -> Any:
     if not typed or not isinstance(typed, str):
         raise ValidationError("not a scalar")
     if kind is str:
-        return typed
+        return str(typed)
     if kind is bool and typed.lower() not in _BOOLEANS:
         raise ValidationError("not a boolean")
     if kind is int and re.fullmatch(r"\d{1,20}(\.\d{1,20})?[eE]\+?\d\d?", typed):  # OmegaConf doesn't read 2.6e9
@@ -139,16 +144,30 @@ def _parse(kind: type, typed: Any) -> Any:
 
 
 def _guess_types(typed: Any) -> Any:
-    """Returns the value of fields that have no declared type: JSON where the text parses, or else the text."""
+    """Returns the value of fields that have no declared type: JSON where the text parses, or else the text.
+
+    A bare `no` or `off` is false, as it is for other keys. As text, a template would take it for true.
+    """
     if isinstance(typed, list):
         return [_guess_types(item) for item in typed]
     if isinstance(typed, dict):
         return {name: _guess_types(item) for name, item in typed.items()}
     if typed is None:
         return None
-    if typed in ("True", "False"):
-        return typed == "True"
+    if typed in ("True", "False") or (typed.lower() in _BOOLEAN_WORDS and not isinstance(typed, Quoted)):
+        return _BOOLEAN_WORDS[typed.lower()]
     try:
         return json.loads(typed)
     except ValueError:
-        return typed
+        return str(typed)
+
+
+def protect_text(value: Any) -> Any:
+    """Returns fields of no declared type for a recipe, with JSON's quotes around text that would pass for a number."""
+    if isinstance(value, list):
+        return [protect_text(item) for item in value]
+    if isinstance(value, dict):
+        return {name: protect_text(item) for name, item in value.items()}
+    if isinstance(value, str) and _guess_types(value) != value:
+        return json.dumps(value)
+    return value

@@ -32,7 +32,7 @@ def test_text_stays_text_from_the_command_line_and_back_through_a_recipe(text, t
 
 
 @pytest.mark.parametrize(
-    "text", ["???", r"\???", r"\\???", "${x}", r"\${x}", r"\\${x}", "${train.seed}\\", "$${a${b}}", "${\n"]
+    "text", ["???", r"\???", r"\\???", "${x}", r"\${x}", r"\\${x}", "${x.y}\\", "$${a${b}}", "${\n"]
 )
 def test_omegaconf_never_reads_its_own_syntax_in_users_text(text, tmp_path):
     fields = {text: [text, {"inner": text}]}
