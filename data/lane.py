@@ -29,6 +29,7 @@ _MIN_PENDING = 48  # samples that packing can choose from
 _REFILL_ROWS = 32  # a lane draws this many rows at a time,
 _REFILL_BYTES = 1 << 20  # or fewer if they are large
 _GOLDEN = 2654435769  # 2**32 over the golden ratio: its multiples spread evenly, so shares hold over few draws
+_READING = 2  # raise this when a correction drops rows that were learned before, or gives them other tokens
 
 LaneState = dict[str, Any]  # a `Snapshot` as JSON
 _EncodedRows = tuple[list[list[Sample]], Counter[str]]  # each row's samples, and the counts of events
@@ -82,6 +83,7 @@ class Snapshot(NamedTuple):
             "draws": self.draws,
             "pending": [[*pending.cursor.to_json(), pending.piece] for pending in self.pending],
             "checksum": _checksum(self.pending),
+            "reading": _READING,
         }
 
 
@@ -152,7 +154,7 @@ class Lane:
         self.pending: list[Pending] = []  # oldest first
 
         # These cut the numbers below 2**32 into a range for each source, in proportion to its weight.
-        weights = context.corpus.config.weights if len(sources) > 1 else []
+        weights = context.corpus.config.scaled_weights if len(sources) > 1 else []
         self._source_bounds = [total / sum(weights) * 2**32 for total in itertools.accumulate(weights[:-1])]
         self._mix_offset = derive_seed(context.seed, "mix", number)
         # This is the epoch progress of going through its sources once.
@@ -160,6 +162,8 @@ class Lane:
         # These are the rows that `encode_ahead` expects to be drawn next, and their samples to come.
         self._expected: list[Cursor] = []
         self._encoded_ahead: Future[_EncodedRows] | None = None
+        # Set if `restore` found rows that are now read differently. It is the epoch progress of those now dropped.
+        self._reread_progress: int | None = None
 
     def refill(self, counts: Counter[str], most_draws: float = math.inf) -> int:
         """Tops up the pending samples. Returns the epoch progress of the rows that were dropped on the way.
@@ -169,6 +173,9 @@ class Lane:
         context = self.context
         wanted = _MIN_PENDING if context.packs else 1
         dropped_progress = 0
+        if self._reread_progress is not None:
+            counts["reread"] += 1
+            dropped_progress, self._reread_progress = self._reread_progress, None
         progress_without_sample = 0
         while len(self.pending) < wanted and self.draws < most_draws:
             rows = self._draw_rows()
@@ -232,15 +239,20 @@ class Lane:
             row = self._read(cursor, cursor.place.epoch + 1)
             if row is not None:
                 rows.append(row)
-        self._enqueue(rows, Counter())  # their events were counted before the snapshot
+        dropped_progress = self._enqueue(rows, Counter())  # their events were counted before the snapshot
         self._forget_drawn_rows()
 
         # Some pieces of a split document may have been packed already, and the queue had an order of its own.
         found = {(pending.cursor, pending.piece): pending for pending in self.pending}
         self.pending = [found[key] for key in wanted if key in found]
         checksum = _checksum(self.pending)
-        if len(self.pending) < len(wanted) or state.get("checksum", checksum) != checksum:  # format 1 has none
+        if len(self.pending) == len(wanted) and state.get("checksum", checksum) == checksum:  # format 1 has none
+            return
+        # An earlier release's checkpoint may wait on a row that it misread. But documents were always split alike.
+        lacks_a_piece = any(piece > 0 and (cursor, piece) not in found for cursor, piece in wanted)
+        if state.get("reading") == _READING or lacks_a_piece:
             raise self._changed_data()
+        self._reread_progress = dropped_progress
 
     def _changed_data(self) -> UserError:
         names = ", ".join(source.name for source in self.context.sources)

@@ -34,6 +34,7 @@ class TokenMixLane:
     def __init__(self, context: LaneContext, number: int) -> None:
         self.context = context
         self.number = number
+        self.weights = context.corpus.config.scaled_weights
         self.parts = [Lane(context, number, source) for source in range(len(context.sources))]
         self.tokens: list[int | None] = [0] * len(self.parts)  # of each source so far; None if it gives nothing
 
@@ -87,4 +88,4 @@ class TokenMixLane:
         config = self.context.corpus.config
         length = config.max_seq_len if self.context.packs else len(self.parts[source].pending[0].sample)
         phase = (self.number * _GOLDEN + (source + 0.5) / len(self.parts)) % 1
-        return ((self.tokens[source] or 0) + phase * length) / config.weights[source]
+        return ((self.tokens[source] or 0) + phase * length) / self.weights[source]
