@@ -17,13 +17,17 @@ from isotrain.data.files.container import Record, Row, check_value
 from isotrain.data.files.discovery import find_files
 from isotrain.data.files.manifest import Manifest, build_manifest
 from isotrain.data.files.storage import File
+from isotrain.data.key_checks import check_data_keys
 from isotrain.data.order import WINDOW_BYTES, Readers, choose_readers, most_merged_bytes
 from isotrain.data.ranks import OneRank, Ranks
-from isotrain.data.rows.encoder import Encoder, describe_events
-from isotrain.data.rows.formats import Document, Tokens
+from isotrain.data.rows.encoder import UNEXPECTED_CHAT, Encoder, describe_events
+from isotrain.data.rows.formats import Document
 from isotrain.data.rows.messages import Chat
 from isotrain.data.rows.template import RenderedText
+from isotrain.data.rows.tokenized import Tokens
 from isotrain.data.rows.tokenizer import TextTokenizer, load_tokenizer
+from isotrain.data.rows.unused import describe_unused, unused_message_keys
+from isotrain.data.rows.values import Watched
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +47,8 @@ class _Survey(NamedTuple):
     kinds: set[type]  # of their examples
     endings: list[int]  # see `_tokenized_ending`
     columns: list[str]
+    unused_columns: list[str]
+    unused_message_keys: list[str]
 
 
 class Corpus:
@@ -88,7 +94,6 @@ class Corpus:
         if self.trains_on_chats or any(Chat in survey.kinds for survey in self._surveys):
             self.text_tokenizer.enable_chats(self.trains_on_chats)
         template = self.text_tokenizer.template
-        self.adds_tokens = bool(self.trains_on_chats and template and template.added_tokens)
 
         # These are the tokens that training teaches the model to end on.
         self.stop_ids: list[int] = endings
@@ -96,8 +101,18 @@ class Corpus:
             self.stop_ids.append(self.text_tokenizer.eos)
         if template and Chat in kinds:
             self.stop_ids += self.tokenizer.convert_tokens_to_ids(template.stops)
+        self.watches_all_rows = False  # whether `unused` covers each row that is encoded, which takes longer
+        self._later_columns: set[str] = set()
+        self._later_keys: set[str] = set()
         self.barren_sources = ranks.on_main(self._find_barren_sources)
+        check_data_keys(self)
         self._warn_about_files()
+        if self.unused():
+            log.info(f"In the data's first rows, {'; '.join(self.unused())}.")
+
+    @property
+    def adds_tokens(self) -> bool:
+        return self.text_tokenizer.adds_tokens
 
     @property
     def codec(self) -> TextTokenizer:  # the released name
@@ -129,6 +144,16 @@ class Corpus:
             columns += survey.columns
         return list(dict.fromkeys(columns))
 
+    def unused(self) -> list[str]:
+        """Returns phrases that name the columns and the message keys in those rows that training makes no use of."""
+        columns = itertools.chain(*(survey.unused_columns for survey in self._surveys))
+        message_keys = itertools.chain(*(survey.unused_message_keys for survey in self._surveys))
+        return describe_unused(
+            [*columns, *sorted(self._later_columns)],
+            [*message_keys, *sorted(self._later_keys)],
+            self.encoder.unread_phrase,
+        )
+
     def fingerprints(self) -> dict[str, str]:
         """Returns hashes of what decides the training data, by which a resumed run notices a change."""
         files = " ".join(source.fingerprint for source in self.sources)
@@ -147,7 +172,7 @@ class Corpus:
             if config.shuffle:
                 merged_bytes = most_merged_bytes(sum(file.size for file in files), lanes, self.order)
             name = ", ".join(redact(entries))
-            sources.append(build_manifest(name, files, config, self.encoder.select, ranks, merged_bytes))
+            sources.append(self._build_manifest(name, files, ranks, merged_bytes))
         return sources
 
     def _open_eval_sets(self, ranks: Ranks) -> dict[str, Manifest]:
@@ -155,8 +180,12 @@ class Corpus:
         eval_sets = {}
         for name, entry in zip(_short_names(config.eval_path, "eval"), config.eval_path, strict=True):
             files = self._find_files("data.eval_path", [entry], config.eval_split, ranks)
-            eval_sets[name] = build_manifest(redact(entry), files, config, self.encoder.select, ranks)
+            eval_sets[name] = self._build_manifest(redact(entry), files, ranks)
         return eval_sets
+
+    def _build_manifest(self, name: str, files: list[File], ranks: Ranks, merged_bytes: int = 0) -> Manifest:
+        encoder = self.encoder
+        return build_manifest(name, files, self.config, encoder.select, ranks, merged_bytes, encoder.side_columns)
 
     def _find_files(self, key: str, entries: list[str], split: str | None, ranks: Ranks) -> list[File]:
         files: list[File] = []
@@ -182,16 +211,23 @@ class Corpus:
         """Broken rows are passed over here, and reported when the stream reaches them."""
         examples: list[_Example] = []
         columns: dict[str, None] = {}
+        unused_columns: dict[str, None] = {}
+        unused_keys: dict[str, None] = {}
         for record in manifest.peek():
+            unused_columns |= dict.fromkeys(record.container.unread_columns)
             with suppress(RowError):
-                row = record.decode()
+                row = Watched(record.decode())
                 columns |= dict.fromkeys(row)
                 texts, extra = self._parse(row)
                 if isinstance(extra, Tokens):
                     examples.append(extra)
                 else:
                     examples += texts
-        return _Survey(set(map(type, examples)), self._tokenized_ending(examples), list(columns))
+                if self.encoder.screen(row, texts, Counter()):
+                    unused_columns |= dict.fromkeys(self.encoder.unused_columns(row))
+                    unused_keys |= dict.fromkeys(unused_message_keys(row))
+        kinds = set(map(type, examples))
+        return _Survey(kinds, self._tokenized_ending(examples), list(columns), list(unused_columns), list(unused_keys))
 
     def _find_barren_sources(self) -> set[int]:
         """Warns of each source of a mix whose first rows are all dropped. A lone one gives an error later."""
@@ -238,14 +274,31 @@ class Corpus:
                 "Parquet with small row groups, or uncompressed JSON Lines, has neither limit."
             )
 
+    def _check_is_evaluated(self, record: Record) -> None:
+        """A template that only evaluation asked for must not serve training."""
+        if record.container.file not in self._eval_files:
+            raise RowError(UNEXPECTED_CHAT)
+
+    @functools.cached_property
+    def _eval_files(self) -> set[File]:
+        return {container.file for manifest in self.eval_sets.values() for container in manifest.containers}
+
     def _parse(self, row: Row) -> tuple[list[Document | Chat], Any]:
         check_value(row)
         return self.encoder.parse(row)
 
     def _render(self, record: Record, counts: Counter[str]) -> _RenderedRow | None:
-        """Returns None for a broken row that the recipe allows to be skipped."""
+        """Returns None for a row that is screened out, or is broken in a recipe that allows it to be skipped."""
         try:
-            texts, extra = self._parse(record.decode())
+            row = Watched(record.decode())
+            texts, extra = self._parse(row)
+            if not self.encoder.screen(row, texts, counts):
+                return None
+            if not self.text_tokenizer.has_template_tokens and any(isinstance(text, Chat) for text in texts):
+                self._check_is_evaluated(record)
+            if self.watches_all_rows:
+                self._later_columns.update(self.encoder.unused_columns(row))
+                self._later_keys.update(unused_message_keys(row))
             return _RenderedRow([self.encoder.mark(text, counts) for text in texts], extra)
         except RowError as error:
             if not self.config.skip_bad_rows:

@@ -19,6 +19,7 @@ _TEXT_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 _SMALL_STREAM = 16 << 20
 _MAX_EXPANDED_BYTES = 256 << 20
 _MAX_EXPANSION = 200
+_SIDE_ALLOWANCE = 2  # side columns may be this many times as large as the main ones
 # A record's `where` is its chunk's start times this, plus its row's number in that chunk.
 _ROWS_PER_CHUNK = 1 << 32
 
@@ -26,15 +27,20 @@ _ROWS_PER_CHUNK = 1 << 32
 class _Columnar(Container):
     """Parquet and Arrow both arrive in record batches. A record's raw value is a batch and a row's index in it."""
 
+    def select_columns(self, names: list[str], select: Select) -> None:
+        self.selection = select(names)
+        self.columns = self.selection.names
+        self.unread_columns = [name for name in names if name not in self.columns]
+
     def records(self, batch: pa.RecordBatch, first_row: int, start: int, stop: int) -> Iterator[Record]:
         """Yields the rows of a batch that is stored between the bytes `start` and `stop` of its chunk."""
         for part_start in range(0, len(batch), _BATCH_ROWS):
             part = self.part(batch, part_start)
-            part_bytes = _batch_bytes(part)
+            part_bytes = self._size(part)
             row_bytes = part_bytes // len(part)
             for index in range(len(part)):
                 raw: Any = (part, index)
-                if part_bytes > MAX_ROW_BYTES and _batch_bytes(part.slice(index, 1)) > MAX_ROW_BYTES:
+                if part_bytes > MAX_ROW_BYTES and self._size(part.slice(index, 1)) > MAX_ROW_BYTES:
                     raw = RowError(TOO_LARGE)
                 row = part_start + index
                 offset = start + (stop - start) * row // len(batch)
@@ -66,6 +72,11 @@ class _Columnar(Container):
         """Counts the file's rows before the chunk that has this `start`."""
         raise NotImplementedError
 
+    def _size(self, batch: pa.RecordBatch) -> int:
+        """Returns the bytes of the main columns. Side columns count only where they'd fill the memory, as images do."""
+        side_bytes = _batch_bytes(batch.select(self.selection.side))
+        return max(_batch_bytes(batch.select(self.selection.main)), side_bytes // _SIDE_ALLOWANCE)
+
 
 class Parquet(_Columnar):
     """Reads a Parquet file, which is cut between row groups."""
@@ -74,7 +85,7 @@ class Parquet(_Columnar):
         super().__init__(file)
         footer = _footer(file)
         # `footer.schema` would make a reference cycle, and thousands of footers would wait for the garbage collector.
-        self.columns = select(pq.ParquetFile(open_unbuffered(file), metadata=footer).schema_arrow.names)
+        self.select_columns(pq.ParquetFile(open_unbuffered(file), metadata=footer).schema_arrow.names, select)
         self.footer_bytes = footer.serialized_size
 
     def cut(self) -> dict[int, int]:
@@ -158,7 +169,7 @@ class Arrow(_Columnar):
         self.is_cut = has_footer or (file.is_local and file.size > _SMALL_STREAM)
         with self._open() as stream:
             reader = self._reader(stream)
-            self.columns = select(reader.schema.names)
+            self.select_columns(reader.schema.names, select)
             self.batch_count = 1
             if has_footer:
                 self.batch_count = reader.num_record_batches

@@ -14,8 +14,21 @@ TOO_DEEP = f"the row is nested more than {MAX_ROW_DEPTH} levels deep. Flatten it
 DECODER = json.JSONDecoder(strict=False)  # a raw tab or line break inside a string is harmless
 
 Row = dict[str, Any]
+
+
+class Selection(NamedTuple):
+    """These are the columns to read from a file. See `Encoder.side_columns` for the difference."""
+
+    main: list[str]
+    side: list[str]
+
+    @property
+    def names(self) -> list[str]:
+        return self.main + self.side
+
+
 # Picks the columns to read from those that a file has, or raises RowError if they are of no known format.
-Select = Callable[[Sequence[str]], list[str]]
+Select = Callable[[Sequence[str]], Selection]
 
 
 class Record(NamedTuple):
@@ -31,6 +44,8 @@ class Record(NamedTuple):
         if isinstance(self.raw, RowError):
             raise self.raw
         row = self.container.decode(self.raw)
+        if isinstance(row, list) and row and isinstance(row[0], dict):  # a chat that is only the list of its messages
+            return {"messages": row}
         if not isinstance(row, dict):
             raise RowError(f"a row must be an object with named columns, not {type(row).__name__}")
         return row
@@ -59,6 +74,7 @@ class Container:
 
     is_sequential = False  # whether it is text that can only be read from the top
     footer_bytes = 0  # what must be read before any chunk can be
+    unread_columns: Sequence[str] = ()  # those that the file has, and its rows come without
 
     def __init__(self, file: File) -> None:
         self.file = file

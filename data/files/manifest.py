@@ -6,7 +6,7 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,12 +19,12 @@ import pyarrow as pa
 from isotrain.configs.errors import RowError, UserError, reason
 from isotrain.configs.schema import DataConfig
 from isotrain.data.files.columnar import Arrow, Parquet
-from isotrain.data.files.container import Chunk, Container, Record, Select
+from isotrain.data.files.container import Chunk, Container, Record, Select, Selection
 from isotrain.data.files.ranges import open_unbuffered
 from isotrain.data.files.storage import File
 from isotrain.data.files.tables import Table
 from isotrain.data.files.text_file import HEAD_BYTES, TextFile
-from isotrain.data.files.textual import JsonValues, Lines, Passages
+from isotrain.data.files.textual import JsonValues, Lines, Passages, begins_with_chat
 from isotrain.data.ranks import Ranks
 
 LINE_CHUNK_BYTES = 1 << 20
@@ -104,11 +104,18 @@ class _ExaminedFile(NamedTuple):
 
 
 def build_manifest(
-    name: str, files: list[File], config: DataConfig, select: Select, ranks: Ranks, most_merged_bytes: int = 0
+    name: str,
+    files: list[File],
+    config: DataConfig,
+    select: Callable[[Sequence[str]], list[str]],
+    ranks: Ranks,
+    most_merged_bytes: int = 0,
+    side_columns: Callable[[Sequence[str]], Collection[str]] = lambda names: (),
 ) -> Manifest:
     """Cuts the files into chunks, and checks that they hold at least one row. Each rank examines a share of them.
 
-    Small row groups are joined into chunks of up to about `most_merged_bytes`.
+    Small row groups are joined into chunks of up to about `most_merged_bytes`. `select` and `side_columns` are the
+    encoder's methods of those names.
     """
     repeated, count = Counter(files).most_common(1)[0]
     if count > 1:
@@ -116,8 +123,13 @@ def build_manifest(
     total_bytes = sum(file.size for file in files)
     chunk_bytes = max(LINE_CHUNK_BYTES, total_bytes // _MAX_LINE_CHUNKS)
 
+    def select_both(names: Sequence[str]) -> Selection:
+        main = select(names)
+        side = side_columns(names)
+        return Selection(main, [column for column in names if column in side and column not in main])
+
     def examine(file: File) -> _ExaminedFile:
-        return _examine(file, config, select, chunk_bytes, most_merged_bytes)
+        return _examine(file, config, select_both, chunk_bytes, most_merged_bytes)
 
     first = len(files) * ranks.rank // ranks.size
     stop = len(files) * (ranks.rank + 1) // ranks.size
@@ -227,6 +239,11 @@ def _open_text(text: TextFile, extension: str, config: DataConfig, select: Selec
 
     if extension not in ("json", "jsonl", "ndjson") and not first_line.startswith(("{", "[")):
         raise RowError("it is not Parquet, Arrow or JSON. For CSV, TSV or plain text, name it .csv, .tsv or .txt")
+    reads_chats = config.data_type != "plaintext" and config.text_keys in ([], ["messages"])
+    if reads_chats and begins_with_chat(text.head):
+        if first_line.endswith("]") or (extension != "json" and not rest):  # or the line is longer than the head
+            return Lines(text, chunk_bytes, column=None)
+        return JsonValues(text, lists_are_rows=True)
     first_row_runs_on = extension == "json" and rest.strip() and not first_line.endswith("}")
     if first_line.startswith("[") or first_line == "{" or first_row_runs_on:
         return JsonValues(text)

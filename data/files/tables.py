@@ -32,7 +32,7 @@ class Table(SequentialContainer):
         super().__init__(text)
         delimiters = "\t,;|" if is_tsv else ",;\t|"
         self.header = _choose_header(_possible_headers(text.head, delimiters, wanted), select)
-        for name in select(self.header.names):
+        for name in select(self.header.names).names:
             if name and self.header.names.count(name) > 1:
                 raise UserError(f"{self.file} has two columns named {name}. Rename one.")
 
@@ -88,13 +88,20 @@ def _possible_headers(head: str, delimiters: str, wanted: list[str]) -> list[_He
 
 def _choose_header(candidates: list[_Header], select: Select) -> _Header:
     """Returns the first candidate that has known columns, and isn't a line of data."""
+    known: list[tuple[_Header, int]] = []  # each with its number of known columns
     for header in candidates:
         try:
-            used = select(header.names)
+            used = select(header.names).main
         except RowError:
             continue
         if len(used) == len(header.names) or not _is_data(header, candidates):
-            return header
+            known.append((header, len(used)))
+    if known:
+        first, _ = known[0]
+        wider = [header for header, used_count in known if used_count > 1]
+        if first.filled_cells == 1 and wider:  # a title may spell a column's name, as History does
+            return wider[0]
+        return first
     # Raise the error of the first line that has any text, which lists the columns found there.
     select(next((header.names for header in candidates if header.filled_cells), []))
     return candidates[-1]

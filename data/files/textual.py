@@ -23,6 +23,8 @@ from isotrain.data.files.text_file import BLANKS, HEAD_BYTES, RawRows, Sequentia
 
 _BETWEEN_VALUES = re.compile(f"[{BLANKS},]*")
 _COUNTING_BLOCK = 4 << 20
+_LIST_OF_OBJECTS = re.compile(rf"[{BLANKS}]*\[\s*(?=\{{)")
+_FIRST_SPEAKERS = ("system", "developer", "user", "human", "assistant", "gpt", "model")
 
 _PlacedLines = Iterator[tuple[int, Any, int]]  # each line's `Record.where`, its content, and its `Record.offset`
 
@@ -89,6 +91,19 @@ class Lines(Container):
                 yield line_number, _without_marks(line), stored.tell()
 
 
+def begins_with_chat(head: str) -> bool:
+    """Says whether JSON text begins with a list of messages, and not with an array of rows."""
+    opening = _LIST_OF_OBJECTS.match(head)
+    if not opening:
+        return False
+    try:
+        first, _ = DECODER.raw_decode(head, opening.end())
+    except (ValueError, RecursionError):
+        return False
+    speaker = str(first.get("role") or first.get("from")).lower()
+    return speaker in _FIRST_SPEAKERS and not first.keys().isdisjoint(("content", "value", "parts"))
+
+
 def _without_marks(line: bytes | str | RowError) -> bytes | str | RowError:
     """Removes a byte-order mark, and DOS's mark for the end of a file."""
     if isinstance(line, bytes):
@@ -128,6 +143,10 @@ class Passages(SequentialContainer):
 class JsonValues(SequentialContainer):
     """Reads a JSON array of rows, or JSON rows that each take several lines, without holding the whole file."""
 
+    def __init__(self, text: TextFile, lists_are_rows: bool = False) -> None:
+        super().__init__(text)
+        self.lists_are_rows = lists_are_rows  # whether an outermost list is a chat, and not an array of rows
+
     def parse(self, stream: IO[str]) -> RawRows:
         buffer = ""
         position = 0  # in the buffer; all before it has been parsed
@@ -138,7 +157,7 @@ class JsonValues(SequentialContainer):
             line_number += buffer.count("\n", position, start)
             position = start
             bracket = "]" if in_array else "["
-            if buffer.startswith(bracket, position):
+            if buffer.startswith(bracket, position) and not self.lists_are_rows:
                 position += 1
                 in_array = not in_array
                 continue

@@ -1,7 +1,8 @@
 """Turns rows into samples. Each task has an encoder; this file has their base class, and the one for text and SFT."""
 
+import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,21 @@ from isotrain.configs.aliases import renamed_argument
 from isotrain.configs.errors import RowError
 from isotrain.data.batch import IGNORED, Ints, Sample
 from isotrain.data.files.container import Row
-from isotrain.data.rows.formats import Document, Tokens, parse_row, select_columns
-from isotrain.data.rows.messages import Chat
-from isotrain.data.rows.template import RenderedText
+from isotrain.data.rows.formats import Document, parse_row, select_columns, side_columns
+from isotrain.data.rows.marks import has_no_weight, is_bad_answer, refuse_media
+from isotrain.data.rows.messages import Chat, Message
+from isotrain.data.rows.template import RenderedText, Span
+from isotrain.data.rows.tokenized import Tokens
 from isotrain.data.rows.tokenizer import TextTokenizer
+from isotrain.data.rows.values import Watched
 
 # These can happen to a row on its way. Nothing is changed or left out without being counted here.
 EVENTS = {
     "broken": "broken rows skipped (data.skip_bad_rows)",
     "empty": "rows dropped for having nothing to learn",
+    "blank": "rows dropped for having an empty question or answer",
+    "bad_answer": "rows dropped for marking their answer as bad (label, kto_tag)",
+    "no_weight": "rows dropped for having a weight of 0",
     "identical": "pairs dropped for having the same answer twice",
     "too_long": "rows dropped for not fitting data.max_seq_len",
     "cut": "rows cut to data.max_seq_len",
@@ -26,7 +33,19 @@ EVENTS = {
     "split": "long documents split",
     "escaped": "chats whose text spells a turn delimiter, encoded as ordinary text",
     "lost_reasoning": "chats whose earlier reasoning the template leaves out (chatml keeps it)",
+    "unread_kwargs": "chats with chat_template_kwargs that the template never reads",
+    "blank_rejected": "pairs whose rejected answer is empty",
+    "other_prompt": "chats whose messages replace the different prompt in another column",
+    "other_system": "chats whose system message replaces the different one in another column",
+    "other_tools": "prompts whose own tools give way to the different ones in rl.tools",
+    "marked_prompt": "chats in which data.train_on overrules the weight of a message other than the assistant's",
+    "reread": "lanes resumed on waiting rows that this release reads in another way, or whose file has changed",
 }
+
+UNEXPECTED_CHAT = (
+    "the row is a chat, but the first rows of the data are not, so no template was set up. "
+    "Put the chats in a file of their own, and list it first in data.train_path"
+)
 
 Encoded = tuple[Ints, Ints]  # a text's ids and labels
 
@@ -39,7 +58,7 @@ def describe_events(counts: Mapping[str, int]) -> list[str]:
 class Encoder:
     """An encoder turns a row into samples, in four stages.
 
-    1. `parse` finds the row's documents or chats.
+    1. `parse` finds the row's documents or chats, and `screen` says whether to keep the row.
     2. `mark` renders each as text, and marks the spans that are learned.
     3. The tokenizer encodes those texts, together with other rows'.
     4. `finish` makes samples of the ids and labels.
@@ -49,6 +68,7 @@ class Encoder:
 
     packs = False  # whether several samples may share a packed row
     sequences = 1  # how many sequences a sample holds
+    unread_phrase = "columns not used"  # what start-up calls those that `unused_columns` gives
 
     @renamed_argument("codec", "text_tokenizer")
     def __init__(self, text_tokenizer: TextTokenizer, vocab_size: int) -> None:
@@ -64,9 +84,25 @@ class Encoder:
         """Returns the columns to read, of those that a file has. Raises RowError if they make no known format."""
         raise NotImplementedError
 
+    def side_columns(self, names: Sequence[str]) -> Collection[str]:
+        """Returns the names of further columns to read, if a file with the columns `names` has them.
+
+        A row's size decides the order of the data, and these don't add to it. So a column that is newly understood
+        belongs here, where it changes no batch of a stored run.
+        """
+        return ()
+
     def parse(self, row: Row) -> tuple[list[Document | Chat], Any]:
         """Returns the texts of a row, and whatever else `finish` needs, which it gets as `extra`."""
         raise NotImplementedError
+
+    def screen(self, row: Watched, texts: list[Document | Chat], counts: Counter[str]) -> bool:
+        """Says whether to keep a parsed row, and counts the reason if not. It leaves alone what `parse` has read."""
+        return True
+
+    def unused_columns(self, row: Watched) -> list[str]:
+        """Returns the columns that made no difference to a row that has been parsed and screened."""
+        return row.unused()
 
     def finish(self, texts: list[Encoded], extra: Any, counts: Counter[str]) -> list[Sample]:
         """Returns the samples that a row's tokenised texts make. Returning none drops the row."""
@@ -84,21 +120,25 @@ class Encoder:
             return RenderedText(full_text, [(len(prompt), len(full_text))])
 
         rendered = self.render(text, counts)
-        turn_numbers = [number for number, message in enumerate(text.messages) if message["role"] == "assistant"]
-        learned_spans = []
-        for number, span in zip(turn_numbers, rendered.spans, strict=True):
-            if number >= text.prompt_length and text.messages[number].get("weight", 1):
-                learned_spans.append(span)
-        rendered.spans = learned_spans
+        rendered.spans = self.learned_spans(text, rendered, counts)
         return rendered
+
+    def learned_spans(self, chat: Chat, rendered: RenderedText, counts: Counter[str]) -> list[Span]:
+        """Returns the spans of the assistant's turns after the prompt, less those that have no weight."""
+        turn_numbers = [number for number, message in enumerate(chat.messages) if message["role"] == "assistant"]
+        spans = []
+        for number, span in zip(turn_numbers, rendered.spans, strict=True):
+            if number >= chat.prompt_length and _is_learned(chat.messages[number]):
+                spans.append(span)
+        if any(message.get("weight") for message in chat.messages if message["role"] != "assistant"):
+            counts["marked_prompt"] += 1
+        return spans
 
     def render(self, chat: Chat, counts: Counter[str], prompt: bool = False) -> RenderedText:
         """Puts a chat through the template. With `prompt`, the text ends by opening a turn for the assistant."""
         if self.text_tokenizer.template is None:
-            raise RowError(
-                "the row is a chat, but the first rows of the data are not, so no template was set up. "
-                "Put the chats in a file of their own, and list it first in data.train_path"
-            )
+            raise RowError(UNEXPECTED_CHAT)
+        counts.update(chat.events)
         return self.text_tokenizer.template.render(chat, counts, prompt)
 
     def enclose(self, text: Encoded, learn_bos: bool = False) -> Encoded:
@@ -114,6 +154,51 @@ class Encoder:
         return _concatenate(bos, ids, eos), _concatenate(bos_labels, labels, eos)
 
 
+def has_blank_question(text: Document | Chat) -> bool:
+    """Says whether a chat has a user's message with no text. Plain text may well have no prompt."""
+    if isinstance(text, Document):
+        return False
+    return any(message["role"] == "user" and not message["content"].strip() for message in text.messages)
+
+
+def has_blank_answer(text: Document | Chat) -> bool:
+    """Says whether an answer that would be learned says nothing."""
+    if isinstance(text, Document):
+        return text.prompt is not None and not text.text
+    for message in text.messages[text.prompt_length :]:
+        says_something = message["content"].strip() or "tool_calls" in message or "reasoning_content" in message
+        if message["role"] == "assistant" and message.get("weight", 1) and not says_something:
+            return True
+    return False
+
+
+def _is_learned(message: Message) -> bool:
+    weight = message.get("weight", 1)
+    if weight not in (0, 1):
+        raise RowError(
+            "a message is marked to be learned in part, or with a weight other than 0 or 1, but a turn is learned in "
+            "full or not at all. Give the whole turn a weight of 0 or 1, or tokenise the row and give it labels"
+        )
+    return bool(weight)
+
+
+def _all_but_unlearned(chat: Chat, rendered: RenderedText, counts: Counter[str]) -> list[Span]:
+    """Returns the spans of all of a chat's text, less the assistant's turns that have no weight."""
+    turns = iter(rendered.spans)
+    spans = []
+    start = 0
+    for message in chat.messages:
+        if message["role"] == "assistant":
+            turn_start, turn_stop = next(turns)
+            if not _is_learned(message):
+                spans.append((start, turn_start))
+                start = turn_stop
+    if any(message.get("weight", 1) != 1 for message in chat.messages if message["role"] != "assistant"):
+        counts["marked_prompt"] += 1
+    spans.append((start, len(rendered.text)))
+    return [(start, stop) for start, stop in spans if start < stop]
+
+
 def _concatenate(before: list[int], middle: Ints, after: list[int]) -> Ints:
     return np.concatenate([before, middle, after], dtype=np.int64, casting="unsafe")  # an empty list counts as floats
 
@@ -126,6 +211,9 @@ class TextEncoder(Encoder):
     def select(self, names: Sequence[str]) -> list[str]:
         return select_columns(names, self.config)
 
+    def side_columns(self, names: Sequence[str]) -> Collection[str]:
+        return side_columns(names, self.config)
+
     def parse(self, row: Row) -> tuple[list[Document | Chat], Any]:
         example = parse_row(row, self.config)
         if not isinstance(example, Tokens):
@@ -134,27 +222,63 @@ class TextEncoder(Encoder):
         self._check_vocabulary(example.targets)
         return [], example
 
+    def screen(self, row: Watched, texts: list[Document | Chat], counts: Counter[str]) -> bool:
+        if self.config.data_type == "plaintext":
+            return True
+        # Beside a document, a label is its class and an image is its illustration.
+        if not any(isinstance(text, Document) and text.prompt is None for text in texts):
+            refuse_media(row, "the row", row.used)
+            if is_bad_answer(row, row.used):
+                counts["bad_answer"] += 1
+                return False
+        if has_no_weight(row, row.used):
+            counts["no_weight"] += 1
+            return False
+        if any(has_blank_question(text) or has_blank_answer(text) for text in texts):
+            counts["blank"] += 1
+            return False
+        return True
+
     def mark(self, text: Document | Chat, counts: Counter[str]) -> RenderedText:
         rendered = super().mark(text, counts)
-        if self.config.train_on == "all":
+        if isinstance(text, Document) and self.config.train_on == "all":
             rendered.spans = [(0, len(rendered.text))]
-        elif self.config.train_on == "last_turn":
-            rendered.spans = rendered.spans[-1:]
         return rendered
 
-    def finish(self, texts: list[Encoded], extra: Document | Chat | Tokens, counts: Counter[str]) -> list[Sample]:
-        # Raw text has no prompt, so any piece of it can be learned on its own.
-        if isinstance(extra, Tokens):
-            ids = extra.ids
-            labels = ids if extra.labels is None else extra.labels
-            is_raw_text = np.array_equal(ids[1:], labels[1:])
-        else:
-            ids, labels = texts[0]
-            is_raw_text = isinstance(extra, Document) and extra.prompt is None
-            if isinstance(extra, Document) and (extra.text or extra.prompt):
-                ids, labels = self.enclose(texts[0], is_raw_text)
+    def learned_spans(self, chat: Chat, rendered: RenderedText, counts: Counter[str]) -> list[Span]:
+        if self.config.train_on == "all":
+            return _all_but_unlearned(chat, rendered, counts)
+        spans = super().learned_spans(chat, rendered, counts)
+        if self.config.train_on == "last_turn":
+            return spans[-1:]
+        return spans
 
-        sample = Sample(ids, labels)
+    def finish(self, texts: list[Encoded], extra: Document | Chat | Tokens, counts: Counter[str]) -> list[Sample]:
+        if isinstance(extra, Tokens):
+            return self._finish_tokens(extra, counts)
+        ids, labels = texts[0]
+        # Raw text has no prompt, so any piece of it can be learned on its own.
+        is_raw_text = isinstance(extra, Document) and extra.prompt is None
+        if isinstance(extra, Document) and (extra.text or extra.prompt):
+            ids, labels = self.enclose(texts[0], is_raw_text)
+        return self._fit(Sample(ids, labels), is_raw_text, counts)
+
+    def _finish_tokens(self, tokens: Tokens, counts: Counter[str]) -> list[Sample]:
+        """Makes a sample of each document in the row, so that none attends to another."""
+        labels = tokens.ids if tokens.labels is None else tokens.labels
+        documents = []
+        for start, stop in itertools.pairwise([0, *tokens.starts, len(tokens.ids)]):
+            documents.append(Sample(tokens.ids[start:stop], labels[start:stop]))
+        documents = [document for document in documents if document.target_count]
+        if not documents:
+            counts["empty"] += 1
+        samples = []
+        for document in documents:
+            is_raw_text = np.array_equal(document.ids[1:], document.labels[1:])
+            samples += self._fit(document, is_raw_text, counts)
+        return samples
+
+    def _fit(self, sample: Sample, is_raw_text: bool, counts: Counter[str]) -> list[Sample]:
         if not sample.target_count:
             counts["empty"] += 1
             return []

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,25 +10,12 @@ import numpy as np
 from isotrain.configs.errors import RowError, brief
 from isotrain.data.batch import IGNORED, Ints, Sample
 from isotrain.data.files.container import Row
-from isotrain.data.rows.encoder import Encoded, Encoder
-from isotrain.data.rows.formats import (
-    CHAT_EXTRAS,
-    Document,
-    as_messages,
-    as_text,
-    filled,
-    is_conversation,
-    lead_in,
-    match_format,
-    plain_prompt,
-    prompt_messages,
-)
-from isotrain.data.rows.messages import Chat, Message, to_chat
-
-_SIDES = [("chosen", "rejected"), ("preferred_output", "non_preferred_output")]
-_PROMPTS = ("prompt", "conversations", "question", "instruction", "input", "messages")
-_QUESTIONS = ("question", "instruction", "input")  # text in these goes through the chat template
-_EXTRAS = (*_PROMPTS, *CHAT_EXTRAS, "context", "history", "margin")
+from isotrain.data.rows.encoder import Encoded, Encoder, has_blank_answer, has_blank_question
+from isotrain.data.rows.formats import Document
+from isotrain.data.rows.marks import has_no_weight, refuse_media
+from isotrain.data.rows.messages import Chat
+from isotrain.data.rows.pair_formats import SIDE_COLUMNS, parse_pair, select_columns
+from isotrain.data.rows.values import Watched
 
 
 class _Side(NamedTuple):
@@ -53,27 +40,39 @@ class PairEncoder(Encoder):
 
     sequences = 2
     keeps_endings = False  # whether to keep what a template writes after the last end-of-turn token
+    uses_margin = False  # whether the objective that goes with this encoder does
 
     def select(self, names: Sequence[str]) -> list[str]:
-        needed = set(_EXTRAS).union(*match_format(names, self._formats()))
-        return [name for name in names if name in needed]
+        return select_columns(names, self.config)
+
+    def side_columns(self, names: Sequence[str]) -> Collection[str]:
+        return SIDE_COLUMNS
 
     def parse(self, row: Row) -> tuple[list[Document | Chat], Any]:
         """Returns the two sides, with the margin and whether plain text has a prompt. The latter is None for chats."""
-        *named_prompts, chosen, rejected = match_format(filled(row), self._formats())[0]
-        prompt_column = next(filter(row.get, named_prompts or _PROMPTS), None)
-        if isinstance(row.get("input"), dict):  # OpenAI's form keeps the tools there too
-            row = row["input"] | row
-        if self._is_chat(row, prompt_column, chosen, rejected):
-            return [*_parse_chats(row, prompt_column, chosen, rejected)], (_margin(row), None)
+        chosen, rejected = parse_pair(row, self.config)
+        if isinstance(chosen, Chat):
+            return [chosen, rejected], (_margin(row), None)
+        return [chosen, rejected], (_margin(row), bool(chosen.prompt))
 
-        prompt = ""
-        if prompt_column:
-            prompt = plain_prompt(row, prompt_column, self.config.data_type)
-        first, second = as_text(row, chosen), as_text(row, rejected)
-        if first.startswith(prompt) and second.startswith(prompt):
-            first, second = first.removeprefix(prompt), second.removeprefix(prompt)
-        return [Document(first, prompt), Document(second, prompt)], (_margin(row), bool(prompt))
+    def screen(self, row: Watched, texts: list[Document | Chat], counts: Counter[str]) -> bool:
+        chosen, rejected = texts
+        refuse_media(row, "the row", row.used)
+        if has_no_weight(row, row.used):
+            counts["no_weight"] += 1
+            return False
+        # Two empty answers are counted as the same. An empty rejected one may be meant: saying nothing is bad.
+        if chosen != rejected and (any(map(has_blank_question, texts)) or has_blank_answer(chosen)):
+            counts["blank"] += 1
+            return False
+        if chosen != rejected and has_blank_answer(rejected):
+            counts["blank_rejected"] += 1
+        return True
+
+    def unused_columns(self, row: Watched) -> list[str]:
+        if row.get("margin") and not self.uses_margin:
+            return [*row.unused(), "margin"]
+        return row.unused()
 
     def finish(self, texts: list[Encoded], extra: tuple[float, bool | None], counts: Counter[str]) -> list[Sample]:
         margin, has_plain_prompt = extra
@@ -110,19 +109,6 @@ class PairEncoder(Encoder):
             chosen_tokens += int(np.count_nonzero(without_rejected != IGNORED))
         return {"chosen_tokens": chosen_tokens}
 
-    def _formats(self) -> list[tuple[str, ...]]:
-        if self.config.text_keys:
-            return [tuple(self.config.text_keys)]
-        return [*_SIDES]
-
-    def _is_chat(self, row: Row, prompt_column: str | None, chosen: str, rejected: str) -> bool:
-        """Says whether a pair goes through the chat template."""
-        for column in (prompt_column, chosen, rejected):
-            if column and is_conversation(row[column]):
-                return True
-        data_type = self.config.data_type
-        return data_type == "conversation" or (data_type == "auto" and prompt_column in _QUESTIONS)
-
     def _to_side(self, text: Encoded, is_chat: bool) -> _Side | None:
         """Returns None for a side that has nothing to learn."""
         if not is_chat:
@@ -139,30 +125,7 @@ class RewardEncoder(PairEncoder):
     """Encodes pairs for a reward model, which scores the template's whole output, as a user's tokenizer gives it."""
 
     keeps_endings = True
-
-
-def _parse_chats(row: Row, prompt_column: str | None, chosen_column: str, rejected_column: str) -> list[Chat]:
-    """Returns the chosen and the rejected side as chats that each begin with the prompt."""
-    chosen = as_messages(row, chosen_column, "assistant")
-    rejected = as_messages(row, rejected_column, "assistant")
-    sides_hold_prompt = chosen[0]["role"] not in ("assistant", "tool")  # whether or not a column repeats it
-    prompt: list[Message] = []
-    if prompt_column and not (sides_hold_prompt and prompt_column == "messages"):
-        prompt = prompt_messages(row, prompt_column)
-    earlier = min(lead_in(prompt, chosen), lead_in(prompt, rejected), key=len)
-    if not earlier and not sides_hold_prompt:
-        raise RowError(
-            "the pair has no prompt. Put it in a column named prompt, "
-            f"or at the start of {chosen_column} and {rejected_column}"
-        )
-
-    prompt_length = len(earlier)
-    if sides_hold_prompt:  # then it is the messages that they have in common, short of their last
-        for first, second in zip(chosen[:-1], rejected[:-1], strict=False):
-            if first != second:
-                break
-            prompt_length += 1
-    return [to_chat(earlier + chosen, row, prompt_length), to_chat(earlier + rejected, row, prompt_length)]
+    uses_margin = True
 
 
 def _margin(row: Row) -> float:

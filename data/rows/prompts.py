@@ -9,16 +9,28 @@ import numpy as np
 from isotrain.configs.errors import RowError
 from isotrain.data.batch import IGNORED, Sample
 from isotrain.data.files.container import Row
-from isotrain.data.rows.encoder import Encoded, Encoder
-from isotrain.data.rows.formats import Document, filled, is_conversation, match_format, plain_prompt, prompt_messages
-from isotrain.data.rows.messages import Chat, Message, to_chat
+from isotrain.data.rows.columns import (
+    BEFORE_AN_INPUT,
+    CHATS,
+    filled,
+    holds_messages,
+    match_format,
+    plain_prompt,
+    prompt_messages,
+    to_chat,
+)
+from isotrain.data.rows.encoder import Encoded, Encoder, has_blank_question
+from isotrain.data.rows.formats import Document
+from isotrain.data.rows.marks import refuse_media
+from isotrain.data.rows.messages import Chat, Message
 from isotrain.data.rows.template import RenderedText
 from isotrain.data.rows.tokenizer import TextTokenizer
+from isotrain.data.rows.values import Watched
 
 _QUESTIONS = ("question", "problem", "instruction", "query", "input")  # text that goes through the chat template
-_CHATS = ("messages", "conversations", "conversation", "chosen")  # these may end with an answer, which is left off
+_CHATS = (*CHATS, "chosen")  # these may end with an answer, which is left off
 # The prompt is in the first of these columns that a row has.
-_COLUMNS = ("prompt", "messages", "conversations", "conversation", *_QUESTIONS, "chosen", "text")
+_COLUMNS = ("prompt", "messages", "conversations", "conversation", *_QUESTIONS, "chosen", "text", "contents", "history")
 
 
 class Prompt(NamedTuple):
@@ -34,6 +46,8 @@ class PromptEncoder(Encoder):
 
     `tools` are the schemas of the functions that the model may call, and `check` raises for a row that can't be scored.
     """
+
+    unread_phrase = "columns left to the rewards"
 
     def __init__(
         self,
@@ -53,21 +67,34 @@ class PromptEncoder(Encoder):
 
     def parse(self, row: Row) -> tuple[list[Document | Chat], Any]:
         (column,) = match_format(filled(row), self.formats)[0]
-        self.check(row)
         columns = dict(row)
+        self.check(columns)
         columns.pop("prompt", None)
-        if not self._is_chat(column, row[column]):
-            text = plain_prompt(row, column, self.config.data_type)
+        taken = []
+        if column not in BEFORE_AN_INPUT:
+            taken.append("context")  # beside a whole prompt, it may be what a reward checks the answer against
+        if not self._is_chat(row, column):
+            text = plain_prompt(row, column, self.config.data_type, taken)
             return [Document("", text)], Prompt(text, columns)
 
-        messages = prompt_messages(row, column)
+        messages = prompt_messages(row, column, taken)
         while column in _CHATS and len(messages) > 1 and messages[-1]["role"] == "assistant":
             messages.pop()
         if messages[-1]["role"] == "assistant":
             raise RowError(f"{column} ends with the assistant's turn, which the model is to write. Leave it off")
         chat = to_chat(messages, row)
+        if self.tools and chat.tools and _names(chat.tools) != _names(self.tools):
+            chat.events.append("other_tools")
         chat.tools = self.tools or chat.tools
         return [chat], Prompt(chat.messages, columns, chat.template_kwargs)
+
+    def screen(self, row: Watched, texts: list[Document | Chat], counts: Counter[str]) -> bool:
+        """A label or a weight is left to the rewards here, like every other column."""
+        refuse_media(row, "the row", row.used)
+        if has_blank_question(texts[0]):
+            counts["blank"] += 1
+            return False
+        return True
 
     def mark(self, text: Document | Chat, counts: Counter[str]) -> RenderedText:
         if isinstance(text, Document):
@@ -88,10 +115,14 @@ class PromptEncoder(Encoder):
             return []
         return [Sample(ids, np.full_like(ids, IGNORED), extra=extra)]
 
-    def _is_chat(self, column: str, value: Any) -> bool:
+    def _is_chat(self, row: Row, column: str) -> bool:
         """Says whether a prompt goes through the chat template. An empty one doesn't, so that it is dropped."""
-        if value == "":
+        if row[column] == "":
             return False
         data_type = self.config.data_type
         is_question = data_type == "conversation" or (data_type == "auto" and column in _QUESTIONS)
-        return is_question or bool(self.tools) or is_conversation(value)
+        return is_question or bool(self.tools) or holds_messages(row, column)
+
+
+def _names(tools: list[dict[str, Any]]) -> set[str]:
+    return {tool.get("function", tool)["name"] for tool in tools}

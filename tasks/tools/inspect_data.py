@@ -105,6 +105,7 @@ def _inspect_samples(config: Config, as_json: bool, limit: int | None) -> None:
         _print_json(corpus, limit)
         return
     limit = limit or _DEFAULT_LIMIT
+    corpus.watches_all_rows = True
     _print_samples(corpus, min(limit, _SHOWN_SAMPLES))
     few_lanes = max(_FEW_LANES, math.ceil(limit / _SAMPLES_PER_LANE))
     totals = _read_epoch(config, corpus, limit, min(few_lanes, config.train.global_batch_size))
@@ -254,6 +255,8 @@ def _summary(config: Config, corpus: Corpus, totals: _Totals) -> Iterator[str]:
     yield f"  steps per epoch  {steps} of {config.train.global_batch_size} rows"
     for event in describe_events(totals.counts) or ["no rows dropped, cut or changed"]:
         yield f"  {event}"
+    for phrase in corpus.unused():
+        yield f"  {phrase}"
     if len(corpus.sources) == 1:
         return
     total_size = sum(source.size for source in corpus.sources)
