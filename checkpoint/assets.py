@@ -16,7 +16,7 @@ from isotrain.configs.errors import writing
 from isotrain.configs.schema import ModelConfig
 from isotrain.data.files.hub_models import model_folder
 from isotrain.modeling.adapter_files import adapted_config, load_settings, rename_layers
-from isotrain.modeling.hf_config import HFConfig, is_classifier, vocab_size
+from isotrain.modeling.hf_config import HFConfig, is_classifier, vocab_size, with_vocabulary
 from isotrain.modeling.lora import ADAPTER, exclude_parts
 from isotrain.modeling.meta_model import HFModel, build_whole_model
 from isotrain.modeling.multimodal import other_parts, prefixes_in_whole, replace_prefix
@@ -76,8 +76,7 @@ def _trained_config(lm: HFModel, hf_config: HFConfig, config: ModelConfig) -> HF
     trained = copy.deepcopy(hf_config)
     if config.lora.adapter_path:
         trained = adapted_config(trained, lm, config.lora.adapter_path)
-    if vocab_size(lm.config) != vocab_size(trained):
-        trained.get_text_config().vocab_size = vocab_size(lm.config)
+    trained = with_vocabulary(trained, vocab_size(lm.config))
     has_another_head = is_classifier(hf_config) != hasattr(lm, "score")
     if has_another_head or not (hf_config.architectures or config.model_path):
         trained.architectures = [type(lm).__name__]
@@ -127,7 +126,12 @@ def _address_whole_model(settings: Any, source: Source, lm: HFModel, hf_config: 
     if hf_config.architectures == [type(lm).__name__]:
         return
     whole = build_whole_model(hf_config)
-    if whole is not None:
-        source.adapter_prefixes = prefixes_in_whole(lm, whole)
-        rename_layers(settings, lambda name: replace_prefix(name, source.adapter_prefixes))
-        exclude_parts(settings, other_parts(whole))
+    if whole is None:
+        return
+    if isinstance(settings.target_modules, str):  # a pattern can't be renamed, so its matches take its place
+        layers = dict(lm.named_modules())
+        adapted = [path for path, layer in layers.items() if hasattr(layer, "lora_A")]
+        settings.target_modules = {path for path in adapted if not hasattr(layers[path], "parameter_name")}
+    source.adapter_prefixes = prefixes_in_whole(lm, whole)
+    rename_layers(settings, lambda name: replace_prefix(name, source.adapter_prefixes))
+    exclude_parts(settings, other_parts(whole))

@@ -1,6 +1,5 @@
 """`isotrain export` turns a checkpoint into a Hugging Face folder, in one process."""
 
-import functools
 import logging
 from pathlib import Path
 from typing import Any
@@ -20,14 +19,19 @@ from isotrain.configs.schema import ModelConfig
 from isotrain.modeling.hf_config import is_classifier
 from isotrain.modeling.lora import ADAPTER, inject
 from isotrain.modeling.meta_model import HFModel, build_meta_model, frozen_names, stored_tensors
-from isotrain.modeling.weights import fingerprint_model
 from isotrain.parallel.world import World
 
 log = logging.getLogger(__name__)
 
 
 def export_checkpoint(
-    folder: Path, out: Path, dtype: str | None, adapter_only: bool, model_path: str | None, trust_remote_code: bool
+    folder: Path,
+    out: Path,
+    dtype: str | None,
+    adapter_only: bool,
+    model_path: str | None,
+    trust_remote_code: bool,
+    without_source: bool = False,
 ) -> None:
     """Exports the checkpoint in `folder`, or the newest one if that is a run's folder."""
     refuse_url(folder, "The checkpoint", is_output=False)
@@ -56,26 +60,12 @@ def export_checkpoint(
         return tensors.read(f"model.{name}")
 
     held = {name for name in stored_tensors(lm) if f"model.{name}" in tensors.shapes}
-    check_source = functools.cache(lambda: _check_source(config, checkpoint))
-    weights = Weights(lm, config, checkpoint.recipe["train.seed"], held, read_held, check_source)
+    weights = Weights(lm, config, checkpoint.fingerprints["model"], checkpoint.recipe["train.seed"], held, read_held)
     if adapter_only:
         export_adapter(out, weights, assets)
     else:
-        export_model(out, weights, assets, dtype or checkpoint.recipe["train.checkpoint.export_dtype"])
+        export_model(out, weights, assets, dtype or checkpoint.recipe["train.checkpoint.export_dtype"], without_source)
     log.info(f"Exported step {checkpoint.state.step} to {out}.")
-
-
-def _check_source(config: ModelConfig, checkpoint: Checkpoint) -> None:
-    """Makes sure that what the checkpoint lacks can be had from the model that its run began from."""
-    try:
-        fingerprint = fingerprint_model(config)
-    except (UserError, OSError):
-        raise UserError(
-            f"The checkpoint holds only what trained, and the rest is in {config.source}, which can't be read. "
-            "Name that model's new place in --model-path."
-        ) from None
-    if fingerprint != checkpoint.fingerprints["model"]:
-        raise UserError(f"{config.source} is not the model that was adapted. Name that one in --model-path.")
 
 
 def _model_config(checkpoint: Checkpoint, model_path: str | None, trust_remote_code: bool) -> ModelConfig:

@@ -19,7 +19,7 @@ from isotrain.checkpoint.config_files import CONFIG, stated_dtype, with_dtype
 from isotrain.checkpoint.config_files import stop_ids_of as stop_ids_of  # the released name
 from isotrain.checkpoint.files import is_finite, publish, remove, staging
 from isotrain.checkpoint.layout import Layout
-from isotrain.checkpoint.source import SOURCE, WEIGHTS_INDEX, Source, fetch
+from isotrain.checkpoint.source import SOURCE, WEIGHTS_INDEX, Source, check_source, fetch
 from isotrain.checkpoint.tensor_files import Entry, TensorFiles, place_in
 from isotrain.configs.errors import UserError, writing
 from isotrain.configs.schema import Config, ModelConfig
@@ -29,7 +29,7 @@ from isotrain.modeling.initialize import grow_embedding
 from isotrain.modeling.lora import ADAPTER, base_name, is_adapter, merging_reader, peft_name
 from isotrain.modeling.meta_model import HFModel, frozen_names, group_by_block, plain_copy, stored_tensors, tied_names
 from isotrain.modeling.multimodal import is_within, other_parts, replace_prefix, with_towers
-from isotrain.modeling.weights import open_weights, starting_weights
+from isotrain.modeling.weights import is_leftover, open_weights, starting_weights
 from isotrain.parallel.gathering import paced_gathering
 from isotrain.parallel.world import World
 
@@ -49,16 +49,16 @@ class Weights:
 
     lm: HFModel
     config: ModelConfig
+    fingerprint: str  # of the starting model
     seed: int
     held: Collection[str]
     read_held: Reader
-    check_source: Callable[[], None] = lambda: None  # raises if the starting model is gone, or is another by now
 
     def reader(self, names: Iterable[str]) -> Reader:
         frozen = [name for name in names if name not in self.held]
         loaders = {}
         if frozen:
-            self.check_source()
+            check_source(self.config, self.fingerprint)
             loaders = starting_weights(self.lm, self.config, frozen, self.seed)
 
         def read(name: str) -> Tensor:
@@ -72,18 +72,19 @@ class Weights:
         return read
 
 
-def export_run(folder: Path, lm: HFModel, assets: Assets, config: Config, world: World) -> None:
+def export_run(folder: Path, lm: HFModel, assets: Assets, config: Config, fingerprint: str, world: World) -> None:
     """Writes `model/`, and with LoRA `adapter/`, into a run's folder. Every rank calls this."""
     timeout_seconds = 60 * config.train.timeout_minutes
     with with_towers(lm), world.sync_errors(), paced_gathering(world, timeout_seconds) as gather:
         tensors = stored_tensors(lm)
         others = other_parts(lm)
         held = {name for name in tensors if not is_within(name, others)} - set(frozen_names(lm))
-        weights = Weights(lm, config.model, config.train.seed, held, lambda name: gather(tensors[name]))
+        weights = Weights(lm, config.model, fingerprint, config.train.seed, held, lambda name: gather(tensors[name]))
         if world.is_main:
             if config.model.lora.enable:
                 export_adapter(folder / "adapter", weights, assets)
-            export_model(folder / "model", weights, assets, config.train.checkpoint.export_dtype)
+            # The run may have no checkpoint, so its work must not be lost for want of a part that it never used.
+            export_model(folder / "model", weights, assets, config.train.checkpoint.export_dtype, may_leave_out=True)
         else:
             _help_to_gather(weights)
     log.info(f"Exported the model to {folder / 'model'}.")
@@ -104,8 +105,11 @@ def _help_to_gather(weights: Weights) -> None:
             read_merged(name)
 
 
-def export_model(folder: Path, weights: Weights, assets: Assets, dtype_name: str) -> None:
-    """Writes the model with its adapters merged in, under the source's keys and in its files."""
+def export_model(folder: Path, weights: Weights, assets: Assets, dtype_name: str, may_leave_out: bool) -> None:
+    """Writes the model with its adapters merged in, under the source's keys and in its files.
+
+    If the source has gone, the export fails, unless it `may_leave_out` the tensors that training never used.
+    """
     lm = weights.lm
     source = Source.from_assets(assets)
     names = list(stored_tensors(lm))
@@ -118,8 +122,8 @@ def export_model(folder: Path, weights: Weights, assets: Assets, dtype_name: str
     new_dtype = _EXPORT_DTYPES.get(dtype_name)
     base_names = {base_name(name) for block in blocks for name in block}
     layout = Layout(plain_copy(lm), base_names, source, stated_dtype(assets[CONFIG]), new_dtype)
-    if layout.carried:
-        weights.check_source()
+    if layout.carried and not _can_carry(layout.carried, weights, may_leave_out):
+        layout.leave_out_carried()
 
     files = {name: content for name, content in assets.items() if name not in (ADAPTER_CONFIG, SOURCE)}
     if new_dtype:
@@ -136,7 +140,7 @@ def export_model(folder: Path, weights: Weights, assets: Assets, dtype_name: str
                 _write_finite(tensor_files, key, tensor)
             del tensors, tensor  # before the next block is read
         _carry_tensors(tensor_files, layout.carried, weights)
-        _carry_files(partial, source.large_files, weights)
+        _carry_files(partial, source.large_files, weights.config.source)
 
 
 def _blocks(lm: HFModel, names: Iterable[str]) -> list[list[str]]:
@@ -151,6 +155,20 @@ def _blocks(lm: HFModel, names: Iterable[str]) -> list[list[str]]:
         else:
             blocks.append(block)
     return [*blocks, towers] if towers else blocks
+
+
+def _can_carry(keys: list[str], weights: Weights, may_leave_out: bool) -> bool:
+    """Says whether the source still has these tensors. If not, it raises or warns."""
+    try:
+        check_source(weights.config, weights.fingerprint)
+    except UserError as error:
+        needed = [key for key in keys if not is_leftover(key)]
+        lacking = f"{len(keys)} tensor(s) that training never used, such as {min(needed or keys)}"
+        if needed and not may_leave_out:
+            raise UserError(f"{error} If it is lost, --without-source leaves out {lacking}.") from None
+        log.warning(f"The export goes without {lacking}. {error}")
+        return False
+    return True
 
 
 def _carry_tensors(tensor_files: TensorFiles, keys: list[str], weights: Weights) -> None:
@@ -169,18 +187,11 @@ def _carry_tensors(tensor_files: TensorFiles, keys: list[str], weights: Weights)
             _write_finite(tensor_files, key, tensor)
 
 
-def _carry_files(folder: Path, names: list[str], weights: Weights) -> None:
+def _carry_files(folder: Path, names: list[str], model: str) -> None:
     """Copies the source's files that the assets don't hold. The model loads without them."""
-    if not names:
-        return
-    try:
-        weights.check_source()
-    except UserError as error:
-        log.warning(f"The export goes without {len(names)} file(s) of its source, such as {names[0]}. {error}")
-        return
     for name in names:
         target = place_in(folder, name)
-        path = fetch(weights.config.source, name)
+        path = fetch(model, name)
         if path:
             shutil.copyfile(path, target)
 

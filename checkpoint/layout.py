@@ -47,6 +47,11 @@ class Layout:
         self.carried = [key for key in self.stored if key not in left_out]
         self.entries = self._make_entries()
 
+    def leave_out_carried(self) -> None:
+        for key in self.carried:
+            del self.entries[key]
+        self.carried = []
+
     def _match_keys(self) -> set[str]:
         """Finds the source's keys for the model's tensors, and returns all those that these tensors replace."""
         theirs = StoredKeys(self.plain, self.stored)

@@ -17,7 +17,7 @@ from isotrain.data.files.model_files import is_settings_file, is_tokenizer_file,
 from isotrain.modeling.hf_config import HFConfig, is_classifier, load_hf_config
 from isotrain.modeling.meta_model import HFModel, build_meta_model, plain_copy
 from isotrain.modeling.stored_keys import StoredKeys
-from isotrain.modeling.weights import weight_files
+from isotrain.modeling.weights import fingerprint_model, weight_files
 
 log = logging.getLogger(__name__)
 
@@ -91,6 +91,19 @@ def read_other_files(source: Source, config: ModelConfig, has_its_weights: bool)
         elif path:
             files[name] = Path(path).read_bytes()
     return files
+
+
+def check_source(config: ModelConfig, fingerprint: str) -> None:
+    """Makes sure that the weights which training didn't hold can still be had from the model that it began from."""
+    if not (config.model_path or config.lora.adapter_path):  # they are drawn from the seed
+        return
+    remedy = "Name that model's place in --model-path of `isotrain export`."
+    try:
+        is_same = fingerprint_model(config) == fingerprint
+    except (UserError, OSError):
+        raise UserError(f"What didn't train is in {config.source}, which can't be read. {remedy}") from None
+    if not is_same:
+        raise UserError(f"{config.source} is not the model that was adapted. {remedy}")
 
 
 def fetch(model: str, name: str) -> str | None:

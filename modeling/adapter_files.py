@@ -104,8 +104,12 @@ def resolve_pattern(settings: Any, path: str, lm: HFModel) -> None:
 
 def fit_to_text_model(settings: Any, lm: HFModel) -> None:
     """Rewrites settings that name the whole multimodal model's layers, if `lm` is its text model alone."""
-    if _is_text_model_alone(lm):
-        rename_layers(settings, lambda name: text_name(name.replace(re.escape("language_model."), "")))
+    if not _is_text_model_alone(lm):
+        return
+    in_a_pattern = re.escape("language_model.")
+    rename_layers(settings, lambda name: text_name(name.replace(in_a_pattern, "")))
+    if isinstance(settings.exclude_modules, str):
+        settings.exclude_modules = settings.exclude_modules.replace(in_a_pattern, "")
 
 
 def rename_layers(settings: Any, rename: Callable[[str], str]) -> None:

@@ -1,5 +1,6 @@
 """A transformers model's config: loading it, and reading its fields."""
 
+import copy
 import json
 import logging
 import os
@@ -91,6 +92,18 @@ def describe_hf_config(config: ModelConfig) -> str:
 @renamed_argument("architecture", "hf_config")
 def vocab_size(hf_config: HFConfig) -> int:
     return int(getattr(hf_config.get_text_config(), "vocab_size", 0))
+
+
+def with_vocabulary(hf_config: HFConfig, tokens: int) -> HFConfig:
+    """Returns a config with room for `tokens`. The embedding never shrinks: many models pad theirs."""
+    if tokens <= vocab_size(hf_config):
+        return hf_config
+    hf_config = copy.deepcopy(hf_config)
+    text = hf_config.get_text_config()
+    if getattr(text, "vocab_size_per_layer_input", None) == text.vocab_size:  # Gemma 4 has a second embedding
+        text.vocab_size_per_layer_input = tokens
+    text.vocab_size = tokens
+    return hf_config
 
 
 def is_classifier(hf_config: HFConfig) -> bool:

@@ -22,7 +22,7 @@ from isotrain.modeling.adapter_files import (
     resolve_pattern,
     stored_shapes,
 )
-from isotrain.modeling.meta_model import HFModel, meta_parameters
+from isotrain.modeling.meta_model import HFModel, meta_parameters, vocabulary_layers
 from isotrain.modeling.multimodal import is_within, other_parts, text_name
 from isotrain.modeling.precision import set_precision
 
@@ -63,7 +63,7 @@ def peft_name(name: str) -> str:
     return PEFT_PREFIX + re.sub(r"(\.lora_\w+)\.\w+\.", r"\1.", name)
 
 
-def add_lora(lm: HFModel, config: LoraConfig, trains_embeddings: bool) -> None:
+def add_lora(lm: HFModel, config: LoraConfig) -> None:
     """Adds adapters to a meta model in place, and freezes what doesn't train along with them."""
     peft = import_extra("peft", "model.lora.enable", "peft")
     if config.adapter_path:
@@ -85,11 +85,17 @@ def add_lora(lm: HFModel, config: LoraConfig, trains_embeddings: bool) -> None:
         for name, parameter in lm.named_parameters(remove_duplicate=False):
             if text_name(peft_name(name)) in held:
                 parameter.requires_grad_(True)
-    if trains_embeddings:
-        log.info("The vocabulary has new tokens, so the embedding and the output layer train along with the adapters.")
-        for layer in (lm.get_input_embeddings(), lm.get_output_embeddings()):
-            if layer is not None:
-                layer.requires_grad_(True)
+
+
+def train_embeddings(lm: HFModel, has_grown: bool) -> None:
+    """Lets a model with adapters learn new tokens. Every layer that `has_grown` trains, so that the adapter has it."""
+    log.info("The vocabulary has new tokens, so the embedding and the output layer train along with the adapters.")
+    layers = [lm.get_input_embeddings(), lm.get_output_embeddings()]
+    if has_grown:
+        layers = vocabulary_layers(lm)
+    for layer in layers:
+        if layer is not None:
+            layer.requires_grad_(True)
 
 
 def _new_settings(peft: Any, lm: HFModel, config: LoraConfig) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSequenceClassification
 
 from isotrain.configs.errors import UserError, reason
-from isotrain.modeling.hf_config import HFConfig
+from isotrain.modeling.hf_config import HFConfig, vocab_size
 
 HFModel = Any  # transformers' models get most of their attributes at run time
 
@@ -121,6 +121,15 @@ def find_blocks(model: HFModel) -> list[nn.Module]:
 
 def _parameter_count(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
+
+
+def vocabulary_layers(model: HFModel) -> list[nn.Module]:
+    """Returns the layers that have a row for each token: the embedding, the head, and any embedding for each layer."""
+    layers = [model.get_input_embeddings(), model.get_output_embeddings()]
+    for path, module in model.named_modules():
+        if path.endswith(".embed_tokens_per_layer") and module.num_embeddings == vocab_size(model.config):
+            layers.append(module)
+    return [layer for layer in layers if layer is not None]
 
 
 def group_by_block(model: HFModel, names: Iterable[str]) -> dict[str, list[str]]:

@@ -29,8 +29,8 @@ from isotrain.modeling.head import (
     apply_token_loss,
     score_logits,
 )
-from isotrain.modeling.hf_config import HFConfig, check_length, layer_values, vocab_size
-from isotrain.modeling.lora import add_lora
+from isotrain.modeling.hf_config import HFConfig, check_length, layer_values, vocab_size, with_vocabulary
+from isotrain.modeling.lora import add_lora, train_embeddings
 from isotrain.modeling.lr_scales import freeze
 from isotrain.modeling.meta_model import HFModel, build_meta_model, find_blocks, tied_names
 from isotrain.modeling.multimodal import freeze_other_parts, set_towers_aside
@@ -297,12 +297,12 @@ def build_model(
         if (heads or 1) % mesh.sequence_size:
             raise UserError(f"train.accelerator.ulysses_size must divide the model's {heads or 1} attention heads.")
     grows = tokens > vocab_size(hf_config)
-    hf_config = _with_vocabulary(hf_config, tokens)
+    hf_config = with_vocabulary(hf_config, tokens)
     lm = build_meta_model(hf_config, config.model.trust_remote_code, scores)
     lora = (source or config.model).lora
     if lora.adapter_path:
         hf_config = adapted_config(hf_config, lm, lora.adapter_path)
-        hf_config = _with_vocabulary(hf_config, embedding_rows(lora.adapter_path, lm))
+        hf_config = with_vocabulary(hf_config, embedding_rows(lora.adapter_path, lm))
         lm = build_meta_model(hf_config, config.model.trust_remote_code, scores)
     if scores and not hasattr(lm, "score"):
         raise UserError(f"transformers has no last-token classifier for {hf_config.model_type}. Choose another model.")
@@ -315,7 +315,9 @@ def build_model(
     model.z_loss = config.train.z_loss
     is_frozen = source is not None
     if lora.enable:
-        add_lora(lm, lora, trains_embeddings=(grows or new_tokens) and not is_frozen)
+        add_lora(lm, lora)
+        if (grows or new_tokens) and not is_frozen:
+            train_embeddings(lm, grows)
     freeze_other_parts(lm)
     set_towers_aside(lm)
     if is_frozen:
@@ -324,12 +326,3 @@ def build_model(
         freeze(lm, parse_lr_scales(config.train.optimizer.lr_scales), lora.enable, new_tokens)
     set_precision(lm, dtype)
     return model
-
-
-def _with_vocabulary(hf_config: HFConfig, tokens: int) -> HFConfig:
-    """Returns a config with room for `tokens`. The embedding never shrinks: many models pad theirs."""
-    if tokens <= vocab_size(hf_config):
-        return hf_config
-    hf_config = type(hf_config).from_dict(hf_config.to_dict())
-    hf_config.get_text_config().vocab_size = tokens
-    return hf_config

@@ -20,7 +20,15 @@ from isotrain.modeling.adapter_files import unties_embeddings
 from isotrain.modeling.hf_config import describe_hf_config
 from isotrain.modeling.initialize import RandomWeights, grow_embedding
 from isotrain.modeling.lora import base_name, fresh_adapter, is_adapter, peft_name
-from isotrain.modeling.meta_model import HFModel, allocate, owner_of, plain_copy, stored_tensors, tied_names
+from isotrain.modeling.meta_model import (
+    HFModel,
+    allocate,
+    owner_of,
+    plain_copy,
+    stored_tensors,
+    tied_names,
+    vocabulary_layers,
+)
 from isotrain.modeling.model import Model
 from isotrain.modeling.multimodal import keys_of_other_parts, text_name, with_towers
 from isotrain.modeling.stored_keys import StoredKeys
@@ -32,7 +40,7 @@ log = logging.getLogger(__name__)
 LazyTensor = Any  # a tensor, or a safetensors slice that reads only the part that it is indexed with
 Loader = Callable[[], LazyTensor]  # reads, assembles or draws one tensor when it is called
 
-_LEFTOVERS = ("inv_freq", "attn.bias", "masked_bias", "lm_head.weight")  # stored, and of no use to some models
+_LEFTOVERS = ("inv_freq", "attn.bias", "masked_bias", "lm_head.weight")
 
 
 def weight_files(path: str, stem: str = "model") -> list[str]:
@@ -170,7 +178,7 @@ def _fit_shape(lm: HFModel, name: str, load: Loader, shape: torch.Size, seed: in
         return value
     if stored_shape == () and shape == (1,):
         return value[...].reshape(1)
-    is_embedding = owner_of(lm, name) in (lm.get_input_embeddings(), lm.get_output_embeddings())
+    is_embedding = owner_of(lm, name) in vocabulary_layers(lm)
     if is_embedding and stored_shape[1:] == shape[1:] and stored_shape < shape:
         return grow_embedding(value[:], shape[0], seed, name)
     raise UserError(
@@ -227,10 +235,15 @@ def _model_weights(plain: HFModel, path: str) -> dict[str, Loader]:
                 "Set model.model_config.tie_word_embeddings to false."
             )
     outside_text = keys_of_other_parts(stored)
-    unused = [key for key in keys.unused if key not in outside_text and not key.endswith(_LEFTOVERS)]
+    unused = [key for key in keys.unused if key not in outside_text and not is_leftover(key)]
     if unused:
         log.warning(f"{path} has {len(unused)} tensor(s) that this model doesn't use or train, such as {unused[0]}.")
     return loaders
+
+
+def is_leftover(key: str) -> bool:
+    """Says whether a stored tensor that the model doesn't load is one that no loader needs, such as a mask."""
+    return key.endswith(_LEFTOVERS)
 
 
 def _assemble(keys: StoredKeys, name: str, stored: dict[str, LazyTensor]) -> Tensor:

@@ -26,7 +26,13 @@ def _export(options: argparse.Namespace) -> int:
     from isotrain.checkpoint.convert import export_checkpoint
 
     export_checkpoint(
-        options.checkpoint, options.out, options.dtype, options.adapter, options.model_path, options.trust_remote_code
+        options.checkpoint,
+        options.out,
+        options.dtype,
+        options.adapter,
+        options.model_path,
+        options.trust_remote_code,
+        options.without_source,
     )
     return 0
 
@@ -100,7 +106,10 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("out", type=Path, help="a new folder")
     export.add_argument("--dtype", choices=["bf16", "fp16", "fp32"], help="default: the run's export_dtype")
     export.add_argument("--adapter", action="store_true", help="LoRA: write the adapter, not the merged model")
-    export.add_argument("--model-path", help="with frozen weights: where the base model is now, if it has moved")
+    export.add_argument("--model-path", help="where the model that the run began from is now, if it has moved")
+    export.add_argument(
+        "--without-source", action="store_true", help="if that model is lost: leave out what training never used"
+    )
 
     compare = command("compare", _compare, "Compare two runs' loss and gradient norm, step by step.")
     compare.add_argument("runs", type=Path, nargs=2, metavar="RUN", help="a run's folder, or a metrics.jsonl")

@@ -17,6 +17,7 @@ _OF_A_RUN = re.compile(
     r"trainer_state\.json|(all|train|eval|predict)_results\.json|run\.json|adapter_config\.json|zero_to_fp32\.py|latest"
     r"|training_(eval_)?loss\.png|events\.out\.tfevents.*|.*\.(log|wandb|jsonl|parquet|arrow|csv|pyc)"
 )
+_OF_OLD_WEIGHTS = re.compile(r".*\.(sig|md5|sha256|chk)|(MD5|SHA256)SUMS")  # signatures and checksums
 _STALE_FOLDERS = re.compile(r"original|onnx|openvino|coreml|runs|logs|wandb|checkpoints?(-\d+)?|\..*")
 
 
@@ -45,7 +46,8 @@ def lasting_files(names: Iterable[str]) -> list[str]:
 
 def _is_stale(name: str) -> bool:
     *folders, last = name.split("/")
-    return bool(_WEIGHTS.fullmatch(last) or _OF_A_RUN.fullmatch(last)) or any(map(is_stale_folder, folders))
+    is_stale_file = any(pattern.fullmatch(last) for pattern in (_WEIGHTS, _OF_A_RUN, _OF_OLD_WEIGHTS))
+    return is_stale_file or any(map(is_stale_folder, folders))
 
 
 def _is_hidden(name: str) -> bool:

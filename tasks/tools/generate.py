@@ -11,6 +11,7 @@ from isotrain.configs.loader import locate
 from isotrain.configs.schema import ModelConfig
 from isotrain.data.rows.tokenizer import load_tokenizer
 from isotrain.modeling.hf_config import load_hf_config
+from isotrain.modeling.meta_model import language_model_class
 from isotrain.modeling.weights import weight_files
 
 
@@ -31,9 +32,8 @@ def generate(
     transformers.logging.disable_progress_bar()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     dtype = "auto" if device == "cuda" else torch.float32
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-        locate(path), dtype=dtype, trust_remote_code=trust_remote_code
-    )
+    auto_class = language_model_class(hf_config)
+    model = auto_class.from_pretrained(locate(path), dtype=dtype, trust_remote_code=trust_remote_code)
     if tokenizer.chat_template and not raw:
         messages = [{"role": "user", "content": prompt}]
         inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")

@@ -2,20 +2,30 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    GenerationConfig,
+)
 
 from isotrain.checkpoint import layout
 from isotrain.checkpoint.config_files import config_file
 from isotrain.data.files.model_files import lasting_files
-from isotrain.tasks import cli
-from support import SAMPLE, e2e, quick_only
+from isotrain.tasks import cli, train_text
+from support import SAMPLE, e2e, flags, quick_only
+from support.fp32_models import save_fp32_model
 from support.models import (
     FAMILIES,
     MULTIMODAL,
+    OWN_TEMPLATE,
     SLOW_FAMILIES,
+    chats_with_new_tokens,
     differing_files,
     edit_json,
     files_of,
@@ -26,14 +36,11 @@ from support.models import (
     store_weights,
     stored_weights,
 )
-from support.ranks import train
+from support.ranks import spawn, train
+from support.steps import around_each_step
 
 ONE_STEP = {"train.max_steps": 1, "train.checkpoint.save_steps": 1}
 UNCHANGED = ONE_STEP | {"train.optimizer.lr": 0}
-OWN_TEMPLATE = (
-    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|stop|>{% endfor %}"
-    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
-)
 GLM = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "num_nextn_predict_layers": 1}
 
 
@@ -44,11 +51,6 @@ def export(run, out, *arguments):
 def changed_fields(source, exported, name="config.json"):
     before, after = (json.loads((folder / name).read_text()) for folder in (source, exported))
     return {field: after.get(field) for field in before | after if before.get(field, ...) != after.get(field, ...)}
-
-
-def chats(tmp_path):
-    (tmp_path / "own.jinja").write_text(OWN_TEMPLATE)
-    return {"data.chat_template": tmp_path / "own.jinja", "data.train_path": SAMPLE / "train.jsonl"}
 
 
 @pytest.mark.parametrize("family", quick_only(["qwen3_moe"], among=[*FAMILIES, *SLOW_FAMILIES, *MULTIMODAL]))
@@ -67,6 +69,20 @@ def test_at_a_learning_rate_of_0_every_file_is_the_sources_byte_for_byte(family,
     assert not differing_files(source, tmp_path / "again")
 
 
+@pytest.mark.e2e
+@pytest.mark.parametrize("family", ["deepseek_v3", "ernie4_5_moe", "hy_v4"])
+def test_what_a_model_needs_in_fp32_passes_through_bf16_unchanged(family, settings, tmp_path):
+    source = save_fp32_model(tmp_path / "source", family)
+    in_fp32 = shutil.copytree(source, tmp_path / "in_fp32")
+    AutoModelForCausalLM.from_pretrained(in_fp32, dtype=torch.bfloat16).save_pretrained(source)
+    assert {x.dtype for x in stored_weights(source).values()} == {torch.bfloat16, torch.float32}
+    settings = settings | UNCHANGED | {"train.precision": "bf16"}
+    train(settings | {"model.model_path": source}, tmp_path / "run", 2)
+    assert not differing_files(source, tmp_path / "run/model")
+    train(settings | {"model.model_path": in_fp32, "train.checkpoint.export_dtype": "bf16"}, tmp_path / "converted")
+    torch.testing.assert_close(stored_weights(tmp_path / "converted/model"), stored_weights(source), atol=0, rtol=0)
+
+
 def test_stale_weights_and_a_runs_leavings_are_told_from_lasting_files():
     lasting = """.gitattributes LICENSE README.md additional_chat_templates/tools.jinja config.json figures/a.png
         merges.txt modeling_own.py preprocessor_config.json tekken.json tokenizer.model tokenizer.model.v3"""
@@ -74,7 +90,7 @@ def test_stale_weights_and_a_runs_leavings_are_told_from_lasting_files():
         flax_model.msgpack 64-8bits.tflite onnx/model.onnx onnx/config.json original/params.json metal/model.bin
         metal/notes.txt consolidated.safetensors consolidated.00.pth params.json optimizer.pt rng_state_0.pth
         training_args.bin trainer_state.json all_results.json runs/x/events.out.tfevents.1 checkpoint-500/config.json
-        adapter_config.json adapter_model.safetensors train.jsonl metrics.jsonl .env .git/HEAD"""
+        adapter_config.json adapter_model.safetensors train.jsonl metrics.jsonl .env .git/HEAD model.sig SHA256SUMS"""
     assert lasting_files(stale.split() + lasting.split()) == lasting.split()
 
 
@@ -82,7 +98,7 @@ def test_only_what_training_changed_differs_and_in_the_sources_spelling(settings
     source = in_old_form(save_tiny_model(tmp_path / "source", "llama"))
     changes = {"model.model_path": source, "train.checkpoint.export_dtype": "bf16"}
     changes |= {"model.model_config.rope_scaling.rope_type": "linear", "model.model_config.rope_scaling.factor": 2.0}
-    train(settings | ONE_STEP | changes | chats(tmp_path), tmp_path / "run")
+    train(settings | ONE_STEP | changes | chats_with_new_tokens(tmp_path), tmp_path / "run")
     exported = tmp_path / "run/model"
 
     tokenizer = AutoTokenizer.from_pretrained(exported)
@@ -132,7 +148,7 @@ def with_prediction_layer(tmp_path):
 def test_a_prediction_layer_is_carried_and_stays_out_of_checkpoints(with_prediction_layer, settings, tmp_path, capsys):
     source = with_prediction_layer
     (source / "report.pdf").write_bytes(bytes(2**21))
-    train(settings | ONE_STEP | {"model.model_path": source} | chats(tmp_path), tmp_path / "run")
+    train(settings | ONE_STEP | {"model.model_path": source} | chats_with_new_tokens(tmp_path), tmp_path / "run")
     before, after = stored_weights(source), stored_weights(tmp_path / "run/model")
     assert before.keys() == after.keys() and (tmp_path / "run/model/report.pdf").exists()
     for key in filter(lambda key: ".layers.2." in key, before):
@@ -144,6 +160,46 @@ def test_a_prediction_layer_is_carried_and_stays_out_of_checkpoints(with_predict
     assert export(tmp_path / "run", tmp_path / "again") == 2 and "--model-path" in capsys.readouterr().err
     assert export(tmp_path / "run", tmp_path / "again", "--model-path", moved) == 0
     assert not differing_files(tmp_path / "run/model", tmp_path / "again")
+
+    assert export(tmp_path / "run", tmp_path / "without", "--without-source") == 0
+    assert stored_weights(tmp_path / "without").keys() == {key for key in before if ".layers.2." not in key}
+    assert torch.equal(logits_of(load_plain(tmp_path / "without")), logits_of(load_with_extras(tmp_path / "again")))
+
+
+def load_with_extras(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def test_a_lost_source_is_no_obstacle_if_it_held_only_leftovers(settings, tmp_path, capsys):
+    source = save_tiny_model(tmp_path / "source", "llama")
+    leftover = "model.layers.0.self_attn.rotary_emb.inv_freq"
+    store_weights(source, stored_weights(source) | {leftover: torch.ones(4)})
+    train(settings | ONE_STEP | {"model.model_path": source}, tmp_path / "run")
+    shutil.rmtree(source)
+    assert export(tmp_path / "run", tmp_path / "again") == 0 and leftover in "".join(capsys.readouterr())
+    expected = stored_weights(tmp_path / "run/model")
+    del expected[leftover]
+    torch.testing.assert_close(stored_weights(tmp_path / "again"), expected, atol=0, rtol=0)
+
+
+def replace_the_source_while_training(argv, source, other):
+    around_each_step(lambda *_: nullcontext(shutil.copytree(other, source, dirs_exist_ok=True)))
+    train_text.main(argv)
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize("has_lora", [False, True])
+def test_nothing_is_taken_from_a_source_that_was_replaced_during_the_run(has_lora, settings, tmp_path):
+    source, other = (save_tiny_model(tmp_path / str(seed), "gemma3", seed=seed) for seed in (0, 1))
+    run = tmp_path / "run"
+    changes = {"model.model_path": source, "model.lora.enable": has_lora, "train.checkpoint.output_dir": run}
+    outcome = spawn(1, replace_the_source_while_training, flags(settings | ONE_STEP | changes), source, other)
+    if has_lora:
+        outcome.assert_refused("is not the model that was adapted")
+        assert (run / "adapter").exists() and not (run / "model").exists()
+    else:
+        assert outcome.status == 0 and "The export goes without" in outcome.output, outcome.output
+        assert stored_weights(run / "model").keys() == {key for key in stored_weights(other) if "language_model" in key}
 
 
 @pytest.mark.e2e

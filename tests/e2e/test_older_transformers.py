@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from support import SAMPLE, hub_model
-from support.models import differing_files
+from support.models import chats_with_new_tokens, differing_files
 from support.ranks import train
 
 pytestmark = pytest.mark.e2e
@@ -26,10 +26,6 @@ with torch.no_grad():
 stops = model.generation_config.eos_token_id
 print(json.dumps({"version": transformers.__version__, "ids": ids[0].tolist(), "loss": loss, "stops": stops}))
 """
-OWN_TEMPLATE = (
-    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|stop|>{% endfor %}"
-    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
-)
 
 
 @pytest.fixture(scope="module")
@@ -70,8 +66,7 @@ def test_smollm2_instruct_differs_from_its_source_only_in_its_weights(old_packag
 
 
 def test_smollm2_with_a_new_template_new_tokens_and_a_longer_context(old_packages, tmp_path):
-    (tmp_path / "own.jinja").write_text(OWN_TEMPLATE)
-    changes = {"data.chat_template": tmp_path / "own.jinja", "model.model_config.rope_scaling.factor": 2.0}
+    changes = chats_with_new_tokens(tmp_path) | {"model.model_config.rope_scaling.factor": 2.0}
     changes["model.model_config.rope_scaling.rope_type"] = "linear"
     read = train_and_compare(hub_model("HuggingFaceTB/SmolLM2-135M"), changes, old_packages, tmp_path / "run")
     assert read["ids"][-1] == read["stops"][-1] >= 49152

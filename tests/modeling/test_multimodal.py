@@ -8,18 +8,32 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForImageTextToText, AutoModelForSequenceClassification
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 
+from isotrain.configs.errors import printable
 from isotrain.tasks import cli
 from support import ROOT, SAMPLE, assert_same_curve, e2e, flags, metrics, quick_only
-from support.models import MULTIMODAL, differing_files, load_plain, logits_of, save_tiny_model, stored_weights
+from support.models import (
+    MULTIMODAL,
+    chats_with_new_tokens,
+    differing_files,
+    load_plain,
+    logits_of,
+    save_tiny_model,
+    stored_weights,
+)
 from support.ranks import attempt, train
 from support.reference import packed_plain_loop
 from support.rl import rl_settings
 
 LORA = {"model.lora.enable": True, "model.lora.rank": 4}
 PAIRS = {"data.train_path": SAMPLE / "pairs.jsonl", "data.max_seq_len": 128, "train.max_steps": 2}
-FIRST_RELEASE = "6ee7c9f"
+RELEASES = ["6ee7c9f", "a0faf26"]
 
 
 def load_whole(folder):
@@ -83,6 +97,49 @@ def test_an_adapter_is_on_the_text_model_of_the_sources_class_and_goes_on(family
     assert_adapter_fits_the_sources_class(source, tmp_path / "on")
 
 
+@pytest.mark.parametrize("family", quick_only(["mistral3"], among=["gemma3", "qwen3_5", "qwen3_vl", "mistral3"]))
+def test_generate_answers_as_the_sources_class_does(family, tmp_path, capsys):
+    source = save_tiny_model(tmp_path, family)
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    ids = tokenizer("The tide", return_tensors="pt")["input_ids"]
+    expected = load_whole(source).generate(ids, max_new_tokens=4, do_sample=False)[0, ids.shape[1] :]
+    assert cli.main(["generate", str(source), "--prompt", "The tide", "--max-new-tokens", "4"]) == 0
+    assert printable(tokenizer.decode(expected, skip_special_tokens=True)) in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("family", "lora"),
+    [("gemma4", LORA), e2e("gemma4", {}), *(e2e(family, LORA) for family in ("gemma3", "qwen3_5", "mistral3"))],
+)
+def test_new_tokens_get_a_row_in_every_embedding(family, lora, settings, tmp_path):
+    """Gemma 4 has a second embedding, which feeds each of its layers."""
+    source = save_tiny_model(tmp_path / "source", family)
+    settings = settings | lora | chats_with_new_tokens(tmp_path) | {"model.model_path": source, "train.max_steps": 1}
+    train(settings, tmp_path / "run")
+    size = len(AutoTokenizer.from_pretrained(tmp_path / "run/model"))
+    new_ids = torch.arange(512, size)[None]
+    logits = load_whole(tmp_path / "run/model")(new_ids).logits
+    assert logits.shape[-1] == size > 512
+    if lora:
+        base = load_whole(source)
+        base.resize_token_embeddings(size, mean_resizing=False)
+        adapted = peft.PeftModel.from_pretrained(base, tmp_path / "run/adapter")
+        torch.testing.assert_close(adapted(new_ids).logits, logits, atol=2e-4, rtol=0)
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_modules_that_an_adapter_saves_in_full_go_on_training(family, settings, tmp_path):
+    source = save_tiny_model(tmp_path / "source", family)
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["embed_tokens", "lm_head"])
+    first = peft.get_peft_model(load_whole(source), config)
+    first.save_pretrained(tmp_path / "first")
+    settings = settings | LORA | {"model.model_path": source, "model.lora.adapter_path": tmp_path / "first"}
+    assert_same_curve(train(settings, tmp_path / "run", 2), packed_plain_loop(first, settings))
+    adapted = peft.PeftModel.from_pretrained(load_whole(source), tmp_path / "run/adapter")
+    torch.testing.assert_close(logits_of(adapted), logits_of(load_whole(tmp_path / "run/model")), atol=2e-4, rtol=0)
+
+
 @pytest.mark.e2e
 @pytest.mark.parametrize(
     ("family", "targets"), [("gemma3", ["q_proj"]), ("qwen3_5", r"model\.language_model\..*(q|up)_proj")]
@@ -101,10 +158,21 @@ def test_an_adapter_that_peft_made_on_the_whole_model_goes_on(family, targets, s
 
 
 @pytest.mark.e2e
+def test_an_adapter_that_peft_made_on_the_text_model_alone_goes_on(settings, tmp_path):
+    source = save_tiny_model(tmp_path / "source", "qwen3_5")
+    config = peft.LoraConfig(target_modules=r"model\.layers\..*(q|up)_proj", init_lora_weights=False)
+    first = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(source), config)
+    first.save_pretrained(tmp_path / "first")
+    settings = settings | LORA | {"model.model_path": source, "model.lora.adapter_path": tmp_path / "first"}
+    assert_same_curve(train(settings, tmp_path / "run"), packed_plain_loop(first, settings))
+    assert_adapter_fits_the_sources_class(source, tmp_path / "run")
+
+
+@pytest.mark.e2e
 def test_adapters_on_a_tower_that_is_not_built_are_passed_over_only_if_they_do_nothing(settings, tmp_path):
     source = save_tiny_model(tmp_path / "source", "qwen3_5")
     for name, is_idle in [("idle", True), ("trained", False)]:
-        config = peft.LoraConfig(target_modules=["q_proj", "qkv"], init_lora_weights=is_idle)
+        config = peft.LoraConfig(target_modules=["q_proj", "up_proj", "qkv"], init_lora_weights=is_idle)
         peft.get_peft_model(load_whole(source), config).save_pretrained(tmp_path / name)
     settings = settings | LORA | {"model.model_path": source}
     train(settings | {"model.lora.adapter_path": tmp_path / "idle"}, tmp_path / "run")
@@ -159,12 +227,12 @@ def test_with_random_weights(family, settings, tmp_path):
     assert not differing_files(tmp_path / "run/model", tmp_path / "again")
 
 
-@pytest.fixture(scope="module")
-def first_release(tmp_path_factory):
-    """Returns a function that trains with the first release's code."""
+@pytest.fixture(scope="module", params=RELEASES)
+def earlier_release(request, tmp_path_factory):
+    """Returns a function that trains with an earlier release's code."""
     folder = tmp_path_factory.mktemp("release")
-    if subprocess.run(["git", "archive", "-o", folder / "code.tar", FIRST_RELEASE], cwd=ROOT).returncode:
-        pytest.skip("the first release is not in this checkout's history")
+    if subprocess.run(["git", "archive", "-o", folder / "code.tar", request.param], cwd=ROOT).returncode:
+        pytest.skip("that release is not in this checkout's history")
     with tarfile.open(folder / "code.tar") as archive:
         archive.extractall(folder / "isotrain")
     (folder / "isotrain" / "__init__.py").touch()
@@ -181,11 +249,11 @@ def first_release(tmp_path_factory):
 @pytest.mark.e2e
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
 @pytest.mark.parametrize("lora", [{}, LORA], ids=["full", "lora"])
-def test_what_the_first_release_stored_goes_on(family, lora, first_release, settings, tmp_path):
+def test_what_an_earlier_release_stored_goes_on(family, lora, earlier_release, settings, tmp_path):
     source = save_tiny_model(tmp_path / "source", family)
     settings = settings | lora | {"model.model_path": source, "train.checkpoint.save_steps": 2}
     old = tmp_path / "old"
-    first_release(settings, old)
+    earlier_release(settings, old)
     assert cli.main(["export", str(old), str(tmp_path / "exported")]) == 0
     torch.testing.assert_close(stored_weights(tmp_path / "exported"), stored_weights(old / "model"))
 

@@ -9,6 +9,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from support import SAMPLE
 
+# Its markers are new to the tokenizers of these models.
+OWN_TEMPLATE = (
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|stop|>{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
 _COMMON = {
     "vocab_size": 512,
     "hidden_size": 32,
@@ -115,6 +120,12 @@ def save_tiny_model(folder, family="qwen3", dtype=torch.float32, seed=0, **chang
     model.to(dtype).save_pretrained(folder)
     AutoTokenizer.from_pretrained(SAMPLE).save_pretrained(folder)
     return folder
+
+
+def chats_with_new_tokens(folder):
+    """Returns the settings for chats in a template of their own."""
+    (folder / "own.jinja").write_text(OWN_TEMPLATE)
+    return {"data.chat_template": folder / "own.jinja", "data.train_path": SAMPLE / "train.jsonl"}
 
 
 def edit_json(path, drop=(), **changes):
