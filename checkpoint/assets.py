@@ -128,6 +128,7 @@ def _address_whole_model(settings: Any, source: Source, lm: HFModel, hf_config: 
     whole = build_whole_model(hf_config)
     if whole is None:
         return
+    log.info(f"The adapter will be for {type(whole).__name__}: load its base with AutoModelForImageTextToText.")
     if isinstance(settings.target_modules, str):  # a pattern can't be renamed, so its matches take its place
         layers = dict(lm.named_modules())
         adapted = [path for path, layer in layers.items() if hasattr(layer, "lora_A")]

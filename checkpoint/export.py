@@ -140,6 +140,7 @@ def export_model(folder: Path, weights: Weights, assets: Assets, dtype_name: str
                 _write_finite(tensor_files, key, tensor)
             del tensors, tensor  # before the next block is read
         _carry_tensors(tensor_files, layout.carried, weights)
+        assert not tensor_files.places, f"{min(tensor_files.places)} was never written"
         _carry_files(partial, source.large_files, weights.config.source)
 
 
