@@ -1,25 +1,30 @@
 """Renders chats with a stock template, and finds the assistant's turns in the one final text.
 
-`delimiters.py` learns which text opens an assistant turn and which tokens end one. Message text that spells either is
-blanked out before the search, so the delimiters that are found all come from the template.
+`delimiters.py` learns which text opens an assistant turn and which tokens end one, and `turns.py` searches for them.
+Message text that spells either is blanked out before the search, so those that are found all come from the template.
 """
 
-import datetime
+import dataclasses
+import functools
 import json
 import re
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from isotrain.configs.errors import RowError, brief
-from isotrain.data.rows.delimiters import TOOL_PROBE, any_of, learn_delimiters
-from isotrain.data.rows.messages import Chat, Message
-from isotrain.data.rows.renderer import USE_CHATML, Renderer
+from isotrain.configs.errors import RowError, UserError, brief
+from isotrain.data.rows import probes
+from isotrain.data.rows.delimiters import TAG, Splitter, any_of, learn_delimiters
+from isotrain.data.rows.messages import Chat
+from isotrain.data.rows.probes import TOOL_PROBE
+from isotrain.data.rows.renderer import USE_CHATML, Renderer, check_variables
+from isotrain.data.rows.respelling import choose_spellings, wants_reasoning_apart, with_reasoning_apart
+from isotrain.data.rows.turns import Span, TurnFinder, check_complete
 
 __all__ = ["TOOL_PROBE", "USE_CHATML", "ChatTemplate", "RenderedText", "Span"]
 
-Span = tuple[int, int]  # the start and stop of some characters
 MAX_MESSAGES = 10_000  # many templates take time that grows with the square of this
+_LOOKS_SPECIAL = re.compile(r"<\|\w+\|?>|<\w+\|>|<\uff5c[^\uff5c\s]+\uff5c>|<(?:start|end)_of_\w+>")
 
 
 @dataclass
@@ -38,26 +43,38 @@ Marked = RenderedText  # the released name
 class ChatTemplate:
     """A chat template renders a chat, finds the assistant's turns, and checks that nothing was left out."""
 
-    def __init__(self, tokenizer: Any, date: datetime.date) -> None:
-        """Learns the tokenizer's template, and adds the special tokens that it needs."""
-        self._renderer = Renderer(tokenizer, date)
-        learned = learn_delimiters(self._renderer)
-        self.header = learned.header
+    def __init__(self, renderer: Renderer) -> None:
+        """Learns the renderer's template. This leaves the tokenizer as it is, even if it lacks `needed_tokens`."""
+        _check_recipe_variables(renderer)
+        self._renderer = choose_spellings(renderer)
+        self._wants_reasoning_apart = wants_reasoning_apart(self._renderer)
+        self.needed_tokens = _find_needed_tokens(self._renderer)
+        self._splitter = Splitter([*renderer.tokenizer.get_added_vocab(), *self.needed_tokens])
+        try:
+            self._finder = TurnFinder(learn_delimiters(self._renderer, self._splitter))
+        except RowError as error:
+            raise UserError(f"On a plain conversation, {error}.") from None
+        self._finder_for = functools.lru_cache(self._learn_finder)
+
+        learned = self._finder.delimiters
+        self.header = learned.after_user.text
         self.ends = learned.ends
         self.stops = learned.stops
-        self.delimiters = learned.tokens
-        self.added_tokens = learned.added_tokens
+        self.delimiters = self._find_delimiter_tokens()  # message text must never be encoded as one of these
+        vocabulary = renderer.tokenizer.get_vocab()
+        self.added_tokens = [token for token in self.needed_tokens if token not in vocabulary]
 
         forgeable = list(self.delimiters)
-        if not any(token in self.header for token in self.delimiters):  # a header of plain text can be spelled too
+        if not self._splitter.tokens_in(self.header):  # a header of plain text can be spelled too
             forgeable.append(self.header.strip())
         self._forgery = re.compile(any_of(forgeable))
-        self._end = re.compile(any_of(self.ends))
 
     def render(self, chat: Chat, counts: Counter[str], prompt: bool = False) -> RenderedText:
         """Returns the template's text with one span for each assistant message. `prompt` opens a further turn."""
         if len(chat.messages) > MAX_MESSAGES:
             raise RowError(f"the chat has over {MAX_MESSAGES:,} messages. Split it into shorter ones")
+        if self._wants_reasoning_apart:
+            chat = dataclasses.replace(chat, messages=with_reasoning_apart(chat.messages))
         text = self._renderer.render(chat, prompt)
         trusted = text
         blanked = self._blank_forgeries(chat)
@@ -68,26 +85,63 @@ class ChatTemplate:
             if len(trusted) != len(text):
                 raise RowError("a message spells one of the chat template's delimiters, which changes its layout")
 
-        answer_count = sum(message["role"] == "assistant" for message in chat.messages)
-        if prompt:
-            spans = self._find_turns(trusted, answer_count + 1)[:-1]
-        else:
-            spans = self._find_turns(trusted, answer_count)
-            # Some templates leave the last turn for the next speaker's token to end.
-            if spans and spans[-1][1] == len(text) and not trusted.endswith(tuple(self.ends)):
-                text += self.ends[0]
-                trusted += self.ends[0]
-                spans[-1] = (spans[-1][0], len(text))
-        _check_complete(trusted, spans, blanked, counts)
+        finder = self._finder
+        if chat.template_kwargs:  # which may change what stands around a turn
+            finder = self._finder_for(json.dumps(blanked.template_kwargs, sort_keys=True, default=str))
+            if self._renderer.unread(chat.template_kwargs):
+                counts["unread_kwargs"] += 1
+        spans = finder.find(trusted, blanked.messages)
+
+        # Some templates leave the last turn for the next speaker's token to end.
+        if not prompt and spans and spans[-1][1] == len(text) and not trusted.endswith(tuple(self.ends)):
+            end = finder.delimiters.answer_end
+            if chat.messages[-1].get("tool_calls"):
+                end = finder.delimiters.call_end
+            length = max(len(trusted.removesuffix(self.header)), spans[-1][0])
+            text = text[:length] + end
+            trusted = trusted[:length] + end
+            spans[-1] = (spans[-1][0], len(text))
+        check_complete(trusted, spans, blanked, counts, prompt)
         return RenderedText(text, spans, trusted if is_forged else None)
+
+    def _learn_finder(self, variables_as_json: str) -> TurnFinder:
+        variables = self._renderer.variables | json.loads(variables_as_json)
+        learned = learn_delimiters(dataclasses.replace(self._renderer, variables=variables), self._splitter)
+        for end in learned.ends:
+            if end not in self.ends:
+                raise RowError(
+                    f"with its chat_template_kwargs a turn can end in {end}, which the export would not stop at. "
+                    "Set them in data.chat_template_kwargs"
+                )
+        return TurnFinder(learned)
+
+    def _find_delimiter_tokens(self) -> list[str]:
+        tokenizer = self._renderer.tokenizer
+        added = tokenizer.added_tokens_decoder.values()
+        special = {token.content for token in added if token.special}
+        special.update(set(self.needed_tokens) - {token.content for token in added})
+
+        tokens = set(self.ends)
+        conversations = self._renderer.attempt(probes.CONVERSATION) + self._renderer.attempt(probes.SYSTEM_PROBE)
+        for token in self._splitter.tokens_in(conversations):
+            if token in special and "think" not in token:
+                tokens.add(token)
+        tokens |= self._splitter.tokens & {tokenizer.bos_token, tokenizer.eos_token}
+        tokens.update(self._splitter.tokens_in(self.header + self._finder.delimiters.after_tool.text))
+        return sorted(tokens)
 
     def _blank_forgeries(self, chat: Chat) -> Chat:
         """Returns the chat with an underscore for the first character of each delimiter that its text spells."""
         # Most chats have only roles and content, and searching those is quicker than copying them.
-        is_plain = not chat.tools and all(len(message) == 2 for message in chat.messages)
+        is_plain = not chat.tools and not chat.template_kwargs and all(len(message) == 2 for message in chat.messages)
         if is_plain and not any(self._forgery.search(message["content"]) for message in chat.messages):
             return chat
-        return Chat(self._blank(chat.messages), self._blank(chat.tools), chat.prompt_length)
+        return dataclasses.replace(
+            chat,
+            messages=self._blank(chat.messages),
+            tools=self._blank(chat.tools),
+            template_kwargs=self._blank(chat.template_kwargs),
+        )
 
     def _blank(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -98,86 +152,31 @@ class ChatTemplate:
             return [self._blank(item) for item in value]
         return value
 
-    def _find_turns(self, text: str, count: int) -> list[Span]:
-        """Returns the spans of the assistant's `count` turns, each from after its header to after its end token."""
-        spans: list[Span] = []
-        # Some templates give one message several turns, as gpt-oss does to reasoning. Here adjacent turns are one.
-        joined: list[Span] = []
-        header_start = text.find(self.header)
-        while header_start >= 0:
-            start = header_start + len(self.header)
-            end_token = self._end.search(text, start)
-            if end_token:
-                search_from, stop = end_token.span()  # the end token may be a part of the next header
-            else:
-                search_from = stop = len(text)
-            spans.append((start, stop))
-            if joined and joined[-1][1] == header_start:
-                joined[-1] = (joined[-1][0], stop)
-            else:
-                joined.append((start, stop))
-            header_start = text.find(self.header, search_from)
 
-        if len(spans) == count:
-            return spans
-        if len(joined) == count:
-            return joined
-        raise RowError(f"the chat template renders {count} assistant turn(s) as {len(spans)}. {USE_CHATML}")
+def _check_recipe_variables(renderer: Renderer) -> None:
+    try:
+        check_variables(renderer.variables)
+    except RowError as error:
+        raise UserError(f"data.{error}.") from None
+    unread = renderer.unread(renderer.variables)
+    if unread:
+        raise UserError(
+            f"data.chat_template_kwargs: the chat template never reads {', '.join(map(brief, unread))}. "
+            "Check the spelling against the template, or remove it."
+        )
 
 
-def _check_complete(text: str, spans: list[Span], chat: Chat, counts: Counter[str]) -> None:
-    """Refuses a chat if the text lacks a part of it. Many templates silently leave out what they don't know."""
-    turns, context = _cut_out(text, spans)
-    lost = []
-    for tool in chat.tools:
-        if tool["function"]["name"] not in context:
-            lost.append("the list of tools")
+def _find_needed_tokens(renderer: Renderer) -> list[str]:
+    """Returns what the template writes that should be a special token. Its order decides the ids of new ones."""
+    # Stored runs have the vocabulary that these probes give, in this order.
+    conversation = renderer.attempt(probes.CONVERSATION)
+    text = conversation + renderer.attempt(probes.probe(probes.ASKED), prompt=True)
+    text += renderer.attempt(probes.SYSTEM_PROBE) + renderer.attempt(TOOL_PROBE)
+    needed = _LOOKS_SPECIAL.findall(text)
 
-    lost_reasoning = False
-    for message in chat.messages:
-        if message["role"] != "assistant":
-            if not _shows(context, message["content"]):
-                lost.append(f"the {message['role']} message")
-            continue
-        turn = turns.pop(0)
-        reasoning, answer = _reasoning_and_answer(message)
-        for call in message.get("tool_calls", ()):
-            if call["function"]["name"] not in turn:
-                lost.append("tool calls")
-        if not _shows(turn, answer):
-            lost.append(f"the assistant's text {brief(answer, 40)}")
-        if not _shows(turn, reasoning):
-            # Reasoning models drop earlier turns' reasoning on purpose, as they do in use.
-            lost_reasoning = True
-            if message is chat.messages[-1]:
-                lost.append("the reasoning")
-
-    if lost:
-        raise RowError(f"the chat template leaves out {' and '.join(dict.fromkeys(lost))}. {USE_CHATML}")
-    if lost_reasoning:
-        counts["lost_reasoning"] += 1
-
-
-def _cut_out(text: str, spans: list[Span]) -> tuple[list[str], str]:
-    """Returns the text of each span, and all the text outside them."""
-    inside = []
-    outside = ""
-    position = 0
-    for start, stop in spans:
-        outside += text[position:start]
-        inside.append(text[start:stop])
-        position = stop
-    return inside, outside + text[position:]
-
-
-def _reasoning_and_answer(message: Message) -> tuple[str, str]:
-    """Returns an assistant message's two parts. Its reasoning is in a field of its own, or in tags in its content."""
-    before_answer, _, answer = message["content"].rpartition("</think>")
-    reasoning = message.get("reasoning_content") or before_answer.rpartition("<think>")[2]
-    return reasoning, answer
-
-
-def _shows(text: str, part: str) -> bool:
-    """Says whether `text` holds `part`, either as it is or escaped as in a JSON string."""
-    part = part.strip()
-    return part in text or json.dumps(part, ensure_ascii=False)[1:-1] in text
+    # A tag of any other look must be a token too, if nothing else could end the assistant's turn.
+    after_answer = probes.between(conversation, probes.ANSWER, probes.FOLLOW_UP)
+    ending = probes.after(conversation, probes.LAST_ANSWER)
+    if not Splitter([*renderer.tokenizer.get_added_vocab(), *needed]).tokens_in(after_answer + ending):
+        needed += re.findall(TAG, ending)[-1:]
+    return list(dict.fromkeys(needed))

@@ -1,6 +1,7 @@
 """Loads the tokenizer, and turns rendered text into ids and labels."""
 
 import bisect
+import copy
 import datetime
 import functools
 import hashlib
@@ -23,6 +24,7 @@ from isotrain.data.batch import IGNORED, Ints
 from isotrain.data.files.hub_models import is_hub_name, model_folder
 from isotrain.data.rows.delimiters import any_of
 from isotrain.data.rows.long_text import PIECE_CHARACTERS, encode_in_pieces
+from isotrain.data.rows.renderer import Renderer
 from isotrain.data.rows.template import ChatTemplate, RenderedText, Span
 
 log = logging.getLogger(__name__)
@@ -92,6 +94,7 @@ class TextTokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
         self.template: ChatTemplate | None = None
+        self.has_template_tokens = False  # whether the tokenizer has been given the tokens that the template needs
 
     @functools.cached_property
     def eos(self) -> int:
@@ -100,20 +103,52 @@ class TextTokenizer:
         return int(self.tokenizer.eos_token_id)
 
     def enable_chats(self, for_training: bool = True) -> None:
-        """Chooses the chat template. This may add tokens, so it comes before the model is built."""
+        """Chooses the chat template. This may add tokens, so it comes before the model is built.
+
+        If only evaluation has chats, the tokenizer stays as it is, and what tokens it lacks are spelled as text.
+        """
         choice = self.config.chat_template
         if choice is None and not self.tokenizer.chat_template:
             log.info("The tokenizer has no chat template, so chats use ChatML (data.chat_template chooses).")
             choice = "chatml"
+        source = None
         if choice is not None:
-            self.tokenizer.chat_template = _read_template(choice)
+            source = _read_template(choice)
 
         date = datetime.date.today()
         if self.config.template_date:
             date = datetime.date.fromisoformat(self.config.template_date)
-        self.template = ChatTemplate(self.tokenizer, date)
-        if self.template.added_tokens:
-            log.info(f"Added the chat template's tokens to the tokenizer: {' '.join(self.template.added_tokens)}")
+        self.template = ChatTemplate(Renderer(self.tokenizer, source, date, self.config.chat_template_kwargs))
+        new_tokens = " ".join(self.template.added_tokens)
+        if for_training:
+            self._add_template_tokens(self.template)
+            if source is not None:
+                self.tokenizer.chat_template = source
+            if new_tokens:
+                log.info(f"Added the chat template's tokens to the tokenizer: {new_tokens}")
+        elif new_tokens:
+            log.info(f"Training has no chats, so evaluation spells these tokens as text: {new_tokens}")
+
+    def match_stored_run(self, fingerprints: dict[str, str]) -> None:
+        """Goes on with the tokens of a stored run that added them for evaluation's chats, as earlier releases did."""
+        stored = fingerprints.get("tokenizer")
+        if not stored or not self.template or not self.template.added_tokens or self.has_template_tokens:
+            return
+        trial = TextTokenizer(copy.deepcopy(self.tokenizer), self.config)
+        trial._add_template_tokens(self.template)
+        if trial.fingerprints(with_template=False)["tokenizer"] == stored:
+            log.info("The stored run has tokens that only its evaluation needs, and keeps them.")
+            self.enable_chats()
+
+    def _add_template_tokens(self, template: ChatTemplate) -> None:
+        known = self.tokenizer.get_added_vocab()
+        missing = [token for token in template.needed_tokens if token not in known]
+        self.tokenizer.add_tokens(missing, special_tokens=True)
+        self.has_template_tokens = True
+
+    @property
+    def adds_tokens(self) -> bool:
+        return bool(self.has_template_tokens and self.template and self.template.added_tokens)
 
     def choose_padding(self) -> int:
         """Sets the padding token for a reward model, and returns its id.
@@ -193,7 +228,8 @@ class TextTokenizer:
     @functools.cached_property
     def _escaping_tokenizer(self) -> "_EscapingTokenizer":
         assert self.template is not None
-        return _EscapingTokenizer(self.backend, self.template.delimiters)
+        tokens = self.tokenizer.get_added_vocab()
+        return _EscapingTokenizer(self.backend, [token for token in self.template.delimiters if token in tokens])
 
 
 Codec = TextTokenizer  # the released name

@@ -1,10 +1,8 @@
 """Row formats and loss masks, with the stock templates that TRL ships."""
 
 import datetime
-import importlib.util
 import json
 import random
-from pathlib import Path
 
 import pytest
 from tokenizers import processors
@@ -13,8 +11,8 @@ from transformers import AutoTokenizer
 from isotrain.configs.errors import UserError
 from support import SAMPLE, real_data, write_jsonl
 from support.data import CONTAINERS, learned, samples_of, write
+from support.templates import STOCK
 
-STOCK = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 ENDS = {
     "chatml": "<|im_end|>",
     "qwen3": "<|im_end|>",

@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 from isotrain.configs.errors import RowError, UserError, reason
 from isotrain.data.batch import IGNORED
 from isotrain.data.rows.messages import Chat, Message, to_calls
-from isotrain.data.rows.template import TOOL_PROBE, USE_CHATML, RenderedText
+from isotrain.data.rows.probes import ARGUMENTS, NAMES, PARAMETER, TOOL_PROBE
+from isotrain.data.rows.template import USE_CHATML, RenderedText
 from isotrain.data.rows.tokenizer import TextTokenizer
 
-# The chat in TOOL_PROBE calls a tool Q5 with the argument Q6="Q7", and gets the result Q8. This is that call as JSON.
-_PROBE_CALL = re.compile(r'\{\s*"name":\s*"Q5",\s*"(?:arguments|parameters)":\s*\{\s*"Q6":\s*"Q7"\s*\}\s*\}')
+# This is the call in TOOL_PROBE, as JSON.
+_PROBE_CALL = re.compile(
+    rf'\{{\s*"name":\s*"{NAMES[0]}",\s*"(?:arguments|parameters)":\s*\{{\s*"{PARAMETER}":\s*"{ARGUMENTS[0]}"\s*\}}\s*\}}'
+)
 
 
 class Call(NamedTuple):
@@ -53,16 +56,16 @@ class CallSyntax:
         calls = [_parse_call(call_text) for call_text in call_texts]
         return reasoning + closing_tag + text, calls
 
-    def encode_results(self, results: Sequence[Message]) -> list[int]:
+    def encode_results(self, results: Sequence[Message], template_kwargs: dict[str, Any] | None = None) -> list[int]:
         """Returns the tokens that the template puts between a turn of calls and the start of the next answer.
 
         They are rendered after a stand-in for that turn, whose sampled tokens therefore stay as they are.
         """
         try:
-            rendered = self._render_probe(results)
+            rendered = self._render_probe(results, template_kwargs)
         except RowError:
             error_result = results[0] | {"content": "Error: the result could not be shown."}
-            rendered = self._render_probe([error_result])
+            rendered = self._render_probe([error_result], template_kwargs)
         # The tokenizer labels the tokens within the spans, so this span picks all that follows the calls.
         _, end_of_calls = rendered.spans[-1]
         after_calls = RenderedText(rendered.text, [(end_of_calls, len(rendered.text))], rendered.trusted)
@@ -73,7 +76,7 @@ class CallSyntax:
     def _find_marker(self) -> str:
         """Returns what the template writes before a call, such as <tool_call>. It may be empty."""
         try:
-            rendered = self._render_probe([{"role": "tool", "content": "Q8", "name": "Q5"}])
+            rendered = self._render_probe(TOOL_PROBE.messages[2:3])
         except RowError as error:
             raise UserError(f"rl.tools: {error}.") from None
         start, stop = rendered.spans[-1]
@@ -93,14 +96,15 @@ class CallSyntax:
             return "", [untagged]
         return answer, []
 
-    def _render_probe(self, results: Sequence[Message]) -> RenderedText:
+    def _render_probe(self, results: Sequence[Message], template_kwargs: dict[str, Any] | None = None) -> RenderedText:
         """Renders the known chat as a prompt, with one call for each of these results."""
         question, calling_turn, probe_result, _ = TOOL_PROBE.messages
         calls = calling_turn["tool_calls"] * len(results)
         messages = [question, calling_turn | {"tool_calls": calls}]
         for result in results:
             messages.append(probe_result | result)
-        return self.template.render(Chat(messages, TOOL_PROBE.tools), Counter(), prompt=True)
+        chat = Chat(messages, TOOL_PROBE.tools, template_kwargs=template_kwargs or {})
+        return self.template.render(chat, Counter(), prompt=True)
 
 
 def _parse_call(text: str) -> Call:

@@ -99,7 +99,7 @@ class RolloutCollector:
             rollouts = []
             for number in range(self.options.num_generations):
                 seed = derive_seed(self.config.train.seed, *seed_purpose, lane, number)
-                rollouts.append(Rollout(prompt.ids, limit, seed))
+                rollouts.append(Rollout(prompt.ids, limit, seed, template_kwargs=prompt.extra.template_kwargs))
             groups.append(Group(lane, prompt, rollouts))
         own_groups = groups[self.mesh.world.rank % self.mesh.sequence_size :: self.mesh.sequence_size]
         self.engine.sample([group.rollouts for group in own_groups], self.respond)

@@ -11,7 +11,7 @@ import transformers
 from isotrain.configs.errors import UserError, reason
 from isotrain.configs.schema import ModelConfig
 from isotrain.data.files.hub_models import model_folder
-from isotrain.data.rows.messages import Message
+from isotrain.data.rows.messages import Message, structured
 from isotrain.data.rows.tokenizer import load_tokenizer
 from isotrain.modeling.hf_config import HFConfig, load_hf_config
 from isotrain.modeling.weights import weight_files
@@ -23,7 +23,14 @@ log = logging.getLogger(__name__)
 class RewardModel:
     """Scores texts with a stock transformers model, unsharded on each rank, and with its own tokenizer and template."""
 
-    def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        device: torch.device,
+        dtype: torch.dtype,
+        template_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        self.template_kwargs = template_kwargs or {}
         hf_config = load_hf_config(config, key="rl.rewards")
         self.path = config.source
         if hf_config.num_labels != 1:
@@ -44,14 +51,17 @@ class RewardModel:
         self.max_tokens = self._find_max_tokens(hf_config)
         self.warn_once = functools.cache(log.warning)
 
-    def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float | None]:
+    def __call__(
+        self, prompts: list[Any], completions: list[Any], chat_template_kwargs: list[Any] | None = None
+    ) -> list[float | None]:
         """Scores one text at a time: with no padding, a score can't depend on its neighbours or on the layout."""
         scores = []
-        for prompt, completion in zip(prompts, completions, strict=True):
+        row_kwargs = chat_template_kwargs or [None] * len(prompts)
+        for prompt, completion, kwargs in zip(prompts, completions, row_kwargs, strict=True):
             if isinstance(prompt, str):
                 ids = self._encode_text(prompt + completion)
             else:
-                ids = self._encode_chat(prompt + completion)
+                ids = self._encode_chat(prompt + completion, structured(kwargs, "chat_template_kwargs") or {})
             scores.append(self._score(ids))
         return scores
 
@@ -71,12 +81,12 @@ class RewardModel:
         input_ids = upload(torch.tensor([ids]), self.model.device)
         return float(self.model(input_ids).logits[0, 0])
 
-    def _encode_chat(self, messages: list[Message]) -> list[int]:
+    def _encode_chat(self, messages: list[Message], row_kwargs: dict[str, Any]) -> list[int]:
         if not self.tokenizer.chat_template:
             self.warn_once(f"{self.path} has no chat template, so it scores the messages' text, joined by blank lines.")
             return self._encode_text("\n\n".join(message["content"] for message in messages))
         try:
-            return list(self.tokenizer.apply_chat_template(messages)["input_ids"])
+            return list(self.tokenizer.apply_chat_template(messages, **self.template_kwargs | row_kwargs)["input_ids"])
         except Exception as error:
             raise ValueError(f"its chat template fails ({reason(error)})") from None
 

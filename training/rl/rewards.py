@@ -129,7 +129,8 @@ def _load_reward(entry: str, config: RLConfig, device: torch.device) -> Function
         return load_function("rl.rewards", entry)
     if "/" in entry or os.path.isdir(entry):
         model_config = ModelConfig(model_path=entry, trust_remote_code=config.model.trust_remote_code)
-        return RewardModel(model_config, device, compute_dtype(config.train.precision, device))
+        dtype = compute_dtype(config.train.precision, device)
+        return RewardModel(model_config, device, dtype, config.data.chat_template_kwargs)
     raise UserError(
         f"rl.rewards: {brief(entry)} is unknown. Name {', '.join(known)}, file.py:function, or a reward model's "
         f"folder.{suggestion(entry, known)}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from isotrain.data.batch import IGNORED, Ints
 from isotrain.data.rows.messages import Message
@@ -31,6 +31,7 @@ class Rollout:
     is_cut: bool = False  # a limit ended it, not the model
     calls: int = 0  # how many tool calls were run
     failures: int = 0  # how many of those failed
+    template_kwargs: dict[str, Any] = field(default_factory=dict)  # the row's own, with which results are rendered
 
     @property
     def room(self) -> int:

@@ -81,7 +81,7 @@ class Turns:
 
         Without that tag, the reasoning would pass for the answer.
         """
-        if self.text_tokenizer.template is None:
+        if not self.text_tokenizer.has_template_tokens:  # training has no chats
             return ""
         end_of_context = self.text_tokenizer.backend.decode(context_ids[-_OPENING_TOKENS:])
         if end_of_context.rstrip().endswith("<think>"):
@@ -98,7 +98,7 @@ class Turns:
         messages: list[Message] = []
         for call, (text, _) in zip(calls, results, strict=True):
             messages.append({"role": "tool", "name": call.name, "content": text[:max_characters]})
-        ids = self.syntax.encode_results(messages)
+        ids = self.syntax.encode_results(messages, rollout.template_kwargs)
         if len(ids) >= rollout.room:
             rollout.is_cut = True
             return

@@ -121,6 +121,30 @@ def test_a_reward_model_scores_as_it_was_trained_to(prompt, tiny, rl, tmp_path):
         assert line["reward"] == pytest.approx(-2 * score, rel=1e-4, abs=1e-5)
 
 
+def test_a_reward_models_template_gets_the_recipes_variables_and_the_rows(tiny, rl, tmp_path):
+    template = tmp_path / "own.jinja"
+    template.write_text("{{ mood }}{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|im_end|>{% endfor %}")
+    pairs = base_settings(tiny, SAMPLE / "pairs.jsonl", data__max_seq_len=128, train__max_steps=1)
+    train(pairs | {"data.chat_template": template}, tmp_path / "judge", task="reward")
+    judge, moods = tmp_path / "judge" / "model", {"calm": "", "rough": '{"mood": "rough"}'}
+    rows = [{"prompt": ASKED, "chat_template_kwargs": cell} for cell in moods.values()]
+    changes = {
+        "data.train_path": write_jsonl(tmp_path / "rows.jsonl", rows),
+        "data.chat_template": template,
+        "data.chat_template_kwargs.mood": "calm",
+        "rl.rewards": [judge, function("witness")],
+    }
+    train(rl | changes, tmp_path / "run", task="rl")
+    model, tokenizer = load_plain(judge, AutoModelForSequenceClassification), AutoTokenizer.from_pretrained(judge)
+    seen = set()
+    for line in completions(tmp_path / "run"):
+        mood = line["prompt"].partition("<")[0]
+        ids = tokenizer.apply_chat_template(ASKED + line["given"]["completion"], mood=mood)["input_ids"]
+        assert line["reward"] == pytest.approx(model(torch.tensor([ids])).logits.item(), rel=1e-4, abs=1e-5)
+        seen.add(mood)
+    assert seen == set(moods)
+
+
 def test_a_function_that_fails_on_one_rank_is_named_and_costs_no_step(rl, tmp_path):
     changes = {"rl.rewards": [function("fails_later")], "train.checkpoint.save_steps": 99}
     outcome = attempt(rl | changes | {"train.checkpoint.output_dir": tmp_path}, 2, task="rl")

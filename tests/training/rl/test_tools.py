@@ -1,9 +1,7 @@
 """Tool turns: whatever the model writes, the record holds what it sampled, and results carry no loss."""
 
-import importlib.util
 import json
 import random
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,8 +20,8 @@ from support import SAMPLE, e2e, flags, metrics, write_jsonl
 from support.models import load_plain, save_tiny_model
 from support.ranks import spawn
 from support.rl import completions, function
+from support.templates import STOCK
 
-STOCK = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 TOKENIZER = AutoTokenizer.from_pretrained(SAMPLE)
 END = TOKENIZER.convert_tokens_to_ids("<|im_end|>")
 NAMES = ("multiply", "echo", "stall", "doze", "block", "leave", "scale")
