@@ -24,7 +24,8 @@ from isotrain.data.files.text_file import BLANKS, HEAD_BYTES, RawRows, Sequentia
 _BETWEEN_VALUES = re.compile(f"[{BLANKS},]*")
 _COUNTING_BLOCK = 4 << 20
 _LIST_OF_OBJECTS = re.compile(rf"[{BLANKS}]*\[\s*(?=\{{)")
-_FIRST_SPEAKERS = ("system", "developer", "user", "human", "assistant", "gpt", "model")
+_SPEAKERS = ("system", "developer", "user", "human", "assistant", "gpt", "model")
+_MESSAGE_OPENING = re.compile(rf'\{{\s*"(role|from)"\s*:\s*"({"|".join(_SPEAKERS)})"\s*,\s*"(content|value|parts)"')
 
 _PlacedLines = Iterator[tuple[int, Any, int]]  # each line's `Record.where`, its content, and its `Record.offset`
 
@@ -96,12 +97,19 @@ def begins_with_chat(head: str) -> bool:
     opening = _LIST_OF_OBJECTS.match(head)
     if not opening:
         return False
-    try:
-        first, _ = DECODER.raw_decode(head, opening.end())
-    except (ValueError, RecursionError):
-        return False
-    speaker = str(first.get("role") or first.get("from")).lower()
-    return speaker in _FIRST_SPEAKERS and not first.keys().isdisjoint(("content", "value", "parts"))
+    position = opening.end()
+    for _ in range(2):  # the second decides if the first has a mistake, which can then be named
+        try:
+            item, end = DECODER.raw_decode(head, position)
+        except (ValueError, RecursionError):  # it may be longer than the head
+            return bool(_MESSAGE_OPENING.match(head, position))
+        if not isinstance(item, dict):
+            return False
+        speaker = str(item.get("role") or item.get("from")).strip().lower()
+        if speaker in _SPEAKERS and not item.keys().isdisjoint(("content", "value", "parts")):
+            return True
+        position = len(head) - len(head[end:].lstrip(BLANKS + ","))
+    return False
 
 
 def _without_marks(line: bytes | str | RowError) -> bytes | str | RowError:

@@ -8,7 +8,7 @@ from isotrain.configs.errors import RowError, brief
 from isotrain.data.files.container import Row
 from isotrain.data.rows.functions import to_tools
 from isotrain.data.rows.messages import ROLES, Chat, Message, to_message, to_messages
-from isotrain.data.rows.values import as_list, first_filled, is_blank, maybe_structured, peek, structured
+from isotrain.data.rows.values import as_list, first_filled, is_blank, may_be_json, maybe_structured, peek, structured
 
 CHAT_EXTRAS = ("system", "system_prompt", "tools", "functions")
 _GEMINI_SYSTEMS = ("systemInstruction", "system_instruction", "systeminstruction")  # a CSV header loses its case
@@ -67,6 +67,8 @@ def is_conversation(value: Any) -> bool:
 def holds_messages(row: Row, column: str) -> bool:
     """Says whether a column holds messages. Its name can tell that of JSON text whose content doesn't."""
     value = row[column]
+    if isinstance(value, str) and not may_be_json(value):  # the usual case, which is worth making quick
+        return False
     if column in CHATS and isinstance(maybe_structured(value), list):
         return True
     return is_conversation(value) or (column == "input" and bool(_request(row)))
@@ -100,8 +102,10 @@ def plain_prompt(row: Row, column: str, kind: str, taken: Collection[str] = ()) 
     `taken` are columns that serve something else, and so aren't joined to the prompt.
     """
     text = as_text(row, column)
-    if column in (*BEFORE_AN_INPUT, *_MAY_HOLD_THEIR_INPUT):
+    if column in BEFORE_AN_INPUT:
         text = _prompt_with_input(row, column, taken)
+    elif column in _MAY_HOLD_THEIR_INPUT:  # such text leads into its completion, which a context would interrupt
+        text = _prompt_with_input(row, column, [*taken, "context"])
     if kind == "auto":
         for name in ("system", "system_prompt"):
             if isinstance(row.get(name), str) and row[name].strip() not in text:

@@ -140,7 +140,7 @@ def _matching_formats(names: Collection[str], config: DataConfig) -> list[tuple[
     formats = text_formats(config)
     if config.text_keys:
         return match_format(names, formats)
-    matches = [columns for columns in formats if all(name in names for name in columns)]
+    matches = list(filter(set(names).issuperset, formats))
     usual = [columns for columns in matches if columns not in _LAST_RESORTS]
     if usual:
         return usual

@@ -28,6 +28,8 @@ _MEDIA_TEXT = re.compile(
 
 def message_weight(fields: Fields) -> float | None:
     """Returns the weight of a message or of a part of its content, or None if it has no mark."""
+    if MESSAGE_MARKS.isdisjoint(fields):
+        return None
     weights = []
     for name in sorted(MESSAGE_MARKS.intersection(fields)):
         value = fields[name]
@@ -84,7 +86,7 @@ def has_no_weight(row: Fields, taken: Collection[str]) -> bool:
 def is_bad_answer(row: Fields, taken: Collection[str]) -> bool:
     """Says whether a row marks its answer as one not to give."""
     for name in VERDICTS:
-        if name in taken:
+        if name not in row or name in taken:
             continue
         verdict = _as_number(peek(row, name))
         # A number is more often a class, of which 0 is as good as any. In TRL's columns for KTO it is a verdict.

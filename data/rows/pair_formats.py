@@ -1,6 +1,7 @@
 """Knows the row formats for preference data: which columns hold a pair's prompt, and which its two answers."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from isotrain.configs.errors import RowError, brief
 from isotrain.configs.schema import DataConfig
@@ -22,7 +23,7 @@ from isotrain.data.rows.columns import (
 from isotrain.data.rows.formats import Document
 from isotrain.data.rows.marks import MEDIA, ROW_WEIGHTS
 from isotrain.data.rows.messages import Chat, Message, to_messages
-from isotrain.data.rows.values import peek, structured
+from isotrain.data.rows.values import maybe_structured, peek, structured
 
 # A format is the names of the chosen and the rejected side's columns, or of one that holds both.
 _USUAL: list[tuple[str, ...]] = [("chosen", "rejected"), ("preferred_output", "non_preferred_output")]
@@ -81,7 +82,8 @@ def _matching_formats(names: Collection[str], config: DataConfig) -> list[tuple[
 
 def _prompt_column(row: Row, columns: tuple[str, ...]) -> str | None:
     """Returns None if only the sides hold the prompt."""
-    candidates = [name for name in (*_PROMPTS, *_SIDE_PROMPTS) if name not in columns]
+    side_prompts = [name for name in _SIDE_PROMPTS if _adds_to_sides(row, name, columns)]
+    candidates = [name for name in (*_PROMPTS, *side_prompts) if name not in columns]
     if len(columns) == 3:
         candidates = [columns[0]]
     for name in candidates:
@@ -91,6 +93,24 @@ def _prompt_column(row: Row, columns: tuple[str, ...]) -> str | None:
         if name in _QUESTIONS and name != "input" and peek(row, name) == "":
             return name  # the question is missing, which drops the pair
     return None
+
+
+def _adds_to_sides(row: Row, name: str, columns: tuple[str, ...]) -> bool:
+    """Says whether a column holds anything but text that both sides already have, as whole transcripts do."""
+    value = peek(row, name)
+    if maybe_structured(value) in (None, []):
+        return False
+    if not isinstance(value, str) or not value:
+        return True
+    return not all(_is_transcript(row[side], value) for side in columns)
+
+
+def _is_transcript(side: Any, question: str) -> bool:
+    """Says whether a side is text that opens with the question, after at most a speaker's name such as `Human:`."""
+    if not isinstance(side, str):
+        return False
+    before, found, _ = side.partition(question)
+    return bool(found) and len(before.split()) <= 1
 
 
 def _scored_answers(row: Row) -> tuple[list[Message], list[Message]]:

@@ -19,11 +19,11 @@ class Watched(Fields):
 
     def __getitem__(self, name: str) -> Any:
         self.used.add(name)
-        return super().__getitem__(name)
+        return dict.__getitem__(self, name)
 
     def get(self, name: str, default: Any = None) -> Any:
         self.used.add(name)
-        return super().get(name, default)
+        return dict.get(self, name, default)
 
     def unused(self) -> list[str]:
         """Returns the names of the fields that hold something, and weren't looked up."""
@@ -54,9 +54,8 @@ def is_nan(value: Any) -> bool:
 def first_filled(fields: Fields, *names: str) -> Any:
     """Returns the first of the named fields that isn't blank, or None."""
     for name in names:
-        value = fields.get(name)
-        if not is_blank(value):
-            return value
+        if name in fields and not is_blank(fields[name]):
+            return fields[name]
     return None
 
 
@@ -83,9 +82,14 @@ def structured(value: Any, what: str) -> Any:
     return parsed
 
 
+def may_be_json(text: str) -> bool:
+    """Says whether text begins as a list or an object does."""
+    return text.lstrip().startswith(("[", "{"))
+
+
 def maybe_structured(value: Any) -> Any:
     """Parses a value if it is the JSON text of a list or an object, and otherwise returns it as it is."""
-    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+    if not isinstance(value, str) or not may_be_json(value):
         return value
     try:
         return structured(value, "a value")

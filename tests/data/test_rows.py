@@ -13,6 +13,7 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from isotrain.configs.errors import UserError
 from isotrain.data.batch import collate
 from isotrain.data.files import manifest
+from isotrain.data.files.text_file import HEAD_BYTES
 from isotrain.data.reader import ONE_EPOCH
 from isotrain.data.rows.encoder import EVENTS, TextEncoder
 from isotrain.data.rows.messages import to_messages
@@ -216,6 +217,13 @@ def test_a_bare_list_of_messages_is_one_chat(name, text, tmp_path):
     (tmp_path / name).write_text(text)
     data = Data(tmp_path / name)
     assert data.texts == [data.rendered(FERRY)] * 2
+
+
+def test_a_bare_list_is_one_chat_whatever_its_first_message(read):
+    long = [turn("system", "Be brief. " * (HEAD_BYTES // 9)), *FERRY]
+    assert read(long, FERRY, max_seq_len=HEAD_BYTES).learned == [["Yes.<|im_end|>"]] * 2
+    with pytest.raises(UserError, match="unknown role 'uesr'"):
+        read([turn("uesr", "On?"), YES])
 
 
 def test_bare_lists_are_cut_into_chunks_and_can_still_be_read_as_documents(read, monkeypatch):
@@ -480,6 +488,14 @@ def test_marks_and_gaps_in_pairs(encoder, read):
 def test_pairs_that_are_refused(row, words, read):
     with pytest.raises(UserError, match=words):
         read(row, encoder=PairEncoder)
+
+
+def test_plain_text_that_holds_its_prompt_is_left_as_it_is(read):
+    sides = {"chosen": "Human: On? Bot: Yes.", "rejected": "Human: On? Bot: No."}
+    data = read({"query": "On?"} | sides, encoder=PairEncoder)
+    assert data.texts == [f"{side}<|endoftext|>" for side in sides.values()]
+    data = read({"prompt": "Answer:", "completion": " Yes.", "context": "The timetable"})
+    assert (data.texts, data.unused) == (["Answer: Yes.<|endoftext|>"], ["columns not used: context"])
 
 
 def test_only_a_reward_model_uses_a_margin(read):
