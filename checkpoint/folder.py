@@ -77,9 +77,13 @@ class RunFolder:
         if results and not list_checkpoints(self.checkpoints) and not self.options.overwrite:
             raise UserError(f"{self.path} already holds {results[0]}, and no run to resume: {FRESH_START}.") from None
 
+    def start_new_record(self) -> None:
+        """Forgets the earlier run's record, though its run.json stays until the next update."""
+        self.record = _new_record()
+
     def update_record(self, **values: Any) -> None:
         self.check_still_ours()
-        self.record = {"id": uuid.uuid4().hex[:12]} | self.record | values
+        self.record = _new_record() | self.record | values
         with writing(self.path):
             replace_file(self.path / "run.json", json.dumps(self.record, indent=1))
         self._has_recorded = True
@@ -102,7 +106,6 @@ class RunFolder:
             for partial in list(self.checkpoints.glob(".global_step_*")):
                 remove(partial)
             if self.options.overwrite:
-                self.record = {}
                 for path in self._overwritten(resumed):
                     remove(path)
 
@@ -112,6 +115,10 @@ class RunFolder:
             return [self.path / name for name in _RESULTS]
         later = [path for step, path in list_checkpoints(self.checkpoints).items() if step > resumed.state.step]
         return [*later, self.path / "model", self.path / "adapter"]
+
+
+def _new_record() -> dict[str, Any]:
+    return {"id": uuid.uuid4().hex[:12]}
 
 
 def check_inputs(config: Config, folder: Path) -> None:
@@ -137,7 +144,7 @@ def _input_paths(config: Config) -> list[str]:
     """Returns the values of the keys that can name a file or folder to read."""
     values = []
     for name, value in values_of(config).items():
-        if name.endswith(("_path", ".rewards", ".chat_template")) and not name.endswith("load_path"):
+        if name.endswith(("_path", ".rewards", ".tools", ".chat_template")) and not name.endswith("load_path"):
             values += value if isinstance(value, list) else [value]
     # A user's own key may have such a name and hold something else, as `use_fast_path` would.
     return [value for value in values if value and isinstance(value, str)]

@@ -34,7 +34,7 @@ LOCK_WAIT_SECONDS = 5.0  # long enough for the ranks of a job that was just ende
 class Run:
     """A training run and its folder. Every rank calls `check`, `restore`, `begin`, `save`, `finish` and `close`.
 
-    Nothing in the folder changes before `begin`, so a run that fails to start costs nothing.
+    Nothing in the folder changes before `take_over`, so a run that fails to start costs nothing.
     """
 
     def __init__(self, config: Config, world: World) -> None:
@@ -46,6 +46,7 @@ class Run:
         self.folder = Path(self.options.output_dir).expanduser()
         self.fingerprints: dict[str, str] = {}  # set by `check`
         self.assets: Assets = {}  # set by `begin`, on the first rank
+        self.has_taken_over = False
         self._folder = RunFolder(self.folder, self.options)
 
         with ExitStack() as on_failure:
@@ -93,6 +94,7 @@ class Run:
 
         `reference` is a second, frozen model that the loss depends on: a reference model or a teacher.
         """
+        corpus.text_tokenizer.match_stored_run(self._start.fingerprints)
         self.fingerprints = take_fingerprints(self.config, corpus, reference, self.world)
         check_changes(self._start, self.config, self.fingerprints, self.folder)
         check_unfinished(self._start, self.config, self._folder)
@@ -110,15 +112,28 @@ class Run:
 
     @renamed_argument("architecture", "hf_config")
     def begin(self, lm: HFModel, hf_config: HFConfig, corpus: Corpus) -> None:
-        """Takes the folder over: clears away what this run replaces, and records the recipe."""
+        """Takes the folder over. With `overwrite`, that waits until the run has shown that it can take a step."""
         with self.world.sync_errors():
             if self.world.is_main:
                 self.assets = build_assets(lm, hf_config, self.config.model, corpus.tokenizer, corpus.stop_ids)
+                if self.options.overwrite:
+                    self._folder.start_new_record()
+        if not self.options.overwrite:
+            self.take_over()
+
+    def take_over(self) -> None:
+        """Clears away what this run replaces, and records the recipe, unless that is done. Every rank calls this."""
+        if self.has_taken_over:
+            return
+        with self.world.sync_errors():
+            if self.world.is_main:
                 self._folder.clear(self.checkpoint, self._start.damaged)
                 self._folder.record_start(self.config, self.fingerprints)
+        self.has_taken_over = True
 
     def save(self, lm: HFModel, optimizer_state: dict[str, Tensor], lanes: Sequence[Any], is_last: bool) -> None:
         """Saves a checkpoint. `lanes` holds the states of this rank's lanes, or none if another rank has the same."""
+        self.take_over()
         files = {}
         if self.world.is_main:
             files = saved_files(self.state, redact(values_of(self.config)), self.fingerprints, self.assets)
@@ -126,9 +141,10 @@ class Run:
 
     def finish(self, lm: HFModel) -> None:
         """Exports the model, and marks the run as finished."""
+        self.take_over()
         self.world.on_main(self.check_folder)
         if self.options.save_hf_weights:
-            export_run(self.folder, lm, self.assets, self.config, self.world)
+            export_run(self.folder, lm, self.assets, self.config, self.fingerprints["model"], self.world)
         elif (self.folder / "model").exists():
             log.warning(f"{self.folder / 'model'} is from an earlier step. `isotrain export` gives the newest.")
         with self.world.sync_errors():

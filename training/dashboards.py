@@ -128,22 +128,27 @@ class _TensorBoard:
     def __init__(self, run: Run) -> None:
         self.module = import_extra("torch.utils.tensorboard", "train.tensorboard.enable", "tensorboard")
         self.folder, self.first_step = run.folder / "runs", run.state.step + 1
+        self.writer: Any = None
 
     def start(self) -> None:
-        self.writer = self.module.SummaryWriter(self.folder, purge_step=self.first_step)
+        """It waits for the first value, since a new file of events hides the curves of an earlier run."""
 
     def write(self, scalars: Line, step: int) -> None:
+        if self.writer is None:
+            self.writer = self.module.SummaryWriter(self.folder, purge_step=self.first_step)
         for tag, value in scalars.items():
             self.writer.add_scalar(tag, value, step)
 
     def write_mean_loss(self, loss: float, step: int) -> None:
-        self.writer.add_scalar("train/train_loss", loss, step)
+        self.write({"train/train_loss": loss}, step)
 
     def flush(self) -> None:
-        self.writer.flush()
+        if self.writer is not None:
+            self.writer.flush()
 
     def close(self, has_crashed: bool) -> None:
-        self.writer.close()
+        if self.writer is not None:
+            self.writer.close()
 
     def abandon(self) -> None:
         """It leaves nothing that could hold up the process's exit."""

@@ -77,6 +77,7 @@ def run_loop(run: Run, model: Model, optimizer: Optimizer, objective: Objective,
                 optimizer.clip_and_step(lr, update["grad_norm"], weight)
                 updates.append(update)
 
+            monitor.take_over()  # only now that a step has worked does `overwrite` delete the earlier run
             _advance(state, step, updates)
             checkpointer.note_finished(step)
             advance_profiler()

@@ -40,6 +40,7 @@ class Monitor(ExitStack):
         self.completions_path = run.folder / "completions.jsonl"
         self.files: dict[Path, BinaryIO] = {}
         self.failure: UserError | None = None
+        self.losses: list[float] = []
         with run.world.sync_errors():
             if run.world.is_main:
                 self._start()
@@ -51,6 +52,22 @@ class Monitor(ExitStack):
     def _start(self) -> None:
         run = self.run
         run.check_folder()
+        if run.has_taken_over:
+            self._take_over_files()
+        self.dashboards = self.enter_context(Dashboards(run, run.record.get("furthest_step", 0)))
+        self.terminal = self.enter_context(_Terminal(progress_of(run.state, run.config.train)))
+
+    def take_over(self) -> None:
+        """Lets a run with `overwrite` replace the earlier one. Call it before the first step is counted."""
+        if self.run.has_taken_over:
+            return
+        self.run.take_over()
+        with self.run.world.sync_errors():
+            if self.run.world.is_main:
+                self._take_over_files()
+
+    def _take_over_files(self) -> None:
+        run = self.run
         earlier_lines = self._cut_back(self.metrics_path)
         if self.completions_path.exists():
             self._cut_back(self.completions_path)
@@ -60,8 +77,6 @@ class Monitor(ExitStack):
         furthest_step = max([run.record.get("furthest_step", 0), *(line["step"] for line in earlier_lines)])
         with writing(run.folder):
             run.update_record(furthest_step=furthest_step)
-        self.dashboards = self.enter_context(Dashboards(run, furthest_step))
-        self.terminal = self.enter_context(_Terminal(progress_of(run.state, run.config.train)))
 
     def _cut_back(self, path: Path) -> list[Line]:
         """Drops the lines of steps that will be trained again, and returns all that the file held."""
