@@ -82,7 +82,7 @@ class Layout:
 
     def as_stored(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Returns tensors by their keys, given those of one or more whole blocks by their names."""
-        stored = {}
+        stored: dict[str, Tensor] = {}
         others = {}
         for name, tensor in tensors.items():
             tensor = tensor.reshape(self.tensors[name].shape)  # a scalar loses the dimension that FSDP needed

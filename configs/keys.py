@@ -49,7 +49,7 @@ class Key:
     meaning: str
     change: Change
     limits: dict[str, float]
-    dangerous: bool
+    dangerous: bool = False
 
     @property
     def is_list(self) -> bool:

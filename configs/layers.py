@@ -9,7 +9,7 @@ from isotrain.configs.errors import UserError, did_you_mean
 from isotrain.configs.keys import Key, find_key, members_of
 from isotrain.configs.mistakes import Mistakes, SeveralMistakes
 from isotrain.configs.recipes import ADDED_KEYS, Recipe, flatten
-from isotrain.configs.references import References, misspelt_references
+from isotrain.configs.references import References, misspelt_references, shell_variables
 from isotrain.configs.unknown import OtherTask, UnknownKey, likely_keys, unknown
 from isotrain.configs.values import MOST_LEVELS, convert, update_mapping
 
@@ -150,7 +150,7 @@ class Layers:
         if name == key.name:
             return value
         field = name.removeprefix(key.name + ".")
-        if field not in (value or {}):
+        if not value or field not in value:
             raise UserError(f"${{{name}}} has no value, since no recipe or override sets that field.")
         return value[field]
 
@@ -177,6 +177,8 @@ class Layers:
         for reference in misspelt_references(typed, self.keys):
             hint = did_you_mean(likely_keys(reference, self.keys))
             log.warning(f"{recipe.path}: ${{{reference}}} names no key, so it stays text in {name}.{hint}")
+        for variable in shell_variables(typed, self.keys):
+            log.warning(f"{recipe.path}: ${{{variable}}} stays text in {name}. Did you mean ${{oc.env:{variable}}}?")
 
     def _skip_or_refuse(self, name: str, recipe: Recipe | None) -> None:
         """Notes a name that is no key, unless it holds anchors, or a user's script added it and a tool is reading."""

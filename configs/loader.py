@@ -14,7 +14,7 @@ import yaml
 
 from isotrain.configs.command_line import help_text, read_overrides
 from isotrain.configs.errors import UserError
-from isotrain.configs.keys import keys_of, tree_of
+from isotrain.configs.keys import Key, keys_of, tree_of
 from isotrain.configs.layers import Layers
 from isotrain.configs.mistakes import Mistakes, SeveralMistakes
 from isotrain.configs.recipes import ADDED_KEYS, read_recipes
@@ -75,11 +75,17 @@ def _load(schema: type[ConfigT], argv: Sequence[str], skips_added_keys: bool) ->
         values = layers.values()
         if not layers.other_task:  # whose recipe this task's checks would misjudge
             config: ConfigT = _build(schema, values, layers)
-    for start, cause in config.switched_off().items():
-        for name, value in values.items():
-            if name.startswith(start) and value != layers.keys[name].default:
-                log.warning(f"{name} does nothing here, since {cause}.")
+    _warn_of_switched_off(config, values, layers.keys)
     return config
+
+
+def _warn_of_switched_off(config: Config, values: dict[str, Any], keys: dict[str, Key]) -> None:
+    changed = [name for name, value in values.items() if value != keys[name].default]
+    changed += [f"model.model_config.{field}" for field in config.model.model_config]
+    for start, cause in config.switched_off().items():
+        for name in changed:
+            if name.startswith(start):
+                log.warning(f"{name} does nothing here, since {cause}.")
 
 
 def _build(schema: type, values: dict[str, Any], layers: Layers) -> Any:
@@ -98,9 +104,10 @@ def _build(schema: type, values: dict[str, Any], layers: Layers) -> Any:
 
 
 def _mentions(message: str, name: str) -> bool:
-    """Says whether a message is about a key. It may name that in full, or by its last part beside a sibling."""
+    """Says whether a message's first sentence names a key, in full or by its last part beside a sibling."""
     section, _, last = name.rpartition(".")
-    return section in message and last in re.findall(r"\w+", message)
+    first_sentence = message.partition(". ")[0]
+    return section in first_sentence and last in re.findall(r"\w+", first_sentence)
 
 
 class _Dumper(yaml.SafeDumper):

@@ -52,7 +52,7 @@ def read_recipes(path: Path, mistakes: Mistakes, children: tuple[Path, ...] = ()
     if not isinstance(added_keys, list) or not all(isinstance(name, str) for name in added_keys):
         raise UserError(f"{path}: {ADDED_KEYS} takes a list of keys or sections, such as [my.smoothing].")
     try:
-        base = References({}, {}.get).resolve(sections.pop("extends", None))  # no key has its value yet
+        base = References({}, lambda name: None).resolve(sections.pop("extends", None))  # no key has its value yet
     except UserError as error:
         raise UserError(f"{path}: extends: {error}") from None
     recipe = Recipe(path, sections, added_keys, anchor_holders, _recorded_texts(path))

@@ -113,6 +113,12 @@ def misspelt_references(typed: Any, keys: dict[str, Key]) -> list[str]:
     return [name for name in names if name.startswith(sections) and not find_key(name, keys)]
 
 
+def shell_variables(typed: Any, keys: dict[str, Key]) -> list[str]:
+    """Returns each NAME of a `${NAME}` that is no key, but is in the environment."""
+    names = [match["key"] or "" for match in _REFERENCE.finditer(str(typed))]
+    return [name for name in names if name in os.environ and name not in keys]
+
+
 def escape(value: Any, keys: dict[str, Key]) -> Any:
     """Returns values for a recipe, with all that would resolve in them escaped."""
 

@@ -153,8 +153,9 @@ class DataConfig:
             for name, split in [("data.split", self.split), ("data.eval_split", self.eval_split)]:
                 mistakes.require(
                     not re.search(r"[\[+]", split or ""),
-                    f"{name} takes one split's name, so {brief(split)} can't slice or join. To train on a part, set "
-                    "train.num_train_epochs to a fraction, or train.max_steps. To join splits, list their files.",
+                    f"{name} takes one split's name, so {brief(split)} can't slice or join. Name the split alone. To "
+                    "train on a part, set train.num_train_epochs to a fraction, or train.max_steps. To join splits, "
+                    "list their files.",
                 )
             try:
                 datetime.date.fromisoformat(self.template_date or "2000-01-01")
@@ -296,7 +297,10 @@ class CheckpointConfig:
         dangerous=True,
     )
     overwrite: bool = key(
-        False, "Start afresh in a used folder, deleting the earlier run's files.", "free", dangerous=True
+        False,
+        "Start afresh in a used folder. The earlier run's files are deleted once the first step has worked.",
+        "free",
+        dangerous=True,
     )
 
     def __post_init__(self) -> None:
@@ -597,7 +601,11 @@ class _AlignmentConfig(Config):
             mistakes.require(not self.model.lora.dropout, "Dropout is off in this task: set model.lora.dropout to 0.")
 
     def switched_off(self) -> dict[str, str]:
-        return super().switched_off() | {"data.packing": "this task never packs"}
+        reasons = super().switched_off() | {"data.packing": "this task never packs"}
+        for name, value in self.model.model_config.items():
+            if value and name.endswith(("dropout", "pdrop")):
+                reasons[f"model.model_config.{name}"] = "dropout is off in this task, and only the export gets it"
+        return reasons
 
 
 @dataclass

@@ -47,14 +47,18 @@ def _close_keys(name: str, keys: dict[str, Key]) -> list[str]:
         return [f"{section}.{sibling}".lstrip(".") for sibling in close]
 
     # A single word, such as `name` or `enable`, says too little to be looked for in unrelated sections.
-    in_reach = list(keys)
-    if section and "_" not in last:
-        in_reach = members_of(section, keys)
+    in_reach = members_of(section, keys)
+    if not section or "_" in last:
+        same_name = [known for known in keys if known.rpartition(".")[2] == last]
+        in_reach = same_name or in_reach or list(keys)
     close = close_names(last, dict.fromkeys(known.rpartition(".")[2] for known in in_reach))
     elsewhere = [known for known in in_reach if known.rpartition(".")[2] in close]
     if close and len(elsewhere) == len(close):
         return elsewhere
 
+    close = close_names(name, keys)
+    if close or members_of(section, keys):
+        return close
+
     # The name of a mapping's field is the user's own, so only what comes before it can be misspelt.
-    mappings = [known for known, key in keys.items() if key.is_mapping]
-    return close_names(name, keys) or close_names(section, mappings)
+    return close_names(section, [known for known, key in keys.items() if key.is_mapping])

@@ -131,8 +131,9 @@ def _parse(kind: type, typed: Any) -> Any:
     """Returns the text as a `kind`, or raises a ValidationError."""
     if not typed or not isinstance(typed, str):
         raise ValidationError("not a scalar")
+    typed = str(typed)  # OmegaConf's converters refuse a subclass, such as `Quoted`
     if kind is str:
-        return str(typed)
+        return typed
     if kind is bool and typed.lower() not in _BOOLEANS:
         raise ValidationError("not a boolean")
     if kind is int and re.fullmatch(r"\d{1,20}(\.\d{1,20})?[eE]\+?\d\d?", typed):  # OmegaConf doesn't read 2.6e9

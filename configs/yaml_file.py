@@ -29,10 +29,10 @@ def read_yaml(path: Path, mistakes: Mistakes) -> tuple[dict[str, Any], list[str]
         root, anchored = _compose(stream)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise UserError(
-            f"{path}, line {line}: not valid YAML ({error.problem}). Indent with spaces, and put quotes around "
-            "values that hold *, :, # or {."
-        ) from None
+        advice = "Indent with spaces, and put quotes around values that hold *, :, # or {."
+        if "\xa0".encode() in content:
+            advice = "The file has no-break spaces, which YAML takes for text. Type them as spaces."
+        raise UserError(f"{path}, line {line}: not valid YAML ({error.problem}). {advice}") from None
     except (yaml.YAMLError, UnicodeError) as error:
         raise UserError(f"{path} is not YAML text ({reason(error)}). Save it as UTF-8.") from None
     except RecursionError:

@@ -71,4 +71,5 @@ def as_stored(plain: HFModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Undoes the renaming and fusing as `save_pretrained` would."""
     if not tensors:
         return {}
-    return core_model_loading.revert_weight_conversion(plain, tensors)
+    stored: dict[str, Tensor] = core_model_loading.revert_weight_conversion(plain, tensors)
+    return stored

@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from operator import attrgetter
 
+from isotrain.checkpoint.format import ASSETS
 from isotrain.checkpoint.run import Run
 from isotrain.configs.errors import UserError
 from isotrain.configs.schema import Config, ModelConfig
@@ -14,6 +15,7 @@ from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.modeling.blocks import transform_blocks
 from isotrain.modeling.hf_config import HFConfig, load_hf_config, vocab_size
 from isotrain.modeling.model import Model, build_model
+from isotrain.modeling.override_checks import check_overrides_kept, overridden_stop_ids, warn_of_other_rope
 from isotrain.modeling.probe import choose_path
 from isotrain.modeling.weights import load_weights
 from isotrain.parallel.mesh import Mesh
@@ -76,6 +78,7 @@ def set_up(
         pin_hub_models(config, mesh.world, frozen_model_key)
         hf_config = load_hf_config(config.model)
         corpus = Corpus(config, encoder, vocab_size(hf_config), mesh.world)
+        corpus.stop_ids += overridden_stop_ids(config.model)
         if scores:
             hf_config.num_labels = 1
             hf_config.get_text_config().pad_token_id = corpus.text_tokenizer.choose_padding()
@@ -94,6 +97,10 @@ def set_up(
             new_tokens=corpus.adds_tokens,
             shares_prompts=not corpus.encoder.packs,  # samples that aren't packed are prompts with their answers
         )
+        if run.checkpoint is None:  # a run that has begun must be able to go on
+            check_overrides_kept(config.model, model.lm.config)
+        elif not run.is_explicit:
+            warn_of_other_rope(config.model, hf_config, run.checkpoint.folder / ASSETS)
         on_failure.pop_all()
     return Job(config, run, corpus, hf_config, model, frozen_config, frozen_models=[])
 

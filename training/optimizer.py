@@ -1,5 +1,6 @@
 """The optimizer, with its state laid out by name."""
 
+import logging
 import math
 
 import torch
@@ -12,6 +13,8 @@ from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import local, squared_norm
 from isotrain.training.muon import muon_step
 from isotrain.training.schedule import learning_rate as learning_rate  # the released name
+
+log = logging.getLogger(__name__)
 
 
 class Optimizer:
@@ -41,6 +44,9 @@ class Optimizer:
             else:
                 for_adam[name] = parameter
 
+        defaults = OptimizerConfig()
+        if not for_adam and (config.betas, config.eps) != (defaults.betas, defaults.eps):
+            log.warning("train.optimizer.betas and eps do nothing here, since Muon updates all that trains.")
         self.adam = _build_adamw(for_adam, factors, config)
         for name, parameter in for_adam.items():
             for part, tensor in self.adam.state[parameter].items():

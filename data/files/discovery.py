@@ -42,6 +42,7 @@ def find_files(key: str, entry: str, subset: str | None, split: str | None) -> l
     """Returns the data files of `entry`, which the config key `key` holds. A `split` of None means the held-out one."""
     files, is_single = list_files(locate(entry))
     if is_single:
+        _warn_of_unused_subset(subset, entry, "is one file")
         return list(files.values())
     if not files:
         raise UserError(f"{key}: there are no files at {entry}. Check the path.{_hint_for_missing(entry)}")
@@ -54,6 +55,24 @@ def find_files(key: str, entry: str, subset: str | None, split: str | None) -> l
     if not chosen:
         raise UserError(f"{key}: {entry} holds no Parquet, Arrow, JSON, CSV, TSV or .txt file. Check the path.")
     return chosen
+
+
+def usual_split(split: str) -> str | None:
+    """Returns train, validation or test, if `split` is a word for one of them."""
+    return _SPLIT_ALIASES.get(split.lower())
+
+
+def names_split(path: str, split: str) -> bool:
+    """Says whether the name of a file or of its own folder has a split's name in it, or another word for that split."""
+    names = "/".join(path.lower().split("/")[-2:])
+    is_spelled_out = re.search(rf"(?<![a-z]){re.escape(split.lower())}(?![a-z])", names)
+    return bool(is_spelled_out) or _split_in_path(names) == usual_split(split)
+
+
+def _warn_of_unused_subset(subset: str | None, entry: str, cause: str) -> None:
+    """It is no error, since a recipe that names a subset is often run on other data, or beside other entries."""
+    if subset:
+        log.warning(f"data.subset does nothing for {entry}, which {cause}.")
 
 
 def _hint_for_missing(entry: str) -> str:
@@ -77,6 +96,8 @@ def _subset_files(entry: str, files: _Files, subset: str | None) -> _Files:
     folders = sorted({path.split("/")[0] for path in files if "/" in path})
     if folders:
         raise UserError(f"data.subset: {entry} has no subset {subset}. Its folders are: {', '.join(folders)}.")
+    if subset not in entry.split("/"):
+        _warn_of_unused_subset(subset, entry, "has no subsets")
     return files
 
 
@@ -156,7 +177,10 @@ def _read_header(card: File) -> Any:
 def _choose_subset(entry: str, subsets: dict[str, dict[str, Any]], wanted: str | None) -> dict[str, Any]:
     """Returns the README's only subset, or the one that was asked for, or its default."""
     if len(subsets) == 1:
-        return next(iter(subsets.values()))
+        ((name, config),) = subsets.items()
+        if name != wanted:
+            _warn_of_unused_subset(wanted, entry, f"has only the subset {name}")
+        return config
     for name, config in subsets.items():
         is_default = config.get("default") or name == "default"
         if name == wanted or (is_default and not wanted):

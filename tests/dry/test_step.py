@@ -4,6 +4,7 @@ import pytest
 
 from dry.launch import dry_run
 from support import FSDP, SAMPLE
+from support.fp32_models import save_fp32_model
 from support.models import save_tiny_model
 
 pytestmark = pytest.mark.dry
@@ -28,6 +29,8 @@ def case(name, task, family, ranks, changes, reads, collectives, is_quick=False)
         case("hsdp", "text", "qwen3", 4, {"train.accelerator.dp_replicate_size": 2}, 2, 2),
         case("offload", "text", "qwen3", 2, {FSDP + "offload": True}, 2, 2),
         case("experts, balanced", "text", "qwen3_moe", 2, PADDED, 2, 3),
+        case("fp32 routers, one gpu", "text", "deepseek_v3", 1, {}, 1, 0),
+        case("fp32 routers, offload", "text", "deepseek_v3", 2, {FSDP + "offload": True}, 2, 2),
         case("dpo", "dpo", "qwen3", 2, PAIRS, 2, 3),
         case("reward", "reward", "qwen3", 2, PAIRS, 2, 3),
         case("distill, balanced", "distill", "qwen3", 2, PADDED, 2, 3, is_quick=True),
@@ -36,7 +39,8 @@ def case(name, task, family, ranks, changes, reads, collectives, is_quick=False)
     ],
 )
 def test_reads_and_small_collectives_in_a_step(task, family, ranks, changes, expected, settings, tmp_path):
-    model = save_tiny_model(tmp_path / "model", family)
+    save = save_fp32_model if family == "deepseek_v3" else save_tiny_model
+    model = save(tmp_path / "model", family)
     data_size = ranks // changes.get("train.accelerator.ulysses_size", 1)
     settings = settings | changes
     settings |= {
