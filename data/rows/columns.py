@@ -1,7 +1,7 @@
 """Puts a prompt or a chat together from the columns that hold its pieces. Every task's rows are read with these."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from isotrain.configs.errors import RowError, brief
@@ -37,9 +37,16 @@ def unknown_format(names: Collection[str], formats: Sequence[tuple[str, ...]]) -
     )
 
 
-def filled(row: Row) -> list[str]:
-    """Returns the names of a row's columns that aren't null."""
-    return [name for name, value in row.items() if value is not None]
+def format_of(row: Row, matching: Callable[[Collection[str]], list[tuple[str, ...]]]) -> tuple[str, ...]:
+    """Returns the first format that `matching` finds among those of a row's columns that aren't null."""
+    filled = [name for name, value in row.items() if value is not None]
+    try:
+        return matching(filled)[0]
+    except RowError:
+        for name in matching(list(row))[0]:
+            if name not in filled:
+                raise RowError(f"the row's {name} is null. Fill it in, or remove the row") from None
+        raise
 
 
 def begins_like_messages(text: str) -> bool:

@@ -13,7 +13,7 @@ from isotrain.data.rows.columns import (
     as_messages,
     as_text,
     begins_like_messages,
-    filled,
+    format_of,
     holds_messages,
     is_message,
     lead_in,
@@ -108,7 +108,7 @@ def side_columns(names: Sequence[str], config: DataConfig) -> Collection[str]:
 def parse_row(row: Row, config: DataConfig) -> Document | Chat | Tokens:
     """Reads a row in the first format that it matches."""
     data_type = config.data_type
-    columns = _matching_formats(filled(row), config)[0]
+    columns = format_of(row, lambda names: _matching_formats(names, config))
     if data_type == "plaintext":
         return Document("\n\n".join(as_text(row, column) for column in columns))
 

@@ -11,13 +11,14 @@ from isotrain.data.rows.columns import (
     CHAT_SIDE_COLUMNS,
     as_messages,
     as_text,
-    filled,
+    format_of,
     holds_messages,
     lead_in,
     match_format,
     plain_prompt,
     prompt_messages,
     to_chat,
+    unknown_format,
     without_weights,
 )
 from isotrain.data.rows.formats import Document
@@ -50,7 +51,7 @@ def select_columns(names: Sequence[str], config: DataConfig) -> list[str]:
 
 def parse_pair(row: Row, config: DataConfig) -> list[Document | Chat]:
     """Returns the chosen and the rejected side, each with the prompt."""
-    columns = _matching_formats(filled(row), config)[0]
+    columns = format_of(row, lambda names: _matching_formats(names, config))
     prompt_column = _prompt_column(row, columns)
     if len(columns) == 1:
         return _to_chats(row, prompt_column, *_scored_answers(row))
@@ -76,8 +77,11 @@ def parse_pair(row: Row, config: DataConfig) -> list[Document | Chat]:
 def _matching_formats(names: Collection[str], config: DataConfig) -> list[tuple[str, ...]]:
     if config.text_keys:
         return match_format(names, [tuple(config.text_keys)])
-    matches = match_format(names, [*_USUAL, *_OTHERS])
-    return [columns for columns in matches if columns in _USUAL] or matches
+    for formats in (_USUAL, _OTHERS):
+        matches = list(filter(set(names).issuperset, formats))
+        if matches:
+            return matches
+    raise unknown_format(names, _USUAL)
 
 
 def _prompt_column(row: Row, columns: tuple[str, ...]) -> str | None:

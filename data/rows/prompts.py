@@ -12,7 +12,7 @@ from isotrain.data.files.container import Row
 from isotrain.data.rows.columns import (
     BEFORE_AN_INPUT,
     CHATS,
-    filled,
+    format_of,
     holds_messages,
     match_format,
     plain_prompt,
@@ -66,7 +66,7 @@ class PromptEncoder(Encoder):
         return list(names)  # a reward function may want any of them
 
     def parse(self, row: Row) -> tuple[list[Document | Chat], Any]:
-        (column,) = match_format(filled(row), self.formats)[0]
+        (column,) = format_of(row, lambda names: match_format(names, self.formats))
         columns = dict(row)
         self.check(columns)
         columns.pop("prompt", None)

@@ -221,7 +221,7 @@ def test_a_bare_list_of_messages_is_one_chat(name, text, tmp_path):
 
 def test_a_bare_list_is_one_chat_whatever_its_first_message(read):
     long = [turn("system", "Be brief. " * (HEAD_BYTES // 9)), *FERRY]
-    assert read(long, FERRY, max_seq_len=HEAD_BYTES).learned == [["Yes.<|im_end|>"]] * 2
+    assert read(long, FERRY, max_seq_len=2 * HEAD_BYTES).learned == [["Yes.<|im_end|>"]] * 2
     with pytest.raises(UserError, match="unknown role 'uesr'"):
         read([turn("uesr", "On?"), YES])
 
@@ -345,7 +345,9 @@ def answered(**answer):
         ({"chosen_messages": FERRY, "rejected_messages": [ASKED, NO]}, "this is preference data"),
         ({"prompt": "1+1", "completions": ["3"], "labels": [False]}, "this is stepwise data"),
         ({"segments": [{"label": False, "text": "On?"}]}, "segments can't be read"),
-        ({"query": "Sure?", "response": None, "history": [["On?", "Yes."]]}, "make no known format"),
+        ({"query": "Sure?", "response": None, "history": [["On?", "Yes."]]}, "the row's response is null"),
+        ({"question": "On?", "answer": None}, "the row's answer is null"),
+        ({"title": "On?", "answer": None}, "make no known format"),
         (ASKED, "the row is one message of a chat"),
         ({"input_ids": [5, 6, 7], "loss_weights": [0, 0.5, 1]}, "loss_weights must hold only 0 and 1"),
         ({"input_ids": [5, 6, 7], "position_ids": [0, 1, 9]}, "position_ids skips"),

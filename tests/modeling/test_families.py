@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from isotrain.modeling.model import Model
 from isotrain.tasks import train_text
@@ -39,7 +39,10 @@ QUICK_SLOW_FAMILIES = ["lfm2", "bloom", "llama4_text", "mamba2", "hyperclovax"]
 def test_family_takes_the_fast_path_and_matches(ranks, family, settings, tmp_path):
     output = run_family(family, settings, tmp_path, ranks)
     assert "Attention: per-segment attention" in output
-    assert "warning:" not in output
+    # transformers gives any tokenizer beside a Qwen2 model the rules of Qwen2's own, which is worth a warning.
+    folders = (SAMPLE, tmp_path / "run" / "model")
+    trained, served = (AutoTokenizer.from_pretrained(folder).encode("cafe\u0301 1234") for folder in folders)
+    assert output.count("warning:") == output.count("AutoTokenizer reads this tokenizer's files") == (trained != served)
 
 
 @pytest.mark.parametrize("family", quick_only(QUICK_SLOW_FAMILIES, among=SLOW_FAMILIES))
