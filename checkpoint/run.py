@@ -59,6 +59,7 @@ class Run:
             self._start = choose_start(self._folder, self.options, world)
             self._fix_template_date()
             config.data.order = choose_order(self._start, config)
+            config.data.stored_tokenizer = self._start.fingerprints.get("tokenizer", "")
             on_failure.pop_all()
 
         self.checkpoint = self._start.checkpoint
@@ -94,7 +95,6 @@ class Run:
 
         `reference` is a second, frozen model that the loss depends on: a reference model or a teacher.
         """
-        corpus.text_tokenizer.match_stored_run(self._start.fingerprints)
         self.fingerprints = take_fingerprints(self.config, corpus, reference, self.world)
         check_changes(self._start, self.config, self.fingerprints, self.folder)
         check_unfinished(self._start, self.config, self._folder)

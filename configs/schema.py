@@ -134,6 +134,8 @@ class DataConfig:
     )
     skip_bad_rows: bool = key(False, "Skip and count broken rows instead of stopping at the first.", dangerous=True)
 
+    stored_tokenizer = ""  # no key: a run that resumes puts the fingerprint of its tokenizer here
+
     @property
     def scaled_weights(self) -> list[float]:
         """The weights with the largest near 1, so that no sum overflows. A power of two changes no ratio by a bit."""

@@ -120,6 +120,9 @@ class TextTokenizer:
             date = datetime.date.fromisoformat(self.config.template_date)
         self.template = ChatTemplate(Renderer(self.tokenizer, source, date, self.config.chat_template_kwargs))
         new_tokens = " ".join(self.template.added_tokens)
+        if not for_training and self._is_stored_with(self.template):  # earlier releases added them for evaluation too
+            log.info("The stored run has tokens that only its evaluation needs, and keeps them.")
+            for_training = True
         if for_training:
             self._add_template_tokens(self.template)
             if source is not None:
@@ -129,16 +132,16 @@ class TextTokenizer:
         elif new_tokens:
             log.info(f"Training has no chats, so evaluation spells these tokens as text: {new_tokens}")
 
-    def match_stored_run(self, fingerprints: dict[str, str]) -> None:
-        """Goes on with the tokens of a stored run that added them for evaluation's chats, as earlier releases did."""
-        stored = fingerprints.get("tokenizer")
-        if not stored or not self.template or not self.template.added_tokens or self.has_template_tokens:
-            return
+    def _is_stored_with(self, template: ChatTemplate) -> bool:
+        """Says whether the run that is being resumed has the template's tokens."""
+        if not self.config.stored_tokenizer or not template.added_tokens:
+            return False
         trial = TextTokenizer(copy.deepcopy(self.tokenizer), self.config)
-        trial._add_template_tokens(self.template)
-        if trial.fingerprints(with_template=False)["tokenizer"] == stored:
-            log.info("The stored run has tokens that only its evaluation needs, and keeps them.")
-            self.enable_chats()
+        trial.template = template
+        trial._add_template_tokens(template)
+        without_padding = trial.fingerprints(with_template=False)["tokenizer"]
+        trial.choose_padding()  # as a reward model does, which may add one more
+        return self.config.stored_tokenizer in (without_padding, trial.fingerprints(with_template=False)["tokenizer"])
 
     def _add_template_tokens(self, template: ChatTemplate) -> None:
         known = self.tokenizer.get_added_vocab()

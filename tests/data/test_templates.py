@@ -13,7 +13,7 @@ from isotrain.data.rows.encoder import TextEncoder
 from isotrain.data.rows.pairs import PairEncoder
 from isotrain.data.rows.prompts import PromptEncoder
 from isotrain.data.rows.tokenizer import TextTokenizer
-from isotrain.tasks import train_text
+from isotrain.tasks import train_reward, train_text
 from isotrain.training.rl.calls import CallSyntax
 from support import SAMPLE, assert_same_curve, flags, metrics, write_jsonl
 from support.data import corpus_of, learned, samples_of
@@ -198,22 +198,48 @@ def test_evaluating_on_chats_changes_nothing_in_training(plain_text, tmp_path):
     assert metrics(tmp_path / "evaluated")[-1]["eval_loss"] > 0
 
 
-def train_with_evaluations_tokens(argv):
+def train_with_evaluations_tokens(task, argv):
     """The first releases did this."""
     enable_chats = TextTokenizer.enable_chats
     TextTokenizer.enable_chats = lambda self, for_training: enable_chats(self)
-    train_text.main(argv)
+    {"text": train_text, "reward": train_reward}[task].main(argv)
+
+
+def assert_resumes_with_evaluations_tokens(task, settings, folder):
+    settings = settings | {"train.checkpoint.save_steps": 1}
+    first = {"train.checkpoint.output_dir": folder / "first"}
+    assert spawn(1, train_with_evaluations_tokens, task, flags(settings | first)).status == 0
+    assert "<|end|>" in AutoTokenizer.from_pretrained(folder / "first" / "model").vocab
+    checkpoint = shutil.copytree(folder / "first" / "checkpoints" / "global_step_1", folder / "checkpoint")
+    train(settings | {"train.checkpoint.load_path": checkpoint}, folder / "second", task=task)
+    lines = [[x for x in metrics(folder / run) if "loss" in x and x["step"] == 2] for run in ("first", "second")]
+    assert_same_curve(*lines, rtol=0)
 
 
 def test_a_run_that_added_tokens_for_its_evaluation_resumes(plain_text, tmp_path):
-    settings = plain_text[0] | plain_text[1] | {"train.checkpoint.save_steps": 1}
-    first = {"train.checkpoint.output_dir": tmp_path / "first"}
-    assert spawn(1, train_with_evaluations_tokens, flags(settings | first)).status == 0
-    assert "<|user|>" in AutoTokenizer.from_pretrained(tmp_path / "first" / "model").vocab
-    checkpoint = shutil.copytree(tmp_path / "first" / "checkpoints" / "global_step_1", tmp_path / "checkpoint")
-    train(settings | {"train.checkpoint.load_path": checkpoint}, tmp_path / "second")
-    lines = [[x for x in metrics(tmp_path / run) if "loss" in x and x["step"] == 2] for run in ("first", "second")]
-    assert_same_curve(*lines, rtol=0)
+    assert_resumes_with_evaluations_tokens("text", plain_text[0] | plain_text[1], tmp_path)
+
+
+@pytest.mark.parametrize(("header", "padding"), [("<|{{ m.role }}|>", "<|user|>"), ("{{ m.role }}:", "<|pad|>")])
+def test_a_reward_run_that_added_tokens_for_its_evaluation_resumes(header, padding, plain_text, tiny, tmp_path):
+    template = tmp_path / "template.jinja"
+    prompt = "{% if add_generation_prompt %}" + header.replace("{{ m.role }}", "assistant") + "\n{% endif %}"
+    template.write_text("{% for m in messages %}" + header + "\n{{ m.content }}<|end|>{% endfor %}" + prompt)
+    model = shutil.copytree(tiny, tmp_path / "model")
+    tokenizer = json.loads((model / "tokenizer.json").read_text())
+    for token in tokenizer["added_tokens"]:
+        token["special"] = token["content"] == "<|endoftext|>"  # which leaves none to pad with, as in GPT-2
+    (model / "tokenizer.json").write_text(json.dumps(tokenizer))
+    plain = [{"prompt": f"Is the ferry at {x}?", "chosen": " Yes.", "rejected": " No."} for x in range(99)]
+    chats = [{"prompt": [ASKED], "chosen": [YES], "rejected": [assistant("No.")]}]
+    pairs = {
+        "model.model_path": model,
+        "data.chat_template": template,
+        "data.train_path": write_jsonl(tmp_path / "plain_pairs.jsonl", plain),
+        "data.eval_path": write_jsonl(tmp_path / "chat_pairs.jsonl", chats),
+    }
+    assert_resumes_with_evaluations_tokens("reward", plain_text[0] | plain_text[1] | pairs, tmp_path)
+    assert AutoTokenizer.from_pretrained(tmp_path / "second" / "model").pad_token == padding
 
 
 def test_evaluations_template_does_not_serve_a_late_chat_in_training(tmp_path):
