@@ -127,7 +127,7 @@ class DataConfig:
     shuffle: bool = key(True, "false reads the files in order, giving their rows to the lanes in turn.", "stream")
     order: int | None = key(
         None,
-        "1 is the first release's order of rows; unset means 2, or a resumed run's own.",
+        "1 is the first release's choice and order of rows; unset means 2, or a resumed run's own.",
         "stream",
         least=1,
         most=NEWEST_ORDER,

@@ -287,12 +287,23 @@ class Corpus:
         check_value(row)
         return self.encoder.parse(row)
 
+    def _screen(self, row: Watched, texts: list[Document | Chat], counts: Counter[str]) -> bool:
+        """Says whether to keep a row. The first release kept all, and its runs go on with the same batches."""
+        if self.order > 1:
+            return self.encoder.screen(row, texts, counts)
+        events: Counter[str] = Counter()
+        if self.encoder.screen(row, texts, events):
+            counts.update(events)
+        else:
+            counts["kept"] += 1
+        return True
+
     def _render(self, record: Record, counts: Counter[str]) -> _RenderedRow | None:
         """Returns None for a row that is screened out, or is broken in a recipe that allows it to be skipped."""
         try:
             row = Watched(record.decode())
             texts, extra = self._parse(row)
-            if not self.encoder.screen(row, texts, counts):
+            if not self._screen(row, texts, counts):
                 return None
             if not self.text_tokenizer.has_template_tokens and any(isinstance(text, Chat) for text in texts):
                 self._check_is_evaluated(record)

@@ -23,9 +23,11 @@ from isotrain.data.rows.values import Watched
 EVENTS = {
     "broken": "broken rows skipped (data.skip_bad_rows)",
     "empty": "rows dropped for having nothing to learn",
-    "blank": "rows dropped for having an empty question or answer",
+    "blank": "rows dropped for having an empty question or a null answer",
+    "blank_answer": "rows with an empty answer, which teaches the model to say nothing",
     "bad_answer": "rows dropped for marking their answer as bad (label, kto_tag)",
     "no_weight": "rows dropped for having a weight of 0",
+    "kept": "rows with a bad mark, an empty question or a null answer, kept as in the first release (data.order 1)",
     "identical": "pairs dropped for having the same answer twice",
     "too_long": "rows dropped for not fitting data.max_seq_len",
     "cut": "rows cut to data.max_seq_len",
@@ -161,6 +163,13 @@ def has_blank_question(text: Document | Chat) -> bool:
     return any(message["role"] == "user" and not message["content"].strip() for message in text.messages)
 
 
+def has_null_answer(text: Document | Chat) -> bool:
+    """Says whether an answer that would be learned is missing. An empty text may be meant, but a null is not."""
+    if isinstance(text, Document):
+        return False
+    return any("is_null" in message and message.get("weight", 1) for message in text.messages[text.prompt_length :])
+
+
 def has_blank_answer(text: Document | Chat) -> bool:
     """Says whether an answer that would be learned says nothing."""
     if isinstance(text, Document):
@@ -234,9 +243,11 @@ class TextEncoder(Encoder):
         if has_no_weight(row, row.used):
             counts["no_weight"] += 1
             return False
-        if any(has_blank_question(text) or has_blank_answer(text) for text in texts):
+        if any(has_blank_question(text) or has_null_answer(text) for text in texts):
             counts["blank"] += 1
             return False
+        if any(map(has_blank_answer, texts)):
+            counts["blank_answer"] += 1
         return True
 
     def mark(self, text: Document | Chat, counts: Counter[str]) -> RenderedText:

@@ -16,7 +16,7 @@ __all__ = ["ROLES", "Chat", "Message", "is_nan", "structured", "to_calls", "to_m
 __getattr__ = moved_names(__name__, to_chat="isotrain.data.rows.columns")
 
 # A message has a role and content, which are always text. Where they apply, it also has reasoning_content, tool_calls,
-# tool_call_id, name and weight.
+# tool_call_id, name and weight. An answer that the row gave as null, and not as empty text, has is_null.
 Message = dict[str, Any]
 
 ROLES = {
@@ -64,6 +64,8 @@ def to_message(raw: Fields) -> Message:
         weight = common_weight([default if part_weight is None else part_weight for part_weight in body.weights])
 
     message = _make_message(role, body, weight)
+    if role == "assistant" and body == Body() and first_present(raw, "content", "value") is None:
+        message["is_null"] = True
     if role == "tool":
         if raw.get("name"):
             message["name"] = raw["name"]

@@ -10,7 +10,7 @@ import numpy as np
 from isotrain.configs.errors import RowError, brief
 from isotrain.data.batch import IGNORED, Ints, Sample
 from isotrain.data.files.container import Row
-from isotrain.data.rows.encoder import Encoded, Encoder, has_blank_answer, has_blank_question
+from isotrain.data.rows.encoder import Encoded, Encoder, has_blank_answer, has_blank_question, has_null_answer
 from isotrain.data.rows.formats import Document
 from isotrain.data.rows.marks import has_no_weight, refuse_media
 from isotrain.data.rows.messages import Chat
@@ -61,11 +61,14 @@ class PairEncoder(Encoder):
         if has_no_weight(row, row.used):
             counts["no_weight"] += 1
             return False
-        # Two empty answers are counted as the same. An empty rejected one may be meant: saying nothing is bad.
-        if chosen != rejected and (any(map(has_blank_question, texts)) or has_blank_answer(chosen)):
+        if chosen == rejected:  # `finish` drops and counts these, empty or not
+            return True
+        if any(map(has_blank_question, texts)) or has_null_answer(chosen):
             counts["blank"] += 1
             return False
-        if chosen != rejected and has_blank_answer(rejected):
+        if has_blank_answer(chosen):
+            counts["blank_answer"] += 1
+        if has_blank_answer(rejected):
             counts["blank_rejected"] += 1
         return True
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from support import ROOT, assert_same_curve, column, flags, metrics, real_data
+from support import ROOT, assert_same_curve, column, flags, metrics, real_data, write_jsonl
 from support.ranks import attempt, command, train
 from support.reference import base_settings
 
@@ -81,3 +81,19 @@ def test_the_qwen3_recipe_on_large_parquet_shards_starts_with_its_batches(train_
     outcome = attempt(settings | {"train.checkpoint.output_dir": tmp_path / "now"}, 2, recipe=[str(recipe)])
     assert outcome.status == 0 and NOTICE not in outcome.output, outcome.output
     assert_same_curve(metrics(tmp_path / "now"), expected, names=("tokens", "epoch", "lr", "loss"))
+
+
+def test_a_checkpoint_on_rows_that_new_runs_drop_resumes_with_its_batches(train_as_released, tiny, tmp_path):
+    rows = []
+    for number in range(600):
+        question = [f"Is ferry {number} on?", ""][number % 7 == 0]
+        answer = [f"Yes, at {number}.", "", None, "No."][number % 4]
+        messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        rows.append({"messages": messages, "label": number % 5 > 0, "weight": int(number % 11 > 0)})
+    data = write_jsonl(tmp_path / "chats.jsonl", rows)
+    settings = base_settings(tiny, data, train__max_steps=12, train__checkpoint__save_steps=6)
+    expected = train_as_released(settings, tmp_path / "released")
+    saved = {"train.checkpoint.load_path": tmp_path / "released" / "checkpoints" / "global_step_6"}
+    outcome = attempt(settings | saved | {"train.checkpoint.output_dir": tmp_path / "resumed"}, 2)
+    assert outcome.status == 0 and "kept as in the first release" in outcome.output, outcome.output
+    assert_same_curve(metrics(tmp_path / "resumed")[-6:], expected[6:], names=("step", "tokens", "epoch", "loss"))
