@@ -114,7 +114,7 @@ def test_shards_whose_schemas_differ(tmp_path):
     [
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b\n', "a.jsonl, line 3: not valid JSON"),
         ("a.jsonl", b'{"text": "a"}\n"b"\n', "line 2: a row must be an object"),
-        ("a.jsonl", b'{"text": "a"}\n{"text": null}\n', "line 2: the columns found"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": null}\n', "line 2: the row's text is null"),
         ("a.jsonl", b'{"text": "caf\xe9"}\n', "line 1: the text is not valid UTF-8"),
         ("a.jsonl", b'{"text": "\\ud83d"}\n', "half a character"),
         ("a.jsonl", LINES.encode("utf-16-le"), "UTF-16 without a byte-order mark"),
