@@ -20,10 +20,14 @@ BEFORE_AN_INPUT = ("instruction", "question")  # an `input` or a `context` alway
 _MAY_HOLD_THEIR_INPUT = ("prompt", "query", "problem")  # and follows these unless it is a part of them
 
 
+def formats_among(names: Collection[str], formats: Sequence[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    """Returns the formats whose columns are all among `names`."""
+    return list(filter(set(names).issuperset, formats))
+
+
 def match_format(names: Collection[str], formats: Sequence[tuple[str, ...]]) -> list[tuple[str, ...]]:
-    """Returns the formats whose columns are all among `names`. Raises RowError if there is none."""
-    present = set(names)
-    matches = [columns for columns in formats if present.issuperset(columns)]
+    """Returns `formats_among` the names, and raises RowError if there is none."""
+    matches = formats_among(names, formats)
     if not matches:
         raise unknown_format(names, formats)
     return matches

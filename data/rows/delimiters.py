@@ -89,7 +89,7 @@ class Splitter:
 def learn_delimiters(renderer: Renderer, splitter: Splitter) -> Delimiters:
     """Raises RowError for a template whose turns can't be told apart, or have no end."""
     conversation = renderer.render(probes.CONVERSATION)
-    if not all(message["content"] in conversation for message in probes.CONVERSATION.messages):
+    if not probes.shows_conversation(conversation):
         raise RowError(f"the chat template leaves out the content of messages. {USE_CHATML}")
 
     after_user = _learn_header(renderer, splitter, [ASKED], [ASKED, user(FOLLOW_UP)])

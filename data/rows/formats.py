@@ -14,6 +14,7 @@ from isotrain.data.rows.columns import (
     as_text,
     begins_like_messages,
     format_of,
+    formats_among,
     holds_messages,
     is_message,
     lead_in,
@@ -140,7 +141,7 @@ def _matching_formats(names: Collection[str], config: DataConfig) -> list[tuple[
     formats = text_formats(config)
     if config.text_keys:
         return match_format(names, formats)
-    matches = list(filter(set(names).issuperset, formats))
+    matches = formats_among(names, formats)
     usual = [columns for columns in matches if columns not in _LAST_RESORTS]
     if usual:
         return usual

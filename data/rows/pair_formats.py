@@ -12,6 +12,7 @@ from isotrain.data.rows.columns import (
     as_messages,
     as_text,
     format_of,
+    formats_among,
     holds_messages,
     lead_in,
     match_format,
@@ -78,7 +79,7 @@ def _matching_formats(names: Collection[str], config: DataConfig) -> list[tuple[
     if config.text_keys:
         return match_format(names, [tuple(config.text_keys)])
     for formats in (_USUAL, _OTHERS):
-        matches = list(filter(set(names).issuperset, formats))
+        matches = formats_among(names, formats)
         if matches:
             return matches
     raise unknown_format(names, _USUAL)

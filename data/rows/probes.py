@@ -45,6 +45,11 @@ def between(text: str, first: str, second: str) -> str:
     return after(text, first).partition(second)[0]
 
 
+def shows_conversation(text: str) -> bool:
+    """Says whether a rendering of `CONVERSATION` holds the content of all its messages."""
+    return all(message["content"] in text for message in CONVERSATION.messages)
+
+
 def _call(number: int) -> dict[str, Any]:
     function = {"name": NAMES[number], "arguments": {PARAMETER: ARGUMENTS[number]}}
     return {"id": CALL_IDS[number], "type": "function", "function": function}

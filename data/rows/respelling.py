@@ -36,8 +36,7 @@ def wants_reasoning_apart(renderer: Renderer) -> bool:
 
 
 def _shows_content(renderer: Renderer) -> bool:
-    text = renderer.attempt(probes.CONVERSATION)
-    return all(message["content"] in text for message in probes.CONVERSATION.messages)
+    return probes.shows_conversation(renderer.attempt(probes.CONVERSATION))
 
 
 def _shows_arguments(renderer: Renderer) -> bool:
