@@ -14,7 +14,7 @@ from isotrain.checkpoint.source import SOURCE, Source, note_weights, read_other_
 from isotrain.checkpoint.tokenizer_files import tokenizer_files
 from isotrain.configs.errors import writing
 from isotrain.configs.schema import ModelConfig
-from isotrain.data.files.hub_models import model_folder
+from isotrain.data.files.hub_models import model_folder, resolve_model
 from isotrain.modeling.adapter_files import adapted_config, load_settings, rename_layers
 from isotrain.modeling.hf_config import HFConfig, is_classifier, vocab_size, with_vocabulary
 from isotrain.modeling.lora import ADAPTER, exclude_parts
@@ -110,6 +110,8 @@ def _adapter_settings(lm: HFModel, config: ModelConfig) -> Any:
     """Returns the settings with which peft loads the exported adapter."""
     settings = copy.deepcopy(lm.peft_config[ADAPTER])
     settings.base_model_name_or_path = config.model_path
+    if config.revision:
+        settings.revision = resolve_model(config.source, "model").commit
     settings.inference_mode = True
     in_full = []
     if config.lora.adapter_path:

@@ -10,7 +10,16 @@ from transformers import AutoConfig
 
 from isotrain.checkpoint.assets import read_assets
 from isotrain.checkpoint.export import Weights, export_adapter, export_model
-from isotrain.checkpoint.format import ASSETS, STATE, Checkpoint, Tensors, newest_inside, read_checkpoint
+from isotrain.checkpoint.format import (
+    ASSETS,
+    STATE,
+    Checkpoint,
+    Tensors,
+    best_step_of,
+    folder_name,
+    newest_inside,
+    read_checkpoint,
+)
 from isotrain.checkpoint.source import Source
 from isotrain.configs.errors import UserError, import_extra, reason
 from isotrain.configs.keys import build
@@ -33,10 +42,10 @@ def export_checkpoint(
     trust_remote_code: bool,
     without_source: bool = False,
 ) -> None:
-    """Exports the checkpoint in `folder`, or the newest one if that is a run's folder."""
+    """Exports the checkpoint in `folder`, or if that is a run's folder, its best or else its newest one."""
     refuse_url(folder, "The checkpoint", is_output=False)
     refuse_url(out, "The export's folder", is_output=True)
-    folder = newest_inside(folder) or folder
+    folder = _choose_checkpoint(folder)
     if not (folder / STATE).exists():
         raise UserError(f"{folder} is not a checkpoint. Name a folder like output/checkpoints/global_step_500.")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
@@ -68,6 +77,19 @@ def export_checkpoint(
     log.info(f"Exported step {checkpoint.state.step} to {out}.")
 
 
+def _choose_checkpoint(folder: Path) -> Path:
+    newest = newest_inside(folder)
+    if newest is None:
+        return folder
+    best_step = best_step_of(newest)
+    if best_step is None:
+        return newest
+    if best_step == 0:
+        raise UserError(f"No step in {folder} beat the model that it began from. For the last, name {newest}.")
+    log.info(f"Step {best_step} is the run's best. To export another, name its checkpoint.")
+    return newest.with_name(folder_name(best_step))
+
+
 def _model_config(checkpoint: Checkpoint, model_path: str | None, trust_remote_code: bool) -> ModelConfig:
     """Returns the `model` section of the checkpoint's recipe, with what the command line changes."""
     # Whether to run a model's own code is for whoever exports to say, not for the checkpoint.
@@ -75,7 +97,7 @@ def _model_config(checkpoint: Checkpoint, model_path: str | None, trust_remote_c
         raise UserError("This model runs its own Python code. If you trust the checkpoint, add --trust-remote-code.")
     changes: dict[str, Any] = {"model.trust_remote_code": trust_remote_code}
     if model_path:
-        changes["model.model_path"] = model_path
+        changes |= {"model.model_path": model_path, "model.revision": None}
     config: ModelConfig = build(ModelConfig, checkpoint.recipe | changes, "model.")
     return config
 

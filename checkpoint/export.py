@@ -29,6 +29,7 @@ from isotrain.modeling.initialize import grow_embedding
 from isotrain.modeling.lora import ADAPTER, base_name, is_adapter, merging_reader, peft_name
 from isotrain.modeling.meta_model import HFModel, frozen_names, group_by_block, plain_copy, stored_tensors, tied_names
 from isotrain.modeling.multimodal import is_within, other_parts, replace_prefix, with_towers
+from isotrain.modeling.quantize import unquantized_shapes
 from isotrain.modeling.weights import is_leftover, open_weights, starting_weights
 from isotrain.parallel.gathering import paced_gathering
 from isotrain.parallel.world import World
@@ -44,7 +45,7 @@ Reader = Callable[[str], Tensor]  # returns a full tensor, given its name in the
 class Weights:
     """A model's full tensors. Those that training holds come from `read_held`, and the rest from the starting model.
 
-    A checkpoint has no frozen weights, and those in memory may be rounded to bf16.
+    A checkpoint has no frozen weights, and those in memory may be rounded to bf16, or quantised.
     """
 
     lm: HFModel
@@ -100,7 +101,7 @@ def _help_to_gather(weights: Weights) -> None:
         for name in _adapter_names(weights.lm, modules_to_save=[]).values():
             read(name)
     read_merged = merging_reader(weights.lm, read, computes=False)
-    for block in _blocks(weights.lm, stored_tensors(weights.lm)):
+    for block in _blocks(weights.lm, _names(weights.lm)):
         for name in block:
             read_merged(name)
 
@@ -112,7 +113,7 @@ def export_model(folder: Path, weights: Weights, assets: Assets, dtype_name: str
     """
     lm = weights.lm
     source = Source.from_assets(assets)
-    names = list(stored_tensors(lm))
+    names = _names(lm)
     if source.headers and not weights.config.lora.adapter_path:  # a stored adapter may change a tower too
         others = other_parts(lm)
         names = [name for name in names if not is_within(name, others)]
@@ -142,6 +143,10 @@ def export_model(folder: Path, weights: Weights, assets: Assets, dtype_name: str
         _carry_tensors(tensor_files, layout.carried, weights)
         assert not tensor_files.places, f"{min(tensor_files.places)} was never written"
         _carry_files(partial, source.large_files, weights.config.source)
+
+
+def _names(lm: HFModel) -> list[str]:
+    return list(unquantized_shapes(lm, stored_tensors(lm)))
 
 
 def _blocks(lm: HFModel, names: Iterable[str]) -> list[list[str]]:

@@ -17,7 +17,8 @@ from isotrain.configs.schema import CheckpointConfig, Config
 from isotrain.configs.secrets import redact
 
 FRESH_START = "choose another train.checkpoint.output_dir, or set train.checkpoint.overwrite to delete what is there"
-_RESULTS = ("metrics.jsonl", "completions.jsonl", "checkpoints", "model", "adapter", "runs", "trace.json")
+_LOGS = ("metrics.jsonl", "completions.jsonl", "samples.jsonl")
+_RESULTS = (*_LOGS, "checkpoints", "model", "adapter", "runs", "trace.json")
 
 
 class RunFolder:
@@ -88,8 +89,12 @@ class RunFolder:
             replace_file(self.path / "run.json", json.dumps(self.record, indent=1))
         self._has_recorded = True
 
-    def record_start(self, config: Config, fingerprints: dict[str, str]) -> None:
-        """Writes run.json and config.yaml for a run that begins."""
+    def record_start(self, config: Config, fingerprints: dict[str, str], provenance: dict[str, Any]) -> None:
+        """Writes run.json and config.yaml for a run that begins. The `provenance` of earlier launches is kept too."""
+        earlier = {name: self.record[name] for name in provenance if name in self.record}
+        if earlier and earlier != provenance:
+            self.record["earlier_launches"] = [*self.record.get("earlier_launches", []), earlier]
+        self.record |= provenance
         self.update_record(recipe=redact(values_of(config)), fingerprints=fingerprints, finished=False)
         with writing(self.path):
             replace_file(self.path / "config.yaml", dump_config(config))

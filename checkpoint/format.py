@@ -7,7 +7,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -88,6 +88,15 @@ def newest_inside(folder: Path) -> Path | None:
     if not checkpoints:
         return None
     return checkpoints[max(checkpoints)]
+
+
+def best_step_of(folder: Path) -> int | None:
+    """Returns the step that a checkpoint's `keep_best` had chosen, if any. It doesn't check the checkpoint."""
+    with suppress(UserError, ValueError, KeyError, TypeError):
+        stored = _read_json(folder / STATE)
+        if stored["recipe"]["train.checkpoint.keep_best"]:
+            return int(stored["state"]["best"]["step"])
+    return None
 
 
 def checksum(chunks: Iterable[bytes | memoryview]) -> dict[str, int]:

@@ -32,7 +32,8 @@ log = logging.getLogger(__name__)
 
 _LOAD_PATH = "train.checkpoint.load_path"
 # A change to one of these gives a finished run more to do.
-_LENGTH_KEYS = ("train.max_steps", "train.num_train_epochs", "train.max_tokens", "train.checkpoint.save_hf_weights")
+_LIMITS = ("train.max_steps", "train.num_train_epochs", "train.max_tokens", "train.early_stopping_patience")
+_LENGTH_KEYS = (*_LIMITS, "train.checkpoint.save_hf_weights")
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,18 @@ class Start:
     recipe: dict[str, Any]  # the earlier run's, by dotted key; empty if there was none
     fingerprints: dict[str, str]  # the earlier run's
     damaged: list[Path]  # the newer checkpoints that were passed over
+
+
+def check_folder_for_evaluation(folder: RunFolder) -> None:
+    """Keeps a launch that only evaluates out of a folder with a run, whose recipe and metrics it would replace."""
+    newest = newest_inside(folder.path)
+    has_trained = folder.record.get("recipe", {}).get("train.max_steps", 0) != 0
+    if not (newest or has_trained or holds_something(folder.path / "model")):
+        return
+    advice = "Choose another train.checkpoint.output_dir."
+    if newest:
+        advice += f" To evaluate that run, also add --{_LOAD_PATH} {newest}."
+    raise UserError(f"train.max_steps 0 only evaluates, and {folder.path} holds a run that has trained. {advice}")
 
 
 def choose_start(folder: RunFolder, options: CheckpointConfig, world: World) -> Start:
@@ -80,7 +93,7 @@ def _reset(state: RunState, options: CheckpointConfig) -> RunState:
     """Starts the data or the schedule anew, if asked to. Steps and tokens count on from the first run's start."""
     if options.reset_data:
         schedule_start = state.schedule_start._replace(epoch_progress=0)
-        state = RunState(state.step, total_tokens=state.total_tokens, schedule_start=schedule_start)
+        state = RunState(state.step, total_tokens=state.total_tokens, schedule_start=schedule_start, best=state.best)
     if options.reset_schedule:
         log.info(f"The schedule starts anew after step {state.step}, and spans the rest of the run.")
         state = replace(state, schedule_start=state.position)
@@ -195,9 +208,10 @@ def check_unfinished(start: Start, config: Config, folder: RunFolder) -> None:
     is_same_length = all(folder.record["recipe"].get(name) == values[name] for name in _LENGTH_KEYS)
     lacks_export = config.train.checkpoint.save_hf_weights and not (folder.path / "model").exists()
     if is_same_length and not lacks_export:
-        log.info(
-            f"The run in {folder.path} is finished. To train on, raise train.max_steps, num_train_epochs or max_tokens."
-        )
+        limits = "train.max_steps, num_train_epochs or max_tokens"
+        if folder.record.get("stopped_early"):
+            limits = "train.early_stopping_patience"
+        log.info(f"The run in {folder.path} is finished. To train on, raise {limits}.")
         raise Finished
     if start.checkpoint is None:
         raise UserError(f"{folder.path} holds a finished run with no checkpoint to go on from: {FRESH_START}.")

@@ -12,8 +12,16 @@ from torch import Tensor
 from isotrain.checkpoint.assets import Assets, build_assets
 from isotrain.checkpoint.export import export_run
 from isotrain.checkpoint.folder import RunFolder, check_inputs
-from isotrain.checkpoint.format import Tensors, saved_files, saved_tensors
-from isotrain.checkpoint.resume import check_changes, check_unfinished, choose_order, choose_start, take_fingerprints
+from isotrain.checkpoint.format import Tensors, folder_name, read_checkpoint, saved_files, saved_tensors
+from isotrain.checkpoint.provenance import commits, versions
+from isotrain.checkpoint.resume import (
+    check_changes,
+    check_folder_for_evaluation,
+    check_unfinished,
+    choose_order,
+    choose_start,
+    take_fingerprints,
+)
 from isotrain.checkpoint.saver import Saver
 from isotrain.configs.aliases import renamed_argument
 from isotrain.configs.keys import values_of
@@ -24,6 +32,7 @@ from isotrain.data.corpus import Corpus
 from isotrain.modeling.hf_config import HFConfig
 from isotrain.modeling.meta_model import HFModel
 from isotrain.modeling.multimodal import is_within, other_parts, with_towers
+from isotrain.modeling.weights import reload_trained_weights
 from isotrain.parallel.world import World
 
 log = logging.getLogger(__name__)
@@ -46,6 +55,7 @@ class Run:
         self.folder = Path(self.options.output_dir).expanduser()
         self.fingerprints: dict[str, str] = {}  # set by `check`
         self.assets: Assets = {}  # set by `begin`, on the first rank
+        self._provenance: dict[str, Any] = {}  # likewise
         self.has_taken_over = False
         self._folder = RunFolder(self.folder, self.options)
 
@@ -69,7 +79,10 @@ class Run:
     def _claim_folder(self) -> dict[str, Any]:
         self._folder.lock(LOCK_WAIT_SECONDS)
         check_inputs(self.config, self.folder)
-        return self._folder.read_record()
+        self._folder.record = self._folder.read_record()
+        if self.config.train.only_evaluates:
+            check_folder_for_evaluation(self._folder)
+        return self._folder.record
 
     def _fix_template_date(self) -> None:
         """Some chat templates print the date, so a run keeps the one that it began on."""
@@ -81,6 +94,18 @@ class Run:
     def record(self) -> dict[str, Any]:
         """The content of run.json. Until `begin`, that is what the earlier run left."""
         return self._folder.record
+
+    @property
+    def starts_folder(self) -> bool:
+        """Whether the folder has no steps of this run yet: it is new, or goes on from another run's checkpoint."""
+        return self.checkpoint is None or self.checkpoint.folder.resolve().parent != self._folder.checkpoints.resolve()
+
+    @property
+    def best_step(self) -> int | None:
+        """The step that `keep_best` keeps so far."""
+        if self.options.keep_best and self.state.best:
+            return self.state.best.step
+        return None
 
     def update_record(self, **values: Any) -> None:
         """Writes values to run.json. Only the first rank calls this."""
@@ -107,7 +132,7 @@ class Run:
                 tensors = Tensors(self.checkpoint.folder)
                 _pass_over_towers(tensors, lm)
                 tensors.restore(saved_tensors(lm, optimizer_state))
-        elif self.record:
+        elif self.record and self.record.get("recipe", {}).get("train.max_steps") != 0:
             log.info(f"The run in {self.folder} stopped before its first checkpoint, so it starts again.")
 
     @renamed_argument("architecture", "hf_config")
@@ -116,6 +141,7 @@ class Run:
         with self.world.sync_errors():
             if self.world.is_main:
                 self.assets = build_assets(lm, hf_config, self.config.model, corpus.tokenizer, corpus.stop_ids)
+                self._provenance = {"versions": versions(), "commits": commits(self.config, corpus)}
                 if self.options.overwrite:
                     self._folder.start_new_record()
         if not self.options.overwrite:
@@ -128,7 +154,7 @@ class Run:
         with self.world.sync_errors():
             if self.world.is_main:
                 self._folder.clear(self.checkpoint, self._start.damaged)
-                self._folder.record_start(self.config, self.fingerprints)
+                self._folder.record_start(self.config, self.fingerprints, self._provenance)
         self.has_taken_over = True
 
     def save(self, lm: HFModel, optimizer_state: dict[str, Tensor], lanes: Sequence[Any], is_last: bool) -> None:
@@ -137,20 +163,47 @@ class Run:
         files = {}
         if self.world.is_main:
             files = saved_files(self.state, redact(values_of(self.config)), self.fingerprints, self.assets)
-        self.saver.save(self.state.step, saved_tensors(lm, optimizer_state), files, is_last, lanes)
+        self.saver.save(self.state.step, saved_tensors(lm, optimizer_state), files, is_last, lanes, self.best_step)
 
     def finish(self, lm: HFModel) -> None:
-        """Exports the model, and marks the run as finished."""
+        """Exports the model, with `keep_best` that of the best step, and marks the run as finished."""
         self.take_over()
         self.world.on_main(self.check_folder)
         if self.options.save_hf_weights:
+            if self.options.keep_best:
+                self._go_back_to_best(lm)
             export_run(self.folder, lm, self.assets, self.config, self.fingerprints["model"], self.world)
         elif (self.folder / "model").exists():
             log.warning(f"{self.folder / 'model'} is from an earlier step. `isotrain export` gives the newest.")
         with self.world.sync_errors():
             if self.world.is_main:
-                self.update_record(finished=True)
+                best, patience = self.state.best, self.config.train.early_stopping_patience
+                self.update_record(
+                    finished=True,
+                    stopped_early=self.state.has_run_out_of(patience),
+                    best={"metric": best.metric, "value": best.value, "step": best.step} if best else None,
+                )
         self.world.stop_watching()  # from here on, a script's ranks may end one by one
+
+    def _go_back_to_best(self, lm: HFModel) -> None:
+        """Puts the best step's weights in the place of the last one's."""
+        step = self.best_step
+        if step is None:
+            log.warning("No evaluation gave a best step, so the export is of the last one.")
+        elif step == 0:
+            log.warning(
+                "No step evaluated better than the model that the run began from, so THE EXPORT IS UNTRAINED. Try a "
+                "lower train.optimizer.lr. For the last step's weights, run `isotrain export` on its checkpoint."
+            )
+            with self.world.sync_errors():
+                reload_trained_weights(lm, self.config, self.world.device)
+        elif step != self.state.step:
+            log.info(f"Going back to step {step}, the best, for the export.")
+            checkpoint = read_checkpoint(self._folder.checkpoints / folder_name(step), self.world)
+            with self.world.sync_errors():
+                tensors = Tensors(checkpoint.folder)
+                tensors.shapes = {name: shape for name, shape in tensors.shapes.items() if name.startswith("model.")}
+                tensors.restore(saved_tensors(lm, {}))
 
     def close(self) -> None:
         """Lets a save in progress end, and releases the folder. It is safe after an error, and to call twice."""

@@ -1,6 +1,7 @@
 """Saving checkpoints, in the background or not, and pruning old ones."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -19,6 +20,8 @@ from isotrain.configs.errors import UserError, reason
 from isotrain.configs.schema import CheckpointConfig
 from isotrain.parallel.sharding import local
 from isotrain.parallel.world import World
+
+log = logging.getLogger(__name__)
 
 
 class Saver:
@@ -39,6 +42,7 @@ class Saver:
         self.thread = ThreadPoolExecutor(1, "checkpoint")
         self.host_copies: dict[str, Tensor] = {}
         self.pending: Future[None] | None = None
+        self.best_step: int | None = None  # as the checkpoint that is being written has it
 
     def save(
         self,
@@ -47,9 +51,14 @@ class Saver:
         files: dict[str, bytes],
         is_last: bool = False,
         lanes: Sequence[Any] = (),
+        best_step: int | None = None,
     ) -> None:
-        """Saves a checkpoint. Every rank calls this and writes its own shards and `lanes`. The first adds `files`."""
+        """Saves a checkpoint. Every rank calls this and writes its own shards and `lanes`. The first adds `files`.
+
+        Older checkpoints are then pruned, but never that of `best_step`.
+        """
         self.wait()
+        self.best_step = best_step
         index = build_index(tensors)
         shards = {}
         for name, tensor in tensors.items():
@@ -111,6 +120,7 @@ class Saver:
                 self.check_folder()  # as late as can be, since the rename may replace another job's checkpoint
                 move_into_place(partial, folder)
                 self._prune(step)
+                log.info(f"Saved {folder}.")
 
     @contextmanager
     def _writing(self, folder: Path) -> Iterator[None]:
@@ -130,11 +140,11 @@ class Saver:
             raise UserError(f"Could not write {folder}: {error}. Earlier checkpoints are intact.") from None
 
     def _prune(self, newest: int) -> None:
-        """Deletes the checkpoints before step `newest` that neither `keep_last` nor `keep_every` keeps."""
+        """Deletes the checkpoints before step `newest` that none of `keep_last`, `keep_every` and `keep_best` keeps."""
         checkpoints = list_checkpoints(self.parent)
         steps = [step for step in checkpoints if step <= newest]
         keep_every = self.config.keep_every
         for step in steps[: -self.config.keep_last]:
-            is_kept = keep_every and step % keep_every == 0
+            is_kept = step == self.best_step or (keep_every and step % keep_every == 0)
             if not is_kept:
                 remove(checkpoints[step])

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Self
 
 
@@ -12,6 +12,17 @@ class Position(NamedTuple):
     step: int = 0
     epoch_progress: int = 0
     total_tokens: int = 0
+
+
+@dataclass
+class Best:
+    """The best of the steps that have been evaluated."""
+
+    metric: str
+    value: float
+    step: int
+    fingerprint: str  # of what was measured: the metric, its direction, and the evaluation data
+    evaluations_since: int = 0
 
 
 @dataclass
@@ -25,10 +36,15 @@ class RunState:
     lanes: Sequence[dict[str, Any]] | None = None
     total_tokens: int = 0  # trained on in all steps. Format 1 lacks it, so a resume recovers it
     schedule_start: Position = field(default_factory=Position)  # where `reset_schedule` last restarted the schedule
+    best: Best | None = None
 
     @property
     def position(self) -> Position:
         return Position(self.step, self.epoch_progress, self.total_tokens)
+
+    def has_run_out_of(self, patience: int | None) -> bool:
+        """Says whether so many evaluations have passed with no new best."""
+        return bool(patience and self.best and self.best.evaluations_since >= patience)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -39,6 +55,7 @@ class RunState:
             "lanes": self.lanes,
             "total_tokens": self.total_tokens,
             "schedule_start": self.schedule_start._asdict(),
+            "best": asdict(self.best) if self.best else None,
         }
 
     @classmethod
@@ -51,6 +68,7 @@ class RunState:
             lanes=stored["lanes"],
             total_tokens=stored.get("total_tokens", 0),
             schedule_start=Position(**stored.get("schedule_start", {})),
+            best=Best(**stored["best"]) if stored.get("best") else None,
         )
 
     @property

@@ -7,6 +7,7 @@ from typing import Any
 
 from isotrain.configs.errors import UserError, did_you_mean
 from isotrain.configs.keys import Key, find_key, members_of
+from isotrain.configs.migration import VeOmniKeys, refuse_flat_recipe
 from isotrain.configs.mistakes import Mistakes, SeveralMistakes
 from isotrain.configs.recipes import ADDED_KEYS, Recipe, flatten
 from isotrain.configs.references import References, misspelt_references, shell_variables
@@ -47,12 +48,14 @@ class Layers:
         self.keys, self.mistakes, self.skips_added_keys = keys, mistakes, skips_added_keys
         self.in_doubt: set[str] = set()  # the keys that the user failed to set
         self.other_task: OtherTask | None = None
+        self.veomni = VeOmniKeys(keys, mistakes)
         self._settings: list[_Setting] = []  # those that no later one has replaced, in order
         self._undeclared: list[str] = []  # the entries of `added_keys` that this schema lacks
         self._values: dict[str, Any] = {}
         self._resolving: list[str] = []
 
     def apply_recipe(self, recipe: Recipe) -> None:
+        refuse_flat_recipe(recipe, self.keys)
         for name in recipe.added_keys:
             if name not in self.keys and not members_of(name, self.keys):
                 self._undeclared.append(name)
@@ -61,7 +64,7 @@ class Layers:
     def apply(self, layer: Iterable[tuple[str, Any]], recipe: Recipe | None = None) -> None:
         """Sets each dotted name of one layer to what was typed for it."""
         given: dict[str, _Setting] = {}
-        for name, typed in layer:
+        for name, typed in self.veomni.translate(layer, self._undeclared):
             key = find_key(name, self.keys)
             if key is None:
                 self._skip_or_refuse(name, recipe)

@@ -75,6 +75,7 @@ def _load(schema: type[ConfigT], argv: Sequence[str], skips_added_keys: bool) ->
         values = layers.values()
         if not layers.other_task:  # whose recipe this task's checks would misjudge
             config: ConfigT = _build(schema, values, layers)
+    layers.veomni.report()
     _warn_of_switched_off(config, values, layers.keys)
     return config
 

@@ -20,6 +20,23 @@ def to_json(line: Line) -> str:
     return json.dumps(finite, default=str)
 
 
+class MovingAverage:
+    """An exponential moving average, corrected for its start. At each step the past keeps the share `weight`."""
+
+    def __init__(self, weight: float) -> None:
+        self.weight = weight
+        self.total = 0.0
+        self.count = 0.0
+
+    def add(self, value: float) -> float:
+        """Returns the average so far. A value that isn't finite is returned as it is, and changes nothing."""
+        if not math.isfinite(value):
+            return value
+        self.total = self.weight * self.total + value
+        self.count = self.weight * self.count + 1
+        return self.total / self.count
+
+
 def read_metrics(run: Path) -> list[Line]:
     """Returns the lines in a run's folder, or in the file itself. A last line that a crash cut short is left out."""
     refuse_url(run, "A run's folder", is_output=False)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from isotrain.configs.errors import UserError, brief
+from isotrain.configs.goals import Goal, parse_goal
 from isotrain.configs.keys import Change as Change  # the released name
 from isotrain.configs.keys import key as key  # the released name
 from isotrain.configs.mistakes import Mistakes
@@ -41,6 +42,7 @@ class LoraConfig:
     adapter_path: str | None = key(
         None, "Go on training this peft adapter; its own rank, alpha and targets apply.", "content"
     )
+    quantize: Literal["nf4"] | None = key(None, "QLoRA: hold the blocks' frozen linear layers in 4 bits.", "fixed")
 
     def __post_init__(self) -> None:
         with Mistakes() as mistakes:
@@ -50,6 +52,12 @@ class LoraConfig:
             mistakes.require(
                 self.target_modules, "model.lora.target_modules is empty: name some layers, or all-linear."
             )
+
+
+class AtRevision(str):
+    """A hub model's name that knows its `model.revision`, so that whoever loads by that name gets that revision."""
+
+    revision: str = "main"
 
 
 @dataclass
@@ -66,6 +74,8 @@ class ModelConfig:
         False, "Run Python code that comes with the model or the tokenizer.", "free", dangerous=True
     )
     lora: LoraConfig = field(default_factory=LoraConfig)
+    revision: str | None = key(None, "A branch, tag or commit of the model on the hub; unset means main.", "content")
+    add_special_tokens: list[str] = key([], "Tokens to add to the tokenizer, with embedding rows that train.", "fixed")
 
     @property
     def source(self) -> str:
@@ -83,6 +93,25 @@ class ModelConfig:
                         isinstance(value, int) and 0 <= value <= _MOST_LAYERS,
                         f"model.model_config.{name} must be a whole number up to {_MOST_LAYERS:,}, not {brief(value)}.",
                     )
+            mistakes.require(
+                all(token.strip() for token in self.add_special_tokens),
+                "model.add_special_tokens has an entry that is only white space. Remove it.",
+            )
+            if self.revision:
+                self._attach_revision(self.revision)
+
+    def _attach_revision(self, revision: str) -> None:
+        require(
+            re.fullmatch(r"\w[\w.+-]*(/\w[\w.+-]*)*", revision),
+            f"model.revision must be a branch, a tag or a commit, not {brief(revision)}.",
+        )
+        source = self.source
+        for name in ("model_path", "config_path", "tokenizer_path"):
+            path = getattr(self, name)
+            if path == source and not isinstance(path, AtRevision):
+                path = AtRevision(path)
+                path.revision = revision
+                setattr(self, name, path)
 
 
 @dataclass
@@ -133,8 +162,19 @@ class DataConfig:
         most=NEWEST_ORDER,
     )
     skip_bad_rows: bool = key(False, "Skip and count broken rows instead of stopping at the first.", dangerous=True)
+    eval_fraction: float = key(
+        0.0,
+        "The share of train_path's rows that is held out for evaluation, by a hash of their text.",
+        "stream",
+        least=0,
+        below=1,
+    )
 
     stored_tokenizer = ""  # no key: a run that resumes puts the fingerprint of its tokenizer here
+
+    @property
+    def has_eval_sets(self) -> bool:
+        return bool(self.eval_path or self.eval_fraction)
 
     @property
     def scaled_weights(self) -> list[float]:
@@ -278,7 +318,12 @@ class CheckpointConfig:
     """Holds `train.checkpoint`: the run's folder, saving, resuming and the export."""
 
     output_dir: str = key("output", "The run's folder.", "free")
-    save_steps: int = key(500, "Steps between checkpoints, with one more at the end; 0 writes none.", "free", least=0)
+    save_steps: int = key(
+        500,
+        "Steps between checkpoints, with one more at the end; 0 leaves saving to keep_best.",
+        "free",
+        least=0,
+    )
     keep_last: int = key(3, "How many of the newest checkpoints are kept.", "free", dangerous=True, least=1)
     keep_every: int | None = key(None, "Also keep checkpoints whose step is a multiple of this.", "free", least=1)
     save_async: bool = key(True, "Write checkpoints while training goes on.", "free")
@@ -304,9 +349,20 @@ class CheckpointConfig:
         "free",
         dangerous=True,
     )
+    keep_best: str | None = key(
+        None, "A metric, such as eval_loss. The step that evaluates best is saved, kept and exported.", "free"
+    )
+
+    @property
+    def saves(self) -> bool:
+        """Whether the run writes any checkpoint."""
+        return bool(self.save_steps or self.keep_best)
 
     def __post_init__(self) -> None:
         with Mistakes() as mistakes:
+            if self.keep_best:
+                with mistakes.catching():
+                    parse_goal(self.keep_best)
             for name in ("reset_data", "reset_schedule"):
                 mistakes.require(
                     not getattr(self, name) or self.load_path != "auto",
@@ -349,7 +405,11 @@ class TrainConfig:
         None, "Passes over the data; 1 if no other limit is set.", "free", above=0, most=10**9
     )
     max_steps: int | None = key(
-        None, "Steps in the whole run; whichever limit comes first ends it.", "free", least=1, most=_MOST_STEPS
+        None,
+        "Steps in the whole run; whichever limit comes first ends it. 0 only evaluates.",
+        "free",
+        least=0,
+        most=_MOST_STEPS,
     )
     max_tokens: int | None = key(
         None,
@@ -365,7 +425,7 @@ class TrainConfig:
     precision: Literal["auto", "bf16", "fp32"] = key(
         "auto", "Type of the arithmetic; auto is bf16 where it is fast. Weights and moments stay fp32.", "free"
     )
-    eval_steps: int = key(0, "Steps between evaluations; with eval_path, one also runs at the end.", "free", least=0)
+    eval_steps: int = key(0, "Steps between evaluations; one also runs at the end.", "free", least=0)
     z_loss: float = key(0.0, "Weight of the squared log of the softmax's normaliser; try 1e-4.", least=0)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     gradient_checkpointing: GradientCheckpointingConfig = field(default_factory=GradientCheckpointingConfig)
@@ -375,6 +435,19 @@ class TrainConfig:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
     tensorboard: TensorBoardConfig = field(default_factory=TensorBoardConfig)
+    eval_at_start: bool = key(False, "Evaluate before the first step too, for a baseline.", "free")
+    early_stopping_patience: int | None = key(
+        None, "End the run after this many evaluations with no new best.", "free", least=1
+    )
+    sample_prompts: list[str] = key([], "Questions that the model answers at each evaluation.", "free")
+    sample_eval_rows: int = key(
+        0, "Also answer the prompts of this many rows of each evaluation set.", "free", least=0, most=1000
+    )
+    sample_max_new_tokens: int = key(128, "Tokens in each such answer.", "free", least=1, most=_MOST_LENGTH)
+
+    @property
+    def only_evaluates(self) -> bool:
+        return self.max_steps == 0
 
     @property
     def epochs(self) -> float | None:
@@ -507,6 +580,7 @@ class Config:
 
     task: ClassVar[str] = "text"  # also the name of the task's own section
     defaults: ClassVar[dict[str, Any]] = {}  # the task's own defaults, by dotted key, where they differ
+    main_metric: ClassVar[str] = "loss"  # what the progress bar shows, and early stopping watches by default
 
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
@@ -514,12 +588,39 @@ class Config:
 
     def __post_init__(self) -> None:
         with Mistakes() as mistakes:
-            mistakes.require(
-                self.data.eval_path or not self.train.eval_steps,
-                "train.eval_steps is set, but there is nothing to evaluate: "
-                "set data.eval_path, or train.eval_steps to 0.",
-            )
+            lora = self.model.lora
+            mistakes.require(lora.enable or not lora.quantize, "model.lora.quantize needs model.lora.enable true.")
+            with mistakes.catching():
+                self._check_evaluation()
             self.check_task()
+
+    @property
+    def goal(self) -> Goal | None:
+        """The metric by which the run tells its best step, if it needs to."""
+        if self.train.checkpoint.keep_best:
+            return parse_goal(self.train.checkpoint.keep_best)
+        if self.train.early_stopping_patience:
+            return parse_goal(f"eval_{self.main_metric}")
+        return None
+
+    def _check_evaluation(self) -> None:
+        """Refuses the keys that need something to evaluate, if there is nothing."""
+        train = self.train
+        needs = {
+            "train.checkpoint.keep_best": train.checkpoint.keep_best,
+            "train.early_stopping_patience": train.early_stopping_patience,
+            "train.sample_eval_rows": train.sample_eval_rows,
+        }
+        if not train.sample_prompts:
+            needs["train.eval_steps"] = train.eval_steps
+            needs["train.eval_at_start"] = train.eval_at_start
+            needs["train.max_steps 0"] = train.only_evaluates
+        names = [name for name, is_set in needs.items() if is_set]
+        if names and not self.data.has_eval_sets:
+            raise UserError(
+                f"There is nothing to evaluate for {' and '.join(names)}: set data.eval_path or data.eval_fraction, "
+                "or turn that off."
+            )
 
     def switched_off(self) -> dict[str, str]:
         """Returns the keys that do nothing in this recipe, by the start of their names, each with the reason."""
@@ -544,9 +645,15 @@ class Config:
             reasons["train.optimizer.lr_min"] = "train.optimizer.lr_decay_ratio is 0"
         if optimizer.lr_decay_style == "constant":
             reasons["train.optimizer.lr_min"] = "train.optimizer.lr_decay_style is constant"
-        if not self.train.checkpoint.save_steps:
-            reasons["train.checkpoint.keep_"] = "train.checkpoint.save_steps is 0"
-            reasons["train.checkpoint.save_async"] = "train.checkpoint.save_steps is 0"
+        if not self.train.checkpoint.saves:
+            for name in ("keep_last", "keep_every", "save_async"):
+                reasons[f"train.checkpoint.{name}"] = "train.checkpoint.save_steps is 0"
+        if not self.train.eval_steps:
+            reasons["train.early_stopping_patience"] = "train.eval_steps is 0"
+        if not self.train.eval_steps and not self.train.eval_at_start:
+            reasons["train.checkpoint.keep_best"] = "train.eval_steps is 0, so only the last step is evaluated"
+        if not self.train.sample_prompts and not self.train.sample_eval_rows:
+            reasons["train.sample_max_new_tokens"] = "train.sample_prompts and train.sample_eval_rows are unset"
         if not self.train.wandb.enable:
             reasons["train.wandb."] = "train.wandb.enable is false"
         if not self.train.profile.enable:
@@ -643,6 +750,15 @@ class RewardConfig(_PairConfig):
 
     reward: RewardOptions = field(default_factory=RewardOptions)
 
+    def check_task(self) -> None:
+        with Mistakes() as mistakes:
+            with mistakes.catching():
+                super().check_task()
+            mistakes.require(
+                not self.train.sample_prompts and not self.train.sample_eval_rows,
+                "A reward model writes no text: leave train.sample_prompts and train.sample_eval_rows out.",
+            )
+
 
 @dataclass
 class RLConfig(_AlignmentConfig):
@@ -651,6 +767,7 @@ class RLConfig(_AlignmentConfig):
     task: ClassVar[str] = "rl"
     # A forward pass that holds a whole group computes its prompt once.
     defaults: ClassVar[dict[str, Any]] = {"train.optimizer.lr": 1e-6, "train.micro_batch_size": 8}
+    main_metric: ClassVar[str] = "reward"
 
     rl: RLOptions = field(default_factory=RLOptions)
 

@@ -2,6 +2,7 @@
 
 from isotrain.configs.errors import UserError, close_names, did_you_mean
 from isotrain.configs.keys import Key, members_of
+from isotrain.configs.migration import our_name_for
 from isotrain.configs.schema import TASKS
 
 
@@ -35,7 +36,11 @@ def unknown(name: str, keys: dict[str, Key]) -> UserError:
 
 def likely_keys(name: str, keys: dict[str, Key]) -> list[str]:
     """Returns the keys that `name` may stand for. Dangerous ones are left out last, so no other takes their place."""
-    return [known for known in _close_keys(name, keys) if not keys[known].dangerous]
+    candidates = _close_keys(name, keys)
+    from_a_peer = our_name_for(name)
+    if not candidates and from_a_peer and from_a_peer in keys:
+        candidates = [from_a_peer]
+    return [known for known in candidates if not keys[known].dangerous]
 
 
 def _close_keys(name: str, keys: dict[str, Key]) -> list[str]:

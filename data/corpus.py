@@ -5,7 +5,7 @@ import itertools
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from isotrain.data.files.container import Record, Row, check_value
 from isotrain.data.files.discovery import find_files
 from isotrain.data.files.manifest import Manifest, build_manifest
 from isotrain.data.files.storage import File
+from isotrain.data.holdout import HoldOut, hold_out, is_held_out
 from isotrain.data.key_checks import check_data_keys
 from isotrain.data.order import WINDOW_BYTES, Readers, choose_readers, most_merged_bytes
 from isotrain.data.ranks import OneRank, Ranks
@@ -32,6 +33,7 @@ from isotrain.data.rows.values import Watched
 log = logging.getLogger(__name__)
 
 _Example = Document | Chat | Tokens
+_KIND_NAMES = {Chat: "chats", Document: "plain text", Tokens: "token ids"}
 
 
 class _RenderedRow(NamedTuple):
@@ -39,6 +41,7 @@ class _RenderedRow(NamedTuple):
 
     texts: list[RenderedText]
     extra: Any  # what `Encoder.parse` passes on to `Encoder.finish`
+    is_held_out: bool = False  # if so, it has no texts
 
 
 class _Survey(NamedTuple):
@@ -73,11 +76,13 @@ class Corpus:
         self.order = config.data.order or NEWEST_ORDER
         self.tokenizer = load_tokenizer(config.model)
         self.text_tokenizer = TextTokenizer(self.tokenizer, self.config)
+        self.text_tokenizer.add_special_tokens(config.model.add_special_tokens)
         self.encoder = encoder(self.text_tokenizer, max(vocab_size, len(self.tokenizer)))
         lanes = config.train.global_batch_size
         self.sources = self._open_sources(lanes, ranks)
         self.source_names = _short_names(self.config.train_path, "source")  # in the metrics of a mix
         self.eval_sets = self._open_eval_sets(ranks)
+        self._eval_files = _files_of(self.eval_sets.values())
         self.readers = ranks.on_main(lambda: self._choose_readers(lanes))  # of each source
 
         manifests = [*self.sources, *self.eval_sets.values()]
@@ -104,11 +109,14 @@ class Corpus:
         self.watches_all_rows = False  # whether `unused` covers each row that is encoded, which takes longer
         self._later_columns: set[str] = set()
         self._later_keys: set[str] = set()
+        self.hold_outs: list[HoldOut] = []  # of each source
         self.barren_sources = ranks.on_main(self._find_barren_sources)
         check_data_keys(self)
         self._warn_about_files()
         if self.unused():
             log.info(f"In the data's first rows, {'; '.join(self.unused())}.")
+        if self.config.eval_fraction:
+            self._hold_out(ranks)
 
     @property
     def adds_tokens(self) -> bool:
@@ -118,9 +126,15 @@ class Corpus:
     def codec(self) -> TextTokenizer:  # the released name
         return self.text_tokenizer
 
-    def encode(self, records: Sequence[Record], counts: Counter[str]) -> list[list[Sample]]:
-        """Returns each record's samples: none if it is dropped, and several if it is split."""
-        rows = [self._render(record, counts) for record in records]
+    def encode(self, records: Sequence[Record], counts: Counter[str], for_training: bool = True) -> list[list[Sample]]:
+        """Returns each record's samples: none if it is dropped or held out, and several if it is split."""
+        return [samples or [] for samples in self.encode_rows(records, counts, for_training)]
+
+    def encode_rows(
+        self, records: Sequence[Record], counts: Counter[str], for_training: bool
+    ) -> list[list[Sample] | None]:
+        """Is `encode`, with None for a row that is held out."""
+        rows = [self._render(record, counts, for_training) for record in records]
 
         texts: list[RenderedText] = []
         for row in rows:
@@ -128,10 +142,12 @@ class Corpus:
                 texts += row.texts
         tokenized = iter(self.text_tokenizer.tokenize(texts))  # in one call, which the tokenizer runs in parallel
 
-        samples: list[list[Sample]] = []
+        samples: list[list[Sample] | None] = []
         for row in rows:
             if row is None:
                 samples.append([])
+            elif row.is_held_out:
+                samples.append(None)
             else:
                 encoded = list(itertools.islice(tokenized, len(row.texts)))
                 samples.append(self.encoder.finish(encoded, row.extra, counts))
@@ -153,6 +169,20 @@ class Corpus:
             [*message_keys, *sorted(self._later_keys)],
             self.encoder.unread_phrase,
         )
+
+    def describe_format(self) -> str:
+        """Returns a phrase that says what the first rows of the training data are, and which columns they use."""
+        kinds: set[type] = set()
+        columns: list[str] = []
+        for survey in self._surveys[: len(self.sources)]:
+            kinds |= survey.kinds
+            columns += [column for column in survey.columns if column not in survey.unused_columns]
+        names = [name for kind, name in _KIND_NAMES.items() if kind in kinds]
+        return f"{' and '.join(names) or 'rows'} from the columns {', '.join(dict.fromkeys(columns))}"
+
+    def describe_hold_out(self) -> str:
+        held, rows = sum(part.rows for part in self.hold_outs), sum(part.source_rows for part in self.hold_outs)
+        return f"{held:,} of {rows:,} rows held out"
 
     def fingerprints(self) -> dict[str, str]:
         """Returns hashes of what decides the training data, by which a resumed run notices a change."""
@@ -182,6 +212,25 @@ class Corpus:
             files = self._find_files("data.eval_path", [entry], config.eval_split, ranks)
             eval_sets[name] = self._build_manifest(redact(entry), files, ranks)
         return eval_sets
+
+    def _hold_out(self, ranks: Ranks) -> None:
+        """Adds each source's held-out rows to the evaluation sets."""
+        fraction = self.config.eval_fraction
+
+        def belongs(record: Record) -> bool:
+            texts, extra = self._parse(Watched(record.decode()))
+            return is_held_out(texts, extra, fraction)
+
+        log.info("Reading the data once, for the rows to hold out.")
+        self.hold_outs = hold_out(self.sources, fraction, belongs, ranks)
+        for source_name, part in zip(self.source_names, self.hold_outs, strict=False):
+            name = "held_out" if len(self.sources) == 1 else f"held_out_{source_name}"
+            while name in self.eval_sets:
+                name += "_"
+            if part.rows:
+                self.eval_sets[name] = part.manifest
+            else:
+                log.warning(f"data.eval_fraction holds out none of the {part.source_rows:,} rows of {source_name}.")
 
     def _build_manifest(self, name: str, files: list[File], ranks: Ranks, merged_bytes: int = 0) -> Manifest:
         encoder = self.encoder
@@ -257,9 +306,7 @@ class Corpus:
         return []
 
     def _warn_about_files(self) -> None:
-        trained: set[File] = set()
-        for source in self.sources:
-            trained.update(container.file for container in source.containers)
+        trained = _files_of(self.sources)
         for manifest in self.eval_sets.values():
             shared = [container.file for container in manifest.containers if container.file in trained]
             if shared:
@@ -279,10 +326,6 @@ class Corpus:
         if record.container.file not in self._eval_files:
             raise RowError(UNEXPECTED_CHAT)
 
-    @functools.cached_property
-    def _eval_files(self) -> set[File]:
-        return {container.file for manifest in self.eval_sets.values() for container in manifest.containers}
-
     def _parse(self, row: Row) -> tuple[list[Document | Chat], Any]:
         check_value(row)
         return self.encoder.parse(row)
@@ -298,11 +341,14 @@ class Corpus:
             counts["kept"] += 1
         return True
 
-    def _render(self, record: Record, counts: Counter[str]) -> _RenderedRow | None:
+    def _render(self, record: Record, counts: Counter[str], for_training: bool) -> _RenderedRow | None:
         """Returns None for a row that is screened out, or is broken in a recipe that allows it to be skipped."""
+        fraction = self.config.eval_fraction
         try:
             row = Watched(record.decode())
             texts, extra = self._parse(row)
+            if for_training and fraction and is_held_out(texts, extra, fraction):
+                return _RenderedRow([], None, is_held_out=True)
             if not self._screen(row, texts, counts):
                 return None
             if not self.text_tokenizer.has_template_tokens and any(isinstance(text, Chat) for text in texts):
@@ -316,6 +362,10 @@ class Corpus:
                 raise UserError(f"{record}: {error}. To skip such rows, set data.skip_bad_rows.") from None
             counts["broken"] += 1
             return None
+
+
+def _files_of(manifests: Iterable[Manifest]) -> set[File]:
+    return {container.file for manifest in manifests for container in manifest.containers}
 
 
 def _short_names(entries: list[str], default: str) -> list[str]:

@@ -32,7 +32,7 @@ _GOLDEN = 2654435769  # 2**32 over the golden ratio: its multiples spread evenly
 _READING = 2  # raise this when a correction drops rows that were learned before, or gives them other tokens
 
 LaneState = dict[str, Any]  # a `Snapshot` as JSON
-_EncodedRows = tuple[list[list[Sample]], Counter[str]]  # each row's samples, and the counts of events
+_EncodedRows = tuple[list[list[Sample] | None], Counter[str]]  # what `Corpus.encode_rows` gives, and counts
 
 
 class Cursor(NamedTuple):
@@ -102,6 +102,8 @@ class LaneContext:
         self.seed = train.seed
         self.lane_count = train.global_batch_size  # over all ranks
         self.sources = [eval_set] if eval_set else corpus.sources
+        self.for_training = eval_set is None
+        self.hold_outs = corpus.hold_outs if self.for_training else []
         self.is_mix = len(self.sources) > 1
         self.packs = corpus.config.packing and corpus.encoder.packs
         self.epoch_bytes = sum(manifest.size for manifest in self.sources)
@@ -182,14 +184,13 @@ class Lane:
             if not rows:
                 break
             pending_before = len(self.pending)
-            dropped = self._enqueue(rows, counts)
+            dropped_progress += self._enqueue(rows, counts)
             self._forget_drawn_rows()
             self.encode_ahead()
-            dropped_progress += dropped
 
             # With no limit on epochs, data that gives no sample would keep this loop going for ever.
             if len(self.pending) == pending_before:
-                progress_without_sample += dropped
+                progress_without_sample += sum(row.epoch_progress for _, row in rows)
             else:
                 progress_without_sample = 0
             if context.epochs is None and progress_without_sample * context.lane_count > 2 * self._one_pass:
@@ -338,7 +339,7 @@ class Lane:
         """Returns the samples of the rows that have a record."""
         counts: Counter[str] = Counter()
         records = [row.record for _, row in rows if row.record is not None]
-        return self.context.corpus.encode(records, counts), counts
+        return self.context.corpus.encode_rows(records, counts, self.context.for_training), counts
 
     def _enqueue(self, rows: list[Drawn], counts: Counter[str]) -> int:
         """Adds the rows' samples to the queue. Returns the epoch progress of the rows that gave none."""
@@ -352,11 +353,15 @@ class Lane:
         encoded = iter(samples_by_row)
         for cursor, row in rows:
             samples = [] if row.record is None else next(encoded)
-            if row.record is None or not samples:
-                dropped_progress += row.epoch_progress
+            if samples is None:  # it is held out
                 continue
-            source, file = self.source_of_feed[cursor.feed], row.record.container.file
+            source, row_progress = self.source_of_feed[cursor.feed], row.epoch_progress
+            if self.context.hold_outs:
+                row_progress = self.context.hold_outs[source].stretch(row_progress)
+            if row.record is None or not samples:
+                dropped_progress += row_progress
+                continue
             for piece, sample in enumerate(samples):
-                progress = even_share(row.epoch_progress, piece, len(samples))
-                self.pending.append(Pending(cursor, piece, sample, progress, source, file))
+                progress = even_share(row_progress, piece, len(samples))
+                self.pending.append(Pending(cursor, piece, sample, progress, source, row.record.container.file))
         return dropped_progress

@@ -41,7 +41,10 @@ def _check_score(model: Model, score: Score) -> str | None:
         return None
     rows, vocabulary = min(model.chunk_targets, _TOKENS[model.device.type]), vocab_size(model.lm.config)
     logits = 3 * torch.randn(rows, vocabulary, device=model.device, dtype=model.dtype)
-    arguments = (logits, torch.randint(vocabulary, (rows,), device=model.device), model.transform, _trains(model))
+    targets = torch.randint(vocabulary, (rows,), device=model.device)
+    logits[::2].scatter_(1, targets[::2, None], logits[::2].amax(-1, keepdim=True) + 1)  # so half are the likeliest
+    wants_accuracy = not model.shares_prompts  # the objectives that share prompts take only log-probabilities
+    arguments = (logits, targets, model.transform, _trains(model), wants_accuracy)
     expected = score_logits(*arguments)
     try:
         results = score(*arguments)
@@ -52,7 +55,7 @@ def _check_score(model: Model, score: Score) -> str | None:
             continue
         # Both start from the same logits, so they may differ only by the rounding of their result.
         tolerance = 1e-3 if theirs.dtype == torch.float32 else 1e-2
-        if ours is None or not _are_close([ours], [theirs], tolerance):
+        if ours is None or not _are_close([ours.float()], [theirs.float()], tolerance):
             return "the compiled output head gives other results than the eager one"
     return None
 

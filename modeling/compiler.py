@@ -11,7 +11,7 @@ from torch import Tensor
 
 from isotrain.modeling.compile_check import find_compile_fault
 from isotrain.modeling.experts import run_collecting_router_logits
-from isotrain.modeling.head import Score, score_logits
+from isotrain.modeling.head import Score, Scored, score_logits
 from isotrain.modeling.model import Model
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ def compile_blocks(model: Model) -> None:
         )
 
 
-def _score_any_rows(compiled: Score, logits: Tensor, targets: Tensor, *settings: Any) -> tuple[Tensor, Tensor | None]:
+def _score_any_rows(compiled: Score, logits: Tensor, targets: Tensor, *settings: Any) -> Scored:
     """Leaves only the number of rows symbolic: with a static vocabulary, the softmax takes fewer passes."""
     if len(logits) == 1:  # it would get a graph of its own
         return score_logits(logits, targets, *settings)

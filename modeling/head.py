@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +15,7 @@ from isotrain.modeling.hf_config import HFConfig
 
 CHUNK_TARGETS = {"cpu": 512, "cuda": 2048}
 
-Score = Callable[..., tuple[Tensor, Tensor | None]]
+Score = Callable[..., "Scored"]
 # From fp32 logits [n, V], targets [n] and any other inputs, to named values [n], of which "loss" is minimised.
 TokenLoss = Callable[..., Mapping[str, Tensor]]
 # From a chunk of the targets, and whether a gradient is wanted, to the summed loss and its gradient in the logits.
@@ -45,15 +45,23 @@ class Transform:
         return logits
 
 
+class Scored(NamedTuple):
+    """What logits [n, V] give for their n targets."""
+
+    logprobs: Tensor
+    gradient: Tensor | None  # of the negative log-probabilities, in the logits
+    is_likeliest: Tensor | None  # whether each target is the model's first choice
+
+
 def score_logits(
-    logits: Tensor, targets: Tensor, transform: Transform, wants_gradient: bool
-) -> tuple[Tensor, Tensor | None]:
-    """Returns the targets' log-probabilities under logits [n, V], and the gradient of their negative."""
+    logits: Tensor, targets: Tensor, transform: Transform, wants_gradient: bool, wants_accuracy: bool = False
+) -> Scored:
     scores = transform(logits)
+    is_likeliest = scores.argmax(-1) == targets if wants_accuracy else None
     logprobs = torch.log_softmax(scores, -1, dtype=torch.float32)
     picked = logprobs.gather(1, targets[:, None])
     if not wants_gradient:
-        return picked.squeeze(1), None
+        return Scored(picked.squeeze(1), None, is_likeliest)
     if torch.compiler.is_compiling():  # a comparison fuses with the rest, where a scatter would not
         gradient = logprobs.exp() - (torch.arange(logits.shape[1], device=logits.device) == targets[:, None]).float()
     else:
@@ -62,7 +70,7 @@ def score_logits(
         gradient *= 1 - (scores * (transform.temperature / transform.softcap)).square()
     if transform.scale != transform.temperature:
         gradient *= transform.scale / transform.temperature
-    return picked.squeeze(1), gradient.to(logits.dtype)
+    return Scored(picked.squeeze(1), gradient.to(logits.dtype), is_likeliest)
 
 
 @dataclass(frozen=True)
@@ -78,12 +86,20 @@ class Head:
 
     def loss_sum(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """Returns the summed cross-entropy."""
+        return self.cross_entropy_sums(hidden, targets)["loss"]
 
-        def cross_entropy(rows: slice, wants_gradient: bool) -> tuple[Tensor, Tensor | None]:
-            logprobs, gradient = self.chunk(hidden[rows], targets[rows], wants_gradient)
-            return -logprobs.sum(), gradient
+    def cross_entropy_sums(self, hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        """Returns the sums of what `cross_entropy` gives, in fewer passes than autograd would take."""
+        hits = [torch.zeros(0, dtype=torch.bool, device=hidden.device)]
 
-        return self._sum_over(split_evenly(len(hidden), self.chunk_targets), hidden, cross_entropy)
+        def chunk_loss(rows: slice, wants_gradient: bool) -> tuple[Tensor, Tensor | None]:
+            scored = self.chunk(hidden[rows], targets[rows], wants_gradient, wants_accuracy=True)
+            assert scored.is_likeliest is not None
+            hits.append(scored.is_likeliest)
+            return -scored.logprobs.sum(), scored.gradient
+
+        loss = self._sum_over(split_evenly(len(hidden), self.chunk_targets), hidden, chunk_loss)
+        return {"loss": loss, "token_accuracy": torch.cat(hits).sum(dtype=torch.float32)}
 
     def token_loss_sums(
         self, hidden: Tensor, targets: Tensor, loss: TokenLoss, inputs: Sequence["Tensor | TargetLogits"]
@@ -118,8 +134,9 @@ class Head:
     def logits(self, hidden: Tensor) -> Tensor:
         return self.transform(F.linear(hidden, self.weight, self.bias)).float()
 
-    def chunk(self, hidden: Tensor, targets: Tensor, wants_gradient: bool) -> Any:
-        return self.score(F.linear(hidden, self.weight, self.bias), targets, self.transform, wants_gradient)
+    def chunk(self, hidden: Tensor, targets: Tensor, wants_gradient: bool, wants_accuracy: bool = False) -> Scored:
+        logits = F.linear(hidden, self.weight, self.bias)
+        return self.score(logits, targets, self.transform, wants_gradient, wants_accuracy)
 
     def _sum_over(self, chunks: list[slice], hidden: Tensor, chunk_loss: _ChunkLoss) -> Tensor:
         apply: Callable[..., Tensor] = _LossSum.apply
@@ -138,6 +155,11 @@ class TargetLogits:
         if self.head is None:
             return self.states[rows].float()
         return self.head.logits(self.states[rows])
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
+    """The token loss of language modelling."""
+    return {"loss": F.cross_entropy(logits, targets, reduction="none"), "token_accuracy": logits.argmax(-1) == targets}
 
 
 def apply_token_loss(loss: TokenLoss, logits: Tensor, targets: Tensor, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -277,8 +299,8 @@ class _Logprobs(torch.autograd.Function):
         gradient = None
         for rows in split_evenly(len(hidden), head.chunk_targets):
             del gradient  # before this chunk makes its own
-            logprobs[rows], gradient = head.chunk(hidden[rows], targets[rows], wants_gradient)
-            if wants_gradient:
+            logprobs[rows], gradient, _ = head.chunk(hidden[rows], targets[rows], wants_gradient)
+            if gradient is not None:
                 torch.mm(gradient, weight, out=hidden_gradient[rows])
         head_trains = any(ctx.needs_input_grad[1:3])
         ctx.head = head
@@ -296,7 +318,7 @@ class _Logprobs(torch.autograd.Function):
             gradient, ctx.last_gradient = ctx.last_gradient, None
             for rows in reversed(split_evenly(len(hidden), ctx.head.chunk_targets)):
                 if gradient is None:
-                    _, gradient = ctx.head.chunk(hidden[rows], targets[rows], True)
+                    gradient = ctx.head.chunk(hidden[rows], targets[rows], True).gradient
                 head_gradients.add(gradient, hidden[rows], factors[rows])
                 gradient = None
         return (hidden_gradient * factors).to(hidden.dtype), *head_gradients.result(), None, None, None

@@ -27,6 +27,7 @@ from isotrain.modeling.head import (
     TokenLoss,
     Transform,
     apply_token_loss,
+    cross_entropy,
     score_logits,
 )
 from isotrain.modeling.hf_config import HFConfig, check_length, layer_values, vocab_size, with_vocabulary
@@ -38,6 +39,7 @@ from isotrain.modeling.norms import fuse_norms
 from isotrain.modeling.padded import known_to_be_unpacked, pad_sequences
 from isotrain.modeling.path import ForwardPath
 from isotrain.modeling.precision import set_precision
+from isotrain.modeling.quantize import quantize_blocks
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.numerics import compute_dtype
 from isotrain.parallel.sequence import sum_parts
@@ -114,23 +116,28 @@ class Model(nn.Module):
         finally:
             self.is_in_forward = False
 
-    @_as_forward_pass
     def loss_sum(self, batch: Batch) -> tuple[Tensor, Balance | None]:
         """Returns the cross-entropy summed over the targets, and for a mixture of experts its balancing loss."""
+        sums, balance = self.cross_entropy_sums(batch)
+        return sums["loss"], balance
+
+    @_as_forward_pass
+    def cross_entropy_sums(self, batch: Batch) -> tuple[dict[str, Tensor], Balance | None]:
+        """Like `loss_sum`, with the number of targets that were the model's first choice beside the loss."""
         output = self._run_batch(batch)
         states, own = self._select(output.states, batch.predicted_from)
         targets = self._upload(batch.targets[own])
         if self.path.chunks_head:
-            loss = self._as_head(lambda states: self.head().loss_sum(states, targets), states)
+            sums = self._as_head(lambda states: self.head().cross_entropy_sums(states, targets), states)
         else:
-            loss = F.cross_entropy(states.float(), targets, reduction="sum")
-        return sum_parts(loss, self.sequence_group), self._balance(output, batch)
+            sums = apply_token_loss(cross_entropy, states, targets, ())
+        return self._sum_over_sequence_group(sums), self._balance(output, batch)
 
     @_as_forward_pass
     def token_loss_sums(
         self, batch: Batch, loss: TokenLoss, inputs: Sequence[Tensor | TargetLogits]
     ) -> tuple[dict[str, Tensor], Balance | None]:
-        """Like `loss_sum`, for any loss of the logits. Objectives call it through `token_loss`."""
+        """Like `cross_entropy_sums`, for any loss of the logits. Objectives call it through `token_loss`."""
         output = self._run_batch(batch)
         states, own = self._select(output.states, batch.predicted_from)
         targets = self._upload(batch.targets[own])
@@ -139,11 +146,7 @@ class Model(nn.Module):
             sums = self._as_head(lambda states: self.head().token_loss_sums(states, targets, loss, own_inputs), states)
         else:
             sums = apply_token_loss(loss, states, targets, [values[:] for values in own_inputs])
-        if self.sequence_group is not None:
-            names = sorted(sums)
-            totals = sum_parts(torch.stack([sums[name] for name in names]), self.sequence_group)
-            sums |= {name: totals[index].clone() for index, name in enumerate(names)}
-        return sums, self._balance(output, batch)
+        return self._sum_over_sequence_group(sums), self._balance(output, batch)
 
     @_as_forward_pass
     def logprobs(self, batch: Batch, temperature: float = 1.0) -> Tensor:
@@ -264,6 +267,13 @@ class Model(nn.Module):
         values = self._upload(values.detach())
         return values if isinstance(own, slice) else values.index_select(0, self._upload(own))
 
+    def _sum_over_sequence_group(self, sums: dict[str, Tensor]) -> dict[str, Tensor]:
+        if self.sequence_group is None:
+            return sums
+        names = sorted(sums)
+        totals = sum_parts(torch.stack([sums[name] for name in names]), self.sequence_group)
+        return sums | {name: totals[index].clone() for index, name in enumerate(names)}
+
     def _assemble(self, values: Tensor, own: Tensor | slice, count: int) -> Tensor:
         """Puts the values of all ranks in the sequence group back in order."""
         if isinstance(own, slice):
@@ -325,4 +335,6 @@ def build_model(
     else:
         freeze(lm, parse_lr_scales(config.train.optimizer.lr_scales), lora.enable, new_tokens)
     set_precision(lm, dtype)
+    if lora.quantize:
+        quantize_blocks(lm)
     return model

@@ -12,3 +12,10 @@ class ForwardPath:
     chunks_head: bool = True  # the output layer runs on targets only, in chunks
     flash: bool = False  # attention uses the variable-length flash kernel
     mixed_matmul: bool = False  # bf16 matmuls can add straight into an fp32 tensor
+    fits_flash: bool = True  # every layer can use that kernel, where a soft cap or sinks rule it out for some
+
+    def describe_attention(self) -> str:
+        if not self.packs:
+            return "the model's own, without packing"
+        kind = "variable-length flash attention" if self.flash and self.fits_flash else "per-segment attention"
+        return f"{kind}, checked against the model's own"

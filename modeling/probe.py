@@ -56,7 +56,8 @@ def _probe(model: Model, mesh: Mesh, max_seq_len: int) -> ForwardPath:
     model.use(padded)
     packing_fault = world.first(model(lambda: _check_packing(model, ids, layout, max_seq_len)))
     if not packing_fault:
-        return replace(padded, packs=True, flash=_choose_attention(model, layout, offered.flash))
+        uses_flash = _choose_attention(model, layout, offered.flash)
+        return replace(padded, packs=True, flash=uses_flash, fits_flash=layout.fits_flash)
     if mesh.sequence_size > 1:
         raise UserError(f"{name} can't use train.accelerator.ulysses_size: {packing_fault}. Set it to 1.")
 
@@ -77,9 +78,6 @@ def _choose_attention(model: Model, layout: "_Watched", has_flash: bool) -> bool
         if fault:
             uses_flash = False
             log.warning(f"Flash attention is not used, which is slower: {fault}.")
-
-    kind = "variable-length flash attention" if uses_flash and layout.fits_flash else "per-segment attention"
-    log.info(f"Attention: {kind}, checked against the model's own.")
     if uses_flash and has_dropout:
         log.info("While its dropout is on, the model uses per-segment attention.")
     return uses_flash

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from tqdm import tqdm
 
 from isotrain.configs.errors import UserError, reason
 from isotrain.configs.schema import Config, ModelConfig
@@ -23,6 +24,7 @@ from isotrain.modeling.lora import base_name, fresh_adapter, is_adapter, peft_na
 from isotrain.modeling.meta_model import (
     HFModel,
     allocate,
+    frozen_names,
     owner_of,
     plain_copy,
     stored_tensors,
@@ -31,6 +33,7 @@ from isotrain.modeling.meta_model import (
 )
 from isotrain.modeling.model import Model
 from isotrain.modeling.multimodal import keys_of_other_parts, text_name, with_towers
+from isotrain.modeling.quantize import quantized_layers, unquantized_shapes
 from isotrain.modeling.stored_keys import StoredKeys
 from isotrain.parallel.sharding import local, local_rows
 from isotrain.parallel.world import World
@@ -107,12 +110,32 @@ def load_weights(
     `source` names the model to load, if that is not the recipe's own.
     """
     allocate(model, world.device, config.train.accelerator.fsdp_config.offload)
+    source = source or config.model
     tensors = stored_tensors(model.lm)
-    if resumes:
-        tensors = {name: tensor for name, tensor in tensors.items() if not tensor.requires_grad}
+    names = [name for name in unquantized_shapes(model.lm, tensors) if not (resumes and tensors[name].requires_grad)]
+    if names and source.model_path:
+        log.info(f"Loading the weights of {source.model_path}.")
+    elif not resumes:
+        log.info("Drawing random weights.")
     with world.sync_errors():
-        loaders = starting_weights(model.lm, source or config.model, tensors, config.train.seed)
-        for name, load in loaders.items():
+        _fill(model.lm, starting_weights(model.lm, source, names, config.train.seed), world.device)
+
+
+def reload_trained_weights(lm: HFModel, config: Config, device: torch.device) -> None:
+    """Undoes training."""
+    frozen = set(frozen_names(lm))
+    names = [name for name in stored_tensors(lm) if name not in frozen]
+    _fill(lm, starting_weights(lm, config.model, names, config.train.seed), device)
+
+
+def _fill(lm: HFModel, loaders: dict[str, Loader], device: torch.device) -> None:
+    tensors = stored_tensors(lm)
+    quantized = {f"{path}.weight": layer for path, layer in quantized_layers(lm).items()}
+    is_silent = None if log.isEnabledFor(logging.INFO) else True  # with None, the bar shows only on a terminal
+    for name, load in tqdm(loaders.items(), unit=" tensors", leave=False, disable=is_silent):
+        if name in quantized:
+            quantized[name].load(load(), device)
+        else:
             _copy_own_shard(tensors[name], load())
 
 
@@ -129,7 +152,7 @@ def _copy_own_shard(target: Tensor, value: LazyTensor) -> None:
 def starting_weights(lm: HFModel, config: ModelConfig, names: Collection[str], seed: int) -> dict[str, Loader]:
     """Returns a loader for each named tensor. The buffers of a random model get none: they keep their values."""
     with with_towers(lm):
-        shapes = {name: tensor.shape for name, tensor in stored_tensors(lm).items()}
+        shapes = unquantized_shapes(lm, stored_tensors(lm))
     plain = plain_copy(lm)
     random = RandomWeights(plain, seed)
     adapter = {}

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import cast
 
 import torch
@@ -16,6 +17,7 @@ from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.numerics import compute_dtype
 
 _MAX_STATE_SHARE = 0.75  # of a GPU's memory; past it, one GPU does without copies of the weights
+_MAX_GATHERED_SHARE = 0.1  # of a GPU's memory; up to this, `kept_gathered` holds all the blocks
 
 
 def shard(
@@ -43,11 +45,15 @@ def shard(
     uncast = uncast_parameters(model)  # these are its shards now
     embedding, head = outer_layers[:1], outer_layers[1:]
     layers = [*embedding, *blocks, *head]
+    resharding_blocks = []
     for module in [*layers, model]:
         # The backward pass begins with the head and the last block, so it never pays to reshard those in between.
         # The embedding's backward pass would gather it again, for nothing.
         reshards = fsdp.reshard_after_forward and fsdp.fsdp_mode != "ddp" and module in blocks[:-1]
-        _shard_group(module, mesh, fsdp, dtype, reshards, ignored=uncast)
+        sharded = _shard_group(module, mesh, fsdp, dtype, reshards, ignored=uncast)
+        if reshards:
+            resharding_blocks.append(sharded)
+    model.resharding_blocks = resharding_blocks  # type: ignore[assignment]
 
     # Gather the next layer while this one computes. FSDP does so by itself in the backward pass.
     sharded_layers = cast(list[FSDPModule], layers)
@@ -134,6 +140,23 @@ def reshard(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
+
+
+@contextmanager
+def kept_gathered(model: nn.Module, dtype: torch.dtype, device_memory: float) -> Iterator[None]:
+    """Gathers a small model once for all the forward passes in the block, as when it decodes token by token."""
+    blocks = getattr(model, "resharding_blocks", [])
+    weights = sum(parameter.numel() for block in blocks for parameter in block.parameters())
+    if weights * dtype.itemsize > _MAX_GATHERED_SHARE * device_memory:
+        blocks = []
+    for block in blocks:
+        block.set_reshard_after_forward(False, recurse=False)
+    try:
+        yield
+    finally:
+        for block in blocks:
+            block.set_reshard_after_forward(True, recurse=False)
+        reshard(model)
 
 
 def _weight_copies(model: nn.Module) -> WeightCopies | None:

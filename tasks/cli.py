@@ -5,9 +5,11 @@ a regular package named `tools` would shadow a user's own tools.py.
 """
 
 import argparse
+import dataclasses
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from isotrain.configs.errors import UserError, printable
@@ -56,24 +58,40 @@ def _plan(options: argparse.Namespace) -> int:
 def _plot(options: argparse.Namespace) -> int:
     from isotrain.tasks.tools.plot import plot
 
-    plot(options.runs, options.output)
+    plot(options.runs, options.output, options.metrics, options.x, options.smooth)
     print(printable(f"Wrote {options.output}."))
     return 0
 
 
 def _generate(options: argparse.Namespace) -> int:
-    from isotrain.tasks.tools.generate import generate
+    from isotrain.tasks.tools.generate import Options, generate
 
-    answer = generate(
-        options.model,
-        options.prompt,
-        options.raw,
-        options.max_new_tokens,
-        options.temperature,
-        options.trust_remote_code,
-    )
-    print(printable(answer))
+    if options.turns and (options.turns[0]["role"] != "user" or not all(turn["content"] for turn in options.turns)):
+        raise UserError("A --prompt must come first, and no --prompt or --tool-result may be empty.")
+    flags = {field.name: getattr(options, field.name) for field in dataclasses.fields(Options)}
+    for answer in generate(options.turns or _typed_turns(), Options(**flags)):
+        print(printable(answer), flush=True)
     return 0
+
+
+def _typed_turns() -> Iterator[dict[str, str]]:
+    """Yields each line of standard input as a user's turn."""
+    has_turn = False
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        line = sys.stdin.readline()
+        if not line:
+            break
+        if line.strip():
+            has_turn = True
+            yield _turn("user", line.rstrip("\r\n"))
+    if not has_turn and not sys.stdin.isatty():
+        raise UserError("There is nothing to answer. Give a --prompt, or lines on standard input.")
+
+
+def _turn(role: str, text: str) -> dict[str, str]:
+    return {"role": role, "content": text}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -131,10 +149,37 @@ def _parser() -> argparse.ArgumentParser:
     plot.add_argument(
         "--output", "-o", type=Path, default="curves.png", help=".png, .svg or .pdf (default: %(default)s)"
     )
+    plot.add_argument(
+        "--metrics",
+        "--metric",
+        type=lambda text: text.split(","),
+        action="extend",
+        default=[],
+        metavar="A,B",
+        help="any names in metrics.jsonl (default: the usual ones)",
+    )
+    plot.add_argument("--x", choices=["step", "tokens", "epoch"], default="step", help="default: %(default)s")
+    plot.add_argument(
+        "--smooth",
+        type=float,
+        metavar="W",
+        help="the moving average's weight; 0 is none (default: by the run's length)",
+    )
 
     generate = command("generate", _generate, "Try an exported model.")
-    generate.add_argument("model", help="a model's folder, or a hub name")
-    generate.add_argument("--prompt", required=True)
+    generate.add_argument("model", help="a model's folder, an adapter's or a run's, or a hub name")
+    for flag, role, meaning in [
+        ("--prompt", "user", "a user's turn; repeat it for several, or leave it out to type them"),
+        ("--tool-result", "tool", "the result of a call in the answer before"),
+    ]:
+        generate.add_argument(
+            flag, type=partial(_turn, role), action="append", dest="turns", metavar="TEXT", help=meaning
+        )
+    generate.add_argument("--system", metavar="TEXT", help="a system message")
+    generate.add_argument("--tools", metavar="JSON", help="a list of tools' schemas, or a file that holds one")
+    generate.add_argument("--chat-template-kwargs", metavar="JSON", help="variables of the chat template")
+    generate.add_argument("--adapter", metavar="PATH", help="a LoRA adapter to put on the model")
+    generate.add_argument("--revision", help="a branch, tag or commit of a model on the hub")
     generate.add_argument("--raw", action="store_true", help="continue the text, even if there is a chat template")
     generate.add_argument("--max-new-tokens", type=_positive, default=256, metavar="N", help="default: %(default)s")
     generate.add_argument("--temperature", type=float, default=0.0, help="default: 0, the likeliest token each time")

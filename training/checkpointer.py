@@ -26,17 +26,18 @@ class Checkpointer:
         self.is_save_due = False
 
     def note_finished(self, step: StepBatch) -> None:
-        if self.run.options.save_steps:
+        if self.run.options.saves:
             self.unsaved = step
 
     def save_if_due(self, is_final: bool) -> None:
-        """Saves on schedule, and with `is_final` because the run ends here.
+        """Saves on schedule, at a new best, and with `is_final` because the run ends here.
 
         After a skipped step the run may be going wrong, so no save may push out the good checkpoints. A scheduled one
         is put off until a step succeeds. A final one holds work that would be lost, so it is made, and deletes nothing.
         """
         state = self.run.state
-        self.is_save_due = self.is_save_due or is_due(state.step, self.run.options.save_steps)
+        if is_due(state.step, self.run.options.save_steps) or state.step == self.run.best_step:
+            self.is_save_due = True
         if self.unsaved is None or not (is_final or self.is_save_due):
             return
         if state.skipped and not is_final:

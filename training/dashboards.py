@@ -7,8 +7,9 @@ import dataclasses
 import logging
 import queue
 import sys
+import textwrap
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol, Self
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 START_SECONDS = 10.0  # the most that training waits for a dashboard to start, which is enough to hear of a bad login
 CLOSE_SECONDS = 30.0
 _MAX_BACKLOG = 100_000  # calls
+_SAMPLE_COLUMNS = ("prompt", "answer", "expected")
 
 
 class _Dashboard(Protocol):
@@ -30,6 +32,7 @@ class _Dashboard(Protocol):
 
     def start(self) -> None: ...
     def write(self, scalars: Line, step: int) -> None: ...
+    def write_samples(self, samples: Sequence[Line], step: int) -> None: ...
     def write_mean_loss(self, loss: float, step: int) -> None: ...
     def flush(self) -> None: ...
     def close(self, has_crashed: bool) -> None: ...
@@ -57,6 +60,11 @@ class Dashboards:
         scalars = {_tag(name): value for name, value in line.items() if name != "step"}
         for worker in self.workers:
             worker.submit(partial(worker.dashboard.write, dict(scalars), step))
+
+    def write_samples(self, samples: Sequence[Line], step: int) -> None:
+        """Call it before `write`, which ends the step."""
+        for worker in self.workers:
+            worker.submit(partial(worker.dashboard.write_samples, samples, step))
 
     def write_mean_loss(self, loss: float, step: int) -> None:
         for worker in self.workers:
@@ -128,16 +136,28 @@ class _TensorBoard:
     def __init__(self, run: Run) -> None:
         self.module = import_extra("torch.utils.tensorboard", "train.tensorboard.enable", "tensorboard")
         self.folder, self.first_step = run.folder / "runs", run.state.step + 1
+        if run.starts_folder:  # its baseline replaces any earlier one
+            self.first_step = run.state.step
         self.writer: Any = None
 
     def start(self) -> None:
         """It waits for the first value, since a new file of events hides the curves of an earlier run."""
 
-    def write(self, scalars: Line, step: int) -> None:
+    def _opened(self) -> Any:
         if self.writer is None:
             self.writer = self.module.SummaryWriter(self.folder, purge_step=self.first_step)
+        return self.writer
+
+    def write(self, scalars: Line, step: int) -> None:
         for tag, value in scalars.items():
-            self.writer.add_scalar(tag, value, step)
+            self._opened().add_scalar(tag, value, step)
+
+    def write_samples(self, samples: Sequence[Line], step: int) -> None:
+        """TensorBoard reads text as Markdown, so each goes in as an indented block, which is shown as it is."""
+        for number, sample in enumerate(samples, 1):
+            names = [name for name in _SAMPLE_COLUMNS if name in sample]
+            parts = [f"{name}:\n\n{textwrap.indent(sample[name], '    ')}" for name in names]
+            self._opened().add_text(f"samples/{number}", "\n\n".join(parts), step)
 
     def write_mean_loss(self, loss: float, step: int) -> None:
         self.write({"train/train_loss": loss}, step)
@@ -188,6 +208,12 @@ class _Wandb:
     def write(self, scalars: Line, step: int) -> None:
         if step > self.furthest_step:
             self.wandb_run.log(scalars, step=step, commit=True)
+
+    def write_samples(self, samples: Sequence[Line], step: int) -> None:
+        if step > self.furthest_step:
+            rows = [[step, *(sample.get(name, "") for name in _SAMPLE_COLUMNS)] for sample in samples]
+            table = self.module.Table(columns=["step", *_SAMPLE_COLUMNS], data=rows)
+            self.wandb_run.log({"eval/samples": table}, step=step, commit=False)
 
     def write_mean_loss(self, loss: float, step: int) -> None:
         self.wandb_run.summary["train/train_loss"] = loss

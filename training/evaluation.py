@@ -1,19 +1,51 @@
-"""Evaluation: the objective's metrics over every row of every evaluation set."""
+"""Evaluation: the objective's metrics over every row of every evaluation set, the best step, and sample answers."""
 
 import torch
 
+from isotrain.checkpoint.run import Run
+from isotrain.configs.metrics_file import Line
+from isotrain.data.corpus import Corpus
 from isotrain.modeling.model import Model
 from isotrain.parallel.sharding import reshard
+from isotrain.training.best import BestTracker
 from isotrain.training.loader import StepSource
 from isotrain.training.metrics import Metrics, without_internal
 from isotrain.training.objectives import Objective
+from isotrain.training.samples import SampleWriter
+from isotrain.training.schedule import is_due
+
+
+class Evaluator:
+    """Does all that is due at an evaluation. Every rank calls its methods."""
+
+    def __init__(self, run: Run, model: Model, objective: Objective, source: StepSource, corpus: Corpus) -> None:
+        self.state, self.config = run.state, run.config.train
+        self.model, self.objective, self.source = model, objective, source
+        self.best = BestTracker(run, corpus)
+        self.sample_writer = None
+        if self.config.sample_prompts or self.config.sample_eval_rows:
+            self.sample_writer = SampleWriter(run.config, corpus, model)
+        self.wants_baseline = self.config.only_evaluates or (self.config.eval_at_start and run.starts_folder)
+
+    def is_due(self, is_last: bool) -> bool:
+        has_work = bool(self.source.eval_sets or self.sample_writer)
+        return has_work and (is_last or is_due(self.state.step, self.config.eval_steps))
+
+    def evaluate_into(self, line: Line) -> list[Line]:
+        """Adds the evaluation's metrics to the current step's line, and returns the sample answers."""
+        was_training = self.model.training
+        self.model.eval()
+        if self.source.eval_sets:
+            line |= evaluate(self.model, self.objective, self.source)
+            self.best.note(line)
+        samples = self.sample_writer.write() if self.sample_writer else []
+        self.model.train(was_training)
+        return samples
 
 
 @torch.no_grad()
 def evaluate(model: Model, objective: Objective, source: StepSource) -> dict[str, float]:
     """Returns each metric as `eval_NAME` over all sets and, if there are several, as `eval_NAME/SET` too."""
-    was_training = model.training
-    model.eval()
     overall = Metrics(model.mesh.world)
     by_set = {name: Metrics(model.mesh.world) for name in source.eval_sets}
     for name, of_set in by_set.items():
@@ -23,7 +55,6 @@ def evaluate(model: Model, objective: Objective, source: StepSource) -> dict[str
                 overall.add(part)
                 of_set.add(part)
     reshard(model)
-    model.train(was_training)
 
     line = {f"eval_{metric}": value for metric, value in without_internal(overall.reduce()).items()}
     if len(by_set) > 1:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Callable
 from contextlib import nullcontext
 
 import torch
@@ -46,14 +47,18 @@ reference_source = frozen_model_config  # the released name
 
 
 def load_teacher(config: Config, teacher_config: ModelConfig, student: Model, corpus: Corpus) -> Model:
-    """A teacher may be far larger than its student, so it is resharded after each block whatever the student does."""
     _check_teacher_tokenizer(teacher_config, corpus)
     log.info(f"Teacher: {teacher_config.source}.")
+    config, mesh = teacher_layout(config, student.mesh)
+    return _load_frozen(config, teacher_config, mesh, len(corpus.tokenizer), student.shares_prompts)
+
+
+def teacher_layout(config: Config, mesh: Mesh) -> tuple[Config, Mesh]:
+    """A teacher may be far larger than its student, so it is resharded after each block whatever the student does."""
     fsdp = dataclasses.replace(config.train.accelerator.fsdp_config, fsdp_mode="fsdp2", reshard_after_forward=True)
     accelerator = dataclasses.replace(config.train.accelerator, fsdp_config=fsdp)
     config = dataclasses.replace(config, train=dataclasses.replace(config.train, accelerator=accelerator))
-    mesh = fully_sharded(student.mesh)
-    return _load_frozen(config, teacher_config, mesh, len(corpus.tokenizer), student.shares_prompts)
+    return config, fully_sharded(mesh)
 
 
 def _check_teacher_tokenizer(teacher_config: ModelConfig, corpus: Corpus) -> None:
@@ -76,9 +81,18 @@ class Reference:
     """The policy as it started, or another model in its place. Calling it gives each target's log-probability.
 
     Make it before the policy is sharded: with LoRA, the policy itself serves, under its starting adapter.
+    `isotrain plan` passes a `load` that reads no weights.
     """
 
-    def __init__(self, config: Config, source: ModelConfig | None, policy: Model, mesh: Mesh, tokens: int) -> None:
+    def __init__(
+        self,
+        config: Config,
+        source: ModelConfig | None,
+        policy: Model,
+        mesh: Mesh,
+        tokens: int,
+        load: Callable[..., Model] | None = None,
+    ) -> None:
         trained = [name for name, parameter in policy.lm.named_parameters() if parameter.requires_grad]
         self.is_policy = source is None and config.model.lora.enable and all(map(is_adapter, trained))
         if self.is_policy:
@@ -91,7 +105,7 @@ class Reference:
         starting_adapter = dataclasses.replace(frozen.lora, enable=bool(frozen.lora.adapter_path))
         frozen = dataclasses.replace(frozen, lora=starting_adapter)
         log.info(f"Reference: a frozen copy of {frozen.source}.")
-        self.model = _load_frozen(config, frozen, mesh, tokens, policy.shares_prompts)
+        self.model = (load or _load_frozen)(config, frozen, mesh, tokens, policy.shares_prompts)
 
     @torch.no_grad()
     def __call__(self, batch: Batch, temperature: float = 1.0) -> Tensor:

@@ -1,5 +1,6 @@
 """The two calls of a task script: `set_up` comes before the model is sharded, and `fit` after."""
 
+import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ from isotrain.training.loop import run_loop
 from isotrain.training.objectives import Objective
 from isotrain.training.optimizer import Optimizer
 from isotrain.training.pinning import pin_hub_models
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -77,6 +80,7 @@ def set_up(
         run = on_failure.enter_context(closing(Run(config, mesh.world)))
         pin_hub_models(config, mesh.world, frozen_model_key)
         hf_config = load_hf_config(config.model)
+        log.info("Opening the tokenizer and the data.")
         corpus = Corpus(config, encoder, vocab_size(hf_config), mesh.world)
         corpus.stop_ids += overridden_stop_ids(config.model)
         if scores:
@@ -119,11 +123,12 @@ def fit(job: Job, objective: Objective, source: StepSource | None = None, *, dro
         load_weights(model, config, mesh.world, resumes=run.checkpoint is not None)
         optimizer = Optimizer(model, mesh, config.train.optimizer)
         run.restore(model.lm, optimizer.state)
+        log.info("Checking the fast path against the model's own forward pass.")
         choose_path(model, mesh, config.data.max_seq_len)  # the fastest one that gives the model's own results
         model.train(dropout)
         transform_blocks(model, config.train)  # recomputation and compilation
 
         run.begin(model.lm, job.hf_config, job.corpus)  # nothing in the folder changes before this
-        has_ended = run_loop(run, model, optimizer, objective, source)
+        has_ended = run_loop(run, model, optimizer, objective, source, job.corpus)
         if has_ended:
             run.finish(model.lm)

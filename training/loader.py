@@ -123,7 +123,8 @@ class DataLoader:
         summary = "; ".join(describe_events(events))
         if not samples:
             raise UserError(
-                f"data.eval_path: {eval_set.name} has nothing to evaluate ({summary}). Check data.max_seq_len."
+                f"{eval_set.name} has nothing to evaluate ({summary}). "
+                "Check data.max_seq_len, and data.eval_path or data.eval_fraction."
             )
         if summary:
             log.info(f"Evaluation data, {eval_set.name}: {summary}.")

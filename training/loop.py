@@ -1,9 +1,10 @@
 """The training loop. Every task runs this one."""
 
+import itertools
 import logging
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -16,32 +17,37 @@ from isotrain.data.corpus import Corpus
 from isotrain.data.reader import ONE_EPOCH
 from isotrain.data.rows.encoder import describe_events
 from isotrain.modeling.lr_scales import log_scales
+from isotrain.modeling.meta_model import seeded
 from isotrain.modeling.model import Model
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.numerics import scheduled_garbage_collection, seed_everything
 from isotrain.parallel.sharding import begin_micro_batch
 from isotrain.training.checkpointer import Checkpointer
-from isotrain.training.evaluation import evaluate
+from isotrain.training.evaluation import Evaluator
 from isotrain.training.loader import DataLoader, StepBatch, Steps, StepSource
 from isotrain.training.metrics import WEIGHT, Metric, Metrics, without_internal
 from isotrain.training.monitor import Monitor
 from isotrain.training.objectives.result import Objective, describe_expert_load
 from isotrain.training.optimizer import Optimizer
-from isotrain.training.schedule import is_due, is_over, next_learning_rate, warn_of_few_steps, warn_of_jump
+from isotrain.training.schedule import is_over, next_learning_rate, warn_of_few_steps, warn_of_jump
 from isotrain.training.stopping import check_skipped_steps, report_end, stop_requests
+from isotrain.training.summary import log_summary
 from isotrain.training.throughput import Speedometer, profiling
 
 log = logging.getLogger(__name__)
 
 
-def run_loop(run: Run, model: Model, optimizer: Optimizer, objective: Objective, source: StepSource) -> bool:
-    """Trains until the run ends or is asked to stop, and returns whether it reached its end."""
+def run_loop(
+    run: Run, model: Model, optimizer: Optimizer, objective: Objective, source: StepSource, corpus: Corpus
+) -> bool:
+    """Trains until the run ends or is asked to stop, and returns whether there is a finished model to export."""
     config, state, mesh = run.config.train, run.state, model.mesh
     first_step = state.step
     stop_reason = None
     packs = run.config.data.packing and not model.shares_prompts
     log_scales(model.lm, parse_lr_scales(config.optimizer.lr_scales))
     warn_of_jump(run.checkpoint, state, config)
+    evaluator = Evaluator(run, model, objective, source, corpus)
 
     with ExitStack() as stack:
         monitor = stack.enter_context(Monitor(run))
@@ -52,7 +58,18 @@ def run_loop(run: Run, model: Model, optimizer: Optimizer, objective: Objective,
         speedometer = Speedometer(model)
         metrics = Metrics(mesh.world)
 
-        for step in stack.enter_context(closing(_steps(source, run, checkpointer))):
+        # The first step's data tells how long the run will be.
+        steps: Iterator[StepBatch] = stack.enter_context(closing(_steps(source, run, checkpointer)))
+        first = next(steps, None)
+        with speedometer.paused():
+            log_summary(run, model, corpus, first)
+            if evaluator.wants_baseline:
+                _evaluate_baseline(run, evaluator, monitor)
+        if first:
+            steps = itertools.chain([first], steps)
+            monitor.start_training()
+
+        for step in steps:
             warn_of_few_steps(state, run.config, step, packs)
             lr = next_learning_rate(state, config, step.is_last, step.epoch_share, step.totals["tokens"])
             updates = []
@@ -85,12 +102,14 @@ def run_loop(run: Run, model: Model, optimizer: Optimizer, objective: Objective,
 
             # Evaluate, log and save. A step whose evaluation fails is still logged and saved.
             line = _line(state, step, updates, lr) | speedometer.lap(step, update)
-            with checkpointer.saving_on_error():
+            samples: list[Line] = []
+            with checkpointer.saving_on_error(), speedometer.paused():
                 try:
-                    if source.eval_sets and (is_last or is_due(state.step, config.eval_steps)):
-                        line |= evaluate(model, objective, source)
+                    if evaluator.is_due(is_last):
+                        samples = evaluator.evaluate_into(line)
+                        is_last = is_last or is_over(state, run.config)  # it may stop early
                 finally:
-                    monitor.write(line, step.completions, is_last)
+                    monitor.write(line, step.completions, samples, is_last)
             check_skipped_steps(state, is_last)
             if update["_needs_stop"] and not is_last:
                 run.saver.wait()  # these two raise if they have failed
@@ -102,7 +121,18 @@ def run_loop(run: Run, model: Model, optimizer: Optimizer, objective: Objective,
         monitor.finish(has_ended=not stop_reason)
 
     report_end(run, first_step, stop_reason)
-    return not stop_reason
+    return not stop_reason and not config.only_evaluates
+
+
+def _evaluate_baseline(run: Run, evaluator: Evaluator, monitor: Monitor) -> None:
+    state = run.state
+    log.info("Evaluating the model as it starts.")
+    line: Line = {"step": state.step, "epoch": state.epoch_progress / ONE_EPOCH, "total_tokens": state.total_tokens}
+    with seeded(0):  # which leaves the first step's random numbers as they are
+        samples = evaluator.evaluate_into(line)
+    if run.config.train.only_evaluates:
+        monitor.take_over()
+    monitor.write(line, None, samples, is_last=False)
 
 
 def _steps(source: StepSource, run: Run, checkpointer: Checkpointer) -> Steps:
@@ -162,4 +192,4 @@ def train(
 ) -> bool:
     """The released way into the loop, for scripts that set a run up step by step. `explore` wraps the loader."""
     loader = DataLoader(run.config, corpus, [model], collates=explore is None)
-    return run_loop(run, model, optimizer, objective, explore(loader) if explore else loader)
+    return run_loop(run, model, optimizer, objective, explore(loader) if explore else loader, corpus)

@@ -1,29 +1,19 @@
 """Where a step's metrics go: the run's JSON Lines files, the terminal and the dashboards."""
 
-import logging
 import math
 import os
 import statistics
-import sys
-import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
-
-from tqdm import tqdm
-from tqdm.contrib.logging import logging_redirect_tqdm
+from typing import BinaryIO
 
 from isotrain.checkpoint.files import replace_file
 from isotrain.checkpoint.run import Run
 from isotrain.configs.errors import UserError, writing
 from isotrain.configs.metrics_file import Line, read_metrics, to_json
 from isotrain.training.dashboards import Dashboards
-from isotrain.training.schedule import progress_of
-
-log = logging.getLogger(__name__)
-
-_SHOWN_METRICS = ("loss", "reward", "accuracy", "grad_norm")
+from isotrain.training.terminal import Terminal
 
 
 class Monitor(ExitStack):
@@ -38,6 +28,8 @@ class Monitor(ExitStack):
         self.run = run
         self.metrics_path = run.folder / "metrics.jsonl"
         self.completions_path = run.folder / "completions.jsonl"
+        self.samples_path = run.folder / "samples.jsonl"
+        self.baseline: tuple[Line, Sequence[Line]] | None = None  # while it waits for the folder to be taken over
         self.files: dict[Path, BinaryIO] = {}
         self.failure: UserError | None = None
         self.losses: list[float] = []
@@ -54,8 +46,12 @@ class Monitor(ExitStack):
         run.check_folder()
         if run.has_taken_over:
             self._take_over_files()
-        self.dashboards = self.enter_context(Dashboards(run, run.record.get("furthest_step", 0)))
-        self.terminal = self.enter_context(_Terminal(progress_of(run.state, run.config.train)))
+        self.dashboards = self.enter_context(Dashboards(run, run.record.get("furthest_step", -1)))
+        self.terminal = self.enter_context(Terminal(run))
+
+    def start_training(self) -> None:
+        if self.run.world.is_main:
+            self.terminal.start()
 
     def take_over(self) -> None:
         """Lets a run with `overwrite` replace the earlier one. Call it before the first step is counted."""
@@ -65,16 +61,19 @@ class Monitor(ExitStack):
         with self.run.world.sync_errors():
             if self.run.world.is_main:
                 self._take_over_files()
+                if self.baseline:
+                    self._record(self.baseline[0], None, self.baseline[1])
 
     def _take_over_files(self) -> None:
         run = self.run
         earlier_lines = self._cut_back(self.metrics_path)
-        if self.completions_path.exists():
-            self._cut_back(self.completions_path)
-        kept_losses = [line["loss"] for line in earlier_lines if line["step"] <= run.state.step]
+        for path in (self.completions_path, self.samples_path):
+            if path.exists():
+                self._cut_back(path)
+        kept_losses = [line.get("loss") for line in earlier_lines if self._keeps(line)]
         self.losses = [loss for loss in kept_losses if loss is not None]
 
-        furthest_step = max([run.record.get("furthest_step", 0), *(line["step"] for line in earlier_lines)])
+        furthest_step = max([run.record.get("furthest_step", -1), *(line["step"] for line in earlier_lines)])
         with writing(run.folder):
             run.update_record(furthest_step=furthest_step)
 
@@ -82,27 +81,42 @@ class Monitor(ExitStack):
         """Drops the lines of steps that will be trained again, and returns all that the file held."""
         with writing(path):
             lines = read_metrics(path) if path.exists() else []
-            kept = [line for line in lines if line["step"] <= self.run.state.step]
+            kept = filter(self._keeps, lines)
             replace_file(path, "".join(to_json(line) + "\n" for line in kept))
         return lines
 
-    def write(self, line: Line, completions: Sequence[Line] | None, is_last: bool) -> None:
+    def _keeps(self, line: Line) -> bool:
+        return not self.run.starts_folder and line["step"] <= self.run.state.step
+
+    def write(self, line: Line, completions: Sequence[Line] | None, samples: Sequence[Line], is_last: bool) -> None:
+        """Logs a step, or the baseline, whose line has no loss."""
         if not self.run.world.is_main or self.has_failed:
             return
+        if self.run.has_taken_over:
+            self._record(line, completions, samples)
+        else:
+            self.baseline = (line, samples)
+        with suppress(OSError):  # the terminal has gone
+            self.terminal.show(line, is_last)
+            self.terminal.show_samples(samples)
+
+    def _record(self, line: Line, completions: Sequence[Line] | None, samples: Sequence[Line]) -> None:
+        step = line["step"]
         try:
             self.run.check_folder()
             if completions is not None:
                 self._append(self.completions_path, completions)
+            if samples:
+                self._append(self.samples_path, samples)
             self._append(self.metrics_path, [line])
         except UserError as error:
             self.failure = error
             return
-        if math.isfinite(line["loss"]):
+        if math.isfinite(line.get("loss", math.nan)):
             self.losses.append(line["loss"])
-        self.dashboards.write(line, self.run.state.step)
-        progress = min(1.0, progress_of(self.run.state, self.run.config.train))
-        with suppress(OSError):  # the terminal has gone
-            self.terminal.show(line, 1.0 if is_last else progress)
+        if samples:
+            self.dashboards.write_samples(samples, step)
+        self.dashboards.write(line, step)
 
     def _append(self, path: Path, lines: Sequence[Line]) -> None:
         step = {"step": self.run.state.step}
@@ -128,37 +142,3 @@ class Monitor(ExitStack):
         if has_ended and self.run.world.is_main and self.losses:
             self.dashboards.write_mean_loss(statistics.fmean(self.losses), self.run.state.step)
         self.flush()
-
-
-class _Terminal(ExitStack):
-    """Shows a progress bar on a terminal, and elsewhere a line for each step."""
-
-    def __init__(self, progress: float) -> None:
-        super().__init__()
-        self.start_time, self.start_progress = time.monotonic(), progress
-        self.bar: Any = None
-        if sys.stderr.isatty():
-            layout = "{percentage:3.0f}%|{bar}| {desc}"
-            self.bar = self.enter_context(tqdm(total=1.0, initial=progress, bar_format=layout, dynamic_ncols=True))
-            self.enter_context(logging_redirect_tqdm([logging.getLogger("isotrain")]))
-
-    def show(self, line: Line, progress: float) -> None:
-        seconds_per_run = (time.monotonic() - self.start_time) / max(progress - self.start_progress, 1e-9)
-        parts = {"step": f"step {line['step']}"}
-        for name in _SHOWN_METRICS:
-            if name in line:
-                parts[name] = f"{name} {line[name]:.4f}"
-        parts["lr"] = f"lr {line['lr']:.2e}"
-        parts["speed"] = f"{line['tokens_per_second']:,.0f} tok/s"
-        parts["left"] = f"{tqdm.format_interval(seconds_per_run * (1 - progress))} left"
-
-        if self.bar is None:
-            log.info(f"{progress:4.0%} | " + " | ".join(parts.values()))
-        else:
-            del parts["lr"], parts["grad_norm"]  # to leave room for the bar
-            self.bar.n = progress
-            self.bar.set_description_str(", ".join(parts.values()))
-
-        results = [f"{name} {value:.4f}" for name, value in line.items() if name.startswith("eval_")]
-        if results:
-            log.info(f"Evaluation at step {line['step']}: {', '.join(results)}")

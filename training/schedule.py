@@ -35,12 +35,26 @@ def progress_of(state: RunState, config: TrainConfig, start: Position = _BEGINNI
 def is_over(state: RunState, config: Config) -> bool:
     """Tells whether the run has reached a limit of its recipe."""
     train = config.train
+    if train.only_evaluates or state.has_run_out_of(train.early_stopping_patience):
+        return True
     if state.step >= (train.max_steps or math.inf) or state.total_tokens >= (train.max_tokens or math.inf):
         return True
     # Whole epochs of one source end when the data does, which leaves no row out.
     if not train.epochs or (train.epochs % 1 == 0 and len(config.data.weights) < 2):
         return False
     return state.epoch_progress / (train.epochs * ONE_EPOCH) >= 1 - 1e-10  # epoch progress is rounded down
+
+
+def expected_steps(state: RunState, config: TrainConfig, step: StepBatch) -> float:
+    """Estimates the step at which the run ends, if those to come are like the next. It is infinite if nothing tells."""
+    if step.is_last:
+        return state.step + 1
+    steps_left = []
+    if config.max_tokens:
+        steps_left.append((config.max_tokens - state.total_tokens) / max(step.totals["tokens"], 1))
+    if config.epochs and step.epoch_share:
+        steps_left.append((config.epochs - state.epoch_progress / ONE_EPOCH) / step.epoch_share)
+    return min([config.max_steps or math.inf, *(state.step + math.ceil(left - 0.01) for left in steps_left)])
 
 
 def is_due(step: int, every: int) -> bool:

@@ -65,21 +65,29 @@ def check_skipped_steps(state: RunState, is_last: bool) -> None:
 
 
 def report_end(run: Run, first_step: int, stop_reason: str | None) -> None:
-    """Says what happened to the data's rows, and how to go on if the run was stopped."""
+    """Says what happened to the data's rows, which step was the best, and how to go on if the run was stopped."""
     step, max_steps = run.state.step, run.config.train.max_steps
+    best, patience = run.state.best, run.config.train.early_stopping_patience
+    stops_early = run.state.has_run_out_of(patience)
+    if run.config.train.only_evaluates:
+        return
     if step == first_step and run.is_explicit:
-        raise UserError(
-            f"The checkpoint, at step {step}, leaves nothing to train. Raise train.max_steps, "
-            "num_train_epochs or max_tokens: all count from the start of the first run."
-        )
+        advice = "Raise train.max_steps, num_train_epochs or max_tokens: all count from the start of the first run"
+        if stops_early:
+            advice = "It has stopped early, so raise train.early_stopping_patience"
+        raise UserError(f"The checkpoint, at step {step}, leaves nothing to train. {advice}.")
     if step == first_step and max_steps and step > max_steps:
         log.warning(f"The checkpoint is at step {step}, already past train.max_steps, so the run ends there.")
     for event in describe_events(run.state.counts):
         log.info(f"Data: {event}.")
+    if stops_early:
+        log.info(f"Stopped early at step {step}, after {patience} evaluation(s) with no new best.")
+    if best:
+        log.info(f"The best step is {best.step}, with {best.metric} {best.value:.4f}.")
     if stop_reason is None:
         return
 
-    if not run.options.save_steps:
+    if not run.options.saves:
         advice = "save_steps is 0, so nothing was saved"
     elif run.options.overwrite:
         advice = "Run it without train.checkpoint.overwrite to go on"

@@ -18,6 +18,7 @@ from isotrain.configs.schema import ProfileConfig
 from isotrain.data.batch import Batch
 from isotrain.modeling.hf_config import layer_values
 from isotrain.modeling.model import Model
+from isotrain.modeling.quantize import unquantized_shapes
 from isotrain.parallel.world import World
 from isotrain.training.loader import StepBatch
 from isotrain.training.metrics import Metric
@@ -105,6 +106,13 @@ class Speedometer:
         self.last_lap = time.perf_counter()
         self.has_advised = False
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leaves the block's time out of the next step's."""
+        began = time.perf_counter()
+        yield
+        self.last_lap += time.perf_counter() - began
+
     def measure(self, micro_batches: list[Batch]) -> dict[str, Metric]:
         """Returns this rank's part of the figures that `lap` needs from all ranks."""
         figures = {"_peak_memory_gib": Metric.max(peak_memory_gib(self.model.device))}
@@ -149,14 +157,17 @@ class Flops:
     def __init__(self, model: Model) -> None:
         config = model.lm.config.get_text_config()
         self.per_token = 0.0
-        for parameter in nn.ModuleList(model.blocks).parameters():
-            if parameter.ndim == 3:  # a stack of experts, of which a token uses a few
-                experts = len(parameter)
-                self.per_token += _matmul_flops(parameter) * getattr(config, "num_experts_per_tok", experts) / experts
-            elif parameter.ndim >= 2:
-                self.per_token += _matmul_flops(parameter)
+        blocks = nn.ModuleList(model.blocks)
+        parameters: dict[str, Tensor] = dict(blocks.named_parameters())
+        for name, shape in unquantized_shapes(blocks, parameters).items():
+            flops = _matmul_flops(shape, parameters[name].requires_grad)
+            if len(shape) == 3:  # a stack of experts, of which a token uses a few
+                experts = shape[0]
+                self.per_token += flops * getattr(config, "num_experts_per_tok", experts) / experts
+            elif len(shape) >= 2:
+                self.per_token += flops
         head = model.lm.get_output_embeddings()
-        self.per_target = 0 if head is None else _matmul_flops(head.weight)
+        self.per_target = 0 if head is None else _matmul_flops(head.weight.shape, head.weight.requires_grad)
 
         # The cost of one query with one key, by the window of the layers that score them.
         self.per_pair: Counter[int | None] = Counter()
@@ -179,6 +190,6 @@ class Flops:
         return float(total)
 
 
-def _matmul_flops(weight: Tensor) -> int:
+def _matmul_flops(shape: torch.Size, trains: bool) -> int:
     """A weight costs 2 operations a token forward, 2 backward, and 2 more if it trains."""
-    return weight.numel() * (6 if weight.requires_grad else 4)
+    return shape.numel() * (6 if trains else 4)

@@ -13,10 +13,11 @@ from typing import TypeVar
 
 import filelock
 from huggingface_hub import HfApi, constants, hf_hub_download
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
 from isotrain.configs.errors import UserError, reason
 from isotrain.configs.loader import locate
+from isotrain.configs.schema import AtRevision
 from isotrain.data.files.hub import raising_rate_limits
 from isotrain.data.files.model_files import is_stale_folder, lasting_files
 from isotrain.data.files.retries import wait_out_rate_limit
@@ -30,7 +31,7 @@ _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SMALL_FILE = re.compile(r"(additional_chat_templates/)?[^/]+\.(json|txt|jinja|py|model(\.v\d+)?|tiktoken|spm|codes)")
 
 
-class HubModel(str):
+class HubModel(AtRevision):
     """A model's name that knows its commit. To all else it is the name as typed, so that is what recipes store."""
 
     commit: str
@@ -41,20 +42,26 @@ def is_hub_name(path: str) -> bool:
     return isinstance(path, HubModel) or (bool(_NAME.fullmatch(path)) and not os.path.exists(locate(path)))
 
 
+def revision_of(name: str) -> str:
+    return name.revision if isinstance(name, AtRevision) else "main"
+
+
 def resolve_model(name: str, key: str) -> HubModel:
-    """Finds a model's newest commit, and downloads its small files. Without the hub, a cached commit serves."""
+    """Finds the commit of a model's revision, and downloads its small files. Without the hub, a cached one serves."""
     if isinstance(name, HubModel):
         return name
     model = HubModel(name)
-    main_branch = _cache_of(name) / "refs" / "main"
+    model.revision = revision_of(name)
+    is_commit = re.fullmatch(r"[0-9a-f]{40}", model.revision)
+    branch = _cache_of(name) / "refs" / model.revision
     try:
-        info = _request(name, lambda: HfApi().model_info(name, timeout=60))
+        info = _request(name, lambda: HfApi().model_info(str(name), revision=model.revision, timeout=60))
         model.commit = str(info.sha)
         model.files = [sibling.rfilename for sibling in info.siblings or []]
         _download_small_files(model)
     except Exception as error:  # the hub's client raises a dozen kinds
         with suppress(OSError):
-            model.commit = main_branch.read_text().strip()
+            model.commit = model.revision if is_commit else branch.read_text().strip()
             snapshot = _snapshot_of(model)
             model.files = [str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()]
             if model.files:
@@ -65,15 +72,17 @@ def resolve_model(name: str, key: str) -> HubModel:
 
     # The cache's note of the branch is what lets it serve offline. Only a download by branch would write it.
     with suppress(OSError):  # the cache may be read-only
-        if not main_branch.exists() or main_branch.read_text() != model.commit:
-            main_branch.parent.mkdir(exist_ok=True)
-            main_branch.write_text(model.commit)
+        if not is_commit and (not branch.exists() or branch.read_text() != model.commit):
+            branch.parent.mkdir(parents=True, exist_ok=True)
+            branch.write_text(model.commit)
     return model
 
 
 def model_folder(path: str, key: str = "model") -> str:
     """Returns a local path as it is, and for a hub model a folder with its small files. Errors name `key`."""
     if not is_hub_name(path):
+        if isinstance(path, AtRevision):
+            raise UserError(f"model.revision is for a model on the hub, and {path} is a local path. Leave it out.")
         return locate(path)
     model = resolve_model(path, key)
     try:
@@ -155,4 +164,8 @@ def _load_error(key: str, name: str, error: Exception) -> UserError:
         problem = "it is gated, so accept its terms on the hub and run `hf auth login`"
     elif isinstance(error, RepositoryNotFoundError):
         problem = "there is no such folder, and the hub shows no such model"
+    elif isinstance(error, RevisionNotFoundError):
+        problem = "the hub shows no such branch, tag or commit"
+    if revision_of(name) != "main":
+        name = f"{name} at model.revision {revision_of(name)}"
     return UserError(f"{key}: can't load {name}: {problem}. Check the name, and your access to it.")

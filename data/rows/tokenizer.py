@@ -94,13 +94,26 @@ class TextTokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
         self.template: ChatTemplate | None = None
+        self.template_choice: str | None = None  # chatml or a file, if the template isn't the tokenizer's own
         self.has_template_tokens = False  # whether the tokenizer has been given the tokens that the template needs
+        self.new_special_tokens: list[str] = []  # those of `model.add_special_tokens` that the vocabulary lacked
 
     @functools.cached_property
     def eos(self) -> int:
         if self.tokenizer.eos_token_id is None:
             raise UserError("The tokenizer has no EOS token to end text with. Set eos_token in tokenizer_config.json.")
         return int(self.tokenizer.eos_token_id)
+
+    def add_special_tokens(self, tokens: list[str]) -> None:
+        """Makes each a token that is never split. One that the vocabulary already has keeps its id."""
+        if not tokens:
+            return
+        vocabulary = self.tokenizer.get_vocab()
+        self.new_special_tokens = [token for token in dict.fromkeys(tokens) if token not in vocabulary]
+        known = self.tokenizer.get_added_vocab()
+        self.tokenizer.add_tokens([token for token in tokens if token not in known], special_tokens=True)
+        if self.new_special_tokens:
+            log.info(f"Added to the tokenizer: {' '.join(self.new_special_tokens)}")
 
     def enable_chats(self, for_training: bool = True) -> None:
         """Chooses the chat template. This may add tokens, so it comes before the model is built.
@@ -111,6 +124,7 @@ class TextTokenizer:
         if choice is None and not self.tokenizer.chat_template:
             log.info("The tokenizer has no chat template, so chats use ChatML (data.chat_template chooses).")
             choice = "chatml"
+        self.template_choice = choice
         source = None
         if choice is not None:
             source = _read_template(choice)
@@ -151,7 +165,8 @@ class TextTokenizer:
 
     @property
     def adds_tokens(self) -> bool:
-        return bool(self.has_template_tokens and self.template and self.template.added_tokens)
+        for_template = self.has_template_tokens and self.template and self.template.added_tokens
+        return bool(for_template or self.new_special_tokens)
 
     def choose_padding(self) -> int:
         """Sets the padding token for a reward model, and returns its id.
@@ -159,7 +174,7 @@ class TextTokenizer:
         transformers scores the last token that isn't padding, so padding must be a token that never ends a text.
         """
         tokenizer = self.tokenizer
-        unusable = {None, tokenizer.eos_token}
+        unusable = {None, tokenizer.eos_token, *self.new_special_tokens}
         if self.template:
             unusable.update(self.template.ends)
         special_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from isotrain.configs.errors import UserError
-from isotrain.configs.metrics_file import read_metrics
+from isotrain.configs.metrics_file import Line, read_metrics
 
 _COMPARED = ("loss", "grad_norm")
 _RL_LOSS_SIZE = 0.1  # an RL loss is what is left when advantages cancel, and has the rounding error of their size
@@ -13,8 +13,7 @@ def compare(first: Path, second: Path, rtol: float) -> tuple[bool, str]:
     """Returns whether they agree, and a sentence that says so, or names the first step that differs or is missing."""
     if not rtol >= 0:
         raise UserError(f"--rtol must be 0 or more, not {rtol}.")
-    ours = {line["step"]: line for line in read_metrics(first)}
-    theirs = {line["step"]: line for line in read_metrics(second)}
+    ours, theirs = _trained_steps(first), _trained_steps(second)
     steps = sorted(ours.keys() | theirs.keys())
     if not steps:
         raise UserError(f"{first} and {second} have no steps to compare.")
@@ -39,3 +38,11 @@ def compare(first: Path, second: Path, rtol: float) -> tuple[bool, str]:
                 return False, f"Step {step} differs: {name} is {both} ({difference:.1e} relative, over {rtol:g})."
             worst = max(worst, difference)
     return True, f"The runs agree over {len(steps)} steps: the largest relative difference is {worst:.1e}."
+
+
+def _trained_steps(run: Path) -> dict[int, Line]:
+    """Returns the lines by their step, without that of a baseline, which only evaluates."""
+    lines = read_metrics(run)
+    if lines and not any(name in lines[0] for name in _COMPARED):
+        lines = lines[1:]
+    return {line["step"]: line for line in lines}

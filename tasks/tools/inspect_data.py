@@ -255,6 +255,8 @@ def _summary(config: Config, corpus: Corpus, totals: _Totals) -> Iterator[str]:
     yield f"  steps per epoch  {steps} of {config.train.global_batch_size} rows"
     for event in describe_events(totals.counts) or ["no rows dropped, cut or changed"]:
         yield f"  {event}"
+    if corpus.hold_outs:
+        yield f"  {corpus.describe_hold_out()} (data.eval_fraction)"
     for phrase in corpus.unused():
         yield f"  {phrase}"
     if len(corpus.sources) == 1:

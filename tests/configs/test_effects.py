@@ -23,6 +23,9 @@ CHANGES = {
     "model.lora.alpha": (4, LORA),
     "model.lora.dropout": (0.5, LORA),
     "model.lora.target_modules": ("q_proj", LORA),
+    "model.lora.quantize": ("nf4", LORA),
+    "model.add_special_tokens": ("Is", {}),
+    "data.eval_fraction": (0.5, {}),
     "data.max_seq_len": (14, {}),
     "data.packing": (False, {}),
     "data.isolate_documents": (False, {"data.max_seq_len": 256}),
@@ -74,7 +77,7 @@ NEED_INPUTS = """
     model.model_path model.config_path model.tokenizer_path model.lora.adapter_path data.train_path data.subset
     data.split data.weights data.weights_by data.data_type data.text_keys data.text_unit data.chat_template
     data.chat_template_kwargs data.template_date data.order data.skip_bad_rows distill.teacher_path dpo.ref_model_path
-    rl.format_pattern rl.tools rl.max_tool_turns rl.tool_timeout_seconds
+    model.revision rl.format_pattern rl.tools rl.max_tool_turns rl.tool_timeout_seconds
 """
 TEXT_ONLY = ("model.lora.dropout", "data.isolate_documents", "data.train_on", "train.z_loss")
 CASES = [(task, name) for task, schema in TASKS.items() for name in keys_of(schema) if name in CHANGES]

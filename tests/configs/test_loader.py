@@ -79,7 +79,7 @@ def test_layers_apply_in_order_and_replace_their_alternatives(tmp_path):
         ("--train.optimizer adamw", "is a section"),
         ("--train.max_steps 1.5", "train.max_steps must be a whole number"),
         ("--train.max_steps true", "whole number"),
-        ("--train.max_steps -1", "at least 1"),
+        ("--train.max_steps -1", "at least 0"),
         ("--train.max_steps", "needs a value"),
         ("--train.optimizer.lr nan", "must be a number"),
         ("--data.packing 2", "true or false"),

@@ -124,14 +124,14 @@ def test_a_mixed_matmul_that_rounds_or_fails_is_ruled_out(monkeypatch):
     assert not mixed_matmul_works(torch.device("cpu"))
 
 
-def compile_fault(model, change_block=lambda states: states, change_score=lambda *results: results):
+def compile_fault(model, change_block=lambda states: states, change_score=lambda scored: scored):
     """Eager code with a change stands in for the compiler's."""
 
     def changed(forward, *args, **kwargs):
         return change_block(forward(*args, **kwargs))
 
     forwards = [functools.partial(changed, block.forward) for block in model.blocks]
-    return find_compile_fault(model, forwards, lambda *arguments: change_score(*score_logits(*arguments)))
+    return find_compile_fault(model, forwards, lambda *arguments: change_score(score_logits(*arguments)))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -139,11 +139,12 @@ def test_a_faulty_compiled_head_is_found(dtype, tiny):
     model = probed(load_plain(tiny).to(dtype))
     assert compile_fault(model) is None
     for change in (
-        lambda logprobs, gradient: (logprobs + 0.1, gradient),
-        lambda logprobs, gradient: (logprobs, gradient * 1.05),
-        lambda logprobs, gradient: (logprobs, None),
-        lambda logprobs, gradient: (logprobs[None], gradient),
-        lambda logprobs, gradient: (logprobs * torch.nan, gradient),
+        lambda scored: scored._replace(logprobs=scored.logprobs + 0.1),
+        lambda scored: scored._replace(gradient=scored.gradient * 1.05),
+        lambda scored: scored._replace(gradient=None),
+        lambda scored: scored._replace(logprobs=scored.logprobs[None]),
+        lambda scored: scored._replace(logprobs=scored.logprobs * torch.nan),
+        lambda scored: scored._replace(is_likeliest=torch.zeros_like(scored.is_likeliest)),
     ):
         assert "output head gives other results" in compile_fault(model, change_score=change)
 

@@ -33,4 +33,5 @@ def _losses(options: DistillOptions, logits: Tensor, targets: Tensor, teacher_lo
         loss = loss + options.sft_weight * cross_entropy
     else:  # only to log it
         cross_entropy = F.cross_entropy(logits.detach(), targets, reduction="none")
-    return {"loss": loss, "teacher_kl": kl, "cross_entropy": cross_entropy}
+    is_likeliest = logits.argmax(-1) == targets
+    return {"loss": loss, "teacher_kl": kl, "cross_entropy": cross_entropy, "token_accuracy": is_likeliest}

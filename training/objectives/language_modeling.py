@@ -3,12 +3,11 @@
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from isotrain.data.batch import Batch
 from isotrain.modeling.experts import Balance
-from isotrain.modeling.head import TargetLogits, TokenLoss, check_token_values
+from isotrain.modeling.head import TargetLogits, TokenLoss, check_token_values, cross_entropy
 from isotrain.modeling.model import Model
 from isotrain.parallel.world import upload
 from isotrain.training.objectives.result import Result
@@ -19,9 +18,9 @@ _WITHOUT_Z_LOSS = "_without_z_loss"
 def language_model(model: Model, batch: Batch) -> Result:
     """Cross-entropy, with each target weighing the same. This is the objective of pretraining and SFT."""
     if model.z_loss:  # the head's own cross-entropy is faster, but can't add to the loss
-        return token_loss(model, batch, _cross_entropy)
-    loss, balance = model.loss_sum(batch)
-    return _result(model, batch, {"loss": loss}, balance)
+        return token_loss(model, batch, cross_entropy)
+    sums, balance = model.cross_entropy_sums(batch)
+    return _result(model, batch, sums, balance)
 
 
 def token_loss(model: Model, batch: Batch, loss: TokenLoss, *inputs: Tensor | TargetLogits) -> Result:
@@ -35,10 +34,6 @@ def token_loss(model: Model, batch: Batch, loss: TokenLoss, *inputs: Tensor | Ta
         loss = partial(_with_z_loss, model.z_loss, loss)
     sums, balance = model.token_loss_sums(batch, loss, inputs)
     return _result(model, batch, sums, balance)
-
-
-def _cross_entropy(logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
-    return {"loss": F.cross_entropy(logits, targets, reduction="none")}
 
 
 def _with_z_loss(weight: float, loss: TokenLoss, logits: Tensor, targets: Tensor, *inputs: Tensor) -> dict[str, Tensor]:

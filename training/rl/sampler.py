@@ -37,20 +37,20 @@ class Sampler:
         self.options, self.policy, self.stop_ids = config.rl, policy, stop_ids
         self.model = build_model(config, hf_config, mesh, vocab_size(policy.lm.config)).eval()
         self.open_cache: OpenCache | None = None
+        self.groups_at_once = max(1, self.options.sampling_batch_size // self.options.num_generations)
 
     @torch.no_grad()
     def sample(self, groups: Sequence[Sequence[Rollout]], respond: Respond) -> None:
-        groups_at_once = max(1, self.options.sampling_batch_size // self.options.num_generations)
-        with self._gathered():
+        with self.gathered():
             if self.open_cache is None:  # only now are the policy's path and weights sure to be there
                 self.model.use(self.policy.path)
                 self.open_cache = choose_cache(self.model)
             with prepacked(self.model):
-                for start in range(0, len(groups), groups_at_once):
-                    self._sample(groups[start : start + groups_at_once], respond, self.open_cache)
+                for start in range(0, len(groups), self.groups_at_once):
+                    self._sample(groups[start : start + self.groups_at_once], respond, self.open_cache)
 
     @contextmanager
-    def _gathered(self) -> Iterator[None]:
+    def gathered(self) -> Iterator[None]:
         """Gives the twin the policy's full weights for the time being."""
         twin, policy = self.model.lm, self.policy.lm
         meta_parameters = dict(twin.named_parameters(remove_duplicate=False))
