@@ -17,15 +17,18 @@ from isotrain.configs.schema import CheckpointConfig, Config
 from isotrain.configs.secrets import redact
 
 FRESH_START = "choose another train.checkpoint.output_dir, or set train.checkpoint.overwrite to delete what is there"
-_LOGS = ("metrics.jsonl", "completions.jsonl", "samples.jsonl")
-_RESULTS = (*_LOGS, "checkpoints", "model", "adapter", "runs", "trace.json")
+SAMPLES = "samples.jsonl"
+_RESULTS = ("metrics.jsonl", "completions.jsonl", "checkpoints", "model", "adapter", "runs", "trace.json")
 
 
 class RunFolder:
     """The folder that a run writes to. Only the first rank locks it and changes it."""
 
-    def __init__(self, path: Path, options: CheckpointConfig) -> None:
+    def __init__(self, path: Path, options: CheckpointConfig, writes_samples: bool = False) -> None:
         self.path = path
+        self.results = list(_RESULTS)  # the names of what a run may replace
+        if writes_samples or _has_written_samples(path):  # otherwise a file of that name is the user's own
+            self.results.append(SAMPLES)
         self.options = options
         self.checkpoints = path / "checkpoints"
         self.record: dict[str, Any] = {}  # the content of run.json
@@ -61,7 +64,7 @@ class RunFolder:
         """Returns the earlier run's run.json, or nothing if that run left no results or they are to be overwritten."""
         if self.options.overwrite and self.options.load_path == "auto":
             return {}
-        results = [name for name in _RESULTS if holds_something(self.path / name)]
+        results = [name for name in self.results if holds_something(self.path / name)]
         try:
             record: dict[str, Any] = json.loads((self.path / "run.json").read_bytes())
         except (OSError, ValueError):
@@ -95,6 +98,8 @@ class RunFolder:
         if earlier and earlier != provenance:
             self.record["earlier_launches"] = [*self.record.get("earlier_launches", []), earlier]
         self.record |= provenance
+        if config.train.writes_samples:
+            self.record["has_samples"] = True
         self.update_record(recipe=redact(values_of(config)), fingerprints=fingerprints, finished=False)
         with writing(self.path):
             replace_file(self.path / "config.yaml", dump_config(config))
@@ -117,18 +122,24 @@ class RunFolder:
     def _overwritten(self, resumed: Checkpoint | None) -> list[Path]:
         """Returns all results, or for a run that goes back to a checkpoint in this folder, those that came later."""
         if resumed is None or resumed.folder.resolve().parent != self.checkpoints.resolve():
-            return [self.path / name for name in _RESULTS]
+            return [self.path / name for name in self.results]
         later = [path for step, path in list_checkpoints(self.checkpoints).items() if step > resumed.state.step]
         return [*later, self.path / "model", self.path / "adapter"]
+
+
+def _has_written_samples(folder: Path) -> bool:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return bool(json.loads((folder / "run.json").read_bytes())["has_samples"])
+    return False
 
 
 def _new_record() -> dict[str, Any]:
     return {"id": uuid.uuid4().hex[:12]}
 
 
-def check_inputs(config: Config, folder: Path) -> None:
+def check_inputs(config: Config, folder: RunFolder) -> None:
     """Refuses a run that would replace one of its own inputs, or apply an adapter to the model it is merged into."""
-    results = [_real_path(str(folder / name)) for name in _RESULTS]
+    results = [_real_path(str(folder.path / name)) for name in folder.results]
     for path in _input_paths(config):
         if any(_real_path(path).is_relative_to(result) for result in results):
             raise UserError(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from isotrain.checkpoint.assets import Assets, build_assets
 from isotrain.checkpoint.export import export_run
-from isotrain.checkpoint.folder import RunFolder, check_inputs
+from isotrain.checkpoint.folder import SAMPLES, RunFolder, check_inputs
 from isotrain.checkpoint.format import Tensors, folder_name, read_checkpoint, saved_files, saved_tensors
 from isotrain.checkpoint.provenance import commits, versions
 from isotrain.checkpoint.resume import (
@@ -57,7 +57,7 @@ class Run:
         self.assets: Assets = {}  # set by `begin`, on the first rank
         self._provenance: dict[str, Any] = {}  # likewise
         self.has_taken_over = False
-        self._folder = RunFolder(self.folder, self.options)
+        self._folder = RunFolder(self.folder, self.options, config.train.writes_samples)
 
         with ExitStack() as on_failure:
             on_failure.callback(self._folder.unlock)
@@ -78,7 +78,7 @@ class Run:
 
     def _claim_folder(self) -> dict[str, Any]:
         self._folder.lock(LOCK_WAIT_SECONDS)
-        check_inputs(self.config, self.folder)
+        check_inputs(self.config, self._folder)
         self._folder.record = self._folder.read_record()
         if self.config.train.only_evaluates:
             check_folder_for_evaluation(self._folder)
@@ -98,7 +98,15 @@ class Run:
     @property
     def starts_folder(self) -> bool:
         """Whether the folder has no steps of this run yet: it is new, or goes on from another run's checkpoint."""
-        return self.checkpoint is None or self.checkpoint.folder.resolve().parent != self._folder.checkpoints.resolve()
+        if self.checkpoint is None:
+            return True
+        path = self.checkpoint.folder  # it may be a link in the folder, or a link to one that is
+        return self._folder.checkpoints.resolve() not in (path.parent.resolve(), path.resolve().parent)
+
+    @property
+    def has_samples(self) -> bool:
+        """Whether samples.jsonl is the run's, and not a file of the user's own."""
+        return SAMPLES in self._folder.results
 
     @property
     def best_step(self) -> int | None:

@@ -446,6 +446,10 @@ class TrainConfig:
     sample_max_new_tokens: int = key(128, "Tokens in each such answer.", "free", least=1, most=_MOST_LENGTH)
 
     @property
+    def writes_samples(self) -> bool:
+        return bool(self.sample_prompts or self.sample_eval_rows)
+
+    @property
     def only_evaluates(self) -> bool:
         return self.max_steps == 0
 
@@ -652,7 +656,7 @@ class Config:
             reasons["train.early_stopping_patience"] = "train.eval_steps is 0"
         if not self.train.eval_steps and not self.train.eval_at_start:
             reasons["train.checkpoint.keep_best"] = "train.eval_steps is 0, so only the last step is evaluated"
-        if not self.train.sample_prompts and not self.train.sample_eval_rows:
+        if not self.train.writes_samples:
             reasons["train.sample_max_new_tokens"] = "train.sample_prompts and train.sample_eval_rows are unset"
         if not self.train.wandb.enable:
             reasons["train.wandb."] = "train.wandb.enable is false"
@@ -755,7 +759,7 @@ class RewardConfig(_PairConfig):
             with mistakes.catching():
                 super().check_task()
             mistakes.require(
-                not self.train.sample_prompts and not self.train.sample_eval_rows,
+                not self.train.writes_samples,
                 "A reward model writes no text: leave train.sample_prompts and train.sample_eval_rows out.",
             )
 

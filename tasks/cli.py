@@ -120,7 +120,7 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("--ranks", type=_positive, metavar="R", help="with --steps: the job's ranks (default: 1)")
 
     export = command("export", _export, "Write a Hugging Face folder from a checkpoint.")
-    export.add_argument("checkpoint", type=Path, help="a checkpoint, or a run's folder for its newest")
+    export.add_argument("checkpoint", type=Path, help="a checkpoint, or a run's folder for its best or newest")
     export.add_argument("out", type=Path, help="a new folder")
     export.add_argument("--dtype", choices=["bf16", "fp16", "fp32"], help="default: the run's export_dtype")
     export.add_argument("--adapter", action="store_true", help="LoRA: write the adapter, not the merged model")

@@ -30,6 +30,8 @@ HSDP = {"train.accelerator.dp_replicate_size": 2}
 ULYSSES = {"train.accelerator.ulysses_size": 2}
 LORA = {"model.lora.enable": True}
 MUON = {"train.optimizer.type": "muon"}
+QLORA = {"model.lora.enable": True, "model.lora.quantize": "nf4"}
+SAMPLES = {"train.sample_eval_rows": 2, "train.sample_max_new_tokens": 3}
 PAIRS = {"data.train_path": SAMPLE / "pairs.jsonl", "data.max_seq_len": 128, "train.optimizer.lr": 1e-4}
 
 
@@ -59,6 +61,8 @@ CASES = {
     "muon_offloaded": Case("text", "qwen3", 2, OFFLOAD | EAGER, MUON),
     "fp32_offloaded": Case("text", "qwen3", 2, FP32 | OFFLOAD | DETERMINISTIC | EAGER),
     "deterministic": Case("text", "qwen3", 1, DETERMINISTIC | SELECTIVE, LORA),
+    "qlora": Case("text", "qwen3", 1, {"train.gradient_checkpointing.enable": True}, QLORA | SAMPLES),
+    "qlora_zero3": Case("text", "llama", 2, EAGER, QLORA | SAMPLES),
     "experts": Case("text", "qwen3_moe", 2, SELECTIVE),
     "unpacked": Case("text", "lfm2", 1, {}),
     "distill": Case("distill", "llama", 2, {}, {"distill.sft_weight": 0.5}),

@@ -23,7 +23,7 @@ class Evaluator:
         self.model, self.objective, self.source = model, objective, source
         self.best = BestTracker(run, corpus)
         self.sample_writer = None
-        if self.config.sample_prompts or self.config.sample_eval_rows:
+        if self.config.writes_samples:
             self.sample_writer = SampleWriter(run.config, corpus, model)
         self.wants_baseline = self.config.only_evaluates or (self.config.eval_at_start and run.starts_folder)
 

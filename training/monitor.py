@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from isotrain.checkpoint.files import replace_file
+from isotrain.checkpoint.folder import SAMPLES
 from isotrain.checkpoint.run import Run
 from isotrain.configs.errors import UserError, writing
 from isotrain.configs.metrics_file import Line, read_metrics, to_json
@@ -28,7 +29,7 @@ class Monitor(ExitStack):
         self.run = run
         self.metrics_path = run.folder / "metrics.jsonl"
         self.completions_path = run.folder / "completions.jsonl"
-        self.samples_path = run.folder / "samples.jsonl"
+        self.samples_path = run.folder / SAMPLES
         self.baseline: tuple[Line, Sequence[Line]] | None = None  # while it waits for the folder to be taken over
         self.files: dict[Path, BinaryIO] = {}
         self.failure: UserError | None = None
@@ -67,9 +68,10 @@ class Monitor(ExitStack):
     def _take_over_files(self) -> None:
         run = self.run
         earlier_lines = self._cut_back(self.metrics_path)
-        for path in (self.completions_path, self.samples_path):
-            if path.exists():
-                self._cut_back(path)
+        if self.completions_path.exists():
+            self._cut_back(self.completions_path)
+        if run.has_samples and self.samples_path.exists():
+            self._cut_back(self.samples_path)
         kept_losses = [line.get("loss") for line in earlier_lines if self._keeps(line)]
         self.losses = [loss for loss in kept_losses if loss is not None]
 

@@ -151,7 +151,7 @@ def warn_of_few_steps(state: RunState, config: Config, step: StepBatch, packs: b
 
 def warn_of_jump(checkpoint: Checkpoint | None, state: RunState, config: TrainConfig) -> None:
     """Warns if a resumed run goes on at another rate than the checkpoint's own recipe would have."""
-    if checkpoint is None:
+    if checkpoint is None or config.only_evaluates:
         return
     before = _scheduled_rate(checkpoint.state, build(TrainConfig, checkpoint.recipe, "train."))
     after = _scheduled_rate(state, config)

@@ -10,7 +10,7 @@ data:
 
 train:
   global_batch_size: 4
-  num_train_epochs: 3
+  num_train_epochs: 2
   eval_at_start: true
   eval_steps: 10
   early_stopping_patience: 3

@@ -58,6 +58,7 @@ def test_recipe_runs_shrunk(name, tmp_path):
         task=recipe.parent.name,
         recipe=[str(recipe)],
     )
+    lines = lines[config.train.eval_at_start :]
     assert len(lines) == 2 and all(math.isfinite(line["loss"]) for line in lines)
     kind = AutoModelForSequenceClassification if config.task == "reward" else AutoModelForCausalLM
     assert load_plain(tmp_path / "run" / "model", kind).config.model_type == family

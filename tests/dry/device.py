@@ -1,6 +1,7 @@
 """Installs the pretend H100 in this process, and answers the questions that `torch.cuda` is asked about it."""
 
 import contextlib
+import importlib
 import types
 
 import torch
@@ -69,6 +70,8 @@ class _NoSwitch(contextlib.nullcontext):
 
 def install(computes_values=True):
     """This can't be undone, so it needs a process of its own."""
+    with contextlib.suppress(ImportError):  # it takes its CPU kernels only if it finds no GPU, and peft imports it too
+        importlib.import_module("bitsandbytes")
     shim.install()
     _replace_torch_cuda()
     kernels.install("cpu" if computes_values else "meta")

@@ -27,6 +27,9 @@ def install(backing):
     for operation in _operations_of("aten"):
         if kernel := _choose_kernel(operation):
             _register(operation, functools.partial(kernel, backing, operation))
+    for operation in _operations_of("bitsandbytes"):
+        if operation.name() in ("bitsandbytes::quantize_4bit", "bitsandbytes::dequantize_4bit"):
+            _register(operation, functools.partial(_compute, backing, operation))
     for operation in _operations_of("c10d"):
         if _has_kernel(operation, "CUDA"):
             _register(operation, functools.partial(_collective, backing, operation))

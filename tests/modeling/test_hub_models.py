@@ -21,6 +21,7 @@ from isotrain.data.files import retries
 from isotrain.data.rows.tokenizer import load_tokenizer
 from isotrain.modeling.hf_config import load_hf_config
 from isotrain.modeling.weights import fingerprint_model
+from isotrain.tasks import cli
 from support import ROOT, SAMPLE, assert_same_curve, flags, metrics
 from support.hub import MockHub, use_hub
 from support.models import differing_files, save_tiny_model
@@ -175,3 +176,32 @@ def test_a_tokenizer_that_transformers_mends_by_name_is_still_mended(hub, tiny, 
     for file, content in tokenizer_files(tokenizer, ModelConfig(model_path=name), load_hf_config(MODEL)).items():
         (folder / file).write_bytes(content)
     assert AutoTokenizer.from_pretrained(folder).encode("cafe\u0301 1234") == tokenizer.encode("cafe\u0301 1234")
+
+
+@pytest.mark.parametrize("kind", ["branch", "commit"])
+def test_a_revision_is_what_trains_is_recorded_and_exports_again(kind, hub, tiny, settings, tmp_path):
+    older = save_tiny_model(tmp_path / "older", seed=1)
+    commit = hub.push("owner/model", older, branch="release/v1")
+    revision = "release/v1" if kind == "branch" else commit
+    settings = settings | {"model.lora.enable": True, "train.checkpoint.save_steps": 4}
+    train_from(
+        hub, settings | {"model.model_path": "owner/model", "model.revision": revision}, tmp_path / "run", "text"
+    )
+    assert_same_curve(metrics(tmp_path / "run"), train(settings | {"model.model_path": older}, tmp_path / "local"))
+    assert json.loads((tmp_path / "run/run.json").read_text())["commits"][f"owner/model@{revision}"] == commit
+    assert json.loads((tmp_path / "run/adapter/adapter_config.json").read_text())["revision"] == commit
+
+    assert cli.main(["export", str(tmp_path / "run"), str(tmp_path / "again")]) == 0
+    assert not differing_files(tmp_path / "run/model", tmp_path / "again")
+    hub.commits.clear()  # so only the cache can serve
+    pinned = ModelConfig(model_path="owner/model", revision=revision)
+    assert fingerprint_model(pinned) == fingerprint_model(ModelConfig(model_path=str(older)))
+
+
+@pytest.mark.parametrize(
+    ("path", "revision", "words"),
+    [("owner/model", "v9", "no such branch"), (str(SAMPLE), "v1", "local path"), ("owner/model", "../x", "a branch")],
+)
+def test_a_revision_that_cannot_be_had_is_refused(path, revision, words, hub):
+    with pytest.raises(UserError, match=words):
+        load_hf_config(ModelConfig(model_path=path, revision=revision))

@@ -72,6 +72,32 @@ def test_plot_overlays_runs_under_their_own_names(tmp_path, capsys):
     assert ".png" in capsys.readouterr().err
 
 
+def test_plot_takes_any_metric_a_token_axis_smoothing_and_each_set(tmp_path, capsys, monkeypatch):
+    from matplotlib.figure import Figure
+
+    drawn = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, path: drawn.append(figure.axes))
+    sets = {"eval_loss": 3.0, "eval_loss/web": 2.0, "eval_loss/_code": 4.0}
+    lines = [{"step": 0, "total_tokens": 0} | sets]
+    lines += [{"step": step, "tokens": 10, "mine": value} for step, value in enumerate([0, 3, None, 7], 1)]
+    write_jsonl(tmp_path / "metrics.jsonl", lines)
+    words = ["plot", str(tmp_path), "--metrics", "mine,eval_loss"]
+    assert main([*words, "--x", "tokens", "--smooth", "0.5"]) == 0
+    mine, evaluation = drawn[0]
+    raw, smoothed = mine.lines
+    assert list(raw.get_xdata()) == [10, 20, 30, 40] and mine.get_xlabel() == "Tokens"
+    assert list(smoothed.get_ydata()) == pytest.approx([0, 2, float("nan"), 8.5 / 1.75], nan_ok=True)
+    assert [list(line.get_ydata()) for line in evaluation.lines] == [[3.0], [2.0], [4.0]]
+    assert [text.get_text() for text in evaluation.get_legend().texts] == ["web", "_code"]
+
+    for more, cause in [
+        (["--metrics", "mien"], "Did you mean mine"),
+        (["--smooth", "1"], "below 1"),
+        (["--x", "epoch"], "no epoch"),
+    ]:
+        assert main([*words, *more]) == 2 and cause in capsys.readouterr().err
+
+
 def test_inspect_shows_rl_prompts_with_their_tools(capsys):
     recipe = ["model.config_path=configs/sample", "data.train_path=configs/sample/prompts.jsonl"]
     assert main(["inspect", *recipe, "rl.rewards=exact_match", "rl.tools=calculator"]) == 0

@@ -1,5 +1,6 @@
 """The plan's figures against a real run's, as torch's profiler sees them."""
 
+import importlib
 import json
 from contextlib import contextmanager
 
@@ -7,11 +8,13 @@ import pytest
 import torch
 
 from isotrain.configs.loader import load_config
-from isotrain.configs.schema import Config
+from isotrain.configs.schema import TASKS
 from isotrain.modeling.hf_config import load_hf_config
-from isotrain.tasks import cli, train_text
+from isotrain.modeling.model import Model
+from isotrain.parallel.sharding import local
+from isotrain.tasks import cli
 from isotrain.tasks.tools import plan
-from support import FSDP, flags, write_jsonl
+from support import FSDP, e2e, flags, write_jsonl
 from support.models import save_tiny_model
 from support.ranks import spawn
 from support.reference import base_settings
@@ -29,11 +32,14 @@ SHAPES = {
     "qwen3_30b_a3b": {"model_type": "qwen3_moe", "num_hidden_layers": 48, "hidden_size": 2048, "num_key_value_heads": 4}
     | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
 }
+QLORA = {"model.lora.enable": True, "model.lora.quantize": "nf4"}
 PARAMETERS = {"qwen3_8b": 8_190_735_360, "qwen3_30b_a3b": 30_532_122_624}  # counted by hand from the shapes
 
 
-def measure_and_estimate(argv, ranks, path):
-    peaks = []
+def measure_and_estimate(task, argv, ranks, path):
+    peaks, models = [], []
+    initialize = Model.__init__
+    Model.__init__ = lambda model, *arguments: models.append(model) or initialize(model, *arguments)
 
     @contextmanager
     def measured(model, optimizer, step):
@@ -43,26 +49,41 @@ def measure_and_estimate(argv, ranks, path):
             (x for x in profile.profiler.kineto_results.events() if x.name() == "[memory]"), key=lambda x: x.start_ns()
         )
         trainable = sum(x.numel() for x in optimizer.parameters) / ranks
-        peaks.append(3 * 4 * trainable + torch.tensor([x.nbytes() for x in events]).cumsum(0).max().item())
+        frozen = sum(local(x).nbytes for each in models for x in each.parameters() if not x.requires_grad)
+        peaks.append(3 * 4 * trainable + frozen + torch.tensor([x.nbytes() for x in events]).cumsum(0).max().item())
 
     around_each_step(measured)
-    train_text.main(argv)
-    config = load_config(Config, argv)
+    importlib.import_module(f"isotrain.tasks.train_{task}").main(argv)
+    config = load_config(TASKS[task], argv)
     path.write_text(json.dumps([peaks[0], plan.estimate(config, load_hf_config(config.model), ranks).peak]))
 
 
 @pytest.mark.e2e
 @pytest.mark.parametrize(
-    ("ranks", "changes"),
-    [(1, {}), (2, {}), (2, {"train.gradient_checkpointing.enable": True, FSDP + "reshard_after_forward": False})],
+    ("task", "ranks", "changes"),
+    [
+        ("text", 1, {}),
+        ("text", 2, {}),
+        ("text", 2, {"train.gradient_checkpointing.enable": True, FSDP + "reshard_after_forward": False}),
+        ("text", 1, {"train.gradient_checkpointing.enable": True} | QLORA),
+        ("distill", 2, {}),
+        ("dpo", 2, {}),
+        ("dpo", 1, QLORA),
+        ("reward", 1, {}),
+    ],
 )
-def test_the_estimate_is_within_15_percent_of_measured_tensor_memory(ranks, changes, tmp_path):
+def test_the_estimate_is_within_15_percent_of_measured_tensor_memory(task, ranks, changes, tmp_path):
     shape = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 6, "head_dim": 64, "vocab_size": 4096}
     data = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": list(range(512))}] * 4)
     settings = base_settings(save_tiny_model(tmp_path / "model", **shape), data, data__max_seq_len=512)
+    if task == "distill":
+        settings["distill.teacher_path"] = settings["model.model_path"]
+    elif task != "text":  # a token for each character
+        write_jsonl(data, [{"prompt": "?", "chosen": "~" * 510, "rejected": "^" * 510}] * 4)
     outcome = spawn(
         ranks,
         measure_and_estimate,
+        task,
         flags(settings | changes | {"train.checkpoint.output_dir": tmp_path / "run"}),
         ranks,
         tmp_path / "out",
@@ -104,6 +125,37 @@ def test_keeping_the_weights_gathered_saves_a_gather_for_each_further_micro_batc
     parameters = 2 * 151_936 * 4096 + 192_946_432
     assert float(rows["ZeRO-2, kept"][2]) == pytest.approx((2 + 3 * 4) * parameters * 7 / 8 / 2**30, abs=0.1)
     assert "Best that fits: ZeRO-2, kept. The recipe needs no overrides." in outcome.output
+
+
+def planned(folder, recipe, *arguments, **changes):
+    """Returns the state and the peak of a recipe's own layout on one GPU, for a model with the layers of Qwen3-8B."""
+    (folder / "config.json").write_text(json.dumps(QWEN3 | SHAPES["qwen3_8b"] | changes))
+    words = ["plan", f"configs/{recipe}.yaml", "--model.config_path", folder, "--gpus", 1, "--only-recipe", *arguments]
+    outcome = spawn(1, run_cli, list(map(str, words)))
+    assert outcome.status == 0, outcome.output
+    (row,) = [line[36:].split() for line in outcome.output.splitlines() if line.startswith("the recipe's")]
+    return float(row[0]), float(row[1])
+
+
+@pytest.mark.parametrize("layers", [2, e2e(36)])
+def test_qlora_holds_34_bytes_for_64_weights_and_fits_12_gib(layers, tmp_path):
+    state, _ = planned(tmp_path, "text/qwen3_qlora", "--gpu-memory", 12, num_hidden_layers=layers)
+    adapter = 16 * (2 * 8192 + 2 * 5120 + 3 * 16384)
+    expected = 2 * 2 * 151_936 * 4096 + layers * (192_937_984 * 34 / 64 + 12 * adapter)
+    assert state == pytest.approx(expected / 2**30, abs=0.06)
+
+
+@pytest.mark.e2e
+def test_rl_counts_the_samplers_cache(tmp_path):
+    arguments = ["--gpu-memory", 500, "--data.max_seq_len", 2048, "--rl.max_completion_length", 2040]
+    arguments += ["--train.micro_batch_size", 1, "--train.global_batch_size", 512, "--rl.num_generations", 8]
+    small = {"num_hidden_layers": 2, "vocab_size": 512}
+    peaks = [
+        planned(tmp_path, "rl/qwen3_gsm8k", *arguments, "--rl.sampling_batch_size", size, **small)[1]
+        for size in (2048, 4096)
+    ]
+    cache = 2048 * 2048 * 2 * (2 * 8 * 128) * 2  # further slots, tokens, layers, keys and values, bytes
+    assert peaks[1] - peaks[0] == pytest.approx(cache / 2**30, rel=0.02)
 
 
 def test_experts_with_ulysses_that_fit_nowhere(tmp_path):

@@ -131,6 +131,9 @@ class RolloutCollector:
     def _trainer_state(self, epoch_progress: int) -> SimpleNamespace:
         """Makes what TRL passes to rewards. Unless `max_steps` ends the run, its number of steps is an estimate."""
         state, train = self.state, self.config.train
+        epoch = state.epoch_progress / ONE_EPOCH
+        if train.only_evaluates:
+            return SimpleNamespace(global_step=state.step, max_steps=max(state.step, 1), epoch=epoch)
         steps_so_far = state.step + 1 if epoch_progress else state.step
         pace = steps_so_far / max(state.epoch_progress + epoch_progress, 1)
         steps = min(train.max_steps or math.inf, (train.epochs or math.inf) * ONE_EPOCH * pace)
@@ -141,7 +144,6 @@ class RolloutCollector:
             if state.total_tokens:
                 tokens_a_step = state.total_tokens / state.step
             steps = min(steps, train.max_tokens / tokens_a_step)
-        epoch = state.epoch_progress / ONE_EPOCH
         return SimpleNamespace(global_step=state.step, max_steps=max(round(steps), 1), epoch=epoch)
 
     @torch.no_grad()
