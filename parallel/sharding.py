@@ -37,7 +37,8 @@ def shard(
         uncast = uncast_parameters(model)
         if all(parameter.dtype == dtype or parameter in uncast for parameter in model.parameters()):
             return
-        if _bytes_with_copies(model, dtype) <= _MAX_STATE_SHARE * mesh.world.device_memory:
+        has_room = _bytes_with_copies(model, dtype) <= _MAX_STATE_SHARE * mesh.world.device_memory
+        if has_room or _copies_are_smaller(model, blocks):
             model.weight_copies = WeightCopies(model, dtype)  # type: ignore[assignment]
             return
 
@@ -118,6 +119,13 @@ def _bytes_with_copies(model: nn.Module, dtype: torch.dtype) -> int:
     weights = sum(parameter.numel() for parameter in model.parameters())
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     return weights * dtype.itemsize + trainable * 16
+
+
+def _copies_are_smaller(model: nn.Module, blocks: Sequence[nn.Module]) -> bool:
+    """Says whether copies of what trains take less than FSDP keeps gathered, frozen or not. Under LoRA they do."""
+    trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    resharded = set(nn.ModuleList(blocks[:-1]).parameters())
+    return trainable < sum(parameter.numel() for parameter in model.parameters() if parameter not in resharded)
 
 
 def begin_micro_batch(model: nn.Module, config: FSDPConfig, is_last: bool) -> None:

@@ -146,6 +146,13 @@ def test_qlora_holds_34_bytes_for_64_weights_and_fits_12_gib(layers, tmp_path):
 
 
 @pytest.mark.e2e
+def test_a_full_gpu_holds_no_second_copy_of_frozen_weights(tmp_path):
+    arguments = ["--data.max_seq_len", 64, "--gpu-memory"]
+    roomy, tight = (planned(tmp_path, "text/qwen3_qlora", *arguments, size, num_hidden_layers=2) for size in (80, 3.2))
+    assert tight == roomy and roomy[0] > 0.75 * 3.2
+
+
+@pytest.mark.e2e
 def test_rl_counts_the_samplers_cache(tmp_path):
     arguments = ["--gpu-memory", 500, "--data.max_seq_len", 2048, "--rl.max_completion_length", 2040]
     arguments += ["--train.micro_batch_size", 1, "--train.global_batch_size", 512, "--rl.num_generations", 8]
