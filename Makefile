@@ -35,7 +35,7 @@ gpu:  ## On a GPU machine, with no download: tests, speeds and a profile, in one
 gpu-wheels:  ## Before `make gpu`, where there is a network: fetch into wheels/ what a GPU machine may lack
 	rm -f wheels/*.whl
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version $(GPU_PYTHON_VERSION) \
-		--platform manylinux_2_28_$(GPU_ARCH) --platform manylinux2014_$(GPU_ARCH) --dest wheels -r requirements-gpu.txt
+		$(foreach tag,_2_28 _2_24 2014,--platform manylinux$(tag)_$(GPU_ARCH)) --dest wheels -r requirements-gpu.txt
 
 gpu-dry: setup  ## With no GPU: every task and layout on fake CUDA tensors, then counts and estimated step times
 	$(BIN)/pytest -m dry
