@@ -178,6 +178,7 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("--system", metavar="TEXT", help="a system message")
     generate.add_argument("--tools", metavar="JSON", help="a list of tools' schemas, or a file that holds one")
     generate.add_argument("--chat-template-kwargs", metavar="JSON", help="variables of the chat template")
+    generate.add_argument("--special-tokens", action="store_true", help="show them in answers, as --tools does")
     generate.add_argument("--adapter", metavar="PATH", help="a LoRA adapter to put on the model")
     generate.add_argument("--revision", help="a branch, tag or commit of a model on the hub")
     generate.add_argument("--raw", action="store_true", help="continue the text, even if there is a chat template")

@@ -17,7 +17,7 @@ train:
   sample_eval_rows: 4
   sample_max_new_tokens: 64
   optimizer:
-    lr: 3e-4
+    lr: 1e-4
     lr_warmup_ratio: 0.05
   checkpoint:
     output_dir: output/finetune

@@ -38,6 +38,7 @@ class Options:
     tools: str | None = None  # JSON, or a file of it
     chat_template_kwargs: str | None = None  # JSON
     raw: bool = False
+    special_tokens: bool = False
     max_new_tokens: int = 256
     temperature: float = 0.0
     trust_remote_code: bool = False
@@ -70,10 +71,13 @@ def generate(turns: Iterable[Message], options: Options) -> Iterator[str]:
             pad_token_id=0,
             **sampling,
         )
-        # Other special tokens stay, since some mark a tool call or reasoning.
-        answer = str(tokenizer.decode([token for token in output[0, ids.shape[1] :].tolist() if token not in stop_ids]))
+        answer_ids = output[0, ids.shape[1] :].tolist()
+        answer = str(tokenizer.decode([token for token in answer_ids if token not in stop_ids]))
         conversation.messages.append({"role": "assistant", "content": answer})
-        yield answer
+        if options.special_tokens or options.tools:  # the marker of a call may be a special token
+            yield answer
+        else:
+            yield str(tokenizer.decode(answer_ids, skip_special_tokens=True))
 
 
 def _grouped(turns: Iterable[Message]) -> Iterator[list[Message]]:

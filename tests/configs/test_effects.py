@@ -136,6 +136,8 @@ def test_a_key_changes_the_run_or_is_named_as_having_no_place_in_it(task, name, 
     changed, outcome = run(task, (*needs.items(), (name, value)))
     if task in ("dpo", "reward", "rl") and name in TEXT_ONLY:
         outcome.assert_refused(name)
+    elif task == "distill" and name == "model.add_special_tokens":
+        outcome.assert_refused("teacher", "another tokenizer")
     elif task in ("dpo", "reward", "rl") and name == "data.packing":
         assert changed == plain and "data.packing does nothing here" in outcome.output
     else:

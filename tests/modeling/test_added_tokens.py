@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from isotrain.tasks import cli
 from support import e2e, write_jsonl
 from support.models import load_plain, save_tiny_model
 from support.ranks import train
@@ -15,7 +16,7 @@ TOKENS = ["<plan>", "</plan>"]
 @pytest.mark.parametrize(
     ("vocabulary", "lora", "ranks"), [(512, True, 2), (520, True, 1), e2e(512, False, 1), e2e(520, False, 2)]
 )
-def test_the_model_learns_to_write_them_and_the_export_has_them(vocabulary, lora, ranks, tmp_path):
+def test_the_model_learns_to_write_them_and_the_export_has_them(vocabulary, lora, ranks, tmp_path, capsys):
     source = save_tiny_model(tmp_path / "source", "llama", vocab_size=vocabulary)
     data = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "Go", "completion": "<plan>a</plan>"}] * 8)
     settings = base_settings(source, data, train__max_steps=12, train__optimizer__lr=3e-2, data__packing=False)
@@ -27,3 +28,6 @@ def test_the_model_learns_to_write_them_and_the_export_has_them(vocabulary, lora
     assert tokenizer.decode([512, 513], skip_special_tokens=True) == ""
     output = model.generate(torch.tensor([tokenizer.encode("Go")]), max_new_tokens=5, pad_token_id=0)
     assert tokenizer.decode(output[0]) == "Go<plan>a</plan><|endoftext|>"
+    for flags, printed in [([], "a\n"), (["--special-tokens"], "<plan>a</plan>\n")]:
+        assert cli.main(["generate", str(tmp_path / "run"), "--prompt", "Go", *flags]) == 0
+        assert capsys.readouterr().out == printed

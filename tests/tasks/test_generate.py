@@ -37,7 +37,7 @@ def answer_of(folder, messages, **options):
 
 
 def generate(capsys, *words):
-    status = main(["generate", *map(str, words), "--max-new-tokens", "5"])
+    status = main(["generate", *map(str, words), "--max-new-tokens", "5", "--special-tokens"])
     out, err = capsys.readouterr()
     return out if status == 0 else f"status {status}: {err}"
 
