@@ -19,9 +19,9 @@ def upload_from_pageable_memory():
 def _in_the_head(mistake):
     chunk = Head.chunk
 
-    def faulty_chunk(head, hidden, targets, wants_gradient):
+    def faulty_chunk(head, hidden, targets, *args, **kwargs):
         mistake(hidden, head.weight, targets)
-        return chunk(head, hidden, targets, wants_gradient)
+        return chunk(head, hidden, targets, *args, **kwargs)
 
     Head.chunk = faulty_chunk
 

@@ -8,7 +8,7 @@ import pytest
 
 from isotrain.configs.errors import UserError
 from isotrain.tasks import train_text
-from isotrain.training import loop
+from isotrain.training import evaluation
 from support import SAMPLE, e2e, flags, metrics
 from support.ranks import spawn, train
 from support.steps import around_each_step
@@ -35,7 +35,7 @@ def with_a_bad_step(argv, bad_step, ending):
     def fail(*_):
         raise UserError("The evaluation is broken.")
 
-    train_text.language_model, loop.evaluate = spoiled, fail
+    train_text.language_model, evaluation.evaluate = spoiled, fail
     around_each_step(lambda *_: nullcontext(current.update(step=next(numbers))))
     train_text.main(argv)
 
