@@ -21,12 +21,13 @@ from isotrain.checkpoint.format import (
     read_checkpoint,
 )
 from isotrain.checkpoint.source import Source
-from isotrain.configs.errors import UserError, import_extra, reason
+from isotrain.configs.errors import UserError, reason
 from isotrain.configs.keys import build
 from isotrain.configs.paths import refuse_url
 from isotrain.configs.schema import ModelConfig
 from isotrain.modeling.hf_config import is_classifier
 from isotrain.modeling.lora import ADAPTER, inject
+from isotrain.modeling.lora_libraries import import_peft
 from isotrain.modeling.meta_model import HFModel, build_meta_model, frozen_names, stored_tensors
 from isotrain.parallel.world import World
 
@@ -115,7 +116,7 @@ def _trained_model(assets_folder: Path, config: ModelConfig, tensors: Tensors) -
     scores |= is_classifier(hf_config)  # if its head is frozen
     lm = build_meta_model(hf_config, config.trust_remote_code, scores)
     if config.lora.enable:
-        peft = import_extra("peft", "A LoRA checkpoint", "peft")
+        peft = import_peft("A LoRA checkpoint")
         inject(lm, peft.LoraConfig.from_pretrained(str(assets_folder)), ADAPTER)
     for name, parameter in lm.named_parameters():
         parameter.requires_grad_(f"model.{name}" in tensors.shapes)

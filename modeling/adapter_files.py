@@ -9,9 +9,10 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
-from isotrain.configs.errors import UserError, import_extra, reason
+from isotrain.configs.errors import UserError, reason
 from isotrain.data.files.hub_models import model_file, model_folder
 from isotrain.modeling.hf_config import HFConfig
+from isotrain.modeling.lora_libraries import import_peft
 from isotrain.modeling.meta_model import HFModel
 from isotrain.modeling.multimodal import text_name
 
@@ -22,7 +23,7 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # others, such a
 
 def load_settings(path: str) -> Any:
     """Returns a stored adapter's settings, if it is plain LoRA."""
-    peft = import_extra("peft", "model.lora.enable", "peft")
+    peft = import_peft()
     try:
         settings = peft.PeftConfig.from_pretrained(model_folder(path, "model.lora.adapter_path"))
     except (ValueError, OSError, TypeError) as error:

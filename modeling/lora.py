@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from isotrain.configs.errors import UserError, import_extra, reason
+from isotrain.configs.errors import UserError, reason
 from isotrain.configs.schema import LoraConfig
 from isotrain.configs.seeds import derive_seed
 from isotrain.modeling.adapter_files import (
@@ -22,6 +22,7 @@ from isotrain.modeling.adapter_files import (
     resolve_pattern,
     stored_shapes,
 )
+from isotrain.modeling.lora_libraries import import_peft
 from isotrain.modeling.meta_model import HFModel, meta_parameters, vocabulary_layers
 from isotrain.modeling.multimodal import is_within, other_parts, text_name
 from isotrain.modeling.precision import set_precision
@@ -65,7 +66,7 @@ def peft_name(name: str) -> str:
 
 def add_lora(lm: HFModel, config: LoraConfig) -> None:
     """Adds adapters to a meta model in place, and freezes what doesn't train along with them."""
-    peft = import_extra("peft", "model.lora.enable", "peft")
+    peft = import_peft()
     if config.adapter_path:
         settings = load_settings(config.adapter_path)
         resolve_pattern(settings, config.adapter_path, lm)
@@ -162,7 +163,7 @@ def _activate(lm: HFModel, adapters: list[str]) -> None:
 
 def inject(lm: HFModel, settings: Any, name: str) -> None:
     """Has peft put an adapter's layers into the model, with their parameters on the meta device."""
-    peft = import_extra("peft", "model.lora.enable", "peft")
+    peft = import_peft()
     fit_to_text_model(settings, lm)
     settings.modules_to_save = None  # what trains in full is a plain parameter here, not a copy in a wrapper
     try:

@@ -15,7 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from isotrain.configs.errors import UserError, import_extra
+from isotrain.configs.errors import UserError
+from isotrain.modeling.lora_libraries import import_bitsandbytes
 from isotrain.modeling.meta_model import HFModel, find_blocks
 from isotrain.parallel.casting import uncast_parameters
 from isotrain.parallel.sharding import local, local_rows
@@ -24,10 +25,6 @@ log = logging.getLogger(__name__)
 
 _BLOCK = 64
 _BLOCKS_AT_ONCE = 2**18  # quantising takes several fp32 copies of what it is given
-
-
-def load_bitsandbytes() -> Any:
-    return import_extra("bitsandbytes.functional", "model.lora.quantize", "bitsandbytes")
 
 
 class QuantizedLinear(nn.Linear):
@@ -54,7 +51,7 @@ class QuantizedLinear(nn.Linear):
 
     def load(self, stored: Any, device: torch.device) -> None:
         """Quantises this rank's blocks on `device`, and reads no more of the stored weight than the rows they span."""
-        bitsandbytes = load_bitsandbytes()
+        bitsandbytes = import_bitsandbytes()
         own = local_rows(self.scales)
         codes, scales = local(self.weight).view(torch.uint8), local(self.scales)
         for first in range(own.start, own.stop, _BLOCKS_AT_ONCE):
@@ -117,7 +114,7 @@ def _dequantize(codes: Tensor, scales: Tensor, rows: int, columns: int, like: Te
 
     That input also keeps a compiler from saving the forward pass's weight for the backward pass.
     """
-    bitsandbytes = load_bitsandbytes()
+    bitsandbytes = import_bitsandbytes()
     shape = torch.Size((len(scales), _BLOCK))
     state = bitsandbytes.QuantState(scales.float(), shape, blocksize=_BLOCK, quant_type="nf4", dtype=like.dtype)
     values: Tensor = bitsandbytes.dequantize_4bit(codes.view(torch.uint8).view(-1, 1), state)

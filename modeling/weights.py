@@ -21,6 +21,7 @@ from isotrain.modeling.adapter_files import unties_embeddings
 from isotrain.modeling.hf_config import describe_hf_config
 from isotrain.modeling.initialize import RandomWeights, grow_embedding
 from isotrain.modeling.lora import base_name, fresh_adapter, is_adapter, peft_name
+from isotrain.modeling.lora_libraries import import_bitsandbytes
 from isotrain.modeling.meta_model import (
     HFModel,
     allocate,
@@ -33,7 +34,7 @@ from isotrain.modeling.meta_model import (
 )
 from isotrain.modeling.model import Model
 from isotrain.modeling.multimodal import keys_of_other_parts, text_name, with_towers
-from isotrain.modeling.quantize import load_bitsandbytes, quantized_layers, unquantized_shapes
+from isotrain.modeling.quantize import quantized_layers, unquantized_shapes
 from isotrain.modeling.stored_keys import StoredKeys
 from isotrain.parallel.sharding import local, local_rows
 from isotrain.parallel.world import World
@@ -110,7 +111,7 @@ def load_weights(
     `source` names the model to load, if that is not the recipe's own.
     """
     if quantized_layers(model):
-        load_bitsandbytes()  # so that its lack shows before the weights are downloaded
+        import_bitsandbytes()  # so that its lack shows before the weights are downloaded
     allocate(model, world.device, config.train.accelerator.fsdp_config.offload)
     source = source or config.model
     tensors = stored_tensors(model.lm)

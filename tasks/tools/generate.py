@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from isotrain.checkpoint.config_files import stop_ids_of
-from isotrain.configs.errors import RowError, UserError, brief, import_extra, reason
+from isotrain.configs.errors import RowError, UserError, brief, reason
 from isotrain.configs.loader import locate
 from isotrain.configs.schema import LoraConfig, ModelConfig
 from isotrain.data.files.container import parse_json
@@ -23,6 +23,7 @@ from isotrain.data.rows.template import ChatTemplate
 from isotrain.data.rows.tokenizer import load_tokenizer
 from isotrain.modeling.adapter_files import embedding_rows
 from isotrain.modeling.hf_config import HFConfig, is_classifier, load_hf_config, vocab_size
+from isotrain.modeling.lora_libraries import import_peft
 from isotrain.modeling.meta_model import HFModel, language_model_class
 from isotrain.modeling.weights import weight_files
 
@@ -179,7 +180,7 @@ def _model_config(options: Options) -> ModelConfig:
 
 
 def _adapter_settings(path: str) -> Any:
-    peft = import_extra("peft", "An adapter", "peft")
+    peft = import_peft("An adapter")
     try:
         return peft.PeftConfig.from_pretrained(os.path.abspath(model_folder(path, "--adapter")))
     except (ValueError, OSError, TypeError) as error:
@@ -207,7 +208,7 @@ def _load_model(config: ModelConfig, hf_config: HFConfig) -> HFModel:
 
 def _with_adapter(base: HFModel, path: str) -> HFModel:
     """peft only warns of an adapter that fits no layer, and would then answer with the base model."""
-    peft = import_extra("peft", "An adapter", "peft")
+    peft = import_peft("An adapter")
     model_file(path, "adapter_model.safetensors")  # which downloads it
     rows = embedding_rows(path, base)
     if rows > vocab_size(base.config):

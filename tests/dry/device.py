@@ -1,7 +1,6 @@
 """Installs the pretend H100 in this process, and answers the questions that `torch.cuda` is asked about it."""
 
 import contextlib
-import importlib
 import types
 
 import torch
@@ -9,6 +8,8 @@ from torch._dynamo.device_interface import CudaInterface
 from torch._dynamo.variables.torch import constant_fold_functions
 
 from dry import kernels, rules, shim
+from isotrain.configs.errors import UserError
+from isotrain.modeling.lora_libraries import import_bitsandbytes
 
 H100 = types.SimpleNamespace(
     name="NVIDIA H100 80GB HBM3",
@@ -70,8 +71,8 @@ class _NoSwitch(contextlib.nullcontext):
 
 def install(computes_values=True):
     """This can't be undone, so it needs a process of its own."""
-    with contextlib.suppress(ImportError):  # it takes its CPU kernels only if it finds no GPU, and peft imports it too
-        importlib.import_module("bitsandbytes")
+    with contextlib.suppress(UserError):  # it takes its CPU kernels only if it finds no GPU, and peft imports it too
+        import_bitsandbytes()
     shim.install()
     _replace_torch_cuda()
     kernels.install("cpu" if computes_values else "meta")

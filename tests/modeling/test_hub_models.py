@@ -101,12 +101,13 @@ def test_a_model_with_its_own_code(hub, tmp_path):
 
 
 @pytest.mark.e2e
-def test_an_adapter(hub, tiny, tokens, tmp_path):
-    settings = base_settings(tiny, tokens, model__lora__enable=True, train__max_steps=1)
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_an_adapter(quantize, hub, tiny, tokens, tmp_path):
+    settings = base_settings(tiny, tokens, model__lora__enable=True, model__lora__quantize=quantize, train__max_steps=1)
     train(settings, tmp_path / "first")
     hub.push("owner/adapter", tmp_path / "first" / "adapter")
     names = {"model.model_path": "owner/model", "model.lora.adapter_path": "owner/adapter"}
-    train_from(hub, settings | names, tmp_path / "run", "text")
+    assert "kernels-community" not in train_from(hub, settings | names, tmp_path / "run", "text")
     assert hub.api_calls == 2 and not [path for _, path in hub.requests if "/resolve/main/" in path]
     local = train(settings | {"model.lora.adapter_path": tmp_path / "first" / "adapter"}, tmp_path / "local")
     assert_same_curve(metrics(tmp_path / "run"), local)
