@@ -14,6 +14,7 @@ from isotrain.configs.secrets import redact
 log = logging.getLogger(__name__)
 
 REFERENCE = "reference model"  # the stored name of the fingerprint, for a teacher too
+BITWISE = "bitwise/"  # it starts the names of the fingerprints that hold a bitwise run's conditions
 # These keys ask something of one launch, so their changes aren't worth a line in the log.
 _RESET_KEYS = ("train.checkpoint.reset_data", "train.checkpoint.reset_schedule")
 _LAUNCH_KEYS = ("train.checkpoint.load_path", "train.checkpoint.overwrite", *_RESET_KEYS)
@@ -62,6 +63,23 @@ def check_resume(found: list[Difference], checkpoint: Path, is_explicit: bool, r
             log.info(f"Changed since the checkpoint: {difference.text}")
 
 
+def check_same_bits(fingerprints: dict[str, str], earlier: dict[str, str], checkpoint: Path, is_explicit: bool) -> None:
+    """Refuses to resume a bitwise run under other conditions, unless the user has named the checkpoint."""
+    changed = []
+    for name, value in fingerprints.items():
+        if name.startswith(BITWISE) and earlier.get(name, value) != value:
+            changed.append(f"{name.removeprefix(BITWISE)}: {earlier[name]} -> {value}")
+    if not changed:
+        return
+    message = (
+        f"{checkpoint} is from a train.bitwise run, and these changes may give other bits than it would have had "
+        f"without a stop: {'; '.join(changed)}."
+    )
+    if not is_explicit:
+        raise UserError(f"{message} Undo them, or to go on anyway, add --train.checkpoint.load_path {checkpoint}")
+    log.warning(message)
+
+
 def _changed_keys(config: Config, earlier: dict[str, Any]) -> list[Difference]:
     """Compares the recipes, apart from the keys that name something with a fingerprint."""
     values = redact(values_of(config))
@@ -98,7 +116,7 @@ def _changed_content(config: Config, fingerprints: dict[str, str], earlier: dict
     has_frozen_weights = config.model.lora.enable or _frozen_texts(config.train.optimizer.lr_scales)
     found = []
     for name, fingerprint in fingerprints.items():
-        if earlier.get(name, fingerprint) == fingerprint:
+        if earlier.get(name, fingerprint) == fingerprint or name.startswith(BITWISE):
             continue
         if name == "task":
             found.append(Difference("the task", "fixed"))

@@ -15,15 +15,18 @@ from isotrain.data.corpus import Corpus
 from isotrain.data.files.hub_models import HubModel
 
 _PACKAGES = ("isotrain", "transformers", "tokenizers", "safetensors", "numpy", "pyarrow", "peft", "bitsandbytes")
+_GPU_PACKAGES = ("triton", "flash-attn-3")
 _ROOT = Path(__file__).resolve().parents[1]
 
 
 def versions() -> dict[str, str]:
     """Returns the versions of Python, and of those installed packages that can change a result."""
     found = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    packages: tuple[str, ...] = _PACKAGES
     if torch.version.cuda:
         found["cuda"] = torch.version.cuda
-    for package in _PACKAGES:
+        packages += _GPU_PACKAGES
+    for package in packages:
         with suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     return found

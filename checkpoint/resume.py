@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from isotrain.checkpoint.changes import REFERENCE, check_resume, differences
+from isotrain.checkpoint.changes import BITWISE, REFERENCE, check_resume, check_same_bits, differences
 from isotrain.checkpoint.files import holds_something
 from isotrain.checkpoint.folder import FRESH_START, RunFolder
 from isotrain.checkpoint.format import (
@@ -20,12 +20,14 @@ from isotrain.checkpoint.format import (
     newest_inside,
     read_checkpoint,
 )
+from isotrain.checkpoint.provenance import versions
 from isotrain.configs.errors import UserError
 from isotrain.configs.keys import values_of
 from isotrain.configs.metrics_file import read_metrics
 from isotrain.configs.schema import NEWEST_ORDER, CheckpointConfig, Config, ModelConfig
 from isotrain.data.corpus import Corpus
 from isotrain.modeling.weights import fingerprint_model
+from isotrain.parallel.bitwise import conditions
 from isotrain.parallel.world import Finished, World
 
 log = logging.getLogger(__name__)
@@ -183,7 +185,22 @@ def take_fingerprints(config: Config, corpus: Corpus, reference: ModelConfig | N
     fingerprints = world.on_main(of_models) | {"task": config.task} | corpus.fingerprints()
     if world.max(fingerprints != world.broadcast(fingerprints)):
         raise UserError("The ranks see different data or tokenizer files. Give every node the same ones.")
+    if config.train.bitwise:
+        fingerprints |= _bitwise_conditions(config, world)
     return fingerprints
+
+
+def _bitwise_conditions(config: Config, world: World) -> dict[str, str]:
+    own = versions() | conditions(config, world.device)
+    first = world.broadcast(own)
+    with world.sync_errors():
+        for name, value in own.items():
+            if first.get(name, value) != value:
+                raise UserError(
+                    f"train.bitwise needs all ranks alike, but {name} is {first[name]} on rank 0 and {value} on rank "
+                    f"{world.rank}. Use nodes of one kind, with the same software."
+                )
+    return {BITWISE + name: value for name, value in first.items()}
 
 
 def check_changes(start: Start, config: Config, fingerprints: dict[str, str], folder: Path) -> None:
@@ -194,6 +211,7 @@ def check_changes(start: Start, config: Config, fingerprints: dict[str, str], fo
     if start.checkpoint:
         resets_data = start.is_explicit and config.train.checkpoint.reset_data
         check_resume(found, start.checkpoint.folder, start.is_explicit, resets_data)
+        check_same_bits(fingerprints, start.fingerprints, start.checkpoint.folder, start.is_explicit)
         return
     changed = "; ".join(difference.text for difference in found if difference.change != "free")
     if changed:

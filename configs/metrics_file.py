@@ -10,6 +10,8 @@ from isotrain.configs.paths import refuse_url
 
 Line = dict[str, Any]
 
+FINGERPRINT = "weights_fingerprint"  # the one metric that is text
+
 
 def to_json(line: Line) -> str:
     """Returns the text of a line. JSON has no NaN or infinity, so they are written as null."""

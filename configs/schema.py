@@ -444,6 +444,32 @@ class TrainConfig:
         0, "Also answer the prompts of this many rows of each evaluation set.", "free", least=0, most=1000
     )
     sample_max_new_tokens: int = key(128, "Tokens in each such answer.", "free", least=1, most=_MOST_LENGTH)
+    bitwise: bool = key(False, "The same bits on any number of ranks. Implies enable_full_determinism.")
+
+    def __post_init__(self) -> None:
+        if self.bitwise:
+            self._check_bitwise_layout()
+
+    def _check_bitwise_layout(self) -> None:
+        """Refuses the layouts that add through an all-reduce, whose order of additions can't be chosen."""
+        accelerator, fsdp = self.accelerator, "train.accelerator.fsdp_config"
+        with Mistakes() as mistakes:
+            mistakes.require(
+                accelerator.fsdp_config.fsdp_mode != "ddp",
+                f"train.bitwise can't fix the order of the all-reduce of {fsdp}.fsdp_mode ddp. The nearest layout "
+                f"keeps the weights gathered: --{fsdp}.fsdp_mode fsdp2 --{fsdp}.reshard_after_forward false "
+                f"--{fsdp}.reshard_after_backward false",
+            )
+            mistakes.require(
+                accelerator.dp_replicate_size == 1,
+                "train.bitwise can't fix the order of the all-reduce of train.accelerator.dp_replicate_size. The "
+                "nearest layout shards over all ranks: --train.accelerator.dp_replicate_size 1",
+            )
+            mistakes.require(
+                accelerator.ulysses_size == 1,
+                "train.bitwise can't fix the rounding of rows that train.accelerator.ulysses_size cuts. The nearest "
+                "layout recomputes instead: --train.accelerator.ulysses_size 1 --train.gradient_checkpointing.enable",
+            )
 
     @property
     def writes_samples(self) -> bool:
@@ -542,6 +568,11 @@ class RLOptions:
     def scoring_temperature(self) -> float:
         """The temperature of log-probabilities, which is 1 when sampling is greedy."""
         return self.temperature or 1.0
+
+    @property
+    def groups_at_once(self) -> int:
+        """How many prompts' groups make one of the sampler's batches."""
+        return max(1, self.sampling_batch_size // self.num_generations)
 
     @property
     def kl_in_loss(self) -> bool:

@@ -1,5 +1,7 @@
 """Balances rows of unequal length over ranks, so that no rank waits long for another."""
 
+import heapq
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -20,31 +22,36 @@ def balance_by_length(lengths: Sequence[int], sizes: Sequence[int], room: int, r
     Sharded ranks meet in every layer, so micro-batches that run together should hold about as many tokens, and so
     should the ranks in all.
     """
-    batches = _fill_micro_batches(lengths, sizes, room, ranks)
-    batches.sort(key=lambda batch: batch.tokens, reverse=True)
-
     by_rank: list[list[list[int]]] = [[] for _ in range(ranks)]
-    for number, batch in enumerate(batches):
+    for number, rows in enumerate(fill_micro_batches(lengths, sizes, room, multiple=ranks)):
         sweep, rank = divmod(number, ranks)
         if sweep % 2:  # every other sweep runs backwards, or rank 0 would always get the heaviest
             rank = ranks - 1 - rank
-        by_rank[rank].append(batch.rows)
+        by_rank[rank].append(rows)
     return by_rank
 
 
-def _fill_micro_batches(lengths: Sequence[int], sizes: Sequence[int], room: int, ranks: int) -> list[_MicroBatch]:
-    """Puts each row, largest first, into the micro-batch with the fewest tokens that has room for it."""
-    batches_per_rank = math.ceil(sum(sizes) / (room * ranks))
-    batches = [_MicroBatch(room) for _ in range(batches_per_rank * ranks)]
+def fill_micro_batches(lengths: Sequence[int], sizes: Sequence[int], room: int, multiple: int = 1) -> list[list[int]]:
+    """Returns the row numbers of each micro-batch, heaviest first. It aims for a `multiple` of micro-batches.
+
+    Each row, largest first, goes into the micro-batch with the fewest tokens that has room for it.
+    """
+    batches = [_MicroBatch(room) for _ in range(math.ceil(sum(sizes) / (room * multiple)) * multiple)]
     largest_first = sorted(range(len(lengths)), key=lambda row: (-sizes[row], -lengths[row]))
-    for row in largest_first:
-        with_room = [batch for batch in batches if batch.room >= sizes[row]]
-        if with_room:
-            lightest = min(with_room, key=lambda batch: batch.tokens)
-        else:
-            lightest = _MicroBatch(room)
-            batches.append(lightest)
-        lightest.rows.append(row)
-        lightest.room -= sizes[row]
-        lightest.tokens += lengths[row]
-    return [batch for batch in batches if batch.rows]
+    for size, rows in itertools.groupby(largest_first, key=sizes.__getitem__):
+        with_room = [(batch.tokens, number) for number, batch in enumerate(batches) if batch.room >= size]
+        heapq.heapify(with_room)
+        for row in rows:
+            if with_room:
+                _, number = heapq.heappop(with_room)
+            else:
+                number = len(batches)
+                batches.append(_MicroBatch(room))
+            lightest = batches[number]
+            lightest.rows.append(row)
+            lightest.room -= size
+            lightest.tokens += lengths[row]
+            if lightest.room >= size:
+                heapq.heappush(with_room, (lightest.tokens, number))
+    batches.sort(key=lambda batch: batch.tokens, reverse=True)
+    return [batch.rows for batch in batches if batch.rows]

@@ -72,6 +72,7 @@ class Batch:
     row_count: int
     totals: dict[str, int] = field(default_factory=dict)  # counts over the whole step, on all ranks
     memo: dict[str, Tensor] = field(default_factory=dict)  # what an objective keeps for its next pass on this batch
+    number: int | None = None  # under train.bitwise, its place among the step's micro-batches on all ranks
 
     @property
     def is_dummy(self) -> bool:

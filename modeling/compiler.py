@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isotrain.configs.errors import UserError
 from isotrain.modeling.compile_check import find_compile_fault
 from isotrain.modeling.experts import run_collecting_router_logits
 from isotrain.modeling.head import Score, Scored, score_logits
 from isotrain.modeling.model import Model
+from isotrain.parallel.bitwise import never_recompiling
 
 log = logging.getLogger(__name__)
 
@@ -31,17 +33,25 @@ def compile_blocks(model: Model) -> None:
     forwards = [torch.compile(block.forward, dynamic=True, options=_INDUCTOR_OPTIONS) for block in model.blocks]
     if model.balance_coefficient is not None:
         forwards = [functools.partial(run_collecting_router_logits, forward) for forward in forwards]
-    score = functools.partial(_score_any_rows, torch.compile(score_logits, dynamic=False))
+    score: Score = functools.partial(_score_any_rows, torch.compile(score_logits, dynamic=False))
 
     breaks_before = _graph_breaks()
     fault = find_compile_fault(model, forwards, score)
     gc.collect()  # the compiler leaves tensors in cycles
+    if fault and model.is_bitwise:  # the cause may be this machine's, and eager code rounds otherwise
+        raise UserError(
+            f"torch.compile can't be used: {fault}. Under train.bitwise it isn't left out unasked: mend that, or set "
+            "train.torch_compile.enable to false."
+        )
     if fault:
         log.warning(
             f"torch.compile is not used, which is slower: {fault}. "
             "Set train.torch_compile.enable to false to start without trying it."
         )
         return
+    if model.is_bitwise:
+        forwards = [never_recompiling(forward) for forward in forwards]
+        score = never_recompiling(score)
     for block, forward in zip(model.blocks, forwards, strict=True):
         block.forward = forward
     model.score = score

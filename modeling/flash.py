@@ -108,7 +108,7 @@ def _check_kernel(shape: AttentionShape, dtype: torch.dtype, device: torch.devic
         if torch.are_deterministic_algorithms_enabled():
             for _ in range(_REPEATS):
                 if not all(map(torch.equal, output_and_gradients(flash=True), results)):
-                    return "its backward pass doesn't repeat bit for bit, as train.enable_full_determinism needs"
+                    return "its backward pass doesn't repeat bit for bit, as a deterministic run needs"
     except (RuntimeError, TypeError, ValueError) as error:
         if is_machine_fault(error):
             raise

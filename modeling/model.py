@@ -87,6 +87,7 @@ class Model(nn.Module):
         self.transform = Transform.of(lm.config)
         self.balance_coefficient = balance_coefficient(lm.config)
         self.z_loss = 0.0  # the weight of the z-loss, which `token_loss` adds
+        self.is_bitwise = False  # as `train.bitwise`
         self.score: Score = score_logits
         self.chunk_targets = CHUNK_TARGETS[self.device.type]
         self.is_in_forward = False
@@ -323,6 +324,7 @@ def build_model(
     dtype = compute_dtype(config.train.precision, device)
     model = Model(lm, mesh, dtype, has_flash(device, dtype), shares_prompts)
     model.z_loss = config.train.z_loss
+    model.is_bitwise = config.train.bitwise
     is_frozen = source is not None
     if lora.enable:
         add_lora(lm, lora)

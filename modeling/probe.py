@@ -32,6 +32,11 @@ _MASKED = -1e30  # a logit below this stands for a token that the model rules ou
 
 def choose_path(model: Model, mesh: Mesh, max_seq_len: int) -> None:
     """Probes the model, and sets it on the path that it passed. It is left in evaluation mode."""
+    if model.is_bitwise and _check_rope(model.lm.config.get_text_config(), max_seq_len, kinds=("dynamic",)):
+        raise UserError(
+            "train.bitwise can't hold for dynamic rope scaling, whose tables depend on what a rank has seen before. "
+            "Keep data.max_seq_len within the model's own length, or choose a fixed scaling such as yarn."
+        )
     model.eval()
     with torch.no_grad(), _quiet():
         model.use(_probe(model, mesh, max_seq_len))
@@ -207,12 +212,12 @@ def _check_long_range(config: Any, windows: list[int | None], max_seq_len: int) 
     return _check_rope(config, max_seq_len)
 
 
-def _check_rope(config: Any, max_seq_len: int) -> str | None:
+def _check_rope(config: Any, max_seq_len: int, kinds: tuple[str, ...] = ("dynamic", "longrope")) -> str | None:
     rope = getattr(config, "rope_parameters", None) or {}
     by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
     for parameters in [rope, *by_layer_type]:
         native = parameters.get("original_max_position_embeddings") or getattr(config, "max_position_embeddings", 0)
-        if parameters.get("rope_type") in ("dynamic", "longrope") and native < max_seq_len:
+        if parameters.get("rope_type") in kinds and native < max_seq_len:
             return f"beyond {native} tokens, its rotary tables depend on the longest document in a batch"
     return None
 

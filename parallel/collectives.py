@@ -16,6 +16,8 @@ T = TypeVar("T")
 Values = Mapping[Any, float | Tensor]  # by any name that can be hashed and pickled
 
 _LENGTH_BYTES = 8
+_HOST = torch.device("cpu")
+_all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # its name before torch 2.13
 
 
 class _Slot(NamedTuple):
@@ -103,14 +105,15 @@ class Reducer:
 
 
 class ObjectGatherer:
-    """Gathers a Python object from each rank of a group, on the host.
+    """Gathers a Python object from each rank of a group, on the host or through the device's faster network.
 
     torch's `all_gather_object` exchanges the sizes first. This keeps a size that was large enough before, and gathers
     again only when an object has outgrown it.
     """
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
+    def __init__(self, group: dist.ProcessGroup, device: torch.device = _HOST) -> None:
         self.group = group
+        self.device = device
         self.capacity = 0
 
     def gather(self, value: T) -> list[T]:
@@ -124,7 +127,7 @@ class ObjectGatherer:
 
     def _exchange(self, payload: bytes) -> list[memoryview]:
         message = len(payload).to_bytes(_LENGTH_BYTES) + payload[: self.capacity].ljust(self.capacity)
-        sent = torch.frombuffer(bytearray(message), dtype=torch.uint8)
-        received = [torch.empty_like(sent) for _ in range(self.group.size())]
-        dist.all_gather(received, sent, self.group)
-        return [tensor.numpy().data for tensor in received]
+        sent = upload(torch.frombuffer(bytearray(message), dtype=torch.uint8), self.device)
+        received = sent.new_empty(self.group.size() * len(message))
+        _all_gather_single(received, sent, self.group)
+        return [row.data for row in received.cpu().numpy().reshape(-1, len(message))]

@@ -23,17 +23,34 @@ _FULL_COLLECTION_STEPS = 100
 
 def set_up_process(config: TrainConfig, device: torch.device) -> None:
     """Applies the config's determinism, and tunes the host and the kernels for the device."""
-    if config.enable_full_determinism:
+    if config.enable_full_determinism or config.bitwise:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)  # an operation that can't comply raises
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if device.type == "cpu":
         keep_freed_memory()
     elif config.accelerator.fsdp_config.offload:  # the update runs on the host, where torchrun allows one thread
-        cores = len(os.sched_getaffinity(0))
-        ranks_on_host = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        torch.set_num_threads(max(cores // ranks_on_host, torch.get_num_threads()))
+        torch.set_num_threads(_own_cores())
+    if config.bitwise:  # threads divide sums between them, and torchrun chooses their number by that of the ranks
+        torch.set_num_threads(1)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length, and ours keep changing
+
+
+def _own_cores() -> int:
+    cores = len(os.sched_getaffinity(0))
+    ranks_on_host = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return max(cores // ranks_on_host, torch.get_num_threads())
+
+
+@contextmanager
+def using_own_cores() -> Iterator[None]:
+    """Gives torch this rank's share of the host's cores for the time being."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(_own_cores())
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def keep_freed_memory() -> None:

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor
 
 from isotrain.configs.schema import FSDPConfig, TrainConfig
+from isotrain.parallel.bitwise import OrderedGradients
 from isotrain.parallel.casting import WeightCopies, uncast_parameters
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.numerics import compute_dtype
@@ -33,7 +34,8 @@ def shard(
     """
     fsdp, device = config.accelerator.fsdp_config, mesh.world.device
     dtype = compute_dtype(config.precision, device)
-    if mesh.world.size == 1 and not fsdp.offload:  # FSDP would have nothing to do but cast
+    # On one rank FSDP has nothing to do but cast. Its hooks can change the order of autograd's sums, though.
+    if mesh.world.size == 1 and not fsdp.offload and not config.bitwise:
         uncast = uncast_parameters(model)
         if all(parameter.dtype == dtype or parameter in uncast for parameter in model.parameters()):
             return
@@ -42,7 +44,7 @@ def shard(
             model.weight_copies = WeightCopies(model, dtype)  # type: ignore[assignment]
             return
 
-    _shard_uncast(model, mesh, fsdp)
+    dtypes = dict.fromkeys(_shard_uncast(model, mesh, fsdp), torch.float32)  # what each FSDP module computes in
     uncast = uncast_parameters(model)  # these are its shards now
     embedding, head = outer_layers[:1], outer_layers[1:]
     layers = [*embedding, *blocks, *head]
@@ -52,9 +54,12 @@ def shard(
         # The embedding's backward pass would gather it again, for nothing.
         reshards = fsdp.reshard_after_forward and fsdp.fsdp_mode != "ddp" and module in blocks[:-1]
         sharded = _shard_group(module, mesh, fsdp, dtype, reshards, ignored=uncast)
+        dtypes[sharded] = dtype
         if reshards:
             resharding_blocks.append(sharded)
     model.resharding_blocks = resharding_blocks  # type: ignore[assignment]
+    if config.bitwise and mesh.world.size > 1:
+        model.ordered_gradients = OrderedGradients(model, dtypes, mesh.world, fsdp.offload)  # type: ignore[assignment]
 
     # Gather the next layer while this one computes. FSDP does so by itself in the backward pass.
     sharded_layers = cast(list[FSDPModule], layers)
@@ -93,7 +98,7 @@ def _shard_group(
     return sharded
 
 
-def _shard_uncast(model: nn.Module, mesh: Mesh, config: FSDPConfig) -> None:
+def _shard_uncast(model: nn.Module, mesh: Mesh, config: FSDPConfig) -> list[FSDPModule]:
     """Shards the parameters that are never cast, if there are any, as one group: a group has only one dtype.
 
     A group for each of their modules would cost collectives in every block, break its graph, and miss the weights that
@@ -102,12 +107,13 @@ def _shard_uncast(model: nn.Module, mesh: Mesh, config: FSDPConfig) -> None:
     """
     uncast = uncast_parameters(model)
     if not uncast:
-        return
+        return []
     owners = [module for module in model.modules() if not uncast.isdisjoint(module.parameters(recurse=False))]
     group = nn.Sequential(*owners)  # it is never called, and the owners stay where they are in the model too
     sharded = _shard_group(group, mesh, config, dtype=None, reshards=False, ignored=set(group.parameters()) - uncast)
     model.add_module("uncast_group", group)
     model.register_forward_pre_hook(lambda *_: sharded.unshard())
+    return [sharded]
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -133,6 +139,9 @@ def begin_micro_batch(model: nn.Module, config: FSDPConfig, is_last: bool) -> No
     copies = _weight_copies(model)
     if copies:
         copies.is_last_backward = is_last
+    ordered_gradients: OrderedGradients | None = getattr(model, "ordered_gradients", None)
+    if ordered_gradients:
+        ordered_gradients.begin_micro_batch(is_last)
     if isinstance(model, FSDPModule):
         is_ddp = config.fsdp_mode == "ddp"
         model.set_requires_gradient_sync(is_last or not is_ddp)

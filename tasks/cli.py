@@ -40,10 +40,10 @@ def _export(options: argparse.Namespace) -> int:
 
 
 def _compare(options: argparse.Namespace) -> int:
-    from isotrain.tasks.tools.compare import compare
+    from isotrain.tasks.tools.compare import compare, compare_exactly
 
     first, second = options.runs
-    is_same, verdict = compare(first, second, options.rtol)
+    is_same, verdict = compare_exactly(first, second) if options.exact else compare(first, second, options.rtol)
     print(printable(verdict))
     return 0 if is_same else 1
 
@@ -131,7 +131,9 @@ def _parser() -> argparse.ArgumentParser:
 
     compare = command("compare", _compare, "Compare two runs' loss and gradient norm, step by step.")
     compare.add_argument("runs", type=Path, nargs=2, metavar="RUN", help="a run's folder, or a metrics.jsonl")
-    compare.add_argument("--rtol", type=float, default=1e-4, help="relative tolerance (default: %(default)s)")
+    strictness = compare.add_mutually_exclusive_group()
+    strictness.add_argument("--rtol", type=float, default=1e-4, help="relative tolerance (default: %(default)s)")
+    strictness.add_argument("--exact", action="store_true", help="every metric but times and memory, bit for bit")
 
     plan = command(
         "plan",

@@ -1,15 +1,18 @@
 """From a step's packed rows to its micro-batches, with the work balanced and the ranks agreed on their number."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from isotrain.configs.errors import UserError
 from isotrain.configs.schema import Config
-from isotrain.data.balancing import balance_by_length
+from isotrain.data.balancing import balance_by_length, fill_micro_batches
 from isotrain.data.batch import Batch, Sample, collate, join
 from isotrain.data.grouping import group_by_length, padded_size
 from isotrain.modeling.model import Model
+from isotrain.parallel.bitwise import Item, Partitioner
 from isotrain.parallel.collectives import ObjectGatherer, Reducer
 from isotrain.training.metrics import without_internal
 
@@ -34,14 +37,19 @@ class Batcher:
         self.gatherer = None
         if self.mesh.balancing_group is not None:
             self.gatherer = ObjectGatherer(self.mesh.balancing_group)
+        self.partitioner = Partitioner(self.mesh.world) if config.train.bitwise else None
 
     def collate(self, rows: PackedRows, sizes: Sequence[int] | None = None) -> list[Batch]:
         """Makes micro-batches of this rank's own rows, in their order. It never talks to other ranks."""
+        return [self._batch(part) for part in self._lay_out(rows, sizes)]
+
+    def _lay_out(self, rows: PackedRows, sizes: Sequence[int] | None = None) -> list[PackedRows]:
+        """Returns the rows of each micro-batch."""
         if not self.isolates_documents:
             rows = [[join(row)] if len(row) > 1 else row for row in rows]
         parts = self._split(rows, sizes or [1] * len(rows))
         if self._packs():
-            return [self._batch(part) for part in parts]
+            return parts
 
         # A padded batch takes no more room than the largest micro-batch would, had it been packed.
         token_budget = 0
@@ -49,10 +57,15 @@ class Batcher:
             for part in parts:
                 token_budget = max(token_budget, sum(map(padded_size, itertools.chain(*part))))
         groups = group_by_length(list(itertools.chain(*rows)), token_budget)
-        return [self._batch([[sample] for sample in group]) for group in groups]
+        return [[[sample] for sample in group] for group in groups]
 
-    def balance(self, rows: PackedRows, sizes: Sequence[int] | None = None) -> list[Batch]:
-        """Like `collate`, after a group of nearby ranks have pooled their rows and taken about as many tokens each."""
+    def balance(self, rows: PackedRows, numbers: Sequence[int], sizes: Sequence[int] | None = None) -> list[Batch]:
+        """Like `collate`, after ranks have pooled their rows and taken about as many tokens each.
+
+        A group of nearby ranks does so, or under `train.bitwise` all. `numbers` are the rows' places in the whole step.
+        """
+        if self.partitioner:
+            return self._cut_from_whole_step(self.partitioner, rows, numbers, sizes or [1] * len(rows))
         if self.gatherer is None:
             return self.collate(rows, sizes)
         pooled_rows: list[Sequence[Sample]] = []
@@ -68,6 +81,23 @@ class Batcher:
         for indices in assignments[group.rank()]:
             batches += self.collate([pooled_rows[index] for index in indices])
         return batches
+
+    def _cut_from_whole_step(
+        self, partitioner: Partitioner, rows: PackedRows, numbers: Sequence[int], sizes: Sequence[int]
+    ) -> list[Batch]:
+        items = []
+        for row, number, size in zip(rows, numbers, sizes, strict=True):
+            items.append(Item((number,), row, sum(map(len, row)), size))
+        parts = partitioner.divide(items, partial(fill_micro_batches, room=self.micro_batch_size))
+
+        items = []
+        for number, part in parts.items():
+            items += [Item((number, index), piece) for index, piece in enumerate(self._lay_out(part))]
+        if self._packs():
+            pieces = {item.key[0]: [item.content] for item in items}
+        else:  # each part has become several padded batches, which must take their turns too
+            pieces = partitioner.in_runs(items, 1)
+        return [dataclasses.replace(self._batch(piece), number=number) for number, (piece,) in pieces.items()]
 
     def synchronize(
         self, batches: list[Batch], counts: Mapping[str, int], at_least: int = 0, error: UserError | None = None

@@ -7,7 +7,9 @@ from contextlib import contextmanager
 
 from isotrain.checkpoint.run import Run
 from isotrain.configs.errors import UserError
+from isotrain.configs.metrics_file import FINGERPRINT, Line
 from isotrain.modeling.model import Model
+from isotrain.parallel.fingerprint import fingerprint
 from isotrain.parallel.sharding import reshard
 from isotrain.training.loader import StepBatch
 from isotrain.training.monitor import Monitor
@@ -29,6 +31,18 @@ class Checkpointer:
         if self.run.options.saves:
             self.unsaved = step
 
+    def _is_due(self) -> bool:
+        step = self.run.state.step
+        return self.is_save_due or is_due(step, self.run.options.save_steps) or step == self.run.best_step
+
+    def fingerprint_if_due(self, is_final: bool) -> Line:
+        """Returns what `train.bitwise` adds to the metrics of a step that is to be saved, or that ends the launch."""
+        if not self.model.is_bitwise or not (is_final or self._is_due()):
+            return {}
+        reshard(self.model)
+        trained = {name: weight for name, weight in self.model.lm.named_parameters() if weight.requires_grad}
+        return {FINGERPRINT: fingerprint(trained, self.model.mesh)}
+
     def save_if_due(self, is_final: bool) -> None:
         """Saves on schedule, at a new best, and with `is_final` because the run ends here.
 
@@ -36,8 +50,7 @@ class Checkpointer:
         is put off until a step succeeds. A final one holds work that would be lost, so it is made, and deletes nothing.
         """
         state = self.run.state
-        if is_due(state.step, self.run.options.save_steps) or state.step == self.run.best_step:
-            self.is_save_due = True
+        self.is_save_due = self._is_due()
         if self.unsaved is None or not (is_final or self.is_save_due):
             return
         if state.skipped and not is_final:

@@ -16,7 +16,7 @@ from typing import Any, Protocol, Self
 
 from isotrain.checkpoint.run import Run
 from isotrain.configs.errors import UserError, import_extra, reason
-from isotrain.configs.metrics_file import Line
+from isotrain.configs.metrics_file import FINGERPRINT, Line
 from isotrain.configs.secrets import redact
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class Dashboards:
                 raise worker.error
 
     def write(self, line: Line, step: int) -> None:
-        scalars = {_tag(name): value for name, value in line.items() if name != "step"}
+        scalars = {_tag(name): value for name, value in line.items() if name not in ("step", FINGERPRINT)}
         for worker in self.workers:
             worker.submit(partial(worker.dashboard.write, dict(scalars), step))
 

@@ -46,14 +46,14 @@ class Evaluator:
 @torch.no_grad()
 def evaluate(model: Model, objective: Objective, source: StepSource) -> dict[str, float]:
     """Returns each metric as `eval_NAME` over all sets and, if there are several, as `eval_NAME/SET` too."""
-    overall = Metrics(model.mesh.world)
-    by_set = {name: Metrics(model.mesh.world) for name in source.eval_sets}
+    overall = Metrics(model.world, model.is_bitwise)
+    by_set = {name: Metrics(model.world, model.is_bitwise) for name in source.eval_sets}
     for name, of_set in by_set.items():
         for step in source.eval_steps(name):
             parts = [objective(model, batch).to_metrics(batch, model.mesh) for batch in step.updates[0]]
-            for part in [*parts, step.metrics]:
-                overall.add(part)
-                of_set.add(part)
+            parts += [step.metrics, *step.more_metrics]
+            overall.add(*parts)
+            of_set.add(*parts)
     reshard(model)
 
     line = {f"eval_{metric}": value for metric, value in without_internal(overall.reduce()).items()}

@@ -118,6 +118,8 @@ def fit(job: Job, objective: Objective, source: StepSource | None = None, *, dro
     with closing(run):
         if mesh.world.size > 1 and not is_sharded(model):
             raise UserError("The model is not sharded, so each rank would train its own. Call `shard` before `fit`.")
+        if config.train.bitwise and not is_sharded(model):
+            raise UserError("train.bitwise runs one rank as it runs several. Call `shard` before `fit`.")
         source = source or job.data_loader()
 
         load_weights(model, config, mesh.world, resumes=run.checkpoint is not None)

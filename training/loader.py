@@ -44,6 +44,7 @@ class StepBatch:
     completions: list[Line] | None = None  # for completions.jsonl
     tokens_by_source: dict[str, int] = field(default_factory=dict)  # for a mix, by the names of its sources
     epoch_share: float = 0.0  # an estimate of the step's share of an epoch's tokens; 0 if there is none
+    more_metrics: list[dict[str, Metric]] = field(default_factory=list)  # further parts, which are added one by one
 
 
 Steps = Generator[StepBatch, None, None]
@@ -73,13 +74,18 @@ class DataLoader:
         self.config, self.corpus, self.models, self.collates = config, corpus, models, collates
         mesh, train = models[0].mesh, config.train
         self.lanes = lanes_of(mesh.data_rank, mesh.data_size, train.global_batch_size)
-        _warn_of_idle_ranks(train.global_batch_size, mesh.data_size)
+        if not train.bitwise:
+            _warn_of_idle_ranks(train.global_batch_size, mesh.data_size)
+        elif collates:
+            _warn_of_idle_ranks_in_bitwise_run(train.global_batch_size, train.micro_batch_size, mesh.data_size)
 
         # Rows that are packed full are all about as long, so balancing them would gain nothing.
         rows_are_full = config.data.packing and corpus.encoder.packs
-        self.balances = mesh.balancing_group is not None and not rows_are_full
+        self.balances = train.bitwise or (mesh.balancing_group is not None and not rows_are_full)
         most_rows = train.micro_batch_size
-        if not self.balances:
+        if train.bitwise:
+            most_rows = min(most_rows, train.global_batch_size)
+        elif not self.balances:
             most_rows = min(most_rows, math.ceil(train.global_batch_size / mesh.data_size))
         self.batcher = Batcher(config, models, longest=most_rows * corpus.encoder.sequences * config.data.max_seq_len)
         self.batcher.micro_batch_size = most_rows  # so that a topped-up step needs no more memory than those before
@@ -161,12 +167,12 @@ class DataLoader:
         except UserError as failure:  # this rank still meets the others, and tells them
             error = failure
         if collates and self.balances and not tail.has_begun:
-            batches = self.batcher.balance(local.rows)
+            batches = self.batcher.balance(local.rows, local.lanes)
         batches, totals = self.batcher.synchronize(batches, self._count(local, batches), error=error)
 
         if tail.has_begun or (totals["_has_more"] and tail.is_short(totals["_rows"])):
             tail.top_up(local)
-            batches = self.batcher.balance(local.rows) if collates else []
+            batches = self.batcher.balance(local.rows, local.lanes) if collates else []
             batches, totals = self.batcher.synchronize(batches, self._count(local, batches))
 
         names = self.corpus.source_names if is_mix else []
@@ -217,4 +223,16 @@ def _warn_of_idle_ranks(rows: int, ranks: int) -> None:
     log.warning(
         f"{rows} rows a step don't divide over {ranks} ranks, which leaves them {1 - rows / above:.0%} idle. "
         f"A train.global_batch_size of {sizes} would divide."
+    )
+
+
+def _warn_of_idle_ranks_in_bitwise_run(rows: int, micro_batch_size: int, ranks: int) -> None:
+    micro_batches = math.ceil(rows / micro_batch_size)
+    if micro_batches % ranks == 0:
+        return
+    places = math.ceil(micro_batches / ranks) * ranks
+    log.warning(
+        f"Under train.bitwise a step has {micro_batches} micro-batch(es) on any number of ranks, which leaves {ranks} "
+        f"ranks {1 - micro_batches / places:.0%} idle. Use a number of ranks that divides it, or in a new run another "
+        "train.micro_batch_size."
     )

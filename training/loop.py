@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from typing import Any
 
+import numpy as np
+
 from isotrain.checkpoint.format import RunState
 from isotrain.checkpoint.run import Run
 from isotrain.configs.metrics_file import Line
@@ -19,6 +21,7 @@ from isotrain.data.rows.encoder import describe_events
 from isotrain.modeling.lr_scales import log_scales
 from isotrain.modeling.meta_model import seeded
 from isotrain.modeling.model import Model
+from isotrain.parallel.bitwise import seed_each_micro_batch
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.numerics import scheduled_garbage_collection, seed_everything
 from isotrain.parallel.sharding import begin_micro_batch
@@ -47,6 +50,7 @@ def run_loop(
     packs = run.config.data.packing and not model.shares_prompts
     log_scales(model.lm, parse_lr_scales(config.optimizer.lr_scales))
     warn_of_jump(run.checkpoint, state, config)
+    objective = seed_each_micro_batch(objective, config, lambda: state.step)
     evaluator = Evaluator(run, model, objective, source, corpus)
 
     with ExitStack() as stack:
@@ -56,7 +60,7 @@ def run_loop(
         stack.callback(run.saver.wait)
         checkpointer = Checkpointer(run, model, optimizer, monitor)
         speedometer = Speedometer(model)
-        metrics = Metrics(mesh.world)
+        metrics = Metrics(mesh.world, is_exact=config.bitwise)
 
         # The first step's data tells how long the run will be.
         steps: Iterator[StepBatch] = stack.enter_context(closing(_steps(source, run, checkpointer)))
@@ -83,14 +87,14 @@ def run_loop(
 
                 # One collective carries the metrics, the gradient's norm, and whether any rank needs to stop.
                 needs_stop = bool(reason_to_stop()) or run.saver.has_failed or monitor.has_failed
-                metrics.add(step.metrics | speedometer.measure(micro_batches))
-                metrics.add({"_squared_norm": Metric.sum(optimizer.squared_gradient_norm())})
+                metrics.add(step.metrics, *step.more_metrics, speedometer.measure(micro_batches))
+                metrics.add({"_squared_norm": Metric(optimizer.squared_gradient_norm(), reduction="sum")})
                 metrics.add({"_needs_stop": Metric.sum(needs_stop)})
                 update = metrics.reduce()
 
                 # The gradients are sums so far. The step divides them once, by the weight of the whole global batch.
                 weight = update[WEIGHT] or 1.0
-                update["grad_norm"] = math.sqrt(update["_squared_norm"]) / weight
+                update["grad_norm"] = math.sqrt(np.sum(update["_squared_norm"])) / weight
                 optimizer.clip_and_step(lr, update["grad_norm"], weight)
                 updates.append(update)
 
@@ -108,6 +112,7 @@ def run_loop(
                     if evaluator.is_due(is_last):
                         samples = evaluator.evaluate_into(line)
                         is_last = is_last or is_over(state, run.config)  # it may stop early
+                    line |= checkpointer.fingerprint_if_due(is_final=is_last or bool(update["_needs_stop"]))
                 finally:
                     monitor.write(line, step.completions, samples, is_last)
             check_skipped_steps(state, is_last)

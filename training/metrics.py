@@ -1,16 +1,19 @@
 """Metrics: what one is, and the accumulator that adds them up over micro-batches and ranks."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from isotrain.configs.errors import UserError
+from isotrain.parallel.bitwise import from_terms, to_terms
 from isotrain.parallel.collectives import Reducer
-from isotrain.parallel.world import World
+from isotrain.parallel.world import World, upload
 
 T = TypeVar("T")
 Number = float | Tensor
@@ -56,16 +59,20 @@ class Metric:
 
 
 class Metrics:
-    """Accumulates metrics by name. Tensors stay on their device, so the host never waits for a micro-batch."""
+    """Accumulates metrics by name. Tensors stay on their device, so the host never waits for a micro-batch.
 
-    def __init__(self, world: World) -> None:
+    With `is_exact`, sums don't round until the end, so it doesn't matter which rank adds which part, or when.
+    """
+
+    def __init__(self, world: World, is_exact: bool = False) -> None:
+        self.device, self.is_exact = world.device, is_exact
         self.reducer = Reducer(world)
         # The keys are a metric's name, and which part of it this is.
         self.sums: dict[tuple[str, str], Number] = {}
         self.maxima: dict[tuple[str, str], Number] = {}
 
-    def add(self, metrics: Mapping[str, Metric]) -> None:
-        for name, metric in metrics.items():
+    def add(self, *parts: Mapping[str, Metric]) -> None:
+        for name, metric in itertools.chain.from_iterable(part.items() for part in parts):
             value = _detached(metric.value)
             if metric.reduction == "max":
                 self._keep_larger((name, "max"), value)
@@ -83,6 +90,8 @@ class Metrics:
         """Returns the metrics over all ranks, and starts afresh. Every rank must call this, with whatever it has."""
         totals = self.reducer.reduce(self.sums, self.maxima)
         self.sums, self.maxima = {}, {}
+        if self.is_exact:  # sums have come back as arrays of terms, and maxima as numbers
+            totals |= {key: from_terms(total) for key, total in totals.items() if isinstance(total, np.ndarray)}
         weight = totals.get((WEIGHT, "sum")) or 1.0
         values = {}
         for (name, part), total in totals.items():
@@ -102,6 +111,8 @@ class Metrics:
         return values
 
     def _add_to(self, key: tuple[str, str], value: Number) -> None:
+        if self.is_exact:
+            value = upload(to_terms(torch.as_tensor(value, dtype=torch.float64)), self.device)
         self.sums[key] = self.sums[key] + value if key in self.sums else value
 
     def _keep_larger(self, key: tuple[str, str], value: Number) -> None:

@@ -4,11 +4,13 @@ That takes the full matrix, so each sharded matrix is sent to one rank and back.
 """
 
 import math
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from isotrain.parallel.bitwise import one_matrix_at_a_time
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import local
 from isotrain.parallel.world import upload
@@ -38,7 +40,9 @@ def orthogonalize(matrix: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @torch.no_grad()
-def muon_step(pairs: list[_Pair], lr: float, decay: float, mesh: Mesh, dtype: torch.dtype) -> None:
+def muon_step(
+    pairs: list[_Pair], lr: float, decay: float, mesh: Mesh, dtype: torch.dtype, is_bitwise: bool = False
+) -> None:
     """Updates the parameters that have a gradient. `pairs` holds each parameter with its momentum."""
     group = mesh.parameters.get_group("shard")
     for round_pairs in _split_into_rounds(pairs, group.size()):
@@ -50,7 +54,9 @@ def muon_step(pairs: list[_Pair], lr: float, decay: float, mesh: Mesh, dtype: to
 
         # A stack of experts is sharded between its matrices, so a rank has each of its own in full.
         is_stack = parameters[0].ndim > 2
-        if group.size() == 1 or is_stack:
+        if is_stack and is_bitwise:
+            updates = [one_matrix_at_a_time(partial(orthogonalize, dtype=dtype), update) for update in updates]
+        elif group.size() == 1 or is_stack:
             updates = [orthogonalize(update, dtype) for update in updates]
         else:
             shapes = [parameter.shape for parameter in parameters]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from isotrain.configs.schema import OptimizerConfig, parse_lr_scales
 from isotrain.modeling.lr_scales import lr_factors
 from isotrain.modeling.model import Model
+from isotrain.parallel.bitwise import AlignedAdamW, squared_norm_terms
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import local, squared_norm
 from isotrain.training.muon import muon_step
@@ -25,6 +26,7 @@ class Optimizer:
 
     def __init__(self, model: Model, mesh: Mesh, config: OptimizerConfig) -> None:
         self.config, self.mesh, self.dtype = config, mesh, model.dtype
+        self.is_bitwise = model.is_bitwise
         self.parameters: list[nn.Parameter] = []
         self.state: dict[str, Tensor] = {}
         # By their factor of the learning rate, Muon's parameters with their momenta.
@@ -47,7 +49,7 @@ class Optimizer:
         defaults = OptimizerConfig()
         if not for_adam and (config.betas, config.eps) != (defaults.betas, defaults.eps):
             log.warning("train.optimizer.betas and eps do nothing here, since Muon updates all that trains.")
-        self.adam = _build_adamw(for_adam, factors, config)
+        self.adam = _build_adamw(AlignedAdamW if self.is_bitwise else torch.optim.AdamW, for_adam, factors, config)
         for name, parameter in for_adam.items():
             for part, tensor in self.adam.state[parameter].items():
                 self.state[f"{name}.{part}"] = tensor
@@ -56,7 +58,9 @@ class Optimizer:
         return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
 
     def squared_gradient_norm(self) -> Tensor:
-        """Returns this rank's part of it. The parts of all ranks add up to the whole."""
+        """Returns this rank's part of it, as one or more terms. Those of all ranks add up to the whole."""
+        if self.is_bitwise:
+            return squared_norm_terms(self.gradients())
         return squared_norm(self.gradients(), self.mesh)
 
     def clip_and_step(self, lr: float, norm: float, weight: float) -> None:
@@ -82,7 +86,7 @@ class Optimizer:
             gradients = [local(parameter.grad) for parameter, _ in pairs if parameter.grad is not None]
             if gradients:
                 torch._foreach_mul_(gradients, scale)
-                muon_step(pairs, lr * factor, self.config.weight_decay, self.mesh, self.dtype)
+                muon_step(pairs, lr * factor, self.config.weight_decay, self.mesh, self.dtype, self.is_bitwise)
 
     def zero_grad(self) -> None:
         for parameter in self.parameters:
@@ -90,7 +94,10 @@ class Optimizer:
 
 
 def _build_adamw(
-    parameters: dict[str, nn.Parameter], factors: dict[str, float], config: OptimizerConfig
+    kind: type[torch.optim.AdamW],
+    parameters: dict[str, nn.Parameter],
+    factors: dict[str, float],
+    config: OptimizerConfig,
 ) -> torch.optim.AdamW:
     """Makes two groups for each factor of the learning rate, since only matrices get weight decay."""
     groups = []
@@ -104,7 +111,7 @@ def _build_adamw(
         groups.append({"params": matrices, "factor": factor, "weight_decay": config.weight_decay})
         groups.append({"params": others, "factor": factor, "weight_decay": 0.0})
     betas = (config.betas[0], config.betas[1])
-    adamw = torch.optim.AdamW(groups, lr=config.lr, betas=betas, eps=config.eps, fused=True)
+    adamw = kind(groups, lr=config.lr, betas=betas, eps=config.eps, fused=True)
     for parameter in parameters.values():
         adamw.state[parameter] = {
             "exp_avg": torch.zeros_like(parameter),

@@ -78,6 +78,8 @@ def _describe_layout(config: Config, model: Model) -> str:
     if train.gradient_checkpointing.enable:
         parts.append("recomputation")
     parts.append(f"micro-batches of {train.micro_batch_size}")
+    if train.bitwise:
+        parts.append("bitwise")
     return ", ".join(parts)
 
 

@@ -143,7 +143,7 @@ class Speedometer:
         wanted = tokens_to_keep_busy(self.model, peak)
         if tokens >= wanted or wanted > _MOST_TOKENS_ADVISED:
             return
-        remedy = "Raise train.micro_batch_size, which doesn't change the result"
+        remedy = "Raise train.micro_batch_size, which changes only the rounding"
         if forward_passes == 1:
             remedy = "It already holds all of a GPU's share of the step: use fewer GPUs, or a larger batch"
         log.info(

@@ -1,11 +1,13 @@
-"""Implements `isotrain compare`, which says whether two runs have the same loss and gradient norm at every step."""
+"""Implements `isotrain compare`, which says whether two runs have the same metrics at every step."""
 
+import json
 from pathlib import Path
 
 from isotrain.configs.errors import UserError
-from isotrain.configs.metrics_file import Line, read_metrics
+from isotrain.configs.metrics_file import FINGERPRINT, Line, read_metrics
 
 _COMPARED = ("loss", "grad_norm")
+_OF_THE_MACHINE = ("step_seconds", "data_seconds", "sampling_seconds", "tokens_per_second", "mfu", "peak_memory_gib")
 _RL_LOSS_SIZE = 0.1  # an RL loss is what is left when advantages cancel, and has the rounding error of their size
 
 
@@ -14,15 +16,10 @@ def compare(first: Path, second: Path, rtol: float) -> tuple[bool, str]:
     if not rtol >= 0:
         raise UserError(f"--rtol must be 0 or more, not {rtol}.")
     ours, theirs = _trained_steps(first), _trained_steps(second)
-    steps = sorted(ours.keys() | theirs.keys())
-    if not steps:
-        raise UserError(f"{first} and {second} have no steps to compare.")
     worst = 0.0
-    for step in range(steps[0], steps[-1] + 1):
-        if step not in ours:
-            return False, f"Step {step} is missing from {first}."
-        if step not in theirs:
-            return False, f"Step {step} is missing from {second}."
+    for step in _steps_of(ours, theirs, first, second):
+        if step not in ours or step not in theirs:
+            return False, f"Step {step} is missing from {second if step in ours else first}."
         is_rl = "reward" in ours[step] or "reward" in theirs[step]
         for name in _COMPARED:
             our_value = ours[step].get(name)
@@ -37,7 +34,45 @@ def compare(first: Path, second: Path, rtol: float) -> tuple[bool, str]:
             if not difference <= rtol:  # also true of NaN
                 return False, f"Step {step} differs: {name} is {both} ({difference:.1e} relative, over {rtol:g})."
             worst = max(worst, difference)
-    return True, f"The runs agree over {len(steps)} steps: the largest relative difference is {worst:.1e}."
+    return True, f"The runs agree over {len(ours)} steps: the largest relative difference is {worst:.1e}."
+
+
+def compare_exactly(first: Path, second: Path) -> tuple[bool, str]:
+    """Is like `compare` with no tolerance, for every value that both runs log at a step, apart from the machine's."""
+    ours, theirs = ({line["step"]: line for line in read_metrics(run)} for run in (first, second))
+    for lines, others in ((ours, theirs), (theirs, ours)):  # one run alone may have evaluated a baseline
+        baseline = min(lines, default=0)
+        if len(lines) > 1 and baseline not in others and "loss" not in lines[baseline]:
+            del lines[baseline]
+
+    values = 0
+    fingerprinted = []
+    for step in _steps_of(ours, theirs, first, second):
+        if step not in ours or step not in theirs:
+            return False, f"Step {step} is missing from {second if step in ours else first}."
+        shared = [name for name in ours[step] if name in theirs[step] and name not in ("step", *_OF_THE_MACHINE)]
+        if not shared:
+            return False, f"Step {step} has no metric that both runs log."
+        for name in shared:
+            if ours[step][name] != theirs[step][name]:
+                both = f"{json.dumps(ours[step][name])} against {json.dumps(theirs[step][name])}"
+                return False, f"Step {step} differs: {name} is {both}."
+        values += len(shared)
+        if FINGERPRINT in shared:
+            fingerprinted.append(step)
+
+    verdict = f"The runs agree bit for bit over {len(ours)} steps, in {values} values."
+    if not fingerprinted:
+        return True, f"{verdict} Their weights were not compared: that takes train.bitwise in both."
+    return True, f"{verdict} Their weights have the same fingerprint, last at step {fingerprinted[-1]}."
+
+
+def _steps_of(ours: dict[int, Line], theirs: dict[int, Line], first: Path, second: Path) -> range:
+    """Returns all steps from the first to the last that either run has."""
+    steps = ours.keys() | theirs.keys()
+    if not steps:
+        raise UserError(f"{first} and {second} have no steps to compare.")
+    return range(min(steps), max(steps) + 1)
 
 
 def _trained_steps(run: Path) -> dict[int, Line]:

@@ -78,6 +78,7 @@ def estimate(config: Config, hf_config: HFConfig, gpus: int, device_memory: floa
                     sent_before_last = meter.sent
                     begin_micro_batch(model, train.accelerator.fsdp_config, is_last=number == measured_passes)
                     loss(batch).backward()
+                optimizer.squared_gradient_norm()
                 optimizer.step(lr=1e-3, scale=1.0)
 
     # A pass in the middle is like the first, but gathers no more than the last if the weights stay gathered.
@@ -92,7 +93,10 @@ def estimate(config: Config, hf_config: HFConfig, gpus: int, device_memory: floa
 def _micro_batch(config: Config, mesh: Mesh) -> tuple[Batch, int]:
     """Returns the largest micro-batch, and how many of them a rank has in an update."""
     length, size = config.data.max_seq_len, config.train.micro_batch_size
-    count = math.ceil(config.train.global_batch_size / mesh.data_size)
+    ranks = (
+        1 if config.train.bitwise else mesh.data_size
+    )  # those that divide a step before it is cut into micro-batches
+    count = math.ceil(config.train.global_batch_size / ranks)
     if isinstance(config, RLConfig):  # a micro-batch counts completions, and those of a group share their prompt
         group = config.rl.num_generations
         count *= group
@@ -104,7 +108,8 @@ def _micro_batch(config: Config, mesh: Mesh) -> tuple[Batch, int]:
     else:
         ids = np.zeros(length, np.int64)
         samples = [Sample(ids, ids)] * min(count, size)
-    return collate([[sample] for sample in samples], multiple=mesh.sequence_size), math.ceil(count / size)
+    passes = math.ceil(math.ceil(count / size) * ranks / mesh.data_size)
+    return collate([[sample] for sample in samples], multiple=mesh.sequence_size), passes
 
 
 def _sample(prompt_length: int, children: tuple[int, ...]) -> Sample:
@@ -182,7 +187,8 @@ def _sampling(config: Config, hf_config: HFConfig, policy: Model) -> Callable[[]
     sampler = Sampler(config, hf_config, policy, policy.mesh, stop_ids=())
     sampler.model.use(policy.path)
     group, completion = config.rl.num_generations, _completion_length(config)
-    groups = min(math.ceil(config.train.global_batch_size / policy.world.size), sampler.groups_at_once)
+    ranks = 1 if config.train.bitwise else policy.world.size
+    groups = min(math.ceil(config.train.global_batch_size / ranks), sampler.groups_at_once)
     prompt = np.zeros(config.data.max_seq_len - completion, np.int64)
     rollouts = [Rollout(prompt, completion, seed=0) for _ in range(groups * group)]
 

@@ -1,5 +1,6 @@
 """`isotrain plan`: the memory and the traffic of a recipe's step under each layout, and the best one that fits."""
 
+import math
 from typing import Any
 
 from isotrain.configs.errors import UserError, reason
@@ -19,6 +20,7 @@ _REPLICAS = "train.accelerator.dp_replicate_size"
 _RECOMPUTE = "train.gradient_checkpointing.enable"
 _SELECTIVE = "train.gradient_checkpointing.selective"
 _RESHARD_AFTER_BACKWARD = "train.accelerator.fsdp_config.reshard_after_backward"
+_REPLICATED = ("DDP", "HSDP")  # how the names of those layouts begin
 
 Layouts = dict[str, dict[str, Any]]  # by name, the keys that each one changes
 
@@ -43,10 +45,14 @@ def plan(argv: list[str], gpus: int, gpu_memory: float, only_recipe: bool) -> bo
     data_size = max(1, gpus // train.accelerator.ulysses_size)
     if train.global_batch_size % data_size:
         print(f"Some GPUs would be idle: make train.global_batch_size a multiple of {data_size}.")
+    elif train.bitwise and math.ceil(rows / train.micro_batch_size) % data_size:
+        print("Some GPUs would be idle: under train.bitwise they share out whole micro-batches, so make those smaller.")
 
     layouts: Layouts = {"the recipe's": {}}
     if not only_recipe:
         layouts = _layouts(gpus, accumulates=rows > data_size * train.micro_batch_size)
+    if train.bitwise:
+        layouts = {name: changes for name, changes in layouts.items() if not name.startswith(_REPLICATED)}
     print(f"\n{'layout':36}{'state GiB':>10}{'peak GiB':>10}{'sent GiB/step':>15}  fits")
     traffic_of_fitting: dict[str, float] = {}
     for name, changes in layouts.items():
@@ -69,7 +75,7 @@ def plan(argv: list[str], gpus: int, gpu_memory: float, only_recipe: bool) -> bo
         return False
 
     # Most of HSDP's traffic stays inside a node, where it is far cheaper.
-    replicated = [name for name in traffic_of_fitting if name.startswith(("DDP", "HSDP"))]
+    replicated = [name for name in traffic_of_fitting if name.startswith(_REPLICATED)]
     best = min(replicated or traffic_of_fitting, key=traffic_of_fitting.__getitem__)
     overrides = " ".join(f"--{key} {show(value)}" for key, value in layouts[best].items() if value != recipe[key])
     advice = f"Add: {overrides}" if overrides else "The recipe needs no overrides."
@@ -95,7 +101,10 @@ def _remedies(config: Config) -> list[str]:
         remedies.append("a lower model.lora.rank")
     else:
         remedies.append("model.lora.quantize nf4")
-    return [*remedies, "a lower data.max_seq_len", "ulysses_size"]
+    remedies.append("a lower data.max_seq_len")
+    if not config.train.bitwise:
+        remedies.append("ulysses_size")
+    return remedies
 
 
 def _layouts(gpus: int, accumulates: bool) -> Layouts:

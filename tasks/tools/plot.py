@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from isotrain.configs.errors import UserError, import_extra, printable, suggestion, writing
-from isotrain.configs.metrics_file import Line, MovingAverage, read_metrics
+from isotrain.configs.metrics_file import FINGERPRINT, Line, MovingAverage, read_metrics
 from isotrain.configs.paths import refuse_url
 
 _PANELS = {
@@ -47,6 +47,7 @@ def plot(
             raise UserError(f"{run} has no steps to draw yet.")
         for line in lines:
             logged |= line
+    logged.pop(FINGERPRINT, None)
     panels = _choose_panels(metrics, list(logged))
     if not panels:
         raise UserError(f"{runs[0]} has no steps to draw yet.")

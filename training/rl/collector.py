@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from isotrain.configs.seeds import derive_seed
 from isotrain.data.reader import ONE_EPOCH
 from isotrain.data.rows.prompts import PromptEncoder
 from isotrain.data.rows.tokenizer import TextTokenizer
+from isotrain.parallel.bitwise import Item
 from isotrain.training.batching import Batcher
 from isotrain.training.frozen import Reference
 from isotrain.training.loader import DataLoader, StepBatch, Steps
@@ -34,6 +35,8 @@ from isotrain.training.rl.rollout import Engine, Respond, Rollout
 from isotrain.training.rl.tools import Tools
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 def prompt_encoder(options: RLOptions, tools: Tools) -> Callable[[TextTokenizer, int], PromptEncoder]:
@@ -76,9 +79,9 @@ class RolloutCollector:
         with closing(self.prompts.steps(state)) as steps:
             for prompts in steps:
                 began = time.perf_counter()
-                groups = self._sample(prompts, seed_purpose=("train", state.step))
+                batches = self._sample(prompts, seed_purpose=("train", state.step))
                 sampling_seconds = time.perf_counter() - began
-                step, groups = self._make_step(prompts, groups, prompts.epoch_progress)
+                step, groups = self._make_step(prompts, batches, prompts.epoch_progress)
                 step.metrics["sampling_seconds"] = Metric.max(sampling_seconds)
                 step.completions = self._gather_completions(groups)
                 yield step
@@ -88,11 +91,11 @@ class RolloutCollector:
         with closing(self.prompts.eval_steps(name)) as steps:
             for number, prompts in enumerate(steps):
                 if prompts.totals["samples"]:
-                    groups = self._sample(prompts, seed_purpose=("eval", number))
-                    yield self._make_step(prompts, groups, epoch_progress=0)[0]
+                    batches = self._sample(prompts, seed_purpose=("eval", number))
+                    yield self._make_step(prompts, batches, epoch_progress=0)[0]
 
-    def _sample(self, prompts: StepBatch, seed_purpose: tuple[str, int]) -> list[Group]:
-        """Samples a group of completions for each prompt. The ranks of a sequence group each take a part."""
+    def _sample(self, prompts: StepBatch, seed_purpose: tuple[str, int]) -> list[list[Group]]:
+        """Samples a group of completions for each prompt. Returns this rank's, in batches that are scored together."""
         groups = []
         for lane, (prompt,) in zip(prompts.local.lanes, prompts.local.rows, strict=True):
             limit = min(self.options.max_completion_length, self.config.data.max_seq_len - len(prompt))
@@ -101,32 +104,53 @@ class RolloutCollector:
                 seed = derive_seed(self.config.train.seed, *seed_purpose, lane, number)
                 rollouts.append(Rollout(prompt.ids, limit, seed, template_kwargs=prompt.extra.template_kwargs))
             groups.append(Group(lane, prompt, rollouts))
-        own_groups = groups[self.mesh.world.rank % self.mesh.sequence_size :: self.mesh.sequence_size]
-        self.engine.sample([group.rollouts for group in own_groups], self.respond)
-        return own_groups
+        batches = self._own_batches(groups)
+        self.engine.sample([group.rollouts for group in itertools.chain(*batches)], self.respond)
+        return batches
 
-    def _make_step(self, prompts: StepBatch, groups: list[Group], epoch_progress: int) -> tuple[StepBatch, list[Group]]:
+    def _own_batches(self, groups: list[Group]) -> list[list[Group]]:
+        """The ranks of a sequence group each take a part. `train.bitwise` cuts the sampler's batches from the step."""
+        if self.batcher.partitioner is None:
+            return [groups[self.mesh.world.rank % self.mesh.sequence_size :: self.mesh.sequence_size]]
+        items = [Item((group.lane,), group) for group in groups]
+        return list(self.batcher.partitioner.in_runs(items, self.options.groups_at_once).values()) or [[]]
+
+    def _make_step(
+        self, prompts: StepBatch, sampled: list[list[Group]], epoch_progress: int
+    ) -> tuple[StepBatch, list[Group]]:
         """Scores the groups and lays them out as micro-batches. Also returns those of the whole sequence group."""
+        trainer_state = self._trainer_state(epoch_progress)
         with self.mesh.world.sync_errors():
-            metrics = score_groups(groups, self.rewards, self._trainer_state(epoch_progress), self.options)
-        groups = sorted(itertools.chain(*self.mesh.gather_parts(groups)), key=lambda group: group.lane)
+            metrics = [score_groups(batch, self.rewards, trainer_state, self.options) for batch in sampled]
+        if self.mesh.sequence_size > 1:
+            sampled = [list(itertools.chain(*self.mesh.gather_parts(sampled[0])))]
+        sampled = [sorted(batch, key=lambda group: group.lane) for batch in sampled]
+        groups = list(itertools.chain(*sampled))
 
         rewards = [group.rewards for group in groups]
         if self.options.beta and not self.options.kl_in_loss:
-            kls = self._kl_from_reference(groups)
-            rewards = [of_group - self.options.beta * kl for of_group, kl in zip(rewards, kls, strict=True)]
+            kls = self._kl_from_reference(sampled)
+            rewards = [of_group - self.options.beta * kl for of_group, kl in zip(rewards, np.vstack(kls), strict=True)]
             if self.mesh.is_first_in_sequence_group:
-                metrics["kl"] = Metric(float(kls.sum()), sum(group.sampled_tokens for group in groups))
-        step_rewards = self._gather_rewards(rewards)
+                for part, batch, of_batch in zip(metrics, sampled, kls, strict=True):
+                    part["kl"] = Metric(float(of_batch.sum()), sum(group.sampled_tokens for group in batch))
+        step_rewards = self._gather_rewards(groups, rewards)
         for group, of_group in zip(groups, rewards, strict=True):
             group.advantages = advantages_of(of_group, step_rewards, self.options)
 
         # A completion with no advantage gives no gradient, unless a KL term does, so the update skips it.
-        samples = to_samples(groups, self.config.train.micro_batch_size, keeps_all=self.options.kl_in_loss)
-        batches = self.batcher.balance([[sample] for sample in samples], [len(sample.children) for sample in samples])
+        samples, numbers = [], []
+        for group in groups:
+            parts = to_samples([group], self.config.train.micro_batch_size, keeps_all=self.options.kl_in_loss)
+            samples += parts
+            numbers += [group.lane * self.options.num_generations + index for index in range(len(parts))]
+        sizes = [len(sample.children) for sample in samples]
+        batches = self.batcher.balance([[sample] for sample in samples], numbers, sizes)
         batches, totals = self.batcher.synchronize(batches, count_tokens(groups, samples), at_least=1)
         updates = [batches] * self.options.num_iterations
-        return dataclasses.replace(prompts, updates=updates, totals=prompts.totals | totals, metrics=metrics), groups
+        step = dataclasses.replace(prompts, updates=updates, totals=prompts.totals | totals)
+        step.metrics, *step.more_metrics = metrics
+        return step, groups
 
     def _trainer_state(self, epoch_progress: int) -> SimpleNamespace:
         """Makes what TRL passes to rewards. Unless `max_steps` ends the run, its number of steps is an estimate."""
@@ -147,15 +171,20 @@ class RolloutCollector:
         return SimpleNamespace(global_step=state.step, max_steps=max(round(steps), 1), epoch=epoch)
 
     @torch.no_grad()
-    def _kl_from_reference(self, groups: Sequence[Group]) -> Floats:
-        """Returns each completion's log-probability less the reference's, as [groups, completions].
+    def _kl_from_reference(self, sampled: list[list[Group]]) -> list[Floats]:
+        """Returns each completion's log-probability less the reference's, as [groups, completions] for each batch.
 
         The policy runs again: the sampler rounds differently, which would give equal rewards unequal advantages.
         """
         assert self.reference is not None
         temperature = self.options.scoring_temperature
-        samples = to_samples(groups, self.config.train.micro_batch_size, keeps_all=True)
-        batches = self.batcher.collate([[sample] for sample in samples], [len(sample.children) for sample in samples])
+        samples_by_batch = [
+            to_samples(groups, self.config.train.micro_batch_size, keeps_all=True) for groups in sampled
+        ]
+        batches = []
+        for samples in samples_by_batch:
+            sizes = [len(sample.children) for sample in samples]
+            batches += self.batcher.collate([[sample] for sample in samples], sizes)
         batches, _ = self.batcher.synchronize(batches, {}, at_least=1)
 
         kls_by_sample: dict[int, list[float]] = {}  # since the batches may hold the samples in another order
@@ -165,25 +194,32 @@ class RolloutCollector:
             for sample in batch.samples:
                 kls_by_sample[id(sample)] = list(itertools.islice(kls_of_batch, len(sample.children)))
         kls = []
-        for sample in samples:
-            kls += kls_by_sample[id(sample)]
-        return np.array(kls, np.float64).reshape(-1, self.options.num_generations)
+        for samples in samples_by_batch:
+            values = list(itertools.chain.from_iterable(kls_by_sample[id(sample)] for sample in samples))
+            kls.append(np.array(values, np.float64).reshape(-1, self.options.num_generations))
+        return kls
 
-    def _gather_rewards(self, rewards: list[Floats]) -> Floats:
-        """Returns the rewards of the whole step if the advantages need them, and else none."""
+    def _gather_rewards(self, groups: list[Group], rewards: list[Floats]) -> Floats:
+        """Returns the rewards of the whole step in its order if the advantages need them, and else none."""
         if self.options.scale_rewards != "batch":
             return np.zeros(0)
-        gathered = self.mesh.world.gather(rewards if self.mesh.is_first_in_sequence_group else [])
-        return np.concatenate(list(itertools.chain(*gathered)))
+        by_lane = {group.lane: of_group for group, of_group in zip(groups, rewards, strict=True)}
+        return np.concatenate(self._gather_by_lane(by_lane))
 
     def _gather_completions(self, groups: list[Group]) -> list[Line]:
         if not self.options.log_prompts:
             return []
-        lines = []
-        if self.mesh.is_first_in_sequence_group:
-            shown = [group for group in groups if group.lane < self.options.log_prompts]
-            lines = describe_groups(shown, self.prompts.corpus.text_tokenizer)
-        return list(itertools.chain(*self.mesh.world.gather(lines)))
+        tokenizer = self.prompts.corpus.text_tokenizer
+        shown = [group for group in groups if group.lane < self.options.log_prompts]
+        lines = {group.lane: describe_groups([group], tokenizer) for group in shown}
+        return list(itertools.chain(*self._gather_by_lane(lines)))
+
+    def _gather_by_lane(self, values: dict[int, T]) -> list[T]:
+        """Returns the values of all ranks' groups, in the order of the step."""
+        gathered: dict[int, T] = {}
+        for of_rank in self.mesh.world.gather(values if self.mesh.is_first_in_sequence_group else {}):
+            gathered |= of_rank
+        return [gathered[lane] for lane in sorted(gathered)]
 
 
 def Explorer(*args: Any, **kwargs: Any) -> Callable[[DataLoader], RolloutCollector]:  # the released name

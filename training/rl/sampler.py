@@ -37,7 +37,7 @@ class Sampler:
         self.options, self.policy, self.stop_ids = config.rl, policy, stop_ids
         self.model = build_model(config, hf_config, mesh, vocab_size(policy.lm.config)).eval()
         self.open_cache: OpenCache | None = None
-        self.groups_at_once = max(1, self.options.sampling_batch_size // self.options.num_generations)
+        self.groups_at_once = self.options.groups_at_once
 
     @torch.no_grad()
     def sample(self, groups: Sequence[Sequence[Rollout]], respond: Respond) -> None:
