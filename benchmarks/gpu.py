@@ -40,13 +40,15 @@ def all_parts(output: Path, rehearse: bool) -> list[Part]:
     workers = max(1, min(8, len(os.sched_getaffinity(0)) // 2))
     pytest = ["-m", "pytest", "-v", "--tb=short", "--color=no", f"--numprocesses={workers}", "--dist=worksteal"]
     shared_cores = {"TORCHINDUCTOR_COMPILE_THREADS": "2"}
-    kernels = ["-k", "gpu or test_attention"] if rehearse else ["-m", "gpu"]
-    tasks = ["-m", "e2e and not dry", "-k", "one_gpu"] if rehearse else ["-m", "gpu"]
+    kernels = ["-k", "gpu or test_attention or test_bitwise"] if rehearse else ["-m", "gpu"]
+    tasks = ["-m", "e2e and not dry", "-k", "one_gpu"] if rehearse else ["-m", "gpu", "-k", "not bitwise"]
+    bits = ["-m", "e2e and not dry" if rehearse else "gpu", "-k", "bitwise"]
     parts = [
-        Part("kernels", [*pytest, *kernels, "tests/modeling"], summarize_tests, shared_cores),
+        Part("kernels", [*pytest, *kernels, "tests/modeling", "tests/parallel"], summarize_tests, shared_cores),
         Part("tasks", [*pytest, *tasks, "tests/test_gpu.py"], summarize_tests, shared_cores),
+        Part("bits", [*pytest, *bits, "tests/test_gpu.py"], summarize_tests, shared_cores),
     ]
-    for name in ("speed", "blocks", "small", "profile"):
+    for name in ("speed", "blocks", "small", "bitwise", "profile"):
         parts.append(Part(name, ["benchmarks/gpu_speed.py", name, str(output)]))
     return parts
 

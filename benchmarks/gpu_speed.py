@@ -235,6 +235,15 @@ def small(scratch: Path) -> None:
         bench.conclude("CUDA graphs were asked for, but none was replayed, so both rows measure the same thing.")
 
 
+def bitwise(scratch: Path) -> None:
+    bench = Bench("Qwen3-0.6B's shape", QWEN3_SMALL, 8, 2048, scratch)
+    plain = bench.measure_or_exit(ours(8))
+    for key in ("enable_full_determinism", "bitwise"):  # the first shows how much of the cost is torch's kernels'
+        slower = bench.measure_or_exit(replace(ours(8, **{key: True}), name=f"isotrain, train.{key}"))
+    cost = slower.seconds / plain.seconds - 1
+    bench.conclude(against_aim(f"{cost:.1%} more time a step", "under 10% more", cost < 0.1))
+
+
 def profile(scratch: Path, output: Path) -> None:
     """The trace follows the timed steps and one in which the profiler warms up. One more turn lets it be written."""
     bench = Bench("Qwen3-0.6B's shape", QWEN3_SMALL, 8, 2048, scratch)
@@ -256,11 +265,11 @@ def profile(scratch: Path, output: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["speed", "blocks", "small", "profile"])
+    parser.add_argument("part", choices=["speed", "blocks", "small", "bitwise", "profile"])
     parser.add_argument("output", type=Path, help="the folder for the profile's trace")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if options.part == "profile":
             profile(Path(folder), options.output)
         else:
-            {"speed": speed, "blocks": blocks, "small": small}[options.part](Path(folder))
+            {"speed": speed, "blocks": blocks, "small": small, "bitwise": bitwise}[options.part](Path(folder))

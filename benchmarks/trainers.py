@@ -65,6 +65,10 @@ def rows(count: int, **more: Any) -> dict[str, Any]:
     return {"train.micro_batch_size": count} | {f"train.{key}".replace("__", "."): x for key, x in more.items()}
 
 
+def with_bitwise(contender: Contender) -> Contender:
+    return replace(contender, name=f"{contender.name}, bitwise", options=contender.options | {"train.bitwise": True})
+
+
 OURS = Contender("isotrain", rows(4))
 SINGLY = {"per_device_train_batch_size": 1, "gradient_checkpointing": False}
 TRL_FASTEST = Contender("TRL, one sample a forward", SINGLY)
@@ -89,6 +93,8 @@ WORKLOADS: dict[str, tuple[str, list[Contender]]] = {
     "ranks": ("chat", [ONE_THREAD, TWO_RANKS, Contender("TRL, two ranks", SINGLY, 2, 1)]),
     "ranks-zero2": ("chat", [ONE_THREAD, Contender("isotrain, two ranks, ZeRO-2", rows(4) | ZERO2, 2, 1)]),
     "ranks-packed": ("rows", [ONE_THREAD, TWO_RANKS]),
+    "bitwise": ("chat", [ONE_THREAD, with_bitwise(ONE_THREAD), OURS]),
+    "bitwise-ranks": ("chat", [TWO_RANKS, with_bitwise(TWO_RANKS)]),
     "options": (
         "chat",
         [

@@ -3,17 +3,20 @@
 Each case runs on three devices: a real GPU, the pretend one of tests/dry, and the CPU.
 """
 
+import importlib
+import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pytest
 import torch
 
 from dry import graphs, ledger
-from dry.launch import dry_run
-from support import FSDP, SAMPLE, assert_same_curve, column, metrics, write_jsonl
+from dry.launch import dry_run, use_gloo_for_nccl
+from support import FSDP, SAMPLE, assert_same_curve, column, flags, metrics, write_jsonl
+from support.bits import bits_of, differing
 from support.models import SLOW_FAMILIES, load_plain, logits_of, save_tiny_model
-from support.ranks import attempt, train
+from support.ranks import Job, attempt, train
 from support.reference import token_rows
 from support.rl import rl_settings, save_policy
 
@@ -69,6 +72,11 @@ CASES = {
     "dpo_lora": Case("dpo", "qwen3", 1, EAGER, PAIRS | LORA),
     "dpo": Case("dpo", "llama", 2, {}, PAIRS),
     "reward_ulysses": Case("reward", "qwen3", 2, ULYSSES | EAGER, PAIRS),
+}
+BITWISE_CASES = {
+    "compiled": Case("text", "qwen3", 3, {}, LORA | {"model.lora.dropout": 0.1}),
+    "experts_muon": Case("text", "qwen3_moe", 3, EAGER, MUON),
+    "dpo_offloaded": Case("dpo", "llama", 2, OFFLOAD | EAGER, PAIRS),
 }
 RL_CASES = {
     "one_gpu": Case("rl", "qwen3", 1, EAGER, is_quick=True),
@@ -156,6 +164,32 @@ def assert_same_export(ours, expected, start):
     """Our model is much nearer to the expected one than the starting model is."""
     ours, expected, start = (logits_of(load_plain(folder)) for folder in (ours, expected, start))
     assert (ours - expected).norm() < 0.3 * (start - expected).norm()
+
+
+def sharing_one_gpu(task, argv):
+    """NCCL wants a GPU for each rank. gloo carries CUDA tensors too, so one GPU can show how its kernels round."""
+    os.environ["LOCAL_RANK"] = "0"
+    use_gloo_for_nccl()
+    importlib.import_module(f"isotrain.tasks.train_{task}").main(argv)
+
+
+@on_each_device(BITWISE_CASES)
+def test_bitwise_gives_the_same_bits_on_other_ranks(case, device, settings, tmp_path):
+    recipe = settings | case.recipe | {"train.bitwise": True, "train.global_batch_size": 5, "train.max_steps": 3}
+    recipe |= {"model.model_path": save_tiny_model(tmp_path / "model", case.family), "train.checkpoint.save_steps": 2}
+    if case.task == "text":
+        recipe["data.eval_path"] = write_jsonl(tmp_path / "eval.jsonl", token_rows(9))
+    train_on(device, replace(case, ranks=1), recipe, tmp_path / "one")
+
+    if device == "gpu" and case.ranks > torch.cuda.device_count():
+        argv = flags(
+            recipe | {"train.precision": "bf16", "train.checkpoint.output_dir": tmp_path / "more"} | case.layout
+        )
+        outcome = Job(case.ranks, (__file__, "sharing_one_gpu"), case.task, argv, gpu=True).wait(400)
+        assert outcome.status == 0, outcome.output
+    else:
+        train_on(device, case, recipe, tmp_path / "more")
+    assert not differing(bits_of(tmp_path / "more"), bits_of(tmp_path / "one"))
 
 
 @on_each_device(RL_CASES)

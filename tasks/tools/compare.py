@@ -7,7 +7,7 @@ from isotrain.configs.errors import UserError
 from isotrain.configs.metrics_file import FINGERPRINT, Line, read_metrics
 
 _COMPARED = ("loss", "grad_norm")
-_OF_THE_MACHINE = ("step_seconds", "data_seconds", "sampling_seconds", "tokens_per_second", "mfu", "peak_memory_gib")
+OF_THE_MACHINE = ("step_seconds", "data_seconds", "sampling_seconds", "tokens_per_second", "mfu", "peak_memory_gib")
 _RL_LOSS_SIZE = 0.1  # an RL loss is what is left when advantages cancel, and has the rounding error of their size
 
 
@@ -50,7 +50,7 @@ def compare_exactly(first: Path, second: Path) -> tuple[bool, str]:
     for step in _steps_of(ours, theirs, first, second):
         if step not in ours or step not in theirs:
             return False, f"Step {step} is missing from {second if step in ours else first}."
-        shared = [name for name in ours[step] if name in theirs[step] and name not in ("step", *_OF_THE_MACHINE)]
+        shared = [name for name in ours[step] if name in theirs[step] and name not in ("step", *OF_THE_MACHINE)]
         if not shared:
             return False, f"Step {step} has no metric that both runs log."
         for name in shared:

@@ -38,6 +38,7 @@ CHANGES = {
     "train.seed": (1, {}),
     "train.precision": ("bf16", {}),
     "train.z_loss": (0.1, {}),
+    "train.bitwise": (True, {}),
     OPTIMIZER + "type": ("muon", {}),
     OPTIMIZER + "lr": (1e-2, {}),
     OPTIMIZER + "lr_min": (1e-4, {}),

@@ -51,12 +51,12 @@ class Counts:
     assembled: dict[str, dict]  # the stages of each Triton kernel, if they were asked for
 
 
-def count(workload, compiles, assembles=False):
+def count(workload, compiles, assembles=False, bitwise=False):
     """This installs the pretend GPU, so it needs a process of its own."""
     device.install(computes_values=False)
     inductor.install()
     graphs.install(uses_inductor=True)
-    take_step = _set_up(workload, compiles)
+    take_step = _set_up(workload, compiles, bitwise)
 
     take_step(workload.documents)
     block_compilations = sum(x.name == graphs.BLOCK for x in ledger.select(ledger.ENTRIES, ledger.COMPILATION))
@@ -72,10 +72,10 @@ def count(workload, compiles, assembles=False):
     return Counts(entries, block_compilations, recompilations, assembled)
 
 
-def _set_up(workload, compiles):
+def _set_up(workload, compiles, bitwise):
     """Do as tasks/train_text.py does, less what needs values, and give a function that takes a step."""
     settings = {"model.config_path": "unused", "data.train_path": ["unused"], "train.torch_compile.enable": compiles}
-    config = build(Config, settings)
+    config = build(Config, settings | {"train.bitwise": bitwise})
     dist.init_process_group("fake", rank=0, world_size=workload.gpus, store=FakeStore())
     world = World(0, workload.gpus, torch.device("cuda", 0))
     set_up_process(config.train, world.device)
@@ -87,9 +87,11 @@ def _set_up(workload, compiles):
     optimizer = Optimizer(model, mesh, config.train.optimizer)
     # The start-up checks compare values, so they are taken to pass.
     model.use(model.path)
+    # Those checks also make the graphs, which here the first step does.
+    mock.patch("isotrain.modeling.compiler.never_recompiling", lambda compiled: compiled).start()
     with mock.patch("isotrain.modeling.compiler.find_compile_fault", return_value=None):
         transform_blocks(model.train(), config.train)
-    metrics = Metrics(world)
+    metrics = Metrics(world, is_exact=bitwise)
     # A fake group can't exchange the metrics' names, so the others are taken to have the same ones.
     mock.patch.object(World, "gather", lambda self, value: [value]).start()
     # What is read back here has no real values, so the flag for new names is passed through.
@@ -111,7 +113,7 @@ def _set_up(workload, compiles):
     def take_step(documents):
         samples = [Sample(np.zeros(length, np.int64), np.zeros(length, np.int64)) for length in documents]
         run_micro_batch(collate([samples]))
-        metrics.add({"_squared_norm": Metric.sum(optimizer.squared_gradient_norm())})
+        metrics.add({"_squared_norm": Metric(optimizer.squared_gradient_norm(), reduction="sum")})
         metrics.reduce()
         optimizer.clip_and_step(1e-5, norm=1.0, weight=sum(documents))
 

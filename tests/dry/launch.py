@@ -77,7 +77,7 @@ def run_rank(task, argv, prepare, folder):
     os.environ["LOCAL_RANK"] = "0"  # as if each rank were a node with one GPU
     device.install()
     graphs.install(uses_inductor=False)
-    _use_gloo_for_nccl()
+    use_gloo_for_nccl()
     _mark_steps()
     if prepare:
         prepare()
@@ -109,7 +109,7 @@ def _collectives_so_far(group):
     return sum(backend._get_sequence_number_for_group() for backend in backends)
 
 
-def _use_gloo_for_nccl():
+def use_gloo_for_nccl():
     init_process_group = dist.init_process_group
 
     def init_with_gloo(backend, **options):

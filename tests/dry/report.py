@@ -20,6 +20,8 @@ METHOD = """\
 Times are estimates from counted operations, and no GPU was used. A kernel costs the larger of FLOPs / 798 T and
 bytes / 3.0 T, plus 1.5 µs a launch. Attention runs at 330 TFLOP/s. Communication and the host's time are left out."""
 
+PATHS = ["eager", "compiled", "bitwise"]
+
 
 @dataclass(frozen=True)
 class Case:
@@ -57,11 +59,11 @@ CASES = {
 }
 
 
-def count_apart(workload, compiles, assembles=False):
+def count_apart(workload, compiles, assembles=False, bitwise=False):
     """Count in a new process, which the pretend GPU may take over."""
     shim.build()
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        return pool.submit(count, workload, compiles, assembles).result()
+        return pool.submit(count, workload, compiles, assembles, bitwise).result()
 
 
 def figures_of(workload, counts):
@@ -137,7 +139,7 @@ def _format(number):
 def main(argv):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--case", choices=CASES, help="only this model")
-    parser.add_argument("--path", choices=["eager", "compiled"], help="only this path")
+    parser.add_argument("--path", choices=PATHS, help="only this path; bitwise is compiled too")
     parser.add_argument("--kernels", type=int, default=0, metavar="N", help="list the N costliest kernels")
     options = parser.parse_args(argv)
     if reason := shim.why_unavailable():
@@ -147,8 +149,8 @@ def main(argv):
     print(METHOD)
     missed = []
     for case in [CASES[options.case]] if options.case else CASES.values():
-        paths = [options.path] if options.path else ["eager", "compiled"]
-        counts = {path: count_apart(case.workload, compiles=path == "compiled") for path in paths}
+        paths = [options.path] if options.path else PATHS
+        counts = {path: count_apart(case.workload, path != "eager", bitwise=path == "bitwise") for path in paths}
         columns = {path: figures_of(case.workload, counts[path]) for path in paths}
         print_table(case.title, columns)
         for path in paths:
@@ -157,6 +159,12 @@ def main(argv):
                 print_costliest(path, case.workload, counts[path].entries, options.kernels)
         if "compiled" in paths:
             missed += missed_limits(case, columns["compiled"])
+        if "compiled" in paths and "bitwise" in paths:
+            ratio = columns["bitwise"]["estimated ms a step"] / columns["compiled"]["estimated ms a step"]
+            print(
+                f"train.bitwise adds an estimated {ratio - 1:.1%}. That leaves out its exchange of rows, and that "
+                "attention's deterministic backward pass is slower."
+            )
     for sentence in missed:
         print(f"Missed. {sentence}")
     return 1 if missed else 0

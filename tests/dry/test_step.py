@@ -11,6 +11,7 @@ pytestmark = pytest.mark.dry
 
 MICRO_BATCHES = 2
 PAIRS = {"data.train_path": SAMPLE / "pairs.jsonl", "data.max_seq_len": 128}
+BITWISE = {"train.bitwise": True}
 PADDED = {"data.packing": False}
 
 
@@ -34,6 +35,10 @@ def case(name, task, family, ranks, changes, reads, collectives, is_quick=False)
         case("dpo", "dpo", "qwen3", 2, PAIRS, 2, 3),
         case("reward", "reward", "qwen3", 2, PAIRS, 2, 3),
         case("distill, balanced", "distill", "qwen3", 2, PADDED, 2, 3, is_quick=True),
+        # Under bitwise, ranks hear each other's row lengths and then swap rows, through the device.
+        case("bitwise, one gpu", "text", "qwen3", 1, BITWISE, 1, 0),
+        case("bitwise", "text", "llama", 2, BITWISE, 4, 3),
+        case("bitwise, offload", "text", "deepseek_v3", 2, BITWISE | {FSDP + "offload": True}, 4, 3),
         # Beside its exchanges in every layer, Ulysses sums each micro-batch's loss over the ranks that share it.
         case("ulysses", "text", "qwen3", 2, {"train.accelerator.ulysses_size": 2}, 2, 2 + MICRO_BATCHES),
     ],

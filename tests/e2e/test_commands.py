@@ -38,6 +38,17 @@ def test_eight_ranks(tmp_path):
     run_and_compare("sft.sh", tmp_path, "fp32", "1e-4", ranks=8)
 
 
+def test_with_bitwise_the_scripts_agree_exactly_on_other_ranks(tmp_path):
+    runs = []
+    for script, ranks in (("sft.sh", "1"), ("sft_no_reshard.sh", "3")):
+        words = [HERE / script, "--train.precision", "bf16", "--train.bitwise"]
+        outcome = command(words, 900, tmp_path, NPROC=ranks, **TINY)
+        assert outcome.status == 0, outcome.output
+        runs.append(tmp_path / f"Qwen3-0.6B-Base-sft{SCRIPTS[script]}")
+    verdict = command(["isotrain", "compare", "--exact", *runs])
+    assert verdict.status == 0 and "same fingerprint, last at step 20" in verdict.output, verdict.output
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_it_trains_outside_the_checkout(source, tmp_path):
     requirement = f"git+file://{ROOT}"

@@ -13,6 +13,7 @@ import pytest
 
 from isotrain.checkpoint.format import list_checkpoints
 from support import ROOT, assert_same_curve, flags, metrics
+from support.bits import bits_of, differing
 from support.ranks import attempt, command, start, train
 
 pytestmark = pytest.mark.e2e
@@ -27,23 +28,39 @@ def steps_logged(folder):
     return path.read_bytes().count(b"\n") if path.exists() else 0
 
 
+def long_enough_for(kills):
+    return {"train.max_steps": 5 * kills, "train.optimizer.lr": 2e-4, "train.optimizer.lr_warmup_steps": 5}
+
+
 @pytest.mark.parametrize("kills", [6, 50])
 def test_sigkill_at_random_moments_ends_on_the_unbroken_curve(kills, settings, tmp_path):
-    settings = settings | {
-        "train.max_steps": 5 * kills,
-        "train.optimizer.lr": 2e-4,
-        "train.optimizer.lr_warmup_steps": 5,
-    }
+    settings = settings | long_enough_for(kills)
     unbroken = train(settings, tmp_path / "unbroken")
-    folder, rng, inside_a_save = tmp_path / "killed", random.Random(0), 0
-    settings |= {
+    killed = train_through_kills(kills, settings, tmp_path / "killed", most_ranks=3)
+    assert_same_curve(killed, unbroken, names=("step", "loss", "grad_norm", "lr", "tokens"))
+
+
+@pytest.mark.parametrize("kills", [6, 200])
+def test_with_bitwise_it_ends_on_the_unbroken_bytes(kills, settings, tmp_path):
+    settings = settings | long_enough_for(kills)
+    settings |= {"train.bitwise": True, "train.precision": "bf16", "model.model_config.attention_dropout": 0.1}
+    settings |= {"train.global_batch_size": 5, "train.checkpoint.save_steps": 1}
+    train(settings, tmp_path / "unbroken", timeout=900)
+    train_through_kills(kills, settings, tmp_path / "killed", most_ranks=4)
+    assert not differing(bits_of(tmp_path / "killed"), bits_of(tmp_path / "unbroken"))
+
+
+def train_through_kills(kills, settings, folder, most_ranks):
+    """Each restart has a random number of ranks. Returns the metrics."""
+    rng, inside_a_save = random.Random(0), 0
+    settings = settings | {
         "train.checkpoint.output_dir": folder,
         "train.checkpoint.save_steps": 1,
         "train.checkpoint.keep_last": 1,
     }
     for number in range(kills):
         before = newest(folder)
-        job = start(settings | {"train.checkpoint.save_async": rng.random() < 0.7}, rng.randint(1, 3))
+        job = start(settings | {"train.checkpoint.save_async": rng.random() < 0.7}, rng.randint(1, most_ranks))
         if number % 2:
             partial = folder / "checkpoints" / f".global_step_{before + 2}.partial"
             job.wait_for(lambda partial=partial, before=before: partial.exists() or newest(folder) > before + 2)
@@ -59,7 +76,7 @@ def test_sigkill_at_random_moments_ends_on_the_unbroken_curve(kills, settings, t
     assert newest(folder) < 5 * kills, "the run ended before the last kill"
     print(f"{inside_a_save} of {kills} kills fell inside a save")
     assert inside_a_save >= kills // 6
-    assert_same_curve(train(settings, folder, 2), unbroken, names=("step", "loss", "grad_norm", "lr", "tokens"))
+    return train(settings, folder, 2, timeout=900)
 
 
 def test_a_full_disk(settings, tmp_path):

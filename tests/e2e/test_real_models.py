@@ -1,13 +1,15 @@
 """SmolLM2-135M on real data. `pytest -m e2e -s` prints the figures."""
 
+import filecmp
 import math
+from pathlib import Path
 
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from support import assert_same_curve, flags, hub_model, metrics, real_data
+from support import assert_same_curve, flags, hub_model, metrics, real_data, timeless
 from support.ranks import torchrun
 
 pytestmark = pytest.mark.e2e
@@ -110,3 +112,22 @@ def test_the_compiled_run_follows_the_eager_one_on_two_ranks(tmp_path):
     for name in ("loss", "grad_norm"):
         print(name, "differs by", max(abs(a[name] / b[name] - 1) for a, b in zip(compiled, eager, strict=True)))
     assert_same_curve(compiled, eager, rtol=1e-4)
+
+
+def test_with_bitwise_one_rank_and_two_export_the_same_bytes(tmp_path):
+    source = hub_model("HuggingFaceTB/SmolLM2-135M")
+    settings = {
+        "model.model_path": source,
+        "data.train_path": real_data("c4_en_1000.jsonl"),
+        "data.max_seq_len": 32,  # bf16 is slow on most CPUs
+        "train.global_batch_size": 4,
+        "train.max_steps": 20,
+        "train.precision": "bf16",
+        "train.bitwise": True,
+    }
+    one, two = (launch(settings, tmp_path / str(ranks), ranks=ranks) for ranks in (1, 2))
+    print("weights_fingerprint", one[-1]["weights_fingerprint"])
+    assert len(one) == 20 and timeless(one) == timeless(two)
+    exports = [Path(folder, "model.safetensors") for folder in (tmp_path / "1/model", tmp_path / "2/model", source)]
+    assert filecmp.cmp(exports[0], exports[1], shallow=False)
+    assert not filecmp.cmp(exports[0], exports[2], shallow=False)

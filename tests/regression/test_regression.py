@@ -69,3 +69,18 @@ def test_a_recipe_of_ones_own(tmp_path):
     assert "--rewrite" in command([sys.executable, SCRIPT, recipe]).output
     assert command([sys.executable, SCRIPT, recipe, "--rewrite"]).status == 0
     assert command([sys.executable, SCRIPT, recipe, "--modes", "ddp"]).status == 0
+
+
+@pytest.mark.e2e
+def test_a_recipe_of_ones_own_bit_for_bit(tmp_path):
+    text = "extends: configs/text/demo.yaml\ntrain:\n  max_steps: 3\n  precision: bf16\n"
+    (recipe := tmp_path / "mine.yaml").write_text(text)
+    check = [sys.executable, SCRIPT, recipe, "--exact", "--modes", "three"]
+    outcome = command(check)
+    assert outcome.status == 0 and "against one rank: The runs agree bit for bit" in outcome.output, outcome.output
+    assert command([*check, "--rewrite"]).status == 0
+    outcome = command(check)
+    assert outcome.status == 0 and "mine.exact.jsonl" in outcome.output and "same fingerprint" in outcome.output
+    recipe.write_text(text + "  optimizer:\n    eps: 1.001e-8\n")
+    outcome = command(check)
+    assert outcome.status == 1 and "differs" in outcome.output, outcome.output

@@ -9,8 +9,8 @@ from transformers import Qwen3Config
 from isotrain.configs.metrics_file import read_metrics
 from isotrain.modeling.architecture import vocab_size
 from isotrain.tasks.tools.compare import compare
-from support import ROOT, assert_same_curve, column, flags, metrics
-from support.ranks import run_pooled
+from support import ROOT, assert_same_curve, column, flags, metrics, quick_only, timeless
+from support.ranks import run_pooled, train
 
 HERE = Path(__file__).parent
 CASES = ROOT / "tests" / "regression" / "cases"
@@ -86,3 +86,11 @@ def metrics_of_case(task):
 
 def test_released_keyword_arguments_still_work():
     assert vocab_size(architecture=Qwen3Config(vocab_size=77)) == 77
+
+
+@pytest.mark.parametrize("task", quick_only(["rl"], RECIPES))
+def test_a_copy_keeps_the_promise_of_bitwise(task, tmp_path):
+    run_script(HERE / f"train_{task}.py", task, tmp_path / "copy", **{"train.bitwise": True})
+    settings = {"train.precision": "fp32", "train.bitwise": True}
+    today = train(settings, tmp_path / "today", task=task, recipe=[str(CASES / f"{RECIPES[task]}.yaml")])
+    assert timeless(metrics(tmp_path / "copy")) == timeless(today)

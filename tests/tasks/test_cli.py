@@ -59,6 +59,32 @@ def test_compare_knows_that_an_rl_loss_cancels(extra, other, status, tmp_path):
     assert main(["compare", str(tmp_path / "a"), str(tmp_path / "b")]) == status
 
 
+@pytest.mark.parametrize(
+    ("change", "status", "words"),
+    [
+        (lambda lines: lines[2].update(step_seconds=9.0, mfu=0.1), 0, "same fingerprint, last at step 3"),
+        (lambda lines: lines.pop(0), 0, "bit for bit over 3 steps"),
+        (lambda lines: lines[3].pop("weights_fingerprint"), 0, "weights were not compared"),
+        (lambda lines: lines[0].update(eval_loss=3.5), 1, "Step 0 differs: eval_loss is 3.0 against 3.5"),
+        (lambda lines: lines[2].update(lr=0.1 + 2**-56), 1, "Step 2 differs: lr is 0.1 against 0.10000000000000002"),
+        (lambda lines: lines[1].update(loss=None), 1, "Step 1 differs: loss is 2.0 against null"),
+        (lambda lines: lines[3].update(weights_fingerprint="ac"), 1, 'weights_fingerprint is "ab" against "ac"'),
+        (lambda lines: lines.pop(2), 1, "Step 2 is missing"),
+        (lambda lines: lines.__setitem__(2, {"step": 2}), 1, "Step 2 has no metric that both runs log"),
+    ],
+)
+def test_compare_exactly(change, status, words, tmp_path, capsys):
+    lines = [{"step": 0, "eval_loss": 3.0}]
+    for step in (1, 2, 3):
+        lines.append({"step": step, "loss": 2.0, "grad_norm": None, "lr": 0.1, "step_seconds": 1.0, "mfu": 0.5})
+    lines[3]["weights_fingerprint"] = "ab"
+    write_jsonl(tmp_path / "a" / "metrics.jsonl", lines)
+    change(lines)
+    write_jsonl(tmp_path / "b" / "metrics.jsonl", lines)
+    assert main(["compare", "--exact", str(tmp_path / "a"), str(tmp_path / "b")]) == status
+    assert words in capsys.readouterr().out
+
+
 def test_plot_overlays_runs_under_their_own_names(tmp_path, capsys):
     line = {"loss": 2.0, "grad_norm": 1.0, "lr": 1e-3, "tokens_per_second": 9.0}
     runs = {"_cost $x_$": [line, line | {"loss": None, "eval_loss": 1.0}], "b": [line | {"reward": 0.5}]}

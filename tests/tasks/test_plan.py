@@ -66,6 +66,7 @@ def measure_and_estimate(task, argv, ranks, path):
         ("text", 2, {}),
         ("text", 2, {"train.gradient_checkpointing.enable": True, FSDP + "reshard_after_forward": False}),
         ("text", 1, {"train.gradient_checkpointing.enable": True} | QLORA),
+        ("text", 2, {"train.bitwise": True}),
         ("distill", 2, {}),
         ("dpo", 2, {}),
         ("dpo", 1, QLORA),
@@ -125,6 +126,15 @@ def test_keeping_the_weights_gathered_saves_a_gather_for_each_further_micro_batc
     parameters = 2 * 151_936 * 4096 + 192_946_432
     assert float(rows["ZeRO-2, kept"][2]) == pytest.approx((2 + 3 * 4) * parameters * 7 / 8 / 2**30, abs=0.1)
     assert "Best that fits: ZeRO-2, kept. The recipe needs no overrides." in outcome.output
+
+
+def test_under_bitwise_gradients_travel_in_bf16_and_no_replicas_are_offered(tmp_path):
+    arguments = ["--gpus", 16, "--gpu-memory", 80, "--train.global_batch_size", 32, "--train.micro_batch_size", 1]
+    outcome = run_plan(tmp_path, "qwen3_8b", *arguments, "--train.bitwise", num_hidden_layers=1)
+    assert outcome.status == 0 and "DDP" not in outcome.output and "HSDP" not in outcome.output
+    rows = {line[:36].strip(): line[36:].split() for line in outcome.output.splitlines()}
+    parameters = 2 * 151_936 * 4096 + 192_946_432
+    assert float(rows["ZeRO-2, kept"][2]) == pytest.approx((2 + 2 * 2) * parameters * 15 / 16 / 2**30, abs=0.1)
 
 
 def planned(folder, recipe, *arguments, **changes):

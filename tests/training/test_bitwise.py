@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import json
 import os
+import shutil
 from unittest import mock
 
 import pytest
@@ -13,10 +14,10 @@ from isotrain.checkpoint import resume
 from isotrain.configs import Config, UserError, load_config
 from isotrain.modeling import compiler
 from isotrain.parallel import bitwise, sharding
-from isotrain.tasks import train_text
+from isotrain.tasks import cli, train_text
 from isotrain.training import batching, job, loop, metrics, muon, optimizer
 from isotrain.training.rl.collector import RolloutCollector
-from support import FSDP, SAMPLE, assert_same_curve, e2e, flags, quick_only, write_jsonl
+from support import FSDP, ROOT, SAMPLE, assert_same_curve, e2e, flags, quick_only, write_jsonl
 from support import metrics as logged
 from support.bits import bits_of, differing
 from support.fp32_models import save_fp32_model
@@ -30,12 +31,13 @@ ODD |= {"num_attention_heads": 3, "num_key_value_heads": 1}
 SHAPES = {
     "qwen3_moe": {
         "vocab_size": 515,
-        "hidden_size": 40,
+        "hidden_size": 40,  # its grouped matmuls take only multiples of 16 bytes
         "moe_intermediate_size": 8,
         "num_experts": 5,
         "head_dim": 6,
         "router_aux_loss_coef": 0.01,
     },
+    "llama4_text": ODD | {"intermediate_size": 7, "num_local_experts": 5},
     "mistral": {"vocab_size": 515, "hidden_size": 64, "intermediate_size": 192, "head_dim": 16},  # for 4-bit blocks
     # Its later layers read the keys and values of earlier ones, whose gradients therefore come from several blocks.
     "gemma4_text": {
@@ -68,12 +70,14 @@ CASES = {
     "text, samples": ("text", "qwen3", {"train.sample_eval_rows": 2, "train.sample_max_new_tokens": 4}),
     "a model that can't be packed": ("text", "lfm2", {}),
     "a model with shared keys": ("text", "gemma4_text", {}),
+    "a model with skips": ("text", "own", {"model.trust_remote_code": True}),
     "lora, dropout": ("text", "qwen3", LORA | {"model.lora.dropout": 0.2}),
     "lora, bf16, recomputed": ("text", "llama", LORA | BF16 | RECOMPUTE | {"model.lora.dropout": 0.2}),
     "qlora": ("text", "mistral", LORA | {"model.lora.quantize": "nf4"}),
     "muon": ("text", "qwen3", MUON),
     "muon, bf16, offloaded": ("text", "llama", MUON | BF16 | OFFLOAD),
     "experts, muon": ("text", "qwen3_moe", MUON),
+    "experts of odd widths, muon": ("text", "llama4_text", MUON),
     "experts, bf16, selective": ("text", "qwen3_moe", BF16 | SELECTIVE),
     "fp32 routers, bf16": ("text", "ernie4_5_moe", BF16),
     "compiled": ("text", "qwen3", COMPILED),
@@ -97,16 +101,28 @@ CASES = {
 QUICK = {"text, bf16, dropout": (3,), "experts, muon": (2,), "dpo": (3,), "rloo": (2,)}
 
 
+def model_with_skips(folder):
+    """A block's input is also used outside it, so autograd's order of additions depends on FSDP's hooks."""
+    shutil.copytree(ROOT / "docs" / "examples" / "own_model", folder)
+    code = folder / "modeling_own.py"
+    code.write_text(code.read_text().replace("= layer(states, **kwargs)", "= layer(states, **kwargs) + 0.3 * states"))
+    return folder
+
+
 def recipe_of(case, folder):
     """Returns the task, and three steps of five micro-batches each, with evaluations and saves."""
     task, family, changes = CASES[case]
     shape = SHAPES.get(family, ODD)
     if family == "ernie4_5_moe":
         model = save_fp32_model(folder / "model", family)
+    elif family == "own":
+        model = model_with_skips(folder / "model")
     else:
         model = (save_policy if task == "rl" else save_tiny_model)(folder / "model", family, **shape)
 
     settings = base_settings(model, write_jsonl(folder / "rows.jsonl", token_rows(130)))
+    if family == "own":
+        settings |= {"model.model_path": None, "model.config_path": model, "model.tokenizer_path": SAMPLE}
     held_out = token_rows(25, seed=1)
     if task == "distill":
         settings["distill.teacher_path"] = save_tiny_model(folder / "teacher", seed=1, **ODD)
@@ -185,6 +201,16 @@ def test_it_gives_the_plain_loops_curve(settings, tiny, tmp_path):
     assert ["weights_fingerprint" in line for line in lines] == [False, False, False, True]
 
 
+def test_dashboards_and_plots_pass_over_the_fingerprint(settings, tmp_path, capsys):
+    changes = {"train.bitwise": True, "train.tensorboard.enable": True, "train.checkpoint.output_dir": tmp_path}
+    outcome = attempt(settings | changes)
+    assert outcome.status == 0 and "warning" not in outcome.output, outcome.output
+    assert (
+        cli.main(["plot", str(tmp_path), "--metrics", "weights_fingerprint", "--output", str(tmp_path / "a.png")]) == 2
+    )
+    assert "No run has the metric" in capsys.readouterr().err
+
+
 def cut_each_ranks_own_rows(batcher, partitioner, rows, numbers, sizes):
     return [dataclasses.replace(batch, number=0) for batch in batcher.collate(rows, sizes)]
 
@@ -242,11 +268,11 @@ ABLATIONS = {
     "the exact norm": "text",
     "the norm's order within a row": "text",
     "the aligned update": "text",
-    "one expert at a time": "experts, muon",
+    "one expert at a time": "experts of odd widths, muon",
     "seeds by micro-batch": "lora, dropout",
     "exact metrics": "dpo",
     "fixed sampling batches": "grpo",
-    "FSDP on one rank": "a model with shared keys",
+    "FSDP on one rank": "a model with skips",
 }
 
 
