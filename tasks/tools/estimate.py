@@ -78,7 +78,6 @@ def estimate(config: Config, hf_config: HFConfig, gpus: int, device_memory: floa
                     sent_before_last = meter.sent
                     begin_micro_batch(model, train.accelerator.fsdp_config, is_last=number == measured_passes)
                     loss(batch).backward()
-                optimizer.squared_gradient_norm()
                 optimizer.step(lr=1e-3, scale=1.0)
 
     # A pass in the middle is like the first, but gathers no more than the last if the weights stay gathered.

@@ -51,7 +51,7 @@ def test_reads_and_small_collectives_in_a_step(task, family, ranks, changes, exp
     settings |= {
         "model.model_path": model,
         "train.global_batch_size": MICRO_BATCHES * data_size,
-        "train.max_steps": 3,
+        "train.max_steps": 4,  # the last one of a bitwise run also takes a fingerprint
         "train.precision": "bf16",
         "train.torch_compile.enable": False,
         "train.checkpoint.output_dir": tmp_path / "run",
