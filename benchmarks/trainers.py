@@ -240,9 +240,9 @@ def race(workload: str, folder: Path, steps: int, scratch: Path, beside: Path | 
     batch = {"text": 6, "chat": 8, "rows": 8, "prompts": 2}.get(kind, 4)
     source = samples(kind, folder, model)
     batches = [[next(source) for _ in range(batch)] for _ in range(steps + 1)]
-    (data := scratch / f"{workload}.jsonl").write_text(
-        "".join(json.dumps(row) + "\n" for step in batches for row in step)
-    )
+    data = scratch / f"{workload}.jsonl"
+    # One more batch follows, since a run's last step does more than the others.
+    data.write_text("".join(json.dumps(row) + "\n" for step in [*batches, batches[0]] for row in step))
     job = {"model": model, "data": str(data), "batch": batch, "length": 4096, "lora": workload == "lora"}
     task = {"pairs": "dpo", "prompts": "rl"}.get(kind, "text")
     job |= {"task": task, "lr": 1e-5 if task == "text" else 1e-6}

@@ -7,6 +7,7 @@ the order of j. Every other sum over ranks is exact, and the update rounds alike
 import importlib.util
 import io
 import itertools
+import logging
 import math
 import os
 import pickle
@@ -31,6 +32,8 @@ from isotrain.data.batch import Batch
 from isotrain.parallel.collectives import ObjectGatherer
 from isotrain.parallel.numerics import compute_dtype, seed_everything, using_own_cores
 from isotrain.parallel.world import World, upload
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 ModelT = TypeVar("ModelT")
@@ -66,7 +69,7 @@ def conditions(config: Config, device: torch.device) -> dict[str, str]:
 
 
 def _describe_cpu() -> str:
-    details = getattr(torch.cpu, "get_capabilities", dict)()  # which older versions of torch lack
+    details: Any = getattr(torch.cpu, "get_capabilities", dict)()  # which older versions of torch lack
     return f"{details.get('cpu_name', 'a CPU')} with {torch.backends.cpu.get_cpu_capability()}"
 
 
@@ -145,6 +148,20 @@ class Partitioner:
         received = sent.new_empty(sum(incoming_bytes))
         dist.all_to_all_single(received, sent, incoming_bytes, [len(payload) for payload in outgoing])
         return received.cpu().numpy().tobytes()
+
+
+def warn_of_idle_ranks(config: Config, ranks: int) -> None:
+    """A step has as many parts on any number of ranks. In RL, only those of sampling are known in advance."""
+    name, key, size = "micro-batch(es)", "train.micro_batch_size", config.train.micro_batch_size
+    if isinstance(config, RLConfig):
+        name, key, size = "batch(es) to sample", "rl.sampling_batch_size", config.rl.groups_at_once
+    parts = math.ceil(config.train.global_batch_size / size)
+    if parts % ranks:
+        idle_share = 1 - parts / (math.ceil(parts / ranks) * ranks)
+        log.warning(
+            f"Under train.bitwise a step has {parts} {name} on any number of ranks, which leaves {ranks} ranks "
+            f"{idle_share:.0%} idle. Use a number of ranks that divides it, or in a new run another {key}."
+        )
 
 
 def seed_each_micro_batch(

@@ -22,6 +22,7 @@ from isotrain.data.rows.encoder import EVENTS, describe_events
 from isotrain.data.stream import LaneState, Pending, Step, Stream, lanes_of
 from isotrain.data.tail import Tail
 from isotrain.modeling.model import Model
+from isotrain.parallel import bitwise
 from isotrain.training.batching import Batcher, Totals
 from isotrain.training.metrics import Metric, without_internal
 
@@ -74,10 +75,10 @@ class DataLoader:
         self.config, self.corpus, self.models, self.collates = config, corpus, models, collates
         mesh, train = models[0].mesh, config.train
         self.lanes = lanes_of(mesh.data_rank, mesh.data_size, train.global_batch_size)
-        if not train.bitwise:
+        if train.bitwise:
+            bitwise.warn_of_idle_ranks(config, mesh.data_size)
+        else:
             _warn_of_idle_ranks(train.global_batch_size, mesh.data_size)
-        elif collates:
-            _warn_of_idle_ranks_in_bitwise_run(train.global_batch_size, train.micro_batch_size, mesh.data_size)
 
         # Rows that are packed full are all about as long, so balancing them would gain nothing.
         rows_are_full = config.data.packing and corpus.encoder.packs
@@ -223,16 +224,4 @@ def _warn_of_idle_ranks(rows: int, ranks: int) -> None:
     log.warning(
         f"{rows} rows a step don't divide over {ranks} ranks, which leaves them {1 - rows / above:.0%} idle. "
         f"A train.global_batch_size of {sizes} would divide."
-    )
-
-
-def _warn_of_idle_ranks_in_bitwise_run(rows: int, micro_batch_size: int, ranks: int) -> None:
-    micro_batches = math.ceil(rows / micro_batch_size)
-    if micro_batches % ranks == 0:
-        return
-    places = math.ceil(micro_batches / ranks) * ranks
-    log.warning(
-        f"Under train.bitwise a step has {micro_batches} micro-batch(es) on any number of ranks, which leaves {ranks} "
-        f"ranks {1 - micro_batches / places:.0%} idle. Use a number of ranks that divides it, or in a new run another "
-        "train.micro_batch_size."
     )

@@ -38,18 +38,21 @@ def compare(first: Path, second: Path, rtol: float) -> tuple[bool, str]:
 
 
 def compare_exactly(first: Path, second: Path) -> tuple[bool, str]:
-    """Is like `compare` with no tolerance, for every value that both runs log at a step, apart from the machine's."""
+    """Is like `compare` with no tolerance, for every value that both runs log at a step, apart from the machine's.
+
+    One run may begin later than the other: it has no baseline, or it replays the other from a checkpoint.
+    """
     ours, theirs = ({line["step"]: line for line in read_metrics(run)} for run in (first, second))
-    for lines, others in ((ours, theirs), (theirs, ours)):  # one run alone may have evaluated a baseline
-        baseline = min(lines, default=0)
-        if len(lines) > 1 and baseline not in others and "loss" not in lines[baseline]:
-            del lines[baseline]
+    steps = _steps_of(ours, theirs, first, second)
+    start = max(min(ours, default=steps.start), min(theirs, default=steps.start))
+    steps = range(start, steps.stop)
 
     values = 0
     fingerprinted = []
-    for step in _steps_of(ours, theirs, first, second):
+    for step in steps:
         if step not in ours or step not in theirs:
-            return False, f"Step {step} is missing from {second if step in ours else first}."
+            before = " The runs agree bit for bit before it." if values else ""
+            return False, f"Step {step} is missing from {second if step in ours else first}.{before}"
         shared = [name for name in ours[step] if name in theirs[step] and name not in ("step", *OF_THE_MACHINE)]
         if not shared:
             return False, f"Step {step} has no metric that both runs log."
@@ -61,7 +64,7 @@ def compare_exactly(first: Path, second: Path) -> tuple[bool, str]:
         if FINGERPRINT in shared:
             fingerprinted.append(step)
 
-    verdict = f"The runs agree bit for bit over {len(ours)} steps, in {values} values."
+    verdict = f"The runs agree bit for bit from step {steps[0]} to step {steps[-1]}, in {values} values."
     if not fingerprinted:
         return True, f"{verdict} Their weights were not compared: that takes train.bitwise in both."
     return True, f"{verdict} Their weights have the same fingerprint, last at step {fingerprinted[-1]}."

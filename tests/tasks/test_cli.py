@@ -63,7 +63,10 @@ def test_compare_knows_that_an_rl_loss_cancels(extra, other, status, tmp_path):
     ("change", "status", "words"),
     [
         (lambda lines: lines[2].update(step_seconds=9.0, mfu=0.1), 0, "same fingerprint, last at step 3"),
-        (lambda lines: lines.pop(0), 0, "bit for bit over 3 steps"),
+        (lambda lines: lines.pop(0), 0, "bit for bit from step 1 to step 3"),
+        (lambda lines: lines.__delitem__(slice(2)), 0, "bit for bit from step 2 to step 3"),
+        (lambda lines: lines.pop(), 1, "Step 3 is missing"),
+        (lambda lines: lines.clear(), 1, "Step 0 is missing"),
         (lambda lines: lines[3].pop("weights_fingerprint"), 0, "weights were not compared"),
         (lambda lines: lines[0].update(eval_loss=3.5), 1, "Step 0 differs: eval_loss is 3.0 against 3.5"),
         (lambda lines: lines[2].update(lr=0.1 + 2**-56), 1, "Step 2 differs: lr is 0.1 against 0.10000000000000002"),

@@ -374,6 +374,13 @@ def test_training_is_compiled_and_no_graph_is_made_from_a_ranks_own_data(tmp_pat
     assert f"0 late graphs, {blocks * micro_batches} compiled backward passes" in outcome.output, outcome.output
 
 
+def test_too_few_sampling_batches_get_a_warning(tmp_path):
+    task, settings = recipe_of("grpo", tmp_path)
+    changes = {"rl.sampling_batch_size": 64, "train.max_steps": 1, "train.checkpoint.output_dir": tmp_path / "run"}
+    outcome = attempt(settings | changes, 2, task=task)
+    assert outcome.status == 0 and "1 batch(es) to sample on any number of ranks" in outcome.output
+
+
 def test_too_few_micro_batches_for_the_ranks_get_a_warning(settings, tmp_path):
     changes = {"train.bitwise": True, "train.micro_batch_size": 4, "train.checkpoint.output_dir": tmp_path}
     outcome = attempt(settings | changes | {"train.max_steps": 1}, 2)
