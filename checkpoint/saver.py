@@ -18,7 +18,7 @@ from isotrain.checkpoint.shards import Index, build_index, first_row
 from isotrain.checkpoint.writer import write_rank, write_summary
 from isotrain.configs.errors import UserError, reason
 from isotrain.configs.schema import CheckpointConfig
-from isotrain.parallel.sharding import local
+from isotrain.parallel.tensors import local
 from isotrain.parallel.world import World
 
 log = logging.getLogger(__name__)

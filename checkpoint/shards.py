@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from isotrain.configs.errors import UserError, reason
-from isotrain.parallel.sharding import local, local_rows
+from isotrain.parallel.tensors import local, local_rows
 
 INDEX = "index.json"
 SAFETENSORS_NAMES = {

@@ -19,7 +19,7 @@ from isotrain.configs.errors import UserError
 from isotrain.modeling.lora_libraries import import_bitsandbytes
 from isotrain.modeling.meta_model import HFModel, find_blocks
 from isotrain.parallel.casting import uncast_parameters
-from isotrain.parallel.sharding import local, local_rows
+from isotrain.parallel.tensors import local, local_rows
 
 log = logging.getLogger(__name__)
 

@@ -36,7 +36,7 @@ from isotrain.modeling.model import Model
 from isotrain.modeling.multimodal import keys_of_other_parts, text_name, with_towers
 from isotrain.modeling.quantize import quantized_layers, unquantized_shapes
 from isotrain.modeling.stored_keys import StoredKeys
-from isotrain.parallel.sharding import local, local_rows
+from isotrain.parallel.tensors import local, local_rows
 from isotrain.parallel.world import World
 
 log = logging.getLogger(__name__)

@@ -31,6 +31,7 @@ from isotrain.configs.seeds import derive_seed
 from isotrain.data.batch import Batch
 from isotrain.parallel.collectives import ObjectGatherer
 from isotrain.parallel.numerics import compute_dtype, seed_everything, using_own_cores
+from isotrain.parallel.tensors import local, local_matrix
 from isotrain.parallel.world import World, upload
 
 log = logging.getLogger(__name__)
@@ -300,11 +301,10 @@ def from_terms(terms: Any) -> Any:
 def squared_norm_terms(tensors: Sequence[Tensor]) -> Tensor:
     """Returns this rank's part of sharded tensors' squared norm, as terms. Shards hold whole rows, which go first."""
     by_width: dict[int, list[Tensor]] = defaultdict(list)
-    for tensor in tensors:
-        width = tensor.shape[-1] if tensor.ndim > 1 else 1
-        by_width[width].append(_local(tensor).reshape(-1, width))
+    for matrix in map(local_matrix, tensors):
+        by_width[matrix.shape[1]].append(matrix)
 
-    device = _local(tensors[0]).device
+    device = local(tensors[0]).device
     row_sums = [torch.zeros(0, device=device)]
     with _threads_for(tensors[0]):
         for width, matrices in by_width.items():
@@ -359,13 +359,13 @@ class AlignedAdamW(torch.optim.AdamW):
 
     def _update(self, parameters: list[Any], group: dict[str, Any]) -> None:
         beta1, beta2 = group["betas"]
-        gradients = _aligned([_local(parameter.grad) for parameter in parameters])[0]
+        gradients = _aligned([local(parameter.grad) for parameter in parameters])[0]
         if beta1 <= 0.5:  # the moment may then keep the sign of a zero, which a dummy batch's gradient can change
             torch._foreach_add_(gradients, 0.0)
         states = [self.state[parameter] for parameter in parameters]
-        weights, write_weights = _aligned([_local(parameter) for parameter in parameters])
-        averages, write_averages = _aligned([_local(state["exp_avg"]) for state in states])
-        squares, write_squares = _aligned([_local(state["exp_avg_sq"]) for state in states])
+        weights, write_weights = _aligned([local(parameter) for parameter in parameters])
+        averages, write_averages = _aligned([local(state["exp_avg"]) for state in states])
+        squares, write_squares = _aligned([local(state["exp_avg_sq"]) for state in states])
         steps = [state["step"] for state in states]
 
         settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize", "fused")}
@@ -404,11 +404,7 @@ def one_matrix_at_a_time(function: Callable[[Tensor], Tensor], stack: Tensor) ->
     return results
 
 
-def _local(tensor: Tensor) -> Tensor:
-    return cast(DTensor, tensor).to_local()
-
-
 def _threads_for(tensor: Tensor) -> AbstractContextManager[None]:
     """The process has one thread. What a GPU offloads may have more, since it rounds alike on any number of them."""
-    is_offloaded = _local(tensor).is_cpu and cast(DTensor, tensor).device_mesh.device_type != "cpu"
+    is_offloaded = isinstance(tensor, DTensor) and local(tensor).is_cpu and tensor.device_mesh.device_type != "cpu"
     return using_own_cores() if is_offloaded else nullcontext()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from isotrain.parallel.mesh import Mesh
-from isotrain.parallel.sharding import local, local_rows
+from isotrain.parallel.tensors import local_matrix, local_rows
 
 _ELEMENTS = {"cpu": 2**18, "cuda": 2**25}  # hashed at once
 _MULTIPLIERS = (6364136223846793005, 3935559000370003845)  # odd, and known to mix well modulo 2**64
@@ -21,10 +21,10 @@ def fingerprint(tensors: Mapping[str, Tensor], mesh: Mesh) -> str:
     Each row is hashed with its tensor's name and its place there, and the hashes are added modulo 2**64. Users keep
     these values, so they must never change. docs/bitwise.md has the formula.
     """
-    hashes = [torch.zeros((), dtype=torch.int64, device=local(next(iter(tensors.values()))).device)]
+    hashes = []
     for name, tensor in tensors.items():
-        width = tensor.shape[-1] if tensor.ndim > 1 else 1
-        rows = local(tensor).reshape(-1, width).view(torch.int32)
+        rows = local_matrix(tensor).view(torch.int32)
+        width = rows.shape[1]
         first_row = local_rows(tensor).start * math.prod(tensor.shape[1:-1])
         salt = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
         factors = _mix(torch.arange(1, width + 1, device=rows.device)) | 1  # odd, so any one change alters a row's sum

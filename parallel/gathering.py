@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 
 from torch import Tensor
 
-from isotrain.parallel.sharding import full_tensor
+from isotrain.parallel.tensors import full_tensor
 from isotrain.parallel.world import World
 
 _SIGNS_IN_TIMEOUT = 60  # so often that the watchdog sees no stall either

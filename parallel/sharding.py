@@ -1,7 +1,6 @@
-"""FSDP2 over a model's blocks, and access to sharded tensors. DDP is a mesh whose shard dimension is one."""
+"""FSDP2 over a model's blocks. DDP is a mesh whose shard dimension is one."""
 
 import itertools
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import cast
@@ -9,13 +8,15 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor import DTensor
 
 from isotrain.configs.schema import FSDPConfig, TrainConfig
 from isotrain.parallel.bitwise import OrderedGradients
 from isotrain.parallel.casting import WeightCopies, uncast_parameters
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.numerics import compute_dtype
+from isotrain.parallel.tensors import full_tensor as full_tensor  # the released name
+from isotrain.parallel.tensors import local as local  # the released name
+from isotrain.parallel.tensors import local_rows as local_rows  # the released name
 
 _MAX_STATE_SHARE = 0.75  # of a GPU's memory; past it, one GPU does without copies of the weights
 _MAX_GATHERED_SHARE = 0.1  # of a GPU's memory; up to this, `kept_gathered` holds all the blocks
@@ -178,32 +179,6 @@ def kept_gathered(model: nn.Module, dtype: torch.dtype, device_memory: float) ->
 
 def _weight_copies(model: nn.Module) -> WeightCopies | None:
     return getattr(model, "weight_copies", None)
-
-
-def local(tensor: Tensor) -> Tensor:
-    """Returns this rank's shard, which shares the tensor's memory."""
-    if isinstance(tensor, DTensor):
-        with torch.no_grad():  # which makes it a plain attribute access
-            tensor = tensor.to_local()
-    return tensor.detach()
-
-
-def local_rows(tensor: Tensor) -> slice:
-    """Returns which rows of the full tensor this rank's shard holds."""
-    if not isinstance(tensor, DTensor):
-        return slice(0, len(tensor))
-    mesh = tensor.device_mesh
-    rows_per_rank = math.ceil(len(tensor) / mesh.size(-1))
-    start = min(rows_per_rank * mesh.get_local_rank("shard"), len(tensor))
-    return slice(start, min(start + rows_per_rank, len(tensor)))
-
-
-def full_tensor(tensor: Tensor) -> Tensor:
-    """Gathers a tensor from its shards. Every rank must call this."""
-    tensor = tensor.detach()
-    if not isinstance(tensor, DTensor):
-        return tensor
-    return cast(DTensor, tensor.to(tensor.device_mesh.device_type)).full_tensor()  # offloaded ones are on the host
 
 
 whole = full_tensor  # the released name

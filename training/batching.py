@@ -59,12 +59,14 @@ class Batcher:
         groups = group_by_length(list(itertools.chain(*rows)), token_budget)
         return [[[sample] for sample in group] for group in groups]
 
-    def balance(self, rows: PackedRows, numbers: Sequence[int], sizes: Sequence[int] | None = None) -> list[Batch]:
+    def balance(
+        self, rows: PackedRows, sizes: Sequence[int] | None = None, numbers: Sequence[int] | None = None
+    ) -> list[Batch]:
         """Like `collate`, after ranks have pooled their rows and taken about as many tokens each.
 
-        A group of nearby ranks does so, or under `train.bitwise` all. `numbers` are the rows' places in the whole step.
+        A group of nearby ranks does so, or under `train.bitwise` all, given each row's number in the whole step.
         """
-        if self.partitioner:
+        if self.partitioner and numbers is not None:
             return self._cut_from_whole_step(self.partitioner, rows, numbers, sizes or [1] * len(rows))
         if self.gatherer is None:
             return self.collate(rows, sizes)

@@ -168,12 +168,12 @@ class DataLoader:
         except UserError as failure:  # this rank still meets the others, and tells them
             error = failure
         if collates and self.balances and not tail.has_begun:
-            batches = self.batcher.balance(local.rows, local.lanes)
+            batches = self.batcher.balance(local.rows, numbers=local.lanes)
         batches, totals = self.batcher.synchronize(batches, self._count(local, batches), error=error)
 
         if tail.has_begun or (totals["_has_more"] and tail.is_short(totals["_rows"])):
             tail.top_up(local)
-            batches = self.batcher.balance(local.rows, local.lanes) if collates else []
+            batches = self.batcher.balance(local.rows, numbers=local.lanes) if collates else []
             batches, totals = self.batcher.synchronize(batches, self._count(local, batches))
 
         names = self.corpus.source_names if is_mix else []

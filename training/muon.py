@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from isotrain.parallel.bitwise import one_matrix_at_a_time
 from isotrain.parallel.mesh import Mesh
-from isotrain.parallel.sharding import local
+from isotrain.parallel.tensors import local
 from isotrain.parallel.world import upload
 
 MOMENTUM = 0.95

@@ -11,7 +11,8 @@ from isotrain.modeling.lr_scales import lr_factors
 from isotrain.modeling.model import Model
 from isotrain.parallel.bitwise import AlignedAdamW, squared_norm_terms
 from isotrain.parallel.mesh import Mesh
-from isotrain.parallel.sharding import local, squared_norm
+from isotrain.parallel.sharding import squared_norm
+from isotrain.parallel.tensors import local
 from isotrain.training.muon import muon_step
 from isotrain.training.schedule import learning_rate as learning_rate  # the released name
 

@@ -24,7 +24,8 @@ from isotrain.modeling.norms import fuse_norms
 from isotrain.modeling.path import ForwardPath
 from isotrain.parallel.mesh import Mesh, build_mesh
 from isotrain.parallel.meter import Meter
-from isotrain.parallel.sharding import begin_micro_batch, local, shard
+from isotrain.parallel.sharding import begin_micro_batch, shard
+from isotrain.parallel.tensors import local
 from isotrain.parallel.world import World
 from isotrain.training.frozen import Reference, teacher_layout
 from isotrain.training.objectives import distill, language_model
@@ -92,9 +93,8 @@ def estimate(config: Config, hf_config: HFConfig, gpus: int, device_memory: floa
 def _micro_batch(config: Config, mesh: Mesh) -> tuple[Batch, int]:
     """Returns the largest micro-batch, and how many of them a rank has in an update."""
     length, size = config.data.max_seq_len, config.train.micro_batch_size
-    ranks = (
-        1 if config.train.bitwise else mesh.data_size
-    )  # those that divide a step before it is cut into micro-batches
+    # These ranks divide a step between them before it is cut into micro-batches.
+    ranks = 1 if config.train.bitwise else mesh.data_size
     count = math.ceil(config.train.global_batch_size / ranks)
     if isinstance(config, RLConfig):  # a micro-batch counts completions, and those of a group share their prompt
         group = config.rl.num_generations

@@ -76,14 +76,8 @@ def test_the_kernels_that_a_rank_launches_stop_growing_with_the_ranks():
     assert count(1024) == count(16)
 
 
-@pytest.fixture
-def plain_tensors(monkeypatch):
-    monkeypatch.setattr(bitwise, "_local", torch.Tensor.detach)
-    monkeypatch.setattr(bitwise, "_threads_for", lambda tensor: torch.no_grad())
-
-
 @ON_EACH_DEVICE
-def test_the_norm_is_right_and_the_same_for_any_cut(device, plain_tensors, monkeypatch):
+def test_the_norm_is_right_and_the_same_for_any_cut(device, monkeypatch):
     tensors = [torch.randn(shape, device=device) for shape in [(301, 1023), (77,), (5, 9, 13), (40, 1023), (1, 1)]]
     whole = bitwise.from_terms(bitwise.squared_norm_terms(tensors).cpu().numpy())
     assert whole == pytest.approx(sum(x.double().square().sum().item() for x in tensors), rel=1e-7)
@@ -109,7 +103,7 @@ def updated(kind, cuts, device, gradients, beta1=0.9):
 
 
 @ON_EACH_DEVICE
-def test_the_update_is_torchs_own_on_a_whole_tensor_for_any_cut(device, plain_tensors):
+def test_the_update_is_torchs_own_on_a_whole_tensor_for_any_cut(device):
     gradients = wide_values(4, 4096)
     expected = updated(torch.optim.AdamW, [], device, gradients)
     for cuts in ([], [0, 5, 37, 2049], list(range(7, 4096, 7))):
@@ -117,7 +111,7 @@ def test_the_update_is_torchs_own_on_a_whole_tensor_for_any_cut(device, plain_te
 
 
 @pytest.mark.parametrize("beta1", [0.0, 0.9])
-def test_the_sign_of_a_zero_gradient_leaves_no_trace(beta1, plain_tensors):
+def test_the_sign_of_a_zero_gradient_leaves_no_trace(beta1):
     first = wide_values(64)
     runs = [torch.stack([torch.full((64,), zero), first, torch.full((64,), zero)]) for zero in (0.0, -0.0)]
     assert torch.equal(*(updated(bitwise.AlignedAdamW, [], "cpu", gradients, beta1) for gradients in runs))

@@ -243,8 +243,6 @@ def without(ingredient, task, argv, threads):
         "FSDP on one rank": [
             (script, "shard", shard_one_rank_as_usual),
             (job, "is_sharded", lambda model: True),
-            (bitwise, "_local", sharding.local),
-            (bitwise, "_threads_for", lambda tensor: torch.no_grad()),
         ],
         "one thread": [(torch, "set_num_threads", lambda count: None)],
         "nothing": [],

@@ -145,7 +145,7 @@ class RolloutCollector:
             samples += parts
             numbers += [group.lane * self.options.num_generations + index for index in range(len(parts))]
         sizes = [len(sample.children) for sample in samples]
-        batches = self.batcher.balance([[sample] for sample in samples], numbers, sizes)
+        batches = self.batcher.balance([[sample] for sample in samples], sizes, numbers)
         batches, totals = self.batcher.synchronize(batches, count_tokens(groups, samples), at_least=1)
         updates = [batches] * self.options.num_iterations
         step = dataclasses.replace(prompts, updates=updates, totals=prompts.totals | totals)

@@ -18,7 +18,8 @@ from isotrain.modeling.meta_model import assign, tied_names
 from isotrain.modeling.model import Model, build_model
 from isotrain.parallel.casting import uncast_parameters
 from isotrain.parallel.mesh import Mesh
-from isotrain.parallel.sharding import full_tensor, reshard
+from isotrain.parallel.sharding import reshard
+from isotrain.parallel.tensors import full_tensor
 from isotrain.parallel.world import upload
 from isotrain.training.rl.cache import OpenCache, choose_cache
 from isotrain.training.rl.rollout import Respond, Rollout, Token
