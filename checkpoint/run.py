@@ -32,6 +32,7 @@ from isotrain.data.corpus import Corpus
 from isotrain.modeling.hf_config import HFConfig
 from isotrain.modeling.meta_model import HFModel
 from isotrain.modeling.multimodal import is_within, other_parts, with_towers
+from isotrain.modeling.routing import is_router_bias
 from isotrain.modeling.weights import reload_trained_weights
 from isotrain.parallel.world import World
 
@@ -139,7 +140,7 @@ class Run:
             with self.world.sync_errors():
                 tensors = Tensors(self.checkpoint.folder)
                 _pass_over_towers(tensors, lm)
-                tensors.restore(saved_tensors(lm, optimizer_state))
+                tensors.restore(_without_unsaved_biases(saved_tensors(lm, optimizer_state), tensors))
         elif self.record and self.record.get("recipe", {}).get("train.max_steps") != 0:
             log.info(f"The run in {self.folder} stopped before its first checkpoint, so it starts again.")
 
@@ -211,7 +212,7 @@ class Run:
             with self.world.sync_errors():
                 tensors = Tensors(checkpoint.folder)
                 tensors.shapes = {name: shape for name, shape in tensors.shapes.items() if name.startswith("model.")}
-                tensors.restore(saved_tensors(lm, {}))
+                tensors.restore(_without_unsaved_biases(saved_tensors(lm, {}), tensors))
 
     def close(self) -> None:
         """Lets a save in progress end, and releases the folder. It is safe after an error, and to call twice."""
@@ -220,6 +221,11 @@ class Run:
         finally:
             self.world.stop_watching()
             self._folder.unlock()
+
+
+def _without_unsaved_biases(wanted: dict[str, Tensor], stored: Tensors) -> dict[str, Tensor]:
+    """Earlier releases left out a router's bias if the model calls it a parameter. It is then still the source's."""
+    return {name: tensor for name, tensor in wanted.items() if name in stored.shapes or not is_router_bias(name)}
 
 
 def _pass_over_towers(tensors: Tensors, lm: HFModel) -> None:

@@ -1,9 +1,10 @@
 """Which rank's file holds which rows of each tensor, and reading tensors back in any sharding.
 
-Tensors are sharded evenly by rows, so every rank works the whole layout out for itself. torch's distributed checkpoint
+Tensors are sharded by rows, so every rank works the whole layout out for itself. torch's distributed checkpoint
 would gather every rank's plan and compare the shards in pairs, and on loading have every rank read every header.
 """
 
+import itertools
 import json
 import math
 from collections import defaultdict
@@ -16,7 +17,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from isotrain.configs.errors import UserError, reason
-from isotrain.parallel.tensors import local, local_rows
+from isotrain.parallel.tensors import cutting_dimensions, local, local_rows, rows_at
 
 INDEX = "index.json"
 SAFETENSORS_NAMES = {
@@ -31,7 +32,7 @@ SAFETENSORS_NAMES = {
 }
 _DTYPES = {name: dtype for dtype, name in SAFETENSORS_NAMES.items()}
 
-Index = dict[str, dict[str, Any]]  # each tensor's shape, dtype, first_rank and rows_per_rank
+Index = dict[str, dict[str, Any]]  # each tensor's shape and dtype, with first_rank and rows_per_rank or else shards
 
 
 def tensor_file(rank: int) -> str:
@@ -45,23 +46,37 @@ def build_index(tensors: dict[str, Tensor]) -> Index:
     for name in sorted(tensors, key=lambda name: (-tensors[name].numel(), name)):
         tensor = tensors[name]
         first_rank, shards = 0, 1
+        cuts = []
         if isinstance(tensor, DTensor):
-            assert tensor.placements[-1].is_shard(0), f"{name} is not sharded by rows"
-            shards = tensor.device_mesh.size(-1)
+            cuts = [tensor.device_mesh.size(dimension) for dimension in cutting_dimensions(tensor)]
+            shards = math.prod(cuts)
             replica = min(range(tensor.device_mesh.size() // shards), key=bytes_by_replica.__getitem__)
             bytes_by_replica[replica] += tensor.numel() * tensor.element_size()
             first_rank = replica * shards
-        index[name] = {
-            "shape": list(tensor.shape),
-            "dtype": SAFETENSORS_NAMES[tensor.dtype],
-            "first_rank": first_rank,
-            "rows_per_rank": math.ceil(_row_count(tensor.shape) / shards),
-        }
+        index[name] = {"shape": list(tensor.shape), "dtype": SAFETENSORS_NAMES[tensor.dtype]}
+        if isinstance(tensor, DTensor) and shards > max(cuts):  # it is cut twice, so the ranks' rows are not in order
+            index[name]["shards"] = _list_shards(tensor, first_rank, shards)
+        else:
+            index[name] |= {"first_rank": first_rank, "rows_per_rank": math.ceil(_row_count(tensor.shape) / shards)}
     return index
+
+
+def _list_shards(tensor: DTensor, first_rank: int, count: int) -> list[tuple[str, int, int]]:
+    """Returns the file, the first row and the end of each shard of one replica, apart from empty ones."""
+    shards = []
+    coordinates = itertools.product(*map(range, tensor.device_mesh.shape))  # in the order of the ranks
+    for rank, coordinate in zip(range(first_rank, first_rank + count), coordinates, strict=False):
+        rows = rows_at(tensor, coordinate)
+        if rows.stop > rows.start:
+            shards.append((tensor_file(rank), rows.start, rows.stop))
+    return shards
 
 
 def first_row(entry: dict[str, Any], rank: int) -> int | None:
     """Returns where a rank's shard of a tensor starts, or None if that rank writes none of it."""
+    if "shards" in entry:
+        own_file = tensor_file(rank)
+        return next((start for file, start, _ in entry["shards"] if file == own_file), None)
     row: int = (rank - entry["first_rank"]) * entry["rows_per_rank"]
     if 0 <= row < _row_count(entry["shape"]) and all(entry["shape"]):
         return row

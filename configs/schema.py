@@ -311,6 +311,14 @@ class AcceleratorConfig:
     fsdp_config: FSDPConfig = field(default_factory=FSDPConfig)
     dp_replicate_size: int = key(1, "HSDP: copies of the model, each sharded over its share of ranks.", "free", least=1)
     ulysses_size: int = key(1, "Ranks that share each row, cutting it along the sequence.", "free", least=1)
+    ep_size: int = key(1, "Expert parallelism: ranks that share out each layer's experts.", "free", least=1)
+
+    def __post_init__(self) -> None:
+        require(
+            self.ep_size == 1 or self.fsdp_config.fsdp_mode != "ddp",
+            "train.accelerator.ep_size shares the experts out, where fsdp_mode ddp keeps the whole model on every "
+            "rank. Set ep_size to 1, or train.accelerator.fsdp_config.fsdp_mode to fsdp2.",
+        )
 
 
 @dataclass
@@ -445,6 +453,9 @@ class TrainConfig:
     )
     sample_max_new_tokens: int = key(128, "Tokens in each such answer.", "free", least=1, most=_MOST_LENGTH)
     bitwise: bool = key(False, "The same bits on any number of ranks. Implies enable_full_determinism.")
+    router_bias_rate: float = key(
+        0.0, "Step of the bias that balances a DeepSeek-style router; try 1e-3.", least=0, most=1
+    )
 
     def __post_init__(self) -> None:
         if self.bitwise:
@@ -469,6 +480,11 @@ class TrainConfig:
                 accelerator.ulysses_size == 1,
                 "train.bitwise can't fix the rounding of rows that train.accelerator.ulysses_size cuts. The nearest "
                 "layout recomputes instead: --train.accelerator.ulysses_size 1 --train.gradient_checkpointing.enable",
+            )
+            mistakes.require(
+                accelerator.ep_size == 1,
+                "train.bitwise can't fix the rounding of train.accelerator.ep_size, where one matmul sums over the "
+                "tokens of several ranks. The nearest layout gathers the experts: --train.accelerator.ep_size 1",
             )
 
     @property
@@ -625,6 +641,11 @@ class Config:
         with Mistakes() as mistakes:
             lora = self.model.lora
             mistakes.require(lora.enable or not lora.quantize, "model.lora.quantize needs model.lora.enable true.")
+            mistakes.require(
+                not (lora.enable and self.train.router_bias_rate),
+                "train.router_bias_rate changes the base model's routers, which an adapter can't hold. Set it to 0, "
+                "or model.lora.enable to false.",
+            )
             with mistakes.catching():
                 self._check_evaluation()
             self.check_task()

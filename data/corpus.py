@@ -95,6 +95,7 @@ class Corpus:
 
         # Tokenised rows that end on a token other than EOS were chats, so the export needs the recipe's template.
         has_turn_endings = any(token != self.tokenizer.eos_token_id for token in endings)
+        self.trains_on_documents = Document in kinds
         self.trains_on_chats = Chat in kinds or (bool(self.config.chat_template) and has_turn_endings)
         if self.trains_on_chats or any(Chat in survey.kinds for survey in self._surveys):
             self.text_tokenizer.enable_chats(self.trains_on_chats)

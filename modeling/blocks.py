@@ -13,11 +13,14 @@ from isotrain.configs.schema import TrainConfig
 from isotrain.modeling.compiler import compile_blocks
 from isotrain.modeling.linear import use_onednn
 from isotrain.modeling.model import Model
+from isotrain.parallel.experts import find_experts
 
 T = TypeVar("T")
 
 _ATTENTION = ("::_scaled_dot_product", "::_varlen_attn", "isotrain::segment_attention")
-_COSTLY = ("::mm", "::addmm", "::_grouped_mm", "isotrain::linear", *_ATTENTION)
+_COSTLY = ("::mm", "::addmm", "::_grouped_mm", "isotrain::linear", "isotrain::exchange_rows", *_ATTENTION)
+# If rounding changed a recomputed choice of experts, the ranks would disagree on the sizes of their exchange.
+_ROUTING: tuple[str, ...] = ("::topk", "isotrain::plan_exchange")
 
 
 def transform_blocks(model: Model, config: TrainConfig) -> None:
@@ -27,8 +30,11 @@ def transform_blocks(model: Model, config: TrainConfig) -> None:
             use_onednn(block)
         if config.gradient_checkpointing.enable:
             options: dict[str, Any] = {}
+            kept = _ROUTING if model.mesh.ep_size > 1 and find_experts(block) else ()
             if config.gradient_checkpointing.selective:
-                policy = functools.partial(_keep, _worth_keeping(block))
+                kept += _worth_keeping(block)
+            if kept:
+                policy = functools.partial(_keep, kept)
                 options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, policy)
             block.forward = functools.partial(_recomputed, block.forward, options)
 

@@ -14,8 +14,10 @@ from isotrain.modeling.experts import collected_router_logits
 from isotrain.modeling.head import Score, score_logits
 from isotrain.modeling.hf_config import vocab_size
 from isotrain.modeling.model import Model
+from isotrain.parallel.experts import without_exchanges
 from isotrain.parallel.faults import is_machine_fault
 from isotrain.parallel.sharding import reshard
+from isotrain.parallel.tensors import local
 
 Forward = Callable[..., Any]
 
@@ -27,10 +29,11 @@ _LONGEST_DOCUMENT = 1000
 def find_compile_fault(model: Model, forwards: Sequence[Forward], score: Score) -> str | None:
     """Gives the reason not to use these compiled blocks and this compiled softmax, the same on every rank."""
     fault = model.world.first(_check_score(model, score))
-    if model.sequence_group is not None:
-        # A rank whose compiler fails would leave the others waiting in Ulysses' exchange, so this pass has none.
+    if model.sequence_group is not None or model.mesh.ep_size > 1:
+        # A rank whose compiler fails would leave the others waiting in a block's exchanges, so this pass has none.
         group, model.sequence_group = model.sequence_group, None
-        fault = fault or model.world.first(_check_blocks(model, forwards))
+        with without_exchanges(model):
+            fault = fault or model.world.first(_check_blocks(model, forwards))
         model.sequence_group = group
     return fault or model.world.first(_check_blocks(model, forwards))
 
@@ -126,7 +129,7 @@ def _forward_and_backward(
             learning = [value for value in values if value.requires_grad]
             upstream = [torch.randn(value.shape, dtype=value.dtype, device=value.device) for value in learning]
             gradients = torch.autograd.grad(learning, inputs, upstream, materialize_grads=True)
-    return output, [value.detach() for value in values], list(gradients)
+    return output, [value.detach() for value in values], [local(gradient) for gradient in gradients]
 
 
 def _random_batch(model: Model) -> Batch:

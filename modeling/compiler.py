@@ -28,7 +28,7 @@ _INDUCTOR_OPTIONS: dict[str, Any] = {
 def compile_blocks(model: Model) -> None:
     """Compiles now, and checks the result against the eager path. On any failure, the model stays as it was."""
     log.info("Compiling, which can take a minute the first time.")
-    _configure_dynamo()
+    _configure_dynamo(has_unknown_sizes=model.mesh.ep_size > 1)
     # Blocks of one class share their graph, in which the number of tokens and the boundaries are symbolic.
     forwards = [torch.compile(block.forward, dynamic=True, options=_INDUCTOR_OPTIONS) for block in model.blocks]
     if model.balance_coefficient is not None:
@@ -74,13 +74,15 @@ def _score_any_rows(compiled: Score, logits: Tensor, targets: Tensor, *settings:
     return compiled(logits, targets, *settings)
 
 
-def _configure_dynamo() -> None:
+def _configure_dynamo(has_unknown_sizes: bool) -> None:
     """These settings are private to torch."""
     from torch.fx.experimental import _config as shapes_config
 
     shapes_config.use_duck_shape = False  # or sizes that happen to be equal at first are taken to stay so
     torch._dynamo.config.specialize_float = True  # scales and epsilons are constants
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True  # router logits are collected once
+    # With expert parallelism, a block computes on as many rows as the other ranks send it.
+    torch._dynamo.config.capture_dynamic_output_shape_ops = has_unknown_sizes
     # Each kind of layer has a graph for training, one for evaluation and one for a reference model.
     torch._dynamo.config.recompile_limit = 64
     # transformers caches what it knows of the device, which doesn't change. Every rank would warn of it.

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 from isotrain.configs.errors import UserError, reason
 from isotrain.modeling.hf_config import HFConfig, vocab_size
+from isotrain.modeling.routing import hold_biases_as_buffers
 
 HFModel = Any  # transformers' models get most of their attributes at run time
 
@@ -96,6 +97,7 @@ def build_meta_model(hf_config: HFConfig, trust_remote_code: bool, scores: bool 
     for parameter in model.parameters():
         if parameter.ndim == 0:
             parameter.data = parameter.data.reshape(1)
+    hold_biases_as_buffers(model)
     return model
 
 

@@ -40,6 +40,7 @@ from isotrain.modeling.padded import known_to_be_unpacked, pad_sequences
 from isotrain.modeling.path import ForwardPath
 from isotrain.modeling.precision import set_precision
 from isotrain.modeling.quantize import quantize_blocks
+from isotrain.modeling.routing import LoadCounter, find_router_biases, token_weights
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.numerics import compute_dtype
 from isotrain.parallel.sequence import sum_parts
@@ -86,6 +87,7 @@ class Model(nn.Module):
         self.shares_prompts = shares_prompts  # whether its batches have prompts with children
         self.transform = Transform.of(lm.config)
         self.balance_coefficient = balance_coefficient(lm.config)
+        self.load_counter = LoadCounter(lm)
         self.z_loss = 0.0  # the weight of the z-loss, which `token_loss` adds
         self.is_bitwise = False  # as `train.bitwise`
         self.score: Score = score_logits
@@ -104,6 +106,11 @@ class Model(nn.Module):
             return []
         layers = [self.lm.get_input_embeddings(), self.lm.get_output_embeddings()]
         return [layer for layer in layers if layer is not None]
+
+    @functools.cached_property
+    def router_biases(self) -> dict[int, str]:
+        """The names of the routers' biases, by their row in the experts' load."""
+        return find_router_biases(self.lm, self.load_counter.layers)
 
     def use(self, path: ForwardPath) -> None:
         """Takes this path from now on."""
@@ -223,7 +230,12 @@ class Model(nn.Module):
             states, output = self.run(self._upload(padded.input_ids), **arguments)
             states = states.flatten(0, 1).index_select(0, self._upload(padded.indices))
             rows = torch.full((padded.input_ids.numel(),), -1).scatter_(0, padded.indices, batch.rows)
-        return _Output(states, getattr(output, "router_logits", None) or (), rows)
+        router_logits = getattr(output, "router_logits", None) or ()
+        # Evaluation and a reference's pass have no gradients, and aren't part of the load.
+        if torch.is_grad_enabled() and (self.load_counter.layers or router_logits):
+            weights = self._own_tokens(token_weights(batch)) if self.path.packs else padded.is_real.flatten().long()
+            self.load_counter.add(self._upload(weights), router_logits)
+        return _Output(states, router_logits, rows)
 
     def _balance(self, output: _Output, batch: Batch) -> Balance | None:
         if not output.router_logits:
@@ -326,6 +338,12 @@ def build_model(
     model.z_loss = config.train.z_loss
     model.is_bitwise = config.train.bitwise
     is_frozen = source is not None
+    if config.train.router_bias_rate and not is_frozen and not model.router_biases:
+        raise UserError(
+            f"train.router_bias_rate needs routers with a bias for each expert, as DeepSeek-V3's have, and "
+            f"{hf_config.model_type} has none. Set it to 0. A mixture without them is balanced by the "
+            "router_aux_loss_coef of model.model_config, if it has that."
+        )
     if lora.enable:
         add_lora(lm, lora)
         if (grows or new_tokens) and not is_frozen:

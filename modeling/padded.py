@@ -14,6 +14,7 @@ from isotrain.data.batch import Batch
 class Padded(NamedTuple):
     input_ids: Tensor  # [sequences, longest]
     indices: Tensor  # [T] where each of the batch's tokens is in the flattened `input_ids`
+    is_real: Tensor  # [sequences, longest] whether each place holds a sample's token
 
 
 def pad_sequences(batch: Batch) -> Padded:
@@ -33,7 +34,8 @@ def pad_sequences(batch: Batch) -> Padded:
     indices = torch.zeros_like(batch.input_ids)
     for row, sequence in enumerate(sequences):
         indices[sequence] = row * tokens.shape[1] + torch.arange(len(sequence))
-    return Padded(batch.input_ids[tokens], indices)
+    is_real = nn.utils.rnn.pad_sequence([batch.rows[sequence] >= 0 for sequence in sequences], batch_first=True)
+    return Padded(batch.input_ids[tokens], indices, is_real)
 
 
 @contextmanager

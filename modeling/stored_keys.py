@@ -2,8 +2,10 @@
 
 import copy
 from collections.abc import Iterable
+from types import EllipsisType, SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import conversion_mapping, core_model_loading
 
@@ -58,13 +60,63 @@ class StoredKeys:
 
     def convert(self, name: str, stored: dict[str, Any]) -> Tensor:
         """Assembles one of the `converted` tensors from safetensors slices."""
+        parts = [(key, pattern, stored[key][...]) for key, pattern in self.parts[self.converted[name]]]
+        return self.convert_parts(name, parts, self.plain)
+
+    def convert_parts(self, name: str, parts: Iterable[tuple[str, str, Tensor]], model: Any) -> Tensor:
+        """Runs a tensor's converter on parts, each a key, its pattern and its value."""
         first = self.converted[name]
         converter = copy.deepcopy(self._converter_of(first))
-        for key, pattern in self.parts[first]:
-            converter.add_tensor(first, key, pattern, stored[key][...])
-        value = converter.convert(first, model=self.plain, config=self.plain.config)[name]
+        for key, pattern, part in parts:
+            converter.add_tensor(first, key, pattern, part)
+        value = converter.convert(first, model=model, config=self.plain.config)[name]
         tensor: Tensor = value[0] if isinstance(value, list) else value
         return tensor
+
+    def is_stack(self, name: str) -> bool:
+        """Says whether a `converted` tensor is a stack of experts, each of which is made of its own stored values."""
+        operations = self._converter_of(self.converted[name]).operations
+        return self._expected[name].ndim == 3 and all(map(_keeps_experts_apart, operations))
+
+    def has_key_for_each_expert(self, name: str) -> bool:
+        return isinstance(self._converter_of(self.converted[name]).operations[0], core_model_loading.MergeModulelist)
+
+
+def _keeps_experts_apart(operation: Any) -> bool:
+    kind = type(operation).__name__
+    if kind == "MergeModulelist":
+        return bool(operation.dim == 0)
+    if kind == "Transpose":
+        return bool(operation.dim0 > 0 and operation.dim1 > 0)
+    return kind in ("Concatenate", "Interleave") and operation.dim > 0
+
+
+class StoredStack:
+    """Is a stack of experts that, like a safetensors slice, reads only the experts that it is indexed with."""
+
+    def __init__(self, keys: StoredKeys, name: str, stored: dict[str, Any]) -> None:
+        self.keys, self.name, self.stored = keys, name, stored
+        self.parts = keys.parts[keys.converted[name]]
+        # Converting without values shows the shape, and any part that is missing or doesn't fit, on every rank.
+        empty = [(key, pattern, torch.empty(stored[key].get_shape(), device="meta")) for key, pattern in self.parts]
+        self.shape = keys.convert_parts(name, empty, keys.plain).shape
+
+    def get_shape(self) -> list[int]:
+        return list(self.shape)
+
+    def __getitem__(self, experts: slice | EllipsisType) -> Tensor:
+        if not isinstance(experts, slice):
+            experts = slice(None)
+        parts = []
+        for pattern in dict.fromkeys(pattern for _, pattern in self.parts):
+            keys = [key for key, its_pattern in self.parts if its_pattern == pattern]
+            if self.keys.has_key_for_each_expert(self.name):
+                parts += [(key, pattern, self.stored[key][...]) for key in keys[experts]]
+            else:
+                parts += [(key, pattern, self.stored[key][experts]) for key in keys]
+        # A converter that takes either orientation asks the model for the shape that it wants.
+        model = SimpleNamespace(get_parameter=lambda name: self.keys.plain.get_parameter(name)[experts])
+        return self.keys.convert_parts(self.name, parts, model)
 
 
 def as_stored(plain: HFModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -35,7 +35,8 @@ from isotrain.modeling.meta_model import (
 from isotrain.modeling.model import Model
 from isotrain.modeling.multimodal import keys_of_other_parts, text_name, with_towers
 from isotrain.modeling.quantize import quantized_layers, unquantized_shapes
-from isotrain.modeling.stored_keys import StoredKeys
+from isotrain.modeling.routing import is_router_bias
+from isotrain.modeling.stored_keys import StoredKeys, StoredStack
 from isotrain.parallel.tensors import local, local_rows
 from isotrain.parallel.world import World
 
@@ -128,6 +129,8 @@ def reload_trained_weights(lm: HFModel, config: Config, device: torch.device) ->
     """Undoes training."""
     frozen = set(frozen_names(lm))
     names = [name for name in stored_tensors(lm) if name not in frozen]
+    for name in filter(is_router_bias, names):  # a random model's have no loader
+        local(stored_tensors(lm)[name]).zero_()
     _fill(lm, starting_weights(lm, config.model, names, config.train.seed), device)
 
 
@@ -272,8 +275,10 @@ def is_leftover(key: str) -> bool:
     return key.endswith(_LEFTOVERS)
 
 
-def _assemble(keys: StoredKeys, name: str, stored: dict[str, LazyTensor]) -> Tensor:
+def _assemble(keys: StoredKeys, name: str, stored: dict[str, LazyTensor]) -> LazyTensor:
     try:
+        if keys.is_stack(name):
+            return StoredStack(keys, name, stored)
         return keys.convert(name, stored)
     except (RuntimeError, ValueError, KeyError) as error:
         raise UserError(f"Can't assemble {name} from the stored weights: {reason(error)}.") from None

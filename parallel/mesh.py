@@ -25,6 +25,8 @@ class Mesh:
     sequence_group: dist.ProcessGroup | None  # the ranks that share this one's rows under Ulysses
     sequence_size: int
     balancing_group: dist.ProcessGroup | None  # a few ranks with other rows, which even out their work with this one
+    ep_size: int = 1
+    experts: DeviceMesh | None = None  # `parameters`, with its shard dimension cut into (shard, expert)
 
     @property
     def data_rank(self) -> int:
@@ -70,7 +72,8 @@ def build_mesh(config: AcceleratorConfig, world: World) -> Mesh:
     balancing_size = max(size for size in range(1, _MAX_BALANCING_RANKS + 1) if data_size % size == 0)
     sequence_group = _group(world, config.ulysses_size, stride=1)
     balancing_group = _group(world, balancing_size, stride=config.ulysses_size)
-    return Mesh(world, parameters, sequence_group, config.ulysses_size, balancing_group)
+    experts = _expert_mesh(parameters, config.ep_size)
+    return Mesh(world, parameters, sequence_group, config.ulysses_size, balancing_group, config.ep_size, experts)
 
 
 def fully_sharded(mesh: Mesh) -> Mesh:
@@ -85,6 +88,19 @@ def _parameter_mesh(world: World, dp_replicate: int) -> DeviceMesh:
         return init_device_mesh(world.device.type, (world.size,), mesh_dim_names=("shard",))
     shape = (dp_replicate, world.size // dp_replicate)
     return init_device_mesh(world.device.type, shape, mesh_dim_names=("replicate", "shard"))
+
+
+def _expert_mesh(parameters: DeviceMesh, ep_size: int) -> DeviceMesh | None:
+    """Neighbouring ranks share out the experts, so that tokens stay within a node if they can.
+
+    A size that doesn't divide gets no mesh. It is refused with the model, which tells what sizes would work.
+    """
+    *replicas, shard_size = parameters.shape
+    if ep_size == 1 or shard_size % ep_size:
+        return None
+    shape = (*replicas, shard_size // ep_size, ep_size)
+    names = (*parameters.mesh_dim_names, "expert")  # type: ignore[misc]
+    return init_device_mesh(parameters.device_type, shape, mesh_dim_names=names)
 
 
 def _group(world: World, size: int, stride: int) -> dist.ProcessGroup | None:

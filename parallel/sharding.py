@@ -3,15 +3,17 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from isotrain.configs.schema import FSDPConfig, TrainConfig
 from isotrain.parallel.bitwise import OrderedGradients
 from isotrain.parallel.casting import WeightCopies, uncast_parameters
+from isotrain.parallel.experts import find_experts, split_experts
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.numerics import compute_dtype
 from isotrain.parallel.tensors import full_tensor as full_tensor  # the released name
@@ -35,6 +37,7 @@ def shard(
     """
     fsdp, device = config.accelerator.fsdp_config, mesh.world.device
     dtype = compute_dtype(config.precision, device)
+    split_experts(model, mesh)
     # On one rank FSDP has nothing to do but cast. Its hooks can change the order of autograd's sums, though.
     if mesh.world.size == 1 and not fsdp.offload and not config.bitwise:
         uncast = uncast_parameters(model)
@@ -50,22 +53,30 @@ def shard(
     embedding, head = outer_layers[:1], outer_layers[1:]
     layers = [*embedding, *blocks, *head]
     resharding_blocks = []
+    groups: dict[nn.Module, list[FSDPModule]] = {}  # what is gathered for each module
     for module in [*layers, model]:
         # The backward pass begins with the head and the last block, so it never pays to reshard those in between.
         # The embedding's backward pass would gather it again, for nothing.
         reshards = fsdp.reshard_after_forward and fsdp.fsdp_mode != "ddp" and module in blocks[:-1]
-        sharded = _shard_group(module, mesh, fsdp, dtype, reshards, ignored=uncast)
-        dtypes[sharded] = dtype
+        expert_groups = []
+        ignored = uncast
+        if mesh.experts is not None and module is not model and find_experts(module):
+            expert_groups = [_shard_experts(model, module, mesh.experts, fsdp, dtype, reshards)]
+            ignored = uncast | set(expert_groups[0].parameters())  # type: ignore[attr-defined]
+        groups[module] = [_shard_group(module, mesh.parameters, fsdp, dtype, reshards, ignored), *expert_groups]
+        dtypes |= dict.fromkeys(groups[module], dtype)
         if reshards:
-            resharding_blocks.append(sharded)
+            resharding_blocks += groups[module]
     model.resharding_blocks = resharding_blocks  # type: ignore[assignment]
     if config.bitwise and mesh.world.size > 1:
         model.ordered_gradients = OrderedGradients(model, dtypes, mesh.world, fsdp.offload)  # type: ignore[assignment]
 
-    # Gather the next layer while this one computes. FSDP does so by itself in the backward pass.
+    # Gather the next layer while this one computes. In the backward pass FSDP does so by itself, for one group.
     sharded_layers = cast(list[FSDPModule], layers)
-    for current, following in itertools.pairwise(sharded_layers):
-        current.set_modules_to_forward_prefetch([following])
+    for current, following in itertools.pairwise(groups[layer] for layer in layers):
+        current[0].set_modules_to_forward_prefetch(following)
+        if len(current) > 1:
+            following[0].set_modules_to_backward_prefetch(current)
     # Some models read these layers' weights before they call them, so both are gathered a little early.
     if embedding:
         model.register_forward_pre_hook(lambda *_: sharded_layers[0].unshard())
@@ -74,28 +85,56 @@ def shard(
 
 
 def _shard_group(
-    module: nn.Module,
-    mesh: Mesh,
+    modules: nn.Module | list[nn.Module],
+    mesh: DeviceMesh,
     config: FSDPConfig,
     dtype: torch.dtype | None,
     reshards: bool,
     ignored: set[nn.Parameter],
 ) -> FSDPModule:
-    """Shards the module's parameters as one group, which is gathered in `dtype`, or with None as it is held."""
+    """Shards the modules' parameters as one group, which is gathered in `dtype`, or with None as it is held."""
     offload = OffloadPolicy()
     if config.offload:
-        offload = CPUOffloadPolicy(pin_memory=mesh.world.device.type == "cuda")
-    sharded = fully_shard(
-        module,
-        mesh=mesh.parameters,
+        offload = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda")
+    fully_shard(
+        modules,  # type: ignore[arg-type]
+        mesh=mesh,
         reshard_after_forward=reshards,
         mp_policy=MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
         offload_policy=offload,
         ignored_params=ignored or None,
     )
+    sharded = cast(FSDPModule, modules[0] if isinstance(modules, list) else modules)
     # Gradients are summed, not averaged: the step divides once, by the weight of the whole batch.
     sharded.set_gradient_divide_factor(1.0)
     sharded.set_force_sum_reduction_for_comms(True)
+    return sharded
+
+
+class _Boundary(nn.Module):
+    """Passes its argument on. It gives FSDP's hooks a place to run."""
+
+    def forward(self, value: Any) -> Any:
+        return value
+
+
+def _shard_experts(
+    model: nn.Module, block: nn.Module, expert_mesh: DeviceMesh, config: FSDPConfig, dtype: torch.dtype, reshards: bool
+) -> FSDPModule:
+    """Shards a block's experts as a group of their own, over the ranks that hold the same ones.
+
+    The group's forward pass runs from the block's start to its end. Hooks on the experts themselves would break the
+    block's graph, and come after peft has read the weights.
+    """
+    start, end = _Boundary(), _Boundary()
+    start.experts = nn.ModuleList(find_experts(block))  # they stay where they are in the model too
+    holders = expert_mesh[expert_mesh.mesh_dim_names[:-1]]  # type: ignore[index]
+    sharded = _shard_group([start, end], holders, config, dtype, reshards, ignored=set())
+    block.register_forward_pre_hook(lambda _, args, kwargs: start((args, kwargs)), with_kwargs=True)
+    block.register_forward_hook(lambda _, __, output: end(output))
+    if not hasattr(model, "expert_groups"):
+        model.expert_groups = nn.ModuleList()
+    model.expert_groups.extend([start, end])  # type: ignore[union-attr, operator]
     return sharded
 
 
@@ -111,7 +150,8 @@ def _shard_uncast(model: nn.Module, mesh: Mesh, config: FSDPConfig) -> list[FSDP
         return []
     owners = [module for module in model.modules() if not uncast.isdisjoint(module.parameters(recurse=False))]
     group = nn.Sequential(*owners)  # it is never called, and the owners stay where they are in the model too
-    sharded = _shard_group(group, mesh, config, dtype=None, reshards=False, ignored=set(group.parameters()) - uncast)
+    others = set(group.parameters()) - uncast
+    sharded = _shard_group(group, mesh.parameters, config, dtype=None, reshards=False, ignored=others)
     model.add_module("uncast_group", group)
     model.register_forward_pre_hook(lambda *_: sharded.unshard())
     return [sharded]
@@ -164,7 +204,7 @@ def reshard(model: nn.Module) -> None:
 def kept_gathered(model: nn.Module, dtype: torch.dtype, device_memory: float) -> Iterator[None]:
     """Gathers a small model once for all the forward passes in the block, as when it decodes token by token."""
     blocks = getattr(model, "resharding_blocks", [])
-    weights = sum(parameter.numel() for block in blocks for parameter in block.parameters())
+    weights = sum(parameter.numel() for parameter in nn.ModuleList(blocks).parameters())
     if weights * dtype.itemsize > _MAX_GATHERED_SHARE * device_memory:
         blocks = []
     for block in blocks:

@@ -19,6 +19,7 @@ from isotrain.modeling.model import Model, build_model
 from isotrain.modeling.override_checks import check_overrides_kept, overridden_stop_ids, warn_of_other_rope
 from isotrain.modeling.probe import choose_path
 from isotrain.modeling.weights import load_weights
+from isotrain.parallel.experts import check_has_experts
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.numerics import set_up_process
 from isotrain.parallel.sharding import is_sharded
@@ -120,6 +121,7 @@ def fit(job: Job, objective: Objective, source: StepSource | None = None, *, dro
             raise UserError("The model is not sharded, so each rank would train its own. Call `shard` before `fit`.")
         if config.train.bitwise and not is_sharded(model):
             raise UserError("train.bitwise runs one rank as it runs several. Call `shard` before `fit`.")
+        check_has_experts([model, *job.frozen_models], mesh)
         source = source or job.data_loader()
 
         load_weights(model, config, mesh.world, resumes=run.checkpoint is not None)

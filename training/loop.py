@@ -27,10 +27,11 @@ from isotrain.parallel.numerics import scheduled_garbage_collection, seed_everyt
 from isotrain.parallel.sharding import begin_micro_batch
 from isotrain.training.checkpointer import Checkpointer
 from isotrain.training.evaluation import Evaluator
+from isotrain.training.expert_load import balance_routers, describe_expert_load, measure_expert_load, warn_if_unbalanced
 from isotrain.training.loader import DataLoader, StepBatch, Steps, StepSource
 from isotrain.training.metrics import WEIGHT, Metric, Metrics, without_internal
 from isotrain.training.monitor import Monitor
-from isotrain.training.objectives.result import Objective, describe_expert_load
+from isotrain.training.objectives.result import Objective
 from isotrain.training.optimizer import Optimizer
 from isotrain.training.schedule import is_over, next_learning_rate, warn_of_few_steps, warn_of_jump
 from isotrain.training.stopping import check_skipped_steps, report_end, stop_requests
@@ -50,6 +51,7 @@ def run_loop(
     packs = run.config.data.packing and not model.shares_prompts
     log_scales(model.lm, parse_lr_scales(config.optimizer.lr_scales))
     warn_of_jump(run.checkpoint, state, config)
+    warn_if_unbalanced(run.config, model, corpus)
     objective = seed_each_micro_batch(objective, config, lambda: state.step)
     evaluator = Evaluator(run, model, objective, source, corpus)
 
@@ -87,7 +89,7 @@ def run_loop(
 
                 # One collective carries the metrics, the gradient's norm, and whether any rank needs to stop.
                 needs_stop = bool(reason_to_stop()) or run.saver.has_failed or monitor.has_failed
-                metrics.add(step.metrics, *step.more_metrics, speedometer.measure(micro_batches))
+                metrics.add(step.metrics, *step.more_metrics, speedometer.measure(micro_batches), measure_expert_load(model))
                 metrics.add({"_squared_norm": Metric(optimizer.squared_gradient_norm(), reduction="sum")})
                 metrics.add({"_needs_stop": Metric.sum(needs_stop)})
                 update = metrics.reduce()
@@ -96,6 +98,7 @@ def run_loop(
                 weight = update[WEIGHT] or 1.0
                 update["grad_norm"] = math.sqrt(np.sum(update["_squared_norm"])) / weight
                 optimizer.clip_and_step(lr, update["grad_norm"], weight)
+                balance_routers(model, update, config.router_bias_rate)
                 updates.append(update)
 
             monitor.take_over()  # only now that a step has worked does `overwrite` delete the earlier run

@@ -5,6 +5,7 @@ import math
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from isotrain.configs.schema import OptimizerConfig, parse_lr_scales
 from isotrain.modeling.lr_scales import lr_factors
@@ -100,17 +101,17 @@ def _build_adamw(
     factors: dict[str, float],
     config: OptimizerConfig,
 ) -> torch.optim.AdamW:
-    """Makes two groups for each factor of the learning rate, since only matrices get weight decay."""
-    groups = []
-    for factor in sorted(set(factors.values())):
-        matrices: list[nn.Parameter] = []
-        others: list[nn.Parameter] = []
-        for name, parameter in parameters.items():
-            if factors[name] == factor:
-                group = matrices if _is_matrix(name, parameter) else others
-                group.append(parameter)
-        groups.append({"params": matrices, "factor": factor, "weight_decay": config.weight_decay})
-        groups.append({"params": others, "factor": factor, "weight_decay": 0.0})
+    """Groups parameters by their factor of the learning rate, and by weight decay, which only matrices get.
+
+    Experts that are shared out have a mesh of their own, and so groups of their own: one kernel takes one mesh.
+    """
+    members: dict[tuple[float, float, DeviceMesh | None], list[nn.Parameter]] = {}
+    for name, parameter in parameters.items():
+        decay = config.weight_decay if _is_matrix(name, parameter) else 0.0
+        members.setdefault((factors[name], decay, getattr(parameter, "device_mesh", None)), []).append(parameter)
+    groups = [{"params": [], "factor": 1.0}]  # torch wants a group, even if Muon updates all that trains
+    for (factor, decay, _), group in members.items():
+        groups.append({"params": group, "factor": factor, "weight_decay": decay})
     betas = (config.betas[0], config.betas[1])
     adamw = kind(groups, lr=config.lr, betas=betas, eps=config.eps, fused=True)
     for parameter in parameters.values():

@@ -73,6 +73,8 @@ def _describe_layout(config: Config, model: Model) -> str:
         parts = [f"FSDP2 in {sharding}"]
     if mesh.sequence_size > 1:
         parts.append(f"Ulysses over {mesh.sequence_size}")
+    if mesh.ep_size > 1:
+        parts.append(f"experts over {mesh.ep_size}")
     if fsdp.offload:
         parts.append("offload")
     if train.gradient_checkpointing.enable:

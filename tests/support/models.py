@@ -30,6 +30,9 @@ _COMMON = {
 }
 _MIXED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 _EXPERTS = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.0}
+_BIASED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1, "moe_intermediate_size": 16}
+_BIASED |= {"num_hidden_layers": 3, "first_k_dense_replace": 1}
+_LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
 FAMILIES = {
     "qwen3": {"tie_word_embeddings": True},
     "qwen2": {"use_sliding_window": True, **_MIXED},
@@ -51,6 +54,8 @@ FAMILIES = {
     "gpt_oss": {"num_local_experts": 4, **_EXPERTS, **_MIXED},
     "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 16, **_EXPERTS},
     "mixtral": {"num_local_experts": 4, **_EXPERTS},
+    "deepseek_v3": _BIASED | _LATENT | {"num_key_value_heads": 4},
+    "glm4_moe": _BIASED | {"use_qk_norm": True, "attention_bias": True},
 }
 # Those that the probe must send down a slower path, with the reason it gives.
 SLOW_FAMILIES = {
@@ -117,6 +122,9 @@ def save_tiny_model(folder, family="qwen3", dtype=torch.float32, seed=0, **chang
         for parameter in model.parameters():
             if parameter.ndim == 1:  # norms and biases start alike everywhere, which would hide a mix-up
                 parameter += 0.1 * torch.randn_like(parameter)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer += 0.1 * torch.randn_like(buffer)
     model.to(dtype).save_pretrained(folder)
     AutoTokenizer.from_pretrained(SAMPLE).save_pretrained(folder)
     return folder

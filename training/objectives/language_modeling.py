@@ -56,6 +56,4 @@ def _result(model: Model, batch: Batch, sums: dict[str, Tensor], balance: Balanc
     targets_in_row = torch.zeros(batch.row_count).index_add(0, row_of_target, torch.ones(len(row_of_target)))
     balance_loss = (balance.losses * upload(targets_in_row, model.device)).sum()
     loss = sums["loss"] + (model.balance_coefficient or 0.0) * balance_loss
-    return Result(
-        loss, len(batch.targets), {"loss": sums["loss"], **metrics, "balance_loss": balance_loss}, balance.load
-    )
+    return Result(loss, len(batch.targets), {"loss": sums["loss"], **metrics, "balance_loss": balance_loss})

@@ -2,9 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,9 +11,9 @@ from isotrain.data.batch import Batch
 from isotrain.modeling.model import Model
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.world import upload
+from isotrain.training.expert_load import OBJECTIVES_LOAD
+from isotrain.training.expert_load import describe_expert_load as describe_expert_load  # the released name
 from isotrain.training.metrics import WEIGHT, Metric
-
-_EXPERT_LOAD = "_expert_load"
 
 
 @dataclass
@@ -30,7 +28,7 @@ class Result:
     loss: Tensor
     weight: float
     metrics: Mapping[str, Tensor | float | Metric] = field(default_factory=dict)
-    expert_load: Tensor | None = None  # [layers, experts]
+    expert_load: Tensor | None = None  # [layers, experts] counts to log in place of the model's own
 
     def to_metrics(self, batch: Batch, mesh: Mesh) -> dict[str, Metric]:
         """Returns this rank's part of each metric. The ranks of a sequence group have equal results, so one counts."""
@@ -46,7 +44,7 @@ class Result:
             else:
                 metrics[name] = Metric(value)
         if self.expert_load is not None:
-            metrics[_EXPERT_LOAD] = Metric(self.expert_load, reduction="sum")
+            metrics[OBJECTIVES_LOAD] = Metric(self.expert_load, reduction="sum")
         return metrics
 
     def _check(self) -> None:
@@ -62,16 +60,6 @@ class Result:
 
 
 Objective = Callable[[Model, Batch], Result]
-
-
-def describe_expert_load(values: Mapping[str, Any]) -> dict[str, float]:
-    """Returns the load of a layer's busiest and idlest expert, as means over the layers. An even share is 1."""
-    if _EXPERT_LOAD not in values:
-        return {}
-    load = values[_EXPERT_LOAD]
-    with np.errstate(invalid="ignore"):
-        shares = load / load.mean(-1, keepdims=True)
-    return {"expert_load_max": float(shares.max(-1).mean()), "expert_load_min": float(shares.min(-1).mean())}
 
 
 def sum_by_sequence(values: Tensor, batch: Batch) -> Tensor:

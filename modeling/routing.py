@@ -1,0 +1,109 @@
+"""Counts how many tokens the routers of a mixture send to each expert, and finds the biases that steer them."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from isotrain.data.batch import Batch
+from isotrain.parallel.experts import find_experts
+
+_BIAS_NAMES = ("e_score_correction_bias", "expert_bias")
+
+
+class _Choices:
+    """Is a hook that keeps the experts which each token of the latest forward pass chose, [T, k]."""
+
+    def __init__(self) -> None:
+        self.chosen: Tensor | None = None
+
+    def __call__(self, experts: nn.Module, arguments: tuple[Any, ...]) -> None:
+        self.chosen = arguments[1]
+
+
+class LoadCounter:
+    """Adds up the experts' load over forward passes, from the choices that the experts are called with.
+
+    The hooks only keep a tensor, which a compiled graph can do too. Counting follows the forward pass, so recomputation
+    is never counted.
+    """
+
+    def __init__(self, lm: Any) -> None:
+        self.layers = _routed_layers(lm)
+        self.top_k = getattr(lm.config.get_text_config(), "num_experts_per_tok", 1)
+        self.choices = [_Choices() for _ in self.layers]
+        for experts, hook in zip(self.layers, self.choices, strict=True):
+            experts.register_forward_pre_hook(hook)
+        self.load: Tensor | None = None
+
+    def add(self, weights: Tensor, router_logits: Sequence[Tensor]) -> None:
+        """Counts the forward pass that has just ended. `weights` [T] says how often each token counts.
+
+        The router logits serve for a model whose experts aren't told of the choices, such as Llama 4.
+        """
+        if self.layers:
+            count = max(experts.num_experts for experts in self.layers)
+            choices = [hook.chosen for hook in self.choices]
+        else:
+            count = router_logits[0].shape[-1]
+            choices = [logits.flatten(0, -2).topk(self.top_k).indices for logits in router_logits]
+        if self.load is None:
+            self.load = weights.new_zeros(len(choices), count)
+        for load, chosen in zip(self.load, choices, strict=True):
+            if chosen is not None:  # a layer that text never reaches has none
+                load.index_add_(0, chosen.flatten(), weights[:, None].expand_as(chosen).flatten())
+
+    def take(self) -> Tensor | None:
+        """Returns the whole counts since the last call, [layers, experts], or None if there are none."""
+        load, self.load = self.load, None
+        return load
+
+
+def _routed_layers(lm: nn.Module) -> list[Any]:
+    """Returns the experts modules that are told which experts to use. A few predate transformers' interface."""
+    older = []
+    for name, module in lm.named_modules():
+        if name.endswith(".experts") and "top_k_index" in inspect.signature(module.forward).parameters:
+            older.append(module)
+    return find_experts(lm) or [module for module in older if hasattr(module, "num_experts")]
+
+
+def token_weights(batch: Batch) -> Tensor:
+    """Returns how many sequences each token is part of, [T]: none for padding, and for a prompt its children.
+
+    So the counts don't depend on whether the micro-batches share a prompt or repeat it.
+    """
+    weights = (batch.rows >= 0).long()
+    parents = [batch.segments[segment.parent] for segment in batch.segments if segment.parent is not None]
+    for parent in set(parents):
+        weights[parent.start : parent.stop] = parents.count(parent)
+    return weights
+
+
+def is_router_bias(name: str) -> bool:
+    return name.rpartition(".")[2] in _BIAS_NAMES
+
+
+def hold_biases_as_buffers(lm: nn.Module) -> None:
+    """Most models hold a router's bias as a buffer, and a few as a frozen parameter, which no checkpoint would hold."""
+    for name, parameter in list(lm.named_parameters()):
+        if is_router_bias(name) and not parameter.requires_grad:
+            path, _, attribute = name.rpartition(".")
+            owner = lm.get_submodule(path)
+            delattr(owner, attribute)
+            owner.register_buffer(attribute, torch.zeros(parameter.shape))
+
+
+def find_router_biases(lm: nn.Module, layers: Sequence[Any]) -> dict[int, str]:
+    """Returns the name of each bias that chooses among a layer's experts, by that layer's place in `layers`."""
+    paths = {module: path for path, module in lm.named_modules()}
+    biases = {name: buffer for name, buffer in lm.named_buffers() if is_router_bias(name)}
+    names = {}
+    for index, experts in enumerate(layers):
+        parent = paths[experts].replace(".base_layer", "").rpartition(".")[0]
+        for name, bias in biases.items():
+            if name.startswith(f"{parent}.") and bias.numel() == experts.num_experts:
+                names[index] = name
+    return names

@@ -1,0 +1,224 @@
+"""Implements expert parallelism: each rank of a group keeps some of a layer's experts, and tokens travel to them.
+
+A row is one token's state on its way to one expert, so T tokens that choose k experts each make T k rows.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+from isotrain.configs.errors import UserError
+from isotrain.parallel.mesh import Mesh
+
+_KEY = "train.accelerator.ep_size"
+_STACKS = {"gate_up_proj", "up_proj", "down_proj", "gate_up_proj_bias", "up_proj_bias", "down_proj_bias"}
+# A rank that is sent fewer rows makes up the rest with zeros, so that it runs the same graph as the others.
+_FEWEST_ROWS = 2
+_NO_GROUP = ""
+
+
+def find_experts(module: nn.Module) -> list[Any]:
+    """Returns the modules that follow transformers' interface for experts: `forward(states, chosen, scores)`."""
+    return [child for child in module.modules() if "has_gate" in vars(child) and hasattr(child, "down_proj")]
+
+
+def possible_ep_sizes(model: nn.Module, shard_size: int) -> list[int]:
+    """Returns the sizes that work for a model whose parameters are sharded over `shard_size` ranks."""
+    layers = find_experts(model)
+    if not layers or any(map(_other_tensors, layers)):
+        return [1]
+    counts = {shard_size, *(experts.num_experts for experts in layers)}
+    return [size for size in range(1, min(counts) + 1) if all(count % size == 0 for count in counts)]
+
+
+def _other_tensors(experts: nn.Module) -> list[str]:
+    """Returns the names of the tensors that aren't known to have one entry for each expert."""
+    return [name for name, _ in (*experts.named_parameters(), *experts.named_buffers()) if name not in _STACKS]
+
+
+def check_has_experts(models: list[Any], mesh: Mesh) -> None:
+    """Refuses a size that would do nothing. One mixture among a run's models is enough, such as the teacher."""
+    if mesh.ep_size > 1 and not any(map(find_experts, models)):
+        raise UserError(
+            f"{_KEY} is {mesh.ep_size}, but {models[0].lm.config.model_type} has no experts that can be shared out: "
+            "that takes the stacked experts of transformers' own interface. The only size that works is 1."
+        )
+
+
+def split_experts(model: nn.Module, mesh: Mesh) -> None:
+    """Leaves this rank its share of each layer's experts, and has the layers send their tokens to the owners."""
+    layers = find_experts(model)
+    if mesh.ep_size == 1 or not layers:
+        return
+    _check_size(model, mesh)
+    assert mesh.experts is not None
+    group_mesh = mesh.experts["expert"]
+    for experts in layers:
+        for name, parameter in list(experts.named_parameters()):
+            share = distribute_tensor(parameter.detach(), group_mesh, [Shard(0)], src_data_rank=None)
+            experts.register_parameter(name, nn.Parameter(share, parameter.requires_grad))
+        experts.ep_size = mesh.ep_size
+        experts.group_name = group_mesh.get_group().group_name
+        experts.forward = MethodType(_forward, experts)
+    for adapter in model.modules():
+        if hasattr(adapter, "get_delta_factors") and adapter.get_base_layer() in layers:  # type: ignore[operator]
+            _split_adapter(adapter, group_mesh)
+
+
+def _check_size(model: nn.Module, mesh: Mesh) -> None:
+    shard_size = mesh.parameters.size(-1)
+    sizes = possible_ep_sizes(model, shard_size)
+    if mesh.ep_size in sizes:
+        return
+    layers = find_experts(model)
+    other_tensors = [name for experts in layers for name in _other_tensors(experts)]
+    if other_tensors:
+        raise UserError(
+            f"{_KEY} can't share out {type(layers[0]).__name__}, which holds {other_tensors[0]} beside its stacks of "
+            "experts. The only size that works is 1."
+        )
+    counts = " and ".join(map(str, sorted({experts.num_experts for experts in layers})))
+    raise UserError(
+        f"{_KEY} ({mesh.ep_size}) must divide both the model's {counts} experts and the {shard_size} rank(s) that "
+        f"share a copy of the model. Sizes that work: {', '.join(map(str, sizes))}."
+    )
+
+
+def _split_adapter(adapter: Any, group_mesh: DeviceMesh) -> None:
+    """peft adds the product of two stacks to the experts' weights. Each rank takes its own experts' part of both.
+
+    The adapter itself is small, and is sharded with its block, so FSDP adds up the parts' gradients.
+    """
+    all_factors: Callable[[str], tuple[Tensor, Tensor, float]] = adapter.get_delta_factors
+
+    def own_part(stack: Tensor) -> Tensor:
+        part = stack.chunk(group_mesh.size())[group_mesh.get_local_rank()]
+        return DTensor.from_local(part, group_mesh, [Shard(0)])
+
+    def own_factors(name: str) -> tuple[Tensor, Tensor, float]:
+        left, right, scaling = all_factors(name)
+        return own_part(left), own_part(right), scaling
+
+    adapter.get_delta_factors = own_factors
+
+
+@contextmanager
+def without_exchanges(model: nn.Module) -> Iterator[None]:
+    """Has each rank give all its rows to its own experts. The results mean nothing, but no rank waits for another."""
+    group_names = {experts: experts.group_name for experts in find_experts(model) if hasattr(experts, "group_name")}
+    for experts in group_names:
+        experts.group_name = _NO_GROUP
+    try:
+        yield
+    finally:
+        for experts, name in group_names.items():
+            experts.group_name = name
+
+
+class _OwnExperts:
+    """Shows an experts module to its own forward pass as if it had only this rank's experts."""
+
+    def __init__(self, experts: Any) -> None:
+        self.experts = experts
+        self.num_experts = experts.num_experts // experts.ep_size
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self.experts, name)
+        return value.to_local() if isinstance(value, DTensor) else value
+
+
+def _forward(experts: Any, states: Tensor, chosen: Tensor, scores: Tensor) -> Tensor:
+    """Takes the place of an experts module's forward pass. `states` is [T, H], and the others are [T, k]."""
+    group_name = experts.group_name
+    order, arriving, splits = _plan_exchange(chosen, experts.num_experts, experts.ep_size, group_name)
+    rows = states[order // chosen.shape[1]]  # sorted by expert, and so by rank
+
+    received = _exchange_rows(rows, splits, arriving.shape[0], group_name, is_return=False)
+    unweighted = received.new_ones(arriving.shape[0], 1)
+    results = type(experts).forward(_OwnExperts(experts), received, arriving[:, None], unweighted)
+    returned = _exchange_rows(results, splits, rows.shape[0], group_name, is_return=True)
+
+    by_token = torch.empty_like(returned).index_copy_(0, order, returned).unflatten(0, chosen.shape)  # [T, k, H]
+    return (by_token * scores[..., None]).sum(1).to(states.dtype)
+
+
+# The compiler sees the two exchanges as operators, so a block stays one graph although its sizes depend on values.
+
+
+@torch.library.custom_op("isotrain::plan_exchange", mutates_args=())
+def _plan_exchange(chosen: Tensor, experts: int, ranks: int, group_name: str) -> tuple[Tensor, Tensor, Tensor]:
+    """Tells each rank how many rows its experts will get. Reading those numbers is the layer's one wait for the GPU.
+
+    It returns the order that sorts this rank's rows by expert; the expert of each row that will arrive, numbered among
+    this rank's; and on the host, the rows to send to each rank and to receive from it, [2, ranks].
+    """
+    sorted_experts, order = chosen.flatten().sort(stable=True)
+    boundaries = torch.searchsorted(sorted_experts, torch.arange(experts + 1, device=chosen.device))
+    outgoing = boundaries.diff()  # [experts]
+    incoming = torch.empty_like(outgoing)  # [ranks, own experts], flattened
+    _all_to_all(incoming, outgoing, None, None, group_name)
+    splits = torch.stack([outgoing, incoming]).view(2, ranks, -1).sum(-1).cpu()
+
+    row_numbers = torch.arange(max(int(splits[1].sum()), _FEWEST_ROWS), device=chosen.device)
+    arriving = torch.searchsorted(incoming.cumsum(0), row_numbers, right=True) % (experts // ranks)
+    return order, arriving, splits
+
+
+@_plan_exchange.register_fake
+def _plan_without_values(chosen: Tensor, experts: int, ranks: int, group_name: str) -> tuple[Tensor, Tensor, Tensor]:
+    """The compiler gets an unknown size. The fake tensors of `isotrain plan` have no such sizes, so its load is even."""
+    rows: Any = chosen.numel()
+    if chosen.fake_mode.shape_env is not None:  # type: ignore[attr-defined]
+        rows = torch.library.get_ctx().new_dynamic_size(min=_FEWEST_ROWS)
+    return chosen.new_empty(chosen.numel()), chosen.new_empty(rows), chosen.new_empty(2, ranks, device="cpu")
+
+
+@torch.library.custom_op("isotrain::exchange_rows", mutates_args=())
+def _exchange_rows(rows: Tensor, splits: Tensor, count: int, group_name: str, is_return: bool) -> Tensor:
+    """Sends rows to the ranks that `splits` names, or with `is_return` back, and returns `count` rows."""
+    sent, received = splits.tolist()
+    if is_return:
+        sent, received = received, sent
+    output = rows.new_empty(count, rows.shape[1])
+    _all_to_all(output[: sum(received)], rows[: sum(sent)].contiguous(), received, sent, group_name)
+    if sum(received) < count:
+        output[sum(received) :].zero_()
+    return output
+
+
+@_exchange_rows.register_fake
+def _exchange_without_values(rows: Tensor, splits: Tensor, count: int, group_name: str, is_return: bool) -> Tensor:
+    return rows.new_empty(count, rows.shape[1])
+
+
+def _save_exchange(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    rows, splits, _, ctx.group_name, ctx.is_return = inputs
+    ctx.count = rows.shape[0]
+    ctx.save_for_backward(splits)
+
+
+def _exchange_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """Gradients take the rows' way backwards."""
+    (splits,) = ctx.saved_tensors
+    return _exchange_rows(gradient, splits, ctx.count, ctx.group_name, not ctx.is_return), None, None, None, None
+
+
+_exchange_rows.register_autograd(_exchange_gradients, setup_context=_save_exchange)
+
+
+def _all_to_all(
+    output: Tensor, pieces: Tensor, received: list[int] | None, sent: list[int] | None, group_name: str
+) -> None:
+    """An operator can't take a process group, only its name. Looking that up is private to torch."""
+    if group_name == _NO_GROUP:
+        output.copy_(pieces)
+        return
+    group = dist.distributed_c10d._resolve_process_group(group_name)  # type: ignore[arg-type]
+    dist.all_to_all_single(output, pieces, received, sent, group)

@@ -1,0 +1,273 @@
+"""Expert parallelism against one rank, which the families' tests compare with plain transformers."""
+
+import json
+import os
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from isotrain.modeling import weights
+from isotrain.parallel import experts
+from isotrain.tasks import train_text
+from support import FSDP, SAMPLE, assert_same_curve, column, e2e, flags, metrics, write_jsonl
+from support.models import save_tiny_model, store_weights, stored_weights
+from support.ranks import attempt, spawn, train
+from support.reference import token_rows
+from support.rl import STEPS, completions, rl_settings, save_policy
+
+EP = "train.accelerator.ep_size"
+OUT = "train.checkpoint.output_dir"
+MIXTURES = ["qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3", "glm4_moe"]
+LOAD = ("expert_load_max", "expert_load_min")
+RECOMPUTE = {"train.gradient_checkpointing.enable": True}
+LORA = {"model.lora.enable": True}
+PAIRS = {"data.train_path": SAMPLE / "pairs.jsonl", "data.max_seq_len": 128, "train.global_batch_size": 3}
+
+
+def balanced_mixture(folder, family, **changes):
+    """Returns the settings for a tiny model, with the kind of balancing that its family has."""
+    if family in ("deepseek_v3", "glm4_moe"):
+        return {"model.model_path": save_tiny_model(folder, family, **changes), "train.router_bias_rate": 0.01}
+    return {"model.model_path": save_tiny_model(folder, family, router_aux_loss_coef=0.1, **changes)}
+
+
+def assert_same_run(ours, theirs, rtol=1e-5):
+    """Run with `-s` to see how far apart the two are."""
+    lines, expected = metrics(ours), metrics(theirs)
+    pairs = [(a[name], b[name]) for a, b in zip(lines, expected, strict=True) for name in ("loss", "grad_norm")]
+    print(f"largest difference: {max(abs(a - b) / abs(b) for a, b in pairs if b):.1e}")
+    assert_same_curve(lines, expected, rtol, atol=1e-7)
+    assert_same_curve(lines, expected, 1e-12, LOAD)
+    torch.testing.assert_close(stored_weights(ours / "model"), stored_weights(theirs / "model"), atol=1e-3, rtol=0)
+
+
+def compare_with_one_rank(settings, layout, ranks, tmp_path, task="text"):
+    train(settings, tmp_path / "one", task=task)
+    train(settings | layout, tmp_path / "run", ranks, task=task)
+    assert_same_run(tmp_path / "run", tmp_path / "one")
+
+
+def family_cases():
+    quick = [("gpt_oss", 2, 2), ("deepseek_v3", 4, 2)]
+    cases = [(family, *layout) for family in MIXTURES for layout in [(2, 2), (4, 2), (4, 4)]]
+    return [case if case in quick else e2e(*case) for case in cases]
+
+
+@pytest.mark.parametrize(("family", "ranks", "ep_size"), family_cases())
+def test_each_family_gives_one_ranks_run(family, ranks, ep_size, settings, tmp_path):
+    settings = settings | balanced_mixture(tmp_path / "source", family)
+    compare_with_one_rank(settings, {EP: ep_size}, ranks, tmp_path)
+
+
+def option(name, ranks, layout, recipe=None, family="qwen3_moe", is_quick=False):
+    return pytest.param(family, ranks, layout, recipe or {}, id=name, marks=[] if is_quick else [pytest.mark.e2e])
+
+
+KEPT = {FSDP + "reshard_after_forward": False, FSDP + "reshard_after_backward": False}
+MUON = {"train.optimizer.type": "muon"}
+SELECTIVE = RECOMPUTE | {"train.gradient_checkpointing.selective": True}
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "layout", "recipe"),
+    [
+        option("hsdp", 4, {"train.accelerator.dp_replicate_size": 2}),
+        option("hsdp over sharded experts", 8, {"train.accelerator.dp_replicate_size": 2}),
+        option("ulysses, recomputed", 2, {"train.accelerator.ulysses_size": 2} | RECOMPUTE, is_quick=True),
+        option("ulysses, biases", 4, {"train.accelerator.ulysses_size": 2}, family="glm4_moe"),
+        option("more shards than experts", 6, {}),
+        option("kept gathered", 4, KEPT),
+        option("selective", 4, SELECTIVE),
+        option("selective, experts' biases", 2, SELECTIVE, family="gpt_oss"),
+        option("padded", 2, {"train.pad_to_length": True, "train.micro_batch_size": 2}),
+        option("muon, offload", 2, {FSDP + "offload": True}, MUON, is_quick=True),
+        option("muon, sharded experts", 4, {}, MUON, family="deepseek_v3"),
+        option("offload, sharded experts", 4, {FSDP + "offload": True}, family="deepseek_v3"),
+        option("lora", 2, {}, LORA, is_quick=True),
+        option("lora, selective", 4, SELECTIVE, LORA),
+        option("lora beside the experts", 4, RECOMPUTE, LORA | {"model.lora.target_modules": ["q_proj"]}),
+        option("frozen experts", 4, {}, {"train.optimizer.lr_scales": ["experts=0"]}),
+        option("only experts", 4, {}, {"train.optimizer.lr_scales": ["layers=0", "embed=0", "experts=1"]}),
+    ],
+)
+def test_each_option_gives_one_ranks_run(family, ranks, layout, recipe, settings, tmp_path):
+    settings = settings | balanced_mixture(tmp_path / "source", family) | recipe
+    compare_with_one_rank(settings, layout | {EP: 2}, ranks, tmp_path)
+
+
+def print_the_rows_received(argv):
+    all_to_all = experts._all_to_all
+
+    def printing(output, pieces, received, *others):
+        if received and sum(received) == 0:
+            print(f"Rank {os.environ['RANK']} gets no row.")
+        all_to_all(output, pieces, received, *others)
+
+    experts._all_to_all = printing
+    train_text.main(argv)
+
+
+def starve_the_last_experts(folder, family):
+    """Makes the routers choose only from the first two experts."""
+    tensors = stored_weights(folder)
+    for key, tensor in tensors.items():
+        if key.endswith(("e_score_correction_bias", "router.bias")):
+            tensor[:2] += 20
+        elif family in ("qwen3_moe", "mixtral"):  # they have no bias, so one coordinate of the states serves as one
+            if key.endswith("embed_tokens.weight"):
+                tensor[:, 0] = 30
+            if key.endswith(".gate.weight"):
+                tensor[:, 0] = torch.tensor([2, 2, -2, -2])
+    store_weights(folder, tensors)
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks"),
+    [("glm4_moe", 2), *(e2e(family, ranks) for family in MIXTURES for ranks in (2, 4) if (family, ranks) != ("glm4_moe", 2))],
+)
+def test_ranks_that_get_no_token_or_have_no_row(family, ranks, settings, tmp_path):
+    settings = settings | balanced_mixture(tmp_path / "source", family) | {"train.global_batch_size": 3}
+    starve_the_last_experts(tmp_path / "source", family)
+    lines = train(settings, tmp_path / "one")
+    outcome = spawn(ranks, print_the_rows_received, flags(settings | {EP: ranks, OUT: tmp_path / "run"}))
+    assert outcome.status == 0, outcome.output
+    assert outcome.output.count(f"Rank {ranks - 1} gets no row.") >= 2 * len(lines)
+    assert column(lines, "expert_load_min") == [0] * len(lines)
+    assert_same_run(tmp_path / "run", tmp_path / "one")
+
+
+@pytest.mark.parametrize(
+    ("task", "ranks", "recipe"),
+    [("dpo", 2, {}), e2e("dpo", 4, {}), e2e("dpo", 4, LORA), e2e("reward", 2, {})],
+)
+def test_pairs(task, ranks, recipe, settings, tmp_path):
+    settings = settings | balanced_mixture(tmp_path / "source", "qwen3_moe") | PAIRS | recipe
+    compare_with_one_rank(settings | {"train.optimizer.lr": 1e-4}, {EP: 2}, ranks, tmp_path, task)
+
+
+@pytest.mark.parametrize(("family", "ranks"), [("glm4_moe", 2), e2e("qwen3_moe", 2), e2e("qwen3_moe", 4)])
+def test_grpo_counts_the_same_load_whether_or_not_prompts_are_shared(family, ranks, tmp_path):
+    settings = rl_settings(save_policy(tmp_path / "policy", family), tmp_path) | {"rl.beta": 0.1}
+    settings["train.router_bias_rate"] = 0.01 if family == "glm4_moe" else 0
+    lines = train(settings, tmp_path / "one", task="rl")
+    train(settings | {EP: 2, "train.micro_batch_size": 3}, tmp_path / "run", ranks, task="rl")
+    assert len(lines) == STEPS and all(column(lines, "grad_norm"))
+    assert completions(tmp_path / "run") == completions(tmp_path / "one")
+    assert_same_run(tmp_path / "run", tmp_path / "one")
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize(("student", "teacher"), [("qwen3", "mixtral"), ("mixtral", "qwen3")])
+def test_distillation_needs_experts_in_only_one_of_its_models(student, teacher, settings, tmp_path):
+    settings = settings | {"model.model_path": save_tiny_model(tmp_path / "student", student)}
+    settings["distill.teacher_path"] = save_tiny_model(tmp_path / "teacher", teacher, seed=1)
+    lines = train(settings | {EP: 2}, tmp_path / "run", 2, task="distill")
+    assert_same_curve(lines, train(settings, tmp_path / "one", task="distill"), 1e-5)
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe", "qwen3_vl_moe"])
+def test_evaluation_and_sample_answers_on_packed_and_padded_paths(family, settings, tmp_path):
+    settings = settings | {"model.model_path": save_tiny_model(tmp_path / "source", family), "train.eval_steps": 2}
+    settings |= {"data.eval_path": write_jsonl(tmp_path / "eval.jsonl", token_rows(3, seed=1))}
+    settings |= {"train.sample_prompts": ["Paris"], "train.sample_max_new_tokens": 6}
+    compare_with_one_rank(settings, {EP: 2}, 4, tmp_path)
+    ours, theirs = tmp_path / "run", tmp_path / "one"
+    assert metrics(ours)[-1]["eval_loss"] == pytest.approx(metrics(theirs)[-1]["eval_loss"], rel=1e-5)
+    assert (ours / "samples.jsonl").read_text() == (theirs / "samples.jsonl").read_text()
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "layouts"),
+    [
+        # In the first layout, the ranks' rows are not in the order of the ranks.
+        ("deepseek_v3", {}, [(4, {EP: 2}), (1, {}), (4, {EP: 4})]),
+        e2e("gpt_oss", {}, [(2, {EP: 2}), (2, {}), (4, {EP: 4})]),
+        e2e("mixtral", {"num_local_experts": 6}, [(3, {}), (4, {EP: 2}), (3, {EP: 3})]),
+        e2e("qwen3_moe", {}, [(8, {EP: 2, "train.accelerator.dp_replicate_size": 2}), (6, {EP: 2}), (2, {})]),
+    ],
+)
+def test_checkpoints_move_between_sizes(family, changes, layouts, settings, tmp_path):
+    settings = settings | balanced_mixture(tmp_path / "source", family, **changes)
+    settings |= {"train.optimizer.lr_decay_style": "constant", "train.checkpoint.save_steps": 2}
+    train(settings | {"train.max_steps": 6}, tmp_path / "one")
+    for number, (ranks, layout) in enumerate(layouts, 1):
+        train(settings | layout | {"train.max_steps": 2 * number}, tmp_path / "run", ranks)
+    assert_same_run(tmp_path / "run", tmp_path / "one")
+
+
+def test_the_index_says_where_each_experts_rows_are(settings, tmp_path):
+    """It reads the checkpoint as the manual describes it."""
+    settings = settings | {"model.model_path": save_tiny_model(tmp_path / "source", "gpt_oss", num_local_experts=6)}
+    train(settings | {EP: 2, "train.checkpoint.save_steps": 4}, tmp_path / "run", 4)
+    folder = tmp_path / "run" / "checkpoints" / "global_step_4"
+    key = "model.layers.1.mlp.experts.down_proj"
+    shards = json.loads((folder / "index.json").read_text())["tensors"][f"model.{key}"]["shards"]
+    assert [rows for _, *rows in shards] == [[0, 2], [3, 5], [2, 3], [5, 6]]
+    exported = stored_weights(tmp_path / "run" / "model")[key]
+    for file, start, stop in shards:
+        assert torch.equal(load_file(folder / file)[f"model.{key}"], exported[start:stop])
+
+
+class Watched:
+    """Is a stored tensor that adds up the values that are read from it."""
+
+    def __init__(self, stored, sizes):
+        self.stored, self.sizes = stored, sizes
+        self.get_shape = stored.get_shape
+
+    def __getitem__(self, index):
+        value = self.stored[index]
+        self.sizes.append(value.numel())
+        return value
+
+
+def count_the_experts_values_read(argv, folder):
+    open_weights, sizes = weights.open_weights, []
+
+    def watching(*arguments):
+        stored = open_weights(*arguments)
+        return {key: Watched(value, sizes) if ".experts." in key else value for key, value in stored.items()}
+
+    weights.open_weights = watching
+    train_text.main(argv)
+    (folder / f"read-{os.environ['RANK']}").write_text(str(sum(sizes)))
+
+
+@pytest.mark.parametrize(
+    ("family", "ep_size"), [("mixtral", 2), e2e("qwen3_moe", 1), e2e("gpt_oss", 2), e2e("qwen3_vl_moe", 2)]
+)
+def test_a_rank_reads_only_its_own_experts(family, ep_size, settings, tmp_path):
+    source = save_tiny_model(tmp_path / "source", family)
+    changes = {"model.model_path": source, EP: ep_size, "train.max_steps": 1, OUT: tmp_path / "run"}
+    outcome = spawn(2, count_the_experts_values_read, flags(settings | changes), tmp_path)
+    assert outcome.status == 0, outcome.output
+    stored = sum(tensor.numel() for key, tensor in stored_weights(source).items() if ".experts." in key)
+    assert [int((tmp_path / f"read-{rank}").read_text()) for rank in range(2)] == [stored // 2] * 2
+
+
+def test_an_expert_that_the_source_lacks_is_refused_on_every_rank(settings, tmp_path):
+    source = save_tiny_model(tmp_path / "source", "mixtral")
+    store_weights(source, {key: x for key, x in stored_weights(source).items() if ".experts.3." not in key})
+    outcome = attempt(settings | {"model.model_path": source, EP: 2, OUT: tmp_path / "run"}, 2)
+    outcome.assert_refused("experts", "stored with shape [3,")
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "ranks", "layout", "words"),
+    [
+        ("mixtral", {"num_local_experts": 6}, 4, {EP: 4}, ["6 experts", "4 rank(s)", "Sizes that work: 1, 2."]),
+        ("mixtral", {}, 2, {EP: 4}, ["Sizes that work: 1, 2."]),
+        ("mixtral", {}, 1, {EP: 2}, ["Sizes that work: 1."]),
+        ("mixtral", {}, 2, {EP: 2, "train.accelerator.dp_replicate_size": 2}, ["1 rank(s)", "Sizes that work: 1."]),
+        ("mixtral", {}, 1, {EP: 2, FSDP + "fsdp_mode": "ddp"}, ["fsdp_mode to fsdp2"]),
+        ("mixtral", {}, 1, {EP: 2, "train.bitwise": True}, ["--train.accelerator.ep_size 1"]),
+        ("qwen3", {}, 2, {EP: 2}, ["qwen3 has no experts", "only size that works is 1"]),
+        ("llama4_text", {}, 2, {EP: 2}, ["llama4_text has no experts that can be shared out"]),
+        ("mixtral", {"hidden_act": "prelu"}, 2, {EP: 2}, ["act_fn.weight", "only size that works is 1"]),
+    ],
+)
+def test_refusals_name_the_sizes_that_work(family, changes, ranks, layout, words, settings, tmp_path):
+    source = save_tiny_model(tmp_path / "source", family, **changes)
+    attempt(settings | layout | {"model.model_path": source, OUT: tmp_path / "run"}, ranks).assert_refused(*words)
