@@ -16,11 +16,10 @@ from isotrain.modeling.model import Model
 from isotrain.parallel.experts import find_experts
 
 T = TypeVar("T")
+_Options = dict[str, Any]
 
 _ATTENTION = ("::_scaled_dot_product", "::_varlen_attn", "isotrain::segment_attention")
 _COSTLY = ("::mm", "::addmm", "::_grouped_mm", "isotrain::linear", "isotrain::exchange_rows", *_ATTENTION)
-# If rounding changed a recomputed choice of experts, the ranks would disagree on the sizes of their exchange.
-_ROUTING: tuple[str, ...] = ("::topk", "isotrain::plan_exchange")
 
 
 def transform_blocks(model: Model, config: TrainConfig) -> None:
@@ -29,14 +28,7 @@ def transform_blocks(model: Model, config: TrainConfig) -> None:
         if model.device.type == "cpu" and model.dtype == torch.float32:
             use_onednn(block)
         if config.gradient_checkpointing.enable:
-            options: dict[str, Any] = {}
-            kept = _ROUTING if model.mesh.ep_size > 1 and find_experts(block) else ()
-            if config.gradient_checkpointing.selective:
-                kept += _worth_keeping(block)
-            if kept:
-                policy = functools.partial(_keep, kept)
-                options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, policy)
-            block.forward = functools.partial(_recomputed, block.forward, options)
+            block.forward = _with_recomputation(block, config.gradient_checkpointing.selective, model.mesh.ep_size)
 
     compiles = config.torch_compile.enable
     if compiles is None:
@@ -44,6 +36,23 @@ def transform_blocks(model: Model, config: TrainConfig) -> None:
         compiles = model.device.type == "cuda" and model.path.packs
     if compiles:
         compile_blocks(model)
+
+
+def _with_recomputation(block: nn.Module, is_selective: bool, ep_size: int) -> Callable[..., Any]:
+    kept = _worth_keeping(block) if is_selective else ()
+    if ep_size > 1 and find_experts(block):
+        kept += ("isotrain::plan_exchange",)  # so the backward pass never waits for the sizes of its exchanges
+    # What is kept must fit the routers' choices, which compiled code may round otherwise when it recomputes them.
+    # Eager code repeats itself, and can't keep them: routers scale their scores in place.
+    kept_if_compiled = (*kept, "::topk") if kept else ()
+    return functools.partial(_recomputed, block.forward, _keeping(kept), _keeping(kept_if_compiled))
+
+
+def _keeping(kept: tuple[str, ...]) -> _Options:
+    """Returns the options with which `checkpoint` keeps the results of these operations."""
+    if not kept:
+        return {}
+    return {"context_fn": functools.partial(create_selective_checkpoint_contexts, functools.partial(_keep, kept))}
 
 
 def _worth_keeping(block: nn.Module) -> tuple[str, ...]:
@@ -56,9 +65,10 @@ def _worth_keeping(block: nn.Module) -> tuple[str, ...]:
     return tuple(name for name in _COSTLY if name not in changed_in_place)
 
 
-def _recomputed(forward: Callable[..., T], options: dict[str, Any], /, *args: Any, **kwargs: Any) -> T:
+def _recomputed(forward: Callable[..., T], if_eager: _Options, if_compiled: _Options, /, *args: Any, **kwargs: Any) -> T:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
+    options = if_compiled if torch.compiler.is_compiling() else if_eager
     result: T = checkpoint(_explained, forward, *args, use_reentrant=False, **options, **kwargs)
     return result
 

@@ -20,6 +20,7 @@ COMPILE = {"train.torch_compile.enable": True}
 RECOMPUTE = {"train.gradient_checkpointing.enable": True}
 SELECTIVE = RECOMPUTE | {"train.gradient_checkpointing.selective": True}
 ULYSSES = {"train.accelerator.ulysses_size": 2}
+EXPERT_PARALLEL = {"train.accelerator.ep_size": 2}
 PAIRS = {"data.train_path": SAMPLE / "pairs.jsonl", "data.max_seq_len": 128, "train.global_batch_size": 3}
 OUT = "train.checkpoint.output_dir"
 
@@ -63,6 +64,11 @@ def case(name, family, ranks, changes, graphs, generates_code=False, uses_flash=
         case("inductor, ulysses", "qwen3", 2, ULYSSES | RECOMPUTE, 3, generates_code=True, slow=True),
         case("flash, ulysses", "qwen3", 2, ULYSSES, 3, uses_flash=True, slow=True),
         case("experts", "qwen3_moe", 1, RECOMPUTE, 2),
+        # The start-up check first compiles the blocks without their exchanges.
+        case("shared-out experts", "qwen3_moe", 2, EXPERT_PARALLEL | RECOMPUTE, 3, slow=True),
+        case("shared-out experts, ulysses", "mixtral", 4, EXPERT_PARALLEL | ULYSSES | SELECTIVE, 3, slow=True),
+        case("inductor, shared-out", "deepseek_v3", 2, EXPERT_PARALLEL | RECOMPUTE, 4, generates_code=True, slow=True),
+        case("inductor, shared-out biases", "gpt_oss", 2, EXPERT_PARALLEL, 5, generates_code=True, slow=True),
         case("soft caps and windows", "gemma2", 1, {}, 3, slow=True),
         case("pairs and a dummy batch", "qwen3", 2, PAIRS, 4, slow=True),
         # The first block's input needs no gradient.

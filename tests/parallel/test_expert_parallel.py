@@ -79,6 +79,7 @@ SELECTIVE = RECOMPUTE | {"train.gradient_checkpointing.selective": True}
         option("more shards than experts", 6, {}),
         option("kept gathered", 4, KEPT),
         option("selective", 4, SELECTIVE),
+        option("recomputed, scores scaled in place", 2, RECOMPUTE, family="mixtral"),
         option("selective, experts' biases", 2, SELECTIVE, family="gpt_oss"),
         option("padded", 2, {"train.pad_to_length": True, "train.micro_batch_size": 2}),
         option("muon, offload", 2, {FSDP + "offload": True}, MUON, is_quick=True),
@@ -133,7 +134,8 @@ def test_ranks_that_get_no_token_or_have_no_row(family, ranks, settings, tmp_pat
     outcome = spawn(ranks, print_the_rows_received, flags(settings | {EP: ranks, OUT: tmp_path / "run"}))
     assert outcome.status == 0, outcome.output
     assert outcome.output.count(f"Rank {ranks - 1} gets no row.") >= 2 * len(lines)
-    assert column(lines, "expert_load_min") == [0] * len(lines)
+    count = 8 if "train.router_bias_rate" in settings else 4
+    assert column(lines, "expert_load_max") == [count / 2] * len(lines)  # in every layer, two experts take all
     assert_same_run(tmp_path / "run", tmp_path / "one")
 
 
