@@ -106,6 +106,7 @@ ENTRIES = [
     Entry("train.accelerator.dp_replicate_size", "train.data_parallel_replicate_size", axolotl="dp_replicate_size",
           values={"-1": "1"}),
     Entry("train.accelerator.ulysses_size", "train.ulysses_parallel_size", axolotl="context_parallel_size"),
+    Entry("train.accelerator.ep_size", "train.expert_parallel_size"),
     # Saving and logs.
     Entry(_CHECKPOINT + "output_dir", "train.output_dir", hf="output_dir"),
     Entry(_CHECKPOINT + "save_steps", "train.save_steps", hf="save_steps save_strategy", axolotl="saves_per_epoch",
@@ -162,9 +163,9 @@ ENTRIES = [
           veomni="train.bsz_warmup_ratio train.bsz_warmup_init_mbtoken"),
     Entry(fate="differs", veomni="data.train_size",
           note="an epoch is all of the data, whatever its size; to end after so many tokens, set train.max_tokens"),
-    Entry(fate="refused", note="there is no tensor, pipeline or expert parallelism: remove it", idle="1",
-          veomni="train.accelerator.tp_size train.accelerator.pp_size train.accelerator.ep_size "
-          "train.tensor_parallel_size train.pipeline_parallel_size train.expert_parallel_size",
+    Entry(fate="refused", note="there is no tensor or pipeline parallelism: remove it", idle="1",
+          veomni="train.accelerator.tp_size train.accelerator.pp_size "
+          "train.tensor_parallel_size train.pipeline_parallel_size",
           axolotl="tensor_parallel_size"),
     Entry(fate="refused", note="set train.accelerator.ulysses_size instead", idle="1",
           veomni="train.accelerator.cp_size train.context_parallel_size"),

@@ -65,7 +65,9 @@ def _worth_keeping(block: nn.Module) -> tuple[str, ...]:
     return tuple(name for name in _COSTLY if name not in changed_in_place)
 
 
-def _recomputed(forward: Callable[..., T], if_eager: _Options, if_compiled: _Options, /, *args: Any, **kwargs: Any) -> T:
+def _recomputed(
+    forward: Callable[..., T], if_eager: _Options, if_compiled: _Options, /, *args: Any, **kwargs: Any
+) -> T:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     options = if_compiled if torch.compiler.is_compiling() else if_eager

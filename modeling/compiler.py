@@ -29,8 +29,11 @@ def compile_blocks(model: Model) -> None:
     """Compiles now, and checks the result against the eager path. On any failure, the model stays as it was."""
     log.info("Compiling, which can take a minute the first time.")
     _configure_dynamo(has_unknown_sizes=model.mesh.ep_size > 1)
+    options = dict(_INDUCTOR_OPTIONS)
+    if model.mesh.ep_size > 1:  # this goes by a rank's own sizes, and all ranks must make their exchanges in one order
+        options["reorder_for_peak_memory"] = False
     # Blocks of one class share their graph, in which the number of tokens and the boundaries are symbolic.
-    forwards = [torch.compile(block.forward, dynamic=True, options=_INDUCTOR_OPTIONS) for block in model.blocks]
+    forwards = [torch.compile(block.forward, dynamic=True, options=options) for block in model.blocks]
     if model.balance_coefficient is not None:
         forwards = [functools.partial(run_collecting_router_logits, forward) for forward in forwards]
     score: Score = functools.partial(_score_any_rows, torch.compile(score_logits, dynamic=False))

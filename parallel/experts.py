@@ -135,81 +135,85 @@ class _OwnExperts:
 
 
 def _forward(experts: Any, states: Tensor, chosen: Tensor, scores: Tensor) -> Tensor:
-    """Takes the place of an experts module's forward pass. `states` is [T, H], and the others are [T, k]."""
+    """Takes the place of an experts module's forward pass. `states` is [T, H], and the others are [T, k].
+
+    Each row travels with its score, and comes back weighted by it. So the backward pass needs nothing of what returns.
+    """
     group_name = experts.group_name
-    order, arriving, splits = _plan_exchange(chosen, experts.num_experts, experts.ep_size, group_name)
-    rows = states[order // chosen.shape[1]]  # sorted by expert, and so by rank
+    order, inverse, arriving, splits = _plan_exchange(chosen, experts.num_experts, experts.ep_size, group_name)
+    outgoing = [states[order // chosen.shape[1]], scores.reshape(-1, 1).index_select(0, order)]
+    rows, row_scores = _exchange_rows(outgoing, splits, arriving.shape[0], group_name, is_return=False)
 
-    received = _exchange_rows(rows, splits, arriving.shape[0], group_name, is_return=False)
-    unweighted = received.new_ones(arriving.shape[0], 1)
-    results = type(experts).forward(_OwnExperts(experts), received, arriving[:, None], unweighted)
-    returned = _exchange_rows(results, splits, rows.shape[0], group_name, is_return=True)
+    results = type(experts).forward(_OwnExperts(experts), rows, arriving[:, None], row_scores)
 
-    by_token = torch.empty_like(returned).index_copy_(0, order, returned).unflatten(0, chosen.shape)  # [T, k, H]
-    return (by_token * scores[..., None]).sum(1).to(states.dtype)
+    (returned,) = _exchange_rows([results], splits, order.shape[0], group_name, is_return=True)
+    return returned.index_select(0, inverse).view(*chosen.shape, -1).sum(1)
 
 
 # The compiler sees the two exchanges as operators, so a block stays one graph although its sizes depend on values.
 
 
 @torch.library.custom_op("isotrain::plan_exchange", mutates_args=())
-def _plan_exchange(chosen: Tensor, experts: int, ranks: int, group_name: str) -> tuple[Tensor, Tensor, Tensor]:
+def _plan_exchange(chosen: Tensor, experts: int, ranks: int, group_name: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Tells each rank how many rows its experts will get. Reading those numbers is the layer's one wait for the GPU.
 
-    It returns the order that sorts this rank's rows by expert; the expert of each row that will arrive, numbered among
-    this rank's; and on the host, the rows to send to each rank and to receive from it, [2, ranks].
+    It returns the order that sorts this rank's rows by expert, and so by rank; its inverse; the expert of each row that
+    will arrive, numbered among this rank's; and on the host, the rows to send to and get from each rank, [2, ranks].
     """
     sorted_experts, order = chosen.flatten().sort(stable=True)
-    boundaries = torch.searchsorted(sorted_experts, torch.arange(experts + 1, device=chosen.device))
+    inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+    boundaries = torch.searchsorted(sorted_experts, torch.arange(experts + 1, device=order.device))
     outgoing = boundaries.diff()  # [experts]
     incoming = torch.empty_like(outgoing)  # [ranks, own experts], flattened
     _all_to_all(incoming, outgoing, None, None, group_name)
     splits = torch.stack([outgoing, incoming]).view(2, ranks, -1).sum(-1).cpu()
 
-    row_numbers = torch.arange(max(int(splits[1].sum()), _FEWEST_ROWS), device=chosen.device)
+    row_numbers = torch.arange(max(int(splits[1].sum()), _FEWEST_ROWS), device=order.device)
     arriving = torch.searchsorted(incoming.cumsum(0), row_numbers, right=True) % (experts // ranks)
-    return order, arriving, splits
+    return order, inverse, arriving, splits
 
 
 @_plan_exchange.register_fake
-def _plan_without_values(chosen: Tensor, experts: int, ranks: int, group_name: str) -> tuple[Tensor, Tensor, Tensor]:
-    """The compiler gets an unknown size. The fake tensors of `isotrain plan` have no such sizes, so its load is even."""
-    rows: Any = chosen.numel()
-    if chosen.fake_mode.shape_env is not None:  # type: ignore[attr-defined]
-        rows = torch.library.get_ctx().new_dynamic_size(min=_FEWEST_ROWS)
-    return chosen.new_empty(chosen.numel()), chosen.new_empty(rows), chosen.new_empty(2, ranks, device="cpu")
+def _plan_without_values(chosen: Any, experts: int, ranks: int, group_name: str) -> tuple[Tensor, ...]:
+    """The compiler gets an unknown size. `isotrain plan` has no such sizes, and takes the load to be even."""
+    sent = received = chosen.numel()
+    if chosen.fake_mode.shape_env is not None:  # this is private to torch
+        received = torch.library.get_ctx().new_dynamic_size(min=_FEWEST_ROWS)
+    splits = chosen.new_empty(2, ranks, device="cpu")
+    return chosen.new_empty(sent), chosen.new_empty(sent), chosen.new_empty(received), splits
 
 
 @torch.library.custom_op("isotrain::exchange_rows", mutates_args=())
-def _exchange_rows(rows: Tensor, splits: Tensor, count: int, group_name: str, is_return: bool) -> Tensor:
-    """Sends rows to the ranks that `splits` names, or with `is_return` back, and returns `count` rows."""
+def _exchange_rows(tensors: list[Tensor], splits: Tensor, count: int, group_name: str, is_return: bool) -> list[Tensor]:
+    """Sends each tensor's rows to the ranks that `splits` names, or with `is_return` back, and returns `count` rows."""
     sent, received = splits.tolist()
     if is_return:
         sent, received = received, sent
-    output = rows.new_empty(count, rows.shape[1])
-    _all_to_all(output[: sum(received)], rows[: sum(sent)].contiguous(), received, sent, group_name)
-    if sum(received) < count:
-        output[sum(received) :].zero_()
-    return output
+    outputs = _new_rows(tensors, splits, count, group_name, is_return)
+    for rows, output in zip(tensors, outputs, strict=True):
+        _all_to_all(output[: sum(received)], rows[: sum(sent)].contiguous(), received, sent, group_name)
+        if sum(received) < count:
+            output[sum(received) :].zero_()
+    return outputs
 
 
-@_exchange_rows.register_fake
-def _exchange_without_values(rows: Tensor, splits: Tensor, count: int, group_name: str, is_return: bool) -> Tensor:
-    return rows.new_empty(count, rows.shape[1])
+def _new_rows(tensors: list[Tensor], splits: Tensor, count: int, group_name: str, is_return: bool) -> list[Tensor]:
+    return [rows.new_empty(count, rows.shape[1]) for rows in tensors]
 
 
-def _save_exchange(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    rows, splits, _, ctx.group_name, ctx.is_return = inputs
-    ctx.count = rows.shape[0]
+def _save_exchange(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    tensors, splits, _, ctx.group_name, ctx.is_return = inputs
+    ctx.count = tensors[0].shape[0]
     ctx.save_for_backward(splits)
 
 
-def _exchange_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+def _exchange_gradients(ctx: Any, gradients: list[Tensor]) -> tuple[list[Tensor] | None, ...]:
     """Gradients take the rows' way backwards."""
     (splits,) = ctx.saved_tensors
-    return _exchange_rows(gradient, splits, ctx.count, ctx.group_name, not ctx.is_return), None, None, None, None
+    return _exchange_rows(gradients, splits, ctx.count, ctx.group_name, not ctx.is_return), None, None, None, None
 
 
+_exchange_rows.register_fake(_new_rows)
 _exchange_rows.register_autograd(_exchange_gradients, setup_context=_save_exchange)
 
 

@@ -46,6 +46,9 @@ class Meter(TorchDispatchMode):
             return NotImplemented  # it comes back as an operation on the local shards
         if operation.namespace == "c10d":
             self.sent += _bytes_sent(operation.name(), args)
+        elif operation.name() == "isotrain::exchange_rows":  # no mode sees the all-to-all inside it
+            tensors, splits, *_ = args
+            self.sent += sum(rows.nbytes for rows in tensors) * (1 - 1 / splits.shape[1])
         result = operation(*args, **(kwargs or {}))
         for output in tree_leaves(result):
             if isinstance(output, Tensor) and not operation.name().startswith("prim"):

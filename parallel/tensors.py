@@ -72,5 +72,7 @@ def full_tensor(tensor: Tensor) -> Tensor:
     for dimension, length in reversed(list(zip(dimensions, lengths, strict=True))):
         whole = torch.empty(length, *tensor.shape[1:], device="meta")
         line = mesh[mesh.mesh_dim_names[dimension]]  # type: ignore[index]
-        gathered = DTensor.from_local(gathered, line, [Shard(0)], shape=whole.shape, stride=whole.stride()).full_tensor()
+        gathered = DTensor.from_local(
+            gathered, line, [Shard(0)], shape=whole.shape, stride=whole.stride()
+        ).full_tensor()
     return gathered

@@ -31,8 +31,10 @@ ZERO2 = {FSDP + "reshard_after_forward": False}
 DDP = {FSDP + "fsdp_mode": "ddp"}
 HSDP = {"train.accelerator.dp_replicate_size": 2}
 ULYSSES = {"train.accelerator.ulysses_size": 2}
+EXPERT_PARALLEL = {"train.accelerator.ep_size": 2}
 LORA = {"model.lora.enable": True}
 MUON = {"train.optimizer.type": "muon"}
+BIASED = {"train.router_bias_rate": 1e-3}
 QLORA = {"model.lora.enable": True, "model.lora.quantize": "nf4"}
 SAMPLES = {"train.sample_eval_rows": 2, "train.sample_max_new_tokens": 3}
 PAIRS = {"data.train_path": SAMPLE / "pairs.jsonl", "data.max_seq_len": 128, "train.optimizer.lr": 1e-4}
@@ -67,6 +69,8 @@ CASES = {
     "qlora": Case("text", "qwen3", 1, {"train.gradient_checkpointing.enable": True}, QLORA | SAMPLES),
     "qlora_zero3": Case("text", "llama", 2, EAGER, QLORA | SAMPLES),
     "experts": Case("text", "qwen3_moe", 2, SELECTIVE),
+    "expert_parallel": Case("text", "qwen3_moe", 2, EXPERT_PARALLEL | RECOMPUTE),
+    "expert_parallel_offloaded": Case("text", "glm4_moe", 4, EXPERT_PARALLEL | OFFLOAD | EAGER, MUON | BIASED),
     "unpacked": Case("text", "lfm2", 1, {}),
     "distill": Case("distill", "llama", 2, {}, {"distill.sft_weight": 0.5}),
     "dpo_lora": Case("dpo", "qwen3", 1, EAGER, PAIRS | LORA),
@@ -99,7 +103,7 @@ def train_on(device, case, recipe, folder):
     ranks, layout = case.ranks, case.layout
     if device == "gpu" and ranks > torch.cuda.device_count():
         ranks = 1
-        layout = {key: value for key, value in layout.items() if key not in HSDP | ULYSSES}
+        layout = {key: value for key, value in layout.items() if key not in HSDP | ULYSSES | EXPERT_PARALLEL}
     settings = recipe | {"train.precision": "bf16", "train.checkpoint.output_dir": folder} | layout
 
     if device == "dry":
@@ -127,6 +131,8 @@ def assert_kept_the_gpu_busy(case, run):
     faults = run.faults()
     if case.task == "rl" and not case.packs:  # transformers' own cache uploads a counter, once for each prompt
         faults = [x for x in faults if not re.match(r"pageable upload in a step .* transformers/cache_utils", x)]
+    if "train.accelerator.ep_size" in case.layout:  # tests/dry/test_step.py counts these
+        faults = [x for x in faults if not x.startswith("host wait in a micro-batch at parallel/experts.py")]
     assert not faults, "\n".join(faults)
     assert ledger.select(run.entries, ledger.OPERATION, ledger.MICRO_BATCH)
     called = {entry.name for entry in ledger.select(run.entries, ledger.GRAPH_CALL, ledger.MICRO_BATCH)}

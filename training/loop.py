@@ -89,7 +89,9 @@ def run_loop(
 
                 # One collective carries the metrics, the gradient's norm, and whether any rank needs to stop.
                 needs_stop = bool(reason_to_stop()) or run.saver.has_failed or monitor.has_failed
-                metrics.add(step.metrics, *step.more_metrics, speedometer.measure(micro_batches), measure_expert_load(model))
+                metrics.add(
+                    step.metrics, *step.more_metrics, speedometer.measure(micro_batches), measure_expert_load(model)
+                )
                 metrics.add({"_squared_norm": Metric(optimizer.squared_gradient_norm(), reduction="sum")})
                 metrics.add({"_needs_stop": Metric.sum(needs_stop)})
                 update = metrics.reduce()

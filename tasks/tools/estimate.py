@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from isotrain.configs.schema import Config, DistillConfig, DPOConfig, ModelConfig, RewardConfig, RLConfig
@@ -18,10 +18,11 @@ from isotrain.data.batch import IGNORED, Batch, Sample, collate
 from isotrain.modeling.blocks import transform_blocks
 from isotrain.modeling.head import CHUNK_TARGETS
 from isotrain.modeling.hf_config import HFConfig, load_hf_config, vocab_size
-from isotrain.modeling.meta_model import allocate
+from isotrain.modeling.meta_model import allocate, build_meta_model
 from isotrain.modeling.model import Model, build_model
 from isotrain.modeling.norms import fuse_norms
 from isotrain.modeling.path import ForwardPath
+from isotrain.parallel.experts import check_has_experts, find_experts
 from isotrain.parallel.mesh import Mesh, build_mesh
 from isotrain.parallel.meter import Meter
 from isotrain.parallel.sharding import begin_micro_batch, shard
@@ -56,6 +57,7 @@ def estimate(config: Config, hf_config: HFConfig, gpus: int, device_memory: floa
         mesh = build_mesh(train.accelerator, world)
         batch, passes = _micro_batch(config, mesh)
         model, frozen_models, loss = _build_task(config, hf_config, mesh)
+        check_has_experts([model, *frozen_models], mesh)
         sample = _sampling(config, hf_config, model)
         with fake_tensors:
             for each in (model, *frozen_models):
@@ -88,6 +90,19 @@ def estimate(config: Config, hf_config: HFConfig, gpus: int, device_memory: floa
     sent_in_update = meter.sent + (passes - measured_passes) * sent_in_middle_pass
     updates = config.rl.num_iterations if isinstance(config, RLConfig) else 1
     return Estimate(state, meter.peak, sent_in_sampling + updates * sent_in_update)
+
+
+def mixtures_of(config: Config, hf_config: HFConfig) -> list[nn.Module]:
+    """Returns those of the task's models that have experts, on the meta device."""
+    path = None
+    if isinstance(config, DistillConfig):
+        path = config.distill.teacher_path
+    elif isinstance(config, DPOConfig):
+        path = config.dpo.ref_model_path
+    frozen = _frozen_config(config, path)
+    hf_configs = [hf_config, load_hf_config(frozen)] if frozen else [hf_config]
+    models = [build_meta_model(each, config.model.trust_remote_code) for each in hf_configs]
+    return [model for model in models if find_experts(model)]
 
 
 def _micro_batch(config: Config, mesh: Mesh) -> tuple[Batch, int]:

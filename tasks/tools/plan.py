@@ -3,13 +3,16 @@
 import math
 from typing import Any
 
+from torch import nn
+
 from isotrain.configs.errors import UserError, reason
 from isotrain.configs.keys import build, show, values_of
 from isotrain.configs.loader import load_any_config
 from isotrain.configs.schema import Config, RLConfig
 from isotrain.modeling.attention import Unsupported
 from isotrain.modeling.hf_config import load_hf_config
-from isotrain.tasks.tools.estimate import estimate
+from isotrain.parallel.experts import possible_ep_sizes
+from isotrain.tasks.tools.estimate import estimate, mixtures_of
 
 _GPUS_PER_NODE = 8
 _MOST_GPUS = 2**17
@@ -17,6 +20,7 @@ _USABLE = 0.9  # the rest goes to the CUDA context, NCCL's buffers and fragmenta
 _MODE = "train.accelerator.fsdp_config.fsdp_mode"
 _RESHARD = "train.accelerator.fsdp_config.reshard_after_forward"
 _REPLICAS = "train.accelerator.dp_replicate_size"
+_EP = "train.accelerator.ep_size"
 _RECOMPUTE = "train.gradient_checkpointing.enable"
 _SELECTIVE = "train.gradient_checkpointing.selective"
 _RESHARD_AFTER_BACKWARD = "train.accelerator.fsdp_config.reshard_after_backward"
@@ -53,11 +57,14 @@ def plan(argv: list[str], gpus: int, gpu_memory: float, only_recipe: bool) -> bo
         layouts = _layouts(gpus, accumulates=rows > data_size * train.micro_batch_size)
     if train.bitwise:
         layouts = {name: changes for name, changes in layouts.items() if not name.startswith(_REPLICATED)}
-    print(f"\n{'layout':36}{'state GiB':>10}{'peak GiB':>10}{'sent GiB/step':>15}  fits")
+    elif not only_recipe:
+        layouts = _with_ep_sizes(layouts, mixtures_of(config, hf_config), gpus)
+    width = max(36, *map(len, layouts))
+    print(f"\n{'layout':{width}}{'state GiB':>10}{'peak GiB':>10}{'sent GiB/step':>15}  fits")
     traffic_of_fitting: dict[str, float] = {}
     for name, changes in layouts.items():
-        if traffic_of_fitting and changes.get(_RECOMPUTE):
-            break  # recomputation only ever costs time
+        if _only_costs_time(changes, [layouts[fitting] for fitting in traffic_of_fitting]):
+            continue
         try:
             result = estimate(build(type(config), recipe | changes), hf_config, gpus, gpu_memory * 2**30)
         except (RuntimeError, AttributeError, TypeError, Unsupported) as error:
@@ -67,16 +74,18 @@ def plan(argv: list[str], gpus: int, gpu_memory: float, only_recipe: bool) -> bo
             ) from None
         fits = result.peak <= _USABLE * gpu_memory * 2**30
         sizes = f"{result.state / 2**30:10.1f}{result.peak / 2**30:10.1f}{result.sent / 2**30:15.1f}"
-        print(f"{name:36}{sizes}  {'yes' if fits else 'no'}", flush=True)
+        print(f"{name:{width}}{sizes}  {'yes' if fits else 'no'}", flush=True)
         if fits:
             traffic_of_fitting[name] = result.sent
     if not traffic_of_fitting:
         print(f"\nNone fits. Try {', '.join(_remedies(config))}, more GPUs, or offload.")
         return False
 
-    # Most of HSDP's traffic stays inside a node, where it is far cheaper.
-    replicated = [name for name in traffic_of_fitting if name.startswith(_REPLICATED)]
-    best = min(replicated or traffic_of_fitting, key=traffic_of_fitting.__getitem__)
+    def cost(name: str) -> tuple[bool, bool, float]:
+        """Traffic inside a node is far cheaper. Most of HSDP's stays there, and the experts' if they fit in one."""
+        return not name.startswith(_REPLICATED), layouts[name].get(_EP, 1) > _GPUS_PER_NODE, traffic_of_fitting[name]
+
+    best = min(traffic_of_fitting, key=cost)
     overrides = " ".join(f"--{key} {show(value)}" for key, value in layouts[best].items() if value != recipe[key])
     advice = f"Add: {overrides}" if overrides else "The recipe needs no overrides."
     print(f"\nBest that fits: {best}. {advice}")
@@ -125,3 +134,27 @@ def _layouts(gpus: int, accumulates: bool) -> Layouts:
     layouts[f"{name}, selective recomputation"] = zero3 | {_RECOMPUTE: True, _SELECTIVE: True}
     layouts[f"{name}, full recomputation"] = zero3 | {_RECOMPUTE: True}
     return layouts
+
+
+def _with_ep_sizes(layouts: Layouts, mixtures: list[nn.Module], gpus: int) -> Layouts:
+    """Follows each layout with its expert-parallel forms: the largest size within a node, and the largest of all."""
+    all_layouts: Layouts = {}
+    for name, changes in layouts.items():
+        all_layouts[name] = changes | {_EP: 1}
+        if not mixtures or changes[_MODE] == "ddp":
+            continue
+        sizes = possible_ep_sizes(nn.ModuleList(mixtures), gpus // changes[_REPLICAS])
+        within_node = [size for size in sizes if _GPUS_PER_NODE % size == 0 or gpus <= _GPUS_PER_NODE]
+        for size in sorted({max(within_node), max(sizes)} - {1}):
+            all_layouts[f"{name}, ep_size {size}"] = changes | {_EP: size}
+    return all_layouts
+
+
+def _only_costs_time(changes: dict[str, Any], fitting: list[dict[str, Any]]) -> bool:
+    """Says whether a layout recomputes, although an earlier one fits.
+
+    That can pay only by making room for expert parallelism, which may save far more in traffic.
+    """
+    if not changes.get(_RECOMPUTE):
+        return False
+    return any(other.get(_EP, 1) > 1 or changes.get(_EP, 1) == 1 for other in fitting)

@@ -34,6 +34,8 @@ def test_recipe_runs_shrunk(name, tmp_path):
         "train.global_batch_size": 4,
         "train.max_steps": 2,
     }
+    if config.train.accelerator.ep_size > 1:
+        shrunk["train.accelerator.ep_size"] = 2
     if config.data.weights:
         shrunk |= {"data.train_path": [SAMPLE / "train.jsonl", SAMPLE / "validation.jsonl"], "data.text_keys": None}
     if config.task == "rl":

@@ -63,3 +63,35 @@ def test_reads_and_small_collectives_in_a_step(task, family, ranks, changes, exp
     assert run.status == 0, run.output
     assert not run.faults()
     assert run.costs_of_step(3) == expected, run.summary()
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize(
+    ("family", "ranks", "changes"),
+    [
+        ("qwen3_moe", 2, {}),
+        ("gpt_oss", 2, {"train.gradient_checkpointing.enable": True}),
+        ("deepseek_v3", 4, {"train.router_bias_rate": 1e-3}),
+        ("qwen3_moe", 2, {"train.torch_compile.enable": True, "train.gradient_checkpointing.enable": True}),
+    ],
+)
+def test_expert_parallelism_waits_once_in_a_layers_forward_pass_and_never_after(
+    family, ranks, changes, settings, tmp_path
+):
+    steps, layers = 4, 2  # those with experts
+    settings = settings | {
+        "model.model_path": save_tiny_model(tmp_path / "model", family),
+        "train.accelerator.ep_size": 2,
+        "train.global_batch_size": MICRO_BATCHES * ranks,
+        "train.max_steps": steps,
+        "train.precision": "bf16",
+        "train.torch_compile.enable": False,
+        "train.checkpoint.output_dir": tmp_path / "run",
+        "train.checkpoint.save_hf_weights": False,
+    }
+    run = dry_run(settings | changes, ranks)
+    assert run.status == 0 and "is not used" not in run.output, run.output
+    (fault,) = run.faults()
+    assert fault.startswith("host wait in a micro-batch at parallel/experts.py")
+    assert fault.endswith(f"(x{ranks * steps * MICRO_BATCHES * layers})")
+    assert run.costs_of_step(3) == (2 + MICRO_BATCHES * layers, 2), run.summary()

@@ -125,7 +125,10 @@ def starve_the_last_experts(folder, family):
 
 @pytest.mark.parametrize(
     ("family", "ranks"),
-    [("glm4_moe", 2), *(e2e(family, ranks) for family in MIXTURES for ranks in (2, 4) if (family, ranks) != ("glm4_moe", 2))],
+    [
+        ("glm4_moe", 2),
+        *(e2e(family, ranks) for family in MIXTURES for ranks in (2, 4) if (family, ranks) != ("glm4_moe", 2)),
+    ],
 )
 def test_ranks_that_get_no_token_or_have_no_row(family, ranks, settings, tmp_path):
     settings = settings | balanced_mixture(tmp_path / "source", family) | {"train.global_batch_size": 3}
