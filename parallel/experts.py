@@ -140,28 +140,29 @@ def _forward(experts: Any, states: Tensor, chosen: Tensor, scores: Tensor) -> Te
     Each row travels with its score, and comes back weighted by it. So the backward pass needs nothing of what returns.
     """
     group_name = experts.group_name
-    order, inverse, arriving, splits = _plan_exchange(chosen, experts.num_experts, experts.ep_size, group_name)
+    order, arriving, splits = _plan_exchange(chosen, experts.num_experts, experts.ep_size, group_name)
     outgoing = [states[order // chosen.shape[1]], scores.reshape(-1, 1).index_select(0, order)]
     rows, row_scores = _exchange_rows(outgoing, splits, arriving.shape[0], group_name, is_return=False)
 
     results = type(experts).forward(_OwnExperts(experts), rows, arriving[:, None], row_scores)
 
     (returned,) = _exchange_rows([results], splits, order.shape[0], group_name, is_return=True)
-    return returned.index_select(0, inverse).view(*chosen.shape, -1).sum(1)
+    by_token = torch.empty_like(returned)
+    by_token[order] = returned
+    return by_token.view(*chosen.shape, -1).sum(1)
 
 
 # The compiler sees the two exchanges as operators, so a block stays one graph although its sizes depend on values.
 
 
 @torch.library.custom_op("isotrain::plan_exchange", mutates_args=())
-def _plan_exchange(chosen: Tensor, experts: int, ranks: int, group_name: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _plan_exchange(chosen: Tensor, experts: int, ranks: int, group_name: str) -> tuple[Tensor, Tensor, Tensor]:
     """Tells each rank how many rows its experts will get. Reading those numbers is the layer's one wait for the GPU.
 
-    It returns the order that sorts this rank's rows by expert, and so by rank; its inverse; the expert of each row that
-    will arrive, numbered among this rank's; and on the host, the rows to send to and get from each rank, [2, ranks].
+    It returns the order that sorts this rank's rows by expert, and so by rank; the expert of each row that will
+    arrive, numbered among this rank's; and on the host, the rows to send to and get from each rank, [2, ranks].
     """
     sorted_experts, order = chosen.flatten().sort(stable=True)
-    inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
     boundaries = torch.searchsorted(sorted_experts, torch.arange(experts + 1, device=order.device))
     outgoing = boundaries.diff()  # [experts]
     incoming = torch.empty_like(outgoing)  # [ranks, own experts], flattened
@@ -170,7 +171,7 @@ def _plan_exchange(chosen: Tensor, experts: int, ranks: int, group_name: str) ->
 
     row_numbers = torch.arange(max(int(splits[1].sum()), _FEWEST_ROWS), device=order.device)
     arriving = torch.searchsorted(incoming.cumsum(0), row_numbers, right=True) % (experts // ranks)
-    return order, inverse, arriving, splits
+    return order, arriving, splits
 
 
 @_plan_exchange.register_fake
@@ -180,7 +181,7 @@ def _plan_without_values(chosen: Any, experts: int, ranks: int, group_name: str)
     if chosen.fake_mode.shape_env is not None:  # this is private to torch
         received = torch.library.get_ctx().new_dynamic_size(min=_FEWEST_ROWS)
     splits = chosen.new_empty(2, ranks, device="cpu")
-    return chosen.new_empty(sent), chosen.new_empty(sent), chosen.new_empty(received), splits
+    return chosen.new_empty(sent), chosen.new_empty(received), splits
 
 
 @torch.library.custom_op("isotrain::exchange_rows", mutates_args=())

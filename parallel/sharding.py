@@ -106,7 +106,8 @@ def _shard_group(
     )
     sharded = cast(FSDPModule, modules[0] if isinstance(modules, list) else modules)
     # Gradients are summed, not averaged: the step divides once, by the weight of the whole batch.
-    sharded.set_gradient_divide_factor(1.0)
+    if mesh.size() > 1:  # on one rank that is the default, and saying so would cost a pass over the gradients
+        sharded.set_gradient_divide_factor(1.0)
     sharded.set_force_sum_reduction_for_comms(True)
     return sharded
 

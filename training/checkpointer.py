@@ -41,6 +41,8 @@ class Checkpointer:
             return {}
         reshard(self.model)
         trained = {name: weight for name, weight in self.model.lm.named_parameters() if weight.requires_grad}
+        if self.run.config.train.router_bias_rate and self.model.world.is_main:  # every rank has all of each bias
+            trained |= {name: self.model.lm.get_buffer(name) for name in self.model.router_biases.values()}
         return {FINGERPRINT: fingerprint(trained, self.model.mesh)}
 
     def save_if_due(self, is_final: bool) -> None:

@@ -52,6 +52,9 @@ def cost_of(call, result):
     if call.name in _MATMULS:
         left, right = call.inputs()[-2:]
         return Cost(moved, group=MATMUL, flops=2 * left.numel() * right.shape[-1])
+    if call.name == "_grouped_mm":  # each row, or for a weight's gradient each column, is in one group
+        left, right = call.args[:2]
+        return Cost(moved, group=MATMUL, flops=2 * left.numel() * right.shape[-1])
     if call.name == "_flash_attention_forward":
         return Cost(moved, group=ATTENTION, flops=_flops_per_pair(call))
     if call.name == "_flash_attention_backward":  # three kernels, and two sums over the heads that share a KV head

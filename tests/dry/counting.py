@@ -21,6 +21,7 @@ from isotrain.parallel.mesh import build_mesh
 from isotrain.parallel.numerics import set_up_process
 from isotrain.parallel.sharding import begin_micro_batch, shard
 from isotrain.parallel.world import World
+from isotrain.training.expert_load import measure_expert_load
 from isotrain.training.metrics import Metric, Metrics
 from isotrain.training.objectives import language_model
 from isotrain.training.optimizer import Optimizer
@@ -37,6 +38,7 @@ class Workload:
     hf_config: Qwen3Config
     gpus: int
     documents: tuple[int, ...]  # their lengths
+    ep_size: int = 1
 
     @property
     def attention_pairs(self):
@@ -75,7 +77,7 @@ def count(workload, compiles, assembles=False, bitwise=False):
 def _set_up(workload, compiles, bitwise):
     """Do as tasks/train_text.py does, less what needs values, and give a function that takes a step."""
     settings = {"model.config_path": "unused", "data.train_path": ["unused"], "train.torch_compile.enable": compiles}
-    config = build(Config, settings | {"train.bitwise": bitwise})
+    config = build(Config, settings | {"train.bitwise": bitwise, "train.accelerator.ep_size": workload.ep_size})
     dist.init_process_group("fake", rank=0, world_size=workload.gpus, store=FakeStore())
     world = World(0, workload.gpus, torch.device("cuda", 0))
     set_up_process(config.train, world.device)
@@ -104,6 +106,17 @@ def _set_up(workload, compiles, bitwise):
 
     Reducer._all_reduce = with_true_flag
 
+    # Nor have the sizes of the experts' exchanges, so the load is taken to be even.
+    read, tokens = torch.Tensor.cpu, 0
+
+    def read_even_splits(tensor):
+        values = read(tensor)
+        if tensor.shape == (2, workload.ep_size):
+            values.fill_(tokens * workload.hf_config.num_experts_per_tok // workload.ep_size)
+        return values
+
+    torch.Tensor.cpu = read_even_splits
+
     def run_micro_batch(batch):
         begin_micro_batch(model, config.train.accelerator.fsdp_config, is_last=True)
         result = language_model(model, batch)
@@ -111,9 +124,12 @@ def _set_up(workload, compiles, bitwise):
         metrics.add(result.to_metrics(batch, mesh))
 
     def take_step(documents):
+        nonlocal tokens
+        tokens = sum(documents)
         samples = [Sample(np.zeros(length, np.int64), np.zeros(length, np.int64)) for length in documents]
         run_micro_batch(collate([samples]))
         metrics.add({"_squared_norm": Metric(optimizer.squared_gradient_norm(), reduction="sum")})
+        metrics.add(measure_expert_load(model))
         metrics.reduce()
         optimizer.clip_and_step(1e-5, norm=1.0, weight=sum(documents))
 

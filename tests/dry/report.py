@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
-from transformers import Qwen3Config
+from transformers import Qwen3Config, Qwen3MoeConfig
 
 from dry import costs, graphs, shim
 from dry.counting import Workload, count
@@ -27,7 +27,7 @@ PATHS = ["eager", "compiled", "bitwise"]
 class Case:
     title: str
     workload: Workload
-    max_milliseconds: float
+    max_milliseconds: float | None = None
     max_operations: int | None = None
 
 
@@ -44,6 +44,21 @@ def qwen3(layers, hidden, mlp, heads, is_tied):
     )
 
 
+def qwen3_moe(layers):
+    return Qwen3MoeConfig(
+        num_hidden_layers=layers,
+        hidden_size=2048,
+        num_experts=128,
+        num_experts_per_tok=8,
+        moe_intermediate_size=768,
+        norm_topk_prob=True,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        head_dim=128,
+        vocab_size=151_936,
+    )
+
+
 CASES = {
     "0.6B": Case(
         "Qwen3-0.6B on one GPU, 16,384 tokens",
@@ -55,6 +70,10 @@ CASES = {
         "Qwen3-8B on eight GPUs, 8,192 tokens each",
         Workload(qwen3(layers=36, hidden=4096, mlp=12288, heads=32, is_tied=False), gpus=8, documents=(4096,) * 2),
         max_milliseconds=680,
+    ),
+    "30B-A3B": Case(
+        "Qwen3-30B-A3B, ep_size 8, 4,096 tokens each",
+        Workload(qwen3_moe(layers=48), gpus=8, documents=(4096,), ep_size=8),
     ),
 }
 
@@ -93,10 +112,11 @@ def figures_of(workload, counts):
 
 def missed_limits(case, figures):
     """A sentence for each limit that the compiled path's figures miss."""
+    workload = case.workload
     limits = {
         "graphs compiled for all blocks": 1,
         "recompilations": 0,
-        "host waits in a micro-batch": 0,
+        "host waits in a micro-batch": workload.hf_config.num_hidden_layers if workload.ep_size > 1 else 0,
         "uploads from pageable memory": 0,
         "operations a micro-batch": case.max_operations,
         "estimated ms a step": case.max_milliseconds,
@@ -150,6 +170,10 @@ def main(argv):
     missed = []
     for case in [CASES[options.case]] if options.case else CASES.values():
         paths = [options.path] if options.path else PATHS
+        if case.workload.ep_size > 1:
+            paths = [path for path in paths if path != "bitwise"]  # which refuses it
+        if not paths:
+            continue
         counts = {path: count_apart(case.workload, path != "eager", bitwise=path == "bitwise") for path in paths}
         columns = {path: figures_of(case.workload, counts[path]) for path in paths}
         print_table(case.title, columns)
