@@ -34,7 +34,7 @@ def compile_blocks(model: Model) -> None:
         options["reorder_for_peak_memory"] = False
     # Blocks of one class share their graph, in which the number of tokens and the boundaries are symbolic.
     forwards = [torch.compile(block.forward, dynamic=True, options=options) for block in model.blocks]
-    if model.balance_coefficient is not None:
+    if model.reads_router_logits:
         forwards = [functools.partial(run_collecting_router_logits, forward) for forward in forwards]
     score: Score = functools.partial(_score_any_rows, torch.compile(score_logits, dynamic=False))
 

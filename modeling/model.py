@@ -88,6 +88,7 @@ class Model(nn.Module):
         self.transform = Transform.of(lm.config)
         self.balance_coefficient = balance_coefficient(lm.config)
         self.load_counter = LoadCounter(lm)
+        self.reads_router_logits = self.balance_coefficient is not None or self.load_counter.needs_router_logits
         self.z_loss = 0.0  # the weight of the z-loss, which `token_loss` adds
         self.is_bitwise = False  # as `train.bitwise`
         self.score: Score = score_logits
@@ -216,7 +217,7 @@ class Model(nn.Module):
 
     def _run_batch(self, batch: Batch) -> _Output:
         arguments: dict[str, Any] = {}
-        if self.balance_coefficient is not None:
+        if self.reads_router_logits:
             arguments["output_router_logits"] = True
         if self.path.packs:
             layout = Segments(batch.segments, self.device, self.path.flash, self.sequence_group, self.shares_prompts)
@@ -238,7 +239,7 @@ class Model(nn.Module):
         return _Output(states, router_logits, rows)
 
     def _balance(self, output: _Output, batch: Batch) -> Balance | None:
-        if not output.router_logits:
+        if not output.router_logits or self.balance_coefficient is None:
             return None
         top_k = self.lm.config.get_text_config().num_experts_per_tok
         rows = self._upload(output.router_rows)
@@ -340,8 +341,8 @@ def build_model(
     is_frozen = source is not None
     if config.train.router_bias_rate and not is_frozen and not model.router_biases:
         raise UserError(
-            f"train.router_bias_rate needs routers with a bias for each expert, as DeepSeek-V3's have, and "
-            f"{hf_config.model_type} has none. Set it to 0. A mixture without them is balanced by the "
+            f"train.router_bias_rate needs routers with one bias for each expert, as DeepSeek-V3's have, and "
+            f"{hf_config.model_type} has no such routers. Set it to 0. A mixture without them is balanced by the "
             "router_aux_loss_coef of model.model_config, if it has that."
         )
     if lora.enable:

@@ -32,7 +32,9 @@ class LoadCounter:
 
     def __init__(self, lm: Any) -> None:
         self.layers = _routed_layers(lm)
-        self.top_k = getattr(lm.config.get_text_config(), "num_experts_per_tok", 1)
+        config = lm.config.get_text_config()
+        self.top_k = getattr(config, "num_experts_per_tok", None) or 0
+        self.needs_router_logits = bool(self.top_k) and hasattr(config, "output_router_logits") and not self.layers
         self.choices = [_Choices() for _ in self.layers]
         for experts, hook in zip(self.layers, self.choices, strict=True):
             experts.register_forward_pre_hook(hook)
@@ -44,19 +46,25 @@ class LoadCounter:
         The router logits serve for a model whose experts aren't told of the choices, such as Llama 4.
         """
         if self.layers:
-            count = max(experts.num_experts for experts in self.layers)
+            sizes = [experts.num_experts for experts in self.layers]
             choices = [hook.chosen for hook in self.choices]
         else:
-            count = router_logits[0].shape[-1]
+            sizes = [logits.shape[-1] for logits in router_logits]
             choices = [logits.flatten(0, -2).topk(self.top_k).indices for logits in router_logits]
         if self.load is None:
-            self.load = weights.new_zeros(len(choices), count)
+            self.load = weights.new_zeros(len(sizes), max(sizes))
+            for load, size in zip(self.load, sizes, strict=True):
+                if size < len(load):
+                    load[size:] = -1
         for load, chosen in zip(self.load, choices, strict=True):
             if chosen is not None:  # a layer that text never reaches has none
                 load.index_add_(0, chosen.flatten(), weights[:, None].expand_as(chosen).flatten())
 
     def take(self) -> Tensor | None:
-        """Returns the whole counts since the last call, [layers, experts], or None if there are none."""
+        """Returns the whole counts since the last call, [layers, experts], or None if there are none.
+
+        A layer that has fewer experts than the others is filled up with negative numbers.
+        """
         load, self.load = self.load, None
         return load
 

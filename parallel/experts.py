@@ -3,7 +3,7 @@
 A row is one token's state on its way to one expert, so T tokens that choose k experts each make T k rows.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from types import MethodType
 from typing import Any
@@ -11,8 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor import Shard, distribute_tensor
 
 from isotrain.configs.errors import UserError
 from isotrain.parallel.mesh import Mesh
@@ -60,16 +59,17 @@ def split_experts(model: nn.Module, mesh: Mesh) -> None:
     _check_size(model, mesh)
     assert mesh.experts is not None
     group_mesh = mesh.experts["expert"]
+    adapters: list[Any] = [module for module in model.modules() if hasattr(module, "get_delta_factors")]
     for experts in layers:
         for name, parameter in list(experts.named_parameters()):
             share = distribute_tensor(parameter.detach(), group_mesh, [Shard(0)], src_data_rank=None)
             experts.register_parameter(name, nn.Parameter(share, parameter.requires_grad))
-        experts.ep_size = mesh.ep_size
+        experts.ep_size, experts.ep_rank = mesh.ep_size, group_mesh.get_local_rank()
         experts.group_name = group_mesh.get_group().group_name
         experts.forward = MethodType(_forward, experts)
-    for adapter in model.modules():
-        if hasattr(adapter, "get_delta_factors") and adapter.get_base_layer() in layers:  # type: ignore[operator]
-            _split_adapter(adapter, group_mesh)
+        experts.adapters = tuple(adapter for adapter in adapters if adapter.get_base_layer() is experts)
+        for adapter in experts.adapters:
+            adapter.forward = MethodType(_skip_adapter, adapter)
 
 
 def _check_size(model: nn.Module, mesh: Mesh) -> None:
@@ -91,24 +91,6 @@ def _check_size(model: nn.Module, mesh: Mesh) -> None:
     )
 
 
-def _split_adapter(adapter: Any, group_mesh: DeviceMesh) -> None:
-    """peft adds the product of two stacks to the experts' weights. Each rank takes its own experts' part of both.
-
-    The adapter itself is small, and is sharded with its block, so FSDP adds up the parts' gradients.
-    """
-    all_factors: Callable[[str], tuple[Tensor, Tensor, float]] = adapter.get_delta_factors
-
-    def own_part(stack: Tensor) -> Tensor:
-        part = stack.chunk(group_mesh.size())[group_mesh.get_local_rank()]
-        return DTensor.from_local(part, group_mesh, [Shard(0)])
-
-    def own_factors(name: str) -> tuple[Tensor, Tensor, float]:
-        left, right, scaling = all_factors(name)
-        return own_part(left), own_part(right), scaling
-
-    adapter.get_delta_factors = own_factors
-
-
 @contextmanager
 def without_exchanges(model: nn.Module) -> Iterator[None]:
     """Has each rank give all its rows to its own experts. The results mean nothing, but no rank waits for another."""
@@ -128,10 +110,26 @@ class _OwnExperts:
     def __init__(self, experts: Any) -> None:
         self.experts = experts
         self.num_experts = experts.num_experts // experts.ep_size
+        self.weights = {name: stack.to_local() for name, stack in experts.named_parameters()}
+        for adapter in experts.adapters:
+            self._add(adapter)
+
+    def _add(self, adapter: Any) -> None:
+        """Adds this rank's part of a LoRA adapter, which is sharded with its block, so FSDP sums the parts' gradients."""
+        own = slice(self.experts.ep_rank * self.num_experts, (self.experts.ep_rank + 1) * self.num_experts)
+        for name in adapter.active_adapters:
+            if name in adapter.lora_A:
+                left, right, scaling = adapter.get_delta_factors(name)
+                weight = self.weights[adapter.parameter_name]
+                self.weights[adapter.parameter_name] = torch.baddbmm(weight, left[own], right[own], alpha=scaling)
 
     def __getattr__(self, name: str) -> Any:
-        value = getattr(self.experts, name)
-        return value.to_local() if isinstance(value, DTensor) else value
+        return self.weights[name] if name in self.weights else getattr(self.experts, name)
+
+
+def _skip_adapter(adapter: Any, *arguments: Tensor) -> Any:
+    """Takes the place of the forward pass of peft's wrapper, which would add the adapter to all of the experts."""
+    return adapter.base_layer(*arguments)
 
 
 def _forward(experts: Any, states: Tensor, chosen: Tensor, scores: Tensor) -> Tensor:

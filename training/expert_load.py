@@ -29,12 +29,14 @@ def measure_expert_load(model: Model) -> dict[str, Metric]:
 def describe_expert_load(values: Mapping[str, Any]) -> dict[str, float]:
     """Returns the load of a layer's busiest and idlest expert, as means over the layers. An even share is 1."""
     load = values.get(OBJECTIVES_LOAD, values.get(_LOAD))
-    if load is None or not np.any(load):
+    if load is None:
         return {}
-    load = np.atleast_2d(load)
-    load = load[load.any(-1)]
-    shares = load / load.mean(-1, keepdims=True)
-    return {"expert_load_max": float(shares.max(-1).mean()), "expert_load_min": float(shares.min(-1).mean())}
+    layers = [counts[counts >= 0] for counts in np.atleast_2d(load) if counts.max() > 0]
+    if not layers:
+        return {}
+    shares = [counts / counts.mean() for counts in layers]
+    busiest, idlest = [share.max() for share in shares], [share.min() for share in shares]
+    return {"expert_load_max": float(np.mean(busiest)), "expert_load_min": float(np.mean(idlest))}
 
 
 def balance_routers(model: Model, update: Mapping[str, Any], rate: float) -> None:
@@ -45,16 +47,16 @@ def balance_routers(model: Model, update: Mapping[str, Any], rate: float) -> Non
     if not rate or _LOAD not in update or not math.isfinite(update["grad_norm"]):
         return
     load = update[_LOAD]
-    directions = np.sign(load.sum(-1, keepdims=True) - load * load.shape[-1])
+    directions = np.sign(load.mean(-1, keepdims=True, where=load >= 0) - load)
     steps = upload(torch.from_numpy(rate * directions).float(), model.device)
     for layer, name in model.router_biases.items():
         bias = model.lm.get_buffer(name)
-        bias += steps[layer].view_as(bias)
+        bias += steps[layer, : bias.numel()].view_as(bias)
 
 
 def warn_if_unbalanced(config: Config, model: Model, corpus: Corpus) -> None:
     """Warns of pretraining a mixture with neither kind of balancing, which lets a few experts take all tokens."""
-    is_mixture = bool(model.load_counter.layers) or model.balance_coefficient is not None
+    is_mixture = bool(model.load_counter.layers) or model.reads_router_logits
     is_pretraining = not config.model.model_path or corpus.trains_on_documents
     trains_routers = not config.model.lora.enable and not config.train.only_evaluates
     if not (is_mixture and is_pretraining and trains_routers) or model.shares_prompts:

@@ -81,15 +81,22 @@ def plan(argv: list[str], gpus: int, gpu_memory: float, only_recipe: bool) -> bo
         print(f"\nNone fits. Try {', '.join(_remedies(config))}, more GPUs, or offload.")
         return False
 
-    def cost(name: str) -> tuple[bool, bool, float]:
-        """Traffic inside a node is far cheaper. Most of HSDP's stays there, and the experts' if they fit in one."""
-        return not name.startswith(_REPLICATED), layouts[name].get(_EP, 1) > _GPUS_PER_NODE, traffic_of_fitting[name]
-
-    best = min(traffic_of_fitting, key=cost)
+    best = _choose(layouts, traffic_of_fitting, gpus)
     overrides = " ".join(f"--{key} {show(value)}" for key, value in layouts[best].items() if value != recipe[key])
     advice = f"Add: {overrides}" if overrides else "The recipe needs no overrides."
     print(f"\nBest that fits: {best}. {advice}")
     return True
+
+
+def _choose(layouts: Layouts, traffic: dict[str, float], gpus: int) -> str:
+    """Returns the best of the layouts that fit, given their traffic."""
+    has_expert_parallelism = any(layouts[name].get(_EP, 1) > 1 for name in traffic)
+    names = list(traffic)
+    # Traffic inside a node is far cheaper. Most of HSDP's stays there, and that of experts which one node shares out.
+    if gpus > _GPUS_PER_NODE or not has_expert_parallelism:
+        names = [name for name in names if name.startswith(_REPLICATED)] or names
+    names = [name for name in names if layouts[name].get(_EP, 1) <= _GPUS_PER_NODE] or names
+    return min(names, key=traffic.__getitem__)
 
 
 def _describe_row(config: Config) -> str:

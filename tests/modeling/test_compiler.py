@@ -21,6 +21,7 @@ RECOMPUTE = {"train.gradient_checkpointing.enable": True}
 SELECTIVE = RECOMPUTE | {"train.gradient_checkpointing.selective": True}
 ULYSSES = {"train.accelerator.ulysses_size": 2}
 EXPERT_PARALLEL = {"train.accelerator.ep_size": 2}
+LORA_ON_EXPERTS = {"model.lora.enable": True, "model.lora.target_modules": ["q_proj", "gate_proj", "up_proj"]}
 PAIRS = {"data.train_path": SAMPLE / "pairs.jsonl", "data.max_seq_len": 128, "train.global_batch_size": 3}
 OUT = "train.checkpoint.output_dir"
 
@@ -123,6 +124,25 @@ def test_weights_that_stay_in_fp32_break_no_graph(settings, tmp_path):
     assert_same_curve(metrics(tmp_path / "run"), train(settings, tmp_path / "eager", 2), rtol=2e-2, names=["loss"])
 
 
+@pytest.mark.e2e
+@pytest.mark.parametrize(
+    "changes",
+    [{"train.router_bias_rate": 0.01} | SELECTIVE, LORA_ON_EXPERTS, LORA_ON_EXPERTS | RECOMPUTE],
+    ids=["biases", "lora", "lora, recomputed"],
+)
+def test_shared_out_experts_with_dummy_batches_and_evaluation(changes, settings, tmp_path):
+    settings = settings | changes | {"model.model_path": save_tiny_model(tmp_path / "source", "glm4_moe")}
+    settings |= {"train.global_batch_size": 3, "data.eval_fraction": 0.1, "train.eval_steps": 2}
+    outcome = spawn(
+        2, trace_and_train, flags(settings | COMPILE | EXPERT_PARALLEL | {OUT: tmp_path / "run"}), timeout=600
+    )
+    assert outcome.status == 0 and "Compiled, and" in outcome.output, outcome.output
+    assert "one graph" not in outcome.output and "WON'T CONVERT" not in outcome.output, outcome.output
+    lines, eager = metrics(tmp_path / "run"), train(settings, tmp_path / "eager")
+    assert_same_curve(lines, eager, 1e-5, ("loss", "grad_norm", "expert_load_max"))
+    assert lines[-1]["eval_loss"] == pytest.approx(eager[-1]["eval_loss"], rel=1e-5)
+
+
 def train_blocks_that_change_their_input(argv):
     layer = transformers.models.qwen3.modeling_qwen3.Qwen3DecoderLayer
     forward = layer.forward
@@ -160,9 +180,16 @@ def silu_without_gradient(x):
 @pytest.mark.e2e
 @pytest.mark.parametrize(
     ("fault", "changes", "words"),
-    [("crash", ULYSSES, "it fails"), ("value", {}, "other results"), ("gradient", {}, "other results")],
+    [
+        ("crash", ULYSSES, "it fails"),
+        ("crash", EXPERT_PARALLEL, "it fails"),
+        ("value", {}, "other results"),
+        ("gradient", {}, "other results"),
+    ],
 )
 def test_a_bad_compiler_on_one_rank_leaves_all_eager(fault, changes, words, settings, tmp_path):
+    if changes is EXPERT_PARALLEL:
+        settings = settings | {"model.model_path": save_tiny_model(tmp_path / "source", "qwen3_moe")}
     argv = flags(settings | changes | COMPILE | {OUT: tmp_path / "run"})
     outcome = spawn(2, compile_badly_on_one_rank, argv, fault)
     assert outcome.status == 0 and "warning: torch.compile is not used" in outcome.output, outcome.output

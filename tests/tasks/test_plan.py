@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 from contextlib import contextmanager
 
 import pytest
@@ -185,9 +186,8 @@ def test_experts_with_ulysses_that_fit_nowhere(tmp_path):
 @pytest.mark.parametrize("gpus", [8, 64, 512])
 @pytest.mark.parametrize("name", SHAPES)
 def test_large_models_build_and_step(name, gpus, tmp_path):
-    outcome = run_plan(
-        tmp_path, name, "--gpus", gpus, "--gpu-memory", 141, "--only-recipe", "--train.global_batch_size", gpus
-    )
+    arguments = ["--gpus", gpus, "--gpu-memory", 141, "--only-recipe", "--train.global_batch_size", gpus]
+    outcome = run_plan(tmp_path, name, *arguments, "--train.accelerator.ep_size", 1)
     assert outcome.status == 0, outcome.output
     (row,) = [line[36:].split() for line in outcome.output.splitlines() if line.startswith("the recipe's")]
     state, peak, sent = map(float, row[:3])
@@ -200,3 +200,16 @@ def test_large_models_build_and_step(name, gpus, tmp_path):
     # It gathers the others' shares in bf16, once or twice, and reduces their gradients in fp32.
     others = share * (gpus - 1)
     assert (2 + 4) * others - 0.1 <= sent <= (2 + 2 + 4) * others + 0.1
+
+
+@pytest.mark.e2e
+def test_expert_parallelism_sends_rows_in_place_of_weights_and_is_advised(tmp_path):
+    arguments = ["--gpus", 8, "--gpu-memory", 80, "--train.global_batch_size", 8, "--train.micro_batch_size", 1]
+    arguments += ["--train.accelerator.ep_size", 1]
+    outcome = run_plan(tmp_path, "qwen3_30b_a3b", *arguments, num_hidden_layers=2, vocab_size=512)
+    sent = {name: float(size) for name, size in re.findall(r"^(\S.*?) +\S+ +\S+ +(\S+)  yes$", outcome.output, re.M)}
+    others, experts = 2 * 512 * 2048 + 2 * 19_140_864, 2 * 128 * 3 * 2048 * 768
+    rows = 2 * 4 * (4096 * 8) * 2048 * 2  # layers, exchanges, rows, their width, bytes
+    assert sent["ZeRO-2"] == pytest.approx((2 + 4) * (others + experts) * 7 / 8 / 2**30, abs=0.06)
+    assert sent["ZeRO-2, ep_size 8"] == pytest.approx(((2 + 4) * others + rows) * 7 / 8 / 2**30, abs=0.06)
+    assert "Best that fits: DDP" not in outcome.output and "--train.accelerator.ep_size 8" in outcome.output
