@@ -41,7 +41,8 @@ def tensor_file(rank: int) -> str:
 
 def build_index(tensors: dict[str, Tensor]) -> Index:
     """Decides which ranks write each tensor. Replicas share the tensors out, so that each is written once."""
-    index = {}
+    index: Index = {}
+    lists: dict[Any, list[tuple[str, int, int]]] = {}  # most stacks of experts have the same one
     bytes_by_replica: dict[int, int] = defaultdict(int)
     for name in sorted(tensors, key=lambda name: (-tensors[name].numel(), name)):
         tensor = tensors[name]
@@ -55,7 +56,10 @@ def build_index(tensors: dict[str, Tensor]) -> Index:
             first_rank = replica * shards
         index[name] = {"shape": list(tensor.shape), "dtype": SAFETENSORS_NAMES[tensor.dtype]}
         if isinstance(tensor, DTensor) and shards > max(cuts):  # it is cut twice, so the ranks' rows are not in order
-            index[name]["shards"] = _list_shards(tensor, first_rank, shards)
+            layout = (len(tensor), tensor.device_mesh, first_rank)
+            if layout not in lists:
+                lists[layout] = _list_shards(tensor, first_rank, shards)
+            index[name]["shards"] = lists[layout]
         else:
             index[name] |= {"first_rank": first_rank, "rows_per_rank": math.ceil(_row_count(tensor.shape) / shards)}
     return index

@@ -1,6 +1,7 @@
 """Counts how many tokens the routers of a mixture send to each expert, and finds the biases that steer them."""
 
 import inspect
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -84,9 +85,10 @@ def token_weights(batch: Batch) -> Tensor:
     So the counts don't depend on whether the micro-batches share a prompt or repeat it.
     """
     weights = (batch.rows >= 0).long()
-    parents = [batch.segments[segment.parent] for segment in batch.segments if segment.parent is not None]
-    for parent in set(parents):
-        weights[parent.start : parent.stop] = parents.count(parent)
+    children = Counter(segment.parent for segment in batch.segments if segment.parent is not None)
+    for index, count in children.items():
+        prompt = batch.segments[index]
+        weights[prompt.start : prompt.stop] = count
     return weights
 
 

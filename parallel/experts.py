@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from isotrain.configs.errors import UserError
+from isotrain.parallel.casting import uncast_parameters
 from isotrain.parallel.mesh import Mesh
 
 _KEY = "train.accelerator.ep_size"
@@ -38,8 +39,10 @@ def possible_ep_sizes(model: nn.Module, shard_size: int) -> list[int]:
 
 
 def _other_tensors(experts: nn.Module) -> list[str]:
-    """Returns the names of the tensors that aren't known to have one entry for each expert."""
-    return [name for name, _ in (*experts.named_parameters(), *experts.named_buffers()) if name not in _STACKS]
+    """Returns the names of the tensors that aren't known to have one entry for each expert, or that stay in fp32."""
+    uncast = uncast_parameters(experts)
+    tensors = [*experts.named_parameters(), *experts.named_buffers()]
+    return [name for name, tensor in tensors if name not in _STACKS or tensor in uncast]
 
 
 def check_has_experts(models: list[Any], mesh: Mesh) -> None:
@@ -81,7 +84,7 @@ def _check_size(model: nn.Module, mesh: Mesh) -> None:
     other_tensors = [name for experts in layers for name in _other_tensors(experts)]
     if other_tensors:
         raise UserError(
-            f"{_KEY} can't share out {type(layers[0]).__name__}, which holds {other_tensors[0]} beside its stacks of "
+            f"{_KEY} can't share out {type(layers[0]).__name__}, whose {other_tensors[0]} is no plain stack of "
             "experts. The only size that works is 1."
         )
     counts = " and ".join(map(str, sorted({experts.num_experts for experts in layers})))
@@ -115,7 +118,7 @@ class _OwnExperts:
             self._add(adapter)
 
     def _add(self, adapter: Any) -> None:
-        """Adds this rank's part of a LoRA adapter, which is sharded with its block, so FSDP sums the parts' gradients."""
+        """Adds this rank's part of a LoRA adapter, which FSDP shards with the block, and so sums over the ranks."""
         own = slice(self.experts.ep_rank * self.num_experts, (self.experts.ep_rank + 1) * self.num_experts)
         for name in adapter.active_adapters:
             if name in adapter.lora_A:

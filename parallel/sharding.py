@@ -33,11 +33,12 @@ def shard(
 ) -> None:
     """Applies FSDP2 to each block, to each of `outer_layers` (the embedding, then the head), and to the rest.
 
-    Parameters that the model needs in fp32 are taken out of those, and sharded as one more group.
+    Parameters that the model needs in fp32 are taken out of those, and sharded as one more group. With
+    expert parallelism, each block's experts are a group too.
     """
     fsdp, device = config.accelerator.fsdp_config, mesh.world.device
     dtype = compute_dtype(config.precision, device)
-    split_experts(model, mesh)
+    split_experts(nn.ModuleList(blocks), mesh)
     # On one rank FSDP has nothing to do but cast. Its hooks can change the order of autograd's sums, though.
     if mesh.world.size == 1 and not fsdp.offload and not config.bitwise:
         uncast = uncast_parameters(model)
@@ -60,7 +61,7 @@ def shard(
         reshards = fsdp.reshard_after_forward and fsdp.fsdp_mode != "ddp" and module in blocks[:-1]
         expert_groups = []
         ignored = uncast
-        if mesh.experts is not None and module is not model and find_experts(module):
+        if mesh.experts is not None and module in blocks and find_experts(module):
             expert_groups = [_shard_experts(model, module, mesh.experts, fsdp, dtype, reshards)]
             ignored = uncast | set(expert_groups[0].parameters())  # type: ignore[attr-defined]
         groups[module] = [_shard_group(module, mesh.parameters, fsdp, dtype, reshards, ignored), *expert_groups]
@@ -97,7 +98,7 @@ def _shard_group(
     if config.offload:
         offload = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda")
     fully_shard(
-        modules,  # type: ignore[arg-type]
+        modules,
         mesh=mesh,
         reshard_after_forward=reshards,
         mp_policy=MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
@@ -125,7 +126,7 @@ def _shard_experts(
     """Shards a block's experts as a group of their own, over the ranks that hold the same ones.
 
     The group's forward pass runs from the block's start to its end. Hooks on the experts themselves would break the
-    block's graph, and come after peft has read the weights.
+    block's graph.
     """
     start, end = _Boundary(), _Boundary()
     start.experts = nn.ModuleList(find_experts(block))  # they stay where they are in the model too

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Shard
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -50,7 +52,7 @@ def cutting_dimensions(tensor: DTensor) -> list[int]:
         if placement.is_replicate():
             continue
         assert getattr(placement, "dim", None) == 0, f"{placement} does not shard by rows"
-        if hasattr(placement, "split_factor"):
+        if _is_strided(placement):
             strided.append(dimension)
         else:
             plain.append(dimension)
@@ -63,16 +65,22 @@ def full_tensor(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, DTensor):
         return tensor
     mesh = tensor.device_mesh
-    gathered = local(tensor).to(mesh.device_type)  # offloaded ones are on the host
-    # The cuts are undone one at a time, the last one first, which is right for uneven strided shards too.
-    dimensions = cutting_dimensions(tensor)
-    lengths = [len(tensor)]
-    for dimension in dimensions[:-1]:
-        lengths.append(lengths[-1] // mesh.size(dimension))  # only the last cut may be uneven
-    for dimension, length in reversed(list(zip(dimensions, lengths, strict=True))):
-        whole = torch.empty(length, *tensor.shape[1:], device="meta")
-        line = mesh[mesh.mesh_dim_names[dimension]]  # type: ignore[index]
-        gathered = DTensor.from_local(
-            gathered, line, [Shard(0)], shape=whole.shape, stride=whole.stride()
-        ).full_tensor()
-    return gathered
+    tensor = cast(DTensor, tensor.to(mesh.device_type))  # offloaded ones are on the host
+    if not any(map(_is_strided, tensor.placements)):
+        return tensor.full_tensor()
+    # The cuts are undone one at a time, which needs nothing of torch's private code for uneven strided shards.
+    first, second = cutting_dimensions(tensor)
+    part = _gather_rows(tensor.to_local(), len(tensor) // mesh.size(first), mesh, second)
+    return _gather_rows(part, len(tensor), mesh, first)
+
+
+def _gather_rows(shard: Tensor, rows: int, mesh: DeviceMesh, dimension: int) -> Tensor:
+    assert mesh.mesh_dim_names is not None
+    line = mesh[mesh.mesh_dim_names[dimension]]
+    whole = torch.empty(rows, *shard.shape[1:], device="meta")
+    return DTensor.from_local(shard, line, [Shard(0)], shape=whole.shape, stride=whole.stride()).full_tensor()
+
+
+def _is_strided(placement: Placement) -> bool:
+    """The class of such placements is private to torch."""
+    return hasattr(placement, "split_factor")
