@@ -14,7 +14,7 @@ from isotrain.modeling.experts import collected_router_logits
 from isotrain.modeling.head import Score, score_logits
 from isotrain.modeling.hf_config import vocab_size
 from isotrain.modeling.model import Model
-from isotrain.parallel.experts import without_exchanges
+from isotrain.parallel.experts import find_split_experts, without_exchanges
 from isotrain.parallel.faults import is_machine_fault
 from isotrain.parallel.sharding import reshard
 from isotrain.parallel.tensors import local
@@ -29,7 +29,7 @@ _LONGEST_DOCUMENT = 1000
 def find_compile_fault(model: Model, forwards: Sequence[Forward], score: Score) -> str | None:
     """Gives the reason not to use these compiled blocks and this compiled softmax, the same on every rank."""
     fault = model.world.first(_check_score(model, score))
-    if model.sequence_group is not None or model.mesh.ep_size > 1:
+    if model.sequence_group is not None or find_split_experts(model):
         # A rank whose compiler fails would leave the others waiting in a block's exchanges, so this pass has none.
         group, model.sequence_group = model.sequence_group, None
         with without_exchanges(model):

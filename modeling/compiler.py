@@ -15,6 +15,7 @@ from isotrain.modeling.experts import run_collecting_router_logits
 from isotrain.modeling.head import Score, Scored, score_logits
 from isotrain.modeling.model import Model
 from isotrain.parallel.bitwise import never_recompiling
+from isotrain.parallel.experts import find_split_experts
 
 log = logging.getLogger(__name__)
 
@@ -28,10 +29,10 @@ _INDUCTOR_OPTIONS: dict[str, Any] = {
 def compile_blocks(model: Model) -> None:
     """Compiles now, and checks the result against the eager path. On any failure, the model stays as it was."""
     log.info("Compiling, which can take a minute the first time.")
-    _configure_dynamo(has_unknown_sizes=model.mesh.ep_size > 1)
-    options = dict(_INDUCTOR_OPTIONS)
-    if model.mesh.ep_size > 1:  # this goes by a rank's own sizes, and all ranks must make their exchanges in one order
-        options["reorder_for_peak_memory"] = False
+    _configure_dynamo()
+    options = _INDUCTOR_OPTIONS
+    if find_split_experts(model):
+        options = options | _prepare_for_exchanges()
     # Blocks of one class share their graph, in which the number of tokens and the boundaries are symbolic.
     forwards = [torch.compile(block.forward, dynamic=True, options=options) for block in model.blocks]
     if model.reads_router_logits:
@@ -77,19 +78,24 @@ def _score_any_rows(compiled: Score, logits: Tensor, targets: Tensor, *settings:
     return compiled(logits, targets, *settings)
 
 
-def _configure_dynamo(has_unknown_sizes: bool) -> None:
+def _configure_dynamo() -> None:
     """These settings are private to torch."""
     from torch.fx.experimental import _config as shapes_config
 
     shapes_config.use_duck_shape = False  # or sizes that happen to be equal at first are taken to stay so
     torch._dynamo.config.specialize_float = True  # scales and epsilons are constants
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True  # router logits are collected once
-    # With expert parallelism, a block computes on as many rows as the other ranks send it.
-    torch._dynamo.config.capture_dynamic_output_shape_ops = has_unknown_sizes
     # Each kind of layer has a graph for training, one for evaluation and one for a reference model.
     torch._dynamo.config.recompile_limit = 64
     # transformers caches what it knows of the device, which doesn't change. Every rank would warn of it.
     warnings.filterwarnings("ignore", message="Dynamo detected a call to a `functools.lru_cache`")
+
+
+def _prepare_for_exchanges() -> dict[str, Any]:
+    """Lets a block compute on as many rows as other ranks send its experts, and returns more options for Inductor."""
+    torch._dynamo.config.capture_dynamic_output_shape_ops = True
+    # Reordering goes by a rank's own sizes, and all ranks must make their exchanges in one order.
+    return {"reorder_for_peak_memory": False}
 
 
 def _graph_breaks() -> int:

@@ -29,6 +29,11 @@ def find_experts(module: nn.Module) -> list[Any]:
     return [child for child in module.modules() if "has_gate" in vars(child) and hasattr(child, "down_proj")]
 
 
+def find_split_experts(module: nn.Module) -> list[Any]:
+    """Returns those of them that `split_experts` has shared out."""
+    return [experts for experts in find_experts(module) if hasattr(experts, "ep_size")]
+
+
 def possible_ep_sizes(model: nn.Module, shard_size: int) -> list[int]:
     """Returns the sizes that work for a model whose parameters are sharded over `shard_size` ranks."""
     layers = find_experts(model)
@@ -97,7 +102,7 @@ def _check_size(model: nn.Module, mesh: Mesh) -> None:
 @contextmanager
 def without_exchanges(model: nn.Module) -> Iterator[None]:
     """Has each rank give all its rows to its own experts. The results mean nothing, but no rank waits for another."""
-    group_names = {experts: experts.group_name for experts in find_experts(model) if hasattr(experts, "group_name")}
+    group_names = {experts: experts.group_name for experts in find_split_experts(model)}
     for experts in group_names:
         experts.group_name = _NO_GROUP
     try:
