@@ -24,6 +24,7 @@ Forward = Callable[..., Any]
 # The compiler tunes its kernels to the first size that it sees, so on a GPU this is a realistic one.
 _TOKENS = {"cpu": 96, "cuda": 4096}
 _LONGEST_DOCUMENT = 1000
+_MOST_REROUTED = 0.25  # of a block's tokens
 
 
 def find_compile_fault(model: Model, forwards: Sequence[Forward], score: Score) -> str | None:
@@ -33,7 +34,7 @@ def find_compile_fault(model: Model, forwards: Sequence[Forward], score: Score) 
         # A rank whose compiler fails would leave the others waiting in a block's exchanges, so this pass has none.
         group, model.sequence_group = model.sequence_group, None
         with without_exchanges(model):
-            fault = fault or model.world.first(_check_blocks(model, forwards))
+            fault = fault or model.world.first(_check_blocks(model, forwards, compares=False))
         model.sequence_group = group
     return fault or model.world.first(_check_blocks(model, forwards))
 
@@ -63,8 +64,11 @@ def _check_score(model: Model, score: Score) -> str | None:
     return None
 
 
-def _check_blocks(model: Model, forwards: Sequence[Forward]) -> str | None:
-    """The model's pass goes on with the eager results, so that sharded layers stay in step whatever fails."""
+def _check_blocks(model: Model, forwards: Sequence[Forward], compares: bool = True) -> str | None:
+    """The model's pass goes on with the eager results, so that sharded layers stay in step whatever fails.
+
+    Unless it `compares`, it only checks that the compiled blocks run.
+    """
     failures: list[str] = []
     matches: list[bool] = []
     needs_input_gradient = model.lm.get_input_embeddings().weight.requires_grad
@@ -74,19 +78,18 @@ def _check_blocks(model: Model, forwards: Sequence[Forward]) -> str | None:
         block: nn.Module, eager: Forward, compiled: Forward, /, hidden_states: Tensor, *args: Any, **kwargs: Any
     ) -> Any:
         nonlocal needs_input_gradient
-        run = functools.partial(_forward_and_backward, block, hidden_states, needs_input_gradient, args, kwargs)
-        output, eager_values, eager_gradients = run(eager)
-        needs_input_gradient = bool(eager_gradients)
+        hidden = hidden_states.detach().requires_grad_(needs_input_gradient)
+        inputs = [tensor for tensor in (hidden, *block.parameters()) if tensor.requires_grad]
+        needs_input_gradient = bool(inputs)
+        eager_pass = _Pass(model, inputs, lambda: eager(hidden, *args, **kwargs))
         if failures:
-            return output
+            return eager_pass.output
         try:
-            _, values, gradients = run(compiled)
+            compiled_pass = _Pass(model, inputs, lambda: compiled(hidden, *args, **kwargs))
+            matches.append(_agree(compiled_pass, eager_pass, tolerance))
         except Exception as error:
             failures.append(f"it fails ({reason(error)})")
-            return output
-        matches.append(_are_close(values, eager_values, tolerance))
-        matches.append(_are_close(gradients, eager_gradients, tolerance))
-        return output
+        return eager_pass.output
 
     def run_model() -> None:
         try:
@@ -108,28 +111,48 @@ def _check_blocks(model: Model, forwards: Sequence[Forward]) -> str | None:
         return failures[0]
     if model.blocks and not matches:
         return "its blocks can't be checked one by one (the model never calls them)"
-    return None if all(matches) else "compiled blocks give other results than eager ones"
+    return None if all(matches) or not compares else "compiled blocks give other results than eager ones"
 
 
-def _forward_and_backward(
-    block: nn.Module, hidden: Tensor, needs_input_gradient: bool, args: Any, kwargs: Any, forward: Forward
-) -> tuple[Any, list[Tensor], list[Tensor]]:
-    """Gives the block's output, its hidden states and router logits, and all gradients. No `.grad` is touched."""
-    hidden = hidden.detach().requires_grad_(needs_input_gradient)
-    inputs = [tensor for tensor in (hidden, *block.parameters()) if tensor.requires_grad]
-    router_logits = collected_router_logits()
-    router_logits.clear()
-    gpus = [hidden.device] if hidden.is_cuda else []
-    with torch.random.fork_rng(gpus), torch.set_grad_enabled(bool(inputs)):
-        output = forward(hidden, *args, **kwargs)
-        states = output if isinstance(output, Tensor) else output[0]
-        values = [states, *router_logits]
+class _Pass:
+    """Is a block's forward pass, whose backward pass can follow. No `.grad` is touched."""
+
+    def __init__(self, model: Model, inputs: list[Tensor], forward: Callable[[], Any]) -> None:
+        self.inputs = inputs  # those that need a gradient
+        self.gpus = [model.device] if model.device.type == "cuda" else []
+        router_logits = collected_router_logits()
+        router_logits.clear()
+        model.load_counter.take_choices()
+        with torch.random.fork_rng(self.gpus), torch.set_grad_enabled(bool(inputs)):
+            self.output = forward()
+        states = self.output if isinstance(self.output, Tensor) else self.output[0]
+        self.values = [states, *router_logits]
+        self.choices = [chosen.sort().values for chosen in model.load_counter.take_choices() if chosen is not None]
+
+    def results(self, is_rerouted: Tensor | None) -> tuple[list[Tensor], list[Tensor]]:
+        """Gives the hidden states and router logits, and all gradients, without the tokens that a mask [T] names."""
+        values = self.values
         gradients: Sequence[Tensor] = []
-        if inputs:
-            learning = [value for value in values if value.requires_grad]
-            upstream = [torch.randn(value.shape, dtype=value.dtype, device=value.device) for value in learning]
-            gradients = torch.autograd.grad(learning, inputs, upstream, materialize_grads=True)
-    return output, [value.detach() for value in values], [local(gradient) for gradient in gradients]
+        with torch.random.fork_rng(self.gpus), torch.enable_grad():
+            if is_rerouted is not None:
+                values = [value.reshape(len(is_rerouted), -1).masked_fill(is_rerouted[:, None], 0) for value in values]
+            if self.inputs:
+                learning = [value for value in values if value.requires_grad]
+                upstream = [torch.randn(value.shape, dtype=value.dtype, device=value.device) for value in learning]
+                gradients = torch.autograd.grad(learning, self.inputs, upstream, materialize_grads=True)
+        return [value.detach() for value in values], [local(gradient) for gradient in gradients]
+
+
+def _agree(compiled: _Pass, eager: _Pass, tolerance: float) -> bool:
+    """Leaves out the tokens that rounding has sent to another expert, as long as they are few."""
+    is_rerouted = None
+    if eager.choices:
+        is_rerouted = (torch.cat(compiled.choices, -1) != torch.cat(eager.choices, -1)).any(-1)
+    values, gradients = compiled.results(is_rerouted)
+    eager_values, eager_gradients = eager.results(is_rerouted)
+    if is_rerouted is not None and is_rerouted.float().mean() > _MOST_REROUTED:
+        return False
+    return _are_close(values, eager_values, tolerance) and _are_close(gradients, eager_gradients, tolerance)
 
 
 def _random_batch(model: Model) -> Batch:

@@ -36,8 +36,8 @@ class LoadCounter:
         config = lm.config.get_text_config()
         self.top_k = getattr(config, "num_experts_per_tok", None) or 0
         self.needs_router_logits = bool(self.top_k) and hasattr(config, "output_router_logits") and not self.layers
-        self.choices = [_Choices() for _ in self.layers]
-        for experts, hook in zip(self.layers, self.choices, strict=True):
+        self.hooks = [_Choices() for _ in self.layers]
+        for experts, hook in zip(self.layers, self.hooks, strict=True):
             experts.register_forward_pre_hook(hook)
         self.load: Tensor | None = None
 
@@ -48,7 +48,7 @@ class LoadCounter:
         """
         if self.layers:
             sizes = [experts.num_experts for experts in self.layers]
-            choices = [hook.chosen for hook in self.choices]
+            choices = self.take_choices()
         else:
             sizes = [logits.shape[-1] for logits in router_logits]
             choices = [logits.flatten(0, -2).topk(self.top_k).indices for logits in router_logits]
@@ -60,6 +60,13 @@ class LoadCounter:
         for load, chosen in zip(self.load, choices, strict=True):
             if chosen is not None:  # a layer that text never reaches has none
                 load.index_add_(0, chosen.flatten(), weights[:, None].expand_as(chosen).flatten())
+
+    def take_choices(self) -> list[Tensor | None]:
+        """Returns each layer's choices, [T, k], or None if the layer hasn't run since the last call."""
+        choices = [hook.chosen for hook in self.hooks]
+        for hook in self.hooks:
+            hook.chosen = None
+        return choices
 
     def take(self) -> Tensor | None:
         """Returns the whole counts since the last call, [layers, experts], or None if there are none.

@@ -205,3 +205,28 @@ def test_a_compiled_lora_policy_still_serves_as_its_own_reference(settings, tmp_
     eager = train(settings, tmp_path / "eager", task="dpo")
     assert_same_curve(compiled, eager)
     assert compiled[-1]["eval_margin"] == pytest.approx(eager[-1]["eval_margin"], rel=1e-3) != 0
+
+
+def compile_with_other_choices(argv, share):
+    """Has the compiled routers swap two experts for a share of the tokens, as rounding would for a few."""
+
+    def other_topk(scores, k, dim):
+        is_changed = (torch.arange(len(scores)) % 32 < 32 * share)[:, None]
+        return torch.topk(torch.where(is_changed, scores.roll(1, -1), scores), k, dim=dim)
+
+    def change(graph):
+        for node in graph.graph.nodes:
+            if node.target is torch.topk:
+                node.target = other_topk
+        graph.recompile()
+
+    trace_only(change)
+    train_text.main(argv)
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize(("share", "words"), [(1 / 16, "Compiled, and checked"), (1 / 2, "other results")])
+def test_the_check_passes_over_a_few_tokens_that_go_to_other_experts(share, words, settings, tmp_path):
+    settings = settings | {"model.model_path": save_tiny_model(tmp_path / "source", "qwen3_moe"), "train.max_steps": 1}
+    outcome = spawn(1, compile_with_other_choices, flags(settings | COMPILE | {OUT: tmp_path / "run"}), share)
+    assert outcome.status == 0 and words in outcome.output, outcome.output
