@@ -20,8 +20,8 @@ class _Choices:
     def __init__(self) -> None:
         self.chosen: Tensor | None = None
 
-    def __call__(self, experts: nn.Module, arguments: tuple[Any, ...]) -> None:
-        self.chosen = arguments[1]
+    def __call__(self, experts: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.chosen = args[1] if len(args) > 1 else kwargs.get("top_k_index")
 
 
 class LoadCounter:
@@ -38,7 +38,7 @@ class LoadCounter:
         self.needs_router_logits = bool(self.top_k) and hasattr(config, "output_router_logits") and not self.layers
         self.hooks = [_Choices() for _ in self.layers]
         for experts, hook in zip(self.layers, self.hooks, strict=True):
-            experts.register_forward_pre_hook(hook)
+            experts.register_forward_pre_hook(hook, with_kwargs=True)
         self.load: Tensor | None = None
 
     def add(self, weights: Tensor, router_logits: Sequence[Tensor]) -> None:

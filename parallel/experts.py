@@ -25,7 +25,7 @@ _NO_GROUP = ""
 
 
 def find_experts(module: nn.Module) -> list[Any]:
-    """Returns the modules that follow transformers' interface for experts: `forward(states, chosen, scores)`."""
+    """Returns the modules that follow transformers' interface for experts, whose weights are stacks."""
     return [child for child in module.modules() if "has_gate" in vars(child) and hasattr(child, "down_proj")]
 
 
@@ -135,19 +135,19 @@ class _OwnExperts:
         return self.weights[name] if name in self.weights else getattr(self.experts, name)
 
 
-def _skip_adapter(adapter: Any, *arguments: Tensor) -> Any:
+def _skip_adapter(adapter: Any, *args: Tensor, **kwargs: Tensor) -> Any:
     """Takes the place of the forward pass of peft's wrapper, which would add the adapter to all of the experts."""
-    return adapter.base_layer(*arguments)
+    return adapter.base_layer(*args, **kwargs)
 
 
-def _forward(experts: Any, states: Tensor, chosen: Tensor, scores: Tensor) -> Tensor:
-    """Takes the place of an experts module's forward pass. `states` is [T, H], and the others are [T, k].
+def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """Takes the place of an experts module's forward pass. The states are [T, H], and the others are [T, k].
 
     Each row travels with its score, and comes back weighted by it. So the backward pass needs nothing of what returns.
     """
     group_name = experts.group_name
-    order, arriving, splits = _plan_exchange(chosen, experts.num_experts, experts.ep_size, group_name)
-    outgoing = [states[order // chosen.shape[1]], scores.reshape(-1, 1).index_select(0, order)]
+    order, arriving, splits = _plan_exchange(top_k_index, experts.num_experts, experts.ep_size, group_name)
+    outgoing = [hidden_states[order // top_k_index.shape[1]], top_k_weights.reshape(-1, 1).index_select(0, order)]
     rows, row_scores = _exchange_rows(outgoing, splits, arriving.shape[0], group_name, is_return=False)
 
     results = type(experts).forward(_OwnExperts(experts), rows, arriving[:, None], row_scores)
@@ -155,7 +155,7 @@ def _forward(experts: Any, states: Tensor, chosen: Tensor, scores: Tensor) -> Te
     (returned,) = _exchange_rows([results], splits, order.shape[0], group_name, is_return=True)
     by_token = torch.empty_like(returned)
     by_token[order] = returned
-    return by_token.view(*chosen.shape, -1).sum(1)
+    return by_token.view(*top_k_index.shape, -1).sum(1)
 
 
 # The compiler sees the two exchanges as operators, so a block stays one graph although its sizes depend on values.

@@ -6,6 +6,7 @@ import os
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers.models.mixtral import modeling_mixtral
 
 from isotrain.modeling import weights
 from isotrain.parallel import experts
@@ -95,6 +96,24 @@ SELECTIVE = RECOMPUTE | {"train.gradient_checkpointing.selective": True}
 def test_each_option_gives_one_ranks_run(family, ranks, layout, recipe, settings, tmp_path):
     settings = settings | balanced_mixture(tmp_path / "source", family) | recipe
     compare_with_one_rank(settings, layout | {EP: 2}, ranks, tmp_path)
+
+
+def call_the_experts_by_keyword(argv):
+    def forward(self, states):
+        _, scores, chosen = self.gate(states.flatten(0, 1))
+        return self.experts(states.flatten(0, 1), top_k_index=chosen, top_k_weights=scores).view_as(states)
+
+    modeling_mixtral.MixtralSparseMoeBlock.forward = forward
+    train_text.main(argv)
+
+
+@pytest.mark.e2e
+def test_a_model_may_call_its_experts_by_keyword(settings, tmp_path):
+    settings = settings | balanced_mixture(tmp_path / "source", "mixtral") | LORA
+    train(settings, tmp_path / "one")
+    outcome = spawn(2, call_the_experts_by_keyword, flags(settings | {EP: 2, OUT: tmp_path / "run"}))
+    assert outcome.status == 0, outcome.output
+    assert_same_run(tmp_path / "run", tmp_path / "one")
 
 
 def print_the_rows_received(argv):
