@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 REFERENCE = "reference model"  # the stored name of the fingerprint, for a teacher too
 BITWISE = "bitwise/"  # it starts the names of the fingerprints that hold a bitwise run's conditions
+CODE = "code/"  # it starts those of the rewards, tools and environments that the recipe names
 # These keys ask something of one launch, so their changes aren't worth a line in the log.
 _RESET_KEYS = ("train.checkpoint.reset_data", "train.checkpoint.reset_schedule")
 _LAUNCH_KEYS = ("train.checkpoint.load_path", "train.checkpoint.overwrite", *_RESET_KEYS)
@@ -122,6 +123,8 @@ def _changed_content(config: Config, fingerprints: dict[str, str], earlier: dict
             found.append(Difference("the task", "fixed"))
         elif name == REFERENCE:
             found.append(Difference("the reference model or teacher", "explicit"))
+        elif name.startswith(CODE):
+            found.append(Difference(f"the contents of {name.removeprefix(CODE)}", "explicit"))
         elif name == "model" and has_frozen_weights:  # what was trained is of no use with others
             found.append(Difference("the model", "fixed"))
         elif name == "model":

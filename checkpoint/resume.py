@@ -1,13 +1,14 @@
 """The resume policy: which checkpoint a run starts from, and whether it may. changes.py judges what has changed."""
 
 import logging
+import os
 import statistics
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from isotrain.checkpoint.changes import BITWISE, REFERENCE, check_resume, check_same_bits, differences
+from isotrain.checkpoint.changes import BITWISE, CODE, REFERENCE, check_resume, check_same_bits, differences
 from isotrain.checkpoint.files import holds_something
 from isotrain.checkpoint.folder import FRESH_START, RunFolder
 from isotrain.checkpoint.format import (
@@ -25,7 +26,9 @@ from isotrain.configs.errors import UserError
 from isotrain.configs.keys import values_of
 from isotrain.configs.metrics_file import read_metrics
 from isotrain.configs.schema import NEWEST_ORDER, CheckpointConfig, Config, ModelConfig
+from isotrain.configs.user_code import fingerprint_code, names_a_function, split_entry
 from isotrain.data.corpus import Corpus
+from isotrain.data.files.hub_models import HubModel
 from isotrain.modeling.weights import fingerprint_model
 from isotrain.parallel.bitwise import conditions
 from isotrain.parallel.world import Finished, World
@@ -180,13 +183,29 @@ def take_fingerprints(config: Config, corpus: Corpus, reference: ModelConfig | N
         fingerprints = {"model": fingerprint_model(config.model), REFERENCE: ""}
         if reference is not None:
             fingerprints[REFERENCE] = fingerprint_model(reference)
+        for entry in config.named_code().get("rl.rewards", []):
+            if isinstance(entry, HubModel) or os.path.isdir(entry):
+                with suppress(UserError):  # loading it will say what is wrong
+                    fingerprints[CODE + entry] = fingerprint_model(ModelConfig(model_path=entry))
         return fingerprints
 
     fingerprints = world.on_main(of_models) | {"task": config.task} | corpus.fingerprints()
+    if config.named_code():
+        with world.sync_errors():
+            fingerprints |= _fingerprint_code(config)
     if world.max(fingerprints != world.broadcast(fingerprints)):
-        raise UserError("The ranks see different data or tokenizer files. Give every node the same ones.")
+        raise UserError("The ranks see different data, tokenizer or Python files. Give every node the same ones.")
     if config.train.bitwise:
         fingerprints |= _bitwise_conditions(config, world)
+    return fingerprints
+
+
+def _fingerprint_code(config: Config) -> dict[str, str]:
+    fingerprints = {}
+    for key, entries in config.named_code().items():
+        for entry in filter(names_a_function, entries):
+            place, _ = split_entry(entry)
+            fingerprints[CODE + place] = fingerprint_code(key, entry)
     return fingerprints
 
 

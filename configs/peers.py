@@ -129,11 +129,14 @@ ENTRIES = [
     Entry("reward.center_coefficient", hf="center_rewards_coefficient"),
     Entry("rl.", axolotl="trl", note="its keys have TRL's names"),
     Entry("rl.rewards", trl="reward_funcs reward_model_name_or_path"),
+    Entry("rl.environment", trl="environment_factory", note="named as file.py:Class"),
+    Entry("rl.engine", trl="use_vllm", note="vllm is always colocated"),
     Entry("rl.max_tool_turns", trl="max_tool_calling_iterations"),
     *(
         Entry(f"rl.{name}", trl=name)
         for name in ("reward_weights", "num_generations", "max_completion_length", "temperature", "num_iterations",
-                     "epsilon", "epsilon_high", "scale_rewards", "tools")
+                     "epsilon", "epsilon_high", "scale_rewards", "tools", "mask_truncated_completions",
+                     "importance_sampling_level", "vllm_gpu_memory_utilization", "vllm_importance_sampling_clip_max")
     ),
     # What isotrain does by itself.
     Entry(fate="unneeded", note="start-up chooses the kernels, and checks them",

@@ -558,7 +558,10 @@ class RLOptions:
     algorithm: Literal["grpo", "rloo"] = key(
         "grpo", "rloo has one ratio for each completion, and the KL in the reward."
     )
-    rewards: list[str] = key([], "Each is numeric_answer, exact_match, format, file.py:function or a reward model.")
+    rewards: list[str] = key(
+        [],
+        "Each is numeric_answer, math_answer, exact_match, format, a reward model, or file.py:function.",
+    )
     reward_weights: list[float] = key([], "One for each reward; unset means 1 each.")
     format_pattern: str | None = key(None, "For the format reward: a regular expression to find in the last turn.")
     num_generations: int = key(8, "Completions of each prompt.", least=2, most=2**14)
@@ -574,11 +577,32 @@ class RLOptions:
         "dapo", "GRPO averages over the step's tokens, over each completion's, or over a fixed length."
     )
     scale_rewards: Literal["group", "batch", "none"] = key("group", "Whose standard deviation GRPO divides by.")
-    tools: list[str] = key([], "What the model may call: each is calculator or file.py:function.")
+    tools: list[str] = key([], "What the model may call: each is calculator, file.py:function or module:function.")
     max_tool_turns: int = key(4, "Rounds of tool results in a completion.", least=1)
     tool_timeout_seconds: float = key(10.0, "After this long, a call's result is an error.", above=0, most=1000)
     sampling_batch_size: int = key(64, "Completions that a rank samples at once, in whole groups.", "free", least=1)
     log_prompts: int = key(1, "Prompts of each step whose completions go to completions.jsonl.", "free", least=0)
+    environment: str | None = key(
+        None, "file.py:Class or module:Class. Each rollout gets an object of it, whose methods are tools."
+    )
+    importance_sampling_level: Literal["token", "sequence"] = key(
+        "token", "GRPO's ratio is each token's own, or the geometric mean of its completion's."
+    )
+    mask_truncated_completions: bool = key(False, "Learn nothing from completions that ran out of tokens.")
+    teacher_path: str | None = key(
+        None, "Adds this model's log-probability, less the policy's, to each sampled token's advantage.", "content"
+    )
+    teacher_weight: float = key(1.0, "Weight of that term.", above=0, most=_HUGE)
+    engine: Literal["torch", "vllm"] = key("torch", "What samples the completions. vllm needs that package.")
+    vllm_gpu_memory_utilization: float = key(
+        0.3, "The share of each GPU that vLLM takes while it samples.", "free", above=0, below=1
+    )
+    vllm_importance_sampling_clip_max: float = key(
+        3.0, "The largest weight that corrects for vLLM's probabilities.", least=1, most=_HUGE
+    )
+    vllm_max_logprob_gap: float | None = key(
+        None, "A larger gap on the first step stops the run; unset means 0.01 in fp32, or else 0.2.", "free", above=0
+    )
 
     @property
     def scoring_temperature(self) -> float:
@@ -591,13 +615,19 @@ class RLOptions:
         return max(1, self.sampling_batch_size // self.num_generations)
 
     @property
+    def has_tools(self) -> bool:
+        return bool(self.tools or self.environment)
+
+    @property
     def kl_in_loss(self) -> bool:
         return self.algorithm == "grpo" and self.beta > 0
 
     def __post_init__(self) -> None:
         with Mistakes() as mistakes:
             mistakes.require(
-                self.rewards, "No reward is named: set rl.rewards, as to [numeric_answer] or [file.py:function]."
+                self.rewards or self.environment or self.teacher_path,
+                "No reward is named: set rl.rewards, as to [numeric_answer] or [file.py:function]. An rl.environment "
+                "or an rl.teacher_path can take its place.",
             )
             mistakes.require(
                 len(self.reward_weights) in (0, len(self.rewards)),
@@ -615,6 +645,14 @@ class RLOptions:
                 mistakes.require(
                     self.scale_rewards == RLOptions.scale_rewards,
                     "rl.scale_rewards applies to grpo only: leave it out.",
+                )
+                mistakes.require(
+                    self.importance_sampling_level == RLOptions.importance_sampling_level,
+                    "rl.importance_sampling_level applies to grpo only: leave it out.",
+                )
+                mistakes.require(
+                    not self.teacher_path,
+                    "rl.teacher_path gives each token an advantage, and rloo has one for a completion: use grpo.",
                 )
             try:
                 re.compile(self.format_pattern or "")
@@ -651,12 +689,17 @@ class Config:
             self.check_task()
 
     @property
+    def watched_metric(self) -> str:
+        """The task's `main_metric`, unless this recipe has none such."""
+        return self.main_metric
+
+    @property
     def goal(self) -> Goal | None:
         """The metric by which the run tells its best step, if it needs to."""
         if self.train.checkpoint.keep_best:
             return parse_goal(self.train.checkpoint.keep_best)
         if self.train.early_stopping_patience:
-            return parse_goal(f"eval_{self.main_metric}")
+            return parse_goal(f"eval_{self.watched_metric}")
         return None
 
     def _check_evaluation(self) -> None:
@@ -677,6 +720,10 @@ class Config:
                 f"There is nothing to evaluate for {' and '.join(names)}: set data.eval_path or data.eval_fraction, "
                 "or turn that off."
             )
+
+    def named_code(self) -> dict[str, list[str]]:
+        """Returns the entries that may name the user's own code, by their key."""
+        return {}
 
     def switched_off(self) -> dict[str, str]:
         """Returns the keys that do nothing in this recipe, by the start of their names, each with the reason."""
@@ -832,16 +879,39 @@ class RLConfig(_AlignmentConfig):
             with mistakes.catching():
                 super().check_task()
             mistakes.require(len(self.data.text_keys) <= 1, "For RL, data.text_keys names one column: the prompt's.")
+            if self.rl.engine == "vllm":
+                mistakes.require(
+                    not self.train.bitwise, "train.bitwise can't fix the order of vLLM's sums: set rl.engine to torch."
+                )
+                mistakes.require(
+                    not self.model.lora.quantize,
+                    "vLLM takes merged weights, which model.lora.quantize doesn't hold: set rl.engine to torch.",
+                )
+
+    @property
+    def watched_metric(self) -> str:
+        return self.main_metric if self.rl.rewards or self.rl.environment else "teacher_kl"
+
+    def named_code(self) -> dict[str, list[str]]:
+        environments = [self.rl.environment] if self.rl.environment else []
+        return {"rl.rewards": self.rl.rewards, "rl.tools": self.rl.tools, "rl.environment": environments}
 
     def switched_off(self) -> dict[str, str]:
         reasons = super().switched_off()
         if self.rl.num_iterations == 1:
             reasons["rl.epsilon"] = "rl.num_iterations is 1"
+            reasons["rl.importance_sampling_level"] = "rl.num_iterations is 1"
         if self.rl.max_completion_length >= self.data.max_seq_len and self.rl.loss_type != "dr_grpo":
             reasons["rl.max_completion_length"] = "data.max_seq_len ends a completion sooner"
-        if not self.rl.tools:
+        if not self.rl.has_tools:
             reasons["rl.max_tool_turns"] = "rl.tools is empty"
             reasons["rl.tool_timeout"] = "rl.tools is empty"
+        if not self.rl.teacher_path:
+            reasons["rl.teacher_weight"] = "rl.teacher_path is unset"
+        if self.rl.engine != "vllm":
+            reasons["rl.vllm_"] = "rl.engine is torch"
+        if not self.rl.rewards and not self.rl.environment:
+            reasons["rl.scale_rewards"] = "there are no rewards"
         return reasons
 
 

@@ -46,11 +46,11 @@ def frozen_model_config(
 reference_source = frozen_model_config  # the released name
 
 
-def load_teacher(config: Config, teacher_config: ModelConfig, student: Model, corpus: Corpus) -> Model:
+def load_teacher(config: Config, teacher_config: ModelConfig, student: Model, corpus: Corpus, tokens: int = 0) -> Model:
     _check_teacher_tokenizer(teacher_config, corpus)
     log.info(f"Teacher: {teacher_config.source}.")
     config, mesh = teacher_layout(config, student.mesh)
-    return _load_frozen(config, teacher_config, mesh, len(corpus.tokenizer), student.shares_prompts)
+    return _load_frozen(config, teacher_config, mesh, max(tokens, len(corpus.tokenizer)), student.shares_prompts)
 
 
 def teacher_layout(config: Config, mesh: Mesh) -> tuple[Config, Mesh]:

@@ -45,17 +45,18 @@ class Job:
     frozen_config: ModelConfig | None  # of the teacher or reference model that the recipe names, if any
     frozen_models: list[Model]  # those that are loaded
 
-    def load_reference(self) -> Reference:
+    def load_reference(self, starting_policy: bool = False) -> Reference:
         """Loads the model that the recipe names, or else the starting policy. Call it before sharding the policy."""
-        reference = Reference(self.config, self.frozen_config, self.model, self.model.mesh, len(self.corpus.tokenizer))
+        source = None if starting_policy else self.frozen_config
+        reference = Reference(self.config, source, self.model, self.model.mesh, len(self.corpus.tokenizer))
         self.frozen_models.append(reference.model)
         return reference
 
-    def load_teacher(self) -> Model:
-        """Loads and shards the model that the recipe names."""
+    def load_teacher(self, tokens: int = 0) -> Model:
+        """Loads and shards the model that the recipe names, with at least `tokens` rows in its embedding."""
         if self.frozen_config is None:
             raise UserError("No teacher is named. Pass set_up a frozen_model_key, and set that key in the recipe.")
-        teacher = load_teacher(self.config, self.frozen_config, self.model, self.corpus)
+        teacher = load_teacher(self.config, self.frozen_config, self.model, self.corpus, tokens)
         self.frozen_models.append(teacher)
         return teacher
 

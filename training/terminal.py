@@ -16,7 +16,7 @@ from isotrain.training.schedule import progress_of
 
 log = logging.getLogger(__name__)
 
-_LOGGED_METRICS = ("loss", "reward", "accuracy", "grad_norm")
+_LOGGED_METRICS = ("loss", "reward", "teacher_kl", "accuracy", "grad_norm")
 _SMOOTHING = 0.9
 _SHOWN_SAMPLES = 4  # samples.jsonl has them all, in full
 _SHOWN_CHARACTERS = 200
@@ -31,7 +31,7 @@ class Terminal(ExitStack):
         self.first_step = run.state.step
         self.start_progress = progress_of(run.state, run.config.train)
         self.start_time = time.monotonic()
-        self.averages = {name: MovingAverage(_SMOOTHING) for name in (run.config.main_metric, "accuracy")}
+        self.averages = {name: MovingAverage(_SMOOTHING) for name in (run.config.watched_metric, "accuracy")}
         self.bar: Any = None
 
     def start(self) -> None:

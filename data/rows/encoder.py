@@ -39,7 +39,7 @@ EVENTS = {
     "blank_rejected": "pairs whose rejected answer is empty",
     "other_prompt": "chats whose messages replace the different prompt in another column",
     "other_system": "chats whose system message replaces the different one in another column",
-    "other_tools": "prompts whose own tools give way to the different ones in rl.tools",
+    "other_tools": "prompts whose own tools give way to the different ones of rl.tools and rl.environment",
     "marked_prompt": "chats in which data.train_on overrules the weight of a message other than the assistant's",
     "reread": "lanes resumed on waiting rows that this release reads in another way, or whose file has changed",
 }

@@ -13,6 +13,7 @@ from isotrain.data.rows.columns import (
     BEFORE_AN_INPUT,
     CHATS,
     format_of,
+    formats_among,
     holds_messages,
     match_format,
     plain_prompt,
@@ -39,12 +40,14 @@ class Prompt(NamedTuple):
     content: str | list[Message]
     columns: Row
     template_kwargs: dict[str, Any] = {}  # noqa: RUF012  # the row's own variables for the chat template; never changed
+    tools: list[dict[str, Any]] = []  # noqa: RUF012  # those that the model is shown; never changed
 
 
 class PromptEncoder(Encoder):
     """Encodes a row as a prompt to generate from. The sample's `extra` is its `Prompt`.
 
     `tools` are the schemas of the functions that the model may call, and `check` raises for a row that can't be scored.
+    With `has_environment`, every prompt is a chat that the environment may add to, so a row needs none of its own.
     """
 
     unread_phrase = "columns left to the rewards"
@@ -55,21 +58,28 @@ class PromptEncoder(Encoder):
         vocab_size: int,
         tools: Sequence[dict[str, Any]],
         check: Callable[[Row], None],
+        has_environment: bool = False,
     ) -> None:
         super().__init__(text_tokenizer, vocab_size)
         self.tools = list(tools)
         self.check = check
+        self.has_environment = has_environment
         self.formats: list[tuple[str, ...]] = [(name,) for name in self.config.text_keys or _COLUMNS]
 
     def select(self, names: Sequence[str]) -> list[str]:
-        match_format(names, self.formats)
+        if not self._lacks_prompt(names):
+            match_format(names, self.formats)
         return list(names)  # a reward function may want any of them
 
     def parse(self, row: Row) -> tuple[list[Document | Chat], Any]:
-        (column,) = format_of(row, lambda names: match_format(names, self.formats))
+        column = None
+        if not self._lacks_prompt([name for name, value in row.items() if value not in (None, "")]):
+            (column,) = format_of(row, lambda names: match_format(names, self.formats))
         columns = dict(row)
         self.check(columns)
         columns.pop("prompt", None)
+        if column is None:
+            return self._parse_chat([{"role": "user", "content": ""}], row, columns)
         taken = []
         if column not in BEFORE_AN_INPUT:
             taken.append("context")  # beside a whole prompt, it may be what a reward checks the answer against
@@ -82,16 +92,35 @@ class PromptEncoder(Encoder):
             messages.pop()
         if messages[-1]["role"] == "assistant":
             raise RowError(f"{column} ends with the assistant's turn, which the model is to write. Leave it off")
+        return self._parse_chat(messages, row, columns)
+
+    def with_observation(self, prompt: Prompt, observation: str) -> Sample:
+        """Encodes a chat again, with an environment's first words at the end of its last message."""
+        assert isinstance(prompt.content, list)
+        *earlier, last = prompt.content
+        messages = [*earlier, last | {"content": last["content"] + observation}]
+        chat = Chat(messages, prompt.tools, template_kwargs=prompt.template_kwargs)
+        encoded = self.text_tokenizer.tokenize([self.mark(chat, Counter())])
+        samples = self.finish(encoded, prompt._replace(content=messages), Counter())
+        if not samples:
+            raise RowError(f"with it the prompt has {len(encoded[0][0]):,} tokens. Raise data.max_seq_len above that")
+        return samples[0]
+
+    def _lacks_prompt(self, names: Sequence[str]) -> bool:
+        """Says whether the environment is to write the whole prompt."""
+        return self.has_environment and not self.config.text_keys and not formats_among(names, self.formats)
+
+    def _parse_chat(self, messages: list[Message], row: Row, columns: Row) -> tuple[list[Document | Chat], Prompt]:
         chat = to_chat(messages, row)
-        if self.tools and chat.tools and _names(chat.tools) != _names(self.tools):
+        if self.tools and chat.tools and _by_name(chat.tools) != _by_name(self.tools):
             chat.events.append("other_tools")
         chat.tools = self.tools or chat.tools
-        return [chat], Prompt(chat.messages, columns, chat.template_kwargs)
+        return [chat], Prompt(chat.messages, columns, chat.template_kwargs, chat.tools)
 
     def screen(self, row: Watched, texts: list[Document | Chat], counts: Counter[str]) -> bool:
         """A label or a weight is left to the rewards here, like every other column."""
         refuse_media(row, "the row", row.used)
-        if has_blank_question(texts[0]):
+        if has_blank_question(texts[0]) and not self.has_environment:
             counts["blank"] += 1
             return False
         return True
@@ -121,8 +150,8 @@ class PromptEncoder(Encoder):
             return False
         data_type = self.config.data_type
         is_question = data_type == "conversation" or (data_type == "auto" and column in _QUESTIONS)
-        return is_question or bool(self.tools) or holds_messages(row, column)
+        return is_question or bool(self.tools) or self.has_environment or holds_messages(row, column)
 
 
-def _names(tools: list[dict[str, Any]]) -> set[str]:
-    return {tool.get("function", tool)["name"] for tool in tools}
+def _by_name(tools: list[dict[str, Any]]) -> dict[str, Any]:
+    return {tool["function"]["name"]: tool["function"] for tool in tools}

@@ -42,7 +42,7 @@ Loss = Callable[[Batch], Tensor]
 class Estimate:
     """What the first rank holds and sends, in bytes."""
 
-    state: int  # weights and optimizer state, and any frozen model
+    state: int  # weights and optimizer state, any frozen model, and the weights that RL's sampler keeps
     peak: int
     sent: float  # in a step
 
@@ -58,7 +58,7 @@ def estimate(config: Config, hf_config: HFConfig, gpus: int, device_memory: floa
         batch, passes = _micro_batch(config, mesh)
         model, frozen_models, loss = _build_task(config, hf_config, mesh)
         check_has_experts([model, *frozen_models], mesh)
-        sample = _sampling(config, hf_config, model)
+        sample, sampling_model = _sampling(config, hf_config, model)
         with fake_tensors:
             for each in (model, *frozen_models):
                 allocate(each, world.device)
@@ -71,6 +71,7 @@ def estimate(config: Config, hf_config: HFConfig, gpus: int, device_memory: floa
             sample()
 
             weights = [parameter for each in (model, *frozen_models) for parameter in each.parameters()]
+            weights += [parameter for parameter in sampling_model.parameters() if not parameter.is_meta]
             with Meter(map(local, [*weights, *optimizer.state.values()])) as meter:
                 state = meter.held
                 sample()
@@ -94,12 +95,7 @@ def estimate(config: Config, hf_config: HFConfig, gpus: int, device_memory: floa
 
 def mixtures_of(config: Config, hf_config: HFConfig) -> list[nn.Module]:
     """Returns those of the task's models that have experts, on the meta device."""
-    path = None
-    if isinstance(config, DistillConfig):
-        path = config.distill.teacher_path
-    elif isinstance(config, DPOConfig):
-        path = config.dpo.ref_model_path
-    frozen = _frozen_config(config, path)
+    frozen = _frozen_config(config)
     hf_configs = [hf_config, load_hf_config(frozen)] if frozen else [hf_config]
     models = [build_meta_model(each, config.model.trust_remote_code) for each in hf_configs]
     return [model for model in models if find_experts(model)]
@@ -147,22 +143,28 @@ def _build_task(config: Config, hf_config: HFConfig, mesh: Mesh) -> tuple[Model,
     frozen_models = []
     reference = None
     if isinstance(config, DPOConfig) and config.dpo.loss_type != "simpo":
-        reference = Reference(config, _frozen_config(config, config.dpo.ref_model_path), model, mesh, 0, _build_frozen)
+        reference = Reference(config, _frozen_config(config), model, mesh, 0, _build_frozen)
     elif isinstance(config, RLConfig) and config.rl.beta:
         reference = Reference(config, None, model, mesh, 0, _build_frozen)
     if reference and not reference.is_policy:
         frozen_models.append(reference.model)
     _shard_as_on_a_gpu(model, config)
 
+    teacher = None
+    teacher_config = None if isinstance(config, DPOConfig) else _frozen_config(config)
+    if teacher_config:
+        layout, teacher_mesh = teacher_layout(config, mesh)
+        teacher = _build_frozen(layout, teacher_config, teacher_mesh, vocab_size(hf_config), shares_prompts)
+        frozen_models.append(teacher)
+
     def from_logprobs(batch: Batch) -> Tensor:
         before = reference(batch) if reference else 0.0
+        if teacher:
+            with torch.no_grad():
+                before = before + teacher.logprobs(batch)
         return (model.logprobs(batch) - before).sum()
 
-    if isinstance(config, DistillConfig):
-        layout, teacher_mesh = teacher_layout(config, mesh)
-        teacher_config = _frozen_config(config, config.distill.teacher_path)
-        assert teacher_config is not None
-        teacher = _build_frozen(layout, teacher_config, teacher_mesh, vocab_size(hf_config), shares_prompts)
+    if teacher and isinstance(config, DistillConfig):
         return model, [teacher], lambda batch: distill(config.distill, teacher, model, batch).loss
     if scores:
         return model, [], lambda batch: model.scores(batch).sum()
@@ -171,7 +173,15 @@ def _build_task(config: Config, hf_config: HFConfig, mesh: Mesh) -> tuple[Model,
     return model, [], lambda batch: language_model(model, batch).loss
 
 
-def _frozen_config(config: Config, path: str | None) -> ModelConfig | None:
+def _frozen_config(config: Config) -> ModelConfig | None:
+    """Describes the teacher or the reference model that the recipe names, if any."""
+    path = None
+    if isinstance(config, DistillConfig):
+        path = config.distill.teacher_path
+    elif isinstance(config, DPOConfig):
+        path = config.dpo.ref_model_path
+    elif isinstance(config, RLConfig):
+        path = config.rl.teacher_path
     if path is None:
         return None
     return ModelConfig(model_path=path, trust_remote_code=config.model.trust_remote_code)
@@ -194,12 +204,22 @@ def _shard_as_on_a_gpu(model: Model, config: Config) -> None:
     shard(model, model.blocks, model.mesh, config.train, model.outer_layers)
 
 
-def _sampling(config: Config, hf_config: HFConfig, policy: Model) -> Callable[[], None]:
-    """Returns a function that takes RL's sampler to its peak: the whole weights, a full cache, and the prompts."""
+def _sampling(config: Config, hf_config: HFConfig, policy: Model) -> tuple[Callable[[], None], nn.Module]:
+    """Returns a function that takes RL's sampler to its peak, and the model that it samples from.
+
+    That peak holds the whole weights, a full cache, and the prompts. vLLM's is its share of the GPU, if that is more.
+    """
     if not isinstance(config, RLConfig):
-        return lambda: None
+        return lambda: None, nn.Module()
+    uses_vllm = config.rl.engine == "vllm"
+    config = dataclasses.replace(config, rl=dataclasses.replace(config.rl, engine="torch"))
     sampler = Sampler(config, hf_config, policy, policy.mesh, stop_ids=())
     sampler.model.use(policy.path)
+    reserved = 0
+    if uses_vllm:
+        sampler.keeps_weights = False
+        if math.isfinite(policy.world.device_memory):
+            reserved = int(config.rl.vllm_gpu_memory_utilization * policy.world.device_memory)
     group, completion = config.rl.num_generations, _completion_length(config)
     ranks = 1 if config.train.bitwise else policy.world.size
     groups = min(math.ceil(config.train.global_batch_size / ranks), sampler.groups_at_once)
@@ -208,12 +228,13 @@ def _sampling(config: Config, hf_config: HFConfig, policy: Model) -> Callable[[]
 
     @torch.no_grad()
     def sample() -> None:
+        torch.empty(reserved, dtype=torch.uint8)
         with sampler.gathered():
             cache = SlotCache(sampler.model, rollouts)
             states = cache.feed(rollouts[:groups]).repeat_interleave(group, 0)
             sampler.model.logits(states, temperature=1.0).log_softmax(-1).exp()
 
-    return sample
+    return sample, sampler.model
 
 
 @contextmanager

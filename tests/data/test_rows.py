@@ -532,10 +532,10 @@ def test_rl_leaves_marks_to_the_rewards_and_drops_an_empty_question(read):
 
 
 def test_rl_counts_the_tools_of_a_row_that_the_recipes_replace(read):
-    rows = [{"prompt": [ASKED], "tools": [{"name": name}]} for name in ("tide", "wind")]
+    rows = [{"prompt": [ASKED], "tools": [tool]} for tool in (TIDE, {"name": "tide"}, {"name": "wind"})]
     data = read(*rows, encoder=partial(PROMPTS, tools=TOOLS))
-    assert data.texts == [data.rendered([ASKED], tools=TOOLS, add_generation_prompt=True)] * 2
-    assert data.counts == {"other_tools": 1}
+    assert data.texts == [data.rendered([ASKED], tools=TOOLS, add_generation_prompt=True)] * 3
+    assert data.counts == {"other_tools": 2}
 
 
 @pytest.mark.parametrize("kind", KINDS)

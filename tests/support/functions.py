@@ -26,6 +26,12 @@ async def first_is_even(completion_ids, kind, log_extra, **kwargs):
     return [float(ids[0] % 2) if name == "varied" else None for name, ids in zip(kind, completion_ids, strict=True)]
 
 
+def blind(completion_ids, log_extra):
+    """Scores nothing, and only puts the ids in completions.jsonl."""
+    log_extra("ids", completion_ids)
+    return [None] * len(completion_ids)
+
+
 def constant(completions):
     return [0.35] * len(completions)
 
@@ -70,6 +76,10 @@ def multiply(a: int, b: int) -> int:
 
 def echo(text: str):
     return text
+
+
+def note(text: str = "", count: int = 0, share: float = 0, is_on: bool = True, items: list | None = None):
+    return "noted"
 
 
 def stall(seconds: float):

@@ -3,6 +3,10 @@
 import json
 import random
 
+import torch
+
+from isotrain.tasks import train_rl
+from isotrain.training.rl import sampler
 from support import ROOT, write_jsonl
 from support.models import save_tiny_model
 from support.reference import base_settings
@@ -48,3 +52,16 @@ def rl_settings(policy, folder):
 
 def completions(run):
     return [json.loads(line) for line in (run / "completions.jsonl").read_text().splitlines()]
+
+
+def scripted(argv, scripts):
+    """A run in which the rollouts write these tokens. Their log-probabilities are the model's own."""
+    remaining = {}
+
+    def draw(probabilities, generators):
+        for generator in generators:
+            remaining.setdefault(generator, iter(scripts[len(remaining) % len(scripts)]))
+        return torch.tensor([next(remaining[generator]) for generator in generators])
+
+    sampler.draw = draw
+    train_rl.main(argv)

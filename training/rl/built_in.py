@@ -4,49 +4,35 @@ import operator
 import re
 from collections.abc import Collection
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any, Literal
 
 from isotrain.configs.errors import RowError, brief
 from isotrain.data.files.container import Row
 from isotrain.data.rows.messages import Message, structured
+from isotrain.training.rl.answers import final_number, stated_number
 
 Completion = str | list[Message]
 
 _ANSWER_COLUMNS = ("answer", "ground_truth", "reward_model", "solution")  # the first that a row has is used
-_NUMBER = re.compile(
-    r"(?:(?<![\w)])-)?"  # a minus sign, unless it is a subtraction or a hyphen
-    r"\$?"
-    r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))"  # 1,000 or 1000, or nothing, as in .5
-    r"(?:\.\d+)?",
-    re.ASCII,
-)
-_NUMBER_WITH_EXPONENT = re.compile(_NUMBER.pattern + r"(?:[eE][+-]?\d{1,3})?", re.ASCII)
-_MARKED_ANSWER = re.compile(
-    r"####[ \t]*(?!\d+[.)] +\S)(-?\$?\.?\d.*)"  # a numbered Markdown heading is no answer
-    r"|\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}"
-)
-_TYPESETTING = re.compile(r"\\[!,]|\\(?=\$)|\{(?=,\})|(?<=\{,)\}")  # as in \$70{,}000
-# The value of a formula, such as 1/2, is neither its first number nor its last.
-_FORMULA = re.compile(r"\\(?:[dt]?frac|sqrt|pi)|\d(?:/\d|\^(?!\{?\\circ))")
-_ENDS_IN_FORMULA = re.compile(r"(?:\d[/^]|\}\{|\\sqrt)\{?\d+\D*$")
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 
 
 def numeric_answer(completions: list[Completion], **columns: Any) -> list[float]:
     """Scores 1 if the number after #### or in \\boxed{}, or else the last number, equals the row's answer."""
     scores = []
-    for completion, row in zip(completions, _answer_rows(columns), strict=True):
+    for completion, row in zip(completions, answer_rows(columns), strict=True):
         expected = _expected_number(row)
-        scores.append(float(_answered_number(completion) == expected))
+        scores.append(float(final_number(answered_text(completion)) == expected))
     return scores
 
 
 def exact_match(completions: list[Completion], **columns: Any) -> list[float]:
     """Scores 1 if the answer equals the row's, or one of its list, apart from white space at the ends."""
     scores = []
-    for completion, row in zip(completions, _answer_rows(columns), strict=True):
+    for completion, row in zip(completions, answer_rows(columns), strict=True):
         expected = _expected_texts(row)
-        scores.append(float(_answered_text(completion).strip() in expected))
+        scores.append(float(answered_text(completion).strip() in expected))
     return scores
 
 
@@ -68,53 +54,26 @@ def check_row(rewards: Collection[str], row: Row) -> None:
         _expected_number(row)
     if "exact_match" in rewards:
         _expected_texts(row)
+    if "math_answer" in rewards:
+        expected_formula(row)
 
 
 def _last_turn(completion: Completion) -> str:
     if isinstance(completion, str):
         return completion
-    return str(completion[-1]["content"])
+    message = completion[-1]
+    if message.get("reasoning_content"):  # so that one pattern serves every model
+        return f"<think>{message['reasoning_content']}</think>{message['content']}"
+    return str(message["content"])
 
 
-def _answered_text(completion: Completion) -> str:
+def answered_text(completion: Completion) -> str:
     """Returns the last turn without its reasoning, even if that was cut short before its closing tag."""
     after_reasoning = _last_turn(completion).rpartition("</think>")[2]
     return after_reasoning.partition("<think>")[0]
 
 
-def _answered_number(completion: Completion) -> Decimal | None:
-    """Returns the number that the completion gives as its answer, or None if it gives a formula or no number."""
-    text = _TYPESETTING.sub("", _answered_text(completion))
-    text = text.replace("\N{MINUS SIGN}", "-")
-    marked = _marked_answer(text)
-    if marked:
-        if _FORMULA.search(marked):
-            return None
-        first_number = _NUMBER.search(marked)
-        if first_number:
-            return _to_decimal(first_number[0])
-    elif _ENDS_IN_FORMULA.search(text):
-        return None
-    numbers = _NUMBER.findall(text)
-    if not numbers:
-        return None
-    return _to_decimal(numbers[-1])
-
-
-def _marked_answer(text: str) -> str:
-    """Returns the last answer that follows #### or stands in \\boxed{}, or "" if there is none."""
-    matches: list[tuple[str, str]] = _MARKED_ANSWER.findall(text)
-    if not matches:
-        return ""
-    after_hashes, in_box = matches[-1]
-    return after_hashes or in_box
-
-
-def _to_decimal(number: str) -> Decimal:
-    return Decimal(re.sub("[$,]", "", number))
-
-
-def _answer_rows(columns: dict[str, Any]) -> list[Row]:
+def answer_rows(columns: dict[str, Any]) -> list[Row]:
     """Turns the columns that may hold an answer into one row for each completion."""
     names = [name for name in _ANSWER_COLUMNS if name in columns]
     rows = []
@@ -144,12 +103,22 @@ def _expected_texts(row: Row) -> list[str]:
     return [str(text).strip() for text in texts]
 
 
-def _expected_number(row: Row) -> Decimal:
+def _expected_number(row: Row) -> Fraction:
     answer = str(_expected_answer(row))
-    number = (_marked_answer(answer) or answer).strip()
-    if not _NUMBER_WITH_EXPONENT.fullmatch(number):
-        raise RowError(f"numeric_answer needs an answer that is a number, or has one after ####, not {brief(answer)}")
-    return _to_decimal(number)
+    number = stated_number(answer)
+    if number is None:
+        raise RowError(
+            f"numeric_answer needs an answer that is a number, or has one after ####, not {brief(answer)}. For "
+            "formulas, name math_answer in its place"
+        )
+    return number
+
+
+def expected_formula(row: Row) -> str:
+    answer = _expected_answer(row)
+    if isinstance(answer, list | dict) or not str(answer).strip():
+        raise RowError(f"math_answer needs an answer that is a number or a formula, not {brief(answer)}")
+    return str(answer)
 
 
 # The model reads this signature and docstring in its prompt, so rewording them changes a run's results.

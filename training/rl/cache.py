@@ -32,19 +32,21 @@ _CHECK_PROMPT_LENGTH = 7
 
 
 class SlotCache:
-    """Holds a slot of keys and values for each rollout. Those still running are kept in the first slots, with no gaps.
+    """Holds keys and values in `slots` slots, which the rollouts take in turn. By default each has its own.
 
     It is also the attention layout of the forward pass, so each of the model's layers calls `attend` in turn.
     """
 
-    def __init__(self, model: Model, rollouts: Sequence[Rollout]) -> None:
+    def __init__(self, model: Model, rollouts: Sequence[Rollout], slots: int | None = None) -> None:
         self.model = model
         self.capacity = max(len(rollout.prompt) + rollout.limit for rollout in rollouts)
-        self.slots = {rollout: slot for slot, rollout in enumerate(rollouts)}
-        self.lengths = dict.fromkeys(rollouts, 0)  # how many tokens of each are cached
+        self.slot_count = slots or len(rollouts)
+        self.slots: dict[Rollout, int] = {}
+        self.lengths: dict[Rollout, int] = {}  # how many tokens of each are cached
         self.layers: list[tuple[Tensor, Tensor]] = []  # keys and values, each [slots, kv heads, capacity, D]
 
-        # `feed` sets these for `attend`. They describe the forward pass that is running.
+        # `_run` sets these for `attend`. They describe the forward pass that is running.
+        self.running_slots: list[int]
         self.query_lengths: list[int]  # for each running slot, the number of new tokens
         self.key_lengths: list[int]  # for each running slot, the number of all tokens
         self.token_slots: Tensor  # [T] the slot of each new token
@@ -54,30 +56,24 @@ class SlotCache:
 
     def feed(self, rollouts: Sequence[Rollout]) -> Tensor:
         """Runs the tokens that are new since the last call, and returns each rollout's last hidden state."""
-        self._move_to_first_slots(rollouts)
-        self.query_lengths = []
-        self.key_lengths = []
-        tokens = []
-        for rollout in sorted(rollouts, key=self.slots.__getitem__):
-            slot = self.slots[rollout]
-            cached = self.lengths[rollout]
-            new_ids = rollout.after(cached)
-            for position, token_id in enumerate(new_ids, cached):
-                tokens.append((token_id, slot, position))
-            self.lengths[rollout] = cached + len(new_ids)
-            self.query_lengths.append(len(new_ids))
-            self.key_lengths.append(cached + len(new_ids))
-        ids, self.token_slots, self.positions = _on_device(tokens, self.model).T
-        self.masks = {}
-        self.next_layer = 0
+        self._admit(rollouts)
+        new_ids = [rollout.after(self.lengths[rollout]) for rollout in rollouts]
+        ids = _on_device(list(itertools.chain(*new_ids)), self.model)
+        return self._run(rollouts, ids, list(map(len, new_ids)))
 
-        states = self.model.run(ids[None], position_ids=self.positions[None], layout=self)[0][0]
-        slot_ends = list(itertools.accumulate(self.query_lengths))
-        last_tokens = [slot_ends[self.slots[rollout]] - 1 for rollout in rollouts]
-        return states[_on_device(last_tokens, self.model)]
+    def feed_ahead(self, rollouts: Sequence[Rollout], ids: Tensor) -> Tensor:
+        """Runs one token of each rollout that the host has not yet seen. Call `rewind` once it has."""
+        for rollout in rollouts:  # one that has run past its limit is over, and must only stay inside its slot
+            self.lengths[rollout] = min(self.lengths[rollout], len(rollout.prompt) + rollout.limit - 1)
+        return self._run(rollouts, ids, [1] * len(rollouts))
+
+    def rewind(self, rollout: Rollout) -> None:
+        """Forgets what was fed ahead of the rollout's last token."""
+        self.lengths[rollout] = len(rollout.prompt) + len(rollout.tokens) - 1
 
     def fork(self, first: Rollout, others: Sequence[Rollout]) -> None:
         """Copies what is cached for `first` to the others, which share its prompt."""
+        self._admit(others)
         first_slot = self.slots[first]
         other_slots = _on_device([self.slots[rollout] for rollout in others], self.model)
         length = self.lengths[first]
@@ -86,24 +82,63 @@ class SlotCache:
         for rollout in others:
             self.lengths[rollout] = length
 
+    def release(self, rollout: Rollout) -> None:
+        """Frees the slot of a rollout that is over."""
+        del self.slots[rollout], self.lengths[rollout]
+
+    def _admit(self, rollouts: Sequence[Rollout]) -> None:
+        """Gives the first free slots to those that have none."""
+        taken = set(self.slots.values())
+        free = (slot for slot in range(self.slot_count) if slot not in taken)
+        for rollout in rollouts:
+            if rollout not in self.slots:
+                self.slots[rollout] = next(free)
+                self.lengths[rollout] = 0
+
+    def _run(self, rollouts: Sequence[Rollout], ids: Tensor, counts: list[int]) -> Tensor:
+        """Runs `ids`, of which each rollout has its count, and returns each rollout's last hidden state."""
+        if len(ids) == len(rollouts):  # decoding attends in the first slots, all at once
+            self._move_to_first_slots(rollouts)
+        starts = [0, *itertools.accumulate(counts)]
+        self.running_slots = []
+        self.query_lengths = []
+        self.key_lengths = []
+        tokens = []  # in the order of the slots: each one's index in `ids`, its slot and its position
+        last_tokens = [0] * len(rollouts)
+        for number in sorted(range(len(rollouts)), key=lambda number: self.slots[rollouts[number]]):
+            rollout, count = rollouts[number], counts[number]
+            slot, cached = self.slots[rollout], self.lengths[rollout]
+            for offset in range(count):
+                tokens.append((starts[number] + offset, slot, cached + offset))
+            last_tokens[number] = len(tokens) - 1
+            self.lengths[rollout] = cached + count
+            self.running_slots.append(slot)
+            self.query_lengths.append(count)
+            self.key_lengths.append(cached + count)
+        order, self.token_slots, self.positions = _on_device(tokens, self.model).T
+        self.masks = {}
+        self.next_layer = 0
+
+        states = self.model.run(ids[order][None], position_ids=self.positions[None], layout=self)[0][0]
+        return states[_on_device(last_tokens, self.model)]
+
     def _move_to_first_slots(self, rollouts: Sequence[Rollout]) -> None:
-        """Swaps slots with idle rollouts, so that these rollouts fill the first slots."""
+        """Swaps slots with those that are free or idle, so that these rollouts fill the first slots."""
         count = len(rollouts)
-        behind = [rollout for rollout in rollouts if self.slots[rollout] >= count]
+        behind = [self.slots[rollout] for rollout in rollouts if self.slots[rollout] >= count]
         if not behind:
             return
-        running = set(rollouts)
-        idle = []
-        for rollout, slot in self.slots.items():
-            if slot < count and rollout not in running:
-                idle.append(rollout)
+        gaps = sorted(set(range(count)) - {self.slots[rollout] for rollout in rollouts})
+        moves = dict(zip(behind + gaps, gaps + behind, strict=True))
+        moving = [rollout for rollout, slot in self.slots.items() if slot in moves]
 
-        old_slots = [self.slots[rollout] for rollout in behind + idle]
-        new_slots = [self.slots[rollout] for rollout in idle + behind]
+        old_slots = [self.slots[rollout] for rollout in moving]
+        new_slots = [moves[slot] for slot in old_slots]
         old_index, new_index = _on_device([old_slots, new_slots], self.model)
+        longest = max(self.lengths[rollout] for rollout in moving)
         for tensor in itertools.chain.from_iterable(self.layers):
-            tensor[new_index] = tensor[old_index]
-        self.slots.update(zip(behind + idle, new_slots, strict=True))
+            tensor[new_index, :, :longest] = tensor[old_index, :, :longest]
+        self.slots.update(zip(moving, new_slots, strict=True))
 
     def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
         """Stores a layer's new keys and values, and attends within each slot."""
@@ -119,13 +154,14 @@ class SlotCache:
 
     def _allocate(self, like: Tensor) -> Tensor:
         _, kv_heads, head_dim = like.shape
-        return like.new_zeros(len(self.slots), kv_heads, self.capacity, head_dim)
+        return like.new_zeros(self.slot_count, kv_heads, self.capacity, head_dim)
 
     def _prefill(self, q: Tensor, keys: Tensor, values: Tensor, options: Options) -> Tensor:
         """Attends slot by slot, for when some have several new tokens: a prompt, or tool results."""
         outputs = []
-        for slot, queries in enumerate(q.split(self.query_lengths)):
-            length = self.key_lengths[slot]
+        for slot, length, queries in zip(
+            self.running_slots, self.key_lengths, q.split(self.query_lengths), strict=True
+        ):
             slot_keys = keys[slot, :, :length].transpose(0, 1)
             slot_values = values[slot, :, :length].transpose(0, 1)
             outputs.append(causal(queries, slot_keys, slot_values, options))
@@ -154,10 +190,13 @@ class SlotCache:
 class OwnCaches:
     """Keeps a cache of the model's own kind for each rollout, for models that can't be packed.
 
-    `argument` is the name under which the model takes its cache. With None, each token rereads the whole text.
+    `argument` is the name under which the model takes its cache. With None, each token rereads the whole text. Such a
+    cache grows by itself, so there are no `slots` to set aside.
     """
 
-    def __init__(self, model: Model, rollouts: Sequence[Rollout], argument: str | None) -> None:
+    def __init__(
+        self, model: Model, rollouts: Sequence[Rollout], argument: str | None, slots: int | None = None
+    ) -> None:
         self.model = model
         self.argument = argument
         self.takes_positions = "position_ids" in _arguments_of(model)
@@ -193,8 +232,13 @@ class OwnCaches:
         for rollout in others:
             self.caches[rollout] = copy.deepcopy(self.caches[first])
 
+    def release(self, rollout: Rollout) -> None:
+        """Frees the cache of a rollout that is over."""
+        del self.caches[rollout]
 
-OpenCache = Callable[[Sequence[Rollout]], SlotCache | OwnCaches]
+
+Cache = SlotCache | OwnCaches
+OpenCache = Callable[..., Cache]  # takes the rollouts, and `slots` by keyword
 
 
 def choose_cache(model: Model) -> OpenCache:

@@ -5,8 +5,9 @@ import itertools
 import logging
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -15,9 +16,11 @@ import numpy as np
 import torch
 
 from isotrain.checkpoint.format import RunState
+from isotrain.configs.errors import RowError, UserError, brief
 from isotrain.configs.metrics_file import Line
 from isotrain.configs.schema import RLConfig, RLOptions
 from isotrain.configs.seeds import derive_seed
+from isotrain.data.batch import Batch, Sample
 from isotrain.data.reader import ONE_EPOCH
 from isotrain.data.rows.prompts import PromptEncoder
 from isotrain.data.rows.tokenizer import TextTokenizer
@@ -28,8 +31,9 @@ from isotrain.training.loader import DataLoader, StepBatch, Steps
 from isotrain.training.metrics import Metric
 from isotrain.training.objectives import sum_by_sequence
 from isotrain.training.rl.built_in import check_row
+from isotrain.training.rl.environments import load_environment, open_environments
 from isotrain.training.rl.groups import Group, count_tokens, describe_groups, score_groups, to_samples
-from isotrain.training.rl.objectives import advantages_of
+from isotrain.training.rl.objectives import advantages_of, outcomes_of
 from isotrain.training.rl.rewards import Floats, Rewards
 from isotrain.training.rl.rollout import Engine, Respond, Rollout
 from isotrain.training.rl.tools import Tools
@@ -41,7 +45,8 @@ T = TypeVar("T")
 
 def prompt_encoder(options: RLOptions, tools: Tools) -> Callable[[TextTokenizer, int], PromptEncoder]:
     """Returns the encoder of RL's rows. It shows the model the tools, and refuses rows that can't be scored."""
-    return partial(PromptEncoder, tools=list(tools.schemas.values()), check=partial(check_row, options.rewards))
+    schemas, check = list(tools.schemas.values()), partial(check_row, options.rewards)
+    return partial(PromptEncoder, tools=schemas, check=check, has_environment=bool(options.environment))
 
 
 class RolloutCollector:
@@ -61,6 +66,8 @@ class RolloutCollector:
         self.engine, self.respond, self.rewards, self.reference = engine, respond, rewards, reference
         self.policy = prompts.models[0]
         self.mesh = self.policy.mesh
+        self.sampling_seconds = 0.0  # of the last batch
+        self.is_engine_unchecked = self.options.engine == "vllm"  # the built-in one checks its cache by itself
         size = config.train.micro_batch_size
         self.batcher = Batcher(config, prompts.models, longest=size * config.data.max_seq_len)
         if size < self.options.num_generations:
@@ -68,7 +75,7 @@ class RolloutCollector:
                 f"train.micro_batch_size ({size}) is below rl.num_generations ({self.options.num_generations}), so the "
                 "update computes a prompt once for each part of its group."
             )
-        if not self.options.temperature:
+        if not self.options.temperature and not self.options.teacher_path and not self.options.environment:
             log.warning("At rl.temperature 0 a group's completions are all the same, so nothing will be learned.")
 
     @property
@@ -78,11 +85,9 @@ class RolloutCollector:
     def steps(self, state: RunState) -> Steps:
         with closing(self.prompts.steps(state)) as steps:
             for prompts in steps:
-                began = time.perf_counter()
-                batches = self._sample(prompts, seed_purpose=("train", state.step))
-                sampling_seconds = time.perf_counter() - began
-                step, groups = self._make_step(prompts, batches, prompts.epoch_progress)
-                step.metrics["sampling_seconds"] = Metric.max(sampling_seconds)
+                batches, metrics = self._collect(prompts, ("train", state.step), prompts.epoch_progress)
+                step, groups = self._make_step(prompts, batches, metrics)
+                step.metrics["sampling_seconds"] = Metric.max(self.sampling_seconds)
                 step.completions = self._gather_completions(groups)
                 yield step
 
@@ -91,22 +96,70 @@ class RolloutCollector:
         with closing(self.prompts.eval_steps(name)) as steps:
             for number, prompts in enumerate(steps):
                 if prompts.totals["samples"]:
-                    batches = self._sample(prompts, seed_purpose=("eval", number))
-                    yield self._make_step(prompts, batches, epoch_progress=0)[0]
+                    batches, metrics = self._collect(prompts, ("eval", number), epoch_progress=0)
+                    yield self._make_step(prompts, batches, metrics)[0]
 
-    def _sample(self, prompts: StepBatch, seed_purpose: tuple[str, int]) -> list[list[Group]]:
-        """Samples a group of completions for each prompt. Returns this rank's, in batches that are scored together."""
+    def _collect(
+        self, prompts: StepBatch, seed_purpose: tuple[str, int], epoch_progress: int
+    ) -> tuple[list[list[Group]], list[dict[str, Metric]]]:
+        """Samples and scores a group for each prompt. Returns this rank's in batches, with the metrics of each."""
+        began = time.perf_counter()
+        batches = self._own_batches(self._make_groups(prompts, seed_purpose))
+        groups = list(itertools.chain(*batches))
+        with ExitStack() as stack:
+            if self.options.environment:
+                with self.mesh.world.sync_errors():
+                    self._reset_environments(groups, stack)
+            sharing = [[group.rollouts[member] for member in part] for group in groups for part in group.by_prompt()]
+            self.engine.sample(sharing, self.respond)
+            self.sampling_seconds = time.perf_counter() - began
+
+            trainer_state = self._trainer_state(epoch_progress)
+            with self.mesh.world.sync_errors():
+                metrics = [score_groups(batch, self.rewards, trainer_state, self.options) for batch in batches]
+        return batches, metrics
+
+    def _make_groups(self, prompts: StepBatch, seed_purpose: tuple[str, int]) -> list[Group]:
         groups = []
         for lane, (prompt,) in zip(prompts.local.lanes, prompts.local.rows, strict=True):
-            limit = min(self.options.max_completion_length, self.config.data.max_seq_len - len(prompt))
+            settings = {
+                "template_kwargs": prompt.extra.template_kwargs,
+                "is_chat": not isinstance(prompt.extra.content, str),
+            }
             rollouts = []
             for number in range(self.options.num_generations):
                 seed = derive_seed(self.config.train.seed, *seed_purpose, lane, number)
-                rollouts.append(Rollout(prompt.ids, limit, seed, template_kwargs=prompt.extra.template_kwargs))
+                rollouts.append(Rollout(prompt.ids, self._limit_after(prompt), seed, **settings))
             groups.append(Group(lane, prompt, rollouts))
-        batches = self._own_batches(groups)
-        self.engine.sample([group.rollouts for group in itertools.chain(*batches)], self.respond)
-        return batches
+        return groups
+
+    def _limit_after(self, prompt: Sample) -> int:
+        return min(self.options.max_completion_length, self.config.data.max_seq_len - len(prompt))
+
+    def _reset_environments(self, groups: list[Group], stack: ExitStack) -> None:
+        """Gives each rollout its environment until the stack closes, and adds what `reset` returns to its prompt."""
+        entry, encoder = str(self.options.environment), self.prompts.corpus.encoder
+        assert isinstance(encoder, PromptEncoder)
+        rollouts, rows = [], []
+        for group in groups:
+            prompt = group.prompt.extra
+            rollouts += group.rollouts
+            rows += [dict.fromkeys(self.rewards.columns) | prompt.columns | {"prompt": prompt.content}] * len(
+                group.rollouts
+            )
+        observations = iter(stack.enter_context(open_environments(load_environment(entry), rollouts, rows)))
+
+        for group in groups:
+            prompts = {"": group.prompt}  # by observation
+            for member, rollout in enumerate(group.rollouts):
+                observation = next(observations)
+                if observation not in prompts:
+                    try:
+                        prompts[observation] = encoder.with_observation(group.prompt.extra, observation)
+                    except RowError as error:
+                        raise UserError(f"{entry}: reset returned {brief(observation)}, and {error}.") from None
+                group.prompts[member] = prompts[observation]
+                rollout.prompt, rollout.limit = prompts[observation].ids, self._limit_after(prompts[observation])
 
     def _own_batches(self, groups: list[Group]) -> list[list[Group]]:
         """The ranks of a sequence group each take a part. `train.bitwise` cuts the sampler's batches from the step."""
@@ -116,16 +169,17 @@ class RolloutCollector:
         return list(self.batcher.partitioner.in_runs(items, self.options.groups_at_once).values()) or [[]]
 
     def _make_step(
-        self, prompts: StepBatch, sampled: list[list[Group]], epoch_progress: int
+        self, prompts: StepBatch, sampled: list[list[Group]], metrics: list[dict[str, Metric]]
     ) -> tuple[StepBatch, list[Group]]:
-        """Scores the groups and lays them out as micro-batches. Also returns those of the whole sequence group."""
-        trainer_state = self._trainer_state(epoch_progress)
-        with self.mesh.world.sync_errors():
-            metrics = [score_groups(batch, self.rewards, trainer_state, self.options) for batch in sampled]
+        """Lays scored groups out as micro-batches. Also returns those of the whole sequence group."""
         if self.mesh.sequence_size > 1:
             sampled = [list(itertools.chain(*self.mesh.gather_parts(sampled[0])))]
         sampled = [sorted(batch, key=lambda group: group.lane) for batch in sampled]
         groups = list(itertools.chain(*sampled))
+
+        if self.is_engine_unchecked:
+            self._check_engine(sampled)
+            self.is_engine_unchecked = False
 
         rewards = [group.rewards for group in groups]
         if self.options.beta and not self.options.kl_in_loss:
@@ -138,15 +192,17 @@ class RolloutCollector:
         for group, of_group in zip(groups, rewards, strict=True):
             group.advantages = advantages_of(of_group, step_rewards, self.options)
 
-        # A completion with no advantage gives no gradient, unless a KL term does, so the update skips it.
+        # A completion with no advantage gives no gradient, unless a KL term or a teacher does, so it is skipped.
+        keeps_all = self.options.kl_in_loss or bool(self.options.teacher_path)
+        masks_truncated = self.options.mask_truncated_completions
         samples, numbers = [], []
         for group in groups:
-            parts = to_samples([group], self.config.train.micro_batch_size, keeps_all=self.options.kl_in_loss)
+            parts = to_samples([group], self.config.train.micro_batch_size, keeps_all, masks_truncated)
             samples += parts
             numbers += [group.lane * self.options.num_generations + index for index in range(len(parts))]
         sizes = [len(sample.children) for sample in samples]
         batches = self.batcher.balance([[sample] for sample in samples], sizes, numbers)
-        batches, totals = self.batcher.synchronize(batches, count_tokens(groups, samples), at_least=1)
+        batches, totals = self.batcher.synchronize(batches, count_tokens(groups, samples, masks_truncated), at_least=1)
         updates = [batches] * self.options.num_iterations
         step = dataclasses.replace(prompts, updates=updates, totals=prompts.totals | totals)
         step.metrics, *step.more_metrics = metrics
@@ -178,26 +234,42 @@ class RolloutCollector:
         """
         assert self.reference is not None
         temperature = self.options.scoring_temperature
-        samples_by_batch = [
-            to_samples(groups, self.config.train.micro_batch_size, keeps_all=True) for groups in sampled
-        ]
-        batches = []
-        for samples in samples_by_batch:
-            sizes = [len(sample.children) for sample in samples]
-            batches += self.batcher.collate([[sample] for sample in samples], sizes)
-        batches, _ = self.batcher.synchronize(batches, {}, at_least=1)
-
-        kls_by_sample: dict[int, list[float]] = {}  # since the batches may hold the samples in another order
-        for batch in batches:
+        by_lane: dict[int, Floats] = defaultdict(lambda: np.zeros(self.options.num_generations))
+        for batch in self._batches_of_all(sampled, self.options.mask_truncated_completions):
             gaps = self.policy.logprobs(batch, temperature) - self.reference(batch, temperature)
-            kls_of_batch = iter(sum_by_sequence(gaps.cpu(), batch).tolist())
-            for sample in batch.samples:
-                kls_by_sample[id(sample)] = list(itertools.islice(kls_of_batch, len(sample.children)))
-        kls = []
-        for samples in samples_by_batch:
-            values = list(itertools.chain.from_iterable(kls_by_sample[id(sample)] for sample in samples))
-            kls.append(np.array(values, np.float64).reshape(-1, self.options.num_generations))
-        return kls
+            for outcome, kl in zip(outcomes_of(batch), sum_by_sequence(gaps.cpu(), batch).tolist(), strict=False):
+                by_lane[outcome.lane][outcome.member] = kl
+        kls = [np.array([by_lane[group.lane] for group in groups]) for groups in sampled]
+        return [of_batch.reshape(-1, self.options.num_generations) for of_batch in kls]
+
+    @torch.no_grad()
+    def _check_engine(self, sampled: list[list[Group]]) -> None:
+        """Stops the run, before any update, if the engine's log-probabilities are not the policy's."""
+        total, count = 0.0, 0
+        for batch in self._batches_of_all(sampled, masks_truncated=False):
+            logprobs = self.policy.logprobs(batch, self.options.scoring_temperature).cpu()
+            as_sampled = torch.tensor([logprob for outcome in outcomes_of(batch) for logprob in outcome.logprobs])
+            total += float((logprobs - as_sampled).abs().sum())
+            count += len(as_sampled)
+        sums = self.batcher.reducer.reduce({"total": total, "count": count}, {})
+        gap = sums["total"] / max(sums["count"], 1)
+        limit = self.options.vllm_max_logprob_gap or (0.01 if self.policy.dtype == torch.float32 else 0.2)
+        if not gap <= limit:
+            raise UserError(
+                f"vLLM samples from another model than the one that trains: their log-probabilities differ by "
+                f"{gap:.3g} a token, where rl.vllm_max_logprob_gap allows {limit:g}. Try another version of vLLM, or "
+                "set rl.engine to torch."
+            )
+
+    def _batches_of_all(self, sampled: list[list[Group]], masks_truncated: bool) -> list[Batch]:
+        """Makes micro-batches of this rank's completions, with or without an advantage, for a forward pass."""
+        batches = []
+        for groups in sampled:
+            samples = to_samples(groups, self.config.train.micro_batch_size, True, masks_truncated)
+            batches += self.batcher.collate(
+                [[sample] for sample in samples], [len(sample.children) for sample in samples]
+            )
+        return self.batcher.synchronize(batches, {}, at_least=1)[0]
 
     def _gather_rewards(self, groups: list[Group], rewards: list[Floats]) -> Floats:
         """Returns the rewards of the whole step in its order if the advantages need them, and else none."""

@@ -1,6 +1,7 @@
 """A group is a prompt with its completions. This file scores groups, and turns them into samples to learn from."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,17 +20,26 @@ from isotrain.training.rl.rollout import Rollout
 
 @dataclass
 class Group:
-    """Rewards, advantages and notes have an entry for each rollout."""
+    """Prompts, rewards, advantages and notes have an entry for each rollout."""
 
     lane: int
     prompt: Sample
     rollouts: list[Rollout]
+    prompts: list[Sample] = field(init=False)  # they differ from `prompt` by what an environment has added
     rewards: Floats = field(init=False)
     advantages: Floats = field(init=False)
     notes: list[Line] = field(init=False)  # for completions.jsonl
 
     def __post_init__(self) -> None:
+        self.prompts = [self.prompt] * len(self.rollouts)
         self.advantages = np.zeros(len(self.rollouts))
+
+    def by_prompt(self) -> list[list[int]]:
+        """Returns the numbers of the rollouts that have each of the prompts."""
+        members = defaultdict(list)
+        for member, prompt in enumerate(self.prompts):
+            members[prompt.ids.tobytes()].append(member)
+        return list(members.values())
 
     @property
     def sampled_tokens(self) -> int:
@@ -42,10 +52,12 @@ def score_groups(
     """Gives each group its rewards and notes, and returns the metrics of these completions."""
     prompts, rollouts = [], []
     for group in groups:
-        prompts += [group.prompt.extra] * len(group.rollouts)
+        prompts += [prompt.extra for prompt in group.prompts]
         rollouts += group.rollouts
     scores = rewards(prompts, rollouts, trainer_state)
-    reward_columns = {"reward": scores.total} | {f"reward_{name}": values for name, values in scores.each.items()}
+    reward_columns = {f"reward_{name}": values for name, values in scores.each.items()}
+    if reward_columns:  # a teacher needs no rewards
+        reward_columns = {"reward": scores.total} | reward_columns
     extra_columns = {name: values for name, values in scores.extras.items() if len(values) == len(rollouts)}
     columns: dict[str, Any] = {**extra_columns, **reward_columns}
     for number, group in enumerate(groups):
@@ -58,7 +70,9 @@ def score_groups(
     metrics = {}
     for name, values in reward_columns.items():
         metrics[name] = Metric(float(np.nansum(values)), int(np.count_nonzero(~np.isnan(values))))
-    metrics |= _sampling_metrics(groups, rollouts, has_tools=bool(options.tools))
+    metrics |= _sampling_metrics(groups, rollouts, options.has_tools)
+    if reward_columns:
+        metrics["flat_share"] = Metric(sum(is_flat(group.rewards) for group in groups), len(groups))
     for name, logged in scores.metrics.items():
         mean = sum(logged) / len(logged)
         metrics[f"logged_{name}"] = Metric(mean * len(rollouts), len(rollouts))
@@ -72,7 +86,6 @@ def _sampling_metrics(groups: Sequence[Group], rollouts: Sequence[Rollout], has_
         "completion_length": Metric(sampled_tokens, len(rollouts)),
         "entropy": Metric(sum(token.entropy for token in tokens), sampled_tokens),
         "cut_share": Metric(sum(rollout.is_cut for rollout in rollouts), len(rollouts)),
-        "flat_share": Metric(sum(is_flat(group.rewards) for group in groups), len(groups)),
     }
     if has_tools:
         metrics["tool_calls"] = Metric(sum(rollout.calls for rollout in rollouts), len(rollouts))
@@ -80,38 +93,50 @@ def _sampling_metrics(groups: Sequence[Group], rollouts: Sequence[Rollout], has_
     return metrics
 
 
-def to_samples(groups: Sequence[Group], most_completions: int, keeps_all: bool) -> list[Sample]:
-    """Lays each group's completions out behind its prompt, in parts that fit a micro-batch.
+def to_samples(
+    groups: Sequence[Group], most_completions: int, keeps_all: bool, masks_truncated: bool = False
+) -> list[Sample]:
+    """Lays each group's completions out behind their prompt, in parts that fit a micro-batch.
 
     Unless it `keeps_all`, completions with no advantage are left out.
     """
     samples = []
     for group in groups:
-        kept = [index for index, advantage in enumerate(group.advantages) if advantage or keeps_all]
-        for start in range(0, len(kept), most_completions):
-            samples.append(_to_sample(group, kept[start : start + most_completions]))
+        for members in group.by_prompt():
+            kept = [member for member in members if group.advantages[member] or keeps_all]
+            if masks_truncated:
+                kept = [member for member in kept if not group.rollouts[member].is_truncated]
+            for start in range(0, len(kept), most_completions):
+                samples.append(_to_sample(group, kept[start : start + most_completions]))
     return samples
 
 
 def _to_sample(group: Group, members: Sequence[int]) -> Sample:
-    ids, labels = group.prompt.ids.tolist(), group.prompt.labels.tolist()
+    prompt = group.prompts[members[0]]
+    ids, labels = prompt.ids.tolist(), prompt.labels.tolist()
     lengths, outcomes = [], []
     for member in members:
         rollout = group.rollouts[member]
         ids += rollout.ids
         labels += rollout.labels
         lengths.append(len(rollout.tokens))
-        outcomes.append(Outcome(float(group.advantages[member]), rollout.logprobs))
+        outcomes.append(Outcome(float(group.advantages[member]), rollout.logprobs, group.lane, member))
     return Sample(np.array(ids, np.int64), np.array(labels, np.int64), tuple(lengths), outcomes)
 
 
-def count_tokens(groups: Sequence[Group], samples: Sequence[Sample]) -> dict[str, int]:
+def count_tokens(groups: Sequence[Group], samples: Sequence[Sample], masks_truncated: bool = False) -> dict[str, int]:
     """Counts what was sampled, and how much of it is in the `samples` that the update learns from."""
-    counts = dict.fromkeys(["tokens", "completions", "target_tokens", "updated", "updated_tokens"], 0)
+    counts = dict.fromkeys(
+        ["tokens", "completions", "target_tokens", "unmasked_tokens", "updated", "updated_tokens"], 0
+    )
     for group in groups:
-        counts["tokens"] += len(group.prompt) + sum(len(rollout.tokens) for rollout in group.rollouts)
+        counts["tokens"] += sum(len(group.prompts[members[0]]) for members in group.by_prompt())
         counts["completions"] += len(group.rollouts)
         counts["target_tokens"] += group.sampled_tokens
+        for rollout in group.rollouts:
+            counts["tokens"] += len(rollout.tokens)
+            if not (masks_truncated and rollout.is_truncated):
+                counts["unmasked_tokens"] += len(rollout.logprobs)
     for sample in samples:
         counts["updated"] += len(sample.extra)
         counts["updated_tokens"] += sum(len(outcome.logprobs) for outcome in sample.extra)
@@ -122,8 +147,8 @@ def describe_groups(groups: Sequence[Group], tokenizer: TextTokenizer) -> list[L
     """Makes a line of completions.jsonl for each completion."""
     lines = []
     for group in groups:
-        prompt = tokenizer.backend.decode(group.prompt.ids.tolist(), skip_special_tokens=False)
         for rollout, advantage, notes in zip(group.rollouts, group.advantages, group.notes, strict=True):
+            prompt = tokenizer.backend.decode(rollout.prompt.tolist(), skip_special_tokens=False)
             completion = tokenizer.backend.decode(rollout.ids, skip_special_tokens=False)
             lines.append({"prompt": prompt, "completion": completion, "advantage": advantage} | notes)
     return lines

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from isotrain.configs.schema import RLOptions
+from isotrain.configs.schema import RLOptions, require
 from isotrain.data.batch import Batch
 from isotrain.modeling.model import Model
 from isotrain.parallel.world import upload
@@ -23,6 +23,13 @@ class Outcome(NamedTuple):
 
     advantage: float
     logprobs: list[float]  # as sampled
+    lane: int = 0  # its group's place in the step
+    member: int = 0  # its place in the group
+
+
+def outcomes_of(batch: Batch) -> list[Outcome]:
+    """Returns the outcome of each of the batch's sequences."""
+    return list(itertools.chain.from_iterable(sample.extra for sample in batch.samples))
 
 
 def is_flat(rewards: Floats) -> bool:
@@ -46,19 +53,24 @@ def advantages_of(rewards: Floats, step_rewards: Floats, options: RLOptions) -> 
 
 
 def denominator(options: RLOptions, totals: dict[str, int]) -> int:
-    """Returns what the step's loss is divided by. It counts the completions that the update skips too."""
+    """Returns what the step's loss is divided by. It counts the completions with no advantage too."""
     if options.algorithm == "rloo" or options.loss_type == "grpo":
         return totals["completions"]
     if options.loss_type == "dr_grpo":
         return totals["completions"] * options.max_completion_length
-    return totals["target_tokens"]
+    return totals["unmasked_tokens"]
 
 
 def policy_gradient(
-    options: RLOptions, reference: Callable[[Batch, float], Tensor] | None, model: Model, batch: Batch
+    options: RLOptions,
+    reference: Callable[[Batch, float], Tensor] | None,
+    model: Model,
+    batch: Batch,
+    teacher: Model | None = None,
 ) -> Result:
-    """The clipped surrogate, with a ratio for each token (GRPO) or for each completion (RLOO)."""
-    outcomes: list[Outcome] = list(itertools.chain.from_iterable(sample.extra for sample in batch.samples))
+    """The clipped surrogate, with a loss for each token (GRPO) or for each completion (RLOO)."""
+    require(teacher or not options.teacher_path, "This script loads no teacher: copy tasks/train_rl.py anew.")
+    outcomes = outcomes_of(batch)
     advantages = upload(torch.tensor([outcome.advantage for outcome in outcomes]), model.device)
     lengths = upload(torch.tensor([len(outcome.logprobs) for outcome in outcomes]), model.device)
     sampled = list(itertools.chain.from_iterable(outcome.logprobs for outcome in outcomes))
@@ -67,32 +79,48 @@ def policy_gradient(
 
     if options.kl_in_loss and reference and "reference" not in batch.memo:
         batch.memo["reference"] = reference(batch, options.scoring_temperature)
+    if teacher and "teacher" not in batch.memo:
+        with torch.no_grad():
+            batch.memo["teacher"] = teacher.logprobs(batch, options.scoring_temperature)
     logprobs = model.logprobs(batch, options.scoring_temperature)
     # The first update on a batch has the weights that sampled it, so the old policy needs no pass of its own.
     old_logprobs = batch.memo.setdefault("old", logprobs.detach())
+    sampling_gaps = old_logprobs - sampled_logprobs
 
+    # Each share is this micro-batch's part of a mean over the step, which the step's denominator turns into a sum.
     totals = batch.totals
+    tokens_in_step = max(totals["unmasked_tokens"], 1)
+    shares = {"logprob_gap": sampling_gaps.abs().sum() / max(totals["updated_tokens"], 1)}
+
+    log_ratios = logprobs - old_logprobs
+    share_of_a_ratio: float | Tensor = 1 / tokens_in_step
     if options.algorithm == "rloo":
-        ratios = sum_by_sequence(logprobs - old_logprobs, batch).exp()
-        ratios_in_step = totals["completions"]
+        log_ratios, sampling_gaps = sum_by_sequence(log_ratios, batch), sum_by_sequence(sampling_gaps, batch)
+        share_of_a_ratio = 1 / totals["completions"]
     else:
-        ratios = (logprobs - old_logprobs).exp()
         advantages = advantages[completion_of_target]
-        ratios_in_step = totals["target_tokens"]
+    ratios = token_ratios = log_ratios.exp()
+    if options.importance_sampling_level == "sequence":
+        # The value is the completion's and the gradient the token's own, so that a teacher can credit single tokens.
+        means = sum_by_sequence(log_ratios.detach(), batch) / lengths
+        ratios = (means[completion_of_target] + (log_ratios - log_ratios.detach())).exp()
+        share_of_a_ratio = 1 / (lengths[completion_of_target] * totals["completions"])
+    if teacher:
+        teacher_gaps = batch.memo["teacher"] - old_logprobs
+        advantages = advantages + options.teacher_weight * teacher_gaps
+        shares["teacher_kl"] = -teacher_gaps.sum() / tokens_in_step
+
     clipped_ratios = ratios.clamp(1 - options.epsilon, 1 + (options.epsilon_high or options.epsilon))
     losses = -torch.minimum(ratios * advantages, clipped_ratios * advantages)
-
-    # Each is this micro-batch's share of a mean over the step, which the step's denominator turns into a sum.
     is_clipped = clipped_ratios * advantages < ratios * advantages
-    shares = {
-        "clipped_share": is_clipped.sum() / ratios_in_step,
-        "logprob_gap": (sampled_logprobs - old_logprobs).abs().sum() / max(totals["updated_tokens"], 1),
-    }
+    shares = {"clipped_share": (is_clipped * share_of_a_ratio).sum()} | shares
+    if options.engine == "vllm":  # its kernels are not the update's, so it samples from a slightly different policy
+        losses = losses * sampling_gaps.exp().clamp(max=options.vllm_importance_sampling_clip_max)
     if options.kl_in_loss:
         gap = batch.memo["reference"] - logprobs
-        kl = (gap.expm1() - gap) * ratios  # with the ratio, its gradient too is an unbiased estimate
+        kl = (gap.expm1() - gap) * token_ratios  # with the ratio, its gradient too is an unbiased estimate
         losses = losses + options.beta * kl
-        shares["kl"] = kl.sum() / totals["target_tokens"]
+        shares["kl"] = kl.sum() / tokens_in_step
     if options.algorithm == "grpo" and options.loss_type == "grpo":
         losses = losses / lengths[completion_of_target]
 

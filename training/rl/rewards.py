@@ -16,10 +16,13 @@ import torch
 
 from isotrain.configs.errors import UserError, brief, suggestion
 from isotrain.configs.schema import ModelConfig, RLConfig
+from isotrain.configs.user_code import Function, describe, load_function, names_a_function, split_entry
 from isotrain.data.rows.prompts import Prompt
 from isotrain.parallel.numerics import compute_dtype
 from isotrain.training.rl import built_in
-from isotrain.training.rl.functions import Function, describe, load_function, names_a_function, schedule
+from isotrain.training.rl.environments import load_environment, rewards_of
+from isotrain.training.rl.functions import schedule, taken_by
+from isotrain.training.rl.math_answer import MathAnswer
 from isotrain.training.rl.reward_model import RewardModel
 from isotrain.training.rl.rollout import Rollout
 
@@ -37,14 +40,21 @@ class Scores:
 
 
 class Rewards:
-    """Loads the rewards that `rl.rewards` lists, and scores rollouts with them."""
+    """Loads the rewards that `rl.rewards` lists, and an environment's own, and scores rollouts with them."""
 
     def __init__(self, config: RLConfig, columns: Sequence[str], device: torch.device) -> None:
         """`columns` are always passed to the rewards, with None for rows that lack them, whichever rows a rank has."""
-        self.entries = config.rl.rewards
+        self.entries = list(config.rl.rewards)
         self.columns = [name for name in columns if name != "prompt"]
-        self.weights = np.array(config.rl.reward_weights or [1.0] * len(self.entries))
+        weights = list(config.rl.reward_weights or [1.0] * len(self.entries))
         self.functions = [_load_reward(entry, config, device) for entry in self.entries]
+        self.has_environment = bool(config.rl.environment)
+        if config.rl.environment and load_environment(config.rl.environment).has_reward:
+            self.entries.append(config.rl.environment)
+            weights.append(1.0)
+        if not self.entries and not config.rl.teacher_path:
+            raise UserError(f"{config.rl.environment} has no get_reward method. Give it one, or set rl.rewards.")
+        self.weights = np.array(weights)
         self.names = _metric_names(self.entries)
 
     def __call__(self, prompts: Sequence[Prompt], rollouts: Sequence[Rollout], trainer_state: Any) -> Scores:
@@ -60,10 +70,15 @@ class Rewards:
 
         columns = self._gather_columns(prompts, rollouts)
         helpers = {"trainer_state": trainer_state, "log_metric": log_metric, "log_extra": log_extra}
-        scores = np.zeros((len(self.functions), len(rollouts)))
+        if self.has_environment:
+            helpers["environments"] = [rollout.environment.instance for rollout in rollouts]
+        scores = np.zeros((len(self.entries), len(rollouts)))
         if rollouts:  # a rank may have none
             for index, entry in enumerate(self.entries):
-                result = _call_reward(entry, self.functions[index], _copy_columns(columns) | helpers)
+                if index < len(self.functions):
+                    result = _call_reward(entry, self.functions[index], _copy_columns(columns) | helpers)
+                else:  # the environment's own comes last
+                    result = rewards_of(entry, [rollout.environment for rollout in rollouts])
                 scores[index] = _to_scores(entry, result, len(rollouts))
 
         total = self.weights @ np.nan_to_num(scores)
@@ -98,7 +113,7 @@ def _metric_names(entries: Sequence[str]) -> list[str]:
     short_names = []
     for entry in entries:
         if names_a_function(entry):
-            short_names.append(entry.rpartition(":")[2])
+            short_names.append(split_entry(entry)[1])
         else:
             short_names.append(os.path.basename(entry.rstrip("/")))
     names = []
@@ -125,27 +140,28 @@ def _load_reward(entry: str, config: RLConfig, device: torch.device) -> Function
     }
     if entry in known:
         return known[entry]
+    if entry == "math_answer":
+        return MathAnswer()
     if names_a_function(entry):
-        return load_function("rl.rewards", entry)
+        function = load_function("rl.rewards", entry)
+        if inspect.isclass(function):
+            raise UserError(f"rl.rewards: {entry} is a class. Name an object of it, or name it in rl.environment.")
+        return function
     if "/" in entry or os.path.isdir(entry):
         model_config = ModelConfig(model_path=entry, trust_remote_code=config.model.trust_remote_code)
         dtype = compute_dtype(config.train.precision, device)
         return RewardModel(model_config, device, dtype, config.data.chat_template_kwargs)
+    names = [*known, "math_answer"]
     raise UserError(
-        f"rl.rewards: {brief(entry)} is unknown. Name {', '.join(known)}, file.py:function, or a reward model's "
-        f"folder.{suggestion(entry, known)}"
+        f"rl.rewards: {brief(entry)} is unknown. Name {', '.join(names)}, file.py:function, module:function, or a "
+        f"reward model's folder.{suggestion(entry, names)}"
     )
 
 
 def _call_reward(entry: str, function: Function, arguments: dict[str, Any]) -> Any:
     """Calls a reward with those of the arguments that it takes, and turns its failure into a `UserError`."""
-    signature = inspect.signature(function)
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
-    taken = arguments
-    if not takes_all:
-        taken = {name: value for name, value in arguments.items() if name in signature.parameters}
     try:
-        signature.bind(**taken)
+        taken = taken_by(function, arguments)
     except TypeError as error:
         raise UserError(f"The reward {entry} can't be called: {error}. It can take: {', '.join(arguments)}.") from None
 

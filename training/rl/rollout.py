@@ -16,6 +16,14 @@ class Token(NamedTuple):
     entropy: float = 0.0
 
 
+class Call(NamedTuple):
+    """A call to a tool, as the model wrote it."""
+
+    name: str
+    arguments: dict[str, Any]
+    fault: str | None = None  # why it could not be read
+
+
 @dataclass(eq=False)
 class Rollout:
     """Holds one completion of a prompt.
@@ -32,6 +40,9 @@ class Rollout:
     calls: int = 0  # how many tool calls were run
     failures: int = 0  # how many of those failed
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # the row's own, with which results are rendered
+    is_chat: bool = True  # or else the prompt is plain text
+    is_truncated: bool = False  # it ran out of tokens in the middle of a turn
+    environment: Any = None  # its own object of `rl.environment`, from before sampling until it is scored
 
     @property
     def room(self) -> int:
@@ -69,5 +80,5 @@ class Engine(Protocol):
     def sample(self, groups: Sequence[Sequence[Rollout]], respond: Respond) -> None:
         """Extends rollouts with the policy's current weights, each turn to a stop token or the rollout's limit.
 
-        A group shares its prompt. Every rank calls this, with no groups if it has none.
+        A group shares its prompt, and groups may differ in size. Every rank calls this, even with no groups.
         """

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from isotrain.configs.aliases import renamed_argument
-from isotrain.configs.schema import RLConfig
+from isotrain.configs.schema import RLConfig, require
 from isotrain.modeling.hf_config import HFConfig, vocab_size
 from isotrain.modeling.linear import prepacked
 from isotrain.modeling.meta_model import assign, tied_names
@@ -21,24 +22,33 @@ from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import reshard
 from isotrain.parallel.tensors import full_tensor
 from isotrain.parallel.world import upload
-from isotrain.training.rl.cache import OpenCache, choose_cache
+from isotrain.training.rl.cache import Cache, OpenCache, SlotCache, choose_cache
 from isotrain.training.rl.rollout import Respond, Rollout, Token
+
+# How many tokens of each rollout are sampled before the host reads them. A read makes a GPU wait, so there it pays to
+# compute a few tokens past a turn's end, and throw them away. On a CPU a read is free.
+TOKENS_AT_ONCE = {"cpu": 1, "cuda": 16}
+_MAX_KEPT_SHARE = 0.1  # of a GPU's memory; up to this, the sampler's weights stay in place during the update
+
+Generators = dict[Rollout, np.random.Generator]
 
 
 class Sampler:
-    """Samples from a twin of the policy that has no sharding, recomputation or compilation.
-
-    The twin holds weights only while it samples.
-    """
+    """Samples from a twin of the policy that has no sharding, recomputation or compilation."""
 
     @renamed_argument("architecture", "hf_config")
     def __init__(
         self, config: RLConfig, hf_config: HFConfig, policy: Model, mesh: Mesh, stop_ids: Collection[int]
     ) -> None:
+        require(config.rl.engine == "torch", "This script has only the torch engine: copy tasks/train_rl.py anew.")
         self.options, self.policy, self.stop_ids = config.rl, policy, stop_ids
         self.model = build_model(config, hf_config, mesh, vocab_size(policy.lm.config)).eval()
         self.open_cache: OpenCache | None = None
         self.groups_at_once = self.options.groups_at_once
+        self.slots = self.groups_at_once * self.options.num_generations
+        self.meta_parameters = dict(self.model.lm.named_parameters(remove_duplicate=False))
+        size = sum(parameter.numel() for parameter in self.model.parameters()) * self.model.dtype.itemsize
+        self.keeps_weights = size <= _MAX_KEPT_SHARE * mesh.world.device_memory
 
     @torch.no_grad()
     def sample(self, groups: Sequence[Sequence[Rollout]], respond: Respond) -> None:
@@ -47,60 +57,126 @@ class Sampler:
                 self.model.use(self.policy.path)
                 self.open_cache = choose_cache(self.model)
             with prepacked(self.model):
-                for start in range(0, len(groups), self.groups_at_once):
-                    self._sample(groups[start : start + self.groups_at_once], respond, self.open_cache)
+                for batch in self._batches(groups):
+                    self._sample(batch, respond, self.open_cache)
+
+    def _batches(self, groups: Sequence[Sequence[Rollout]]) -> list[list[Sequence[Rollout]]]:
+        """Under `train.bitwise` no slot is refilled, since neighbours change rounding, and differ with the ranks."""
+        batches: dict[int, list[Sequence[Rollout]]] = defaultdict(list)
+        earlier_rollouts = 0
+        for group in groups:
+            number = earlier_rollouts // self.slots if self.policy.is_bitwise else 0
+            batches[number].append(group)
+            earlier_rollouts += len(group)
+        return list(batches.values())
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
-        """Gives the twin the policy's full weights for the time being."""
+        """Gives the twin the policy's current weights. Unless they are large, it keeps them, at the same addresses."""
         twin, policy = self.model.lm, self.policy.lm
-        meta_parameters = dict(twin.named_parameters(remove_duplicate=False))
         ties = tied_names(twin)
         uncast = uncast_parameters(twin)
         reshard(self.policy)
-        for name, parameter in meta_parameters.items():
+        for name, held in list(twin.named_parameters(remove_duplicate=False)):
+            source = policy.get_parameter(name)
+            dtype = held.dtype if held in uncast else self.model.dtype
             if name in ties:
                 assign(twin, name, twin.get_parameter(ties[name]))
-            else:
-                dtype = parameter.dtype if parameter in uncast else self.model.dtype
-                weight = full_tensor(policy.get_parameter(name).to(dtype)).to(self.model.device)
+            elif held is self.meta_parameters[name]:
+                weight = full_tensor(source.to(dtype)).to(self.model.device)
                 assign(twin, name, nn.Parameter(weight, requires_grad=False))
+            elif source.requires_grad:
+                held.copy_(full_tensor(source.to(dtype)))
         for name, _ in list(twin.named_buffers(remove_duplicate=False)):
             assign(twin, name, policy.get_buffer(name))
         yield
-        for name, parameter in meta_parameters.items():
-            assign(twin, name, parameter)
+        if not self.keeps_weights:
+            for name, parameter in self.meta_parameters.items():
+                assign(twin, name, parameter)
 
     def _sample(self, groups: Sequence[Sequence[Rollout]], respond: Respond, open_cache: OpenCache) -> None:
-        in_turn = list(itertools.chain(*groups))  # those that have this turn
-        running = in_turn  # those of them that haven't ended it yet
-        generators = {rollout: np.random.default_rng(rollout.seed) for rollout in in_turn}
+        """Runs the groups through a fixed number of slots. A group starts as soon as enough of them are free."""
+        rollouts = list(itertools.chain(*groups))
+        places = {rollout: place for place, rollout in enumerate(rollouts)}
+        generators = {rollout: np.random.default_rng(rollout.seed) for rollout in rollouts}
+        free = min(len(rollouts), max(self.slots, *map(len, groups)))
+        cache = open_cache(rollouts, slots=free)
+        waiting = deque(groups)
+        running: list[Rollout] = []
+        ended: list[Rollout] = []  # those that have ended a turn, and may yet get another
 
-        # Each prompt is computed once, for the first of its group.
-        cache = open_cache(in_turn)
-        states = cache.feed([group[0] for group in groups]).repeat_interleave(len(groups[0]), 0)
+        while waiting or running or ended:
+            continuing = []
+            if ended and self._is_time_to_respond(len(running), len(ended), bool(waiting)):
+                ended.sort(key=places.__getitem__)
+                continuing = respond(ended)
+                for rollout in set(ended) - set(continuing):
+                    cache.release(rollout)
+                    free += 1
+                ended = []
+            starting = []
+            while waiting and len(waiting[0]) <= free:
+                free -= len(waiting[0])
+                starting.append(waiting.popleft())
+
+            states = [cache.feed(part) for part in (running, continuing) if part]
+            if starting:
+                states.append(self._start(cache, starting))
+            running += itertools.chain(continuing, *starting)
+            if running:
+                self._extend(cache, running, torch.cat(states), generators)
+                ended += filter(self._has_ended, running)
+                running = list(itertools.filterfalse(self._has_ended, running))
+
+    def _is_time_to_respond(self, running: int, ended: int, groups_wait: bool) -> bool:
+        """Says whether to answer the turns that have ended. Tools may be slow, so their calls are run many at once."""
+        if not running:
+            return True
+        if self.options.has_tools:
+            return groups_wait and ended >= running
+        return groups_wait
+
+    def _has_ended(self, rollout: Rollout) -> bool:
+        return not rollout.room or rollout.tokens[-1].id in self.stop_ids
+
+    def _start(self, cache: Cache, groups: Sequence[Sequence[Rollout]]) -> Tensor:
+        """Computes each group's prompt once, and returns its last hidden state for each of the group's rollouts."""
+        states = cache.feed([group[0] for group in groups])
         for first, *others in groups:
             cache.fork(first, others)
+        return torch.cat([state.expand(len(group), -1) for state, group in zip(states, groups, strict=True)])
 
-        while True:
-            tokens = self._choose(states, [generators[rollout] for rollout in running])
-            for rollout, token in zip(running, tokens, strict=True):
-                rollout.tokens.append(token)
-            running = [rollout for rollout in running if rollout.room and rollout.tokens[-1].id not in self.stop_ids]
-            if not running:
-                in_turn = respond(in_turn)
-                running = in_turn
-            if not running:
-                return
-            states = cache.feed(running)
+    def _extend(self, cache: Cache, rollouts: list[Rollout], states: Tensor, generators: Generators) -> None:
+        """Samples some tokens of each rollout on the device, then reads them at once, and keeps those of the turn."""
+        own_generators = [generators[rollout] for rollout in rollouts]
+        ids, choices = self._choose(states, own_generators)
+        steps = [choices]
+        random_states = []  # as they were before each further token
+        if isinstance(cache, SlotCache):  # a model's own cache can't be rewound
+            count = min(TOKENS_AT_ONCE[self.model.device.type], max(rollout.room for rollout in rollouts))
+            for _ in range(count - 1):
+                random_states.append([generator.bit_generator.state for generator in own_generators])
+                ids, choices = self._choose(cache.feed_ahead(rollouts, ids), own_generators)
+                steps.append(choices)
 
-    def _choose(self, states: Tensor, generators: Sequence[np.random.Generator]) -> list[Token]:
+        by_rollout = torch.stack(steps, dim=1).tolist()
+        for row, (rollout, tokens) in enumerate(zip(rollouts, by_rollout, strict=True)):
+            for step, (token_id, logprob, entropy) in enumerate(tokens):
+                if step and self._has_ended(rollout):  # the next turn goes on as if nothing had been sampled ahead
+                    assert isinstance(cache, SlotCache)
+                    cache.rewind(rollout)
+                    generators[rollout].bit_generator.state = random_states[step - 1][row]
+                    break
+                rollout.tokens.append(Token(int(token_id), logprob, entropy))
+
+    def _choose(self, states: Tensor, generators: Sequence[np.random.Generator]) -> tuple[Tensor, Tensor]:
+        """Returns a token for each state [n], and beside its id its log-probability and the entropy [n, 3]."""
         logprobs = torch.log_softmax(self.model.logits(states, self.options.scoring_temperature), -1)
         probabilities = logprobs.exp()
         ids = draw(probabilities, generators) if self.options.temperature else logprobs.argmax(-1)
         chosen_logprobs = logprobs.gather(1, ids[:, None])[:, 0]
         entropies = -torch.linalg.vecdot(probabilities, logprobs)
-        return list(map(Token, ids.tolist(), chosen_logprobs.tolist(), entropies.tolist()))
+        return ids, torch.stack([ids.float(), chosen_logprobs, entropies], dim=1)  # fp32 holds any id exactly
 
 
 def draw(probabilities: Tensor, generators: Sequence[np.random.Generator]) -> Tensor:

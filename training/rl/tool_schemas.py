@@ -7,8 +7,8 @@ from typing import Any
 from transformers.utils.chat_template_utils import get_json_schema
 
 from isotrain.configs.errors import UserError, brief, reason
-from isotrain.training.rl.calls import Call
-from isotrain.training.rl.functions import Function
+from isotrain.configs.user_code import Function
+from isotrain.training.rl.rollout import Call
 
 Schema = dict[str, Any]
 
@@ -22,7 +22,7 @@ _PYTHON_TYPES = {
 }
 
 
-def tool_schema(entry: str, name: str, function: Function) -> Schema:
+def tool_schema(entry: str, name: str, function: Function, key: str = "rl.tools") -> Schema:
     """Returns the schema that transformers makes of the function's type hints and docstring, under this name."""
     # A stand-in takes the new name and docstring, so that the user's own function stays as it is.
     stand_in = functools.wraps(function)(lambda: None)
@@ -31,9 +31,10 @@ def tool_schema(entry: str, name: str, function: Function) -> Schema:
     try:
         return get_json_schema(stand_in)
     except Exception as error:
-        raise UserError(
-            f"rl.tools: {entry}: {reason(error)}. Give each argument a type, and a line under Args: in the docstring."
-        ) from None
+        remedy = "Give each argument a type, and a line under Args: in the docstring."
+        if key == "rl.environment":
+            remedy += " If the method is no tool, start its name with an underscore."
+        raise UserError(f"{key}: {entry}: {reason(error)}. {remedy}") from None
 
 
 def _complete_docstring(name: str, function: Function) -> str:
@@ -57,20 +58,20 @@ def find_argument_fault(call: Call, schema: Schema) -> str | None:
     for name, value in call.arguments.items():
         if name not in parameters:
             return f"{call.name} has no argument {brief(name)}"
-        if not _fits(value, parameters[name]):
+        if not fits(value, parameters[name]):
             return f"{name} must be {_describe(parameters[name])}"
     return None
 
 
-def _fits(value: Any, schema: Schema) -> bool:
+def fits(value: Any, schema: Schema) -> bool:
     """Checks a value against the part of JSON Schema that transformers writes for type hints."""
     if value is None and schema.get("nullable"):
         return True
     if "anyOf" in schema:
-        return any(_fits(value, option) for option in schema["anyOf"])
+        return any(fits(value, option) for option in schema["anyOf"])
     json_type = schema.get("type")
     if isinstance(json_type, list):
-        return any(_fits(value, option) for option in _union_options(schema))
+        return any(fits(value, option) for option in _union_options(schema))
     # The exact type is compared, since to `isinstance` True is an integer.
     if json_type in _PYTHON_TYPES and type(value) not in _PYTHON_TYPES[json_type]:
         return False
@@ -78,7 +79,7 @@ def _fits(value: Any, schema: Schema) -> bool:
         return False
     if json_type == "array":
         item_schema = schema.get("items", {})
-        return all(_fits(item, item_schema) for item in value)
+        return all(fits(item, item_schema) for item in value)
     return True
 
 

@@ -1,19 +1,23 @@
-"""Runs the functions that `rl.tools` lists. Whatever goes wrong in a call becomes its result, for the model to read."""
+"""Runs the tools of `rl.tools` and `rl.environment`. Whatever goes wrong in a call becomes its result."""
 
 import asyncio
 import functools
 import inspect
 import json
 import threading
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from typing import Any
 
 from isotrain.configs.errors import UserError, brief, reason
 from isotrain.configs.schema import RLOptions
+from isotrain.configs.user_code import Function, load_function, names_a_function, split_entry
 from isotrain.training.rl.built_in import calculator
-from isotrain.training.rl.calls import Call, Result
-from isotrain.training.rl.functions import Function, load_function, names_a_function, renew_event_loop, schedule
+from isotrain.training.rl.calls import Result
+from isotrain.training.rl.environments import Environment, load_environment
+from isotrain.training.rl.functions import OutOfTime, renew_event_loop, schedule, time_limit
+from isotrain.training.rl.rollout import Call
 from isotrain.training.rl.tool_schemas import Schema, find_argument_fault, tool_schema
 from isotrain.training.rl.turns import Turns as Turns  # the released name
 
@@ -23,36 +27,62 @@ class Tools:
 
     def __init__(self, options: RLOptions) -> None:
         self.timeout = options.tool_timeout_seconds
-        self.functions: dict[str, Function] = {}
+        self.functions: dict[str, Function] = {}  # all that aren't an environment's methods
         self.schemas: dict[str, Schema] = {}
         for entry in options.tools:
             function = _load_tool(entry)
-            name = entry.rpartition(":")[2]
-            if name in self.functions:
-                raise UserError(f"rl.tools has two tools named {name}. Rename one.")
+            _, name = split_entry(entry)
+            self._add("rl.tools", entry, name, function)
             self.functions[name] = function
-            self.schemas[name] = tool_schema(entry, name, function)
+        if options.environment:
+            for name, method in load_environment(options.environment).tools.items():
+                self._add("rl.environment", f"{options.environment}.{name}", name, method)
 
-    def run(self, calls: Sequence[Call]) -> list[Result]:
-        """Returns the result of each call. Async tools run together, and others one at a time."""
-        futures = [self._start(call) for call in calls]
-        if wait(futures, self.timeout + 1).not_done:  # an async tool that blocks can't even be cancelled
-            renew_event_loop()
-        results = []
-        for call, future in zip(calls, futures, strict=True):
-            if not future.done():
-                future = _failed_future(self._timeout_error(call))
-            results.append(_to_result(future))
-        return results
+    def _add(self, key: str, entry: str, name: str, function: Function) -> None:
+        if name in self.schemas:
+            raise UserError(f"{key}: the run has two tools named {name}. Rename one.")
+        self.schemas[name] = tool_schema(entry, name, function, key)
 
-    def _start(self, call: Call) -> Future[Any]:
+    def run(self, calls: Sequence[Call], environments: Sequence[Environment | None] = ()) -> list[Result]:
+        """Returns the result of each call, given each one's environment if the run has any.
+
+        Async tools run together, and others one at a time. The calls of one environment run in their order.
+        """
+        environments = environments or [None] * len(calls)
+        rounds = defaultdict(list)
+        earlier_calls: Counter[Environment | None] = Counter()
+        for index, environment in enumerate(environments):
+            rounds[earlier_calls[environment]].append(index)
+            if environment:
+                earlier_calls[environment] += 1
+
+        results = {}
+        for indices in rounds.values():
+            futures = [self._start(calls[index], environments[index]) for index in indices]
+            if wait(futures, self.timeout + 1).not_done:  # an async tool that blocks can't even be cancelled
+                renew_event_loop()
+            for index, future in zip(indices, futures, strict=True):
+                if not future.done():
+                    future = _failed_future(self._timeout_error(calls[index]))
+                results[index] = _to_result(future)
+        return [results[index] for index in range(len(calls))]
+
+    def _start(self, call: Call, environment: Environment | None) -> Future[Any]:
         """Starts a call. Unless the tool is async, this also waits for it."""
         fault = self._find_fault(call)
         if fault:
             return _failed_future(ValueError(fault))
-        function = functools.partial(self.functions[call.name], **call.arguments)
+        is_method = call.name not in self.functions
+        if is_method:
+            assert environment is not None
+            function = functools.partial(environment.method(call.name), **call.arguments)
+        else:
+            function = functools.partial(self.functions[call.name], **call.arguments)
+
         if inspect.iscoroutinefunction(function):
             return schedule(_await_with_timeout(function, self.timeout, self._timeout_error(call)))
+        if is_method:
+            return _run_here(function, self.timeout, self._timeout_error(call))
         future = _start_in_thread(function)
         if wait([future], self.timeout).not_done:
             return _failed_future(self._timeout_error(call))
@@ -62,8 +92,8 @@ class Tools:
         """Returns why the call can't be run, or None if it can."""
         if call.fault:
             return call.fault
-        if call.name not in self.functions:
-            return f"there is no tool named {brief(call.name)}. The tools are: {', '.join(self.functions)}"
+        if call.name not in self.schemas:
+            return f"there is no tool named {brief(call.name)}. The tools are: {', '.join(self.schemas)}"
         return find_argument_fault(call, self.schemas[call.name])
 
     def _timeout_error(self, call: Call) -> Exception:
@@ -73,9 +103,32 @@ class Tools:
 def _load_tool(entry: str) -> Function:
     if entry == "calculator":
         return calculator
-    if names_a_function(entry):
-        return load_function("rl.tools", entry)
-    raise UserError(f"rl.tools: {brief(entry)} is unknown. Name calculator, or file.py:function.")
+    if not names_a_function(entry):
+        raise UserError(f"rl.tools: {brief(entry)} is unknown. Name calculator, file.py:function or module:function.")
+    function = load_function("rl.tools", entry)
+    if inspect.isclass(function):
+        raise UserError(
+            f"rl.tools: {entry} is a class. Name it in rl.environment, which gives each rollout an object of its own, "
+            "whose methods are the tools."
+        )
+    return function
+
+
+def _run_here(method: Function, seconds: float, timeout_error: Exception) -> Future[Any]:
+    """An environment's method runs in the thread that made its object, which a database's connection insists on.
+
+    If it is late, it is interrupted: left behind, it would go on changing the state.
+    """
+    future: Future[Any] = Future()
+    try:
+        with time_limit(seconds):
+            value = method()
+    except OutOfTime:
+        return _failed_future(timeout_error)
+    except (Exception, SystemExit) as error:
+        return _failed_future(_as_tool_error(error))
+    future.set_result(value)
+    return future
 
 
 def _start_in_thread(function: Function) -> Future[Any]:

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 from isotrain.configs.aliases import renamed_argument
 from isotrain.data.rows.messages import Message
 from isotrain.data.rows.tokenizer import TextTokenizer
-from isotrain.training.rl.calls import Call, CallSyntax, Result
-from isotrain.training.rl.rollout import Rollout, Token
+from isotrain.training.rl.calls import Result, as_tool_call
+from isotrain.training.rl.replies import ReplyReader
+from isotrain.training.rl.rollout import Call, Rollout, Token
 
 if TYPE_CHECKING:  # tools.py imports this module, for the released name
     from isotrain.training.rl.tools import Tools
 
 _CHARACTERS_PER_TOKEN = 256  # more than any token has, so text beyond this many for each free token can't fit
-_OPENING_TOKENS = 8  # enough to spell <think> and the white space after it
 
 
 class Turns:
@@ -28,20 +28,23 @@ class Turns:
         self.stop_ids = stop_ids
         self.tools = tools
         self.max_turns = max_turns
-        self.syntax = CallSyntax(text_tokenizer) if tools.functions else None
+        self.reader = ReplyReader(text_tokenizer, tools.schemas)
+        self.syntax = self.reader.syntax
 
     def __call__(self, rollouts: list[Rollout]) -> list[Rollout]:
         """Returns the rollouts that called tools and got their results, and so get another turn."""
         calls_of: dict[Rollout, list[Call]] = {}
         all_calls = []
+        environments = []
         for rollout in rollouts:
             calls = self._end_turn(rollout)
             if calls:
                 calls_of[rollout] = calls
                 all_calls += calls
+                environments += [rollout.environment] * len(calls)
 
         # The calls of all rollouts are run at once, so that async tools overlap.
-        all_results = iter(self.tools.run(all_calls))
+        all_results = iter(self.tools.run(all_calls, environments))
         continuing = []
         for rollout, calls in calls_of.items():
             results = list(itertools.islice(all_results, len(calls)))
@@ -53,40 +56,23 @@ class Turns:
     def _end_turn(self, rollout: Rollout) -> list[Call]:
         """Adds the turn to the rollout's messages, and returns the calls that are to be run."""
         context_ids, turn_ids = _split_last_turn(rollout)
-        rollout.is_cut = turn_ids[-1] not in self.stop_ids
-        if not rollout.is_cut:
-            turn_ids = turn_ids[:-1]  # the stop token is no part of the text
+        stop = turn_ids.pop() if turn_ids[-1] in self.stop_ids else None  # it is no part of the text
+        rollout.is_cut = rollout.is_truncated = stop is None
+        reply = self.reader.read(context_ids, turn_ids, stop, rollout.is_chat)
 
-        decode = self.text_tokenizer.backend.decode
-        opening = self._opening_tag(context_ids)
-        message: Message = {"role": "assistant", "content": opening + decode(turn_ids, skip_special_tokens=True)}
+        message: Message = {"role": "assistant", "content": reply.content}
+        if reply.reasoning:
+            message["reasoning_content"] = message["thinking"] = reply.reasoning  # templates differ in which they read
         rollout.messages.append(message)
-        if self.syntax is None or rollout.is_cut:
-            return []
-
-        # The marker of a call may be a special token.
-        text, calls = self.syntax.read(opening + decode(turn_ids, skip_special_tokens=False))
+        calls = list(reply.calls)
         if not calls:
             return []
-        message["content"] = text
-        message["tool_calls"] = [_as_tool_call(call) for call in calls]
+        message["tool_calls"] = [as_tool_call(call) for call in calls]
         calling_turns = sum("tool_calls" in earlier for earlier in rollout.messages)
         if rollout.room == 0 or calling_turns > self.max_turns:
             rollout.is_cut = True
             return []
         return calls
-
-    def _opening_tag(self, context_ids: list[int]) -> str:
-        """Returns the tag with which the template opened the reasoning for the model, or "" if it didn't.
-
-        Without that tag, the reasoning would pass for the answer.
-        """
-        if not self.text_tokenizer.has_template_tokens:  # training has no chats
-            return ""
-        end_of_context = self.text_tokenizer.backend.decode(context_ids[-_OPENING_TOKENS:])
-        if end_of_context.rstrip().endswith("<think>"):
-            return "<think>\n"
-        return ""
 
     def _append_results(self, rollout: Rollout, calls: list[Call], results: list[Result]) -> None:
         """Appends the results. If they leave no room for an answer, which is all that is learned, cuts the rollout."""
@@ -114,8 +100,3 @@ def _split_last_turn(rollout: Rollout) -> tuple[list[int], list[int]]:
             turn_start = position + 1
     ids = rollout.after(0)
     return ids[:turn_start], ids[turn_start:]
-
-
-def _as_tool_call(call: Call) -> Message:
-    """Returns the call in the form that chat templates take."""
-    return {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}

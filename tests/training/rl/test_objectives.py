@@ -7,14 +7,15 @@ import numpy as np
 import pytest
 import torch
 import trl
+from transformers import AutoTokenizer
 
 from isotrain.configs.schema import RLOptions
 from isotrain.training.rl.objectives import advantages_of
 from support import MODES, SAMPLE, assert_same_curve, column, e2e, functions, timeless
-from support.models import load_plain
+from support.models import load_plain, save_tiny_model
 from support.ranks import train
 from support.reference import base_settings
-from support.rl import GROUP, LIMIT, STEPS, completions, function, make_prompts
+from support.rl import GROUP, LIMIT, STEPS, STOPS, completions, function, make_prompts
 
 # With a large epsilon, Adam's step is proportional to the gradient, so equal weights mean equal gradients.
 LR, EPS = 3.0, 100.0
@@ -79,6 +80,12 @@ def run_trl(policy, rollouts, options, folder):
         {"loss_type": "grpo", "beta": 0.3, "temperature": 0.7, "scale_rewards": "batch"},
         {"loss_type": "dr_grpo", "scale_rewards": "none", "num_iterations": 2, "epsilon": 0.02, "epsilon_high": 0.05},
         e2e({"beta": 0.3, "num_iterations": 3, "epsilon": 0.05}),
+        {"importance_sampling_level": "sequence", "num_iterations": 2, "epsilon": 0.004, "beta": 0.3},
+        e2e({"importance_sampling_level": "sequence", "num_iterations": 2, "epsilon": 0.004, "loss_type": "grpo"}),
+        {"mask_truncated_completions": True, "beta": 0.3},
+        e2e({"mask_truncated_completions": True, "loss_type": "grpo"}),
+        e2e({"mask_truncated_completions": True, "loss_type": "dr_grpo"}),
+        e2e({"mask_truncated_completions": True, "algorithm": "rloo", "beta": 0.1}),
         e2e({"algorithm": "rloo"}),
         {"algorithm": "rloo", "beta": 0.1, "temperature": 0.7, "num_iterations": 2},
     ],
@@ -105,7 +112,9 @@ def test_advantages_loss_and_gradients_match_trl(ranks, options, policy, rl, tmp
     assert_same_curve(lines, expected, names=names, atol=1e-6)
     assert (max(column(lines, "clipped_share")) > 0) == (each > 1)
     # Ours is the entropy at sampling, which is what TRL measures in the first update on those rollouts.
-    assert column(lines, "entropy") == pytest.approx(column(updates[::each], "entropy"), rel=1e-4)
+    if "mask_truncated_completions" not in options:  # where TRL's is over the completions that are left
+        assert column(lines, "entropy") == pytest.approx(column(updates[::each], "entropy"), rel=1e-4)
+    assert 0 < max(column(lines, "cut_share")) < 1
     assert max(column(lines, "logprob_gap")) < 1e-5
 
     start, ours, theirs = (
@@ -187,3 +196,78 @@ def test_ranks_that_share_rows_give_one_ranks_step_with_lora(rl, tmp_path):
     lines = train(settings | {"train.accelerator.ulysses_size": 2}, tmp_path / "two", 2, task="rl")
     assert column(completions(tmp_path / "two"), "ids") == column(completions(tmp_path / "one"), "ids")
     assert_same_curve(lines, expected, names=("loss", "grad_norm", "reward", "entropy", "tokens"), atol=1e-6)
+
+
+@pytest.fixture(scope="module")
+def teacher(tmp_path_factory):
+    """Of another family, and with rows beyond the tokenizer's."""
+    return save_tiny_model(tmp_path_factory.mktemp("teacher"), "llama", vocab_size=544)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rewards": [function("blind")]},
+        {"teacher_weight": 0.3, "temperature": 0.7, "beta": 0.2, "importance_sampling_level": "sequence"},
+        e2e({"loss_type": "grpo", "mask_truncated_completions": True}),
+    ],
+    ids=["alone", "with rewards", "masked"],
+)
+def test_a_teachers_advantages_follow_the_formula(options, policy, teacher, rl, tmp_path):
+    settings = rl | {f"rl.{name}": value for name, value in options.items()}
+    (line,) = train(settings | {"rl.teacher_path": teacher, "train.max_steps": 1}, tmp_path, task="rl")
+    student, tutor, tokenizer = (
+        load_plain(policy).eval(),
+        load_plain(teacher).eval(),
+        AutoTokenizer.from_pretrained(policy),
+    )
+    rollouts, surrogates, advantages, gaps = completions(tmp_path), [], [], []
+    for rollout in rollouts:
+        prompt, ids = tokenizer.encode(rollout["prompt"]), rollout["ids"]
+        if options.get("mask_truncated_completions") and ids[-1] not in STOPS:
+            continue
+        ours, theirs = (
+            (
+                model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1] / options.get("temperature", 1)
+            ).log_softmax(-1)[range(len(ids)), ids]
+            for model in (student, tutor)
+        )
+        gaps.append((theirs - ours).detach())
+        advantage = rollout["advantage"] + options.get("teacher_weight", 1) * gaps[-1]
+        advantage /= len(ids) * len(rollouts) if "loss_type" in options else line["target_tokens"]
+        advantages.append(advantage)
+        surrogates.append(-advantage * ours)
+    torch.cat(surrogates).sum().backward()
+    expected = {
+        "loss": -torch.cat(advantages).sum().item(),
+        "teacher_kl": -torch.cat(gaps).mean().item(),
+        "grad_norm": torch.nn.utils.get_total_norm([x.grad for x in student.parameters()]).item(),
+    }
+    assert {name: line[name] for name in expected} == pytest.approx(expected, rel=1e-4)
+    assert line.get("kl", 0) == pytest.approx(0, abs=1e-9)  # the reference is the policy, not the teacher
+
+
+@pytest.mark.parametrize(
+    ("ranks", "more"),
+    [(2, {}), e2e(2, ULYSSES), e2e(2, {"train.bitwise": True}), e2e(2, {"model.lora.enable": True})],
+)
+def test_teacher_kl_falls_on_one_rank_and_two_alike(ranks, more, teacher, rl, tmp_path):
+    settings = (
+        rl | more | {"rl.rewards": [], "rl.teacher_path": teacher, "train.max_steps": 20, "rl.num_generations": 8}
+    )
+    settings |= {"train.optimizer.lr": 2e-2, "train.optimizer.eps": 1e-3}
+    one = train(settings | {"train.accelerator.ulysses_size": 1}, tmp_path / "one", task="rl")
+    two = train(settings, tmp_path / "two", ranks, task="rl")
+    kls = column(one, "teacher_kl")
+    assert statistics.fmean(kls[-3:]) < (0.95 if "model.lora.enable" in more else 0.75) * statistics.fmean(kls[:3])
+    assert_same_curve(two, one, names=("loss", "grad_norm", "teacher_kl"), atol=1e-6)
+    assert "reward" not in one[0] and "flat_share" not in one[0]
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", e2e("rloo")])
+def test_a_step_whose_completions_are_all_masked_changes_nothing(algorithm, tiny, rl, tmp_path):
+    changes = {"model.model_path": tiny, "rl.max_completion_length": 1, "rl.mask_truncated_completions": True}
+    (line,) = train(
+        rl | changes | {"rl.algorithm": algorithm, "rl.beta": 0.1, "train.max_steps": 1}, tmp_path, task="rl"
+    )
+    assert (line["cut_share"], line["loss"], line["grad_norm"], line["kl"]) == (1, 0, 0, 0)

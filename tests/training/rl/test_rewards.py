@@ -1,53 +1,23 @@
 """Prompts as users have them, what reward functions are given, and what they may return."""
 
-import json
+import os
 
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, GPT2Config
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, BertConfig, FNetConfig, GPT2Config
 
-from isotrain.training.rl.built_in import exact_match, matches_format, numeric_answer
-from support import SAMPLE, column, e2e, metrics, real_data, write_jsonl
+from isotrain.configs.schema import ModelConfig
+from isotrain.tasks import train_rl
+from isotrain.training.rl.built_in import exact_match, matches_format
+from isotrain.training.rl.reward_model import RewardModel
+from support import SAMPLE, column, e2e, flags, metrics, real_data, write_jsonl
 from support.models import load_plain
-from support.ranks import attempt, train
+from support.ranks import attempt, spawn, train
 from support.reference import base_settings
 from support.rl import completions, function
 
 ASKED = [{"role": "user", "content": "Which?"}]
 CHATML = "<|im_start|>user\nWhich?<|im_end|>\n<|im_start|>assistant\n"
-
-
-@pytest.mark.parametrize(
-    ("completion", "answer", "score"),
-    [
-        ("3 + 4 = 7, so she has 72.", "48/2 = <<48/2=24>>24\n#### 72", 1),
-        ("72, or rather 73", "#### 72", 0),
-        ("#### 1,080 dollars in 2 days", "#### 1080", 1),
-        ("It costs $1080.00.", "#### 1,080", 1),
-        ("so \\boxed{-3} after 5 steps", -3, 1),
-        ("10-3", "-3", 0),
-        ("1,2,3", 3, 1),
-        ("about .5", 0.5, 1),
-        ("<think>maybe 5</think>I don't know", "5", 0),
-        ("<think>maybe 5", "5", 0),
-        ("#### Step 3: add\nThe answer is 18", "18", 1),
-        ("\\boxed{\\$70{,}000} or so", "70000", 1),
-        ("\\boxed{70,\\!000 \\text{ dollars}} in 2 years", "70000", 1),
-        ("\\boxed{\\frac{1}{2}}", "1", 0),
-        ("#### 1. Eggs\n#### 2. Money\nThe answer is 18.", "18", 1),
-        ("\\boxed{2\\sqrt{3}}", "2", 0),
-        ("\\boxed{2^{10}}", "2", 0),
-        ("\\boxed{90^\\circ}", "90", 1),
-        ("It is 1/2.", "2", 0),
-        ("It is \\frac{1}{2}", "2", 0),
-        ("6/3 = 2", "2", 1),
-        ("\u22125", "-5", 1),
-        ("0.00001", 1e-5, 1),
-        ("", "0", 0),
-    ],
-)
-def test_numeric_answer(completion, answer, score):
-    assert numeric_answer([completion], prompts=[""], answer=[answer]) == [score]
 
 
 def test_the_other_built_in_rewards_read_the_last_turn():
@@ -58,9 +28,9 @@ def test_the_other_built_in_rewards_read_the_last_turn():
 
 
 def test_a_row_with_no_usable_answer_is_named_or_skipped(rl, tmp_path):
-    (path := tmp_path / "rows.csv").write_text("question,answer\nOne?,1\nHalf?,\\frac{1}{2}\n,3\nTwo?,2E+00\n")
+    (path := tmp_path / "rows.csv").write_text("question,answer\nOne?,1\nRoot?,\\sqrt{2}\n,3\nTwo?,2E+00\n")
     settings = rl | {"data.train_path": path, "rl.rewards": "numeric_answer", "train.checkpoint.output_dir": tmp_path}
-    attempt(settings, task="rl").assert_refused("rows.csv, line 3", "is a number", "data.skip_bad_rows")
+    attempt(settings, task="rl").assert_refused("rows.csv, line 3", "is a number", "math_answer", "data.skip_bad_rows")
     assert sum(column(train(settings | {"data.skip_bad_rows": True}, tmp_path / "run", task="rl"), "samples")) == 2
 
 
@@ -96,14 +66,6 @@ def test_real_prompts_train_as_they_are(name, rl, tmp_path):
     (line,) = train(rl | changes, tmp_path, task="rl")
     assert line["reward_numeric_answer"] < 0.5 and 0 < line["reward_format"] < 1
     assert completions(tmp_path)[0]["prompt"].endswith("<|im_end|>\n<|im_start|>assistant\n")
-
-
-def test_every_gsm8k_solution_earns_its_own_reward():
-    answers = [
-        json.loads(line)["answer"] for line in real_data("gsm8k_train_first2000.jsonl").read_bytes().splitlines()
-    ]
-    assert set(numeric_answer(answers, prompts=answers, answer=answers)) == {1}
-    assert sum(numeric_answer(answers[1:], prompts=answers[1:], answer=answers[:-1])) < 50
 
 
 @pytest.mark.parametrize("prompt", ["Which?", ASKED], ids=["plain", "chat"])
@@ -186,6 +148,9 @@ def test_a_text_beyond_a_reward_models_positions_gets_no_score(rl, tmp_path):
         ({"rl.rewards": [function("needs_more")]}, ["needs_more", "label", "It can take: kind"]),
         ({"rl.rewards": [function("lowids")]}, ["Did you mean low_ids"]),
         ({"rl.rewards": ["nowhere.py:f"]}, ["no file nowhere.py"]),
+        ({"rl.rewards": ["nowhere.scores:f"]}, ["no module nowhere.scores"]),
+        ({"rl.rewards": ["json:lods"]}, ["Did you mean loads"]),
+        ({"rl.algorithm": "rloo", "rl.teacher_path": SAMPLE}, ["rl.teacher_path", "use grpo"]),
         ({"rl.rewards": ["exact"]}, ["Did you mean exact_match"]),
         ({"rl.rewards": ["exact_match"]}, ["prompts.jsonl, line", "needs an answer"]),
         ({"rl.rewards": [SAMPLE]}, ["not a reward model"]),
@@ -196,3 +161,105 @@ def test_a_text_beyond_a_reward_models_positions_gets_no_score(rl, tmp_path):
 )
 def test_mistakes(changes, words, rl, tmp_path):
     attempt(rl | changes | {"train.checkpoint.output_dir": tmp_path}, task="rl").assert_refused(*words)
+
+
+@pytest.mark.parametrize("entry", ["grading.scores:length", "grading.scores.length", "grading:length"])
+def test_a_function_is_named_by_its_module(entry, rl, tmp_path):
+    (tmp_path / "grading").mkdir()
+    (tmp_path / "grading" / "__init__.py").write_text("from grading.scores import length\n")
+    (tmp_path / "grading" / "scores.py").write_text(
+        "def length(completion_ids):\n    return map(len, completion_ids)\n"
+    )
+    changes = {"rl.rewards": [entry], "train.max_steps": 1, "train.checkpoint.output_dir": tmp_path / "run"}
+    outcome = spawn(1, train_in, tmp_path, flags(rl | changes))
+    assert outcome.status == 0, outcome.output
+    (line,) = metrics(tmp_path / "run")
+    assert line["reward_length"] == line["completion_length"]
+
+
+def train_in(folder, argv):
+    os.chdir(folder)
+    train_rl.main(argv)
+
+
+OWN_CODE = """
+from helper import BONUS
+
+def score(completions):
+    return [BONUS] * len(completions)
+
+def wave():
+    return "hi"
+
+class Game:
+    def reset(self):
+        pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("key", "name", "edited"),
+    [
+        ("rl.rewards", "score", "helper.py"),
+        ("rl.environment", "Game", "mine.py"),
+        e2e("rl.tools", "wave", "mine.py"),
+        e2e("rl.rewards", "score", "mine.py"),
+    ],
+)
+def test_code_that_changed_since_the_checkpoint_is_a_change(key, name, edited, rl, tmp_path):
+    (tmp_path / "helper.py").write_text("BONUS = 1\n")
+    (tmp_path / "mine.py").write_text(OWN_CODE)
+    run = tmp_path / "run"
+    settings = rl | {key: f"{tmp_path}/mine.py:{name}", "data.max_seq_len": 1024, "train.checkpoint.save_steps": 9}
+    train(settings | {"train.time_limit_minutes": 1e-9}, run, task="rl")
+    with open(tmp_path / edited, "a") as stream:
+        stream.write("BONUS = 20\n")
+    outcome = attempt(settings | {"train.checkpoint.output_dir": run}, task="rl")
+    outcome.assert_refused("the contents of", "mine.py", "--train.checkpoint.load_path")
+    lines = train(settings | {"train.checkpoint.load_path": run / "checkpoints" / "global_step_1"}, run, task="rl")
+    assert len(lines) == 3 and (key != "rl.rewards" or column(lines, "reward") == [1, 20, 20])
+
+
+def save_judge(folder, config):
+    torch.manual_seed(len(list(folder.glob("*"))))
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(SAMPLE).save_pretrained(folder)
+    return folder
+
+
+def test_a_reward_model_that_changed_since_the_checkpoint_is_a_change(rl, tmp_path):
+    config = GPT2Config(vocab_size=512, n_embd=8, n_layer=1, n_head=1, num_labels=1)
+    settings = rl | {"rl.rewards": save_judge(tmp_path / "judge", config), "train.checkpoint.save_steps": 9}
+    train(settings | {"train.time_limit_minutes": 1e-9}, tmp_path / "run", task="rl")
+    save_judge(tmp_path / "judge", config)
+    outcome = attempt(settings | {"train.checkpoint.output_dir": tmp_path / "run"}, task="rl")
+    outcome.assert_refused("the contents of", "judge")
+
+
+SMALL = {"vocab_size": 512, "num_labels": 1, "initializer_range": 0.2}
+LAYER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+
+
+@pytest.mark.parametrize(
+    ("config", "passes"),
+    [
+        (GPT2Config(n_embd=16, n_layer=1, n_head=1, **SMALL), 1),
+        (GPT2Config(n_embd=16, n_layer=1, n_head=1, pad_token_id=0, **SMALL), 1),
+        (BertConfig(num_attention_heads=1, **LAYER, **SMALL), 1),
+        (FNetConfig(**LAYER, **SMALL), 9),  # which mixes all of its tokens, padding too
+    ],
+    ids=["no padding token", "padding is EOS", "encoder", "no mask"],
+)
+def test_a_reward_model_scores_a_batch_as_it_scores_each_text(config, passes, tmp_path):
+    folder = save_judge(tmp_path / "judge", config)
+    judge = RewardModel(ModelConfig(model_path=str(folder)), torch.device("cpu"), torch.float32)
+    calls = []
+    judge.model.register_forward_hook(lambda *_: calls.append(1))
+    texts = ["the capital of " * count for count in (3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 8, 7)]
+    scores = judge(["Which?"] * len(texts), texts)
+
+    model, tokenizer = load_plain(folder, AutoModelForSequenceClassification), AutoTokenizer.from_pretrained(folder)
+    expected = [
+        model.eval()(torch.tensor([tokenizer.encode(f"Which?{text}<|endoftext|>")])).logits.item() for text in texts
+    ]
+    assert scores == pytest.approx(expected, rel=1e-4, abs=1e-5) and len(calls) == passes

@@ -1,21 +1,27 @@
 """Sampling against transformers' `generate`, and against the probabilities that it should follow."""
 
+import contextlib
+import itertools
+import re
+
 import numpy as np
 import pytest
 import torch
 from transformers import AutoTokenizer
 
+from isotrain.configs import RLConfig, load_config
 from isotrain.modeling.model import Model
 from isotrain.modeling.path import ForwardPath
 from isotrain.tasks import train_rl
 from isotrain.training.optimizer import Optimizer
-from isotrain.training.rl import cache
-from isotrain.training.rl.sampler import draw
+from isotrain.training.rl import cache, sampler
+from isotrain.training.rl.rollout import Rollout, Token
+from isotrain.training.rl.sampler import Sampler, draw
 from support import column, e2e, flags, metrics, quick_only
 from support.in_process import wrap
 from support.models import FAMILIES, SLOW_FAMILIES, load_plain
 from support.ranks import spawn, train
-from support.rl import GROUP, LIMIT, STOPS, completions, function, make_prompts, save_policy
+from support.rl import GROUP, LIMIT, STEPS, STOPS, completions, function, make_prompts, save_policy
 
 # These cover oneDNN, windows, soft caps, sinks, and models that bring their own cache or their own logits.
 QUICK_FAMILIES = ["qwen2", "gemma2", "gpt_oss", "lfm2", "bloom", "mamba2", "hyperclovax"]
@@ -77,7 +83,7 @@ def test_a_faulty_cache_is_found_and_lack_of_memory_is_no_verdict(
     model = wrap(load_plain(save_policy(tmp_path, family)).bfloat16())
     model.use(ForwardPath(packs=kind is cache.SlotCache))
     with torch.no_grad():
-        assert cache.choose_cache(model).func is kind and not caplog.text
+        assert cache.choose_cache(model).func is kind and "isotrain" not in caplog.text
         monkeypatch.setattr(kind, "feed", faulty)
         if fault == "memory":
             with pytest.raises(torch.OutOfMemoryError):
@@ -177,3 +183,78 @@ def test_in_bf16_sampling_keeps_up_with_the_updates(lora, ranks, rl, tmp_path):
     changes = {"train.precision": "bf16", "model.lora.enable": lora, "train.optimizer.lr": 2e-2}
     changes |= {"train.accelerator.fsdp_config.offload": lora}
     assert max(column(train(rl | changes, tmp_path, ranks, task="rl"), "logprob_gap")) < 0.03
+
+
+def sample_with(model, slots, tokens_at_once, monkeypatch):
+    """Samples groups of several sizes for up to three turns. Returns the rollouts, and the size of each decoding pass."""
+    monkeypatch.setitem(sampler.TOKENS_AT_ONCE, "cpu", tokens_at_once)
+    config = load_config(RLConfig, flags(model | {"rl.sampling_batch_size": slots, "rl.num_generations": 2}))
+    policy = wrap(load_plain(config.model.model_path).eval())
+    policy.use(ForwardPath())
+    engine = Sampler(config, policy.lm.config, policy, policy.mesh, set(STOPS))
+    sizes, decode = [], cache.SlotCache._decode
+    monkeypatch.setattr(
+        cache.SlotCache, "_decode", lambda self, q, *more: sizes.append(len(q)) or decode(self, q, *more)
+    )
+
+    def respond(rollouts):
+        continuing = [x for x in rollouts if x.room > 3 and x.calls < x.seed % 3]
+        for rollout in continuing:
+            rollout.calls += 1
+            rollout.tokens += [Token(7), Token(8 + rollout.seed)]
+        return continuing
+
+    rng, seeds, groups = np.random.default_rng(0), itertools.count(), []
+    for number in range(14):
+        prompt = rng.integers(1, 400, size=1 + number % 9)
+        groups.append([Rollout(prompt, 40 - len(prompt), next(seeds)) for _ in range(1 + number % 2)])
+    engine.sample(groups, respond)
+    monkeypatch.undo()
+    return list(itertools.chain(*groups)), sizes
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
+def test_refilled_slots_and_late_reads_give_the_samples_of_plain_decoding(family, rl, tmp_path, monkeypatch):
+    positions = {"n_positions": 40} if family == "gpt2" else {}  # which a rollout must never run past
+    settings = rl | {"model.model_path": save_policy(tmp_path, family, **positions), "data.max_seq_len": 40}
+    rollouts, sizes = sample_with(settings, 6, 1, monkeypatch)
+    model = load_plain(tmp_path).eval()
+    for rollout in rollouts:  # each alone, with no cache
+        generator = np.random.default_rng(rollout.seed)
+        logprobs = model(torch.tensor([rollout.after(0)])).logits[0, len(rollout.prompt) - 1 :].log_softmax(-1).detach()
+        for token, row in zip(rollout.tokens, logprobs, strict=False):
+            if token.logprob is not None:
+                assert token.id == draw(row.exp()[None], [generator]).item()
+                assert token.logprob == pytest.approx(row[token.id].item(), abs=1e-4)
+    assert {x.calls for x in rollouts} == {0, 1, 2} and {bool(x.room) for x in rollouts} == {True, False}
+    assert max(sizes) == 6 and np.mean(sizes[: len(sizes) // 2]) > 4.5
+
+    for slots, tokens_at_once in ((6, 16), (2, 5), (64, 16)):
+        assert [x.ids for x in sample_with(settings, slots, tokens_at_once, monkeypatch)[0]] == [
+            x.ids for x in rollouts
+        ]
+
+
+def print_addresses(argv, keeps):
+    gathered = Sampler.gathered
+
+    @contextlib.contextmanager
+    def watched(self):
+        self.keeps_weights &= keeps
+        with gathered(self):
+            print(f"addresses {hash(tuple(x.data_ptr() for x in self.model.parameters()))}\n", end="", flush=True)
+            yield
+        print(f"held {not any(x.is_meta for x in self.model.parameters())}\n", end="", flush=True)
+
+    Sampler.gathered = watched
+    train_rl.main(argv)
+
+
+@pytest.mark.parametrize("keeps", [True, e2e(False)])
+def test_the_samplers_weights_stay_at_their_addresses_and_follow_the_updates(keeps, rl, tmp_path):
+    changes = {"train.optimizer.lr": 1e-2, "train.checkpoint.output_dir": tmp_path}
+    outcome = spawn(2, print_addresses, flags(rl | changes), keeps)
+    addresses = re.findall(r"addresses (-?\d+)", outcome.output)
+    assert len(addresses) == 2 * STEPS and (len(set(addresses)) == 2 or not keeps), outcome.output
+    assert set(re.findall(r"held\s(True|False)", outcome.output)) == {str(keeps)}
+    assert max(column(metrics(tmp_path), "logprob_gap")) < 1e-5

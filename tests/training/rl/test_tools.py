@@ -8,18 +8,15 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from isotrain.configs.errors import UserError
 from isotrain.configs.schema import DataConfig, RLOptions
 from isotrain.data.rows.tokenizer import TextTokenizer
-from isotrain.tasks import train_rl
-from isotrain.training.rl import sampler
 from isotrain.training.rl.calls import CallSyntax
 from isotrain.training.rl.rollout import Rollout, Token
 from isotrain.training.rl.tools import Tools, Turns
 from support import SAMPLE, e2e, flags, metrics, write_jsonl
 from support.models import load_plain, save_tiny_model
 from support.ranks import spawn
-from support.rl import completions, function
+from support.rl import completions, function, scripted
 from support.templates import STOCK
 
 TOKENIZER = AutoTokenizer.from_pretrained(SAMPLE)
@@ -51,19 +48,6 @@ def tokenizer_for(template):
 def tools_of(timeout=5.0):
     entries = [*map(function, NAMES), "calculator"]
     return Tools(RLOptions(rewards=["exact_match"], tools=entries, tool_timeout_seconds=timeout))
-
-
-def scripted(argv, scripts):
-    """A run in which the rollouts write these tokens. Their log-probabilities are the model's own."""
-    remaining = {}
-
-    def draw(probabilities, generators):
-        for generator in generators:
-            remaining.setdefault(generator, iter(scripts[len(remaining) % len(scripts)]))
-        return torch.tensor([next(remaining[generator]) for generator in generators])
-
-    sampler.draw = draw
-    train_rl.main(argv)
 
 
 @pytest.mark.parametrize("limit", ["ample", e2e("inside the result"), "at the result's end", e2e("inside the answer")])
@@ -196,7 +180,7 @@ def test_a_token_that_only_ends_the_reasoning_stops_nothing(name, stops):
     assert tokenizer_for(str(STOCK / f"{name}.jinja")).template.stops == stops
 
 
-def test_calls_are_read_as_the_template_spells_them(tmp_path):
+def test_calls_are_read_as_the_template_spells_them():
     qwen, llama = (CallSyntax(tokenizer_for(str(STOCK / name))) for name in ("qwen3.jinja", "llama3_1.jinja"))
     assert qwen.read(f"<think>{call('echo')}</think>No.")[1] == llama.read("It is {12}.")[1] == []
     assert llama.read('{"name": "echo", "parameters": {"text": "a"}}') == ("", [("echo", {"text": "a"}, None)])
@@ -204,5 +188,3 @@ def test_calls_are_read_as_the_template_spells_them(tmp_path):
     assert qwen.read(f"<think>{call('echo')}")[1] == []
     result = llama.text_tokenizer.backend.decode(llama.encode_results([{"content": "12"}]), skip_special_tokens=False)
     assert result.startswith("<|start_header_id|>ipython") and result.endswith("assistant<|end_header_id|>\n\n")
-    with pytest.raises(UserError, match=r"JSON objects.*chatml"):
-        CallSyntax(tokenizer_for(str(STOCK / "glm4moe.jinja")))

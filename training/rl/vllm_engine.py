@@ -1,0 +1,143 @@
+"""The engine for `rl.engine vllm`: each rank has a vLLM of its own, which sleeps while the policy is updated."""
+
+import copy
+import dataclasses
+import itertools
+import os
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from isotrain.configs.errors import UserError, import_extra, reason
+from isotrain.configs.schema import RLConfig
+from isotrain.configs.seeds import derive_seed
+from isotrain.modeling.hf_config import HFConfig
+from isotrain.modeling.lora import base_name, is_adapter, merging_reader
+from isotrain.modeling.meta_model import HFModel, group_by_block, plain_copy, stored_tensors
+from isotrain.modeling.model import Model
+from isotrain.modeling.stored_keys import as_stored
+from isotrain.parallel.casting import uncast_parameters
+from isotrain.parallel.faults import is_machine_fault
+from isotrain.parallel.mesh import Mesh
+from isotrain.parallel.sharding import reshard
+from isotrain.parallel.tensors import full_tensor
+from isotrain.training.rl.rollout import Respond, Rollout, Token
+
+_ENVIRONMENT = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # weights can be handed over only within the process
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_LOGGING_LEVEL": "WARNING",
+}
+
+
+class VLLMEngine:
+    """Samples with vLLM, which gets token ids and the policy's tensors, and reads no tokenizer or weight file."""
+
+    def __init__(
+        self, config: RLConfig, hf_config: HFConfig, policy: Model, mesh: Mesh, stop_ids: Collection[int]
+    ) -> None:
+        for name, value in _ENVIRONMENT.items():
+            os.environ.setdefault(name, value)
+        self.vllm = import_extra("vllm", "rl.engine vllm", "vllm")
+        self.config, self.options, self.policy, self.stop_ids = config, config.rl, policy, sorted(stop_ids)
+        self.sleeps = policy.device.type == "cuda"
+        self.plain = plain_copy(policy.lm)
+        with mesh.world.sync_errors():
+            self.llm = self._start()
+        if self.sleeps:
+            self.llm.sleep(level=2)  # which drops the weights, and the cache
+
+    @torch.no_grad()
+    def sample(self, groups: Sequence[Sequence[Rollout]], respond: Respond) -> None:
+        if self.sleeps:
+            torch.cuda.empty_cache()  # vLLM has an allocator of its own
+            self.llm.wake_up(tags=["weights"])
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": merged_weights(self.policy, self.plain)})
+        if self.sleeps:
+            torch.cuda.empty_cache()
+            self.llm.wake_up(tags=["kv_cache"])
+        self.llm.reset_prefix_cache()  # its keys and values came from the old weights
+
+        running = list(itertools.chain(*groups))
+        while running:
+            self._take_turn(running)
+            running = respond(running)
+        if self.sleeps:
+            self.llm.sleep(level=2)
+
+    def _start(self) -> Any:
+        """Starts vLLM from the config that the policy really has, with its overrides and any added tokens."""
+        hf_config = copy.deepcopy(self.policy.lm.config)
+        hf_config.architectures = [type(self.policy.lm).__name__]
+        length, sequences = self.config.data.max_seq_len, self.options.sampling_batch_size
+        settings = {
+            "distributed_executor_backend": "external_launcher" if dist.is_initialized() else "uni",
+            "load_format": "dummy",
+            "dtype": self.policy.dtype,
+            "skip_tokenizer_init": True,
+            "generation_config": "vllm",  # so that the model's own top-k and penalties are ignored
+            "logprobs_mode": "processed_logprobs",  # which are after the temperature
+            "max_model_len": length,
+            "max_num_seqs": sequences,
+            "max_num_batched_tokens": max(sequences, min(4096, sequences * length)),
+            "gpu_memory_utilization": self.options.vllm_gpu_memory_utilization,
+            "enable_sleep_mode": self.sleeps,
+            "enforce_eager": not self.sleeps,  # on a CPU, compiling takes minutes and there are no CUDA graphs
+            "trust_remote_code": self.config.model.trust_remote_code,
+            "seed": 0,
+        }
+        # From vLLM 0.34, this cache would cap torch's allocator even while vLLM sleeps.
+        if "enable_extensible_kv_cache" in {field.name for field in dataclasses.fields(self.vllm.EngineArgs)}:
+            settings["enable_extensible_kv_cache"] = False
+        with tempfile.TemporaryDirectory() as folder:
+            hf_config.save_pretrained(folder)
+            try:
+                return self.vllm.LLM(folder, **settings)
+            except Exception as error:  # it has many kinds for a model or a setting that it can't take
+                if is_machine_fault(error):
+                    raise
+                raise UserError(f"vLLM failed to start: {reason(error)}. rl.engine torch needs no vLLM.") from None
+
+    def _take_turn(self, rollouts: list[Rollout]) -> None:
+        prompts = [{"prompt_token_ids": rollout.after(0)} for rollout in rollouts]
+        settings = []
+        for rollout in rollouts:
+            settings.append(
+                self.vllm.SamplingParams(
+                    temperature=self.options.temperature,
+                    seed=derive_seed(rollout.seed, "turn", len(rollout.tokens)),
+                    max_tokens=rollout.room,
+                    stop_token_ids=self.stop_ids,
+                    ignore_eos=True,
+                    logprobs=0,  # only the sampled token's
+                    detokenize=False,
+                )
+            )
+        for rollout, request in zip(rollouts, self.llm.generate(prompts, settings, use_tqdm=False), strict=True):
+            (output,) = request.outputs
+            for token_id, logprobs in zip(output.token_ids, output.logprobs, strict=True):
+                logprob = logprobs[token_id].logprob
+                rollout.tokens.append(Token(token_id, logprob, entropy=-logprob))  # whose mean estimates the entropy
+
+
+def merged_weights(policy: Model, plain: HFModel) -> Iterator[tuple[str, Tensor]]:
+    """Gathers the policy a block at a time, with any adapter merged in, under the keys that `plain` is saved with."""
+    reshard(policy)
+    tensors = stored_tensors(policy.lm)
+    shapes = {name: tensor.shape for name, tensor in stored_tensors(plain).items()}
+    uncast = uncast_parameters(policy.lm)
+
+    def gather(name: str) -> Tensor:
+        tensor = tensors[name]
+        if isinstance(tensor, nn.Parameter) and tensor not in uncast and not is_adapter(name):
+            tensor = tensor.to(policy.dtype)  # before it travels
+        return full_tensor(tensor).to(policy.device)
+
+    read = merging_reader(policy.lm, gather, computes=True)
+    for names in group_by_block(policy.lm, [name for name in tensors if not is_adapter(name)]).values():
+        block = {base_name(name): read(name).reshape(shapes[base_name(name)]) for name in names}
+        yield from as_stored(plain, block).items()
