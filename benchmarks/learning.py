@@ -1,9 +1,10 @@
-"""Does reward rise? SmolLM2-135M-Instruct learns to give sums, and to call a tool for products.
+"""Does reward rise? SmolLM2-135M-Instruct learns to give sums and to call a tool, and a small model a game.
 
-python benchmarks/learning.py OUTPUT_FOLDER [grpo] [rloo] [tool]
+python benchmarks/learning.py OUTPUT_FOLDER [grpo] [rloo] [tool] [game] [teacher]
 """
 
 import json
+import math
 import random
 import statistics
 import subprocess
@@ -12,11 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from isotrain.configs.metrics_file import read_metrics
+from isotrain.configs.recipes import locate
 from isotrain.configs.schema import RLOptions
+from isotrain.configs.user_code import load_function
 from isotrain.training.rl.tools import Tools
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOOL = f"{Path(__file__).with_name('functions.py')}:multiply"
+GAME = "configs/sample/guessing.py:Guessing"
 STEPS = 16
 
 
@@ -67,12 +71,56 @@ def products(output: Path) -> list[dict[str, Any]]:
     return run("rl", output / "tool", settings | {"train.optimizer.lr": 3e-6})
 
 
+def careless_game(rng: random.Random) -> list[dict[str, Any]]:
+    """Plays by guessing at random, heeding the hints for only one guess in three."""
+    game = load_function("rl.environment", GAME)()
+    messages: list[dict[str, Any]] = [{"role": "user", "content": game.reset(secret=rng.randint(1, 7))}]
+    low, high = 1, 7
+    while not game.is_won and game.tries < 3:
+        number = rng.randint(low, high) if rng.random() < 1 / 3 else rng.randint(1, 7)
+        hint = game.guess(number)
+        low, high = (max(low, number + 1), high) if hint == "higher" else (low, min(high, number - 1))
+        messages.append({"role": "assistant", "tool_calls": [{"name": "guess", "arguments": {"number": number}}]})
+        messages.append({"role": "tool", "content": hint})
+    return [*messages, {"role": "assistant", "content": "Done."}]
+
+
+def game(output: Path) -> list[dict[str, Any]]:
+    """A model of four layers starts from random weights, learns the moves by SFT, and then learns to win."""
+    rng, tools = random.Random(0), list(Tools(RLOptions(environment=GAME)).schemas.values())
+    chats = [{"messages": careless_game(rng), "tools": tools} for _ in range(3200)]
+    sample = locate("configs/sample")
+    settings = {"model.model_path": "null", "model.config_path": sample, "data.max_seq_len": 1024}
+    settings |= {"data.train_path": write(output / "games.jsonl", chats), "data.packing": False}
+    settings |= {"train.global_batch_size": 8, "train.micro_batch_size": 8, "train.optimizer.lr": 2e-3}
+    run("text", output / "moves", settings)
+
+    rows = [{"secret": 1 + number % 7} for number in range(7 * 80)]
+    settings = {
+        "model.model_path": output / "moves" / "model",
+        "data.train_path": write(output / "secrets.jsonl", rows),
+    }
+    settings |= {"data.shuffle": False, "data.max_seq_len": 1024, "train.global_batch_size": 7}
+    return run("rl", output / "game", settings | {"rl.environment": GAME, "train.optimizer.lr": 2e-4})
+
+
+def teacher(output: Path) -> list[dict[str, Any]]:
+    """The base model learns from the instruction-tuned one, on its own answers, with no reward."""
+    rows = [{"question": f"What is {a} + {b}?"} for a, b in pairs(1, 20, 4 * STEPS)]
+    settings = {"model.model_path": MODEL.removesuffix("-Instruct"), "model.tokenizer_path": MODEL}
+    settings |= {"data.train_path": write(output / "questions.jsonl", rows), "train.global_batch_size": 4}
+    settings |= {"rl.teacher_path": MODEL, "rl.num_generations": 4, "rl.max_completion_length": 24}
+    return run("rl", output / "teacher", settings | {"train.optimizer.lr": 1e-5})
+
+
 if __name__ == "__main__":
     if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
         raise SystemExit(__doc__)
     (root := Path(sys.argv[1])).mkdir(parents=True, exist_ok=True)
-    for name in sys.argv[2:] or ["grpo", "rloo", "tool"]:
-        lines = products(root) if name == "tool" else sums(root, name)
-        for metric in (metric for metric in ("reward", "tool_calls") if metric in lines[0]):
-            means = [statistics.fmean(line[metric] for line in lines[at : at + 4]) for at in range(0, len(lines), 4)]
-            print(f"{name}, mean {metric} over each four steps:", *(f"{mean:.2f}" for mean in means), flush=True)
+    experiments = {"tool": products, "game": game, "teacher": teacher}
+    for name in sys.argv[2:] or ["grpo", "rloo", *experiments]:
+        lines = experiments[name](root) if name in experiments else sums(root, name)
+        size = math.ceil(len(lines) / 4)
+        for metric in (metric for metric in ("reward", "tool_calls", "teacher_kl") if metric in lines[0]):
+            means = [statistics.fmean(x[metric] for x in lines[at : at + size]) for at in range(0, len(lines), size)]
+            print(f"{name}, mean {metric} over each {size} steps:", *(f"{mean:.2f}" for mean in means), flush=True)

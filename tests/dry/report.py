@@ -6,15 +6,18 @@ PYTHONPATH=tests python -m dry.report --case 0.6B --path compiled --kernels 20
 import argparse
 import multiprocessing
 import sys
+import tempfile
 from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 from transformers import Qwen3Config, Qwen3MoeConfig
 
 from dry import costs, graphs, shim
 from dry.counting import Workload, count
 from dry.ledger import COLLECTIVE, GRAPH_CALL, HOST_WAIT, MICRO_BATCH, OPERATION, PAGEABLE_UPLOAD, STEP, select
+from dry.sampling import LEAST_TOKENS_A_WAIT, waits_in_a_step
 
 METHOD = """\
 Times are estimates from counted operations, and no GPU was used. A kernel costs the larger of FLOPs / 798 T and
@@ -152,13 +155,26 @@ def print_costliest(path, workload, entries, number):
         print(f"{1000 * sum(times):8.2f}{len(times):7}{size / 1e6:9.1f}  {name[:70]} at {site}")
 
 
+def report_sampling():
+    """Prints the waits of a step of RL, and returns a sentence if they are too many."""
+    with tempfile.TemporaryDirectory() as folder:
+        waits, longest, sampled = waits_in_a_step(Path(folder))
+    print(
+        f"\nA step of GRPO on a tiny model, update included: {waits} host waits for {sampled:,} sampled tokens, or one "
+        f"for every {longest / waits:.1f} tokens of the longest completion."
+    )
+    if waits * LEAST_TOKENS_A_WAIT > longest:
+        return [f"Sampling waits more often than once in {LEAST_TOKENS_A_WAIT} tokens."]
+    return []
+
+
 def _format(number):
     return f"{number:,.0f}" if number == int(number) else f"{number:,.1f}"
 
 
 def main(argv):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--case", choices=CASES, help="only this model")
+    parser.add_argument("--case", choices=[*CASES, "sampling"], help="only this model, or only RL's sampler")
     parser.add_argument("--path", choices=PATHS, help="only this path; bitwise is compiled too")
     parser.add_argument("--kernels", type=int, default=0, metavar="N", help="list the N costliest kernels")
     options = parser.parse_args(argv)
@@ -168,7 +184,9 @@ def main(argv):
 
     print(METHOD)
     missed = []
-    for case in [CASES[options.case]] if options.case else CASES.values():
+    for name, case in CASES.items():
+        if options.case not in (None, name):
+            continue
         paths = [options.path] if options.path else PATHS
         if case.workload.ep_size > 1:
             paths = [path for path in paths if path != "bitwise"]  # which refuses it
@@ -189,6 +207,8 @@ def main(argv):
                 f"train.bitwise adds an estimated {ratio - 1:.1%}. That leaves out its exchange of rows, and that "
                 "attention's deterministic backward pass is slower."
             )
+    if options.case in (None, "sampling"):
+        missed += report_sampling()
     for sentence in missed:
         print(f"Missed. {sentence}")
     return 1 if missed else 0

@@ -3,6 +3,7 @@
 import pytest
 
 from dry.launch import dry_run
+from dry.sampling import LEAST_TOKENS_A_WAIT, waits_in_a_step
 from support import FSDP, SAMPLE
 from support.fp32_models import save_fp32_model
 from support.models import save_tiny_model
@@ -95,3 +96,10 @@ def test_expert_parallelism_waits_once_in_a_layers_forward_pass_and_never_after(
     assert fault.startswith("host wait in a micro-batch at parallel/experts.py")
     assert fault.endswith(f"(x{ranks * steps * MICRO_BATCHES * layers})")
     assert run.costs_of_step(3) == (2 + MICRO_BATCHES * layers, 2), run.summary()
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize(("family", "ranks"), [("qwen3", 1), ("qwen3_moe", 1), ("gemma2", 2)])
+def test_sampling_waits_at_most_once_for_eight_tokens_of_the_longest_completion(family, ranks, tmp_path):
+    waits, longest, _ = waits_in_a_step(tmp_path, family, ranks)
+    assert 0 < waits * LEAST_TOKENS_A_WAIT <= longest

@@ -17,7 +17,7 @@ from isotrain.configs.schema import RLConfig
 from isotrain.configs.seeds import derive_seed
 from isotrain.modeling.hf_config import HFConfig
 from isotrain.modeling.lora import base_name, is_adapter, merging_reader
-from isotrain.modeling.meta_model import HFModel, group_by_block, plain_copy, stored_tensors
+from isotrain.modeling.meta_model import group_by_block, plain_copy, stored_tensors, tied_names
 from isotrain.modeling.model import Model
 from isotrain.modeling.stored_keys import as_stored
 from isotrain.parallel.casting import uncast_parameters
@@ -27,10 +27,11 @@ from isotrain.parallel.sharding import reshard
 from isotrain.parallel.tensors import full_tensor
 from isotrain.training.rl.rollout import Respond, Rollout, Token
 
+SLEEPS_ON = {"cuda"}  # the devices whose memory vLLM can give back
 _ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # weights can be handed over only within the process
     "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_LOGGING_LEVEL": "ERROR",
 }
 
 
@@ -44,8 +45,10 @@ class VLLMEngine:
             os.environ.setdefault(name, value)
         self.vllm = import_extra("vllm", "rl.engine vllm", "vllm")
         self.config, self.options, self.policy, self.stop_ids = config, config.rl, policy, sorted(stop_ids)
-        self.sleeps = policy.device.type == "cuda"
+        self.sleeps = policy.device.type in SLEEPS_ON
         self.plain = plain_copy(policy.lm)
+        # On a CPU, vLLM packs a copy of the head when it loads that, and a tied head is never loaded again.
+        self.unties_head = policy.device.type == "cpu"
         with mesh.world.sync_errors():
             self.llm = self._start()
         if self.sleeps:
@@ -56,7 +59,7 @@ class VLLMEngine:
         if self.sleeps:
             torch.cuda.empty_cache()  # vLLM has an allocator of its own
             self.llm.wake_up(tags=["weights"])
-        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": merged_weights(self.policy, self.plain)})
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": self._weights()})
         if self.sleeps:
             torch.cuda.empty_cache()
             self.llm.wake_up(tags=["kv_cache"])
@@ -73,6 +76,8 @@ class VLLMEngine:
         """Starts vLLM from the config that the policy really has, with its overrides and any added tokens."""
         hf_config = copy.deepcopy(self.policy.lm.config)
         hf_config.architectures = [type(self.policy.lm).__name__]
+        if self.unties_head:
+            hf_config.tie_word_embeddings = False
         length, sequences = self.config.data.max_seq_len, self.options.sampling_batch_size
         settings = {
             "distributed_executor_backend": "external_launcher" if dist.is_initialized() else "uni",
@@ -86,7 +91,7 @@ class VLLMEngine:
             "max_num_batched_tokens": max(sequences, min(4096, sequences * length)),
             "gpu_memory_utilization": self.options.vllm_gpu_memory_utilization,
             "enable_sleep_mode": self.sleeps,
-            "enforce_eager": not self.sleeps,  # on a CPU, compiling takes minutes and there are no CUDA graphs
+            "enforce_eager": self.policy.device.type == "cpu",  # where compiling takes minutes, and gains little
             "trust_remote_code": self.config.model.trust_remote_code,
             "seed": 0,
         }
@@ -101,6 +106,27 @@ class VLLMEngine:
                 if is_machine_fault(error):
                     raise
                 raise UserError(f"vLLM failed to start: {reason(error)}. rl.engine torch needs no vLLM.") from None
+
+    def _weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Gathers the policy a block at a time, with any adapter merged in, under the keys of a saved model."""
+        policy, lm = self.policy, self.policy.lm
+        reshard(policy)
+        tensors = stored_tensors(lm)
+        if self.unties_head:
+            tensors |= {name: tensors[first] for name, first in tied_names(lm).items()}
+        shapes = {name: tensor.shape for name, tensor in self.plain.state_dict().items()}
+        uncast = uncast_parameters(lm)
+
+        def gather(name: str) -> Tensor:
+            tensor = tensors[name]
+            if isinstance(tensor, nn.Parameter) and tensor not in uncast and not is_adapter(name):
+                tensor = tensor.to(policy.dtype)  # before it travels
+            return full_tensor(tensor).to(policy.device)
+
+        read = merging_reader(lm, gather, computes=True)
+        for names in group_by_block(lm, [name for name in tensors if not is_adapter(name)]).values():
+            block = {base_name(name): read(name).reshape(shapes[base_name(name)]) for name in names}
+            yield from as_stored(self.plain, block).items()
 
     def _take_turn(self, rollouts: list[Rollout]) -> None:
         prompts = [{"prompt_token_ids": rollout.after(0)} for rollout in rollouts]
@@ -122,22 +148,3 @@ class VLLMEngine:
             for token_id, logprobs in zip(output.token_ids, output.logprobs, strict=True):
                 logprob = logprobs[token_id].logprob
                 rollout.tokens.append(Token(token_id, logprob, entropy=-logprob))  # whose mean estimates the entropy
-
-
-def merged_weights(policy: Model, plain: HFModel) -> Iterator[tuple[str, Tensor]]:
-    """Gathers the policy a block at a time, with any adapter merged in, under the keys that `plain` is saved with."""
-    reshard(policy)
-    tensors = stored_tensors(policy.lm)
-    shapes = {name: tensor.shape for name, tensor in stored_tensors(plain).items()}
-    uncast = uncast_parameters(policy.lm)
-
-    def gather(name: str) -> Tensor:
-        tensor = tensors[name]
-        if isinstance(tensor, nn.Parameter) and tensor not in uncast and not is_adapter(name):
-            tensor = tensor.to(policy.dtype)  # before it travels
-        return full_tensor(tensor).to(policy.device)
-
-    read = merging_reader(policy.lm, gather, computes=True)
-    for names in group_by_block(policy.lm, [name for name in tensors if not is_adapter(name)]).values():
-        block = {base_name(name): read(name).reshape(shapes[base_name(name)]) for name in names}
-        yield from as_stored(plain, block).items()

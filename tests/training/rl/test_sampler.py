@@ -10,6 +10,7 @@ import torch
 from transformers import AutoTokenizer
 
 from isotrain.configs import RLConfig, load_config
+from isotrain.modeling.hf_config import load_hf_config
 from isotrain.modeling.model import Model
 from isotrain.modeling.path import ForwardPath
 from isotrain.tasks import train_rl
@@ -191,11 +192,15 @@ def sample_with(model, slots, tokens_at_once, monkeypatch):
     config = load_config(RLConfig, flags(model | {"rl.sampling_batch_size": slots, "rl.num_generations": 2}))
     policy = wrap(load_plain(config.model.model_path).eval())
     policy.use(ForwardPath())
-    engine = Sampler(config, policy.lm.config, policy, policy.mesh, set(STOPS))
+    engine = Sampler(config, load_hf_config(config.model), policy, policy.mesh, set(STOPS))
     sizes, decode = [], cache.SlotCache._decode
-    monkeypatch.setattr(
-        cache.SlotCache, "_decode", lambda self, q, *more: sizes.append(len(q)) or decode(self, q, *more)
-    )
+
+    def watched(self, q, *more):
+        assert self.positions.max() < config.data.max_seq_len  # beyond which a model may have no positions
+        sizes.append(len(q))
+        return decode(self, q, *more)
+
+    monkeypatch.setattr(cache.SlotCache, "_decode", watched)
 
     def respond(rollouts):
         continuing = [x for x in rollouts if x.room > 3 and x.calls < x.seed % 3]
@@ -213,10 +218,9 @@ def sample_with(model, slots, tokens_at_once, monkeypatch):
     return list(itertools.chain(*groups)), sizes
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
 def test_refilled_slots_and_late_reads_give_the_samples_of_plain_decoding(family, rl, tmp_path, monkeypatch):
-    positions = {"n_positions": 40} if family == "gpt2" else {}  # which a rollout must never run past
-    settings = rl | {"model.model_path": save_policy(tmp_path, family, **positions), "data.max_seq_len": 40}
+    settings = rl | {"model.model_path": save_policy(tmp_path, family), "data.max_seq_len": 40}
     rollouts, sizes = sample_with(settings, 6, 1, monkeypatch)
     model = load_plain(tmp_path).eval()
     for rollout in rollouts:  # each alone, with no cache
