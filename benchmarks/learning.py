@@ -86,7 +86,7 @@ def careless_game(rng: random.Random) -> list[dict[str, Any]]:
 
 
 def game(output: Path) -> list[dict[str, Any]]:
-    """A model of four layers starts from random weights, learns the moves by SFT, and then learns to win."""
+    """A model of two layers starts from random weights, learns the moves by SFT, and then learns to win."""
     rng, tools = random.Random(0), list(Tools(RLOptions(environment=GAME)).schemas.values())
     chats = [{"messages": careless_game(rng), "tools": tools} for _ in range(3200)]
     sample = locate("configs/sample")

@@ -20,7 +20,7 @@ def compare(first: Path, second: Path, rtol: float) -> tuple[bool, str]:
     for step in _steps_of(ours, theirs, first, second):
         if step not in ours or step not in theirs:
             return False, f"Step {step} is missing from {second if step in ours else first}."
-        is_rl = "reward" in ours[step] or "reward" in theirs[step]
+        is_rl = any(name in line for name in ("reward", "teacher_kl") for line in (ours[step], theirs[step]))
         for name in _COMPARED:
             our_value = ours[step].get(name)
             their_value = theirs[step].get(name)

@@ -15,6 +15,7 @@ _PANELS = {
     "eval_loss": "Evaluation loss",
     "reward": "Reward",
     "eval_reward": "Evaluation reward",
+    "teacher_kl": "KL from the teacher",
     "completion_length": "Completion length",
     "accuracy": "Accuracy",
     "eval_accuracy": "Evaluation accuracy",

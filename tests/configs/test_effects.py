@@ -72,6 +72,8 @@ CHANGES = {
     "rl.epsilon_high": (0.01, TWO_UPDATES),
     "rl.loss_type": ("dr_grpo", {}),
     "rl.scale_rewards": ("none", {}),
+    "rl.importance_sampling_level": ("sequence", TWO_UPDATES),
+    "rl.mask_truncated_completions": (True, {}),
 }
 # The effect of these depends on the files or the functions that a recipe names, and is tested with those.
 NEED_INPUTS = """
@@ -79,6 +81,7 @@ NEED_INPUTS = """
     data.split data.weights data.weights_by data.data_type data.text_keys data.text_unit data.chat_template
     data.chat_template_kwargs data.template_date data.order data.skip_bad_rows distill.teacher_path dpo.ref_model_path
     model.revision rl.format_pattern rl.tools rl.max_tool_turns rl.tool_timeout_seconds train.router_bias_rate
+    rl.environment rl.teacher_path rl.teacher_weight rl.engine rl.vllm_importance_sampling_clip_max
 """
 TEXT_ONLY = ("model.lora.dropout", "data.isolate_documents", "data.train_on", "train.z_loss")
 CASES = [(task, name) for task, schema in TASKS.items() for name in keys_of(schema) if name in CHANGES]
