@@ -25,6 +25,7 @@ from isotrain.checkpoint.provenance import versions
 from isotrain.configs.errors import UserError
 from isotrain.configs.keys import values_of
 from isotrain.configs.metrics_file import read_metrics
+from isotrain.configs.recipes import locate
 from isotrain.configs.schema import NEWEST_ORDER, CheckpointConfig, Config, ModelConfig
 from isotrain.configs.user_code import fingerprint_code, names_a_function, split_entry
 from isotrain.data.corpus import Corpus
@@ -184,7 +185,7 @@ def take_fingerprints(config: Config, corpus: Corpus, reference: ModelConfig | N
         if reference is not None:
             fingerprints[REFERENCE] = fingerprint_model(reference)
         for entry in config.named_code().get("rl.rewards", []):
-            if isinstance(entry, HubModel) or os.path.isdir(entry):
+            if isinstance(entry, HubModel) or os.path.isdir(locate(entry)):
                 with suppress(UserError):  # loading it will say what is wrong
                     fingerprints[CODE + entry] = fingerprint_model(ModelConfig(model_path=entry))
         return fingerprints

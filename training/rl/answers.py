@@ -10,7 +10,7 @@ _MARK = re.compile(
     r"|\\boxed\s*\{"
 )
 # What only sets a number in type, as in \$70{,}000 or \left(.
-_TYPESETTING = re.compile(r"\\[!,]|\\(?=[$%])|\{(?=,\})|(?<=\{,)\}|\\(?:displaystyle|left|right)\b")
+_TYPESETTING = re.compile(r"(?<=,)\\! |\\[!,]|\\(?=[$%])|\{(?=,\})|(?<=\{,)\}|\\(?:displaystyle|left|right)\b")
 _SPACE = re.compile(r"\\[;: ]|\\q?quad\b|~")
 _STYLED = re.compile(r"\\(?:text\w*|math\w\w|mbox|boldsymbol)\s*\{([^{}]*)\}")
 _UNIT_POWER = re.compile(r"\^\{?\\circ\}?|\\degree|(?:(?<=[a-z]{2})|(?<= m)) ?\^\{?[23]\}?(?!\d)")
@@ -73,7 +73,10 @@ def final_number(text: str) -> Fraction | None:
 def stated_number(answer: str) -> Fraction | None:
     """Returns the number that a row's answer is, or marks as its result."""
     marked = marked_answer(answer.replace("\N{MINUS SIGN}", "-"))
-    return _only_number(_without_typesetting(marked.text if marked else answer))
+    text = _without_typesetting(marked.text if marked else answer)
+    if "=" in text and not re.fullmatch(r"[\w$ ]+=[^=]*", text):  # the answer is the equation, as x + y = 0 may be
+        return None
+    return _only_number(text)
 
 
 def _up_to_closing_brace(text: str, start: int) -> str:
@@ -97,7 +100,7 @@ def _marked_number(marked: Marked) -> Fraction | None:
     first = _QUANTITY.match(text)
     if first and not marked.is_boxed and not _is_part(first):  # as in "18 dollars in 2 days", but not "18 or 19"
         rest = text[first.end() :]
-        if not re.match(r"[,;]? ?(?:or |and |to )?[-$]*\d| ?=", rest) and not re.search(r"\bor\b.*\d", rest):
+        if not re.match(r"[,;]? ?(?:or |and |to )?[-$]*\d| ?=", rest) and not re.search(r"\bor\b\D{1,20}\d", rest):
             return _value(first)
     return _only_number(text)
 

@@ -16,11 +16,10 @@ import numpy as np
 import torch
 
 from isotrain.checkpoint.format import RunState
-from isotrain.configs.errors import RowError, UserError, brief
 from isotrain.configs.metrics_file import Line
 from isotrain.configs.schema import RLConfig, RLOptions
 from isotrain.configs.seeds import derive_seed
-from isotrain.data.batch import Batch, Sample
+from isotrain.data.batch import Batch
 from isotrain.data.reader import ONE_EPOCH
 from isotrain.data.rows.prompts import PromptEncoder
 from isotrain.data.rows.tokenizer import TextTokenizer
@@ -31,12 +30,20 @@ from isotrain.training.loader import DataLoader, StepBatch, Steps
 from isotrain.training.metrics import Metric
 from isotrain.training.objectives import sum_by_sequence
 from isotrain.training.rl.built_in import check_row
-from isotrain.training.rl.environments import load_environment, open_environments
-from isotrain.training.rl.groups import Group, count_tokens, describe_groups, score_groups, to_samples
+from isotrain.training.rl.groups import (
+    Group,
+    count_tokens,
+    describe_groups,
+    in_environments,
+    score_groups,
+    start_rollout,
+    to_samples,
+)
 from isotrain.training.rl.objectives import advantages_of, outcomes_of
 from isotrain.training.rl.rewards import Floats, Rewards
-from isotrain.training.rl.rollout import Engine, Respond, Rollout
+from isotrain.training.rl.rollout import Engine, Respond
 from isotrain.training.rl.tools import Tools
+from isotrain.training.rl.vllm_engine import check_gap
 
 log = logging.getLogger(__name__)
 
@@ -108,8 +115,10 @@ class RolloutCollector:
         groups = list(itertools.chain(*batches))
         with ExitStack() as stack:
             if self.options.environment:
+                encoder = self.prompts.corpus.encoder
+                assert isinstance(encoder, PromptEncoder)
                 with self.mesh.world.sync_errors():
-                    self._reset_environments(groups, stack)
+                    stack.enter_context(in_environments(groups, self.config, encoder, self.rewards.columns))
             sharing = [[group.rollouts[member] for member in part] for group in groups for part in group.by_prompt()]
             self.engine.sample(sharing, self.respond)
             self.sampling_seconds = time.perf_counter() - began
@@ -121,45 +130,11 @@ class RolloutCollector:
 
     def _make_groups(self, prompts: StepBatch, seed_purpose: tuple[str, int]) -> list[Group]:
         groups = []
+        members = range(self.options.num_generations)
         for lane, (prompt,) in zip(prompts.local.lanes, prompts.local.rows, strict=True):
-            settings = {
-                "template_kwargs": prompt.extra.template_kwargs,
-                "is_chat": not isinstance(prompt.extra.content, str),
-            }
-            rollouts = []
-            for number in range(self.options.num_generations):
-                seed = derive_seed(self.config.train.seed, *seed_purpose, lane, number)
-                rollouts.append(Rollout(prompt.ids, self._limit_after(prompt), seed, **settings))
-            groups.append(Group(lane, prompt, rollouts))
+            seeds = [derive_seed(self.config.train.seed, *seed_purpose, lane, number) for number in members]
+            groups.append(Group(lane, prompt, [start_rollout(prompt, seed, self.config) for seed in seeds]))
         return groups
-
-    def _limit_after(self, prompt: Sample) -> int:
-        return min(self.options.max_completion_length, self.config.data.max_seq_len - len(prompt))
-
-    def _reset_environments(self, groups: list[Group], stack: ExitStack) -> None:
-        """Gives each rollout its environment until the stack closes, and adds what `reset` returns to its prompt."""
-        entry, encoder = str(self.options.environment), self.prompts.corpus.encoder
-        assert isinstance(encoder, PromptEncoder)
-        rollouts, rows = [], []
-        for group in groups:
-            prompt = group.prompt.extra
-            rollouts += group.rollouts
-            rows += [dict.fromkeys(self.rewards.columns) | prompt.columns | {"prompt": prompt.content}] * len(
-                group.rollouts
-            )
-        observations = iter(stack.enter_context(open_environments(load_environment(entry), rollouts, rows)))
-
-        for group in groups:
-            prompts = {"": group.prompt}  # by observation
-            for member, rollout in enumerate(group.rollouts):
-                observation = next(observations)
-                if observation not in prompts:
-                    try:
-                        prompts[observation] = encoder.with_observation(group.prompt.extra, observation)
-                    except RowError as error:
-                        raise UserError(f"{entry}: reset returned {brief(observation)}, and {error}.") from None
-                group.prompts[member] = prompts[observation]
-                rollout.prompt, rollout.limit = prompts[observation].ids, self._limit_after(prompts[observation])
 
     def _own_batches(self, groups: list[Group]) -> list[list[Group]]:
         """The ranks of a sequence group each take a part. `train.bitwise` cuts the sampler's batches from the step."""
@@ -178,23 +153,24 @@ class RolloutCollector:
         groups = list(itertools.chain(*sampled))
 
         if self.is_engine_unchecked:
-            self._check_engine(sampled)
+            check_gap(self._batches_of_all(sampled, masks_truncated=False), self.policy, self.options)
             self.is_engine_unchecked = False
 
+        masks_truncated = self.options.mask_truncated_completions
         rewards = [group.rewards for group in groups]
         if self.options.beta and not self.options.kl_in_loss:
             kls = self._kl_from_reference(sampled)
             rewards = [of_group - self.options.beta * kl for of_group, kl in zip(rewards, np.vstack(kls), strict=True)]
             if self.mesh.is_first_in_sequence_group:
                 for part, batch, of_batch in zip(metrics, sampled, kls, strict=True):
-                    part["kl"] = Metric(float(of_batch.sum()), sum(group.sampled_tokens for group in batch))
+                    tokens = count_tokens(batch, [], masks_truncated)["unmasked_tokens"]
+                    part["kl"] = Metric(float(of_batch.sum()), tokens)
         step_rewards = self._gather_rewards(groups, rewards)
         for group, of_group in zip(groups, rewards, strict=True):
             group.advantages = advantages_of(of_group, step_rewards, self.options)
 
         # A completion with no advantage gives no gradient, unless a KL term or a teacher does, so it is skipped.
         keeps_all = self.options.kl_in_loss or bool(self.options.teacher_path)
-        masks_truncated = self.options.mask_truncated_completions
         samples, numbers = [], []
         for group in groups:
             parts = to_samples([group], self.config.train.micro_batch_size, keeps_all, masks_truncated)
@@ -242,33 +218,13 @@ class RolloutCollector:
         kls = [np.array([by_lane[group.lane] for group in groups]) for groups in sampled]
         return [of_batch.reshape(-1, self.options.num_generations) for of_batch in kls]
 
-    @torch.no_grad()
-    def _check_engine(self, sampled: list[list[Group]]) -> None:
-        """Stops the run, before any update, if the engine's log-probabilities are not the policy's."""
-        total, count = 0.0, 0
-        for batch in self._batches_of_all(sampled, masks_truncated=False):
-            logprobs = self.policy.logprobs(batch, self.options.scoring_temperature).cpu()
-            as_sampled = torch.tensor([logprob for outcome in outcomes_of(batch) for logprob in outcome.logprobs])
-            total += float((logprobs - as_sampled).abs().sum())
-            count += len(as_sampled)
-        sums = self.batcher.reducer.reduce({"total": total, "count": count}, {})
-        gap = sums["total"] / max(sums["count"], 1)
-        limit = self.options.vllm_max_logprob_gap or (0.01 if self.policy.dtype == torch.float32 else 0.2)
-        if not gap <= limit:
-            raise UserError(
-                f"vLLM samples from another model than the one that trains: their log-probabilities differ by "
-                f"{gap:.3g} a token, where rl.vllm_max_logprob_gap allows {limit:g}. Try another version of vLLM, or "
-                "set rl.engine to torch."
-            )
-
     def _batches_of_all(self, sampled: list[list[Group]], masks_truncated: bool) -> list[Batch]:
         """Makes micro-batches of this rank's completions, with or without an advantage, for a forward pass."""
         batches = []
         for groups in sampled:
             samples = to_samples(groups, self.config.train.micro_batch_size, True, masks_truncated)
-            batches += self.batcher.collate(
-                [[sample] for sample in samples], [len(sample.children) for sample in samples]
-            )
+            sizes = [len(sample.children) for sample in samples]
+            batches += self.batcher.collate([[sample] for sample in samples], sizes)
         return self.batcher.synchronize(batches, {}, at_least=1)[0]
 
     def _gather_rewards(self, groups: list[Group], rewards: list[Floats]) -> Floats:

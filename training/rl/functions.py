@@ -5,9 +5,9 @@ import functools
 import inspect
 import signal
 import threading
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 # These were released as names of this module.
@@ -31,18 +31,20 @@ def taken_by(function: Function, arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments
 
 
-@contextmanager
-def time_limit(seconds: float) -> Iterator[None]:
-    """Interrupts the block, which must run in the main thread, and again each second if it carries on."""
+def call_within(seconds: float, function: Function) -> Any:
+    """Calls the function in the main thread. Once it is late, it gets `OutOfTime` every second."""
 
     def interrupt(*_: Any) -> None:
         raise OutOfTime
 
     handler = signal.signal(signal.SIGALRM, interrupt)
     try:
-        signal.setitimer(signal.ITIMER_REAL, seconds, 1)
-        yield
-    finally:
+        try:
+            signal.setitimer(signal.ITIMER_REAL, seconds, 1)
+            return function()
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+    finally:  # the alarm may have come just as the line above was to stop it
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, handler)
 

@@ -1,18 +1,22 @@
-"""A group is a prompt with its completions. This file scores groups, and turns them into samples to learn from."""
+"""A group is a prompt with its completions. This file starts and scores groups, and turns them into samples."""
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from isotrain.configs.errors import RowError, UserError, brief
 from isotrain.configs.metrics_file import Line
-from isotrain.configs.schema import RLOptions
+from isotrain.configs.schema import RLConfig, RLOptions
 from isotrain.data.batch import Sample
+from isotrain.data.rows.prompts import PromptEncoder
 from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.training.metrics import Metric
+from isotrain.training.rl.environments import load_environment, open_environments
 from isotrain.training.rl.objectives import Outcome, is_flat
 from isotrain.training.rl.rewards import Floats, Rewards
 from isotrain.training.rl.rollout import Rollout
@@ -44,6 +48,44 @@ class Group:
     @property
     def sampled_tokens(self) -> int:
         return sum(len(rollout.logprobs) for rollout in self.rollouts)
+
+
+def start_rollout(prompt: Sample, seed: int, config: RLConfig) -> Rollout:
+    is_chat = not isinstance(prompt.extra.content, str)
+    limit = _room_after(prompt, config)
+    return Rollout(prompt.ids, limit, seed, template_kwargs=prompt.extra.template_kwargs, is_chat=is_chat)
+
+
+def _room_after(prompt: Sample, config: RLConfig) -> int:
+    return min(config.rl.max_completion_length, config.data.max_seq_len - len(prompt))
+
+
+@contextmanager
+def in_environments(
+    groups: Sequence[Group], config: RLConfig, encoder: PromptEncoder, columns: Sequence[str]
+) -> Iterator[None]:
+    """Gives each rollout its environment for the block, and adds what `reset` returns to its prompt."""
+    kind = load_environment(str(config.rl.environment))
+    rollouts, rows = [], []
+    for group in groups:
+        row = dict.fromkeys(columns) | group.prompt.extra.columns | {"prompt": group.prompt.extra.content}
+        rollouts += group.rollouts
+        rows += [row] * len(group.rollouts)
+
+    with open_environments(kind, rollouts, rows) as observations:
+        observation_of = dict(zip(rollouts, observations, strict=True))
+        for group in groups:
+            prompts = {"": group.prompt}  # by observation
+            for member, rollout in enumerate(group.rollouts):
+                observation = observation_of[rollout]
+                if observation not in prompts:
+                    try:
+                        prompts[observation] = encoder.with_observation(group.prompt.extra, observation)
+                    except RowError as error:
+                        raise UserError(f"{kind.entry}: reset returned {brief(observation)}, and {error}.") from None
+                prompt = group.prompts[member] = prompts[observation]
+                rollout.prompt, rollout.limit = prompt.ids, _room_after(prompt, config)
+        yield
 
 
 def score_groups(

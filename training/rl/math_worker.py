@@ -12,6 +12,7 @@ _MAX_SECONDS = 60  # so that it ends by itself if training is killed in the midd
 
 
 def main() -> None:
+    replies, sys.stdout = sys.stdout, sys.stderr  # nothing that a library prints may pass for a reply
     from math_verify import LatexExtractionConfig, parse, verify
 
     def read(formula: str) -> list[object]:
@@ -25,11 +26,11 @@ def main() -> None:
     with suppress(ValueError):  # the limit is lower already, or the system has none
         resource.setrlimit(resource.RLIMIT_AS, (_MAX_BYTES, _MAX_BYTES))
     verify(read("x + 1"), read("1 + x"), timeout_seconds=0)  # the first comparison takes longest
-    print("ready", flush=True)
+    print("ready", file=replies, flush=True)
     for line in sys.stdin:
         expected, given = json.loads(line)
         signal.alarm(_MAX_SECONDS)
-        print(verify(read(expected), read(given), timeout_seconds=0), flush=True)
+        print(verify(read(expected), read(given), timeout_seconds=0), file=replies, flush=True)
         signal.alarm(0)
 
 

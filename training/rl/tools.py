@@ -16,7 +16,7 @@ from isotrain.configs.user_code import Function, load_function, names_a_function
 from isotrain.training.rl.built_in import calculator
 from isotrain.training.rl.calls import Result
 from isotrain.training.rl.environments import Environment, load_environment
-from isotrain.training.rl.functions import OutOfTime, renew_event_loop, schedule, time_limit
+from isotrain.training.rl.functions import OutOfTime, call_within, renew_event_loop, schedule
 from isotrain.training.rl.rollout import Call
 from isotrain.training.rl.tool_schemas import Schema, find_argument_fault, tool_schema
 from isotrain.training.rl.turns import Turns as Turns  # the released name
@@ -121,8 +121,7 @@ def _run_here(method: Function, seconds: float, timeout_error: Exception) -> Fut
     """
     future: Future[Any] = Future()
     try:
-        with time_limit(seconds):
-            value = method()
+        value = call_within(seconds, method)
     except OutOfTime:
         return _failed_future(timeout_error)
     except (Exception, SystemExit) as error:

@@ -13,8 +13,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from isotrain.configs.errors import UserError, import_extra, reason
-from isotrain.configs.schema import RLConfig
+from isotrain.configs.schema import RLConfig, RLOptions
 from isotrain.configs.seeds import derive_seed
+from isotrain.data.batch import Batch
 from isotrain.modeling.hf_config import HFConfig
 from isotrain.modeling.lora import base_name, is_adapter, merging_reader
 from isotrain.modeling.meta_model import group_by_block, plain_copy, stored_tensors, tied_names
@@ -25,9 +26,11 @@ from isotrain.parallel.faults import is_machine_fault
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import reshard
 from isotrain.parallel.tensors import full_tensor
+from isotrain.training.rl.objectives import outcomes_of
 from isotrain.training.rl.rollout import Respond, Rollout, Token
 
 SLEEPS_ON = {"cuda"}  # the devices whose memory vLLM can give back
+_MAX_GAPS = {torch.float32: 0.01, torch.bfloat16: 0.2}  # well above what rounding gives, and below a stale layer
 _ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # weights can be handed over only within the process
     "VLLM_NO_USAGE_STATS": "1",
@@ -148,3 +151,23 @@ class VLLMEngine:
             for token_id, logprobs in zip(output.token_ids, output.logprobs, strict=True):
                 logprob = logprobs[token_id].logprob
                 rollout.tokens.append(Token(token_id, logprob, entropy=-logprob))  # whose mean estimates the entropy
+
+
+@torch.no_grad()
+def check_gap(batches: Sequence[Batch], policy: Model, options: RLOptions) -> None:
+    """Stops the run if vLLM's log-probabilities of these completions are not the policy's. Every rank calls this."""
+    total, count = 0.0, 0
+    for batch in batches:
+        logprobs = policy.logprobs(batch, options.scoring_temperature).cpu()
+        as_sampled = torch.tensor([logprob for outcome in outcomes_of(batch) for logprob in outcome.logprobs])
+        total += float((logprobs - as_sampled).abs().sum())
+        count += len(as_sampled)
+    limit = options.vllm_max_logprob_gap or _MAX_GAPS[policy.dtype]
+    gap = total / max(count, 1)
+    with policy.world.sync_errors():  # each rank judges its own, since one stale engine would vanish in a mean of many
+        if not gap <= limit:
+            raise UserError(
+                f"vLLM samples from another model than the one that trains: their log-probabilities differ by "
+                f"{gap:.3g} a token, where rl.vllm_max_logprob_gap allows {limit:g}. Try another version of vLLM, or "
+                "set rl.engine to torch."
+            )

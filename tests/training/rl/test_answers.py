@@ -53,6 +53,8 @@ from support.ranks import train
         (r"\boxed{2\frac{1}{2}}", 2.5, 1),
         (r"\boxed{0.33}", r"\frac{1}{3}", 0),
         (r"\boxed{10080}", r"10,\!080", 1),
+        (r"\boxed{11111100}", r"11,\! 111,\! 100", 1),
+        (r"\boxed{5}", "x = 5", 1),
         (r"\boxed{90}", r"90^\circ", 1),
         (r"\boxed{5\text{ cm}^2}", r"Since $2+3=5$, it is $\boxed{5}$.", 1),
         (r"\boxed{\text{18 dollars}}", r"\$18", 1),
@@ -90,7 +92,9 @@ def test_a_formula_or_a_choice_earns_none_of_its_numbers(form):
         assert numeric_answer([form % text] * 3, prompts=[""] * 3, answer=[7, 8, -8]) == [0, 0, 0], text
 
 
-@pytest.mark.parametrize("answer", [r"2\sqrt{3}", r"(3, \frac{\pi}{2})", "1, 2", "x^2", "Paris", "3 + 4i", "", [1, 2]])
+@pytest.mark.parametrize(
+    "answer", [r"2\sqrt{3}", r"(3, \frac{\pi}{2})", "1, 2", "x^2", "Paris", "x+y=0", "3 + 4i", "", [1, 2]]
+)
 def test_an_answer_that_is_no_number_is_refused_with_the_reward_that_takes_it(answer):
     with pytest.raises(RowError, match="math_answer"):
         check_row(["numeric_answer"], {"answer": answer})
@@ -132,6 +136,7 @@ def judge():
         (r"\boxed{7\text{ or }8}", 8, 0),
         (r"\boxed{x=7 \text{ or } x=8}", 8, 0),
         (r"\boxed{7, 8}", 8, 0),
+        (r"\boxed{0}", "5x - 7y + 4 = 0", 0),
         (r"\boxed{7} or \boxed{8}", 7, 0),
         (r"\boxed{2+3=5}", 5, 1),
         (r"\boxed{x_1 = 5}", 5, 1),

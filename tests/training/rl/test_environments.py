@@ -124,7 +124,8 @@ def test_an_environment_that_writes_random_prompts_gives_one_run_and_resumes_exa
     if "train.bitwise" in more:
         assert column(lines, "grad_norm") == column(expected, "grad_norm")
     assert len(train(settings | {"train.time_limit_minutes": 1e-9}, tmp_path / "pieces", ranks, task="rl")) == 1
-    assert timeless(train(settings, tmp_path / "pieces", ranks, task="rl")) == timeless(lines)
+    resumed = train(settings, tmp_path / "pieces", ranks, task="rl")
+    assert timeless(resumed[1:]) == timeless(lines[1:])  # under bitwise, the stop adds a fingerprint to the first line
     assert completions(tmp_path / "pieces") == completions(tmp_path / "several")
 
 

@@ -104,6 +104,8 @@ def test_advantages_loss_and_gradients_match_trl(ranks, options, policy, rl, tmp
     assert column(rollouts, "advantage") == pytest.approx(advantages, rel=1e-4, abs=1e-5)
     names = {"loss": "loss", "grad_norm": "grad_norm", "clipped_share": "clip_ratio/region_mean"}
     names |= {"kl": "kl"} if "beta" in options and "algorithm" not in options else {}
+    if options.get("algorithm") and options.get("mask_truncated_completions"):
+        del names["loss"]  # to which TRL adds a constant for each masked completion
     each = options.get("num_iterations", 1)
     expected = [
         {ours: statistics.fmean(x[theirs] for x in updates[at : at + each]) for ours, theirs in names.items()}

@@ -187,7 +187,7 @@ def test_in_bf16_sampling_keeps_up_with_the_updates(lora, ranks, rl, tmp_path):
 
 
 def sample_with(model, slots, tokens_at_once, monkeypatch):
-    """Samples groups of several sizes for up to three turns. Returns the rollouts, and the size of each decoding pass."""
+    """Samples groups of several sizes for up to three turns. Returns them, and the size of each decoding pass."""
     monkeypatch.setitem(sampler.TOKENS_AT_ONCE, "cpu", tokens_at_once)
     config = load_config(RLConfig, flags(model | {"rl.sampling_batch_size": slots, "rl.num_generations": 2}))
     policy = wrap(load_plain(config.model.model_path).eval())

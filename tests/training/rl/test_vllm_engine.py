@@ -1,4 +1,4 @@
-"""The vLLM engine: against a stand-in that holds it to the protocol, which needs no vLLM. tests/e2e runs the real one."""
+"""The vLLM engine: against a stand-in that holds it to the protocol. tests/e2e runs the real one."""
 
 import sys
 
