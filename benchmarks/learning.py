@@ -72,14 +72,14 @@ def products(output: Path) -> list[dict[str, Any]]:
 
 
 def careless_game(rng: random.Random) -> list[dict[str, Any]]:
-    """Plays by guessing at random, and ignores the hints for one guess in three."""
+    """Plays by guessing at random among the numbers that the hints leave."""
     game = load_function("rl.environment", GAME)()
     messages: list[dict[str, Any]] = [{"role": "user", "content": game.reset(secret=rng.randint(1, 7))}]
     low, high = 1, 7
     while not game.is_won and game.tries < 3:
-        number = rng.randint(low, high) if rng.random() < 2 / 3 else rng.randint(1, 7)
+        number = rng.randint(low, high)
         hint = game.guess(number)
-        low, high = (max(low, number + 1), high) if hint == "higher" else (low, min(high, number - 1))
+        low, high = (number + 1, high) if hint == "higher" else (low, number - 1)
         messages.append({"role": "assistant", "tool_calls": [{"name": "guess", "arguments": {"number": number}}]})
         messages.append({"role": "tool", "content": hint})
     return [*messages, {"role": "assistant", "content": "Done."}]
@@ -89,23 +89,16 @@ def game(output: Path) -> list[dict[str, Any]]:
     """A model of two layers starts from random weights, learns the moves by SFT, and then learns to win."""
     rng, tools = random.Random(0), list(Tools(RLOptions(environment=GAME)).schemas.values())
     chats = [{"messages": careless_game(rng), "tools": tools} for _ in range(8000)]
-    sample = locate("configs/sample")
-    settings = {"model.model_path": "null", "model.config_path": sample, "data.max_seq_len": 1024}
+    settings = {"model.model_path": "null", "model.config_path": locate("configs/sample"), "data.max_seq_len": 1024}
     settings |= {"data.train_path": write(output / "games.jsonl", chats), "data.packing": False}
-    settings |= {"train.global_batch_size": 8, "train.micro_batch_size": 8, "train.optimizer.lr": 2e-3}
-    run(
-        "text",
-        output / "moves",
-        settings | {"train.optimizer.lr_decay_style": "wsd", "train.optimizer.lr_warmup_steps": 20},
-    )
+    settings |= {"train.global_batch_size": 8, "train.micro_batch_size": 8, "train.optimizer.type": "muon"}
+    settings |= {"train.optimizer.lr": 5e-3, "train.optimizer.lr_decay_style": "wsd"}
+    run("text", output / "moves", settings | {"train.optimizer.lr_warmup_steps": 20})
 
-    rows = [{"secret": 1 + number % 7} for number in range(7 * 120)]
-    settings = {
-        "model.model_path": output / "moves" / "model",
-        "data.train_path": write(output / "secrets.jsonl", rows),
-    }
-    settings |= {"data.shuffle": False, "data.max_seq_len": 1024, "train.global_batch_size": 7}
-    return run("rl", output / "game", settings | {"rl.environment": GAME, "train.optimizer.lr": 1e-4})
+    settings = {"model.model_path": output / "moves" / "model", "rl.environment": GAME, "data.max_seq_len": 1024}
+    settings |= {"data.train_path": "configs/sample/secrets.jsonl", "train.global_batch_size": 7}
+    settings |= {"rl.num_generations": 16, "rl.sampling_batch_size": 112, "train.micro_batch_size": 16}
+    return run("rl", output / "game", settings | {"train.max_steps": 160, "train.optimizer.lr": 3e-4})
 
 
 def teacher(output: Path) -> list[dict[str, Any]]:

@@ -39,7 +39,7 @@ class _Marks(NamedTuple):
 _MARKS = [
     _Marks("<|channel|>", "<|channel|>analysis<|message|>", "<|end|>", r"<\|start\|>assistant|<\|channel\|>\w+"),
     _Marks("<|eom|>", "to=self<|message|>", "<|eom|>", r"<\|start\|>assistant| ?to=[\w.-]+<\|message\|>"),
-    _Marks("<|channel>", "<|channel>thought", "<channel|>"),
+    _Marks("<|channel>", "<|channel>thought", "<channel|>", r"<\|turn>model\n"),
     _Marks("[THINK]", "[THINK]", "[/THINK]"),
     _Marks("<|content_thinking|>", "<|content_thinking|>", "<|end_message|>"),
 ]
