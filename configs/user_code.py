@@ -105,8 +105,9 @@ def _import_once(source: Path | str) -> tuple[ModuleType, list[Path]]:
     files = {own_file}
     for name in sys.modules.keys() - known:
         path = Path(inspect.getattr_static(sys.modules[name], "__file__", None) or "")
-        is_beside = path.is_relative_to(own_file.parent) and _is_installed(path) == _is_installed(own_file)
-        if is_beside and path.suffix == ".py" and not name.startswith("isotrain."):
+        is_beside = path.is_relative_to(own_file.parent) and not _is_installed(path)
+        is_own = name.startswith(f"{module.__name__}.") or (is_beside and not name.startswith("isotrain."))
+        if is_own and path.suffix == ".py":
             files.add(path)
     return module, sorted(filter(Path.is_file, files))
 
