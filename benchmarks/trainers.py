@@ -72,6 +72,7 @@ def with_bitwise(contender: Contender) -> Contender:
 OURS = Contender("isotrain", rows(4))
 SINGLY = {"per_device_train_batch_size": 1, "gradient_checkpointing": False}
 TRL_FASTEST = Contender("TRL, one sample a forward", SINGLY)
+TRL_GROUPS = Contender("TRL, a group a forward", SINGLY | {"per_device_train_batch_size": 8})
 TRL_ALLOCATOR = Contender("TRL, the same with our allocator setting", SINGLY | {"allocator": True})
 TRL_PACKED = Contender("TRL, packed (padding_free)", {"padding_free": True, "gradient_checkpointing": False})
 TRL_DEFAULT = Contender("TRL, defaults")
@@ -110,7 +111,7 @@ WORKLOADS: dict[str, tuple[str, list[Contender]]] = {
     "grpo": (
         "prompts",
         [
-            Contender("TRL, a group a forward", SINGLY | {"per_device_train_batch_size": 8}),
+            TRL_GROUPS,
             Contender("isotrain", rows(8)),
             Contender(
                 "TRL, the same with our allocator setting", TRL_ALLOCATOR.options | {"per_device_train_batch_size": 8}
@@ -118,6 +119,7 @@ WORKLOADS: dict[str, tuple[str, list[Contender]]] = {
             Contender("TRL, two completions a forward", SINGLY | {"per_device_train_batch_size": 2}),
         ],
     ),
+    "grpo-fastest": ("prompts", [TRL_GROUPS, Contender("isotrain", rows(8))]),
     "gpu-2048": ("2048", GPU),
     "gpu-4096": ("4096", GPU),
 }
