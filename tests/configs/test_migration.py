@@ -171,4 +171,4 @@ def test_the_table_names_real_keys_of_ours_and_of_trl_once_each():
     theirs = {field.name for kind in classes for field in dataclasses.fields(kind)}
     named = {name for entry in ENTRIES for name in f"{entry.hf} {entry.trl}".split()}
     of_earlier_releases = {"max_seq_length", "group_by_length", "warmup_ratio", "torch_dtype"}
-    assert named - theirs == of_earlier_releases | {"tools"}  # which is the trainer's own argument
+    assert named - theirs == of_earlier_releases | {"tools", "environment_factory"}  # the trainer's own arguments

@@ -159,14 +159,15 @@ def test_a_template_without_tools_is_refused(name, tmp_path):
         open_turns(name, tmp_path)
 
 
-@pytest.mark.parametrize("response_template", [False, True])
+PARSED_BY_TRL = ["gptoss", "gemma4_v5", "qwen3", "qwen3_5_think", "glm5_3", "laguna"]
+
+
 @pytest.mark.parametrize(
-    "name",
-    ["gptoss", "gemma4_v5", "qwen3", "qwen3_5_think", "glm5_3", "mistral_large_4", "inkling", "muse_spark", "laguna"],
+    ("name", "response_template"),
+    [(name, False) for name in [*PARSED_BY_TRL, "mistral_large_4", "inkling", "muse_spark"]]
+    + [(name, True) for name in PARSED_BY_TRL],
 )
 def test_rewards_tell_the_reasoning_from_the_answer(name, response_template, tmp_path):
-    if response_template and name.startswith(("mistral", "inkling", "muse")):
-        pytest.skip("TRL has no response template for it")
     turns = open_turns(name, tmp_path, response_template)
     assert turns.reader.has_parser == response_template
     rendered = render(turns, assistant("Paris", reasoning_content="Or Rome", thinking="Or Rome"))
