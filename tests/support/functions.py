@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import time
+from typing import Any
 
 
 def low_ids(completion_ids, log_extra, **kwargs):
@@ -78,7 +79,7 @@ def echo(text: str):
     return text
 
 
-def note(text: str = "", count: int = 0, share: float = 0, is_on: bool = True, items: list | None = None):
+def note(text: str = "", count: int = 0, share: float = 0, is_on: bool = True, items: list[Any] | None = None):
     return "noted"
 
 
