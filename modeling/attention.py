@@ -3,7 +3,6 @@
 A segment attends causally to itself and to its parent, and to nothing else.
 """
 
-import inspect
 import itertools
 from dataclasses import replace
 from typing import Any, Protocol
@@ -11,16 +10,15 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
 from isotrain.data.batch import Segment
 from isotrain.modeling.sdpa import Options, causal, segment_attention
+from isotrain.modeling.varlen import Bounds, flash_attention
 from isotrain.parallel.sequence import gather_tokens, scatter_tokens
 from isotrain.parallel.world import upload
 
 NAME = "isotrain"
-_VARLEN_HAS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # torch 2.11 groups heads without it
 # Models pass these along, and they don't bear on attention. Any other argument is refused, never ignored.
 _IRRELEVANT_ARGUMENTS = frozenset(
     [
@@ -115,13 +113,11 @@ class Segments:
             key_segments.append(segment)
             self.query_lengths.append(length)
             self.key_lengths.append(parent_length + length)
-        self.longest_query = max(self.query_lengths)
-        self.longest_key = max(self.key_lengths)
 
-        self.query_offsets = _offsets(self.query_lengths)
-        self.key_offsets = _offsets(self.key_lengths)
+        self.offsets = (_offsets(self.query_lengths), _offsets(self.key_lengths))
         if flash:
-            self.flash_offsets = (upload(self.query_offsets, device), upload(self.key_offsets, device))
+            on_device = (upload(self.offsets[0], device), upload(self.offsets[1], device))
+            self.bounds = Bounds(self.offsets, on_device, (max(self.query_lengths), max(self.key_lengths)))
         self.key_index: Tensor | None = None  # the token of each key, where a parent's keys are repeated
         if shared_prompts or self.key_lengths != self.query_lengths:
             key_tokens = [torch.arange(segment.start, segment.stop) for segment in key_segments]
@@ -152,24 +148,13 @@ class Segments:
             k, v = k.index_select(0, self.key_index), v.index_select(0, self.key_index)
         output: Tensor
         if self.flash and flash_is_exact(q, v, options):
-            output = self._flash(q, k, v, options)
+            output = flash_attention(q, k, v, self.bounds, options)
         elif torch.compiler.is_compiling() and not options.dropout:
-            offsets = (self.query_offsets, self.key_offsets)
-            output = segment_attention(q, k, v, options.sinks, *offsets, options.scale, options.window, options.softcap)
+            settings = (options.scale, options.window, options.softcap)
+            output = segment_attention(q, k, v, options.sinks, *self.offsets, *settings)
         else:
             output = self._each_segment(q, k, v, options)
         return output
-
-    def _flash(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
-        # The kernel's window counts the keys before and after the query's own, and -1 stands for all.
-        keys_before = -1
-        if options.window:
-            keys_before = options.window - 1
-        settings: dict[str, Any] = {"scale": options.scale, "window_size": (keys_before, 0)}
-        if _VARLEN_HAS_GQA:
-            settings["enable_gqa"] = True
-        query_offsets, key_offsets = self.flash_offsets
-        return varlen_attn(q, k, v, query_offsets, key_offsets, self.longest_query, self.longest_key, **settings)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # so that no graph depends on the boundaries
     def _each_segment(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:

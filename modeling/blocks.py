@@ -18,7 +18,7 @@ from isotrain.parallel.experts import find_experts
 T = TypeVar("T")
 _Options = dict[str, Any]
 
-_ATTENTION = ("::_scaled_dot_product", "::_varlen_attn", "isotrain::segment_attention")
+_ATTENTION = ("::_scaled_dot_product", "::_varlen_attn", "isotrain::flash_forward", "isotrain::segment_attention")
 _COSTLY = ("::mm", "::addmm", "::_grouped_mm", "isotrain::linear", "isotrain::exchange_rows", *_ATTENTION)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from isotrain.configs.errors import UserError, reason
 from isotrain.data.batch import Batch, Sample, collate
 from isotrain.modeling.experts import collected_router_logits
-from isotrain.modeling.head import Score, score_logits
+from isotrain.modeling.head import Head, Score, score_logits, split_evenly
 from isotrain.modeling.hf_config import vocab_size
 from isotrain.modeling.model import Model
 from isotrain.parallel.experts import find_split_experts, without_exchanges
@@ -21,8 +21,10 @@ from isotrain.parallel.tensors import local
 
 Forward = Callable[..., Any]
 
-# The compiler tunes its kernels to the first size that it sees, so on a GPU this is a realistic one.
-_TOKENS = {"cpu": 96, "cuda": 4096}
+# The compiler tunes its kernels to the first size that it sees, so on a GPU this is a realistic one. No tile
+# divides it, so the kernels' last, partial tiles are checked too.
+_TOKENS = {"cpu": 97, "cuda": 4093}
+_ROWS_COMPARED = 64  # the eager softmax and the comparison take some 14 bytes for each logit, so they go in pieces
 _LONGEST_DOCUMENT = 1000
 _MOST_REROUTED = 0.25  # of a block's tokens
 
@@ -43,24 +45,27 @@ def find_compile_fault(model: Model, forwards: Sequence[Forward], score: Score) 
 def _check_score(model: Model, score: Score) -> str | None:
     if not model.path.chunks_head or hasattr(model.lm, "score"):
         return None
-    rows, vocabulary = min(model.chunk_targets, _TOKENS[model.device.type]), vocab_size(model.lm.config)
-    logits = 3 * torch.randn(rows, vocabulary, device=model.device, dtype=model.dtype)
+    rows, vocabulary = min(model.chunk_targets - 1, _TOKENS[model.device.type]), vocab_size(model.lm.config)
+    # A head of no width has the logits and the transform of the model's, whose weight may be sharded.
+    head = Head(torch.empty(vocabulary, 0), None, model.transform, rows)
+    head = head.aligned() if model.aligns_head else head
+    logits = torch.randn(rows, len(head.weight), device=model.device, dtype=model.dtype).mul_(3)
     targets = torch.randint(vocabulary, (rows,), device=model.device)
     logits[::2].scatter_(1, targets[::2, None], logits[::2].amax(-1, keepdim=True) + 1)  # so half are the likeliest
     wants_accuracy = not model.shares_prompts  # the objectives that share prompts take only log-probabilities
-    arguments = (logits, targets, model.transform, _trains(model), wants_accuracy)
-    expected = score_logits(*arguments)
+    settings = (head.transform, _trains(model), wants_accuracy)
     try:
-        results = score(*arguments)
+        results = score(logits, targets, *settings)
     except Exception as error:  # the compiler and its tools raise many kinds
         return f"it fails ({reason(error)})"
-    for ours, theirs in zip(results, expected, strict=True):
-        if theirs is None:
-            continue
-        # Both start from the same logits, so they may differ only by the rounding of their result.
-        tolerance = 1e-3 if theirs.dtype == torch.float32 else 1e-2
-        if ours is None or not _are_close([ours.float()], [theirs.float()], tolerance):
-            return "the compiled output head gives other results than the eager one"
+    for piece in split_evenly(rows, _ROWS_COMPARED):
+        for ours, theirs in zip(results, score_logits(logits[piece], targets[piece], *settings), strict=True):
+            if theirs is None:
+                continue
+            # Both start from the same logits, so they may differ only by the rounding of their result.
+            tolerance = 1e-3 if theirs.dtype == torch.float32 else 1e-2
+            if ours is None or not _are_close([ours[piece].float()], [theirs.float()], tolerance):
+                return "the compiled output head gives other results than the eager one"
     return None
 
 

@@ -7,13 +7,14 @@ import warnings
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from isotrain.configs.errors import UserError
-from isotrain.modeling.compile_check import find_compile_fault
-from isotrain.modeling.experts import run_collecting_router_logits
+from isotrain.modeling.compile_check import Forward, find_compile_fault
+from isotrain.modeling.experts import make_grouped_mm_traceable, run_collecting_router_logits
 from isotrain.modeling.head import Score, Scored, score_logits
 from isotrain.modeling.model import Model
+from isotrain.modeling.norms import fuse_norms
 from isotrain.parallel.bitwise import never_recompiling
 from isotrain.parallel.experts import find_split_experts
 
@@ -30,9 +31,14 @@ def compile_blocks(model: Model) -> None:
     """Compiles now, and checks the result against the eager path. On any failure, the model stays as it was."""
     log.info("Compiling, which can take a minute the first time.")
     _configure_dynamo()
+    make_grouped_mm_traceable()
     options = _INDUCTOR_OPTIONS
     if find_split_experts(model):
         options = options | _prepare_for_exchanges()
+    # The compiler fuses a model's own norms with their neighbours. The check's eager side must round as they do.
+    blocks = nn.ModuleList(model.blocks)
+    for norm in fuse_norms(blocks):
+        del norm.forward
     # Blocks of one class share their graph, in which the number of tokens and the boundaries are symbolic.
     forwards = [torch.compile(block.forward, dynamic=True, options=options) for block in model.blocks]
     if model.reads_router_logits:
@@ -40,7 +46,8 @@ def compile_blocks(model: Model) -> None:
     score: Score = functools.partial(_score_any_rows, torch.compile(score_logits, dynamic=False))
 
     breaks_before = _graph_breaks()
-    fault = find_compile_fault(model, forwards, score)
+    with torch._dynamo.config.patch(suppress_errors=False):
+        fault = find_compile_fault(model, forwards, score)
     gc.collect()  # the compiler leaves tensors in cycles
     if fault and model.is_bitwise:  # the cause may be this machine's, and eager code rounds otherwise
         raise UserError(
@@ -48,18 +55,16 @@ def compile_blocks(model: Model) -> None:
             "train.torch_compile.enable to false."
         )
     if fault:
+        fuse_norms(blocks)
         log.warning(
             f"torch.compile is not used, which is slower: {fault}. "
             "Set train.torch_compile.enable to false to start without trying it."
         )
         return
-    if model.is_bitwise:
-        forwards = [never_recompiling(forward) for forward in forwards]
-        score = never_recompiling(score)
+    guarded = never_recompiling if model.is_bitwise else _eager_on_failure
     for block, forward in zip(model.blocks, forwards, strict=True):
-        block.forward = forward
-    model.score = score
-    _run_eagerly_on_later_failures()
+        block.forward = guarded(forward)
+    model.score = guarded(score)
     log.info("Compiled, and checked against the eager path.")
     if _graph_breaks() > breaks_before:
         log.warning(
@@ -104,6 +109,7 @@ def _graph_breaks() -> int:
     return sum(counters["graph_break"].values()) + sum(counters["unimplemented"].values())
 
 
-def _run_eagerly_on_later_failures() -> None:
+def _eager_on_failure(compiled: Forward) -> Forward:
     """Evaluation's graph is compiled when it is first needed, which may be hours into the run."""
-    torch._dynamo.config.suppress_errors = True
+    guarded: Forward = torch._dynamo.config.patch(suppress_errors=True)(compiled)
+    return guarded

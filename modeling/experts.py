@@ -1,12 +1,15 @@
-"""Computes the load-balancing loss of mixture-of-experts models."""
+"""Computes the load-balancing loss of mixture-of-experts models, and lets their blocks compile."""
 
+import functools
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from transformers.integrations import moe
 from transformers.utils.output_capturing import _active_collector
 
 from isotrain.modeling.hf_config import HFConfig
@@ -53,6 +56,25 @@ def run_collecting_router_logits(compiled: Callable[..., Any], /, *args: Any, **
         _active_collector.compiling = False
         _active_collector.global_var = None
         model_logits.extend(block_logits)
+
+
+@functools.cache
+def make_grouped_mm_traceable() -> None:
+    """Hides the backward pass of fp32 experts from the compiler, as transformers 5.17 fails to. It is private there."""
+    if hasattr(torch.ops.transformers, "grouped_mm_fallback_backward"):
+        return
+
+    @torch.library.custom_op("isotrain::grouped_mm_backward", mutates_args=())
+    def gradients(rows: Tensor, weights: Tensor, offsets: Tensor, gradient: Tensor) -> list[Tensor]:
+        context = SimpleNamespace(saved_tensors=(rows, weights), offs=offsets)
+        return list(moe._grouped_mm_fallback_backward(context, gradient)[:2])
+
+    gradients.register_fake(lambda rows, weights, *_: [torch.empty_like(rows), torch.empty_like(weights)])
+    torch.library.register_autograd(
+        "transformers::grouped_mm_fallback",
+        lambda context, gradient: (*gradients(*context.saved_tensors, context.offs, gradient), None),
+        setup_context=moe._grouped_mm_fallback_setup_context,
+    )
 
 
 def balance(

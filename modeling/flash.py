@@ -1,6 +1,7 @@
 """Chooses a flash attention kernel at start-up, by checking it against per-segment attention on this device."""
 
 import importlib.util
+import itertools
 import logging
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,9 +19,6 @@ from isotrain.parallel.world import World
 
 log = logging.getLogger(__name__)
 
-# The check runs on a prompt with a child, and a document. They span several of the kernel's tiles, since it is the
-# order of the tiles that may differ from one run to the next.
-_SEGMENTS = [Segment(0, 600), Segment(600, 900, parent=0), Segment(900, 1000)]
 _TOLERANCE = 5e-2  # bf16 rounding gives about a tenth of this
 _REPEATS = 2  # how often a deterministic kernel must give the same bits again
 
@@ -32,6 +30,7 @@ class AttentionShape(NamedTuple):
     kv_heads: int
     head_dim: int
     window: int | None
+    scale: float | None = None
 
 
 def choose_flash_kernel(
@@ -79,12 +78,18 @@ def _activate_version_3() -> str | None:
 def _check_kernel(shape: AttentionShape, dtype: torch.dtype, device: torch.device) -> str | None:
     """Returns what is wrong with the active kernel's output or gradients on random inputs, or None if nothing is."""
     generator = torch.Generator().manual_seed(0)
+    # A prompt, its child, and short documents, beside which the prompt gets a deterministic backward call of its own.
+    # It spans the window twice, and many of the kernel's tiles, whose order may differ from one run to the next.
+    prompt = max(2 * (shape.window or 0), 1800) + 1
+    ends = list(itertools.accumulate([0, prompt, 67, *range(1, 14)]))
+    segments = [Segment(*bounds, 0 if bounds[0] == prompt else None) for bounds in itertools.pairwise(ends)]
 
     def random_tensor(heads: int) -> Tensor:
-        tokens = _SEGMENTS[-1].stop
-        return torch.randn(tokens, heads, shape.head_dim, generator=generator).to(device, dtype)
+        return torch.randn(ends[-1], heads, shape.head_dim, generator=generator).to(device, dtype)
 
     q = random_tensor(shape.heads)
+    if shape.scale:  # the scores get the usual spread, for which the tolerance holds
+        q /= shape.scale * shape.head_dim**0.5
     k = random_tensor(shape.kv_heads)
     v = random_tensor(shape.kv_heads)
     output_gradient = random_tensor(shape.heads)
@@ -92,8 +97,8 @@ def _check_kernel(shape: AttentionShape, dtype: torch.dtype, device: torch.devic
     @torch.enable_grad()
     def output_and_gradients(flash: bool, dtype: torch.dtype = dtype) -> list[Tensor]:
         query, key, value = (tensor.detach().to(dtype).requires_grad_() for tensor in (q, k, v))
-        layout = Segments(_SEGMENTS, device, flash)
-        output = layout.attend(nn.Module(), query, key, value, Options(window=shape.window))
+        layout = Segments(segments, device, flash)
+        output = layout.attend(nn.Module(), query, key, value, Options(shape.scale, window=shape.window))
         return [output.detach(), *torch.autograd.grad(output, [query, key, value], output_gradient.to(dtype))]
 
     # In bf16, SDPA may run the very kernel that is being checked. No flash kernel takes fp32.
@@ -101,10 +106,11 @@ def _check_kernel(shape: AttentionShape, dtype: torch.dtype, device: torch.devic
     try:
         results = output_and_gradients(flash=True)
         for result, reference in zip(results, references, strict=True):
-            difference = (result - reference).float().norm()
-            is_close = difference <= _TOLERANCE * reference.float().norm()  # false for NaN too
-            if not is_close:
-                return "it gives other results than per-segment attention"
+            for tokens in (slice(prompt), slice(prompt, None)):  # or the short documents' large values would hide it
+                difference = (result - reference)[tokens].norm()
+                is_close = difference <= _TOLERANCE * reference[tokens].norm()  # false for NaN too
+                if not is_close:
+                    return "it gives other results than per-segment attention"
         if torch.are_deterministic_algorithms_enabled():
             for _ in range(_REPEATS):
                 if not all(map(torch.equal, output_and_gradients(flash=True), results)):

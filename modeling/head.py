@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +29,7 @@ class Transform:
     scale: float = 1.0
     softcap: float | None = None
     temperature: float = 1.0
+    vocabulary: int | None = None  # any logits beyond this many are of padding
 
     @classmethod
     def of(cls, hf_config: HFConfig) -> "Transform":
@@ -38,6 +39,8 @@ class Transform:
         return cls(scale, fields.get("final_logit_softcapping"))
 
     def __call__(self, logits: Tensor) -> Tensor:
+        if self.vocabulary:
+            logits = logits[..., : self.vocabulary]
         if self.softcap:
             return torch.tanh(logits.float() * (self.scale / self.softcap)) * (self.softcap / self.temperature)
         if self.scale != self.temperature:
@@ -63,14 +66,17 @@ def score_logits(
     if not wants_gradient:
         return Scored(picked.squeeze(1), None, is_likeliest)
     if torch.compiler.is_compiling():  # a comparison fuses with the rest, where a scatter would not
-        gradient = logprobs.exp() - (torch.arange(logits.shape[1], device=logits.device) == targets[:, None]).float()
+        gradient = logprobs.exp() - (torch.arange(scores.shape[1], device=logits.device) == targets[:, None]).float()
     else:
         gradient = logprobs.exp_().scatter_(1, targets[:, None], picked.expm1())
     if transform.softcap:
         gradient *= 1 - (scores * (transform.temperature / transform.softcap)).square()
     if transform.scale != transform.temperature:
         gradient *= transform.scale / transform.temperature
-    return Scored(picked.squeeze(1), gradient.to(logits.dtype), is_likeliest)
+    gradient = gradient.to(logits.dtype)
+    if transform.vocabulary:
+        gradient = F.pad(gradient, (0, logits.shape[1] - transform.vocabulary))
+    return Scored(picked.squeeze(1), gradient, is_likeliest)
 
 
 @dataclass(frozen=True)
@@ -83,6 +89,16 @@ class Head:
     chunk_targets: int
     score: Score = score_logits  # or its compiled form
     mixed_matmul: bool = False  # whether bf16 matmuls can add straight into an fp32 tensor
+
+    def aligned(self) -> "Head":
+        """Returns the head with rows of zeros added, if 8 doesn't divide their number: cuBLAS is far slower then."""
+        vocabulary = len(self.weight)
+        if vocabulary % 8 == 0:
+            return self
+        padding = -vocabulary % 8
+        weight = F.pad(self.weight, (0, 0, 0, padding))
+        bias = None if self.bias is None else F.pad(self.bias, (0, padding))
+        return replace(self, weight=weight, bias=bias, transform=replace(self.transform, vocabulary=vocabulary))
 
     def loss_sum(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """Returns the summed cross-entropy."""

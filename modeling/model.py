@@ -93,6 +93,7 @@ class Model(nn.Module):
         self.is_bitwise = False  # as `train.bitwise`
         self.score: Score = score_logits
         self.chunk_targets = CHUNK_TARGETS[self.device.type]
+        self.aligns_head = self.device.type == "cuda"
         self.is_in_forward = False
         # Until the probe has chosen, this is the fastest path that the device offers.
         self.path = ForwardPath(flash=flash, mixed_matmul=self.device.type == "cuda" and dtype == torch.bfloat16)
@@ -107,6 +108,13 @@ class Model(nn.Module):
             return []
         layers = [self.lm.get_input_embeddings(), self.lm.get_output_embeddings()]
         return [layer for layer in layers if layer is not None]
+
+    @property
+    def body(self) -> Any:
+        """The model without its head. Llama 4 names its own wrongly, and is then its own `base_model`."""
+        if self.lm.base_model is self.lm and self.lm.config.model_type == "llama4_text":
+            return self.lm.model
+        return self.lm.base_model
 
     @functools.cached_property
     def router_biases(self) -> dict[int, str]:
@@ -199,18 +207,20 @@ class Model(nn.Module):
         """Returns fp32 logits [n, V] for a few of those states, as sampling needs them."""
         if not self.path.chunks_head:
             return states.float() / temperature
-        return self.head(temperature).transform(self.lm.get_output_embeddings()(states)).float()
+        transform = dataclasses.replace(self.transform, temperature=temperature)
+        return transform(self.lm.get_output_embeddings()(states)).float()
 
     def head(self, temperature: float = 1.0) -> Head:
         linear = self.lm.get_output_embeddings()
         transform = dataclasses.replace(self.transform, temperature=temperature)
-        return Head(linear.weight, linear.bias, transform, self.chunk_targets, self.score, self.path.mixed_matmul)
+        head = Head(linear.weight, linear.bias, transform, self.chunk_targets, self.score, self.path.mixed_matmul)
+        return head.aligned() if self.aligns_head else head
 
     def run(self, ids: Tensor, use_cache: bool = False, **arguments: Any) -> tuple[Tensor, Any]:
         """Calls the transformers model, and returns the states that this path uses along with its whole output."""
         with nullcontext() if self.path.packs else known_to_be_unpacked():
             if self.path.chunks_head:
-                output = self.lm.base_model(input_ids=ids, use_cache=use_cache, **arguments)
+                output = self.body(input_ids=ids, use_cache=use_cache, **arguments)
                 return output.last_hidden_state, output
             output = self.lm(input_ids=ids, use_cache=use_cache, **arguments)
             return output.logits, output

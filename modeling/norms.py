@@ -15,7 +15,6 @@ def fuse_norms(model: nn.Module) -> list[nn.Module]:
     for module in model.modules():
         eps = _epsilon(module)
         if "RMSNorm" in type(module).__name__ and isinstance(eps, float) and _is_plain(module, eps):
-            # It must be a method: with a partial for each layer, the compiler would give each a graph of its own.
             module.forward = MethodType(_fused_forward, module)
             fused.append(module)
     return fused
@@ -53,10 +52,7 @@ def _is_plain(module: nn.Module, eps: float) -> bool:
 
 
 def _fused_forward(module: Any, hidden_states: Tensor) -> Any:
-    """Runs the fused kernel, or the model's own code where that is better.
-
-    The compiler fuses the model's own code with its neighbours, and the kernel takes only one dtype.
-    """
-    if torch.compiler.is_compiling() or hidden_states.dtype != module.weight.dtype:
+    """Runs the fused kernel, unless there are two dtypes, which it doesn't take."""
+    if hidden_states.dtype != module.weight.dtype:
         return type(module).forward(module, hidden_states)
     return F.rms_norm(hidden_states, module.weight.shape, module.weight, _epsilon(module))

@@ -61,7 +61,7 @@ def _probe(model: Model, mesh: Mesh, max_seq_len: int) -> ForwardPath:
     model.use(padded)
     packing_fault = world.first(model(lambda: _check_packing(model, ids, layout, max_seq_len)))
     if not packing_fault:
-        uses_flash = _choose_attention(model, layout, offered.flash)
+        uses_flash = _choose_attention(model, layout, offered.flash, max_seq_len)
         return replace(padded, packs=True, flash=uses_flash, fits_flash=layout.fits_flash)
     if mesh.sequence_size > 1:
         raise UserError(f"{name} can't use train.accelerator.ulysses_size: {packing_fault}. Set it to 1.")
@@ -73,13 +73,15 @@ def _probe(model: Model, mesh: Mesh, max_seq_len: int) -> ForwardPath:
     return replace(padded, pads=not padding_fault)
 
 
-def _choose_attention(model: Model, layout: "_Watched", has_flash: bool) -> bool:
+def _choose_attention(model: Model, layout: "_Watched", has_flash: bool, max_seq_len: int) -> bool:
     """Checks the flash kernel on the shapes that the model's layers asked for, and returns whether to use it."""
     text_config = model.lm.config.get_text_config()
     has_dropout = any(getattr(text_config, key, 0) for key in ("attention_dropout", "attn_pdrop"))
     uses_flash = has_flash
     if has_flash:
-        fault = choose_flash_kernel(layout.flash_shapes, model.dtype, has_dropout, model.world)
+        # A window that no sequence fills would only make the check longer.
+        shapes = [each._replace(window=None) if (each.window or 0) >= max_seq_len else each for each in layout.shapes]
+        fault = choose_flash_kernel(shapes, model.dtype, has_dropout, model.world)
         if fault:
             uses_flash = False
             log.warning(f"Flash attention is not used, which is slower: {fault}.")
@@ -95,22 +97,22 @@ class _Watched(Segments):
         super().__init__(*args, **kwargs)
         self.windows: list[int | None] = []
         self.fits_flash = True
-        self.flash_shapes: list[AttentionShape] = []
+        self.shapes: list[AttentionShape] = []  # of the layers that flash attention can take
 
     def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
         self.windows.append(options.window)
-        shape = AttentionShape(q.shape[1], k.shape[1], q.shape[2], options.window)
+        shape = AttentionShape(q.shape[1], k.shape[1], q.shape[2], options.window, options.scale)
         if not flash_is_exact(q, v, options):
             self.fits_flash = False
-        elif shape not in self.flash_shapes:
-            self.flash_shapes.append(shape)
+        elif shape not in self.shapes:
+            self.shapes.append(shape)
         return super().attend(module, q, k, v, options)
 
 
 def _check_finite(model: Model, ids: Tensor) -> None:
     """Comes first, since such a model would fail every comparison, and each would blame something else."""
     if hasattr(model.lm, "score"):
-        values = _own_forward(model, model.lm.base_model, ids).last_hidden_state
+        values = _own_forward(model, model.body, ids).last_hidden_state
     else:
         values = _own_forward(model, model.lm, ids).logits.clamp(min=_MASKED)
     if not values.isfinite().all():
@@ -123,7 +125,7 @@ def _check_head(model: Model, ids: Tensor) -> str | None:
         return None
     linear = model.lm.get_output_embeddings()
     is_plain = isinstance(linear, nn.Linear) and type(linear).forward is nn.Linear.forward  # FSDP makes a subclass
-    if not is_plain or model.lm.base_model is model.lm:
+    if not is_plain or model.body is model.lm:
         return "its output layer is not a plain linear one"
     seen = {}
 
@@ -134,7 +136,7 @@ def _check_head(model: Model, ids: Tensor) -> str | None:
 
     with linear.register_forward_hook(substitute):
         logits = _own_forward(model, model.lm, ids).logits
-    hidden = getattr(_own_forward(model, model.lm.base_model, ids), "last_hidden_state", None)
+    hidden = getattr(_own_forward(model, model.body, ids), "last_hidden_state", None)
     if not seen or hidden is None or not agree(model, seen["input"], hidden, exact=True):
         return "it changes the hidden states before its output layer"
     if seen["input"].dtype != hidden.dtype:
@@ -150,16 +152,16 @@ def _own_forward(model: Model, module: nn.Module, ids: Tensor) -> Any:
     except Exception as error:
         if is_machine_fault(error):
             raise
-        raise UserError(
-            f"{model.lm.config.model_type} fails on plain token ids ({reason(error)}), so it can't be trained. "
-            "Check model.model_config, or choose another model."
-        ) from None
+        advice = "The model's config.json or model.model_config may be at fault."
+        if model.device.type == "cuda":
+            advice = f"On a GPU, even eager code needs gcc and Python.h: install them if they are missing. {advice}"
+        raise UserError(f"{model.lm.config.model_type} fails on plain token ids ({reason(error)}). {advice}") from None
 
 
 def _check_packing(model: Model, ids: Tensor, layout: _Watched, max_seq_len: int) -> str | None:
     """Compares a document that is packed behind another with the same one alone, under the model's own attention."""
     lm = model.lm
-    _own_forward(model, lm.base_model if model.path.chunks_head else lm, ids)
+    _own_forward(model, model.body if model.path.chunks_head else lm, ids)
     alone, _ = model.run(ids[:, _FIRST:])
     start, _ = model.run(ids[:, _FIRST : _FIRST + 4])
     if not agree(model, start, alone[:, :4]):

@@ -5,6 +5,7 @@ a row for each block, so FSDP shards them as any other, and a rank quantises onl
 bitsandbytes gives the whole weight. The codes are typed as the compute dtype, so that mixed precision never casts them.
 """
 
+import functools
 import logging
 import math
 from collections.abc import Callable
@@ -73,6 +74,7 @@ class QuantizedLinear(nn.Linear):
 
 def quantize_blocks(lm: HFModel) -> None:
     """Replaces the frozen linear layers in a meta model's blocks, apart from those that the model needs in fp32."""
+    _make_fsdp_copy_bits()
     blocks = nn.ModuleList(find_blocks(lm))
     uncast = uncast_parameters(blocks)
     for path, layer in list(blocks.named_modules()):
@@ -89,6 +91,22 @@ def quantize_blocks(lm: HFModel) -> None:
             f"model.lora.quantize saves little here. It covers linear layers, and {experts / (experts + quantized):.0%}"
             " of the blocks' weights are in stacks of experts, which stay as they are."
         )
+
+
+@functools.cache
+def _make_fsdp_copy_bits() -> None:
+    """Has FSDP fill its all-gather buffer with whole numbers. The operator that does so is private to torch.
+
+    On CUDA it copies bf16 through fp32, which turns every NaN into the same one, and one code in a thousand is a NaN.
+    """
+    copy_in = torch.ops.fsdp.all_gather_copy_in
+
+    def copy_bits(shards: list[Tensor], buffer: Tensor, *places: Any) -> tuple[Tensor, Tensor]:
+        bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[buffer.itemsize]
+        own_part, _ = copy_in([shard.view(bits) for shard in shards], buffer.view(bits), *places)
+        return own_part.view(buffer.dtype), buffer
+
+    torch.ops.fsdp.all_gather_copy_in = copy_bits  # type: ignore[attr-defined]
 
 
 def quantized_layers(module: nn.Module) -> dict[str, QuantizedLinear]:

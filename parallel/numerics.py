@@ -29,11 +29,24 @@ def set_up_process(config: TrainConfig, device: torch.device) -> None:
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if device.type == "cpu":
         keep_freed_memory()
-    elif config.accelerator.fsdp_config.offload:  # the update runs on the host, where torchrun allows one thread
+    else:
+        expand_segments(True)
+    if (
+        device.type == "cuda" and config.accelerator.fsdp_config.offload
+    ):  # the update runs on the host, where torchrun allows one thread
         torch.set_num_threads(_own_cores())
     if config.bitwise:  # threads divide sums between them, and torchrun chooses their number by that of the ranks
         torch.set_num_threads(1)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length, and ours keep changing
+
+
+def expand_segments(expands: bool) -> None:
+    """Lets CUDA's allocator grow its segments, or lengths that keep changing would fragment them. The call is private.
+
+    A user's own setting stays.
+    """
+    if not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
+        torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{expands}")
 
 
 def _own_cores() -> int:

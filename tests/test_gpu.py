@@ -36,6 +36,7 @@ LORA = {"model.lora.enable": True}
 MUON = {"train.optimizer.type": "muon"}
 BIASED = {"train.router_bias_rate": 1e-3}
 QLORA = {"model.lora.enable": True, "model.lora.quantize": "nf4"}
+NEW_TOKENS = {"model.add_special_tokens": ["<a>", "<b>"]}  # so that 8 doesn't divide the vocabulary
 SAMPLES = {"train.sample_eval_rows": 2, "train.sample_max_new_tokens": 3}
 PAIRS = {"data.train_path": SAMPLE / "pairs.jsonl", "data.max_seq_len": 128, "train.optimizer.lr": 1e-4}
 
@@ -66,6 +67,10 @@ CASES = {
     "muon_offloaded": Case("text", "qwen3", 2, OFFLOAD | EAGER, MUON),
     "fp32_offloaded": Case("text", "qwen3", 2, FP32 | OFFLOAD | DETERMINISTIC | EAGER),
     "deterministic": Case("text", "qwen3", 1, DETERMINISTIC | SELECTIVE, LORA),
+    "deterministic_padded": Case("text", "qwen3", 2, DETERMINISTIC | ZERO2 | {"train.pad_to_length": True}),
+    "new_tokens": Case("text", "llama", 1, {}, NEW_TOKENS),
+    "new_tokens_dpo": Case("dpo", "qwen3", 2, EAGER, PAIRS | NEW_TOKENS),
+    "partial_rotary": Case("text", "gpt_neox", 1, {}),
     "qlora": Case("text", "qwen3", 1, {"train.gradient_checkpointing.enable": True}, QLORA | SAMPLES),
     "qlora_zero3": Case("text", "llama", 2, EAGER, QLORA | SAMPLES),
     "experts": Case("text", "qwen3_moe", 2, SELECTIVE),
@@ -162,7 +167,7 @@ def test_a_resumed_run_follows_the_cpus(case, device, settings, tmp_path):
     tolerance = 1e-4 if case.layout.get("train.precision") == "fp32" else 5e-2
     assert_same_curve(lines, expected, tolerance)
     assert_same_curve(lines[-1:], expected[-1:], tolerance, names=["eval_loss"])
-    if case.task == "text" and "model.lora.enable" not in case.recipe:
+    if case.task == "text" and not case.recipe.keys() & (LORA | NEW_TOKENS):
         assert_same_export(tmp_path / "run" / "model", tmp_path / "cpu" / "model", tmp_path / "model")
 
 

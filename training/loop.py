@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 import numpy as np
+from torch.profiler import record_function
 
 from isotrain.checkpoint.format import RunState
 from isotrain.checkpoint.run import Run
@@ -81,10 +82,11 @@ def run_loop(
             updates = []
             for micro_batches in step.updates:
                 for number, batch in enumerate(micro_batches, 1):
-                    begin_micro_batch(model, config.accelerator.fsdp_config, is_last=number == len(micro_batches))
-                    result = objective(model, batch)
-                    metrics.add(result.to_metrics(batch, mesh))
-                    result.loss.backward()
+                    with record_function("micro-batch"):  # its name in a profile
+                        begin_micro_batch(model, config.accelerator.fsdp_config, is_last=number == len(micro_batches))
+                        result = objective(model, batch)
+                        metrics.add(result.to_metrics(batch, mesh))
+                        result.loss.backward()
                 step.read_ahead()  # every kernel is queued, so the host is free until the device catches up
 
                 # One collective carries the metrics, the gradient's norm, and whether any rank needs to stop.
@@ -110,7 +112,7 @@ def run_loop(
             is_last = step.is_last or is_over(state, run.config)
 
             # Evaluate, log and save. A step whose evaluation fails is still logged and saved.
-            line = _line(state, step, updates, lr) | speedometer.lap(step, update)
+            line = _line(state, step, updates, lr) | speedometer.lap(step, updates)
             samples: list[Line] = []
             with checkpointer.saving_on_error(), speedometer.paused():
                 try:

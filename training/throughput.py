@@ -7,10 +7,11 @@ import resource
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -49,9 +50,7 @@ _PEAKS = {
     "RTX 4090": 165,
     "MI300X": 1307,
 }
-# An estimate of what the host takes to launch a compiled block, forward and backward, and of a busy GPU's MFU.
-_HOST_SECONDS_PER_BLOCK, _BUSY_MFU = 1e-3, 0.5
-_MOST_TOKENS_ADVISED = 2**17  # a model that needs more is a toy, which no batch would mend
+_TOP_K_FIELDS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
@@ -63,12 +62,6 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
         if words.issuperset(name.split()):
             return None if peak is None else peak * 1e12
     return None
-
-
-def tokens_to_keep_busy(model: Model, peak: float) -> int:
-    """Estimates how many tokens a forward pass needs for the GPU to take longer over it than the host does."""
-    host_seconds = _HOST_SECONDS_PER_BLOCK * len(model.blocks)
-    return round(host_seconds * _BUSY_MFU * peak / max(Flops(model).per_token, 1))
 
 
 def peak_memory_gib(device: torch.device) -> float:
@@ -104,7 +97,6 @@ class Speedometer:
         self.flops = Flops(model)
         self.peak = peak_flops(model.device, model.dtype)
         self.last_lap = time.perf_counter()
-        self.has_advised = False
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -120,8 +112,8 @@ class Speedometer:
             figures["_flops"] = Metric.sum(sum(map(self.flops.of, micro_batches)))
         return figures
 
-    def lap(self, step: StepBatch, reduced: Mapping[str, float]) -> dict[str, float]:
-        """Returns the speed of a step that has just ended, given its reduced metrics."""
+    def lap(self, step: StepBatch, updates: Sequence[Mapping[str, float]]) -> dict[str, float]:
+        """Returns the speed of a step that has just ended, given the reduced metrics of its updates."""
         seconds = time.perf_counter() - self.last_lap
         self.last_lap += seconds
         figures = {
@@ -130,25 +122,9 @@ class Speedometer:
             "tokens_per_second": step.totals["tokens"] / seconds,
         }
         if self.peak:
-            figures["mfu"] = reduced["_flops"] / (seconds * self.peak * self.model.world.size)
-            if not self.has_advised:
-                self.has_advised = True
-                self._advise(step, self.peak)
-        figures["peak_memory_gib"] = reduced["_peak_memory_gib"]
+            figures["mfu"] = sum(update["_flops"] for update in updates) / (seconds * self.peak * self.model.world.size)
+        figures["peak_memory_gib"] = updates[-1]["_peak_memory_gib"]
         return figures
-
-    def _advise(self, step: StepBatch, peak: float) -> None:
-        forward_passes = len(step.updates[0])
-        tokens = step.totals["tokens"] // (self.model.world.size * forward_passes)
-        wanted = tokens_to_keep_busy(self.model, peak)
-        if tokens >= wanted or wanted > _MOST_TOKENS_ADVISED:
-            return
-        remedy = "Raise train.micro_batch_size, which changes only the rounding"
-        if forward_passes == 1:
-            remedy = "It already holds all of a GPU's share of the step: use fewer GPUs, or a larger batch"
-        log.info(
-            f"A forward pass has about {tokens:,} tokens, and it takes about {wanted:,} to keep the GPU busy. {remedy}."
-        )
 
 
 class Flops:
@@ -156,15 +132,15 @@ class Flops:
 
     def __init__(self, model: Model) -> None:
         config = model.lm.config.get_text_config()
+        top_k = max(np.mean(getattr(config, name, None) or 0) for name in _TOP_K_FIELDS)  # some list it by layer
         self.per_token = 0.0
         blocks = nn.ModuleList(model.blocks)
         parameters: dict[str, Tensor] = dict(blocks.named_parameters())
         for name, shape in unquantized_shapes(blocks, parameters).items():
             flops = _matmul_flops(shape, parameters[name].requires_grad)
-            if len(shape) == 3:  # a stack of experts, of which a token uses a few
-                experts = shape[0]
-                self.per_token += flops * getattr(config, "num_experts_per_tok", experts) / experts
-            elif len(shape) >= 2:
+            if len(shape) == 3 and top_k and "conv" not in name:  # a stack of experts, of which a token uses a few
+                self.per_token += flops * top_k / shape[0]
+            elif len(shape) >= 2 and not name.endswith("bias"):
                 self.per_token += flops
         head = model.lm.get_output_embeddings()
         self.per_target = 0 if head is None else _matmul_flops(head.weight.shape, head.weight.requires_grad)
@@ -172,14 +148,15 @@ class Flops:
         # The cost of one query with one key, by the window of the layers that score them.
         self.per_pair: Counter[int | None] = Counter()
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(model.blocks)
-        names = ("num_attention_heads", "head_dim", "hidden_size", "sliding_window")
+        names = ("num_attention_heads", "head_dim", "qk_head_dim", "v_head_dim", "hidden_size", "sliding_window")
         shapes = zip(*(itertools.cycle(layer_values(config, name)) for name in names), strict=True)
-        for kind, (heads, head_dim, hidden_size, window) in zip(kinds, shapes, strict=False):
+        for kind, (heads, head_dim, key_dim, value_dim, hidden_size, window) in zip(kinds, shapes, strict=False):
             if not heads or kind not in ("full_attention", "sliding_attention"):
                 continue
             if kind == "full_attention":
                 window = None
-            self.per_pair[window] += 12 * heads * (head_dim or hidden_size // heads)
+            head_dim = head_dim or hidden_size // heads  # latent attention has other sizes for keys and values
+            self.per_pair[window] += 6 * heads * ((key_dim or head_dim) + (value_dim or head_dim))
 
     def of(self, batch: Batch) -> float:
         keys_seen = batch.positions[batch.rows >= 0] + 1  # by each real token

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -63,11 +64,6 @@ def estimate(config: Config, hf_config: HFConfig, gpus: int, device_memory: floa
             for each in (model, *frozen_models):
                 allocate(each, world.device)
             optimizer = Optimizer(model, mesh, train.optimizer)
-            # DTensor works out each new operation on full-size fakes, which the meter must not see.
-            for parameter in optimizer.parameters:
-                parameter.grad = torch.zeros_like(parameter).add_(parameter.detach())
-            optimizer.step(lr=1e-3, scale=1.0)
-            optimizer.zero_grad()
             sample()
 
             weights = [parameter for each in (model, *frozen_models) for parameter in each.parameters()]
@@ -195,7 +191,7 @@ def _build_frozen(config: Config, frozen: ModelConfig, mesh: Mesh, tokens: int, 
 
 def _shard_as_on_a_gpu(model: Model, config: Config) -> None:
     """The probe needs real values, so the model is taken to pass it."""
-    model.chunk_targets = CHUNK_TARGETS["cuda"]
+    model.chunk_targets, model.aligns_head = CHUNK_TARGETS["cuda"], True
     model.use(ForwardPath(flash=model.dtype == torch.bfloat16))
     if model.dtype == torch.bfloat16:  # a GPU's kernel keeps only its input, where the CPU's keeps fp32 copies
         for norm in fuse_norms(model.lm):
@@ -239,15 +235,19 @@ def _sampling(config: Config, hf_config: HFConfig, policy: Model) -> tuple[Calla
 
 @contextmanager
 def _fake_world(size: int, device_memory: float = math.inf) -> Iterator[tuple[World, Any]]:
-    """Gives a process group that sends nothing, and a mode for tensors with no memory. Both are private to torch."""
+    """Gives a process group that sends nothing, and a mode for tensors with no memory. All is private to torch."""
     from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.distributed.tensor._sharding_prop import ShardingPropagator
     from torch.testing._internal.distributed.fake_pg import FakeStore
+    from torch.utils._python_dispatch import _disable_current_modes
 
+    # DTensor works out each operation on full-size fakes, which the meter must not see.
+    name = "_propagate_tensor_meta_non_cached"
+    unmetered = _disable_current_modes()(getattr(ShardingPropagator, name))
+    world = World(0, size, torch.device("cpu"), device_memory=device_memory)
     dist.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
     try:
-        yield (
-            World(0, size, torch.device("cpu"), device_memory=device_memory),
-            FakeTensorMode(allow_non_fake_inputs=True),
-        )
+        with mock.patch.object(ShardingPropagator, name, unmetered):
+            yield world, FakeTensorMode(allow_non_fake_inputs=True)
     finally:
         dist.destroy_process_group()

@@ -40,10 +40,6 @@ class Workload:
     documents: tuple[int, ...]  # their lengths
     ep_size: int = 1
 
-    @property
-    def attention_pairs(self):
-        return sum(length * (length + 1) // 2 for length in self.documents)
-
 
 @dataclass
 class Counts:
@@ -53,12 +49,13 @@ class Counts:
     assembled: dict[str, dict]  # the stages of each Triton kernel, if they were asked for
 
 
-def count(workload, compiles, assembles=False, bitwise=False):
-    """This installs the pretend GPU, so it needs a process of its own."""
+def count(workload, changes, assembles=False):
+    """This installs the pretend GPU, so it needs a process of its own. `changes` are keys of the recipe."""
+    compiles = changes["train.torch_compile.enable"]
     device.install(computes_values=False)
     inductor.install()
     graphs.install(uses_inductor=True)
-    take_step = _set_up(workload, compiles, bitwise)
+    take_step = _set_up(workload, changes)
 
     take_step(workload.documents)
     block_compilations = sum(x.name == graphs.BLOCK for x in ledger.select(ledger.ENTRIES, ledger.COMPILATION))
@@ -74,13 +71,14 @@ def count(workload, compiles, assembles=False, bitwise=False):
     return Counts(entries, block_compilations, recompilations, assembled)
 
 
-def _set_up(workload, compiles, bitwise):
+def _set_up(workload, changes):
     """Do as tasks/train_text.py does, less what needs values, and give a function that takes a step."""
-    settings = {"model.config_path": "unused", "data.train_path": ["unused"], "train.torch_compile.enable": compiles}
-    config = build(Config, settings | {"train.bitwise": bitwise, "train.accelerator.ep_size": workload.ep_size})
+    settings = {"model.config_path": "unused", "data.train_path": ["unused"]}
+    config = build(Config, settings | changes | {"train.accelerator.ep_size": workload.ep_size})
     dist.init_process_group("fake", rank=0, world_size=workload.gpus, store=FakeStore())
     world = World(0, workload.gpus, torch.device("cuda", 0))
     set_up_process(config.train, world.device)
+    mock.patch.object(World, "check_same").start()  # a fake group has no other ranks to compare with
     mesh = build_mesh(config.train.accelerator, world)
 
     model = build_model(config, workload.hf_config, mesh, workload.hf_config.vocab_size)
@@ -93,7 +91,7 @@ def _set_up(workload, compiles, bitwise):
     mock.patch("isotrain.modeling.compiler.never_recompiling", lambda compiled: compiled).start()
     with mock.patch("isotrain.modeling.compiler.find_compile_fault", return_value=None):
         transform_blocks(model.train(), config.train)
-    metrics = Metrics(world, is_exact=bitwise)
+    metrics = Metrics(world, is_exact=config.train.bitwise)
     # A fake group can't exchange the metrics' names, so the others are taken to have the same ones.
     mock.patch.object(World, "gather", lambda self, value: [value]).start()
     # What is read back here has no real values, so the flag for new names is passed through.
@@ -117,12 +115,14 @@ def _set_up(workload, compiles, bitwise):
 
     torch.Tensor.cpu = read_even_splits
 
+    @ledger.within(ledger.MICRO_BATCH)
     def run_micro_batch(batch):
         begin_micro_batch(model, config.train.accelerator.fsdp_config, is_last=True)
         result = language_model(model, batch)
         result.loss.backward()
         metrics.add(result.to_metrics(batch, mesh))
 
+    @ledger.within(ledger.STEP)
     def take_step(documents):
         nonlocal tokens
         tokens = sum(documents)

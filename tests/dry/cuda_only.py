@@ -4,12 +4,14 @@ They are given CPU tensors, or meta tensors when only counting.
 """
 
 import itertools
+import math
 
 import torch
 
 from dry import ledger
 
 aten = torch.ops.aten
+PROCESSORS = 132
 
 
 def _require(condition, message):
@@ -44,6 +46,14 @@ def grouped_mm(left, right, *args):
     return aten._grouped_mm(left, right, *args)
 
 
+def foreach_copy(targets, sources, non_blocking=False):
+    """CUDA's copies through fp32, so that every NaN of bf16 comes out as the same one."""
+    aten._foreach_copy_(targets, sources)
+    for target in targets:
+        if target.dtype == torch.bfloat16:
+            target.masked_fill_(target.isnan(), torch.nan)
+
+
 def histc(values, *args):
     """CUDA's also takes integers."""
     return aten.histc(values.float(), *args).to(values.dtype)
@@ -72,6 +82,8 @@ def rms_norm_backward(gradient, x, shape, inverse_rms, weight, needed):
 def flash_forward(q, k, v, q_starts, k_starts, longest_q, longest_k, dropout, is_causal, debug, **options):
     _check_flash(q, k, v, q_starts, k_starts, longest_q, longest_k)
     _require(not dropout and not debug, "the stand-in for flash attention has no dropout")
+    # The compiler is told that the result has the strides of q, and FlashAttention 3 makes it contiguous.
+    _require(torch.empty_like(q).is_contiguous(), "compiled flash attention needs queries in the order of their tokens")
     output = q.new_zeros(q.shape)
     for queries, keys in _segments(q_starts, k_starts):
         weights = _attention_weights(q[queries], k[keys], is_causal, **options)
@@ -86,6 +98,9 @@ def flash_backward(
 ):
     _check_flash(q, k, v, q_starts, k_starts, longest_q, longest_k)
     _require(gradient.dtype == output.dtype == q.dtype, "flash attention needs its gradient in the query's dtype")
+    _require(logsumexp.shape == (q.shape[1], len(q)) and logsumexp.is_contiguous(), "the logsumexp is of other queries")
+    if torch.are_deterministic_algorithms_enabled():
+        _note_imbalance(_segments(q_starts, k_starts), heads=q.shape[1])
     to_q, to_k, to_v = (torch.zeros_like(x) for x in (q, k, v))
     scale = options.get("scale") or q.shape[-1] ** -0.5
     for queries, keys in _segments(q_starts, k_starts):
@@ -97,6 +112,16 @@ def flash_backward(
         to_k[keys] = _for_each_kv_head(torch.einsum("hqk,qhd->khd", to_scores, q[queries].float()), k)
         to_v[keys] = _for_each_kv_head(torch.einsum("hqk,qhd->khd", weights, to_output), v)
     return to_q, to_k, to_v
+
+
+def _note_imbalance(segments, heads):
+    """FlashAttention 2's deterministic backward pass gives each segment and head the same number of processors."""
+    lengths = [(queries.stop - queries.start, keys.stop - keys.start) for queries, keys in segments]
+    pairs = [queries * (keys - queries / 2) for queries, keys in lengths]
+    if pairs:
+        busiest = max(pairs) / math.ceil(PROCESSORS / (len(pairs) * heads))
+        if busiest > 2 * sum(pairs) * heads / PROCESSORS + 1e6:
+            ledger.note(ledger.SLOW_KERNEL, "a deterministic backward pass that waits for its longest segment")
 
 
 def _check_flash(q, k, v, q_starts, k_starts, longest_q, longest_k):
@@ -148,6 +173,7 @@ STAND_INS = {
     aten.addmm.dtype: addmm_with_dtype,
     aten.addmm.dtype_out: addmm_with_dtype,
     aten._grouped_mm.default: grouped_mm,
+    aten._foreach_copy_.default: foreach_copy,
     aten.histc.default: histc,
     aten._fused_rms_norm.default: rms_norm,
     aten._fused_rms_norm_backward.default: rms_norm_backward,

@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.device_interface import CudaInterface
 from torch._dynamo.variables.torch import constant_fold_functions
 
-from dry import kernels, rules, shim
+from dry import cuda_only, kernels, rules, shim
 from isotrain.configs.errors import UserError
 from isotrain.modeling.lora_libraries import import_bitsandbytes
 
@@ -18,7 +18,7 @@ H100 = types.SimpleNamespace(
     total_memory=85_029_158_912,
     memory_clock_rate=2_619_000,
     memory_bus_width=5120,
-    multi_processor_count=132,
+    multi_processor_count=cuda_only.PROCESSORS,
     regs_per_multiprocessor=65536,
     max_threads_per_multi_processor=2048,
     max_threads_per_block=1024,

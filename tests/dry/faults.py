@@ -1,6 +1,6 @@
 """Faults to plant in a rank, so as to show that the pretend GPU catches them."""
 
-from isotrain.modeling import attention, model
+from isotrain.modeling import attention, model, quantize
 from isotrain.modeling.head import Head
 
 
@@ -14,6 +14,14 @@ def leave_the_offsets_on_the_host():
 
 def upload_from_pageable_memory():
     attention.upload = lambda tensor, device: tensor.to(device, non_blocking=True)
+
+
+def gather_codes_as_floats():
+    quantize._make_fsdp_copy_bits = lambda: None
+
+
+def leave_the_head_unaligned():
+    Head.aligned = lambda head: head
 
 
 def _in_the_head(mistake):

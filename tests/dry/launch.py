@@ -28,7 +28,7 @@ class DryRun:
         """What would slow a real GPU down, each with its source line."""
         waits = select(self.entries, ledger.HOST_WAIT, MICRO_BATCH)
         uploads = select(self.entries, ledger.PAGEABLE_UPLOAD, MICRO_BATCH, STEP)
-        return _tally(waits + uploads)
+        return _tally(waits + uploads + select(self.entries, ledger.SLOW_KERNEL, MICRO_BATCH))
 
     def costs_of_step(self, number):
         """The first rank's reads from the device in a step, and its small collectives.
@@ -78,6 +78,7 @@ def run_rank(task, argv, prepare, folder):
     device.install()
     graphs.install(uses_inductor=False)
     use_gloo_for_nccl()
+    ledger.follow_profile_marks()
     _mark_steps()
     if prepare:
         prepare()
@@ -97,9 +98,10 @@ def _mark_steps():
 
     def marked(*arguments):
         mark()
-        for step in steps(*arguments):
-            yield step
-            mark()
+        with ledger.within(STEP):
+            for step in steps(*arguments):
+                yield step
+                mark()
 
     loop._steps = marked
 

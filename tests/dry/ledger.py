@@ -1,14 +1,14 @@
 """What the pretend GPU was asked to do, and from where."""
 
-import ast
-import functools
-import inspect
 import sys
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from torch.profiler import record_function
+
 from dry.costs import Cost
-from isotrain.training import loop
+from isotrain import training
 
 # The parts of a run.
 MICRO_BATCH = "micro-batch"
@@ -21,12 +21,13 @@ COLLECTIVE = "collective"
 HOST_WAIT = "host wait"
 OFFLOAD = "offload copy"
 PAGEABLE_UPLOAD = "pageable upload"
+SLOW_KERNEL = "slow kernel"
 COMPILATION = "compilation"
 GRAPH_CALL = "graph call"
 NEXT_STEP = "next step"  # its name is how many collectives have run so far, on the device or the host
 
-_PARTS_IN_COUNTING = {"run_micro_batch": MICRO_BATCH, "take_step": STEP}
-_PRODUCT = str(Path(loop.__file__).parents[1])
+_parts = [OUTSIDE]  # those that the run is in, innermost last
+_PRODUCT = str(Path(training.__file__).parents[1])
 _TESTS = str(Path(__file__).parents[1])
 
 
@@ -49,7 +50,7 @@ ENTRIES: list[Entry] = []
 def note(kind, name, cost=None):
     """Add an entry for what is happening now."""
     is_fsdps = kind == COLLECTIVE and any("/distributed/fsdp/" in frame.f_code.co_filename for frame in frames())
-    ENTRIES.append(Entry(kind, name, _current_part(), _current_site(), cost, is_fsdps))
+    ENTRIES.append(Entry(kind, name, _parts[-1], _current_site(), cost, is_fsdps))
 
 
 def select(entries, kind, *parts):
@@ -65,30 +66,40 @@ def frames():
         frame = frame.f_back
 
 
-def _current_part():
-    for frame in frames():
-        if frame.f_code is loop.run_loop.__code__:
-            return MICRO_BATCH if frame.f_lineno in _micro_batch_lines() else STEP
-        if frame.f_code.co_name in _PARTS_IN_COUNTING and frame.f_globals["__name__"] == "dry.counting":
-            return _PARTS_IN_COUNTING[frame.f_code.co_name]
-    return OUTSIDE
+@contextmanager
+def within(part):
+    """Marks what happens in the block as of this part of the run."""
+    _parts.append(part)
+    try:
+        yield
+    finally:
+        _parts.pop()
 
 
-@functools.cache
-def _micro_batch_lines():
-    """The lines of the loop's innermost `for`, which holds the backward pass."""
-    loops = [node for node in ast.walk(ast.parse(inspect.getsource(loop))) if isinstance(node, ast.For)]
-    *_, innermost = [node for node in loops if ".backward()" in ast.unparse(node)]
-    return range(innermost.lineno, innermost.end_lineno + 1)
+def follow_profile_marks():
+    """Takes what the loop calls a micro-batch in a profile for one."""
+    enter, leave = record_function.__enter__, record_function.__exit__
+
+    def entering(mark):
+        if mark.name == MICRO_BATCH:
+            _parts.append(MICRO_BATCH)
+        return enter(mark)
+
+    def leaving(mark, *error):
+        if mark.name == MICRO_BATCH:
+            _parts.pop()
+        return leave(mark, *error)
+
+    record_function.__enter__, record_function.__exit__ = entering, leaving
 
 
 def _current_site():
-    within = ""
+    inner = ""
     for frame in frames():
         path = frame.f_code.co_filename
-        if "/transformers/" in path and not within:
-            within = f" in transformers/{path.rpartition('/transformers/')[2]}:{frame.f_lineno}"
+        if "/transformers/" in path and not inner:
+            inner = f" in transformers/{path.rpartition('/transformers/')[2]}:{frame.f_lineno}"
         is_ours = path.startswith(_PRODUCT) and not path.startswith(_TESTS) and "site-packages" not in path
         if is_ours and frame.f_code.co_name != "upload":  # its caller says more
-            return f"{path.removeprefix(_PRODUCT + '/')}:{frame.f_lineno}{within}"
+            return f"{path.removeprefix(_PRODUCT + '/')}:{frame.f_lineno}{inner}"
     return "torch"

@@ -1,4 +1,4 @@
-"""CUDA's rules for an operation: which devices it accepts, and when it makes the host wait.
+"""CUDA's rules for an operation: which devices it accepts, when it makes the host wait, and when it is slow.
 
 Most rules about dtypes need no code here, since the CPU's kernels have the same ones.
 """
@@ -7,6 +7,7 @@ import torch
 
 from dry import ledger
 from dry.arguments import tensors_in
+from dry.costs import MATMULS
 
 _INDEXING = ("index", "index_put_", "_index_put_impl_")
 _READS_VALUES = ("_local_scalar_dense", "equal")
@@ -30,6 +31,8 @@ def check(call):
     _check_devices(call)
     if call.name in _INDEXING:
         _note_indices(call)
+    if call.name in MATMULS:
+        _note_alignment(call)
     if call.name in _READS_VALUES:
         ledger.note(ledger.HOST_WAIT, "reading a value")
     is_unsized_repeat = call.name == "repeat_interleave" and call.named.get("output_size") is None
@@ -64,6 +67,14 @@ def _note_indices(call):
             ledger.note(ledger.PAGEABLE_UPLOAD, "indices on the host")
         elif index.dtype == torch.bool:
             ledger.note(ledger.HOST_WAIT, "a boolean mask")
+
+
+def _note_alignment(call):
+    """cuBLAS's fast bf16 kernels need rows that start 16 bytes apart. A tiny model's few columns are let pass."""
+    left, right = call.inputs()[-2:]
+    row_lengths = [max(left.stride()[-2:]), max(right.stride()[-2:]), right.shape[-1]]
+    if left.dtype == torch.bfloat16 and any(length > 256 and length % 8 for length in row_lengths):
+        ledger.note(ledger.SLOW_KERNEL, "a matmul whose rows 8 doesn't divide")
 
 
 def _note_transfer(target, source, non_blocking):

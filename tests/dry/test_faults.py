@@ -16,7 +16,7 @@ def run_with(settings, tmp_path):
         "train.max_steps": 1,
         "train.checkpoint.output_dir": tmp_path / "run",
     }
-    return lambda fault: dry_run(settings | changes, prepare=fault)
+    return lambda fault, **more: dry_run(settings | changes | more, prepare=fault)
 
 
 @pytest.mark.parametrize(
@@ -51,3 +51,8 @@ def test_what_only_slows_a_gpu_down_is_found_with_its_line(fault, start, end, ru
     assert run.faults()
     for found in run.faults():
         assert found.startswith(start) and end in found
+
+
+def test_a_head_that_8_does_not_divide_is_found(run_with):
+    run = run_with(faults.leave_the_head_unaligned, **{"model.add_special_tokens": ["<a>", "<b>"]})
+    assert run.faults() and all("modeling/head.py" in found and "8 doesn't divide" in found for found in run.faults())

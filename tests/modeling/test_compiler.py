@@ -2,14 +2,18 @@
 
 import json
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 
-from isotrain.modeling import compiler, linear, model
+from isotrain.modeling import compile_check, compiler, linear, model
+from isotrain.modeling.head import Scored, Transform, score_logits
+from isotrain.modeling.path import ForwardPath
+from isotrain.parallel.meter import Meter
 from isotrain.tasks import train_dpo, train_text
-from support import SAMPLE, assert_same_curve, flags, metrics
+from support import SAMPLE, assert_same_curve, e2e, flags, metrics
 from support.flash import cpu_flash
 from support.fp32_models import save_fp32_model
 from support.models import FAMILIES, load_plain, save_tiny_model
@@ -19,6 +23,7 @@ from support.steps import around_each_step
 COMPILE = {"train.torch_compile.enable": True}
 RECOMPUTE = {"train.gradient_checkpointing.enable": True}
 SELECTIVE = RECOMPUTE | {"train.gradient_checkpointing.selective": True}
+DETERMINISTIC = {"train.enable_full_determinism": True}
 ULYSSES = {"train.accelerator.ulysses_size": 2}
 EXPERT_PARALLEL = {"train.accelerator.ep_size": 2}
 LORA_ON_EXPERTS = {"model.lora.enable": True, "model.lora.target_modules": ["q_proj", "gate_proj", "up_proj"]}
@@ -39,7 +44,7 @@ def trace_only(change=lambda graph: None):
 
 def compile_only_at_start_up(argv, generates_code, uses_flash, path):
     around_each_step(lambda *_: torch.compiler.set_stance("fail_on_recompile"))
-    compiler._run_eagerly_on_later_failures = lambda: None
+    compiler._eager_on_failure = lambda compiled: compiled
     model.has_flash = lambda *_: uses_flash
     linear.onednn_is_faster, linear._MIN_WIDTH = lambda: not uses_flash, 0
     if not generates_code:
@@ -64,6 +69,8 @@ def case(name, family, ranks, changes, graphs, generates_code=False, uses_flash=
         case("inductor, experts", "gpt_oss", 1, RECOMPUTE, 3, generates_code=True, slow=True),
         case("inductor, ulysses", "qwen3", 2, ULYSSES | RECOMPUTE, 3, generates_code=True, slow=True),
         case("flash, ulysses", "qwen3", 2, ULYSSES, 3, uses_flash=True, slow=True),
+        case("flash, deterministic", "qwen3", 1, DETERMINISTIC | SELECTIVE, 2, uses_flash=True),
+        case("inductor, deterministic", "qwen3", 2, DETERMINISTIC, 2, generates_code=True, uses_flash=True, slow=True),
         case("experts", "qwen3_moe", 1, RECOMPUTE, 2),
         # The start-up check first compiles the blocks without their exchanges.
         case("shared-out experts", "qwen3_moe", 2, EXPERT_PARALLEL | RECOMPUTE, 3, slow=True),
@@ -230,3 +237,58 @@ def test_the_check_passes_over_a_few_tokens_that_go_to_other_experts(share, word
     settings = settings | {"model.model_path": save_tiny_model(tmp_path / "source", "qwen3_moe"), "train.max_steps": 1}
     outcome = spawn(1, compile_with_other_choices, flags(settings | COMPILE | {OUT: tmp_path / "run"}), share)
     assert outcome.status == 0 and words in outcome.output, outcome.output
+
+
+def compile_only_the_reference(argv):
+    def change(graph):
+        if torch.is_grad_enabled():
+            raise OSError("no space for the policy's kernels")
+
+    trace_only(change)
+    train_dpo.main(argv)
+
+
+@pytest.mark.parametrize("is_bitwise", [True, e2e(False)])
+def test_a_compiled_reference_hides_no_failure_of_the_policy(is_bitwise, settings, tmp_path):
+    argv = flags(settings | PAIRS | COMPILE | {"train.bitwise": is_bitwise, OUT: tmp_path})
+    outcome = spawn(1, compile_only_the_reference, argv)
+    assert outcome.output.count("Compiled, and checked") == 1, outcome.output
+    if is_bitwise:
+        outcome.assert_refused("torch.compile can't be used")
+    else:
+        assert outcome.status == 0 and "torch.compile is not used" in outcome.output, outcome.output
+
+
+def check_without_tolerance(argv):
+    compile_check._tolerance = lambda model: 0.0
+    torch.compile = lambda function, compile_=torch.compile, **_: compile_(function, backend="eager", dynamic=True)
+    train_text.main(argv)
+
+
+@pytest.mark.e2e
+def test_the_checks_two_sides_round_alike_in_bf16(settings, tmp_path):
+    """The graph runs eager kernels, so any difference is the check's own."""
+    changes = {"train.precision": "bf16", "train.max_steps": 1, OUT: tmp_path}
+    outcome = spawn(1, check_without_tolerance, flags(settings | COMPILE | changes))
+    assert outcome.status == 0 and "Compiled, and checked" in outcome.output, outcome.output
+
+
+def test_the_check_of_the_head_takes_less_memory_than_training(monkeypatch):
+    """`isotrain plan` counts 8 bytes for each logit of a chunk, and a compiled softmax takes 4."""
+    rows, vocabulary = 2048, 1003
+    monkeypatch.setitem(compile_check._TOKENS, "cpu", compile_check._TOKENS["cuda"])
+    policy = torch.nn.Linear(1, 1)
+    policy.lm = SimpleNamespace(config=transformers.LlamaConfig(vocab_size=vocabulary))
+    vars(policy).update(path=ForwardPath(), transform=Transform(), chunk_targets=rows, aligns_head=True)
+    vars(policy).update(device=torch.device("cpu"), dtype=torch.bfloat16, shares_prompts=True)
+
+    def score(logits, targets, *settings):  # it holds only its results, as the compiled one does
+        scored = Scored(torch.empty(len(logits)), torch.empty_like(logits), None)
+        for row in range(0, len(logits), 8):
+            piece = slice(row, row + 8)
+            scored.logprobs[piece], scored.gradient[piece], _ = score_logits(logits[piece], targets[piece], *settings)
+        return scored
+
+    with Meter([]) as meter:
+        assert compile_check._check_score(policy, score) is None
+    assert meter.peak < 5 * rows * vocabulary

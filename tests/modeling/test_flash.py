@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from isotrain.modeling import attention, flash
+from isotrain.modeling import attention, flash, varlen
 from isotrain.modeling.flash import AttentionShape, choose_flash_kernel
 from isotrain.parallel.world import World
 from support.flash import cpu_flash
@@ -21,14 +21,14 @@ def choose(has_dropout=False, dtype=torch.float32, shapes=SHAPES):
 
 def change_gradients(monkeypatch, factor):
     """The kernel's forward pass stays right, and its gradients are multiplied by `factor()`."""
-    kernel = attention.varlen_attn
+    kernel = attention.flash_attention
 
     def changed(*arguments, **options):
         output = kernel(*arguments, **options)
         output.register_hook(lambda gradient: gradient * factor())
         return output
 
-    monkeypatch.setattr(attention, "varlen_attn", changed)
+    monkeypatch.setattr(attention, "flash_attention", changed)
 
 
 def test_a_wrong_backward_pass_is_found(monkeypatch):
@@ -40,6 +40,17 @@ def test_a_wrong_backward_pass_is_found(monkeypatch):
 def test_nan_is_found(monkeypatch):
     change_gradients(monkeypatch, lambda: torch.nan)
     assert "other results" in choose()
+
+
+@pytest.mark.parametrize(
+    ("shape", "ignored"),
+    [(AttentionShape(2, 1, 8, 1500), {"window_size": (-1, 0)}), (AttentionShape(2, 1, 8, None, 1.0), {"scale": None})],
+)
+def test_a_kernel_that_ignores_a_long_window_or_a_layers_scale_is_found(shape, ignored, monkeypatch):
+    assert choose(shapes=[shape]) is None
+    kernel = varlen.varlen_attn
+    monkeypatch.setattr(varlen, "varlen_attn", lambda *arguments, **options: kernel(*arguments, **options | ignored))
+    assert "other results" in choose(shapes=[shape])
 
 
 def test_a_fault_that_sdpa_shares_in_bf16_is_found(monkeypatch):
@@ -55,9 +66,9 @@ def test_a_fault_that_sdpa_shares_in_bf16_is_found(monkeypatch):
 
 
 def test_a_kernel_that_fails_is_ruled_out_unless_memory_ran_out(monkeypatch):
-    monkeypatch.setattr(attention, "varlen_attn", Mock(side_effect=RuntimeError("no kernel image")))
+    monkeypatch.setattr(varlen, "varlen_attn", Mock(side_effect=RuntimeError("no kernel image")))
     assert "no kernel image" in choose()
-    monkeypatch.setattr(attention, "varlen_attn", Mock(side_effect=RuntimeError("CUDA error: out of memory")))
+    monkeypatch.setattr(varlen, "varlen_attn", Mock(side_effect=RuntimeError("CUDA error: out of memory")))
     with pytest.raises(RuntimeError, match="out of memory"):
         choose()
 

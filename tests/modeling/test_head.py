@@ -1,13 +1,14 @@
 import pytest
 import torch
 
-from isotrain.modeling.head import Head, Transform, mixed_matmul_works
+from isotrain.modeling.head import Head, Transform, cross_entropy, mixed_matmul_works
 
 
 @pytest.mark.parametrize("count", [0, 3, 11])
 @pytest.mark.parametrize("trains", [True, False])
 @pytest.mark.parametrize(("scale", "cap", "temperature"), [(1.0, None, 1.0), (0.5, None, 0.7), (2.0, 3.0, 0.7)])
-def test_chunks_give_the_values_and_gradients_of_the_formula(count, trains, scale, cap, temperature):
+@pytest.mark.parametrize("is_aligned", [False, True])
+def test_chunks_give_the_values_and_gradients_of_the_formula(is_aligned, count, trains, scale, cap, temperature):
     torch.manual_seed(0)
     hidden, weight, bias = torch.randn(count, 8), torch.randn(20, 8), torch.randn(20)
     inputs = [x.requires_grad_() for x in ([hidden, weight, bias] if trains else [hidden])]
@@ -17,12 +18,18 @@ def test_chunks_give_the_values_and_gradients_of_the_formula(count, trains, scal
     expected = distribution[torch.arange(count), targets].log()
 
     ours = Head(weight, bias, Transform(scale, cap, temperature), chunk_targets=4)
-    logprobs = ours.logprobs(hidden, targets)
-    for a, b in [(3 * ours.loss_sum(hidden, targets), -3 * expected.sum()), (logprobs @ factors, expected @ factors)]:
+    if is_aligned:
+        ours = ours.aligned()
+        assert len(ours.weight) == 24
+    torch.testing.assert_close(ours.logits(hidden).softmax(-1), distribution)
+    for a, b in [
+        (3 * ours.loss_sum(hidden, targets), -3 * expected.sum()),
+        (ours.token_loss_sums(hidden, targets, cross_entropy, ())["loss"], -expected.sum()),
+        (ours.logprobs(hidden, targets) @ factors, expected @ factors),
+    ]:
         torch.testing.assert_close(a, b)
-        torch.testing.assert_close(
-            torch.autograd.grad(a, inputs), torch.autograd.grad(b, inputs, retain_graph=True), atol=1e-4, rtol=1e-4
-        )
+        gradients = [torch.autograd.grad(x, inputs, retain_graph=True) for x in (a, b)]
+        torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.gpu

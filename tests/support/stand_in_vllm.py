@@ -1,5 +1,6 @@
 """Stands in for vLLM with a transformers model, which loads what it is sent as it would load a saved model."""
 
+import os
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -18,6 +19,7 @@ class EngineArgs:
 class LLM:
     def __init__(self, folder, load_format, logprobs_mode, max_model_len, enable_sleep_mode, **settings):
         assert (load_format, logprobs_mode, enable_sleep_mode) == ("dummy", "processed_logprobs", True)
+        assert settings["distributed_executor_backend"] == "uni" or os.environ["RANK"]  # which the other one reads
         self.config, self.max_length = AutoConfig.from_pretrained(folder), max_model_len
         self.kind = type(AutoModelForCausalLM.from_config(self.config))
         self.model, self.awake, self.has_stale_cache = None, {"weights", "kv_cache"}, False

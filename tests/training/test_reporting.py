@@ -14,6 +14,7 @@ from contextlib import suppress
 from importlib.metadata import version
 
 import pytest
+import torch
 
 from isotrain.tasks import train_rl, train_text
 from support import ROOT, SAMPLE, column, flags, metrics
@@ -83,7 +84,8 @@ def test_run_json_has_the_versions_and_commits_of_every_launch(settings, tmp_pat
     settings = settings | {"train.checkpoint.save_steps": 4}
     train(settings, tmp_path)
     record = json.loads((tmp_path / "run.json").read_text())
-    for package in ("torch", "transformers", "isotrain"):
+    assert record["versions"]["torch"] == torch.__version__  # which names the build, as its package may not
+    for package in ("transformers", "isotrain"):
         assert record["versions"][package] == version(package)
     if (ROOT / ".git").exists():
         head = subprocess.run(["git", "rev-parse", "HEAD"], cwd=ROOT, capture_output=True, text=True).stdout.strip()
@@ -93,5 +95,5 @@ def test_run_json_has_the_versions_and_commits_of_every_launch(settings, tmp_pat
     (tmp_path / "run.json").write_text(json.dumps(record))
     train(settings | {"train.max_steps": 5}, tmp_path)
     later = json.loads((tmp_path / "run.json").read_text())
-    assert later["versions"]["torch"] == version("torch")
+    assert later["versions"]["torch"] == torch.__version__
     assert [launch["versions"]["torch"] for launch in later["earlier_launches"]] == ["2.0"]

@@ -1,5 +1,8 @@
 import json
+import re
+from collections import Counter
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,10 +10,13 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from isotrain.data.batch import Sample, collate
-from isotrain.tasks import train_text
+from isotrain.modeling.meta_model import find_blocks
+from isotrain.tasks import train_rl, train_text
 from isotrain.training import throughput
 from support import flags, metrics
+from support.models import load_plain, save_tiny_model
 from support.ranks import spawn
+from support.rl import rl_settings, save_policy
 from support.steps import around_each_step
 
 
@@ -42,6 +48,46 @@ def test_a_step_does_the_needed_matmuls_and_no_others_and_mfu_follows(settings, 
     assert line["mfu"] * line["step_seconds"] * 1e9 == pytest.approx(1.1 * needed, rel=0.09)  # attention adds a tenth
 
 
+GEMMA_4_MIXTURE = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 16}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("deepseek_v3", {"qk_nope_head_dim": 16}), ("gemma4_text", GEMMA_4_MIXTURE), ("gpt_oss", {})],
+)
+def test_the_count_is_torchs_for_latent_attention_and_mixtures(family, changes, tmp_path):
+    """Eager attention scores all 36 pairs of six tokens, and training takes three times the forward pass."""
+    lm = load_plain(save_tiny_model(tmp_path, family, **changes))
+    lm.set_experts_implementation("eager")
+    with FlopCounterMode(display=False) as counter:
+        lm(torch.arange(6)[None], use_cache=False)
+    blocks = find_blocks(lm)
+    counted = Counter()
+    for name, counts in counter.get_flop_counts().items():
+        if re.search(r"\.layers\.\d+$", name):
+            counted.update(counts)
+
+    flops = throughput.Flops(SimpleNamespace(lm=lm, blocks=blocks))
+    assert flops.per_pair.total() * 36 == 3 * counted.pop(torch.ops.aten.bmm)
+    assert flops.per_token * 6 == 3 * counted.total()
+
+
+def train_rl_on_a_known_device(argv):
+    throughput.peak_flops = lambda *_: 1e9
+    train_rl.main(argv)
+
+
+def test_every_update_of_an_rl_step_counts(tmp_path):
+    settings = rl_settings(save_policy(tmp_path / "policy"), tmp_path) | {"train.max_steps": 1}
+    operations = []
+    for updates in (1, 3):
+        changes = {"rl.num_iterations": updates, "train.checkpoint.output_dir": tmp_path / str(updates)}
+        assert spawn(1, train_rl_on_a_known_device, flags(settings | changes)).status == 0
+        (line,) = metrics(tmp_path / str(updates))
+        operations.append(line["mfu"] * line["step_seconds"])
+    assert operations[1] == pytest.approx(3 * operations[0]) != 0
+
+
 @pytest.mark.parametrize(
     ("name", "teraflops"),
     [
@@ -64,19 +110,3 @@ def test_a_step_does_the_needed_matmuls_and_no_others_and_mfu_follows(settings, 
 def test_a_devices_peak(name, teraflops, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: name)
     assert throughput.peak_flops(torch.device("cuda"), torch.bfloat16) == (teraflops and teraflops * 1e12)
-
-
-def train_on_a_fast_device(argv):
-    # A block has 7,680 weights in its matrices. At half this rate, 100 tokens take it a millisecond.
-    throughput.peak_flops = lambda *_: 2 * 6 * 7680 * 100 / 1e-3
-    train_text.main(argv)
-
-
-@pytest.mark.parametrize(
-    ("rows", "micro_batch", "advice"), [(4, 1, "Raise train.micro_batch_size"), (1, 1, "fewer GPUs"), (4, 4, None)]
-)
-def test_a_small_forward_pass_gets_advice_once(rows, micro_batch, advice, settings, tmp_path):
-    sizes = {"train.global_batch_size": rows, "train.micro_batch_size": micro_batch}
-    outcome = spawn(1, train_on_a_fast_device, flags(settings | sizes | {"train.checkpoint.output_dir": tmp_path}))
-    assert outcome.status == 0 and outcome.output.count("to keep the GPU busy") == bool(advice), outcome.output
-    assert not advice or (advice in outcome.output and "takes about 100 to" in outcome.output)

@@ -302,4 +302,4 @@ def _on_device(indices: Sequence[Any], model: Model) -> Tensor:
 
 
 def _arguments_of(model: Model) -> Collection[str]:
-    return inspect.signature(model.lm.base_model.forward).parameters
+    return inspect.signature(model.body.forward).parameters

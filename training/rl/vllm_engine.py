@@ -9,7 +9,6 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from isotrain.configs.errors import UserError, import_extra, reason
@@ -24,6 +23,7 @@ from isotrain.modeling.stored_keys import as_stored
 from isotrain.parallel.casting import uncast_parameters
 from isotrain.parallel.faults import is_machine_fault
 from isotrain.parallel.mesh import Mesh
+from isotrain.parallel.numerics import expand_segments
 from isotrain.parallel.sharding import reshard
 from isotrain.parallel.tensors import full_tensor
 from isotrain.training.rl.objectives import outcomes_of
@@ -52,6 +52,7 @@ class VLLMEngine:
         self.plain = plain_copy(policy.lm)
         # On a CPU, vLLM packs a copy of the head when it loads that, and a tied head is never loaded again.
         self.unties_head = policy.device.type == "cpu"
+        expand_segments(False)  # vLLM's sleep mode can't work with them
         with mesh.world.sync_errors():
             self.llm = self._start()
         if self.sleeps:
@@ -83,7 +84,7 @@ class VLLMEngine:
             hf_config.tie_word_embeddings = False
         length, sequences = self.config.data.max_seq_len, self.options.sampling_batch_size
         settings = {
-            "distributed_executor_backend": "external_launcher" if dist.is_initialized() else "uni",
+            "distributed_executor_backend": "external_launcher" if "RANK" in os.environ else "uni",
             "load_format": "dummy",
             "dtype": self.policy.dtype,
             "skip_tokenizer_init": True,

@@ -1,5 +1,6 @@
 """The vLLM engine: against a stand-in that holds it to the protocol. tests/e2e runs the real one."""
 
+import os
 import sys
 
 import pytest
@@ -76,6 +77,18 @@ def test_a_stale_head_stops_the_run_before_any_update_though_no_group_has_an_adv
     outcome = spawn(2, with_stand_in, flags(rl | VLLM | changes), "stale head")
     outcome.assert_refused("vLLM samples from another model", "rl.vllm_max_logprob_gap")
     assert not (tmp_path / "model").exists() and not list(tmp_path.glob("checkpoints/*"))
+
+
+def without_torchrun(argv):
+    del os.environ["RANK"]
+    with_stand_in(argv)
+
+
+def test_it_runs_under_plain_python(rl, tmp_path):
+    outcome = spawn(
+        1, without_torchrun, flags(rl | VLLM | {"train.max_steps": 1, "train.checkpoint.output_dir": tmp_path})
+    )
+    assert outcome.status == 0, outcome.output
 
 
 def without_vllm(argv):
