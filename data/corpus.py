@@ -190,6 +190,9 @@ class Corpus:
         files = " ".join(source.fingerprint for source in self.sources)
         return {"files of data.train_path": files} | self.text_tokenizer.fingerprints(self.trains_on_chats)
 
+    def local_files(self) -> list[str]:
+        return sorted(file.url for file in _files_of(self.sources) | self._eval_files if file.is_local)
+
     def _open_sources(self, lanes: int, ranks: Ranks) -> list[Manifest]:
         """With `data.weights` each entry of `train_path` is a source. Without, they make one source together."""
         config = self.config

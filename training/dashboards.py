@@ -4,6 +4,7 @@ Each is served by a thread of its own, so one that fails or hangs costs only its
 """
 
 import dataclasses
+import io
 import logging
 import queue
 import sys
@@ -185,7 +186,8 @@ class _Wandb:
 
     def start(self) -> None:
         wandb, run, options = self.module, self.run, self.run.config.train.wandb
-        argv = sys.argv
+        argv, stdin = sys.argv, sys.stdin
+        sys.stdin = io.StringIO()  # on a terminal wandb would ask for a login, in a thread that nobody waits for
         sys.argv = redact(argv)  # wandb records the command line, and has no setting for it
         try:
             self.wandb_run = wandb.init(
@@ -203,7 +205,7 @@ class _Wandb:
                 "or set train.wandb.enable to false."
             ) from None
         finally:
-            sys.argv = argv
+            sys.argv, sys.stdin = argv, stdin
 
     def write(self, scalars: Line, step: int) -> None:
         if step > self.furthest_step:

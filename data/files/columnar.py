@@ -81,12 +81,15 @@ class _Columnar(Container):
 class Parquet(_Columnar):
     """Reads a Parquet file, which is cut between row groups."""
 
-    def __init__(self, file: File, select: Select) -> None:
+    def __init__(self, file: File, select: Select, outline: tuple[list[str], int] | None = None) -> None:
+        """An `outline` from an earlier launch has the columns' names and the footer's bytes, and saves reading that."""
         super().__init__(file)
-        footer = _footer(file)
-        # `footer.schema` would make a reference cycle, and thousands of footers would wait for the garbage collector.
-        self.select_columns(pq.ParquetFile(open_unbuffered(file), metadata=footer).schema_arrow.names, select)
-        self.footer_bytes = footer.serialized_size
+        if outline is None:
+            footer = _footer(file)
+            # `footer.schema` would make a cycle, and thousands of footers would wait for the garbage collector.
+            outline = pq.ParquetFile(open_unbuffered(file), metadata=footer).schema_arrow.names, footer.serialized_size
+        self.names, self.footer_bytes = outline
+        self.select_columns(self.names, select)
 
     def cut(self) -> dict[int, int]:
         footer = _footer(self.file)

@@ -3,18 +3,21 @@
 import functools
 import hashlib
 import itertools
+import json
 import math
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+from huggingface_hub import constants
 
 from isotrain.configs.errors import RowError, UserError, reason
 from isotrain.configs.schema import DataConfig
@@ -42,6 +45,7 @@ _ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"BZh9", b"\xfd7zXZ")  # zip an
 
 
 _Int64s = npt.NDArray[np.int64]
+_Cut = tuple[Container | None, dict[int, int], bytes]  # a file's container, its chunks' sizes, and its digest
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,12 +141,6 @@ def build_manifest(
         share = list(pool.map(examine, files[first:stop]))
     examined = list(itertools.chain(*ranks.gather(share)))
 
-    # A local path may mean another file on each node, so every rank looks at one that another rank examined.
-    with ranks.sync_errors():
-        other = first - 1
-        if ranks.size > 1 and files[other].is_local and examine(files[other]).digest != examined[other].digest:
-            raise UserError(f"The ranks see different data in {files[other]}. Give every node the same files.")
-
     filled = [file for file in examined if len(file.sizes)]
     nothing = np.zeros(0, np.int64)
     manifest = Manifest(
@@ -166,9 +164,18 @@ def read_chunk(chunk: Chunk) -> Iterator[Record]:
 
 
 def _examine(file: File, config: DataConfig, select: Select, chunk_bytes: int, most_merged_bytes: int) -> _ExaminedFile:
+    container, sizes, digest = _recall(file, select) or _read_ends(file, config, select, chunk_bytes)
+    merged = sizes
+    if container:
+        worth_reading = max(chunk_bytes, _CHUNK_OVER_FOOTER * container.footer_bytes)
+        merged = _merge(sizes, min(worth_reading, most_merged_bytes))
+    starts = np.array(list(merged), np.int64)
+    return _ExaminedFile(container, starts, np.array(list(merged.values()), np.int64), digest, merged != sizes)
+
+
+def _read_ends(file: File, config: DataConfig, select: Select, chunk_bytes: int) -> _Cut:
     container = None
     sizes: dict[int, int] = {}
-    merged = sizes
     with _naming_errors(file), open_unbuffered(file) as stream:
         head = stream.read(HEAD_BYTES)
         stream.seek(max(len(head), file.size - HEAD_BYTES))
@@ -176,11 +183,31 @@ def _examine(file: File, config: DataConfig, select: Select, chunk_bytes: int, m
         if head.strip():
             container = _open_container(file, head, config, select, chunk_bytes)
             sizes = container.cut()
-            worth_reading = max(chunk_bytes, _CHUNK_OVER_FOOTER * container.footer_bytes)
-            merged = _merge(sizes, min(worth_reading, most_merged_bytes))
     digest = hashlib.sha256(head + tail + repr(list(sizes.values())).encode()).digest()
-    starts = np.array(list(merged), np.int64)
-    return _ExaminedFile(container, starts, np.array(list(merged.values()), np.int64), digest, merged != sizes)
+    note = _note_of(file)
+    if note and isinstance(container, Parquet):
+        with suppress(OSError):  # the cache may be read-only
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_text(json.dumps([container.names, container.footer_bytes, list(sizes.items()), digest.hex()]))
+    return container, sizes, digest
+
+
+def _note_of(file: File) -> Path | None:
+    """Returns where the hub's cache keeps what was learned of a Parquet file at a commit, which spares its requests."""
+    if not (file.url.startswith("hf://") and file.version):
+        return None
+    name = hashlib.sha256(f"{file.url} {file.version} {file.size}".encode()).hexdigest()
+    return Path(constants.HF_ASSETS_CACHE, "isotrain", "parquet-1", f"{name}.json")
+
+
+def _recall(file: File, select: Select) -> _Cut | None:
+    note = _note_of(file)
+    if note is None:
+        return None
+    with _naming_errors(file), suppress(OSError, ValueError):  # there is none, or another rank is just writing it
+        names, footer_bytes, sizes, digest = json.loads(note.read_bytes())
+        return Parquet(file, select, (names, footer_bytes)), dict(sizes), bytes.fromhex(digest)
+    return None
 
 
 def _merge(sizes: dict[int, int], least_bytes: int) -> dict[int, int]:

@@ -26,9 +26,9 @@ _noticed_at = -math.inf
 _notice_lock = threading.Lock()
 
 
-def with_retries(what: object, request: Callable[[], T]) -> T:
+def with_retries(what: object, request: Callable[[], T], rounds: int = 1) -> T:
     """Makes a request, and repeats it after each of the delays if another try could help. Errors name `what`."""
-    delays = list(RETRY_DELAYS)
+    delays = list(RETRY_DELAYS) * rounds
     while True:
         try:
             return wait_out_rate_limit(what, request)

@@ -18,6 +18,7 @@ from isotrain.data.files.retries import with_retries
 
 _WEB = ("http://", "https://")
 _HUB = "hf://"
+_READ_ROUNDS = 20  # of retries, or five minutes: a file that was listed exists, so a fault is an outage
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,11 +52,13 @@ class File:
     def read(self, start: int, stop: int) -> bytes:
         """Returns exactly these bytes. Each call is a request of its own, so a lost connection costs only a retry."""
         if not self.is_local:
-            return with_retries(self, lambda: _fetch(self, start, stop))
+            return with_retries(self, lambda: _fetch(self, start, stop), _READ_ROUNDS)
         with open(self.url, "rb", buffering=0) as stream:
             content = os.pread(stream.fileno(), stop - start, start)
             if os.fstat(stream.fileno()).st_size != self.size or len(content) != stop - start:
-                raise UserError(f"{self} changed size during the run. Train on files that nothing writes to.")
+                raise UserError(
+                    f"{self} changed size, or differs between nodes. Train on files that nothing writes to."
+                )
         return content
 
 

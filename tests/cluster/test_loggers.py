@@ -2,6 +2,7 @@
 
 import http.server
 import os
+import pty
 import signal
 import subprocess
 import sys
@@ -172,3 +173,17 @@ def test_no_secret_of_a_url_reaches_wandb_or_a_checkpoint(settings, tokens, tmp_
 def test_a_mistake_in_wandbs_settings_is_refused_at_the_start(settings, tmp_path):
     changes = {OUT: tmp_path, "train.wandb.enable": True, "train.wandb.project": "a/b"}
     spawn(1, impatient, flags(settings | changes)).assert_refused("wandb could not start", "a/b")
+
+
+def on_a_terminal(argv, home):
+    for name in [name for name in os.environ if name.startswith("WANDB_") and name != "WANDB_ERROR_REPORTING"]:
+        del os.environ[name]
+    os.environ.update(HOME=home, NETRC=f"{home}/.netrc", TERM="xterm", WANDB_BASE_URL="http://127.0.0.1:1")
+    sys.stdin = os.fdopen(pty.openpty()[1])
+    sys.stderr.isatty = lambda: True
+    train_text.main(argv)
+
+
+def test_a_missing_login_is_refused_on_a_terminal_too(settings, tmp_path):
+    changes = {OUT: tmp_path / "run", "train.wandb.enable": True}
+    spawn(1, on_a_terminal, flags(settings | changes), str(tmp_path)).assert_refused("wandb login")

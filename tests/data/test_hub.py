@@ -3,15 +3,21 @@
 import itertools
 import math
 import pickle
+import random
 import time
 from types import SimpleNamespace
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import HfFileSystem
 
 from isotrain.configs.errors import UserError
-from isotrain.data.files import retries
+from isotrain.configs.schema import DataConfig
+from isotrain.data.files import columnar, ranges, retries
+from isotrain.data.files.manifest import build_manifest
 from isotrain.data.files.storage import list_files
+from isotrain.data.ranks import OneRank
 from support import SAMPLE
 from support.data import texts_of, write
 from support.hub import MockHub
@@ -113,3 +119,34 @@ def test_waiting_for_a_rate_limit_is_bounded(headers, hub, waits):
         with pytest.raises(UserError, match="rate limit lasts over 15 minutes"):
             list_files(location)
         assert sum(waits) <= 1.1 * 15 * 60 and len(waits) < 30
+
+
+def test_a_second_launch_asks_for_no_parquet_footer_and_cuts_alike(hub, tmp_path):
+    rng = random.Random(0)
+    for shard in range(3):  # each is larger than the ends that start-up reads
+        texts = [rng.randbytes(500).hex() for _ in range(300)]
+        pq.write_table(pa.table({"text": texts}), tmp_path / "set" / f"large-{shard}.parquet", row_group_size=100)
+
+    def launch():
+        columnar._footer.cache_clear()
+        ranges.fetcher._recent.clear()
+        files = list(list_files(f"hf://{SET}/large-*")[0].values())
+        hub.reset_counts()
+        manifest = build_manifest("large", files, DataConfig(train_path=["large"]), list, OneRank())
+        asked = {path.rpartition("/")[2] for _, path in hub.requests}
+        return asked, (manifest.fingerprint, manifest.sizes.tolist(), [row.decode() for row in manifest.records()])
+
+    (first_asked, first), (asked, second) = launch(), launch()
+    assert len(first_asked) == 3 and asked == {"large-0.parquet"}  # for its first row
+    assert first == second
+    notes = list(tmp_path.glob("cache-assets/isotrain/*/*.json"))
+    notes[0].write_bytes(notes[0].read_bytes()[:20])  # as a killed job leaves it
+    assert launch()[1] == first
+    hub.push(SET, tmp_path / "set")  # what was learned of one commit says nothing of the next
+    assert len(launch()[0]) == 3
+
+
+def test_a_listed_file_outlasts_an_outage_of_minutes(hub, waits):
+    (file,) = list_files(f"hf://{SET}/README.md")[0].values()
+    hub.drops = lambda path: sum(waits) < 240
+    assert file.read(0, 3) == b"---"

@@ -78,10 +78,10 @@ def test_retries_are_bounded_and_a_missing_file_gets_none(tmp_path):
     ) as (url, sent):
         with pytest.raises(UserError, match="retries didn't help") as error:
             texts_of(f"{url}/rows.jsonl?signature=secret")
-        assert len(sent) == 4 and "secret" not in str(error.value)
+        assert len(sent) == 1 + 3 * 20 and "secret" not in str(error.value)
         with pytest.raises(UserError, match=r"other\.jsonl: not found"):
             texts_of(f"{url}/other.jsonl")
-        assert len(sent) == 5
+        assert len(sent) == 2 + 3 * 20
 
 
 def test_a_remote_folder_glob_or_missing_path(tmp_path):

@@ -28,6 +28,7 @@ def use_hub(url, cache):
         ENDPOINT=url,
         HUGGINGFACE_CO_URL_TEMPLATE=url + "/{repo_id}/resolve/{revision}/{filename}",
         HF_HUB_CACHE=str(cache),
+        HF_ASSETS_CACHE=f"{cache}-assets",
         HF_HUB_DISABLE_IMPLICIT_TOKEN=True,
         HF_HUB_DISABLE_TELEMETRY=True,  # or each process calls the API once more, unless the machine did so today
         HF_HUB_OFFLINE=False,
@@ -56,6 +57,7 @@ class MockHub:
         self.environment = {
             "HF_ENDPOINT": self.url,
             "HF_HUB_CACHE": str(self.cache),
+            "HF_ASSETS_CACHE": f"{self.cache}-assets",
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "HF_HUB_OFFLINE": "0",
