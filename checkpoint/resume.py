@@ -194,10 +194,11 @@ def take_fingerprints(config: Config, corpus: Corpus, reference: ModelConfig | N
     if config.named_code():
         with world.sync_errors():
             fingerprints |= _fingerprint_code(config)
-    if world.max(fingerprints != world.broadcast(fingerprints)):
-        raise UserError("The ranks see different data, tokenizer or Python files. Give every node the same ones.")
     if config.train.bitwise:
-        fingerprints |= _bitwise_conditions(config, world)
+        fingerprints |= {
+            BITWISE + name: value for name, value in (versions() | conditions(config, world.device)).items()
+        }
+    world.check_same(fingerprints)
     return fingerprints
 
 
@@ -208,19 +209,6 @@ def _fingerprint_code(config: Config) -> dict[str, str]:
             place, _ = split_entry(entry)
             fingerprints[CODE + place] = fingerprint_code(key, entry)
     return fingerprints
-
-
-def _bitwise_conditions(config: Config, world: World) -> dict[str, str]:
-    own = versions() | conditions(config, world.device)
-    first = world.broadcast(own)
-    with world.sync_errors():
-        for name, value in own.items():
-            if first.get(name, value) != value:
-                raise UserError(
-                    f"train.bitwise needs all ranks alike, but {name} is {first[name]} on rank 0 and {value} on rank "
-                    f"{world.rank}. Use nodes of one kind, with the same software."
-                )
-    return {BITWISE + name: value for name, value in first.items()}
 
 
 def check_changes(start: Start, config: Config, fingerprints: dict[str, str], folder: Path) -> None:

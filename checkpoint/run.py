@@ -13,6 +13,7 @@ from isotrain.checkpoint.assets import Assets, build_assets
 from isotrain.checkpoint.export import export_run
 from isotrain.checkpoint.folder import SAMPLES, RunFolder, check_inputs
 from isotrain.checkpoint.format import Tensors, folder_name, read_checkpoint, saved_files, saved_tensors
+from isotrain.checkpoint.nodes import check_same_files, check_same_job, check_shared_folder
 from isotrain.checkpoint.provenance import commits, versions
 from isotrain.checkpoint.resume import (
     check_changes,
@@ -48,6 +49,7 @@ class Run:
     """
 
     def __init__(self, config: Config, world: World) -> None:
+        check_same_job(config, world)
         self.config = config
         self.world = world
         self.options = config.train.checkpoint
@@ -63,6 +65,7 @@ class Run:
         with ExitStack() as on_failure:
             on_failure.callback(self._folder.unlock)
             self._folder.record = world.on_main(self._claim_folder)
+            check_shared_folder(self.folder, world)
             self.saver = Saver(self._folder.checkpoints, self.options, world, self.check_folder)
             on_failure.callback(self.saver.close)
             world.set_timeout(config.train.timeout_minutes)  # the saver's group was the last to be made
@@ -129,6 +132,7 @@ class Run:
 
         `reference` is a second, frozen model that the loss depends on: a reference model or a teacher.
         """
+        check_same_files({f"the content of {path}": path for path in corpus.local_files()}, self.world)
         self.fingerprints = take_fingerprints(self.config, corpus, reference, self.world)
         check_changes(self._start, self.config, self.fingerprints, self.folder)
         check_unfinished(self._start, self.config, self._folder)

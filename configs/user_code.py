@@ -56,6 +56,17 @@ def fingerprint_code(key: str, entry: str) -> str:
     return digest.hexdigest()
 
 
+def imported_code() -> dict[str, str]:
+    """Returns the files of the script, of isotrain and of all else that is imported but not installed, by a label."""
+    files = {}
+    for name, module in list(sys.modules.items()):
+        path = Path(inspect.getattr_static(module, "__file__", None) or "")
+        is_own = name == "__main__" or name.startswith("isotrain.") or not _is_installed(path)
+        if is_own and path.suffix == ".py" and path.is_file():
+            files["the script" if name == "__main__" else f"the module {name} ({path.name})"] = str(path)
+    return files
+
+
 def describe(error: BaseException) -> str:
     """Describes an error in a user's code, with the last line outside libraries, since no traceback is shown."""
     location = ""

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from isotrain.configs.errors import UserError
+from isotrain.configs.keys import values_of
 from isotrain.configs.schema import AcceleratorConfig
 from isotrain.parallel.world import World
 
@@ -58,6 +59,7 @@ class Mesh:
 
 def build_mesh(config: AcceleratorConfig, world: World) -> Mesh:
     """Arranges the ranks as the recipe says. DDP is a mesh in which each rank is a replica."""
+    world.check_same({f"train.accelerator.{key}": value for key, value in values_of(config).items()})
     for key, size in (("dp_replicate_size", config.dp_replicate_size), ("ulysses_size", config.ulysses_size)):
         if world.size % size:
             raise UserError(

@@ -2,9 +2,13 @@
 
 A thread in each rank watches how many collectives the rank has begun. When that stands still, one of the threads calls
 the roll through torchrun's store, and compares the answers. Training does nothing for it.
+
+Neither NCCL nor torchrun need notice that a node is dead. So in a job that torchrun would restart, a rank that finds
+another silent exits.
 """
 
 import json
+import os
 import socket
 import sys
 import threading
@@ -23,6 +27,7 @@ REPORTED = "reported"  # the key in the store that says that a rank has printed 
 
 _PATIENCE = 1 / 6  # the share of the time-out that a rank may wait before that counts as a stall
 _MIN_PATIENCE_SECONDS = 1.5
+_RESTART_PATIENCE_SECONDS = 90.0  # after this, a job that may restart looks for dead ranks
 _POLLS_IN_PATIENCE = 10
 _POLLS_TO_ANSWER = 6
 _RANKS_NAMED = 8
@@ -44,7 +49,8 @@ class Watchdog:
         self.stop()
         self.timeout_seconds = timeout_seconds
         self.patience = max(timeout_seconds * _PATIENCE, _MIN_PATIENCE_SECONDS)
-        self.poll_seconds = self.patience / _POLLS_IN_PATIENCE
+        self.call_seconds = min(self.patience, _RESTART_PATIENCE_SECONDS) if may_restart() else self.patience
+        self.poll_seconds = self.call_seconds / _POLLS_IN_PATIENCE
         self.stopped.clear()
         self.thread = threading.Thread(target=self._run, name="watchdog", daemon=True)
         self.thread.start()
@@ -58,15 +64,20 @@ class Watchdog:
     def _run(self) -> None:
         if self.stopped.wait(self.poll_seconds):  # a short job never needs the store
             return
-        with suppress(RuntimeError):  # the store has gone, so the job is ending
-            # A connection serves one request at a time, and the main thread may be stuck in one.
-            self._watch(self.store.clone())  # type: ignore[attr-defined]
+        try:
+            with self._expecting_the_store():
+                # A connection serves one request at a time, and the main thread may be stuck in one.
+                store = self.store.clone()  # type: ignore[attr-defined]
+                store.set(f"host/{self.rank}", socket.gethostname())
+                answered = store.compare_set("call", "", "none").decode()
+            self._watch(store, answered)
+        except RuntimeError:  # the store has gone, so the job should be ending
+            if may_restart() and not self.stopped.wait(self.call_seconds):
+                _warn("The job's store has gone.", has_lost_rank=True)
 
-    def _watch(self, store: dist.Store) -> None:
+    def _watch(self, store: dist.Store, answered: str) -> None:
         counts: dict[str, int] = {}
         last_progress = last_call = time.monotonic()
-        store.set(f"host/{self.rank}", socket.gethostname())
-        answered = store.compare_set("call", "", "none").decode()
         while True:
             now = time.monotonic()
             latest_counts = collective_counts()
@@ -77,13 +88,13 @@ class Watchdog:
             proposal = uuid.uuid4().hex
             with self._expecting_the_store():
                 call = store.compare_set("call", "", "none").decode()
-            if call == answered and now - max(last_progress, last_call) >= self.patience:
-                call = store.compare_set("call", answered, proposal).decode()
-            if call != answered:
-                answered, last_call = call, now
-                self._answer(store, call, counts, now - last_progress)
-            if call == proposal:
-                self._report(store, call, counts)
+                if call == answered and now - max(last_progress, last_call) >= self.call_seconds:
+                    call = store.compare_set("call", answered, proposal).decode()
+                if call != answered:
+                    answered, last_call = call, now
+                    self._answer(store, call, counts, now - last_progress)
+                if call == proposal:
+                    self._report(store, call, counts)
             if self.stopped.wait(self.poll_seconds):
                 return
 
@@ -118,15 +129,16 @@ class Watchdog:
                 lines.append(store.get(f"stacks/{rank}").decode())
         minutes = round(max(answer["seconds"] for answer in answers.values()) / 60, 2)
         limit = self.timeout_seconds / 60
-        _warn(f"The job has stalled for {minutes:g} minutes (train.timeout_minutes is {limit:g}). " + "\n".join(lines))
+        heading = f"The job has stalled for {minutes:g} minutes (train.timeout_minutes is {limit:g}). "
+        _warn(heading + "\n".join(lines), has_lost_rank=bool(silent))
 
     @contextmanager
     def _expecting_the_store(self) -> Iterator[None]:
         """The store is on the first node, so if that dies there is no roll call. The last rank says so instead."""
         message = "The job's store doesn't answer, so its node, which is usually rank 0's, is silent."
-        timer = threading.Timer(self.patience, _warn, [message])
+        timer = threading.Timer(self.call_seconds, _warn, [message, True])
         timer.daemon = True
-        if self.rank == self.size - 1:
+        if self.rank == self.size - 1 or may_restart():
             timer.start()
         try:
             yield
@@ -134,9 +146,15 @@ class Watchdog:
             timer.cancel()
 
 
-def _warn(message: str) -> None:
+def may_restart() -> bool:
+    return int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) > 0
+
+
+def _warn(message: str, has_lost_rank: bool) -> None:
     with suppress(OSError):  # not through `logging`, whose lock a stuck rank may hold
         print(f"warning: {printable(message)}", file=sys.stderr, flush=True)
+    if has_lost_rank and may_restart():
+        os._exit(1)  # the main thread is stuck in a collective
 
 
 def late_ranks(answers: dict[int, Answer], patience: float) -> list[int]:

@@ -6,6 +6,8 @@ import logging
 import math
 import os
 import re
+import resource
+import socket
 import sys
 import threading
 import time
@@ -13,15 +15,15 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NoReturn, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
-from isotrain.configs.errors import UserError, printable
+from isotrain.configs.errors import UserError, brief, printable, reason
 from isotrain.configs.logs import start_logging
-from isotrain.parallel.watchdog import REPORTED, Watchdog, all_groups
+from isotrain.parallel.watchdog import REPORTED, Watchdog, all_groups, may_restart
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,8 @@ T = TypeVar("T")
 Number = TypeVar("Number", int, float)
 
 _TIMEOUT = datetime.timedelta(minutes=30)  # until `World.set_timeout` brings the recipe's
+_REJOIN_TIMEOUT = datetime.timedelta(minutes=5)  # for all ranks to turn up, in a job that can go on without some
+_MOST_RANKS_CONNECTED = 128  # in a larger job, gloo connects only the ranks that talk to each other
 _TIMED_OUT = (
     "A rank waited longer than train.timeout_minutes for the others. A warning above names the rank that held the job "
     "up, if there was one. Run the same command to go on from the last checkpoint, and raise that key if the wait was "
@@ -62,10 +66,17 @@ class World:
     device_memory: float = math.inf  # in bytes, for a GPU
     group: dist.ProcessGroup | None = None  # of all ranks, for a thread that can't use the default group
     watchdog: Watchdog | None = None  # of a job with several ranks
+    nodes: int = 1
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
+
+    @property
+    def node(self) -> str:
+        """Names this rank's host, with torchrun's number for it."""
+        place = f"rank {self.rank} on {socket.gethostname()}"
+        return f"node {os.environ['GROUP_RANK']} ({place})" if "GROUP_RANK" in os.environ else place
 
     def set_timeout(self, minutes: float) -> None:
         """Sets how long a rank waits for the others in every process group that exists, and watches for stalls."""
@@ -73,8 +84,9 @@ class World:
             return
         timeout = datetime.timedelta(minutes=minutes)
         self.watchdog.store.set_timeout(timeout)  # NCCL waits there when a group is first used
+        set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # before torch 2.14
         for group in all_groups():
-            dist.distributed_c10d._set_pg_timeout(timeout, group)  # private, but the only way to change one
+            set_timeout(timeout, group)
         self.watchdog.start(timeout.total_seconds())
 
     def stop_watching(self) -> None:
@@ -139,11 +151,27 @@ class World:
             yield
         except UserError as error:
             message = str(error)
+            if self.nodes > 1 and not self.is_main:  # it is heard only if the first rank had no error
+                message = f"On {self.node}: {message}"
         message = self.first(message)
         if message is not None:
             raise UserError(message)
 
     together = sync_errors  # the released name
+
+    def check_same(self, facts: Mapping[str, object]) -> None:
+        """Refuses to go on if a rank has another value than the first rank for any name that both have."""
+        first_node, first = self.broadcast((self.node, facts))
+        message = None
+        for name in facts:
+            if name in first and facts[name] != first[name] and message is None:
+                message = (
+                    f"The nodes differ in {name}: {self.node} has {brief(facts[name], 200)}, and {first_node} has "
+                    f"{brief(first[name], 200)}. Give every node the same."
+                )
+        message = self.first(message)
+        if message is not None:
+            raise UserError(message)
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Acts on the first rank alone, and gives every rank the result or the error."""
@@ -164,31 +192,18 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 @contextmanager
 def start_world() -> Iterator[World]:
     """Joins torchrun's process group, or makes one of a single process. A `UserError` inside ends the job."""
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     if "RANK" in os.environ:
-        store, rank, size = next(dist.rendezvous("env://", timeout=_TIMEOUT))
+        _allow_many_connections()
+        store, rank, size = next(dist.rendezvous("env://", timeout=_REJOIN_TIMEOUT if may_restart() else _TIMEOUT))
         store = dist.PrefixStore(_attempt_name(store, rank, size), store)
     else:
         store, rank, size = dist.HashStore(), 0, 1
     start_logging(sys.stdout, speaks=rank == 0)
     watchdog = Watchdog(store, rank, size)
     try:
-        memory = math.inf
-        if device.type == "cuda":
-            gpus = torch.cuda.device_count()
-            if device.index >= gpus:
-                raise UserError(f"This machine has {gpus} GPU(s): lower --nproc_per_node to {gpus}.")
-            torch.cuda.set_device(device)
-            memory = torch.cuda.get_device_properties(device).total_memory
-        else:
-            _warn_of_unused_gpu()
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
         with suppress(Finished), ExitStack() as stack:
             stack.callback(watchdog.stop)
-            yield World(rank, size, device, device_memory=memory, watchdog=watchdog if size > 1 else None)
+            yield _join(store, rank, size, watchdog)
     except UserError as error:
         _fail(store, str(error))
     except torch.OutOfMemoryError:
@@ -209,6 +224,61 @@ def start_world() -> Iterator[World]:
     finally:
         _drop_unread_output()
     dist.destroy_process_group()
+
+
+def _join(store: dist.Store, rank: int, size: int, watchdog: Watchdog) -> World:
+    """Starts the GPU and the process group. Ranks whose backends differed would wait for each other in vain."""
+    device, memory, gpu_fault = torch.device("cpu"), math.inf, None
+    try:
+        if torch.cuda.is_available():
+            device, memory = _start_gpu()
+    except UserError as error:
+        gpu_fault = error
+    store.add("gpus", device.type == "cuda")
+    store.add("nodes", leads_node())
+    if store.add("counted", 1) == size:
+        store.set("all counted", "")
+    store.wait(["all counted"])
+    backend = "cpu:gloo,cuda:nccl" if store.add("gpus", 0) == size else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
+
+    world = World(rank, size, torch.device("cpu"), watchdog=watchdog if size > 1 else None, nodes=store.add("nodes", 0))
+    if may_restart():
+        world.set_timeout(_TIMEOUT.total_seconds() / 60)
+    with world.sync_errors():
+        if gpu_fault:
+            raise gpu_fault
+    world.check_same({"whether CUDA starts": device.type == "cuda", "torch's version": str(torch.__version__)})
+    if device.type == "cpu":
+        _warn_of_unused_gpu()
+    if may_restart() and world.nodes > 1 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        log.warning("Unless torchrun has TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1, a node that joins ends this job.")
+    return replace(world, device=device, device_memory=memory)
+
+
+def leads_node() -> bool:
+    return int(os.environ.get("LOCAL_RANK", 0)) == 0
+
+
+def _start_gpu() -> tuple[torch.device, float]:
+    """Returns this rank's GPU, and its bytes of memory."""
+    device, gpus = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))), torch.cuda.device_count()
+    if device.index >= gpus:
+        raise UserError(f"This machine has {gpus} GPU(s): lower --nproc_per_node to {gpus}.")
+    try:
+        torch.cuda.set_device(device)
+        return device, torch.cuda.get_device_properties(device).total_memory
+    except RuntimeError as error:
+        raise UserError(f"CUDA can't start on GPU {device.index}: {reason(error)}. Check nvidia-smi.") from None
+
+
+def _allow_many_connections() -> None:
+    """Each gloo group connects every rank to every other, and a process may usually open only 1,024 files."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS has a limit that it doesn't tell
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    if int(os.environ.get("WORLD_SIZE", 1)) > _MOST_RANKS_CONNECTED:
+        os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
 
 
 def _drop_unread_output() -> None:

@@ -35,7 +35,7 @@ from isotrain.training.monitor import Monitor
 from isotrain.training.objectives.result import Objective
 from isotrain.training.optimizer import Optimizer
 from isotrain.training.schedule import is_over, next_learning_rate, warn_of_few_steps, warn_of_jump
-from isotrain.training.stopping import check_skipped_steps, report_end, stop_requests
+from isotrain.training.stopping import check_all_were_asked, check_skipped_steps, report_end, stop_requests
 from isotrain.training.summary import log_summary
 from isotrain.training.throughput import Speedometer, profiling
 
@@ -131,6 +131,8 @@ def run_loop(
             if stop_reason:
                 break
         monitor.finish(has_ended=not stop_reason)
+        if stop_reason:
+            check_all_were_asked(mesh.world, reason_to_stop, state.step)
 
     report_end(run, first_step, stop_reason)
     return not stop_reason and not config.only_evaluates

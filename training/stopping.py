@@ -17,6 +17,8 @@ from isotrain.parallel.world import World
 log = logging.getLogger(__name__)
 
 MAX_SKIPPED_STEPS = 3
+_SIGNAL_SECONDS = 3.0  # a signal to the whole job reaches its ranks within this time of each other
+_TIME_LIMIT = "train.time_limit_minutes"
 
 
 @contextmanager
@@ -35,13 +37,13 @@ def stop_requests(world: World, time_limit_minutes: float | None) -> Iterator[Ca
         if received:
             return signal.Signals(received[0]).name
         if time_limit_minutes and time.monotonic() - world.started > 60 * time_limit_minutes:
-            return "train.time_limit_minutes"
+            return _TIME_LIMIT
         if "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != launcher:
             return "the end of torchrun"
         return None
 
     signals = [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup, unless torchrun handles it
         signals.append(signal.SIGHUP)
     earlier_handlers = {number: signal.signal(number, note_signal) for number in signals}
     try:
@@ -49,6 +51,19 @@ def stop_requests(world: World, time_limit_minutes: float | None) -> Iterator[Ca
     finally:
         for number, handler in earlier_handlers.items():
             signal.signal(number, handler)
+
+
+def check_all_were_asked(world: World, reason_to_stop: Callable[[], str | None], step: int) -> None:
+    """Fails a job that has stopped for some of its ranks, as when one node is pre-empted, so that it is restarted."""
+    own_reason = reason_to_stop()
+    if world.max(own_reason == _TIME_LIMIT):
+        return
+    deadline = time.monotonic() + _SIGNAL_SECONDS
+    while not reason_to_stop() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    if world.max(not reason_to_stop()):
+        cause = world.first(own_reason and f"for {own_reason}, which reached {world.node}")
+        raise UserError(f"Stopped at step {step}, {cause}. It didn't reach all ranks, so the job counts as failed.")
 
 
 def check_skipped_steps(state: RunState, is_last: bool) -> None:

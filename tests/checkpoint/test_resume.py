@@ -3,6 +3,7 @@ import os
 import resource
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -231,17 +232,26 @@ def impatient(argv):
     train_text.main(argv)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, e2e(signal.SIGUSR1), e2e(signal.SIGINT), e2e(signal.SIGHUP)])
-def test_a_signal_to_one_rank_saves_and_stops_all_and_a_live_folder_is_locked(number, settings, tmp_path):
+@pytest.mark.parametrize(
+    ("number", "ranks"),
+    [
+        (signal.SIGTERM, [1]),
+        e2e(signal.SIGINT, [0]),
+        *(e2e(x, [1, 0]) for x in (signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)),
+    ],
+)
+def test_a_signal_saves_and_stops_all_and_a_live_folder_is_locked(number, ranks, settings, tmp_path):
     settings = settings | {OUT: tmp_path, "train.max_steps": 10**6, "train.checkpoint.save_steps": 10**5}
     job = start(settings, 2)
     job.wait_for(lambda: "step 2 " in job.output)
     try:
         spawn(1, impatient, flags(settings)).assert_refused("Another job is running")
     finally:
-        os.kill(job.processes[1].pid, number)
+        for rank in ranks:  # a scheduler's signals don't arrive all at once
+            os.kill(job.processes[rank].pid, number)
+            time.sleep(0.5)
     outcome = job.wait()
-    assert outcome.status == 0 and f"for {number.name}" in outcome.output
+    assert outcome.status == (len(ranks) < 2) and f"for {number.name}" in outcome.output
     assert kept(tmp_path) == [len(metrics(tmp_path))] and not (tmp_path / "model").exists()
 
 

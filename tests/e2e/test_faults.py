@@ -1,18 +1,12 @@
-"""Runs that are killed: at random moments, and a whole node at a time."""
+"""Runs that are killed at random moments, or whose disk fills up."""
 
-import os
 import random
-import signal
-import socket
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import pytest
 
 from isotrain.checkpoint.format import list_checkpoints
-from support import ROOT, assert_same_curve, flags, metrics
+from support import assert_same_curve
 from support.bits import bits_of, differing
 from support.ranks import attempt, command, start, train
 
@@ -21,11 +15,6 @@ pytestmark = pytest.mark.e2e
 
 def newest(folder):
     return max(list_checkpoints(folder / "checkpoints"), default=0)
-
-
-def steps_logged(folder):
-    path = folder / "metrics.jsonl"
-    return path.read_bytes().count(b"\n") if path.exists() else 0
 
 
 def long_enough_for(kills):
@@ -92,43 +81,3 @@ def test_a_full_disk(settings, tmp_path):
         assert_same_curve(train(saving, disk, 2), train(settings, tmp_path / "unbroken"))
     finally:
         command(["umount", disk])
-
-
-def test_an_elastic_job_outlives_a_node(settings, tmp_path):
-    settings = settings | {"train.max_steps": 150, "train.optimizer.lr": 2e-4}
-    unbroken, folder = train(settings, tmp_path / "unbroken"), tmp_path / "run"
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-
-    def node(is_host):
-        rendezvous = f"is_host={is_host},last_call_timeout=10,keep_alive_interval=1,keep_alive_max_attempt=5"
-        options = ["--nnodes=1:2", "--max-restarts=3", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"]
-        options += ["--rdzv-id=job", f"--rdzv-conf={rendezvous}", "--local-addr=127.0.0.1", "tasks/train_text.py"]
-        options += flags(settings | {"train.checkpoint.output_dir": folder, "train.checkpoint.save_steps": 5})
-        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-        with open(tmp_path / "log", "a") as log:
-            words = [sys.executable, "-m", "torch.distributed.run", *options]
-            return subprocess.Popen(words, cwd=ROOT, env=environment, stdout=log, stderr=log)
-
-    def workers(agent):
-        return [
-            int(pid) for path in Path(f"/proc/{agent.pid}/task").glob("*/children") for pid in path.read_text().split()
-        ]
-
-    survivor, victim = node(1), node(0)
-    try:
-        deadline = time.monotonic() + 180
-        while steps_logged(folder) < 22:
-            assert time.monotonic() < deadline and survivor.poll() is None, (tmp_path / "log").read_text()
-            time.sleep(0.01)
-        assert len(list(folder.glob("checkpoints/global_step_15/*.safetensors"))) == 2
-        for pid in [victim.pid, *workers(victim)]:
-            os.kill(pid, signal.SIGKILL)
-        assert survivor.wait(240) == 0, (tmp_path / "log").read_text()
-    finally:
-        for agent in (survivor, victim):
-            agent.terminate()
-            agent.wait(60)
-    assert len(list(folder.glob("checkpoints/global_step_150/*.safetensors"))) == 1
-    assert_same_curve(metrics(folder), unbroken, names=("step", "loss", "grad_norm", "tokens"))

@@ -1,7 +1,9 @@
-"""The host's part: garbage collection, threads, and a GPU that torch can't see."""
+"""The host's part: garbage collection, threads, open files, the allocator, and a GPU that torch can't see."""
 
 import gc
 import os
+import resource
+import warnings
 import weakref
 
 import pytest
@@ -62,3 +64,29 @@ def test_a_gpu_that_torch_cannot_use_gets_a_warning_unless_it_was_hidden(is_hidd
     outcome = spawn(1, train_beside_a_gpu, argv, tmp_path / "nvidia0", is_hidden)
     assert outcome.status == 0, outcome.output
     assert ("warning: TRAINING ON THE CPU" in outcome.output) != is_hidden
+
+
+@pytest.mark.parametrize(("own", "made"), [(None, ["expandable_segments:True"]), ("max_split_size_mb:64", [])])
+def test_a_gpus_segments_expand_unless_the_user_has_set_the_allocator(own, made, monkeypatch):
+    calls, set_allocator = [], torch._C._accelerator_setAllocatorSettings
+    monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", lambda x: calls.append(x) or set_allocator(x))
+    monkeypatch.setattr(os, "environ", {"PYTORCH_ALLOC_CONF": own} if own else {})
+    numerics.set_up_process(TrainConfig(), torch.device("cuda"))
+    assert calls == made
+
+
+def train_as_a_large_job(argv):
+    """Too few files are allowed for even this job's connections, and any warning about the future is an error."""
+    warnings.filterwarnings("error", category=FutureWarning, module="isotrain")
+    warnings.filterwarnings("error", category=DeprecationWarning, module="isotrain")
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 4, most))
+    world._MOST_RANKS_CONNECTED = 2
+    train_text.main(argv)
+    assert os.environ["TORCH_GLOO_LAZY_INIT"] == "1"
+
+
+def test_a_large_job_may_open_enough_files_and_connects_lazily(settings, tmp_path):
+    changes = {"train.checkpoint.output_dir": tmp_path, "train.checkpoint.save_steps": 2}
+    outcome = spawn(3, train_as_a_large_job, flags(settings | changes))
+    assert outcome.status == 0 and (tmp_path / "model").exists(), outcome.output

@@ -305,7 +305,9 @@ def test_a_resume_under_other_conditions_says_so(settings, tmp_path):
     attempt(changed, 2).assert_refused("train.bitwise", *words, f"--train.checkpoint.load_path {checkpoint}")
     attempt(settings | {"train.bitwise": False}).assert_refused("train.bitwise: true -> false")
     spawn(1, with_another_torch, "0", flags(settings)).assert_refused(f"torch: {torch.__version__} -> 9.9")
-    spawn(2, with_another_torch, "1", flags(settings)).assert_refused("torch is", "on rank 0 and 9.9 on rank 1")
+    spawn(2, with_another_torch, "1", flags(settings)).assert_refused(
+        "bitwise/torch: rank 1 on", "has '9.9', and rank 0"
+    )
     assert len(logged(tmp_path)) == 1
 
     outcome = attempt(changed | {"train.checkpoint.load_path": checkpoint})

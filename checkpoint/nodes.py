@@ -1,0 +1,95 @@
+"""Checks that all nodes are in the same job. One rank of each node looks, and compares with the first node."""
+
+import math
+import os
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from isotrain.checkpoint.provenance import versions
+from isotrain.configs.keys import keys_of, values_of
+from isotrain.configs.recipes import locate
+from isotrain.configs.schema import Config
+from isotrain.configs.secrets import redact
+from isotrain.configs.user_code import imported_code
+from isotrain.data.files.model_files import is_tokenizer_file
+from isotrain.parallel.numerics import compute_dtype
+from isotrain.parallel.world import World, leads_node
+
+_MOST_BYTES = 1 << 30  # that a node reads of the models, and again of the data
+_MOST_BYTES_IF_SHARED = 1 << 24  # of files that all nodes seem to share, since one server would deliver them to each
+_MOST_FILES = 4096
+_PIECE_BYTES = 1 << 16
+_LOADED = (".safetensors", ".py", "config.json", "index.json", "checksums.json")  # of a model or a checkpoint
+
+
+def check_same_job(config: Config, world: World) -> None:
+    """Compares the libraries, the code, the recipe and the models that it names, wherever a node keeps those."""
+    if world.nodes == 1:
+        return
+    recipe = {key: redact(value) for key, value in values_of(config).items() if not key.startswith("train.wandb.")}
+    del recipe["train.checkpoint.output_dir"]  # which `check_shared_folder` compares
+    files: dict[str, str] = {}
+    for key, paths in _model_paths(config).items():
+        for path in filter(Path.is_dir, paths):
+            names = sorted(name for name in os.listdir(path) if name.endswith(_LOADED) or is_tokenizer_file(name))
+            files |= {f"the content of {name} in {key}": str(path / name) for name in names}
+            if key != "rl.rewards":
+                recipe[key] = names
+    libraries = {f"{name}'s version": version for name, version in versions().items()}
+    precision = {"the precision": str(compute_dtype(config.train.precision, world.device))}
+    world.check_same(libraries | recipe | precision if leads_node() else {})
+    world.check_same(_checksums(imported_code(), _MOST_BYTES) if leads_node() else {})
+    check_same_files(files, world)
+
+
+def _model_paths(config: Config) -> dict[str, list[Path]]:
+    """Returns what may be the folder of a model, a tokenizer, an adapter or a checkpoint, by its key."""
+    values = values_of(config)
+    entries = {"train.checkpoint.load_path": [config.train.checkpoint.load_path]}
+    entries["rl.rewards"] = config.named_code().get("rl.rewards", [])
+    for name, key in keys_of(type(config)).items():
+        if key.change == "content" and name.endswith("_path") and not key.is_list and values[name]:
+            entries[name] = [values[name]]
+    return {key: [Path(locate(entry)) for entry in paths] for key, paths in entries.items()}
+
+
+def check_same_files(files: dict[str, str], world: World) -> None:
+    """Compares local files, given by what a message calls them: in full, or past a limit by samples from all over."""
+    if world.nodes == 1 or not files:
+        return
+    files = dict(list(files.items())[:: math.ceil(len(files) / _MOST_FILES)]) if leads_node() else {}
+    files_here = {name: path for name, path in files.items() if os.access(path, os.R_OK)}
+    stamps = [(stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in map(os.stat, files_here.values())]
+    are_copies = world.max(stamps != world.broadcast(stamps) and leads_node())
+    checksums = _checksums(files_here, _MOST_BYTES if are_copies else _MOST_BYTES_IF_SHARED)
+    world.check_same(dict.fromkeys(files, "no such file") | checksums)
+
+
+def _checksums(files: dict[str, str], most_bytes: int) -> dict[str, str]:
+    total_bytes = sum(map(os.path.getsize, files.values()))
+    stride = _PIECE_BYTES * max(1, math.ceil(total_bytes / most_bytes))
+
+    def checksum(path: str) -> str:
+        size, crc = os.path.getsize(path), 0
+        with open(path, "rb", buffering=0) as file:
+            for start in [*range(0, size, stride), max(0, size - _PIECE_BYTES)]:
+                crc = zlib.crc32(os.pread(file.fileno(), _PIECE_BYTES, start), crc)
+        return f"{size:,} bytes, checksum {crc:08x}"
+
+    with ThreadPoolExecutor(16) as pool:
+        return dict(zip(files, pool.map(checksum, files.values()), strict=True))
+
+
+def check_shared_folder(folder: Path, world: World) -> None:
+    """Has every node read the lock that the first rank has just taken."""
+    holder = {}
+    if world.nodes > 1 and leads_node():
+        lock = folder.absolute() / ".lock"
+        for parent in reversed(lock.parents):
+            with suppress(OSError):  # opening a folder makes NFS forget what it didn't find there a moment ago
+                os.close(os.open(parent, os.O_RDONLY))
+        first_line = lock.read_text(errors="replace").partition("\n")[0] if lock.exists() else "no lock"
+        holder = {"the lock in train.checkpoint.output_dir, which must be on a file system that they share": first_line}
+    world.check_same(holder)
