@@ -29,7 +29,7 @@ regression: setup  ## Every task in every mode through torchrun, against the sto
 regression-rewrite: setup  ## Replace the stored curves, after a change that is meant to move them
 	$(BIN)/python tests/regression/run.py --rewrite
 
-gpu:  ## On a GPU machine, with no download: tests, speeds and a profile, in one report. Takes PARTS and REHEARSE=1
+gpu:  ## On a GPU machine, with no download: speeds and a profile in ten minutes, then tests. Takes PARTS and REHEARSE=1
 	@$(PYTHON) benchmarks/gpu.py --output "$(GPU_OUTPUT)" $(if $(filter-out 0,$(REHEARSE)),--rehearse) $(PARTS)
 
 gpu-wheels:  ## Before `make gpu`, where there is a network: fetch into wheels/ what a GPU machine may lack
@@ -37,7 +37,7 @@ gpu-wheels:  ## Before `make gpu`, where there is a network: fetch into wheels/ 
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version $(GPU_PYTHON_VERSION) \
 		$(foreach tag,_2_28 _2_24 2014,--platform manylinux$(tag)_$(GPU_ARCH)) --dest wheels -r requirements-gpu.txt
 
-gpu-dry: setup  ## With no GPU: every task and layout on fake CUDA tensors, then counts and estimated step times
+gpu-dry: setup  ## With no GPU: every task and layout on fake CUDA tensors, then the counts of a step against their budgets
 	$(BIN)/pytest -m dry
 	PYTHONPATH=tests $(BIN)/python -m dry.report
 

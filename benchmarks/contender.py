@@ -70,7 +70,8 @@ def run_isotrain(job: dict[str, Any], turns: Turns) -> None:
     def reported_write(monitor: Any, line: dict[str, Any], *arguments: Any) -> None:
         write(monitor, line, *arguments)
         if IS_MAIN:
-            turns.end(line["loss"], waited=line["data_seconds"], length=line.get("completion_length", 0), **notes)
+            length = line.get("completion_length", 0)
+            turns.end(line["loss"], tokens=line["tokens"], waited=line["data_seconds"], length=length, **notes)
             notes["graph_replays"] = 0
 
     Speedometer.lap, Monitor.write = counted_lap, reported_write
@@ -93,7 +94,7 @@ def run_isotrain(job: dict[str, Any], turns: Turns) -> None:
     if job["task"] == "rl":
         settings |= {f"rl.{name}": value for name, value in SAMPLING.items()} | {"rl.rewards": f"{REWARD}:by_place"}
     script = importlib.import_module(f"isotrain.tasks.train_{job['task']}")
-    script.main([f"{k}={v}" for k, v in (settings | job["options"]).items()])
+    script.main(job.get("recipe", []) + [f"{k}={v}" for k, v in (settings | job["options"]).items()])
 
 
 def run_trl(job: dict[str, Any], turns: Turns) -> None:
@@ -103,23 +104,32 @@ def run_trl(job: dict[str, Any], turns: Turns) -> None:
     import trl
 
     class Report(transformers.TrainerCallback):
+        tokens_so_far = 0
+
         def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
             if "loss" in logs:
-                turns.end(float(logs["loss"]), length=float(logs.get("completions/mean_length", 0)))
+                total = float(logs.get("num_tokens", 0))
+                tokens, self.tokens_so_far = total - self.tokens_so_far, total
+                turns.end(float(logs["loss"]), tokens=tokens, length=float(logs.get("completions/mean_length", 0)))
 
     options = job["options"]
     if options.pop("allocator", False):
         keep_freed_memory()
     model_options = options.pop("model_init_kwargs", {})
     is_rl = job["task"] == "rl"
-    each = job["batch"] * (SAMPLING["num_generations"] if is_rl else 1) // int(os.environ.get("WORLD_SIZE", 1))
+    batch = options.pop("rows_a_step", job["batch"])
+    each = batch * (SAMPLING["num_generations"] if is_rl else 1) // int(os.environ.get("WORLD_SIZE", 1))
     size = min(each, options.pop("per_device_train_batch_size", each))
     kind, trainer = {
         "text": (trl.SFTConfig, trl.SFTTrainer),
         "dpo": (trl.DPOConfig, trl.DPOTrainer),
         "rl": (trl.GRPOConfig, functools.partial(trl.GRPOTrainer, reward_funcs=runpy.run_path(REWARD)["by_place"])),
     }[job["task"]]
-    options |= SAMPLING | {"shuffle_dataset": False} if is_rl else {"max_length": None}
+    options |= (
+        SAMPLING | {"shuffle_dataset": False}
+        if is_rl
+        else {"max_length": job["length"] if options.get("packing") else None}
+    )
     config = kind(
         job["output"],
         per_device_train_batch_size=size,
@@ -146,7 +156,7 @@ def run_trl(job: dict[str, Any], turns: Turns) -> None:
 
 
 def run_transformers(job: dict[str, Any], turns: Turns) -> None:
-    """A plain loop over rows of one length, which stands in for TRL where that can't be imported."""
+    """A plain loop over padded rows, which stands in for TRL where that can't be imported."""
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32).to(DEVICE).train()
@@ -155,19 +165,27 @@ def run_transformers(job: dict[str, Any], turns: Turns) -> None:
             block.compile()
     optimizer = torch.optim.AdamW(model.parameters(), job["lr"], betas=(0.9, 0.95), weight_decay=0.0, fused=True)
     with open(job["data"]) as lines:
-        rows = torch.tensor([json.loads(line)["input_ids"] for line in lines], device=DEVICE)
+        rows = [json.loads(line) for line in lines]
 
-    for batch in rows.split(job["batch"]):
+    def padded(part: list[dict[str, Any]], column: str, filler: int) -> torch.Tensor:
+        columns = [torch.tensor(row[column]) for row in part]
+        return torch.nn.utils.rnn.pad_sequence(columns, batch_first=True, padding_value=filler).to(DEVICE)
+
+    size = job["options"]["per_device_train_batch_size"]
+    for first in range(0, len(rows), job["batch"]):
+        batch = rows[first : first + job["batch"]]
+        targets = sum(len(row["labels"]) - row["labels"].count(-100) for row in batch)
         step_loss = torch.zeros((), device=DEVICE)
-        for ids in batch.split(job["options"]["per_device_train_batch_size"]):
+        for part in (batch[start : start + size] for start in range(0, len(batch), size)):
+            ids, labels = padded(part, "input_ids", 0), padded(part, "labels", -100)
             with torch.autocast(DEVICE.type, torch.bfloat16, enabled=DEVICE.type == "cuda"):
-                loss = model(input_ids=ids, labels=ids, use_cache=False).loss * len(ids) / len(batch)
+                loss = model(input_ids=ids, labels=labels, use_cache=False, num_items_in_batch=targets).loss
             loss.backward()
             step_loss += loss.detach()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        turns.end(step_loss.item())
+        turns.end(step_loss.item(), tokens=sum(len(row["input_ids"]) for row in batch))
 
 
 TRAINERS = {"isotrain": run_isotrain, "TRL": run_trl, "transformers": run_transformers}

@@ -1,4 +1,4 @@
-"""What `make gpu` runs: tests and measurements on a GPU, in parts that have a deadline, with one report."""
+"""What `make gpu` runs: measurements and then tests on a GPU, in parts that have a deadline, with one report."""
 
 import argparse
 import os
@@ -19,8 +19,12 @@ import torch
 from gpu_setup import make_site, version_of
 
 ROOT = Path(__file__).resolve().parents[1]
-SITE = ROOT / "build" / "gpu" / "site"
+SITE = ROOT / "build" / "gpu-site"
+LOG = "log.txt"
 DEADLINE_SECONDS = 8 * 60
+HEADLINE = ("speed", "commands", "blocks", "lora", "profile")
+HEADLINE_SECONDS = 9 * 60 + 15  # for those together, which leaves the rest of ten minutes to the set-up
+KEPT_SECONDS = 60  # of that, for each one still to come
 REQUIRED = ("transformers", "omegaconf", "pytest", "pytest-xdist")
 LISTED = ("torch", "triton", "transformers", "peft", "trl", "liger-kernel", "flash-attn", "flash-attn-3")
 
@@ -43,14 +47,13 @@ def all_parts(output: Path, rehearse: bool) -> list[Part]:
     kernels = ["-k", "gpu or test_attention or test_bitwise"] if rehearse else ["-m", "gpu"]
     tasks = ["-m", "e2e and not dry", "-k", "one_gpu"] if rehearse else ["-m", "gpu", "-k", "not bitwise"]
     bits = ["-m", "e2e and not dry" if rehearse else "gpu", "-k", "bitwise"]
-    parts = [
+    tests = [
         Part("kernels", [*pytest, *kernels, "tests/modeling", "tests/parallel"], summarize_tests, shared_cores),
         Part("tasks", [*pytest, *tasks, "tests/test_gpu.py"], summarize_tests, shared_cores),
         Part("bits", [*pytest, *bits, "tests/test_gpu.py"], summarize_tests, shared_cores),
     ]
-    for name in ("speed", "blocks", "small", "bitwise", "profile"):
-        parts.append(Part(name, ["benchmarks/gpu_speed.py", name, str(output)]))
-    return parts
+    speeds = [Part(name, ["benchmarks/gpu_speed.py", name, str(output)]) for name in (*HEADLINE, "bitwise", "small")]
+    return speeds[: len(HEADLINE)] + tests + speeds[len(HEADLINE) :]
 
 
 def summarize_tests(printed: str) -> str:
@@ -72,7 +75,7 @@ def run_until(deadline: float, part: Part, stdout: IO[str], stderr: IO[str]) -> 
     process = subprocess.Popen(
         [sys.executable, "-u", *part.arguments],
         cwd=ROOT,
-        env=os.environ | part.environment,
+        env=os.environ | part.environment | {"DEADLINE_SECONDS": str(deadline)},
         stdin=subprocess.DEVNULL,
         stdout=stdout,
         stderr=stderr,
@@ -92,20 +95,22 @@ def run_until(deadline: float, part: Part, stdout: IO[str], stderr: IO[str]) -> 
 
 
 def run_part(part: Part, output: Path, deadline: float) -> tuple[bool, str]:
-    """Gives whether the part passed, and its section of the report. All that it printed goes to its log."""
-    log, began = output / f"{part.name}.log", time.monotonic()
-    with open(log, "w") as stdout, tempfile.TemporaryFile("w+", errors="replace") as stderr:
-        status = run_until(deadline, part, stdout, stderr)
+    """Gives whether the part passed, and its section of the report. All that it printed is added to the log."""
+    began = time.monotonic()
+    with open(output / LOG, "a+", errors="replace") as log, tempfile.TemporaryFile("w+", errors="replace") as stderr:
+        print(f"\n########## {part.name}", file=log, flush=True)
+        start = log.tell()
+        status = run_until(deadline, part, log, stderr)
+        log.seek(start)
         stderr.seek(0)
-        errors = stderr.read()
-    printed = log.read_text(errors="replace")
-    log.write_text(printed + errors)
+        printed, errors = log.read(), stderr.read()
+        log.write(errors)
 
     verdict = {0: "passed", None: "FAILED, stopped at its deadline"}.get(status, f"FAILED with status {status}")
     ended = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime())
     paragraphs = [
         f"## {part.name}: {verdict}",
-        f"It took {time.monotonic() - began:.0f} s, and ended at {ended}. Its whole output is in {log.name}.",
+        f"It took {time.monotonic() - began:.0f} s, and ended at {ended}. Its whole output is in {LOG}.",
         part.summarize(printed),
     ]
     if status and errors.strip():
@@ -129,8 +134,14 @@ def run_parts(parts: list[Part], output: Path, header: str, deadline: float = DE
     output.mkdir(parents=True, exist_ok=True)
     print(header, end="\n\n", flush=True)
     failed = []
-    for part in parts:
-        passed, section = run_part(part, output, deadline)
+    headline_left = HEADLINE_SECONDS
+    for number, part in enumerate(parts, 1):
+        began, allowed = time.monotonic(), deadline
+        if part.name in HEADLINE:
+            allowed = headline_left - KEPT_SECONDS * sum(later.name in HEADLINE for later in parts[number:])
+        passed, section = run_part(part, output, allowed)
+        if part.name in HEADLINE:
+            headline_left -= time.monotonic() - began
         update_report(output / "report.md", header, part.name, section)
         print(section, end="\n\n", flush=True)
         if not passed:
@@ -152,7 +163,7 @@ def describe_machine(rehearse: bool) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help="the parts to run; all of them if none is named")
-    parser.add_argument("--output", type=Path, required=True, help="the folder for report.md and the logs")
+    parser.add_argument("--output", type=Path, required=True, help="the folder for the report, the log and the trace")
     parser.add_argument("--rehearse", action="store_true", help="run on the CPU, with tiny shapes")
     options = parser.parse_args()
     output = options.output.resolve()
@@ -179,7 +190,7 @@ def main() -> None:
     try:
         failed = run_parts(chosen, output, describe_machine(options.rehearse))
     except KeyboardInterrupt:
-        sys.exit(f"Interrupted. The parts that ended are in {output / 'report.md'}, and the last one's log beside it.")
+        sys.exit(f"Interrupted. The parts that ended are in {output / 'report.md'}, and the log is beside it.")
     print(f"The report is {output / 'report.md'}.", flush=True)
     if failed:
         sys.exit(f"These parts failed: {' '.join(failed)}.")

@@ -4,43 +4,38 @@ Contenders run one after another, so that each has the whole device.
 """
 
 import argparse
+import gzip
 import importlib.util
-import itertools
 import json
+import os
 import re
-import shutil
-import statistics
 import sys
 import tempfile
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from gpu_trace import CPU_WORK, GPU_WORK, read_activity, top_kernels
-from trainers import (
-    HAS_GPU,
+from gpu_workloads import (
+    CHAT_LENGTHS,
+    QWEN3_8B_BLOCKS,
     QWEN3_SMALL,
-    Contender,
-    ContenderFailed,
-    Running,
-    product_rate,
+    QWEN_7B,
+    TINY,
+    Shape,
     random_qwen3,
-    random_rows,
-    rows,
+    token_flops,
+    write_chats,
 )
+from trainers import HAS_GPU, Contender, ContenderFailed, Running, product_rate, rows
 
 from isotrain.training.throughput import peak_flops
 
-QWEN3_8B_BLOCKS = QWEN3_SMALL | {
-    "vocab_size": 4096,
-    "hidden_size": 4096,
-    "intermediate_size": 12288,
-    "num_hidden_layers": 6,
-    "num_attention_heads": 32,
-    "tie_word_embeddings": False,
-}
-TINY = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 2, "head_dim": 16}
+BEGAN = time.monotonic()
+SHRINK = 1 if HAS_GPU else 16  # a rehearsal's lengths are divided by this
+PUBLISHED_LORA = 14_110  # tokens/s of LoRA on a 7B model on one H100, the best published figure that we know of
 WARM_UP_STEPS, TIMED_STEPS, TRACED_STEPS = (5, 20, 2) if HAS_GPU else (2, 2, 2)
 LOSS_TOLERANCE = 2e-2 if HAS_GPU else 1e-4
 WORTH_NOTING = re.compile(r"^warning: .*|skipping cudagraph.*", re.MULTILINE)
@@ -51,24 +46,30 @@ class Measurement:
     name: str
     run: Running
     seconds: float  # for a step, on average
+    speed: float  # in tokens a second
 
 
 class Bench:
-    """A model with random weights and rows of random tokens, on which each contender makes a row of a table."""
+    """A model and its chats, on which each contender makes a row of a table. A step has `batch` packed rows.
 
-    def __init__(self, title: str, shape: dict[str, Any], batch: int, length: int, scratch: Path) -> None:
+    With `chats` it has that many chats instead, which another trainer can be given too.
+    """
+
+    def __init__(
+        self, title: str, shape: Shape, batch: int, length: int, scratch: Path, chats: int = 0, lora: bool = False
+    ) -> None:
         if not HAS_GPU:
-            title, shape, length = f"Rehearsal on the CPU. A tiny stand-in for {title}", shape | TINY, length // 64
-        self.scratch, self.tokens, self.flops = scratch, batch * length, batch * row_flops(shape, length)
+            title, shape = f"Rehearsal on the CPU. A tiny stand-in for {title}", shape | TINY
+        length, lengths = length // SHRINK, [each // SHRINK for each in CHAT_LENGTHS]
+        self.scratch, self.flops = scratch, token_flops(shape, lengths, is_frozen=lora)
         self.measured: list[Measurement] = []
         self.notes: list[str] = []
 
-        data = scratch / "rows.jsonl"
-        row_count = batch * (WARM_UP_STEPS + TIMED_STEPS + TRACED_STEPS + 3)
-        lines = map(json.dumps, itertools.islice(random_rows(length, shape["vocab_size"]), row_count))
-        data.write_text("\n".join(lines) + "\n")
-        self.job = {"model": random_qwen3(scratch / "model", shape), "data": str(data), "task": "text", "lora": False}
-        self.job |= {"batch": batch, "length": length, "lr": 1e-5}
+        data = scratch / "chats.jsonl"
+        write_chats(data, lengths, 2 * (WARM_UP_STEPS + TIMED_STEPS + 5) * batch * length, shape["vocab_size"])
+        self.job = {"model": random_qwen3(scratch / "model", shape), "data": str(data), "task": "text", "lora": lora}
+        self.job |= {"batch": chats or batch, "length": length, "lr": 1e-5}
+        step = f"{chats} chats" if chats else f"{batch} packed rows of {length:,} tokens"
 
         known_peak = peak_flops(torch.device("cuda" if HAS_GPU else "cpu"), torch.bfloat16)
         matmul_rate = product_rate()
@@ -77,7 +78,8 @@ class Bench:
         basis = f"the data sheet's {known_peak / 1e12:.0f} TFLOP/s" if known_peak else "that, for want of a known peak"
         print(
             f"{title}, with {shape['num_hidden_layers']} layers and a vocabulary of {shape['vocab_size']:,}. "
-            f"A step is {batch} rows of {length:,} tokens and one AdamW update of fp32 weights. "
+            f"A step is {step} and one AdamW update of fp32 weights. "
+            f"Chats have {min(lengths)} to {max(lengths):,} tokens. "
             f"{TIMED_STEPS} steps are timed, after {WARM_UP_STEPS} of warm-up. "
             f"A large matmul ran at {matmul_rate / 1e12:.3g} TFLOP/s. MFU is against {basis}.\n"
         )
@@ -105,18 +107,22 @@ class Bench:
             self.notes += [f"- {contender.name} said: {warning[:300]}" for warning in warnings[:5]]
 
         first = self.measured[0].run if self.measured else run
-        gaps = [abs(a["loss"] / b["loss"] - 1) for a, b in zip(run.results, first.results, strict=False)]
-        if not all(gap <= LOSS_TOLERANCE for gap in gaps):
+        pairs = list(zip(run.results, first.results, strict=False))
+        has_same_batches = all(ours["tokens"] == theirs["tokens"] for ours, theirs in pairs)
+        gaps = [abs(ours["loss"] / theirs["loss"] - 1) for ours, theirs in pairs]
+        if not all(gap <= (LOSS_TOLERANCE if has_same_batches else 0.1) for gap in gaps):
             return self.pass_over(contender, "has losses that differ from the first trainer's, or aren't finite")
 
-        times = [result["seconds"] for result in run.results]
-        warm_up, timed = times[:WARM_UP_STEPS], times[WARM_UP_STEPS : WARM_UP_STEPS + TIMED_STEPS]
-        measurement = Measurement(contender.name, run, statistics.fmean(timed))
+        warm_up, timed = run.results[:WARM_UP_STEPS], run.results[WARM_UP_STEPS : WARM_UP_STEPS + TIMED_STEPS]
+        times = [result["seconds"] for result in timed]
+        speed = sum(result["tokens"] for result in timed) / sum(times)
+        measurement = Measurement(contender.name, run, sum(times) / len(times), speed)
         self.measured.append(measurement)
         print(
-            f"| {contender.name} | {self.tokens / measurement.seconds:,.0f} | {self.mfu(measurement):.1%} "
-            f"| {1000 * measurement.seconds:.1f} ({1000 * min(timed):.1f} to {1000 * max(timed):.1f}) "
-            f"| {run.results[-1]['memory']:.1f} | {sum(warm_up):.0f} | {max(gaps):.0e} |"
+            f"| {contender.name} | {speed:,.0f} | {self.mfu(measurement):.1%} "
+            f"| {1000 * measurement.seconds:.1f} ({1000 * min(times):.1f} to {1000 * max(times):.1f}) "
+            f"| {run.results[-1]['memory']:.1f} | {sum(result['seconds'] for result in warm_up):.0f} "
+            f"| {f'{max(gaps):.0e}' if has_same_batches else 'other batches'} |"
         )
         return measurement
 
@@ -132,22 +138,11 @@ class Bench:
         self.notes.append(f"- {contender.name} {reason}.")
 
     def mfu(self, measurement: Measurement) -> float:
-        return self.flops / measurement.seconds / self.peak
+        return self.flops * measurement.speed / (self.peak * len(measurement.run.processes))
 
     def conclude(self, *findings: str) -> None:
         print("", *self.notes, *(f"- {finding}" for finding in findings), sep="\n")
-
-
-def row_flops(shape: dict[str, Any], length: int) -> float:
-    """The operations that training on a row needs, whoever trains: causal attention, and no recomputation."""
-    hidden, layers = shape["hidden_size"], shape["num_hidden_layers"]
-    query_width = shape["num_attention_heads"] * shape["head_dim"]
-    key_width = shape["num_key_value_heads"] * shape["head_dim"]
-    block_weights = hidden * (2 * query_width + 2 * key_width + 3 * shape["intermediate_size"])
-    blocks = 6 * block_weights * layers * length
-    attention = 12 * query_width * layers * length * (length + 1) / 2
-    head = 6 * hidden * shape["vocab_size"] * (length - 1)
-    return blocks + attention + head
+        self.notes.clear()
 
 
 def why_it_failed(log: str) -> str:
@@ -165,58 +160,98 @@ def against_aim(measured: str, aim: str, is_met: bool) -> str:
 
 
 def ours(count: int, **more: Any) -> Contender:
-    return Contender(f"isotrain, micro-batches of {count}", rows(count, torch_compile__enable=True, **more))
+    options = rows(count, torch_compile__enable=True, **more) | {"data.packing": True}
+    return Contender(f"isotrain, micro-batches of {count}", options)
 
 
 def rivals() -> list[Contender]:
-    """Settings to find the other trainer's fastest among. Compiling comes last, as it may not end in time."""
-    eight, four = {"per_device_train_batch_size": 8}, {"per_device_train_batch_size": 4}
+    """Settings to find the other trainer's fastest among, the likeliest first, since time may not allow them all."""
+    padded = {"per_device_train_batch_size": 8}
     try:
         from trl import SFTTrainer  # noqa: F401
     except Exception as error:  # it may be there, and not suit the machine's other packages
         print(f"TRL can't be imported ({' '.join(str(error).split())[:200]}), so a plain loop stands in for it.\n")
         return [
-            Contender("transformers, 8 rows a forward", eight),
-            Contender("transformers, 4 rows a forward", four),
-            Contender("transformers, 8 rows, compiled blocks", eight | {"torch_compile": True}),
-            Contender("transformers, 4 rows, compiled blocks", four | {"torch_compile": True}),
+            Contender("transformers, 8 padded chats a forward", padded),
+            Contender("transformers, the same with compiled blocks", padded | {"torch_compile": True}),
         ]
-    settings = {"8 rows a forward": eight, "4 rows a forward": four}
-    if HAS_GPU and importlib.util.find_spec("liger_kernel"):
-        settings["8 rows, Liger kernels"] = eight | {"use_liger_kernel": True}
-    for module, version in (("flash_attn", 2), ("flash_attn_interface", 3)):
-        if HAS_GPU and importlib.util.find_spec(module):  # without one, padding_free costs a dense mask over all rows
-            flash = {"padding_free": True, "model_init_kwargs": {"attn_implementation": f"flash_attention_{version}"}}
-            settings[f"8 rows, padding_free, FlashAttention {version}"] = eight | flash
-    settings["8 rows, compiled"] = eight | {"torch_compile": True}
+
+    def packed(count: int, attention: str = "sdpa") -> dict[str, Any]:
+        options = {"packing": True, "rows_a_step": 8, "per_device_train_batch_size": count}
+        return options | {"model_init_kwargs": {"attn_implementation": attention}}
+
+    has_liger = HAS_GPU and importlib.util.find_spec("liger_kernel")
+    liger, with_liger = ({"use_liger_kernel": True}, ", Liger") if has_liger else ({}, "")
+    settings = {}
+    for module, version in (("flash_attn_interface", 3), ("flash_attn", 2)):
+        if HAS_GPU and importlib.util.find_spec(module):
+            settings[f"8 packed rows, FlashAttention {version}{with_liger}"] = (
+                packed(8, f"flash_attention_{version}") | liger
+            )
+    settings[f"2 packed rows a forward{with_liger}"] = packed(2) | liger  # SDPA has a dense mask over all of them
+    settings[f"8 padded chats a forward{with_liger}"] = padded | liger
+    if HAS_GPU:
+        settings[f"8 packed rows, FlexAttention{with_liger}"] = packed(8, "flex_attention") | liger
+    settings[f"4 packed rows a forward{with_liger}"] = packed(4) | liger
+    settings["2 packed rows a forward, compiled"] = packed(2) | {"torch_compile": True}
     common = {"gradient_checkpointing": False, "dataloader_num_workers": 1}
     return [Contender(f"TRL, {name}", common | options) for name, options in settings.items()]
 
 
-def speed(scratch: Path) -> None:
+def speed(scratch: Path, seconds: float) -> None:
+    """The other trainer's settings are tried in turn, and none but the first is begun after `seconds`."""
     contenders = rivals()
-    bench = Bench("Qwen3-0.6B's shape", QWEN3_SMALL, 8, 2048, scratch)
-    isotrain = bench.measure_or_exit(ours(8))
+    bench = Bench("Qwen3-0.6B's shape", QWEN3_SMALL, 8, 2048, scratch, chats=48)
+    isotrain = bench.measure_or_exit(Contender("isotrain", rows(48, torch_compile__enable=True)))
     try:
         for contender in contenders:
-            bench.measure(contender)
+            if len(bench.measured) > 1 and time.monotonic() - BEGAN > seconds:
+                bench.pass_over(contender, "was not tried, for lack of time. `make gpu PARTS=speed` has more")
+            else:
+                bench.measure(contender)
     finally:  # at the deadline too
         mfu = bench.mfu(isotrain)
         findings = [against_aim(f"{mfu:.1%} MFU", "45% MFU", mfu >= 0.45)]
-        fastest = min(bench.measured[1:], key=lambda x: x.seconds, default=None)
+        fastest = max(bench.measured[1:], key=lambda x: x.speed, default=None)
         if fastest:
-            ratio = fastest.seconds / isotrain.seconds
+            ratio = isotrain.speed / fastest.speed
             findings.append(f"The fastest of the others that finished is {fastest.name}.")
-            findings.append(against_aim(f"{ratio:.2f} times that speed", "1.5 times TRL at its fastest", ratio >= 1.5))
+            findings.append(against_aim(f"{ratio:.2f} times that speed", "twice TRL at its fastest", ratio >= 2))
         bench.conclude(*findings)
     if not fastest:
         sys.exit("No other trainer finished, so there is nothing to compare with.")
+
+
+def commands(scratch: Path) -> None:
+    """The scripts in tests/e2e, after their recipe without determinism. Only several GPUs have anything to reshard."""
+    ranks = max(size for size in (1, 2, 4, 8) if size <= torch.cuda.device_count()) if HAS_GPU else 2
+    bench = Bench(f"configs/text/qwen3.yaml on {ranks} rank(s): Qwen3-0.6B's shape", QWEN3_SMALL, 8, 2048, scratch)
+    bench.job["recipe"] = ["configs/text/qwen3.yaml"]
+    recipe = {"data.packing": True, "train.torch_compile.enable": True, "train.optimizer.lr_warmup_ratio": 0}
+    deterministic = recipe | {"train.enable_full_determinism": True}
+    kept = {f"train.accelerator.fsdp_config.reshard_after_{part}": False for part in ("forward", "backward")}
+    plain = bench.measure_or_exit(Contender("isotrain, not deterministic", recipe, ranks))
+    cost = plain.speed / bench.measure_or_exit(Contender("isotrain, sft.sh", deterministic, ranks)).speed - 1
+    try:
+        bench.measure_or_exit(Contender("isotrain, sft_no_reshard.sh", deterministic | kept, ranks))
+        bench.measure_or_exit(
+            Contender("isotrain, sft_padded.sh", deterministic | {"train.pad_to_length": True}, ranks)
+        )
+    finally:
+        bench.conclude(against_aim(f"{cost:.1%} more time for determinism", "under 10% more", cost < 0.1))
 
 
 def blocks(scratch: Path) -> None:
     bench = Bench("Qwen3-8B's blocks", QWEN3_8B_BLOCKS, 2, 4096, scratch)
     mfu = bench.mfu(bench.measure_or_exit(ours(2)))
     bench.conclude(against_aim(f"{mfu:.1%} MFU", "55% MFU", mfu >= 0.55))
+
+
+def lora(scratch: Path) -> None:
+    bench = Bench("LoRA of rank 16 on Qwen2.5-7B's sizes", QWEN_7B, 4, 2048, scratch, lora=True)
+    speed = bench.measure_or_exit(ours(2)).speed
+    aim = f"the best published figure, {PUBLISHED_LORA:,} tokens/s"
+    bench.conclude(against_aim(f"{speed:,.0f} tokens/s", aim, speed >= PUBLISHED_LORA))
 
 
 def small(scratch: Path) -> None:
@@ -250,9 +285,10 @@ def profile(scratch: Path, output: Path) -> None:
     first_traced = WARM_UP_STEPS + TIMED_STEPS + 2
     traced = ours(8, profile__enable=True, profile__start_step=first_traced, profile__steps=TRACED_STEPS)
     measurement = bench.measure_or_exit(traced, more_steps=TRACED_STEPS + 2)
-    trace = Path(shutil.copy(measurement.run.folder / "trace.json", output))
+    events, trace = (measurement.run.folder / "trace.json").read_bytes(), output / "trace.json.gz"
+    trace.write_bytes(gzip.compress(events))
 
-    activity = read_activity(json.loads(trace.read_text()), GPU_WORK if HAS_GPU else CPU_WORK)
+    activity = read_activity(json.loads(events), GPU_WORK if HAS_GPU else CPU_WORK)
     busy_seconds = activity.busy / activity.steps / 1e6
     bench.conclude(
         f"In the {activity.steps} steps of {trace.name}, the {'GPU' if HAS_GPU else 'CPU'} was idle for "
@@ -265,11 +301,11 @@ def profile(scratch: Path, output: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["speed", "blocks", "small", "bitwise", "profile"])
+    parts = {part.__name__: part for part in (speed, commands, blocks, lora, profile, small, bitwise)}
+    parser.add_argument("part", choices=parts)
     parser.add_argument("output", type=Path, help="the folder for the profile's trace")
     options = parser.parse_args()
+    seconds = float(os.environ.get("DEADLINE_SECONDS", "inf")) / 2
+    more = {"speed": [seconds], "profile": [options.output]}.get(options.part, [])
     with tempfile.TemporaryDirectory() as folder:
-        if options.part == "profile":
-            profile(Path(folder), options.output)
-        else:
-            {"speed": speed, "blocks": blocks, "small": small, "bitwise": bitwise}[options.part](Path(folder))
+        parts[options.part](Path(folder), *more)

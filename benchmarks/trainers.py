@@ -1,15 +1,12 @@
 """isotrain beside TRL, on the same samples. The trainers stay alive together and take turns, step by step.
 
 python benchmarks/trainers.py DATA_FOLDER [WORKLOAD...]     # SmolLM2-135M-Instruct on real data
-python benchmarks/trainers.py - gpu-2048 gpu-4096           # Qwen3-0.6B's shape, with no download
 python benchmarks/trainers.py DATA_FOLDER chat-fastest --beside OTHER_CHECKOUT
 """
 
 import argparse
-import gc
 import json
 import os
-import random
 import socket
 import statistics
 import subprocess
@@ -24,22 +21,10 @@ from typing import Any
 
 import torch
 from gpu_setup import link_isotrain
-from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
-
-from isotrain.configs.loader import locate
+from transformers import AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HAS_GPU = torch.cuda.is_available()
-QWEN3_SMALL = {  # Qwen3-0.6B
-    "vocab_size": 151_936,
-    "hidden_size": 1024,
-    "intermediate_size": 3072,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "tie_word_embeddings": True,
-}
 
 
 class ContenderFailed(SystemExit):
@@ -80,10 +65,6 @@ ONE_THREAD = Contender("isotrain, one rank of one thread", rows(4), 1, 1)
 TWO_RANKS = Contender("isotrain, two sharded ranks", rows(4), 2, 1)
 ZERO2 = {"train.accelerator.fsdp_config.reshard_after_forward": False}
 RECOMPUTED = rows(4, gradient_checkpointing__enable=True)
-GPU = [  # each sample fills a row, so TRL pads nothing
-    Contender("TRL, two rows a forward, compiled", SINGLY | {"per_device_train_batch_size": 2, "torch_compile": True}),
-    Contender("isotrain, the same", rows(2, torch_compile__enable=True)),
-]
 # Each is its data, and its contenders. The first is the one that speeds are compared with.
 WORKLOADS: dict[str, tuple[str, list[Contender]]] = {
     "chat": ("chat", [TRL_FASTEST, OURS, TRL_ALLOCATOR, Contender("isotrain, one row a forward", rows(1))]),
@@ -120,21 +101,11 @@ WORKLOADS: dict[str, tuple[str, list[Contender]]] = {
         ],
     ),
     "grpo-fastest": ("prompts", [TRL_GROUPS, Contender("isotrain", rows(8))]),
-    "gpu-2048": ("2048", GPU),
-    "gpu-4096": ("4096", GPU),
 }
-
-
-def random_rows(length: int, vocab_size: int) -> Iterator[dict[str, Any]]:
-    rng = random.Random(0)
-    while True:
-        yield {"input_ids": rng.choices(range(vocab_size), k=length)}
 
 
 def samples(kind: str, folder: Path, model: str) -> Iterator[dict[str, Any]]:
     """Tokenised by plain transformers. Long ones are passed over, so that no trainer cuts any."""
-    if kind.isdigit():
-        yield from random_rows(int(kind), QWEN3_SMALL["vocab_size"])
     names = {"chat": "no_robots_test_messages", "text": "c4_en_1000", "pairs": "orca_dpo_openai_format"}
     names |= {"prompts": "gsm8k_train_first2000", "rows": "c4_en_1000"}
     tokenizer = AutoTokenizer.from_pretrained(model)
@@ -157,17 +128,6 @@ def samples(kind: str, folder: Path, model: str) -> Iterator[dict[str, Any]]:
             answers = [row[side][0]["content"].strip() for side in ("preferred_output", "non_preferred_output")]
             if max(len(tokenizer.encode(prompt + answer)) for answer in answers) < 1024:
                 yield {"prompt": prompt, "chosen": answers[0], "rejected": answers[1]}
-
-
-def random_qwen3(folder: Path, shape: dict[str, Any]) -> str:
-    if not folder.exists():
-        torch.manual_seed(0)
-        with torch.device("cuda" if HAS_GPU else "cpu"):
-            AutoModelForCausalLM.from_config(Qwen3Config(**shape)).save_pretrained(folder)
-        gc.collect()
-        torch.cuda.empty_cache()  # the contenders need the memory
-        AutoTokenizer.from_pretrained(locate("configs/sample")).save_pretrained(folder)
-    return str(folder)
 
 
 def product_rate() -> float:
@@ -238,14 +198,13 @@ def race(workload: str, folder: Path, steps: int, scratch: Path, beside: Path | 
     if beside:
         ours = next((x for x in contenders if x.trainer == "isotrain"), OURS)
         contenders = [*contenders, other_checkout(beside, ours, scratch)]
-    model = random_qwen3(scratch / "qwen3", QWEN3_SMALL) if kind.isdigit() else MODEL
     batch = {"text": 6, "chat": 8, "rows": 8, "prompts": 2}.get(kind, 4)
-    source = samples(kind, folder, model)
+    source = samples(kind, folder, MODEL)
     batches = [[next(source) for _ in range(batch)] for _ in range(steps + 1)]
     data = scratch / f"{workload}.jsonl"
     # One more batch follows, since a run's last step does more than the others.
     data.write_text("".join(json.dumps(row) + "\n" for step in [*batches, batches[0]] for row in step))
-    job = {"model": model, "data": str(data), "batch": batch, "length": 4096, "lora": workload == "lora"}
+    job = {"model": MODEL, "data": str(data), "batch": batch, "length": 4096, "lora": workload == "lora"}
     task = {"pairs": "dpo", "prompts": "rl"}.get(kind, "text")
     job |= {"task": task, "lr": 1e-5 if task == "text" else 1e-6}
     runs, rates = [Running(contender, job, scratch) for contender in contenders], []
@@ -294,5 +253,5 @@ if __name__ == "__main__":
     parser.add_argument("--beside", type=Path, metavar="FOLDER", help="another checkout, whose isotrain joins in")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        for chosen in options.workloads or [x for x in WORKLOADS if x.startswith("gpu") == HAS_GPU]:
+        for chosen in options.workloads or WORKLOADS:
             race(chosen, options.data, options.steps, Path(name), options.beside)

@@ -1,6 +1,7 @@
 """The parts of `make gpu` that need no GPU: reading a trace, deadlines, the report, and the folder of packages."""
 
 import importlib
+import re
 import zipfile
 
 import pytest
@@ -61,6 +62,17 @@ time.sleep(600)
     report = (tmp_path / "report.md").read_text()
     for words in ("broken: FAILED", "no such kernel", "slow: FAILED, stopped", "half of the work", "all of it"):
         assert words in report
+
+
+def test_the_headline_speeds_come_first_and_share_ten_minutes(load, tmp_path):
+    gpu = load("gpu")
+    names = [part.name for part in gpu.all_parts(tmp_path, rehearse=False)]
+    assert names[:6] == ["speed", "commands", "blocks", "lora", "profile", "kernels"]
+    parts = [gpu.Part(name, ["-c", "import os; print('allowed', os.environ['DEADLINE_SECONDS'])"]) for name in names]
+    assert not gpu.run_parts(parts, tmp_path, "# Header")
+    allowed = [float(x) for x in re.findall(r"allowed (.*)", (tmp_path / "report.md").read_text())]
+    assert len(allowed) == len(names) and allowed[:5] == sorted(allowed[:5]) and 240 < allowed[0] < allowed[4] < 570
+    assert {path.name for path in tmp_path.iterdir()} == {"report.md", "log.txt"}
 
 
 def test_tests_that_ended_before_a_deadline_are_reported_and_the_one_that_hung_is_named(load):
