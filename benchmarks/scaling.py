@@ -39,7 +39,7 @@ if __name__ == "__main__":
             began = time.perf_counter()
             with Meter(model.parameters()) as meter:
                 before = meter.held
-                hidden = model.states(batch)[0][batch.sources]
+                hidden = model.states(batch)[0][batch.predicted_from]
                 activations = meter.peak = meter.held
                 loss = model.head().loss_sum(hidden, batch.targets.to(world.device))
                 head = meter.peak - activations

@@ -7,8 +7,8 @@ from typing import Any
 
 from isotrain.checkpoint.folder import FRESH_START
 from isotrain.configs.errors import UserError
-from isotrain.configs.keys import keys_of, show, values_of
-from isotrain.configs.schema import Change, Config, parse_lr_scales
+from isotrain.configs.keys import Change, keys_of, show, values_of
+from isotrain.configs.schema import Config, parse_lr_scales
 from isotrain.configs.secrets import redact
 
 log = logging.getLogger(__name__)

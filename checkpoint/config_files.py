@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from isotrain.configs.aliases import renamed_argument
 from isotrain.configs.schema import ModelConfig
 from isotrain.data.files.hub_models import model_folder
 from isotrain.modeling.hf_config import HFConfig
@@ -126,7 +125,6 @@ def with_dtype(content: bytes, dtype: torch.dtype) -> bytes:
     return content if fields == json.loads(content) else json_file(fields)
 
 
-@renamed_argument("architecture", "hf_config")
 def stop_ids_of(config: ModelConfig, hf_config: HFConfig, taught: list[int]) -> set[int]:
     """Returns every token that ends an answer: those of the starting model, and those that the data ends on."""
     return {*_stop_ids(_starting_settings(config, hf_config)), *taught}

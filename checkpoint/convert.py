@@ -14,12 +14,12 @@ from isotrain.checkpoint.format import (
     ASSETS,
     STATE,
     Checkpoint,
-    Tensors,
     best_step_of,
     folder_name,
     newest_inside,
     read_checkpoint,
 )
+from isotrain.checkpoint.shards import Tensors
 from isotrain.checkpoint.source import Source
 from isotrain.configs.errors import UserError, reason
 from isotrain.configs.keys import build

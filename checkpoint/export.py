@@ -16,7 +16,6 @@ from torch import Tensor
 
 from isotrain.checkpoint.assets import ADAPTER_CONFIG, Assets
 from isotrain.checkpoint.config_files import CONFIG, stated_dtype, with_dtype
-from isotrain.checkpoint.config_files import stop_ids_of as stop_ids_of  # the released name
 from isotrain.checkpoint.files import is_finite, publish, remove, staging
 from isotrain.checkpoint.layout import Layout
 from isotrain.checkpoint.source import SOURCE, WEIGHTS_INDEX, Source, check_source, fetch

@@ -12,7 +12,8 @@ from isotrain.checkpoint.format import Checkpoint, list_checkpoints
 from isotrain.checkpoint.lock import FolderLock
 from isotrain.configs.errors import UserError, writing
 from isotrain.configs.keys import values_of
-from isotrain.configs.loader import dump_config, locate
+from isotrain.configs.loader import dump_config
+from isotrain.configs.recipes import locate
 from isotrain.configs.schema import CheckpointConfig, Config
 from isotrain.configs.secrets import redact
 

@@ -15,8 +15,7 @@ from typing import Any
 from torch import Tensor
 
 from isotrain.checkpoint.shards import INDEX
-from isotrain.checkpoint.shards import Tensors as Tensors  # the released name
-from isotrain.checkpoint.state import RunState as RunState  # the released name
+from isotrain.checkpoint.state import RunState
 from isotrain.configs.errors import UserError, reason
 from isotrain.modeling.meta_model import HFModel, frozen_names, stored_tensors
 from isotrain.parallel.world import World

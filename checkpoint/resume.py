@@ -16,12 +16,12 @@ from isotrain.checkpoint.format import (
     STATE,
     Checkpoint,
     Damaged,
-    RunState,
     list_checkpoints,
     newest_inside,
     read_checkpoint,
 )
 from isotrain.checkpoint.provenance import versions
+from isotrain.checkpoint.state import RunState
 from isotrain.configs.errors import UserError
 from isotrain.configs.keys import values_of
 from isotrain.configs.metrics_file import read_metrics

@@ -12,7 +12,7 @@ from torch import Tensor
 from isotrain.checkpoint.assets import Assets, build_assets
 from isotrain.checkpoint.export import export_run
 from isotrain.checkpoint.folder import SAMPLES, RunFolder, check_inputs
-from isotrain.checkpoint.format import Tensors, folder_name, read_checkpoint, saved_files, saved_tensors
+from isotrain.checkpoint.format import folder_name, read_checkpoint, saved_files, saved_tensors
 from isotrain.checkpoint.nodes import check_same_files, check_same_job, check_shared_folder
 from isotrain.checkpoint.provenance import commits, versions
 from isotrain.checkpoint.resume import (
@@ -24,7 +24,7 @@ from isotrain.checkpoint.resume import (
     take_fingerprints,
 )
 from isotrain.checkpoint.saver import Saver
-from isotrain.configs.aliases import renamed_argument
+from isotrain.checkpoint.shards import Tensors
 from isotrain.configs.keys import values_of
 from isotrain.configs.paths import refuse_url
 from isotrain.configs.schema import Config, ModelConfig
@@ -148,7 +148,6 @@ class Run:
         elif self.record and self.record.get("recipe", {}).get("train.max_steps") != 0:
             log.info(f"The run in {self.folder} stopped before its first checkpoint, so it starts again.")
 
-    @renamed_argument("architecture", "hf_config")
     def begin(self, lm: HFModel, hf_config: HFConfig, corpus: Corpus) -> None:
         """Takes the folder over. With `overwrite`, that waits until the run has shown that it can take a step."""
         with self.world.sync_errors():

@@ -70,7 +70,3 @@ class RunState:
             schedule_start=Position(**stored.get("schedule_start", {})),
             best=Best(**stored["best"]) if stored.get("best") else None,
         )
-
-    @property
-    def ticks(self) -> int:  # the released name
-        return self.epoch_progress

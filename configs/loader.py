@@ -17,13 +17,11 @@ from isotrain.configs.errors import UserError
 from isotrain.configs.keys import Key, keys_of, tree_of
 from isotrain.configs.layers import Layers
 from isotrain.configs.mistakes import Mistakes, SeveralMistakes
-from isotrain.configs.recipes import ADDED_KEYS, read_recipes
-from isotrain.configs.recipes import locate as locate  # the released name
+from isotrain.configs.recipes import ADDED_KEYS, locate, read_recipes
 from isotrain.configs.references import escape
 from isotrain.configs.schema import TASKS, Config
 from isotrain.configs.structured import instantiate, set_value
-from isotrain.configs.unknown import OtherTask as OtherTask  # the released name
-from isotrain.configs.unknown import UnknownKey as UnknownKey  # the released name
+from isotrain.configs.unknown import OtherTask
 from isotrain.configs.values import protect_text
 
 log = logging.getLogger(__name__)

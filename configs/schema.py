@@ -9,8 +9,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from isotrain.configs.errors import UserError, brief
 from isotrain.configs.goals import Goal, parse_goal
-from isotrain.configs.keys import Change as Change  # the released name
-from isotrain.configs.keys import key as key  # the released name
+from isotrain.configs.keys import key
 from isotrain.configs.mistakes import Mistakes
 
 NEWEST_ORDER = 2  # of `data.order`

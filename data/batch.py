@@ -79,10 +79,6 @@ class Batch:
         """A dummy batch holds only padding. A rank that has run out of rows takes one to stay in step."""
         return not self.samples
 
-    @property
-    def sources(self) -> Tensor:  # the released name
-        return self.predicted_from
-
 
 def join(samples: Sequence[Sample]) -> Sample:
     """Joins documents into one, so that attention runs across them and each one's end predicts the next's start."""

@@ -123,10 +123,6 @@ class Corpus:
     def adds_tokens(self) -> bool:
         return self.text_tokenizer.adds_tokens
 
-    @property
-    def codec(self) -> TextTokenizer:  # the released name
-        return self.text_tokenizer
-
     def encode(self, records: Sequence[Record], counts: Counter[str], for_training: bool = True) -> list[list[Sample]]:
         """Returns each record's samples: none if it is dropped or held out, and several if it is split."""
         return [samples or [] for samples in self.encode_rows(records, counts, for_training)]

@@ -10,7 +10,6 @@ from typing import Any
 import filelock
 from transformers import AutoConfig, PreTrainedConfig, dynamic_module_utils
 
-from isotrain.configs.aliases import renamed_argument
 from isotrain.configs.errors import UserError, reason
 from isotrain.configs.schema import ModelConfig
 from isotrain.data.files.hub_models import model_folder
@@ -89,7 +88,6 @@ def describe_hf_config(config: ModelConfig) -> str:
     return json.dumps(fields, sort_keys=True)
 
 
-@renamed_argument("architecture", "hf_config")
 def vocab_size(hf_config: HFConfig) -> int:
     return int(getattr(hf_config.get_text_config(), "vocab_size", 0))
 
@@ -128,6 +126,3 @@ def check_length(hf_config: HFConfig, max_seq_len: int) -> None:
         if not getattr(text, "rope_parameters", None):
             raise UserError(f"{message}. Lower it to {limit}.")
         log.warning(f"{message}. To extend it, raise model.model_config.max_position_embeddings.")
-
-
-load_architecture = load_hf_config  # the released name

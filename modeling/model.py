@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from isotrain.configs.aliases import renamed_argument
 from isotrain.configs.errors import UserError
 from isotrain.configs.schema import Config, ModelConfig, parse_lr_scales
 from isotrain.data.batch import Batch
@@ -304,13 +303,7 @@ class Model(nn.Module):
             return values
         return sum_parts(values.new_zeros(count).index_copy(0, self._upload(own), values), self.sequence_group)
 
-    # The released names.
-    group = property(lambda self: self.sequence_group)
-    packs = property(lambda self: self.path.packs)
-    chunks_head = property(lambda self: self.path.chunks_head)
 
-
-@renamed_argument("architecture", "hf_config")
 def build_model(
     config: Config,
     hf_config: HFConfig,

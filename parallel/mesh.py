@@ -47,8 +47,6 @@ class Mesh:
         """Of the ranks that share rows, only the first counts them."""
         return self.world.rank % self.sequence_size == 0
 
-    copies, counts_rows = dp_replicate, is_first_in_sequence_group  # the released names
-
     def gather_parts(self, value: T) -> list[T]:
         """Returns the values of the ranks in this one's sequence group."""
         values = [value] * self.sequence_size

@@ -16,9 +16,7 @@ from isotrain.parallel.casting import WeightCopies, uncast_parameters
 from isotrain.parallel.experts import find_experts, split_experts
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.numerics import compute_dtype
-from isotrain.parallel.tensors import full_tensor as full_tensor  # the released name
-from isotrain.parallel.tensors import local as local  # the released name
-from isotrain.parallel.tensors import local_rows as local_rows  # the released name
+from isotrain.parallel.tensors import local
 
 _MAX_STATE_SHARE = 0.75  # of a GPU's memory; past it, one GPU does without copies of the weights
 _MAX_GATHERED_SHARE = 0.1  # of a GPU's memory; up to this, `kept_gathered` holds all the blocks
@@ -221,9 +219,6 @@ def kept_gathered(model: nn.Module, dtype: torch.dtype, device_memory: float) ->
 
 def _weight_copies(model: nn.Module) -> WeightCopies | None:
     return getattr(model, "weight_copies", None)
-
-
-whole = full_tensor  # the released name
 
 
 def squared_norm(tensors: Iterable[Tensor], mesh: Mesh) -> Tensor:

@@ -157,8 +157,6 @@ class World:
         if message is not None:
             raise UserError(message)
 
-    together = sync_errors  # the released name
-
     def check_same(self, facts: Mapping[str, object]) -> None:
         """Refuses to go on if a rank has another value than the first rank for any name that both have."""
         first_node, first = self.broadcast((self.node, facts))

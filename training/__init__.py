@@ -1,6 +1,5 @@
 """Setting a job up and training it: the loop, its sources of steps, objectives, the optimizer, and metrics."""
 
-from isotrain.configs.aliases import moved_module
 from isotrain.training.job import Job, fit, set_up
 from isotrain.training.loader import DataLoader, StepBatch, StepSource
 from isotrain.training.metrics import Metric
@@ -32,6 +31,3 @@ __all__ = [
     "sum_by_sequence",
     "token_loss",
 ]
-
-moved_module("isotrain.training.preference", "isotrain.training.objectives.preference")
-moved_module("isotrain.training.reference", "isotrain.training.frozen")

@@ -43,9 +43,6 @@ def frozen_model_config(
     return frozen
 
 
-reference_source = frozen_model_config  # the released name
-
-
 def load_teacher(config: Config, teacher_config: ModelConfig, student: Model, corpus: Corpus, tokens: int = 0) -> Model:
     _check_teacher_tokenizer(teacher_config, corpus)
     log.info(f"Teacher: {teacher_config.source}.")

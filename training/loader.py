@@ -9,7 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from isotrain.checkpoint.format import RunState
+from isotrain.checkpoint.state import RunState
 from isotrain.configs.errors import UserError
 from isotrain.configs.metrics_file import Line
 from isotrain.configs.schema import Config

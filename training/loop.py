@@ -4,15 +4,15 @@ import itertools
 import logging
 import math
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from typing import Any
 
 import numpy as np
 from torch.profiler import record_function
 
-from isotrain.checkpoint.format import RunState
 from isotrain.checkpoint.run import Run
+from isotrain.checkpoint.state import RunState
 from isotrain.configs.metrics_file import Line
 from isotrain.configs.schema import parse_lr_scales
 from isotrain.configs.seeds import derive_seed
@@ -23,13 +23,12 @@ from isotrain.modeling.lr_scales import log_scales
 from isotrain.modeling.meta_model import seeded
 from isotrain.modeling.model import Model
 from isotrain.parallel.bitwise import seed_each_micro_batch
-from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.numerics import scheduled_garbage_collection, seed_everything
 from isotrain.parallel.sharding import begin_micro_batch
 from isotrain.training.checkpointer import Checkpointer
 from isotrain.training.evaluation import Evaluator
 from isotrain.training.expert_load import balance_routers, describe_expert_load, measure_expert_load, warn_if_unbalanced
-from isotrain.training.loader import DataLoader, StepBatch, Steps, StepSource
+from isotrain.training.loader import StepBatch, Steps, StepSource
 from isotrain.training.metrics import WEIGHT, Metric, Metrics, without_internal
 from isotrain.training.monitor import Monitor
 from isotrain.training.objectives.result import Objective
@@ -193,17 +192,3 @@ def _line(state: RunState, step: StepBatch, updates: list[dict[str, Any]], lr: f
     if state.skipped:
         line["skipped"] = True
     return line
-
-
-def train(
-    run: Run,
-    model: Model,
-    optimizer: Optimizer,
-    corpus: Corpus,
-    objective: Objective,
-    mesh: Mesh,
-    explore: Callable[[DataLoader], StepSource] | None = None,
-) -> bool:
-    """The released way into the loop, for scripts that set a run up step by step. `explore` wraps the loader."""
-    loader = DataLoader(run.config, corpus, [model], collates=explore is None)
-    return run_loop(run, model, optimizer, objective, explore(loader) if explore else loader, corpus)

@@ -15,7 +15,6 @@ from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import squared_norm
 from isotrain.parallel.tensors import local
 from isotrain.training.muon import muon_step
-from isotrain.training.schedule import learning_rate as learning_rate  # the released name
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from isotrain.checkpoint.format import RunState
 from isotrain.checkpoint.run import Run
+from isotrain.checkpoint.state import RunState
 from isotrain.configs.errors import UserError
 from isotrain.data.rows.encoder import describe_events
 from isotrain.parallel.world import World

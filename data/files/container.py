@@ -63,9 +63,6 @@ class Chunk(NamedTuple):
     stop: int | None = None  # where the file's next chunk starts, if it has one
 
 
-Unit = Chunk  # the released name
-
-
 class Container:
     """A container reads one file, and has a subclass for each kind. Making it reads a footer or the first bytes only.
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import yaml
 
 from isotrain.configs.errors import UserError, suggestion
-from isotrain.configs.loader import locate
+from isotrain.configs.recipes import locate
 from isotrain.data.files.storage import File, list_files
 
 T = TypeVar("T")

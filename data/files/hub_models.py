@@ -16,7 +16,7 @@ from huggingface_hub import HfApi, constants, hf_hub_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
 from isotrain.configs.errors import UserError, reason
-from isotrain.configs.loader import locate
+from isotrain.configs.recipes import locate
 from isotrain.configs.schema import AtRevision
 from isotrain.data.files.hub import raising_rate_limits
 from isotrain.data.files.model_files import is_stale_folder, lasting_files

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from isotrain.configs.aliases import renamed_argument
 from isotrain.configs.errors import RowError
 from isotrain.data.batch import IGNORED, Ints, Sample
 from isotrain.data.files.container import Row
@@ -72,15 +71,10 @@ class Encoder:
     sequences = 1  # how many sequences a sample holds
     unread_phrase = "columns not used"  # what start-up calls those that `unused_columns` gives
 
-    @renamed_argument("codec", "text_tokenizer")
     def __init__(self, text_tokenizer: TextTokenizer, vocab_size: int) -> None:
         self.text_tokenizer = text_tokenizer
         self.config = text_tokenizer.config
         self.vocab_size = vocab_size
-
-    @property
-    def codec(self) -> TextTokenizer:  # the released name
-        return self.text_tokenizer
 
     def select(self, names: Sequence[str]) -> list[str]:
         """Returns the columns to read, of those that a file has. Raises RowError if they make no known format."""

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from isotrain.configs.aliases import moved_names
 from isotrain.configs.errors import RowError
 from isotrain.configs.schema import DataConfig
 from isotrain.data.files.container import Row
@@ -30,8 +29,6 @@ from isotrain.data.rows.marks import MEDIA, ROW_WEIGHTS, VERDICTS
 from isotrain.data.rows.messages import Chat, to_messages
 from isotrain.data.rows.tokenized import MASKS, PACKING, Tokens, parse_tokens
 from isotrain.data.rows.values import is_blank, peek
-
-__getattr__ = moved_names(__name__, is_conversation="isotrain.data.rows.columns")
 
 IS_A_PAIR = "this is preference data, with no one answer to learn. Use train_dpo.py, or name columns in data.text_keys"
 # These columns are read beside those of a format. The last two only serve to recognise preference data.

@@ -4,7 +4,6 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
-from isotrain.configs.aliases import moved_names
 from isotrain.configs.errors import RowError, brief
 from isotrain.data.rows.functions import to_calls
 from isotrain.data.rows.marks import MESSAGE_MARKS, common_weight, message_weight, refuse_media
@@ -13,7 +12,6 @@ from isotrain.data.rows.spellings import spelled_out
 from isotrain.data.rows.values import Fields, as_json, first_filled, first_present, is_blank, is_nan, structured
 
 __all__ = ["ROLES", "Chat", "Message", "is_nan", "structured", "to_calls", "to_message", "to_messages"]
-__getattr__ = moved_names(__name__, to_chat="isotrain.data.rows.columns")
 
 # A message has a role and content, which are always text. Where they apply, it also has reasoning_content, tool_calls,
 # tool_call_id, name and weight. An answer that the row gave as null, and not as empty text, has is_null.

@@ -37,9 +37,6 @@ class RenderedText:
     trusted: str | None = None
 
 
-Marked = RenderedText  # the released name
-
-
 class ChatTemplate:
     """A chat template renders a chat, finds the assistant's turns, and checks that nothing was left out."""
 

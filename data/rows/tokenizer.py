@@ -18,7 +18,7 @@ from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from isotrain.configs.errors import UserError, reason
-from isotrain.configs.loader import locate
+from isotrain.configs.recipes import locate
 from isotrain.configs.schema import DataConfig, ModelConfig
 from isotrain.data.batch import IGNORED, Ints
 from isotrain.data.files.hub_models import is_hub_name, model_folder
@@ -248,9 +248,6 @@ class TextTokenizer:
         assert self.template is not None
         tokens = self.tokenizer.get_added_vocab()
         return _EscapingTokenizer(self.backend, [token for token in self.template.delimiters if token in tokens])
-
-
-Codec = TextTokenizer  # the released name
 
 
 class _EscapingTokenizer:

@@ -12,7 +12,7 @@ import transformers
 
 from isotrain.checkpoint.config_files import stop_ids_of
 from isotrain.configs.errors import RowError, UserError, brief, reason
-from isotrain.configs.loader import locate
+from isotrain.configs.recipes import locate
 from isotrain.configs.schema import LoraConfig, ModelConfig
 from isotrain.data.files.container import parse_json
 from isotrain.data.files.hub_models import model_file, model_folder, revision_of

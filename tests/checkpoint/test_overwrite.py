@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 from isotrain.checkpoint.format import list_checkpoints
-from support import ROOT, column, e2e, flags, metrics, quick_only, write_jsonl
+from support import ROOT, column, e2e, metrics, quick_only, write_jsonl
 from support.models import files_of
-from support.ranks import Job, attempt, train
+from support.ranks import attempt, train
 from support.rl import function, rl_settings
 
 OUT = "train.checkpoint.output_dir"
@@ -68,13 +68,6 @@ def test_a_launch_that_fails_deletes_nothing(fault, ranks, settings, tiny, earli
     changes, words = with_fault(fault, tiny, earlier, tmp_path)
     task = "rl" if fault == "reward" else "text"
     attempt(settings | changes | OVERWRITE | {OUT: earlier}, ranks, task=task).assert_refused(words)
-    assert results(earlier) == before
-
-
-def test_nor_does_a_script_of_the_first_release(settings, earlier, tmp_path):
-    before = results(earlier)
-    argv = flags(settings | OVERWRITE | {OUT: earlier, "data.eval_path": broken_file(tmp_path)})
-    Job(1, (str(ROOT / "tests" / "released" / "train_text.py"), "main"), argv).wait().assert_refused("line 2")
     assert results(earlier) == before
 
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from isotrain.checkpoint import Run
 from isotrain.checkpoint import run as run_module
-from isotrain.checkpoint.format import Tensors
+from isotrain.checkpoint.shards import Tensors
 from isotrain.configs import Config, UserError, load_config
 from isotrain.configs.schema import ModelConfig
 from isotrain.modeling.hf_config import load_hf_config

@@ -1,7 +1,6 @@
 """Ranks that are slow, stuck, frozen or dead: in a step, and in the export."""
 
 import os
-import runpy
 import signal
 import socket
 import time
@@ -13,7 +12,7 @@ import torch.distributed as dist
 from isotrain.checkpoint import export
 from isotrain.parallel.watchdog import all_groups, late_ranks
 from isotrain.tasks import train_text
-from support import ROOT, e2e, flags, metrics
+from support import e2e, flags, metrics
 from support.models import load_plain, logits_of
 from support.ranks import Job, spawn, train
 
@@ -107,8 +106,7 @@ def test_a_rank_that_waits_in_another_group_is_not_blamed_nor_a_short_wait_repor
     assert late_ranks({0: answer(1, shards=8), 1: answer(9, shards=7)}, patience=5) == []
 
 
-def list_timeouts(argv, script):
-    main = runpy.run_path(script)["main"]
+def list_timeouts(argv):
     destroy = dist.destroy_process_group
 
     def list_then_destroy(*group):
@@ -118,14 +116,13 @@ def list_timeouts(argv, script):
         destroy(*group)
 
     dist.destroy_process_group = list_then_destroy
-    main(argv)
+    train_text.main(argv)
 
 
 @pytest.mark.e2e
-@pytest.mark.parametrize("script", ["tasks/train_text.py", "tests/released/train_text.py"])
-def test_the_timeout_governs_every_group(script, settings, tmp_path):
+def test_the_timeout_governs_every_group(settings, tmp_path):
     layout = {"train.accelerator.dp_replicate_size": 2, "train.accelerator.ulysses_size": 2}
-    outcome = spawn(4, list_timeouts, flags(settings | layout | {OUT: tmp_path, TIMEOUT: 7}), str(ROOT / script))
+    outcome = spawn(4, list_timeouts, flags(settings | layout | {OUT: tmp_path, TIMEOUT: 7}))
     # The default group, the replicas, the shards, the sequence, the balancing and the saver.
     assert f"timeouts {[420.0] * 6}" in outcome.output, outcome.output
 

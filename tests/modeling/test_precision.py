@@ -19,7 +19,8 @@ from isotrain.modeling.precision import set_precision
 from isotrain.modeling.probe import choose_path
 from isotrain.modeling.weights import load_weights
 from isotrain.parallel import build_mesh, shard, start_world
-from isotrain.parallel.sharding import begin_micro_batch, full_tensor, local, reshard
+from isotrain.parallel.sharding import begin_micro_batch, reshard
+from isotrain.parallel.tensors import full_tensor, local
 from support import FSDP, MODES, assert_same_curve, column, e2e, flags, timeless
 from support.fp32_models import save_fp32_model
 from support.ranks import run_pooled, train

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from isotrain.modeling.quantize import QuantizedLinear, quantized_layers
-from isotrain.parallel.sharding import local
+from isotrain.parallel.tensors import local
 from isotrain.tasks import cli, train_text
 from support import FSDP, MODES, SAMPLE, assert_same_curve, e2e, flags
 from support.models import differing_files, load_plain, logits_of, save_tiny_model

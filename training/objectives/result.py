@@ -12,7 +12,6 @@ from isotrain.modeling.model import Model
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.world import upload
 from isotrain.training.expert_load import OBJECTIVES_LOAD
-from isotrain.training.expert_load import describe_expert_load as describe_expert_load  # the released name
 from isotrain.training.metrics import WEIGHT, Metric
 
 

@@ -12,7 +12,7 @@ from isotrain.data.rows.messages import Chat, Message, to_calls
 from isotrain.data.rows.probes import ARGUMENTS, NAMES, PARAMETER, QUESTION, TOOL_PROBE, user
 from isotrain.data.rows.template import RenderedText
 from isotrain.data.rows.tokenizer import TextTokenizer
-from isotrain.training.rl.rollout import Call as Call  # the released name
+from isotrain.training.rl.rollout import Call
 from isotrain.training.rl.syntaxes import SYNTAXES, Syntax
 from isotrain.training.rl.tool_schemas import Schema
 

@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
 
-from isotrain.checkpoint.format import RunState
+from isotrain.checkpoint.state import RunState
 from isotrain.configs.metrics_file import Line
 from isotrain.configs.schema import RLConfig, RLOptions
 from isotrain.configs.seeds import derive_seed
@@ -248,8 +248,3 @@ class RolloutCollector:
         for of_rank in self.mesh.world.gather(values if self.mesh.is_first_in_sequence_group else {}):
             gathered |= of_rank
         return [gathered[lane] for lane in sorted(gathered)]
-
-
-def Explorer(*args: Any, **kwargs: Any) -> Callable[[DataLoader], RolloutCollector]:  # the released name
-    """Takes a collector's arguments without the loader, which the released `train` then supplies."""
-    return lambda prompts: RolloutCollector(prompts, *args, **kwargs)

@@ -10,11 +10,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-# These were released as names of this module.
-from isotrain.configs.user_code import Function as Function
-from isotrain.configs.user_code import describe as describe
-from isotrain.configs.user_code import load_function as load_function
-from isotrain.configs.user_code import names_a_function as names_a_function
+from isotrain.configs.user_code import Function
 
 
 class OutOfTime(BaseException):

@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from isotrain.configs.aliases import renamed_argument
 from isotrain.configs.schema import RLConfig, require
 from isotrain.modeling.hf_config import HFConfig, vocab_size
 from isotrain.modeling.linear import prepacked
@@ -36,7 +35,6 @@ Generators = dict[Rollout, np.random.Generator]
 class Sampler:
     """Samples from a twin of the policy that has no sharding, recomputation or compilation."""
 
-    @renamed_argument("architecture", "hf_config")
     def __init__(
         self, config: RLConfig, hf_config: HFConfig, policy: Model, mesh: Mesh, stop_ids: Collection[int]
     ) -> None:

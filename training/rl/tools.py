@@ -19,7 +19,6 @@ from isotrain.training.rl.environments import Environment, load_environment
 from isotrain.training.rl.functions import OutOfTime, call_within, renew_event_loop, schedule
 from isotrain.training.rl.rollout import Call
 from isotrain.training.rl.tool_schemas import Schema, find_argument_fault, tool_schema
-from isotrain.training.rl.turns import Turns as Turns  # the released name
 
 
 class Tools:

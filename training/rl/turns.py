@@ -2,17 +2,13 @@
 
 import itertools
 from collections.abc import Collection
-from typing import TYPE_CHECKING
 
-from isotrain.configs.aliases import renamed_argument
 from isotrain.data.rows.messages import Message
 from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.training.rl.calls import Result, as_tool_call
 from isotrain.training.rl.replies import ReplyReader
 from isotrain.training.rl.rollout import Call, Rollout, Token
-
-if TYPE_CHECKING:  # tools.py imports this module, for the released name
-    from isotrain.training.rl.tools import Tools
+from isotrain.training.rl.tools import Tools
 
 _CHARACTERS_PER_TOKEN = 256  # more than any token has, so text beyond this many for each free token can't fit
 
@@ -20,10 +16,7 @@ _CHARACTERS_PER_TOKEN = 256  # more than any token has, so text beyond this many
 class Turns:
     """Ends the turns of rollouts. It is the `Respond` function that an engine calls, with or without tools."""
 
-    @renamed_argument("codec", "text_tokenizer")
-    def __init__(
-        self, text_tokenizer: TextTokenizer, stop_ids: Collection[int], tools: "Tools", max_turns: int
-    ) -> None:
+    def __init__(self, text_tokenizer: TextTokenizer, stop_ids: Collection[int], tools: Tools, max_turns: int) -> None:
         self.text_tokenizer = text_tokenizer
         self.stop_ids = stop_ids
         self.tools = tools

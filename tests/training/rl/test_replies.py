@@ -13,7 +13,8 @@ from isotrain.data.rows.messages import Chat
 from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.training.rl.built_in import exact_match, matches_format
 from isotrain.training.rl.rollout import Rollout, Token
-from isotrain.training.rl.tools import Tools, Turns
+from isotrain.training.rl.tools import Tools
+from isotrain.training.rl.turns import Turns
 from support import SAMPLE, e2e, flags, metrics, quick_only, write_jsonl
 from support.models import load_plain, save_tiny_model
 from support.ranks import spawn

@@ -6,7 +6,7 @@ from typing import Literal
 import pytest
 from transformers.utils import get_json_schema
 
-from isotrain.training.rl.calls import Call
+from isotrain.training.rl.rollout import Call
 from isotrain.training.rl.tool_schemas import find_argument_fault, tool_schema
 
 

@@ -12,7 +12,8 @@ from isotrain.configs.schema import DataConfig, RLOptions
 from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.training.rl.calls import CallSyntax
 from isotrain.training.rl.rollout import Rollout, Token
-from isotrain.training.rl.tools import Tools, Turns
+from isotrain.training.rl.tools import Tools
+from isotrain.training.rl.turns import Turns
 from support import SAMPLE, e2e, flags, metrics, write_jsonl
 from support.models import load_plain, save_tiny_model
 from support.ranks import spawn
