@@ -22,9 +22,8 @@ ROOT = Path(__file__).resolve().parents[1]
 SITE = ROOT / "build" / "gpu-site"
 LOG = "log.txt"
 DEADLINE_SECONDS = 8 * 60
-HEADLINE = ("speed", "commands", "blocks", "lora", "profile")
-HEADLINE_SECONDS = 9 * 60 + 15  # for those together, which leaves the rest of ten minutes to the set-up
-KEPT_SECONDS = 60  # of that, for each one still to come
+HEADLINE_SECONDS = 9 * 60 + 15  # for these parts together, which leaves the rest of ten minutes to the set-up
+HEADLINE = {"speed": 160, "commands": 180, "blocks": 80, "lora": 130}  # the seconds that earlier ones leave to each
 REQUIRED = ("transformers", "omegaconf", "pytest", "pytest-xdist")
 LISTED = ("torch", "triton", "transformers", "peft", "trl", "liger-kernel", "flash-attn", "flash-attn-3")
 
@@ -52,8 +51,11 @@ def all_parts(output: Path, rehearse: bool) -> list[Part]:
         Part("tasks", [*pytest, *tasks, "tests/test_gpu.py"], summarize_tests, shared_cores),
         Part("bits", [*pytest, *bits, "tests/test_gpu.py"], summarize_tests, shared_cores),
     ]
-    speeds = [Part(name, ["benchmarks/gpu_speed.py", name, str(output)]) for name in (*HEADLINE, "bitwise", "small")]
-    return speeds[: len(HEADLINE)] + tests + speeds[len(HEADLINE) :]
+
+    def measuring(*names: str) -> list[Part]:
+        return [Part(name, ["benchmarks/gpu_speed.py", name, str(output)]) for name in names]
+
+    return measuring(*HEADLINE, "profile") + tests + measuring("bitwise", "small")
 
 
 def summarize_tests(printed: str) -> str:
@@ -138,7 +140,7 @@ def run_parts(parts: list[Part], output: Path, header: str, deadline: float = DE
     for number, part in enumerate(parts, 1):
         began, allowed = time.monotonic(), deadline
         if part.name in HEADLINE:
-            allowed = headline_left - KEPT_SECONDS * sum(later.name in HEADLINE for later in parts[number:])
+            allowed = headline_left - sum(HEADLINE.get(later.name, 0) for later in parts[number:])
         passed, section = run_part(part, output, allowed)
         if part.name in HEADLINE:
             headline_left -= time.monotonic() - began

@@ -228,6 +228,7 @@ def commands(scratch: Path) -> None:
     bench = Bench(f"configs/text/qwen3.yaml on {ranks} rank(s): Qwen3-0.6B's shape", QWEN3_SMALL, 8, 2048, scratch)
     bench.job["recipe"] = ["configs/text/qwen3.yaml"]
     recipe = {"data.packing": True, "train.torch_compile.enable": True, "train.optimizer.lr_warmup_ratio": 0}
+    recipe["data.chat_template"] = "null"  # the chats are tokens already
     deterministic = recipe | {"train.enable_full_determinism": True}
     kept = {f"train.accelerator.fsdp_config.reshard_after_{part}": False for part in ("forward", "backward")}
     plain = bench.measure_or_exit(Contender("isotrain, not deterministic", recipe, ranks))
@@ -305,7 +306,7 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=parts)
     parser.add_argument("output", type=Path, help="the folder for the profile's trace")
     options = parser.parse_args()
-    seconds = float(os.environ.get("DEADLINE_SECONDS", "inf")) / 2
+    seconds = float(os.environ.get("DEADLINE_SECONDS", "inf")) - 60  # which is enough for most of TRL's settings
     more = {"speed": [seconds], "profile": [options.output]}.get(options.part, [])
     with tempfile.TemporaryDirectory() as folder:
         parts[options.part](Path(folder), *more)

@@ -71,7 +71,7 @@ def test_the_headline_speeds_come_first_and_share_ten_minutes(load, tmp_path):
     parts = [gpu.Part(name, ["-c", "import os; print('allowed', os.environ['DEADLINE_SECONDS'])"]) for name in names]
     assert not gpu.run_parts(parts, tmp_path, "# Header")
     allowed = [float(x) for x in re.findall(r"allowed (.*)", (tmp_path / "report.md").read_text())]
-    assert len(allowed) == len(names) and allowed[:5] == sorted(allowed[:5]) and 240 < allowed[0] < allowed[4] < 570
+    assert len(allowed) == len(names) and allowed[:4] == sorted(allowed[:4]) and 160 <= allowed[0] < allowed[3] < 570
     assert {path.name for path in tmp_path.iterdir()} == {"report.md", "log.txt"}
 
 

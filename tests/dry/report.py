@@ -79,17 +79,17 @@ CASES = {
     "0.6B": Case(
         "Qwen3-0.6B on one GPU, 16,384 tokens",
         Workload(qwen3(layers=28, hidden=1024, mlp=3072, heads=16, is_tied=True), gpus=1, documents=CHATS * 4),
-        {"compiled": (1, 1), "deterministic": (1, 1), "bitwise": (1, 1)},
+        {"compiled": (1450, 240), "deterministic": (1550, 240), "bitwise": (3450, 265)},
     ),
     "8B": Case(
         "Qwen3-8B on eight GPUs, 8,192 tokens each",
         Workload(qwen3(layers=36, hidden=4096, mlp=12288, heads=32, is_tied=False), gpus=8, documents=CHATS * 2),
-        {"compiled": (2, 2), "deterministic": (2, 2), "bitwise": (2, 2)},
+        {"compiled": (2075, 600), "deterministic": (2200, 600), "bitwise": (3300, 695)},
     ),
     "30B-A3B": Case(
         "Qwen3-30B-A3B, ep_size 8, 4,096 tokens each",
         Workload(qwen3_moe(layers=48), gpus=8, documents=CHATS, ep_size=8),
-        {"compiled": (3, 3)},
+        {"compiled": (5825, 660)},
     ),
 }
 
