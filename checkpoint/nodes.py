@@ -31,12 +31,12 @@ def check_same_job(config: Config, world: World) -> None:
     recipe = {key: redact(value) for key, value in values_of(config).items() if not key.startswith("train.wandb.")}
     del recipe["train.checkpoint.output_dir"]  # which `check_shared_folder` compares
     files: dict[str, str] = {}
-    for key, paths in _model_paths(config).items():
-        for path in filter(Path.is_dir, paths):
+    for key, entry in _model_entries(config).items():
+        path, names = Path(locate(entry)), []
+        if path.is_dir():
             names = sorted(name for name in os.listdir(path) if name.endswith(_LOADED) or is_tokenizer_file(name))
-            files |= {f"the content of {name} in {key}": str(path / name) for name in names}
-            if key != "rl.rewards":
-                recipe[key] = names
+        recipe[key] = names or entry
+        files |= {f"{name} in {key}": str(path / name) for name in names}
     libraries = {f"{name}'s version": version for name, version in versions().items()}
     precision = {"the precision": str(compute_dtype(config.train.precision, world.device))}
     world.check_same(libraries | recipe | precision if leads_node() else {})
@@ -44,27 +44,28 @@ def check_same_job(config: Config, world: World) -> None:
     check_same_files(files, world)
 
 
-def _model_paths(config: Config) -> dict[str, list[Path]]:
-    """Returns what may be the folder of a model, a tokenizer, an adapter or a checkpoint, by its key."""
+def _model_entries(config: Config) -> dict[str, str]:
+    """Returns what may be the folder of a model, a tokenizer, an adapter or a checkpoint, by its key or a label."""
     values = values_of(config)
-    entries = {"train.checkpoint.load_path": [config.train.checkpoint.load_path]}
-    entries["rl.rewards"] = config.named_code().get("rl.rewards", [])
+    entries = {f"the reward {entry}": entry for entry in config.named_code().get("rl.rewards", [])}
+    entries["the checkpoint to load"] = config.train.checkpoint.load_path
     for name, key in keys_of(type(config)).items():
         if key.change == "content" and name.endswith("_path") and not key.is_list and values[name]:
-            entries[name] = [values[name]]
-    return {key: [Path(locate(entry)) for entry in paths] for key, paths in entries.items()}
+            entries[name] = values[name]
+    return entries
 
 
 def check_same_files(files: dict[str, str], world: World) -> None:
     """Compares local files, given by what a message calls them: in full, or past a limit by samples from all over."""
-    if world.nodes == 1 or not files:
+    if world.nodes == 1:
         return
-    files = dict(list(files.items())[:: math.ceil(len(files) / _MOST_FILES)]) if leads_node() else {}
-    files_here = {name: path for name, path in files.items() if os.access(path, os.R_OK)}
-    stamps = [(stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in map(os.stat, files_here.values())]
+    files = dict(list(files.items())[:: len(files) // _MOST_FILES + 1]) if leads_node() else {}
+    stats = {name: os.stat(path) for name, path in files.items() if os.access(path, os.R_OK)}
+    world.check_same({name: f"{stats[name].st_size:,} bytes" if name in stats else "no such file" for name in files})
+    stamps = [(stat.st_ino, stat.st_ctime_ns) for stat in stats.values()]
     are_copies = world.max(stamps != world.broadcast(stamps) and leads_node())
-    checksums = _checksums(files_here, _MOST_BYTES if are_copies else _MOST_BYTES_IF_SHARED)
-    world.check_same(dict.fromkeys(files, "no such file") | checksums)
+    most_bytes = _MOST_BYTES if are_copies else _MOST_BYTES_IF_SHARED
+    world.check_same(_checksums({name: files[name] for name in stats}, most_bytes))
 
 
 def _checksums(files: dict[str, str], most_bytes: int) -> dict[str, str]:
@@ -76,7 +77,7 @@ def _checksums(files: dict[str, str], most_bytes: int) -> dict[str, str]:
         with open(path, "rb", buffering=0) as file:
             for start in [*range(0, size, stride), max(0, size - _PIECE_BYTES)]:
                 crc = zlib.crc32(os.pread(file.fileno(), _PIECE_BYTES, start), crc)
-        return f"{size:,} bytes, checksum {crc:08x}"
+        return f"checksum {crc:08x}"
 
     with ThreadPoolExecutor(16) as pool:
         return dict(zip(files, pool.map(checksum, files.values()), strict=True))

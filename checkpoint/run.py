@@ -132,7 +132,7 @@ class Run:
 
         `reference` is a second, frozen model that the loss depends on: a reference model or a teacher.
         """
-        check_same_files({f"the content of {path}": path for path in corpus.local_files()}, self.world)
+        check_same_files({path: path for path in corpus.local_files()}, self.world)
         self.fingerprints = take_fingerprints(self.config, corpus, reference, self.world)
         check_changes(self._start, self.config, self.fingerprints, self.folder)
         check_unfinished(self._start, self.config, self._folder)

@@ -249,7 +249,8 @@ def _join(store: dist.Store, rank: int, size: int, watchdog: Watchdog) -> World:
     world.check_same({"whether CUDA starts": device.type == "cuda", "torch's version": str(torch.__version__)})
     if device.type == "cpu":
         _warn_of_unused_gpu()
-    if may_restart() and world.nodes > 1 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+    is_elastic = may_restart() and world.nodes > 1 and os.environ.get("TORCHELASTIC_RUN_ID") != "none"  # has an id
+    if is_elastic and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         log.warning("Unless torchrun has TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1, a node that joins ends this job.")
     return replace(world, device=device, device_memory=memory)
 

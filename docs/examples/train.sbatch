@@ -9,7 +9,6 @@
 #SBATCH --mem=0
 #SBATCH --time=04:00:00
 #SBATCH --signal=TERM@600
-#SBATCH --no-kill
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -euo pipefail
@@ -20,14 +19,15 @@ first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=300
 export HF_HUB_DISABLE_TELEMETRY=1
+ulimit -Sn "$(ulimit -Hn)"
 
 checkpoints() { echo "$output"/checkpoints/global_step_*; }
 before=$(checkpoints)
 status=0
 trap : TERM # the script outlives a pre-emption's signal, to requeue the job itself
 
-# The job goes on while half of its nodes do. Some versions of srun don't take the number of cores over from sbatch.
-srun --no-kill --kill-on-bad-exit=0 --wait=0 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+# The job goes on while half of its torchruns do. Some versions of srun don't take the number of cores over from sbatch.
+srun --kill-on-bad-exit=0 --wait=0 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
     torchrun --nnodes="$(((SLURM_NNODES + 1) / 2)):$SLURM_NNODES" --nproc_per_node="${SLURM_GPUS_ON_NODE:-1}" \
     --max-restarts=3 --rdzv-backend=c10d --rdzv-endpoint="$first_node:29400" --rdzv-id="$SLURM_JOB_ID" \
     tasks/train_text.py "$recipe" --train.checkpoint.output_dir "$output" --train.time_limit_minutes 225 "$@" ||
