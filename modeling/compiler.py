@@ -65,6 +65,8 @@ def compile_blocks(model: Model) -> None:
     for block, forward in zip(model.blocks, forwards, strict=True):
         block.forward = guarded(forward)
     model.score = guarded(score)
+    # A compiled block returns a view of its own buffer. Autograd refuses to change that in place, so nothing is silent.
+    warnings.filterwarnings("ignore", message="FSDP2-wrapped module .* returned a view tensor")
     log.info("Compiled, and checked against the eager path.")
     if _graph_breaks() > breaks_before:
         log.warning(

@@ -91,7 +91,7 @@ def test_one_graph_serves_any_lengths_and_gives_the_eager_curve(
     argv = flags(settings | COMPILE | {OUT: tmp_path / "run"})
     outcome = spawn(ranks, compile_only_at_start_up, argv, generates_code, uses_flash, tmp_path / "graphs", timeout=900)
     assert outcome.status == 0 and "Compiled, and checked" in outcome.output, outcome.output
-    assert json.loads((tmp_path / "graphs").read_text()) == [graphs, []]
+    assert json.loads((tmp_path / "graphs").read_text()) == [graphs, []] and "UserWarning" not in outcome.output
     eager = train(settings, tmp_path / "eager", ranks, task="dpo" if changes is PAIRS else "text")
     assert_same_curve(metrics(tmp_path / "run"), eager, names=["loss", "grad_norm", *["balance_loss"] * len(balanced)])
     load_plain(tmp_path / "run" / "model")
