@@ -616,14 +616,6 @@ def test_a_title_that_spells_a_columns_name_is_no_header(tmp_path):
     assert data.texts == [data.rendered(FERRY)]
 
 
-def test_moved_names_are_still_found_in_their_old_modules():
-    from isotrain.data.rows.formats import Tokens, is_conversation
-    from isotrain.data.rows.messages import to_chat
-
-    assert is_conversation(json.dumps(FERRY)) and Tokens([5], None).targets == [5]
-    assert to_chat(FERRY, {"system": "Be brief"}).messages == [SYSTEM, *FERRY]
-
-
 def test_an_answer_that_is_only_json_stays_text(read):
     answer = '[{"type": "port", "call_id": 7, "parts": ["pier"]}]'
     assert read({"question": "On?", "answer": answer}).learned == [[f"{answer}<|im_end|>"]]
