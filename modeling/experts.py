@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,13 +14,6 @@ from transformers.utils.output_capturing import _active_collector
 
 from isotrain.modeling.hf_config import HFConfig
 from isotrain.parallel.sequence import sum_parts
-
-
-class Balance(NamedTuple):
-    """Says how evenly a micro-batch's tokens were routed to the experts."""
-
-    losses: Tensor  # [packed rows], before the coefficient; equal to the experts per token when the load is even
-    load: Tensor  # [layers, experts] how many real tokens chose each
 
 
 def balance_coefficient(hf_config: HFConfig) -> float | None:
@@ -79,11 +72,11 @@ def make_grouped_mm_traceable() -> None:
 
 def balance(
     router_logits: Sequence[Tensor], rows: Tensor, count: int, top_k: int, group: dist.ProcessGroup | None
-) -> Balance:
+) -> Tensor:
     """Computes the Switch Transformer loss as transformers does, but for each of `count` packed rows.
 
     A packed row is the same on any layout, where a micro-batch is not. `rows` [T] gives the packed row of each token,
-    and -1 for padding. `group` holds the ranks of sequence parallelism.
+    and -1 for padding. `group` holds the ranks of sequence parallelism. An even load gives a loss of `top_k`.
     """
     # A matmul with this sums over the tokens of each packed row.
     membership = (rows == torch.arange(count, device=rows.device)[:, None]).float()  # [packed rows, T]
@@ -102,5 +95,4 @@ def balance(
     mean_probability = F.normalize(probability_sums.sum(0), p=1, dim=-1)
     choice_share = F.normalize(choice_counts.sum(0), p=1, dim=-1)
     experts = choice_share.shape[-1]
-    losses = (mean_probability * choice_share).sum(-1) * experts * top_k
-    return Balance(losses, load=choice_counts.sum(1))
+    return (mean_probability * choice_share).sum(-1) * experts * top_k

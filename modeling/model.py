@@ -17,7 +17,7 @@ from isotrain.data.batch import Batch
 from isotrain.modeling import attention
 from isotrain.modeling.adapter_files import adapted_config, embedding_rows
 from isotrain.modeling.attention import Segments, has_flash
-from isotrain.modeling.experts import Balance, balance, balance_coefficient
+from isotrain.modeling.experts import balance, balance_coefficient
 from isotrain.modeling.head import (
     CHUNK_TARGETS,
     Head,
@@ -132,13 +132,13 @@ class Model(nn.Module):
         finally:
             self.is_in_forward = False
 
-    def loss_sum(self, batch: Batch) -> tuple[Tensor, Balance | None]:
+    def loss_sum(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """Returns the cross-entropy summed over the targets, and for a mixture of experts its balancing loss."""
         sums, balance = self.cross_entropy_sums(batch)
         return sums["loss"], balance
 
     @_as_forward_pass
-    def cross_entropy_sums(self, batch: Batch) -> tuple[dict[str, Tensor], Balance | None]:
+    def cross_entropy_sums(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor | None]:
         """Like `loss_sum`, with the number of targets that were the model's first choice beside the loss."""
         output = self._run_batch(batch)
         states, own = self._select(output.states, batch.predicted_from)
@@ -152,7 +152,7 @@ class Model(nn.Module):
     @_as_forward_pass
     def token_loss_sums(
         self, batch: Batch, loss: TokenLoss, inputs: Sequence[Tensor | TargetLogits]
-    ) -> tuple[dict[str, Tensor], Balance | None]:
+    ) -> tuple[dict[str, Tensor], Tensor | None]:
         """Like `cross_entropy_sums`, for any loss of the logits. Objectives call it through `token_loss`."""
         output = self._run_batch(batch)
         states, own = self._select(output.states, batch.predicted_from)
@@ -247,7 +247,7 @@ class Model(nn.Module):
             self.load_counter.add(self._upload(weights), router_logits)
         return _Output(states, router_logits, rows)
 
-    def _balance(self, output: _Output, batch: Batch) -> Balance | None:
+    def _balance(self, output: _Output, batch: Batch) -> Tensor | None:
         if not output.router_logits or self.balance_coefficient is None:
             return None
         top_k = self.lm.config.get_text_config().num_experts_per_tok

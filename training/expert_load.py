@@ -17,7 +17,6 @@ from isotrain.training.metrics import Metric
 log = logging.getLogger(__name__)
 
 _LOAD = "_routed_tokens"  # [layers, experts]
-OBJECTIVES_LOAD = "_expert_load"  # what an objective gives as its `expert_load`, which is then the one that is logged
 
 
 def measure_expert_load(model: Model) -> dict[str, Metric]:
@@ -28,7 +27,7 @@ def measure_expert_load(model: Model) -> dict[str, Metric]:
 
 def describe_expert_load(values: Mapping[str, Any]) -> dict[str, float]:
     """Returns the load of a layer's busiest and idlest expert, as means over the layers. An even share is 1."""
-    load = values.get(OBJECTIVES_LOAD, values.get(_LOAD))
+    load = values.get(_LOAD)
     if load is None:
         return {}
     layers = [counts[counts >= 0] for counts in np.atleast_2d(load) if counts.max() > 0]

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from isotrain.data.batch import Batch
-from isotrain.modeling.experts import Balance
 from isotrain.modeling.head import TargetLogits, TokenLoss, check_token_values, cross_entropy
 from isotrain.modeling.model import Model
 from isotrain.parallel.world import upload
@@ -44,7 +43,7 @@ def _with_z_loss(weight: float, loss: TokenLoss, logits: Tensor, targets: Tensor
     return {**values, "loss": values["loss"] + weight * z_loss, "z_loss": z_loss, _WITHOUT_Z_LOSS: values["loss"]}
 
 
-def _result(model: Model, batch: Batch, sums: dict[str, Tensor], balance: Balance | None) -> Result:
+def _result(model: Model, batch: Batch, sums: dict[str, Tensor], balance: Tensor | None) -> Result:
     """Adds the balancing loss of a mixture of experts. The logged loss leaves that out, and the z-loss."""
     metrics = {name: total for name, total in sums.items() if name != "loss"}
     if _WITHOUT_Z_LOSS in metrics:
@@ -54,6 +53,6 @@ def _result(model: Model, batch: Batch, sums: dict[str, Tensor], balance: Balanc
     # A packed row's balancing loss counts as often as the row has targets, so it is averaged as the main loss is.
     row_of_target = batch.rows[batch.predicted_from]
     targets_in_row = torch.zeros(batch.row_count).index_add(0, row_of_target, torch.ones(len(row_of_target)))
-    balance_loss = (balance.losses * upload(targets_in_row, model.device)).sum()
+    balance_loss = (balance * upload(targets_in_row, model.device)).sum()
     loss = sums["loss"] + (model.balance_coefficient or 0.0) * balance_loss
     return Result(loss, len(batch.targets), {"loss": sums["loss"], **metrics, "balance_loss": balance_loss})

@@ -11,7 +11,6 @@ from isotrain.data.batch import Batch
 from isotrain.modeling.model import Model
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.world import upload
-from isotrain.training.expert_load import OBJECTIVES_LOAD
 from isotrain.training.metrics import WEIGHT, Metric
 
 
@@ -27,7 +26,6 @@ class Result:
     loss: Tensor
     weight: float
     metrics: Mapping[str, Tensor | float | Metric] = field(default_factory=dict)
-    expert_load: Tensor | None = None  # [layers, experts] counts to log in place of the model's own
 
     def to_metrics(self, batch: Batch, mesh: Mesh) -> dict[str, Metric]:
         """Returns this rank's part of each metric. The ranks of a sequence group have equal results, so one counts."""
@@ -42,8 +40,6 @@ class Result:
                 metrics[name] = Metric(0.0)
             else:
                 metrics[name] = Metric(value)
-        if self.expert_load is not None:
-            metrics[OBJECTIVES_LOAD] = Metric(self.expert_load, reduction="sum")
         return metrics
 
     def _check(self) -> None:
