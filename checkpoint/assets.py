@@ -8,13 +8,7 @@ from typing import Any
 
 from transformers.dynamic_module_utils import custom_object_save
 
-from isotrain.checkpoint.config_files import (
-    CONFIG,
-    GENERATION_CONFIG,
-    config_file,
-    generation_file,
-    new_stop_ids,
-)
+from isotrain.checkpoint.config_files import CONFIG, GENERATION_CONFIG, config_file, generation_file, new_stop_ids
 from isotrain.checkpoint.source import SOURCE, Source, note_weights, read_other_files
 from isotrain.checkpoint.tokenizer_files import tokenizer_files
 from isotrain.configs.errors import writing

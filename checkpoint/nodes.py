@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from isotrain.checkpoint.lock import FolderLock
 from isotrain.checkpoint.provenance import versions
 from isotrain.configs.keys import keys_of, values_of
 from isotrain.configs.recipes import locate
@@ -87,7 +88,7 @@ def check_shared_folder(folder: Path, world: World) -> None:
     """Has every node read the lock that the first rank has just taken."""
     holder = {}
     if world.nodes > 1 and leads_node():
-        lock = folder.absolute() / ".lock"
+        lock = FolderLock(folder).path
         for parent in reversed(lock.parents):
             with suppress(OSError):  # opening a folder makes NFS forget what it didn't find there a moment ago
                 os.close(os.open(parent, os.O_RDONLY))

@@ -31,10 +31,8 @@ def set_up_process(config: TrainConfig, device: torch.device) -> None:
         keep_freed_memory()
     else:
         expand_segments(True)
-    if (
-        device.type == "cuda" and config.accelerator.fsdp_config.offload
-    ):  # the update runs on the host, where torchrun allows one thread
-        torch.set_num_threads(_own_cores())
+        if config.accelerator.fsdp_config.offload:  # the update runs on the host, where torchrun allows one thread
+            torch.set_num_threads(_own_cores())
     if config.bitwise:  # threads divide sums between them, and torchrun chooses their number by that of the ranks
         torch.set_num_threads(1)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length, and ours keep changing
