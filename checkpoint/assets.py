@@ -6,35 +6,38 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers.dynamic_module_utils import custom_object_save
 
-from isotrain.checkpoint.config_files import CONFIG, GENERATION_CONFIG, config_file, generation_file, new_stop_ids
+from isotrain.checkpoint.config_files import CONFIG, GENERATION_CONFIG, config_file, generation_file
 from isotrain.checkpoint.source import SOURCE, Source, note_weights, read_other_files
-from isotrain.checkpoint.tokenizer_files import tokenizer_files
+from isotrain.checkpoint.tokenizer_files import tokenizer_files, with_defaults
 from isotrain.configs.errors import writing
 from isotrain.configs.schema import ModelConfig
+from isotrain.data.corpus import Corpus
 from isotrain.data.files.hub_models import model_folder, resolve_model
 from isotrain.modeling.adapter_files import adapted_config, load_settings, rename_layers
 from isotrain.modeling.hf_config import HFConfig, is_classifier, vocab_size, with_vocabulary
 from isotrain.modeling.lora import ADAPTER, exclude_parts
 from isotrain.modeling.meta_model import HFModel, build_whole_model
 from isotrain.modeling.multimodal import other_parts, prefixes_in_whole, replace_prefix
+from isotrain.modeling.token_rows import trained_rows
 
 log = logging.getLogger(__name__)
-
-ADAPTER_CONFIG = "adapter_config.json"
 
 Assets = dict[str, bytes]  # by file name
 
 
-def build_assets(lm: HFModel, hf_config: HFConfig, config: ModelConfig, tokenizer: Any, stop_ids: list[int]) -> Assets:
+def build_assets(lm: HFModel, hf_config: HFConfig, config: ModelConfig, corpus: Corpus, dtype: torch.dtype) -> Assets:
     """Returns the source's files as training leaves them, with the tokenizer's, and any code or adapter settings."""
     is_text_model_alone = type(lm.config) is not type(hf_config)
     # Without weights for its other parts, or a class for it as a reward model, there is no whole model to export.
     stays_alone = is_text_model_alone and (not config.model_path or hasattr(lm, "score"))
     has_its_weights = bool(config.model_path) and not stays_alone
 
-    source = Source()
+    source = Source(compute_dtype=str(dtype).removeprefix("torch."))
+    variables = corpus.config.chat_template_kwargs if corpus.trains_on_chats else {}
+    tokenizer = with_defaults(corpus.tokenizer, variables)
     with writing(tempfile.gettempdir()), tempfile.TemporaryDirectory() as folder:
         for part in (lm, tokenizer):
             if type(part).__module__.startswith("transformers_modules"):  # it came with its own code
@@ -44,7 +47,7 @@ def build_assets(lm: HFModel, hf_config: HFConfig, config: ModelConfig, tokenize
             if is_text_model_alone and not stays_alone:
                 _address_whole_model(settings, source, lm, hf_config)
             settings.save_pretrained(folder)
-        assets = read_other_files(source, config, has_its_weights) | read_assets(Path(folder))
+        assets = read_other_files(config, has_its_weights) | read_assets(Path(folder))
 
         trained = _trained_config(lm, hf_config, config)
         if stays_alone:
@@ -58,7 +61,7 @@ def build_assets(lm: HFModel, hf_config: HFConfig, config: ModelConfig, tokenize
 
     if has_its_weights:
         assets |= note_weights(source, lm, hf_config, config)
-    _add_stop_ids(assets, lm, hf_config, config, stop_ids)
+    _add_stop_ids(assets, lm, hf_config, config, corpus.stop_ids)
     return assets | {SOURCE: source.to_bytes()}
 
 
@@ -94,15 +97,9 @@ def _add_stop_ids(assets: Assets, lm: HFModel, hf_config: HFConfig, config: Mode
     if not lm.can_generate():
         assets.pop(GENERATION_CONFIG, None)
         return
-    new_ids = new_stop_ids(config, hf_config, taught)
-    if not new_ids:
-        return
-    assets[GENERATION_CONFIG] = generation_file(assets.get(GENERATION_CONFIG), config, hf_config, new_ids)
-    if not lm.get_output_embeddings().weight.requires_grad:
-        log.warning(
-            "This model has not learned to stop at the chat template's end-of-turn token, and this recipe leaves "
-            "its output layer frozen. If answers don't end, start from an instruct model or train in full."
-        )
+    settings = generation_file(assets.get(GENERATION_CONFIG), config, hf_config, taught)
+    if settings:
+        assets[GENERATION_CONFIG] = settings
 
 
 def _adapter_settings(lm: HFModel, config: ModelConfig) -> Any:
@@ -112,6 +109,7 @@ def _adapter_settings(lm: HFModel, config: ModelConfig) -> Any:
     if config.revision:
         settings.revision = resolve_model(config.source, "model").commit
     settings.inference_mode = True
+    settings.trainable_token_indices = trained_rows(lm) or None
     in_full = []
     if config.lora.adapter_path:
         stored = load_settings(config.lora.adapter_path).modules_to_save or ()

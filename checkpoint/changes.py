@@ -10,12 +10,16 @@ from isotrain.configs.errors import UserError
 from isotrain.configs.keys import Change, keys_of, show, values_of
 from isotrain.configs.schema import Config, parse_lr_scales
 from isotrain.configs.secrets import redact
+from isotrain.data.corpus import EVAL_FILES
 
 log = logging.getLogger(__name__)
 
 REFERENCE = "reference model"  # the stored name of the fingerprint, for a teacher too
 BITWISE = "bitwise/"  # it starts the names of the fingerprints that hold a bitwise run's conditions
-CODE = "code/"  # it starts those of the rewards, tools and environments that the recipe names
+CODE = "code/"  # it starts those of the user's code
+SCRIPT = CODE + "the script"
+BUNDLED = "bundled script"  # its name, if the script is one of isotrain's own
+ORIGIN = "origin/"  # it starts that of the checkpoint in `load_path`
 # These keys ask something of one launch, so their changes aren't worth a line in the log.
 _RESET_KEYS = ("train.checkpoint.reset_data", "train.checkpoint.reset_schedule")
 _LAUNCH_KEYS = ("train.checkpoint.load_path", "train.checkpoint.overwrite", *_RESET_KEYS)
@@ -34,6 +38,11 @@ def differences(
 ) -> list[Difference]:
     """Returns every way in which this run differs from the earlier one."""
     return _changed_keys(config, earlier_recipe) + _changed_content(config, fingerprints, earlier_fingerprints)
+
+
+def is_same(fingerprint: str, other: str) -> bool:
+    """Compares the parts that both have. A later release, or a file that is now local, may add one."""
+    return all(ours == theirs for ours, theirs in zip(fingerprint.split(":"), other.split(":"), strict=False))
 
 
 def check_resume(found: list[Difference], checkpoint: Path, is_explicit: bool, resets_data: bool) -> None:
@@ -117,7 +126,9 @@ def _changed_content(config: Config, fingerprints: dict[str, str], earlier: dict
     has_frozen_weights = config.model.lora.enable or _frozen_texts(config.train.optimizer.lr_scales)
     found = []
     for name, fingerprint in fingerprints.items():
-        if earlier.get(name, fingerprint) == fingerprint or name.startswith(BITWISE):
+        if is_same(earlier.get(name, fingerprint), fingerprint) or name.startswith((BITWISE, BUNDLED)):
+            continue
+        if name == SCRIPT and fingerprints[BUNDLED] and fingerprints[BUNDLED] == earlier[BUNDLED]:  # an upgrade
             continue
         if name == "task":
             found.append(Difference("the task", "fixed"))
@@ -125,6 +136,12 @@ def _changed_content(config: Config, fingerprints: dict[str, str], earlier: dict
             found.append(Difference("the reference model or teacher", "explicit"))
         elif name.startswith(CODE):
             found.append(Difference(f"the contents of {name.removeprefix(CODE)}", "explicit"))
+        elif name.startswith(ORIGIN):
+            found.append(Difference(f"the checkpoint that it began from, {name.removeprefix(ORIGIN)}", "explicit"))
+        elif name.startswith("remote/"):
+            found.append(Difference("the remote files of data.train_path", "explicit"))
+        elif name == EVAL_FILES:
+            found.append(Difference(f"the {name}", "free"))
         elif name == "model" and has_frozen_weights:  # what was trained is of no use with others
             found.append(Difference("the model", "fixed"))
         elif name == "model":

@@ -13,7 +13,7 @@ from transformers import GenerationConfig
 
 from isotrain.configs.schema import ModelConfig
 from isotrain.data.files.hub_models import model_folder
-from isotrain.modeling.hf_config import HFConfig
+from isotrain.modeling.hf_config import TOKEN_IDS, HFConfig
 
 log = logging.getLogger(__name__)
 
@@ -130,28 +130,31 @@ def stop_ids_of(config: ModelConfig, hf_config: HFConfig, taught: list[int]) -> 
     return {*_stop_ids(_starting_settings(config, hf_config)), *taught}
 
 
-def new_stop_ids(config: ModelConfig, hf_config: HFConfig, taught: list[int]) -> list[int]:
-    """Returns those of the `taught` tokens at which the starting model doesn't stop."""
-    known = stop_ids_of(config, hf_config, [])
-    return [token for token in dict.fromkeys(taught) if token not in known]
-
-
-def generation_file(stored: bytes | None, config: ModelConfig, hf_config: HFConfig, new_ids: list[int]) -> bytes:
-    """Returns the starting model's generation_config.json, made to stop at `new_ids` too."""
+def generation_file(stored: bytes | None, config: ModelConfig, hf_config: HFConfig, taught: list[int]) -> bytes | None:
+    """Returns the starting model's generation_config.json, made to stop at the `taught` tokens too."""
     settings = _starting_settings(config, hf_config)
     fields = json.loads(settings.to_json_string())
     with suppress(ValueError):
         fields = json.loads(stored or "")
-    fields["eos_token_id"] = _stop_ids(settings) + new_ids
+    ids = {name: getattr(settings, name) for name in TOKEN_IDS}
+    new_ids = [token for token in dict.fromkeys(taught) if token not in _stop_ids(settings)]
+    if new_ids:
+        ids["eos_token_id"] = _stop_ids(settings) + new_ids
+    changed = {name: value for name, value in ids.items() if fields.get(name) != value}
     fields.pop("_from_model_config", None)  # or loading would derive the settings from the config again
-    return json_file(fields)
+    return json_file(fields | changed) if changed else stored
 
 
 def _starting_settings(config: ModelConfig, hf_config: HFConfig) -> Any:
+    """Random weights have learned none of the ids in a stored file, which may be another tokenizer's."""
+    derived = GenerationConfig.from_model_config(copy.deepcopy(hf_config))
     try:
-        return GenerationConfig.from_pretrained(model_folder(config.source))
+        settings = GenerationConfig.from_pretrained(model_folder(config.source))
     except (OSError, ValueError):
-        return GenerationConfig.from_model_config(copy.deepcopy(hf_config))
+        return derived
+    for name in () if config.model_path else TOKEN_IDS:
+        setattr(settings, name, getattr(derived, name))
+    return settings
 
 
 def _stop_ids(settings: Any) -> list[int]:

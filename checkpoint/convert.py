@@ -1,5 +1,6 @@
 """`isotrain export` turns a checkpoint into a Hugging Face folder, in one process."""
 
+import dataclasses
 import logging
 from pathlib import Path
 from typing import Any
@@ -10,17 +11,18 @@ from transformers import AutoConfig
 
 from isotrain.checkpoint.assets import read_assets
 from isotrain.checkpoint.export import Weights, export_adapter, export_model
+from isotrain.checkpoint.folder import read_record
 from isotrain.checkpoint.format import (
     ASSETS,
     STATE,
     Checkpoint,
-    best_step_of,
     folder_name,
-    newest_inside,
+    list_checkpoints,
+    newest_intact,
     read_checkpoint,
 )
 from isotrain.checkpoint.shards import Tensors
-from isotrain.checkpoint.source import Source
+from isotrain.checkpoint.source import SOURCE, Source
 from isotrain.configs.errors import UserError, reason
 from isotrain.configs.keys import build
 from isotrain.configs.paths import refuse_url
@@ -46,14 +48,12 @@ def export_checkpoint(
     """Exports the checkpoint in `folder`, or if that is a run's folder, its best or else its newest one."""
     refuse_url(folder, "The checkpoint", is_output=False)
     refuse_url(out, "The export's folder", is_output=True)
-    folder = _choose_checkpoint(folder)
-    if not (folder / STATE).exists():
-        raise UserError(f"{folder} is not a checkpoint. Name a folder like output/checkpoints/global_step_500.")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} already exists. Name a new or empty folder.")
     if out.resolve() == Path.cwd():
         raise UserError("An export takes its folder's place, so that can't be the working directory. Name a new one.")
-    checkpoint = read_checkpoint(folder, World(0, 1, torch.device("cpu")))
+    checkpoint = _choose_checkpoint(folder)
+    folder = checkpoint.folder
     config = _model_config(checkpoint, model_path, trust_remote_code)
     if adapter_only and not config.lora.enable:
         raise UserError(f"{folder} is not from a LoRA run, so --adapter doesn't apply.")
@@ -63,32 +63,44 @@ def export_checkpoint(
     lm = _trained_model(folder / ASSETS, config, tensors)
 
     source = Source.from_assets(assets)
-    if model_path and not (frozen_names(lm) or source.unused_keys or source.large_files):
+    if checkpoint.recipe["train.precision"] == "fp32":  # which earlier releases didn't note
+        assets[SOURCE] = dataclasses.replace(source, compute_dtype="float32").to_bytes()
+    if model_path and not (frozen_names(lm) or source.unused_keys):
         raise UserError(f"{folder} has no frozen weights, as a LoRA run has, so --model-path doesn't apply.")
 
     def read_held(name: str) -> Tensor:
         return tensors.read(f"model.{name}")
 
     held = {name for name in stored_tensors(lm) if f"model.{name}" in tensors.shapes}
-    weights = Weights(lm, config, checkpoint.fingerprints["model"], checkpoint.recipe["train.seed"], held, read_held)
+    seed, step = checkpoint.recipe["train.seed"], checkpoint.state.step
+    weights = Weights(lm, config, checkpoint.fingerprints, seed, step, held, read_held)
     if adapter_only:
         export_adapter(out, weights, assets)
     else:
         export_model(out, weights, assets, dtype or checkpoint.recipe["train.checkpoint.export_dtype"], without_source)
-    log.info(f"Exported step {checkpoint.state.step} to {out}.")
+    log.info(f"Exported step {step} to {out}.")
 
 
-def _choose_checkpoint(folder: Path) -> Path:
-    newest = newest_inside(folder)
+def _choose_checkpoint(folder: Path) -> Checkpoint:
+    world = World(0, 1, torch.device("cpu"))
+    if (folder / STATE).exists():
+        return read_checkpoint(folder, world)
+    parent = folder / "checkpoints" if (folder / "checkpoints").is_dir() else folder
+    newest, damaged = newest_intact(parent, world)
+    if damaged and not newest:
+        raise UserError(f"Every checkpoint in {folder} is damaged.")
     if newest is None:
-        return folder
-    best_step = best_step_of(newest)
-    if best_step is None:
+        raise UserError(f"{folder} is not a checkpoint. Name a folder like output/checkpoints/global_step_500.")
+
+    newest.state.take_evaluation(read_record(parent.absolute().parent))
+    if not (newest.recipe.get("train.checkpoint.keep_best") and newest.state.best):
+        newest.state.health.check(list_checkpoints(parent))
         return newest
+    best_step = newest.state.best.step
     if best_step == 0:
-        raise UserError(f"No step in {folder} beat the model that it began from. For the last, name {newest}.")
+        raise UserError(f"No step in {folder} beat the model that it began from. For the last, name {newest.folder}.")
     log.info(f"Step {best_step} is the run's best. To export another, name its checkpoint.")
-    return newest.with_name(folder_name(best_step))
+    return newest if best_step == newest.state.step else read_checkpoint(parent / folder_name(best_step), world)
 
 
 def _model_config(checkpoint: Checkpoint, model_path: str | None, trust_remote_code: bool) -> ModelConfig:

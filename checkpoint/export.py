@@ -5,7 +5,6 @@ In a job of several ranks, the first one writes. The others only help to gather 
 
 import json
 import logging
-import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,21 +13,26 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from isotrain.checkpoint.assets import ADAPTER_CONFIG, Assets
+from isotrain.checkpoint.assets import Assets
+from isotrain.checkpoint.card import CARD, card
 from isotrain.checkpoint.config_files import CONFIG, stated_dtype, with_dtype
-from isotrain.checkpoint.files import is_finite, publish, remove, staging
+from isotrain.checkpoint.files import flush, is_finite, move_into_place, remove, staging
+from isotrain.checkpoint.folder import note_export
 from isotrain.checkpoint.layout import Layout
-from isotrain.checkpoint.source import SOURCE, WEIGHTS_INDEX, Source, check_source, fetch
+from isotrain.checkpoint.rounding import round_stochastically
+from isotrain.checkpoint.source import ADAPTER_CONFIG, WEIGHTS_INDEX, Source, check_source
 from isotrain.checkpoint.tensor_files import Entry, TensorFiles, place_in
 from isotrain.configs.errors import UserError, writing
 from isotrain.configs.schema import Config, ModelConfig
-from isotrain.data.files.model_files import is_tokenizer_file
+from isotrain.configs.seeds import derive_seed
+from isotrain.data.files.model_files import files_that_may_leave, is_settings_file
 from isotrain.modeling.adapter_files import PEFT_PREFIX
 from isotrain.modeling.initialize import grow_embedding
 from isotrain.modeling.lora import ADAPTER, base_name, is_adapter, merging_reader, peft_name
 from isotrain.modeling.meta_model import HFModel, frozen_names, group_by_block, plain_copy, stored_tensors, tied_names
 from isotrain.modeling.multimodal import is_within, other_parts, replace_prefix, with_towers
 from isotrain.modeling.quantize import unquantized_shapes
+from isotrain.modeling.token_rows import ROWS
 from isotrain.modeling.weights import is_leftover, open_weights, starting_weights
 from isotrain.parallel.gathering import paced_gathering
 from isotrain.parallel.world import World
@@ -49,16 +53,18 @@ class Weights:
 
     lm: HFModel
     config: ModelConfig
-    fingerprint: str  # of the starting model
+    fingerprints: dict[str, str]  # of the run
     seed: int
+    step: int
     held: Collection[str]
     read_held: Reader
+    is_of_run: bool = False  # whether they are for the run's own folder
 
     def reader(self, names: Iterable[str]) -> Reader:
         frozen = [name for name in names if name not in self.held]
         loaders = {}
         if frozen:
-            check_source(self.config, self.fingerprint)
+            check_source(self.config, self.fingerprints["model"])
             loaders = starting_weights(self.lm, self.config, frozen, self.seed)
 
         def read(name: str) -> Tensor:
@@ -72,14 +78,18 @@ class Weights:
         return read
 
 
-def export_run(folder: Path, lm: HFModel, assets: Assets, config: Config, fingerprint: str, world: World) -> None:
+def export_run(
+    folder: Path, lm: HFModel, assets: Assets, config: Config, fingerprints: dict[str, str], step: int, world: World
+) -> None:
     """Writes `model/`, and with LoRA `adapter/`, into a run's folder. Every rank calls this."""
     timeout_seconds = 60 * config.train.timeout_minutes
     with with_towers(lm), world.sync_errors(), paced_gathering(world, timeout_seconds) as gather:
         tensors = stored_tensors(lm)
         others = other_parts(lm)
         held = {name for name in tensors if not is_within(name, others)} - set(frozen_names(lm))
-        weights = Weights(lm, config.model, fingerprint, config.train.seed, held, lambda name: gather(tensors[name]))
+        weights = Weights(
+            lm, config.model, fingerprints, config.train.seed, step, held, lambda name: gather(tensors[name]), True
+        )
         if world.is_main:
             if config.model.lora.enable:
                 export_adapter(folder / "adapter", weights, assets)
@@ -125,23 +135,51 @@ def export_model(folder: Path, weights: Weights, assets: Assets, dtype_name: str
     if layout.carried and not _can_carry(layout.carried, weights, may_leave_out):
         layout.leave_out_carried()
 
-    files = {name: content for name, content in assets.items() if name not in (ADAPTER_CONFIG, SOURCE)}
+    files = _small_files(assets, weights, "transformers")
+    files.pop(ADAPTER_CONFIG, None)
     if new_dtype:
         files[CONFIG] = with_dtype(files[CONFIG], new_dtype)
-    index = layout.index_file(files.pop(WEIGHTS_INDEX, None))
+    index = layout.index_file(assets.get(WEIGHTS_INDEX))
     if index:
         files[WEIGHTS_INDEX] = index
 
-    with _new_folder(folder, files) as partial:
+    would_round_back = _keys_that_would_round_back(layout, weights, source)
+    with _new_folder(folder, files, weights.is_of_run) as partial:
         tensor_files = TensorFiles(partial, layout.entries, source.headers)
         for block in blocks:
             tensors = {base_name(name): read_merged(name).cpu() for name in block}
+            first_keys: dict[int, str] = {}  # a tied tensor must round alike under each of its keys
             for key, tensor in layout.as_stored(tensors).items():
+                seed = derive_seed(weights.seed, "rounding", first_keys.setdefault(id(tensor), key))
+                if key in would_round_back and tensor.dtype == torch.float32 and is_finite(tensor):
+                    tensor = round_stochastically(tensor, layout.entries[key].dtype, seed)
                 _write_finite(tensor_files, key, tensor)
             del tensors, tensor  # before the next block is read
         _carry_tensors(tensor_files, layout.carried, weights)
         assert not tensor_files.places, f"{min(tensor_files.places)} was never written"
-        _carry_files(partial, source.large_files, weights.config.source)
+
+
+def _keys_that_would_round_back(layout: Layout, weights: Weights, source: Source) -> set[str]:
+    """Where the export's type holds the source's values exactly, rounding to nearest would undo every small update.
+
+    Only what the run itself rounded so, for each pass in bf16, is evaluated that way.
+    """
+    held = {name: tensor for name, tensor in layout.tensors.items() if name in weights.held}
+    computed_in_bf16 = set() if source.compute_dtype == "float32" else layout.as_stored(held).keys() - layout.exact_keys
+    keys = set()
+    for key in layout.stored.keys() & layout.entries.keys():
+        dtype = layout.entries[key].dtype
+        holds_source = dtype == layout.stored[key].dtype or str(dtype).removeprefix("torch.") in source.narrow_dtypes
+        if (dtype == torch.float16 or (dtype == torch.bfloat16 and key not in computed_in_bf16)) and holds_source:
+            keys.add(key)
+    return keys
+
+
+def _small_files(assets: Assets, weights: Weights, library: str) -> Assets:
+    """Chooses among the assets, which in a checkpoint of an earlier release are all that lay beside the source."""
+    fields = Source.from_assets(assets).card
+    files = files_that_may_leave(assets, assets.__getitem__)
+    return files | {CARD: card(fields, library, weights.fingerprints["task"], weights.step)}
 
 
 def _names(lm: HFModel) -> list[str]:
@@ -165,7 +203,7 @@ def _blocks(lm: HFModel, names: Iterable[str]) -> list[list[str]]:
 def _can_carry(keys: list[str], weights: Weights, may_leave_out: bool) -> bool:
     """Says whether the source still has these tensors. If not, it raises or warns."""
     try:
-        check_source(weights.config, weights.fingerprint)
+        check_source(weights.config, weights.fingerprints["model"])
     except UserError as error:
         needed = [key for key in keys if not is_leftover(key)]
         lacking = f"{len(keys)} tensor(s) that training never used, such as {min(needed or keys)}"
@@ -192,15 +230,6 @@ def _carry_tensors(tensor_files: TensorFiles, keys: list[str], weights: Weights)
             _write_finite(tensor_files, key, tensor)
 
 
-def _carry_files(folder: Path, names: list[str], model: str) -> None:
-    """Copies the source's files that the assets don't hold. The model loads without them."""
-    for name in names:
-        target = place_in(folder, name)
-        path = fetch(model, name)
-        if path:
-            shutil.copyfile(path, target)
-
-
 def export_adapter(folder: Path, weights: Weights, assets: Assets) -> None:
     """Writes what was trained, in fp32, under the names that peft gives it on the source's class."""
     names = _adapter_names(weights.lm, json.loads(assets[ADAPTER_CONFIG])["modules_to_save"] or [])
@@ -212,8 +241,8 @@ def export_adapter(folder: Path, weights: Weights, assets: Assets) -> None:
     for key, name in names_by_key.items():
         entries[key] = Entry("adapter_model.safetensors", torch.float32, tuple(weights.lm.get_parameter(name).shape))
 
-    files = {name: content for name, content in assets.items() if is_tokenizer_file(name) or name.endswith(".py")}
-    with _new_folder(folder, files | {ADAPTER_CONFIG: assets[ADAPTER_CONFIG]}) as partial:
+    files = {name: data for name, data in _small_files(assets, weights, "peft").items() if not is_settings_file(name)}
+    with _new_folder(folder, files | {ADAPTER_CONFIG: assets[ADAPTER_CONFIG]}, weights.is_of_run) as partial:
         tensor_files = TensorFiles(partial, entries, {})
         for key, name in names_by_key.items():
             _write_finite(tensor_files, key, read(name))
@@ -224,7 +253,9 @@ def _adapter_names(lm: HFModel, modules_to_save: list[str]) -> dict[str, str]:
     ties = tied_names(lm)
     names = {}
     for name, parameter in lm.named_parameters(remove_duplicate=False):
-        if is_adapter(name):
+        if name.endswith(ROWS):
+            belongs = name not in ties  # peft ties them again
+        elif is_adapter(name):
             belongs = f".{ADAPTER}." in name  # not the frozen twin that serves as a reference
         else:
             belongs = parameter.requires_grad or any(f"{module}." in name for module in modules_to_save)
@@ -241,14 +272,18 @@ def _write_finite(tensor_files: TensorFiles, key: str, tensor: Tensor) -> None:
 
 
 @contextmanager
-def _new_folder(folder: Path, files: Assets) -> Iterator[Path]:
-    """Gives a folder with `files` in it to fill. It then appears complete, in the place of any earlier one."""
+def _new_folder(folder: Path, files: Assets, is_of_run: bool) -> Iterator[Path]:
+    """Gives a folder with `files` in it to fill. It then appears complete."""
     with writing(folder):
         partial = staging(folder)
         try:
             for name, content in files.items():
                 place_in(partial, name).write_bytes(content)
             yield partial
-            publish(partial, folder)
+            for path in [*partial.rglob("*"), partial]:
+                flush(path)
+            if is_of_run:
+                note_export(partial)
+            move_into_place(partial, folder)
         finally:
             remove(partial)

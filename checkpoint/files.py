@@ -1,10 +1,15 @@
 """Files and folders that appear complete or not at all, even if the machine dies."""
 
+import logging
 import os
 import shutil
+import uuid
+from collections.abc import Callable
 from pathlib import Path
 
 from torch import Tensor
+
+log = logging.getLogger(__name__)
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -28,18 +33,11 @@ def partial_of(path: Path) -> Path:
 
 
 def staging(folder: Path) -> Path:
-    """Makes an empty folder to fill, which `publish` turns into `folder`."""
+    """Makes an empty folder to fill, which `move_into_place` turns into `folder`."""
     partial = partial_of(folder)
     remove(partial)
     partial.mkdir(parents=True)
     return partial
-
-
-def publish(partial: Path, folder: Path) -> None:
-    """Flushes a filled folder to disk, and renames it to take the place of `folder`."""
-    for path in [*partial.rglob("*"), partial]:
-        flush(path)
-    move_into_place(partial, folder)
 
 
 def move_into_place(partial: Path, folder: Path) -> None:
@@ -58,6 +56,21 @@ def remove(path: Path) -> None:
         shutil.rmtree(hidden)
     else:
         path.unlink(missing_ok=True)
+
+
+def discard(folder: Path, is_own: Callable[[Path], bool]) -> None:
+    """Deletes a folder that a run has written. Files that are not its own, as it wrote them, move beside it first."""
+    kept = folder.with_name(f"{folder.name}.kept-{uuid.uuid4().hex[:6]}")
+    if folder.is_file():
+        folder.rename(kept)
+    for path in [] if folder.is_symlink() else sorted(folder.rglob("*")):
+        if (path.is_symlink() or not path.is_dir()) and not is_own(path):
+            target = kept / path.relative_to(folder)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            path.rename(target)
+    if kept.exists():
+        log.info(f"{folder} had files that are not the run's own. They are now in {kept}.")
+    remove(folder)
 
 
 def replace_file(path: Path, text: str) -> None:

@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from isotrain.checkpoint.files import holds_something, remove, replace_file
-from isotrain.checkpoint.format import Checkpoint, list_checkpoints
+from isotrain.checkpoint.files import discard, holds_something, remove, replace_file
+from isotrain.checkpoint.format import Checkpoint, discard_checkpoint, list_checkpoints
 from isotrain.checkpoint.lock import FolderLock
 from isotrain.configs.errors import UserError, writing
 from isotrain.configs.keys import values_of
@@ -18,8 +18,11 @@ from isotrain.configs.schema import CheckpointConfig, Config
 from isotrain.configs.secrets import redact
 
 FRESH_START = "choose another train.checkpoint.output_dir, or set train.checkpoint.overwrite to delete what is there"
-SAMPLES = "samples.jsonl"
-_RESULTS = ("metrics.jsonl", "completions.jsonl", "checkpoints", "model", "adapter", "runs", "trace.json")
+METRICS, COMPLETIONS, SAMPLES = "metrics.jsonl", "completions.jsonl", "samples.jsonl"
+_EXPORTS = ("model", "adapter")
+_STALE = ("model.stale", "adapter.stale")
+_RESULTS = (METRICS, COMPLETIONS, "checkpoints", *_EXPORTS, *_STALE, "runs", "trace.json")
+_EXPORTED = ".exported"  # has a line for each file that an export of this folder has written
 
 
 class RunFolder:
@@ -28,7 +31,7 @@ class RunFolder:
     def __init__(self, path: Path, options: CheckpointConfig, writes_samples: bool = False) -> None:
         self.path = path
         self.results = list(_RESULTS)  # the names of what a run may replace
-        if writes_samples or _has_written_samples(path):  # otherwise a file of that name is the user's own
+        if writes_samples or read_record(path).get("has_samples"):  # otherwise a file of that name is the user's own
             self.results.append(SAMPLES)
         self.options = options
         self.checkpoints = path / "checkpoints"
@@ -66,11 +69,9 @@ class RunFolder:
         if self.options.overwrite and self.options.load_path == "auto":
             return {}
         results = [name for name in self.results if holds_something(self.path / name)]
-        try:
-            record: dict[str, Any] = json.loads((self.path / "run.json").read_bytes())
-        except (OSError, ValueError):
+        record = read_record(self.path)
+        if not record:
             self._refuse_foreign_results(results)
-            return {}
         if results in ([], ["runs"]):  # TensorBoard makes its folder before the first step
             return {}
         return record
@@ -80,7 +81,7 @@ class RunFolder:
         if (self.path / "config.yaml").exists():
             results = [*results, "config.yaml"]
         if results and not list_checkpoints(self.checkpoints) and not self.options.overwrite:
-            raise UserError(f"{self.path} already holds {results[0]}, and no run to resume: {FRESH_START}.") from None
+            raise UserError(f"{self.path} already holds {results[0]}, and no run to resume: {FRESH_START}.")
 
     def start_new_record(self) -> None:
         """Forgets the earlier run's record, though its run.json stays until the next update."""
@@ -93,7 +94,7 @@ class RunFolder:
             replace_file(self.path / "run.json", json.dumps(self.record, indent=1))
         self._has_recorded = True
 
-    def record_start(self, config: Config, fingerprints: dict[str, str], provenance: dict[str, Any]) -> None:
+    def record_start(self, config: Config, step: int, fingerprints: dict[str, str], provenance: dict[str, Any]) -> None:
         """Writes run.json and config.yaml for a run that begins. The `provenance` of earlier launches is kept too."""
         earlier = {name: self.record[name] for name in provenance if name in self.record}
         if earlier and earlier != provenance:
@@ -101,12 +102,16 @@ class RunFolder:
         self.record |= provenance
         if config.train.writes_samples:
             self.record["has_samples"] = True
+        if self.record.get("evaluated", {}).get("step", 0) > step:  # that step will be trained again
+            del self.record["evaluated"]
         self.update_record(recipe=redact(values_of(config)), fingerprints=fingerprints, finished=False)
+        path = self.path / "config.yaml"
         with writing(self.path):
-            replace_file(self.path / "config.yaml", dump_config(config))
+            is_the_recipe = path.exists() and os.path.isfile(config.recipe_path) and path.samefile(config.recipe_path)
+            replace_file(path, dump_config(config, path.read_text(errors="replace") if is_the_recipe else ""))
 
     def clear(self, resumed: Checkpoint | None, damaged: list[Path]) -> None:
-        """Sets damaged checkpoints aside and deletes half-written ones. With `overwrite`, it deletes old results."""
+        """Sets damaged checkpoints and earlier exports aside. With `overwrite`, it deletes old results."""
         self.check_still_ours()
         with writing(self.path):
             for folder in damaged:
@@ -114,24 +119,52 @@ class RunFolder:
                     folder.rename(folder.with_name(f"{folder.name}.damaged-{uuid.uuid4().hex[:6]}"))
                 else:
                     remove(folder)
-            for partial in list(self.checkpoints.glob(".global_step_*")):
-                remove(partial)
+            for partial in [*self.checkpoints.glob(".global_step_*"), *self.path.glob(".*.deleted")]:
+                with suppress(OSError):  # NFS holds on to a file that is open
+                    remove(partial)
+            for name, stale in zip(_EXPORTS, _STALE, strict=True):
+                if os.path.lexists(self.path / name):
+                    self._discard_export(stale)
+                    (self.path / name).rename(self.path / stale)
             if self.options.overwrite:
-                for path in self._overwritten(resumed):
-                    remove(path)
+                self._overwrite(resumed)
 
-    def _overwritten(self, resumed: Checkpoint | None) -> list[Path]:
-        """Returns all results, or for a run that goes back to a checkpoint in this folder, those that came later."""
-        if resumed is None or resumed.folder.resolve().parent != self.checkpoints.resolve():
-            return [self.path / name for name in self.results]
-        later = [path for step, path in list_checkpoints(self.checkpoints).items() if step > resumed.state.step]
-        return [*later, self.path / "model", self.path / "adapter"]
+    def _overwrite(self, resumed: Checkpoint | None) -> None:
+        """Deletes all results, or for a run that goes back to a checkpoint in this folder, those that came later."""
+        goes_back = resumed and resumed.folder.resolve().parent == self.checkpoints.resolve()
+        for step, path in reversed(list_checkpoints(self.checkpoints).items()):
+            if not (resumed and goes_back) or step > resumed.state.step:
+                discard_checkpoint(path)
+        self.discard_stale_exports()
+        if not goes_back:
+            discard(self.path / "runs", lambda path: path.name.startswith("events.out.tfevents."))
+            for name in {METRICS, COMPLETIONS, SAMPLES, "trace.json"}.intersection(self.results):
+                (self.path / name).unlink(missing_ok=True)
+
+    def discard_stale_exports(self) -> None:
+        for name in _STALE:
+            self._discard_export(name)
+
+    def _discard_export(self, name: str) -> None:
+        written = (self.path / _EXPORTED).read_text().splitlines() if (self.path / _EXPORTED).exists() else []
+        discard(self.path / name, lambda path: _stamp(path) in written)
 
 
-def _has_written_samples(folder: Path) -> bool:
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        return bool(json.loads((folder / "run.json").read_bytes())["has_samples"])
-    return False
+def note_export(partial: Path) -> None:
+    """Notes an export's files, to tell them later from those that a user has added or edited."""
+    with open(partial.with_name(_EXPORTED), "a") as stream:
+        stream.write("".join(f"\n{_stamp(path)}" for path in partial.rglob("*")))
+
+
+def _stamp(path: Path) -> str:
+    return f"{path.name!a} {path.lstat().st_size} {path.lstat().st_mtime_ns}"
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """Returns the content of a run's run.json, or nothing if it can't be read."""
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder / "run.json").read_bytes()))
+    return {}
 
 
 def _new_record() -> dict[str, Any]:

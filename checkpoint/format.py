@@ -4,6 +4,7 @@ import bisect
 import dataclasses
 import itertools
 import json
+import logging
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,11 +15,14 @@ from typing import Any
 
 from torch import Tensor
 
+from isotrain.checkpoint.files import discard
 from isotrain.checkpoint.shards import INDEX
 from isotrain.checkpoint.state import RunState
 from isotrain.configs.errors import UserError, reason
 from isotrain.modeling.meta_model import HFModel, frozen_names, stored_tensors
 from isotrain.parallel.world import World
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 STATE = "state.json"
@@ -89,13 +93,24 @@ def newest_inside(folder: Path) -> Path | None:
     return checkpoints[max(checkpoints)]
 
 
-def best_step_of(folder: Path) -> int | None:
-    """Returns the step that a checkpoint's `keep_best` had chosen, if any. It doesn't check the checkpoint."""
-    with suppress(UserError, ValueError, KeyError, TypeError):
-        stored = _read_json(folder / STATE)
-        if stored["recipe"]["train.checkpoint.keep_best"]:
-            return int(stored["state"]["best"]["step"])
-    return None
+def newest_intact(parent: Path, world: World) -> tuple[Checkpoint | None, list[Path]]:
+    """Returns the newest intact checkpoint in a folder of them, and the damaged ones that are newer."""
+    damaged: list[Path] = []
+    for path in reversed(world.on_main(lambda: list_checkpoints(parent)).values()):
+        try:
+            return read_checkpoint(path, world), damaged
+        except Damaged as damage:
+            log.warning(f"{damage} Falling back to the one before.")
+            damaged.append(path)
+    return None, damaged
+
+
+def discard_checkpoint(folder: Path) -> None:
+    """Deletes the files that a checkpoint lists as its own."""
+    listed = {CHECKSUMS}
+    with suppress(FileNotFoundError, ValueError, TypeError):
+        listed.update(json.loads((folder / CHECKSUMS).read_bytes()))
+    discard(folder, lambda path: str(path.relative_to(folder)) in listed)
 
 
 def checksum(chunks: Iterable[bytes | memoryview]) -> dict[str, int]:

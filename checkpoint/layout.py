@@ -45,6 +45,7 @@ class Layout:
         replaced = self._match_keys()
         left_out = replaced | set(source.dropped_keys)
         self.carried = [key for key in self.stored if key not in left_out]
+        self.exact_keys = self.as_stored(self._exact_tensors()).keys()
         self.entries = self._make_entries()
 
     def leave_out_carried(self) -> None:
@@ -100,13 +101,14 @@ class Layout:
 
     def _make_entries(self) -> dict[str, Entry]:
         own = self.as_stored(self.tensors)
-        exact_keys = self.as_stored(self._exact_tensors())
 
         entries = {}
         carried = set(self.carried)
         for key, entry in self.stored.items():
             if key in own:
-                entries[key] = Entry(entry.file, self._convert(entry.dtype, key in exact_keys), tuple(own[key].shape))
+                entries[key] = Entry(
+                    entry.file, self._convert(entry.dtype, key in self.exact_keys), tuple(own[key].shape)
+                )
             elif key in carried:
                 entries[key] = Entry(entry.file, self._convert(entry.dtype, False), self._carried_shape(key))
 
@@ -114,7 +116,7 @@ class Layout:
         for key in sorted(own.keys() - entries.keys()):
             tensor = own[key]
             dtype = self.new_dtype or self.usual_dtype
-            if key in exact_keys or not tensor.is_floating_point():
+            if key in self.exact_keys or not tensor.is_floating_point():
                 dtype = tensor.dtype
             entries[key] = Entry(last_file, dtype, tuple(tensor.shape))
         return entries if self.stored else _in_shards(entries)

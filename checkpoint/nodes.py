@@ -1,9 +1,6 @@
 """Checks that all nodes are in the same job. One rank of each node looks, and compares with the first node."""
 
-import math
 import os
-import zlib
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +11,7 @@ from isotrain.configs.recipes import locate
 from isotrain.configs.schema import Config
 from isotrain.configs.secrets import redact
 from isotrain.configs.user_code import imported_code
+from isotrain.data.files.checksums import checksums, stride_for
 from isotrain.data.files.model_files import is_tokenizer_file
 from isotrain.parallel.numerics import compute_dtype
 from isotrain.parallel.world import World, leads_node
@@ -21,7 +19,6 @@ from isotrain.parallel.world import World, leads_node
 _MOST_BYTES = 1 << 30  # that a node reads of the models, and again of the data
 _MOST_BYTES_IF_SHARED = 1 << 24  # of files that all nodes seem to share, since one server would deliver them to each
 _MOST_FILES = 4096
-_PIECE_BYTES = 1 << 16
 _LOADED = (".safetensors", ".py", "config.json", "index.json", "checksums.json")  # of a model or a checkpoint
 
 
@@ -41,7 +38,11 @@ def check_same_job(config: Config, world: World) -> None:
     libraries = {f"{name}'s version": version for name, version in versions().items()}
     precision = {"the precision": str(compute_dtype(config.train.precision, world.device))}
     world.check_same(libraries | recipe | precision if leads_node() else {})
-    world.check_same(_checksums(imported_code(), _MOST_BYTES) if leads_node() else {})
+    code = {
+        "the script" if name == "__main__" else f"the module {name} ({path.name})": str(path)
+        for name, path in imported_code().items()
+    }
+    world.check_same(_checksums(code, _MOST_BYTES) if leads_node() else {})
     check_same_files(files, world)
 
 
@@ -70,18 +71,9 @@ def check_same_files(files: dict[str, str], world: World) -> None:
 
 
 def _checksums(files: dict[str, str], most_bytes: int) -> dict[str, str]:
-    total_bytes = sum(map(os.path.getsize, files.values()))
-    stride = _PIECE_BYTES * max(1, math.ceil(total_bytes / most_bytes))
-
-    def checksum(path: str) -> str:
-        size, crc = os.path.getsize(path), 0
-        with open(path, "rb", buffering=0) as file:
-            for start in [*range(0, size, stride), max(0, size - _PIECE_BYTES)]:
-                crc = zlib.crc32(os.pread(file.fileno(), _PIECE_BYTES, start), crc)
-        return f"checksum {crc:08x}"
-
-    with ThreadPoolExecutor(16) as pool:
-        return dict(zip(files, pool.map(checksum, files.values()), strict=True))
+    spans = [(path, 0, os.path.getsize(path)) for path in files.values()]
+    found = checksums(spans, stride_for(sum(size for _, _, size in spans), most_bytes))
+    return {name: f"checksum {crc:08x}" for name, crc in zip(files, found, strict=True)}
 
 
 def check_shared_folder(folder: Path, world: World) -> None:

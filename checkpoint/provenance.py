@@ -4,19 +4,35 @@ import importlib.metadata
 import json
 import platform
 import subprocess
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
+from isotrain.checkpoint.changes import BUNDLED, CODE, SCRIPT
 from isotrain.configs.keys import values_of
 from isotrain.configs.schema import Config
+from isotrain.configs.user_code import fingerprint_imports, imported_code
 from isotrain.data.corpus import Corpus
 from isotrain.data.files.hub_models import HubModel
 
 _PACKAGES = ("isotrain", "transformers", "tokenizers", "safetensors", "numpy", "pyarrow", "peft", "bitsandbytes")
 _GPU_PACKAGES = ("triton", "flash-attn-3")
 _ROOT = Path(__file__).resolve().parents[1]
+
+
+def fingerprint_user_code(earlier: Iterable[str] = ()) -> dict[str, str]:
+    """Returns the fingerprints of the script and of what it has imported, given the names of an earlier launch's."""
+    module = CODE + "the module "
+    digests = fingerprint_imports(name.removeprefix(module) for name in earlier if name.startswith(module))
+    fingerprints = {}
+    if "__main__" in digests:
+        script = imported_code()["__main__"]
+        bundled = _ROOT / "tasks" / script.name
+        is_bundled = bundled.is_file() and bundled.read_bytes() == script.read_bytes()
+        fingerprints = {SCRIPT: digests.pop("__main__"), BUNDLED: script.name if is_bundled else ""}
+    return fingerprints | {module + name: digest for name, digest in digests.items()}
 
 
 def versions() -> dict[str, str]:

@@ -1,29 +1,32 @@
 """The resume policy: which checkpoint a run starts from, and whether it may. changes.py judges what has changed."""
 
+import hashlib
+import json
 import logging
 import os
 import statistics
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from isotrain.checkpoint.changes import BITWISE, CODE, REFERENCE, check_resume, check_same_bits, differences
+from isotrain.checkpoint.changes import (
+    BITWISE,
+    CODE,
+    ORIGIN,
+    REFERENCE,
+    Difference,
+    check_resume,
+    check_same_bits,
+    differences,
+)
 from isotrain.checkpoint.files import holds_something
 from isotrain.checkpoint.folder import FRESH_START, RunFolder
-from isotrain.checkpoint.format import (
-    CHECKSUMS,
-    STATE,
-    Checkpoint,
-    Damaged,
-    list_checkpoints,
-    newest_inside,
-    read_checkpoint,
-)
-from isotrain.checkpoint.provenance import versions
+from isotrain.checkpoint.format import CHECKSUMS, STATE, Checkpoint, newest_inside, newest_intact, read_checkpoint
+from isotrain.checkpoint.provenance import fingerprint_user_code, versions
 from isotrain.checkpoint.state import RunState
 from isotrain.configs.errors import UserError
-from isotrain.configs.keys import values_of
 from isotrain.configs.metrics_file import read_metrics
 from isotrain.configs.recipes import locate
 from isotrain.configs.schema import NEWEST_ORDER, CheckpointConfig, Config, ModelConfig
@@ -38,8 +41,7 @@ log = logging.getLogger(__name__)
 
 _LOAD_PATH = "train.checkpoint.load_path"
 # A change to one of these gives a finished run more to do.
-_LIMITS = ("train.max_steps", "train.num_train_epochs", "train.max_tokens", "train.early_stopping_patience")
-_LENGTH_KEYS = (*_LIMITS, "train.checkpoint.save_hf_weights")
+LIMITS = ("max_steps", "num_train_epochs", "max_tokens", "early_stopping_patience")
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ def choose_start(folder: RunFolder, options: CheckpointConfig, world: World) -> 
     checkpoint: Checkpoint | None = None
     damaged: list[Path] = []
     if not options.overwrite:
-        checkpoint, damaged = _newest_intact(folder, world)
+        checkpoint, damaged = newest_intact(folder.checkpoints, world)
 
     if options.load_path == "auto":
         is_explicit = False
@@ -88,6 +90,7 @@ def choose_start(folder: RunFolder, options: CheckpointConfig, world: World) -> 
         recipe = _with_order(record.get("recipe", {}))
         return Start(None, False, RunState(), recipe, record.get("fingerprints", {}), damaged)
     state = checkpoint.state
+    state.take_evaluation(folder.record)
     if state.step and not state.total_tokens:
         state.total_tokens = world.on_main(lambda: _count_tokens(checkpoint))
     if is_explicit:
@@ -99,7 +102,7 @@ def _reset(state: RunState, options: CheckpointConfig) -> RunState:
     """Starts the data or the schedule anew, if asked to. Steps and tokens count on from the first run's start."""
     if options.reset_data:
         schedule_start = state.schedule_start._replace(epoch_progress=0)
-        state = RunState(state.step, total_tokens=state.total_tokens, schedule_start=schedule_start, best=state.best)
+        state = replace(state, epoch_progress=0, skipped=0, counts=Counter(), lanes=None, schedule_start=schedule_start)
     if options.reset_schedule:
         log.info(f"The schedule starts anew after step {state.step}, and spans the rest of the run.")
         state = replace(state, schedule_start=state.position)
@@ -142,19 +145,6 @@ def choose_order(start: Start, config: Config) -> int:
     return int(start.recipe.get("data.order", NEWEST_ORDER))
 
 
-def _newest_intact(folder: RunFolder, world: World) -> tuple[Checkpoint | None, list[Path]]:
-    """Returns the folder's newest intact checkpoint, and the damaged ones that are newer."""
-    paths = world.on_main(lambda: list_checkpoints(folder.checkpoints))
-    damaged: list[Path] = []
-    for path in reversed(paths.values()):
-        try:
-            return read_checkpoint(path, world), damaged
-        except Damaged as damage:
-            log.warning(f"{damage} Falling back to the one before.")
-            damaged.append(path)
-    return None, damaged
-
-
 def _named_checkpoint(
     folder: RunFolder, newest: Checkpoint | None, options: CheckpointConfig, world: World
 ) -> Checkpoint:
@@ -177,7 +167,9 @@ def _named_checkpoint(
     return read_checkpoint(path, world)
 
 
-def take_fingerprints(config: Config, corpus: Corpus, reference: ModelConfig | None, world: World) -> dict[str, str]:
+def take_fingerprints(
+    config: Config, corpus: Corpus, reference: ModelConfig | None, earlier: dict[str, str], world: World
+) -> dict[str, str]:
     """Identifies the models and the data by their content, so that moving them is no change. Every rank calls this."""
 
     def of_models() -> dict[str, str]:
@@ -188,7 +180,7 @@ def take_fingerprints(config: Config, corpus: Corpus, reference: ModelConfig | N
             if isinstance(entry, HubModel) or os.path.isdir(locate(entry)):
                 with suppress(UserError):  # loading it will say what is wrong
                     fingerprints[CODE + entry] = fingerprint_model(ModelConfig(model_path=entry))
-        return fingerprints
+        return fingerprints | _fingerprint_origin(config.train.checkpoint.load_path, earlier)
 
     fingerprints = world.on_main(of_models) | {"task": config.task} | corpus.fingerprints()
     if config.named_code():
@@ -199,7 +191,17 @@ def take_fingerprints(config: Config, corpus: Corpus, reference: ModelConfig | N
             BITWISE + name: value for name, value in (versions() | conditions(config, world.device)).items()
         }
     world.check_same(fingerprints)
-    return fingerprints
+    return fingerprints | world.on_main(lambda: fingerprint_user_code(earlier))
+
+
+def _fingerprint_origin(load_path: str, earlier: dict[str, str]) -> dict[str, str]:
+    """Once the run has checkpoints of its own, the one that it began from may be deleted."""
+    name = ORIGIN + load_path
+    with suppress(OSError, ValueError):
+        listed = json.loads((Path(load_path).expanduser() / CHECKSUMS).read_bytes())
+        tensors = sorted(listed[file]["crc32"] for file in listed if file.endswith(".safetensors"))
+        return {name: hashlib.sha256(repr(tensors).encode()).hexdigest()}
+    return {name: earlier[name]} if name in earlier else {}
 
 
 def _fingerprint_code(config: Config) -> dict[str, str]:
@@ -211,33 +213,40 @@ def _fingerprint_code(config: Config) -> dict[str, str]:
     return fingerprints
 
 
-def check_changes(start: Start, config: Config, fingerprints: dict[str, str], folder: Path) -> None:
-    """Refuses the changes since the earlier run that the user hasn't asked for, and logs the rest."""
+def check_changes(start: Start, config: Config, fingerprints: dict[str, str], folder: Path) -> list[Difference]:
+    """Refuses the changes since the earlier run that the user hasn't asked for, and returns the rest."""
     if not start.recipe:
-        return
+        return []
     found = differences(config, fingerprints, start.recipe, start.fingerprints)
     if start.checkpoint:
         resets_data = start.is_explicit and config.train.checkpoint.reset_data
         check_resume(found, start.checkpoint.folder, start.is_explicit, resets_data)
         check_same_bits(fingerprints, start.fingerprints, start.checkpoint.folder, start.is_explicit)
-        return
-    changed = "; ".join(difference.text for difference in found if difference.change != "free")
-    if changed:
+    elif changed := "; ".join(difference.text for difference in found if difference.change != "free"):
         raise UserError(f"{folder} holds a run with another recipe ({changed}): {FRESH_START}.")
+    return found
 
 
 def check_unfinished(start: Start, config: Config, folder: RunFolder) -> None:
     """Raises `Finished` if the run in the folder has already done all that the recipe asks."""
     if start.is_explicit or not folder.record.get("finished"):
         return
-    values = values_of(config)
-    is_same_length = all(folder.record["recipe"].get(name) == values[name] for name in _LENGTH_KEYS)
-    lacks_export = config.train.checkpoint.save_hf_weights and not (folder.path / "model").exists()
-    if is_same_length and not lacks_export:
+    is_same_length = all(folder.record["recipe"].get(f"train.{name}") == getattr(config.train, name) for name in LIMITS)
+    if is_same_length:
+        check_needs_export(config, folder)
+    if start.checkpoint is None:
+        raise UserError(f"{folder.path} holds a finished run with no checkpoint to go on from: {FRESH_START}.")
+
+
+def check_needs_export(config: Config, folder: RunFolder) -> None:
+    """Raises `Finished` for a finished run with no step left, unless the recipe asks for an export that it lacks."""
+    options, recipe = config.train.checkpoint, folder.record["recipe"]
+    has_export = recipe["train.checkpoint.save_hf_weights"] and (folder.path / "model").exists()
+    has_export &= options.export_dtype == recipe["train.checkpoint.export_dtype"]
+    has_export &= options.keep_best in (None, recipe.get("train.checkpoint.keep_best"))
+    if has_export or not options.save_hf_weights:
         limits = "train.max_steps, num_train_epochs or max_tokens"
         if folder.record.get("stopped_early"):
             limits = "train.early_stopping_patience"
         log.info(f"The run in {folder.path} is finished. To train on, raise {limits}.")
         raise Finished
-    if start.checkpoint is None:
-        raise UserError(f"{folder.path} holds a finished run with no checkpoint to go on from: {FRESH_START}.")

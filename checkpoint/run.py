@@ -1,9 +1,12 @@
 """`Run` is what a task script and the loop see of the run's folder, the resume policy, saving and the export."""
 
+import dataclasses
 import datetime
+import json
 import logging
+import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +15,21 @@ from torch import Tensor
 from isotrain.checkpoint.assets import Assets, build_assets
 from isotrain.checkpoint.export import export_run
 from isotrain.checkpoint.folder import SAMPLES, RunFolder, check_inputs
-from isotrain.checkpoint.format import folder_name, read_checkpoint, saved_files, saved_tensors
+from isotrain.checkpoint.format import (
+    ASSETS,
+    folder_name,
+    list_checkpoints,
+    read_checkpoint,
+    saved_files,
+    saved_tensors,
+)
 from isotrain.checkpoint.nodes import check_same_files, check_same_job, check_shared_folder
-from isotrain.checkpoint.provenance import commits, versions
+from isotrain.checkpoint.provenance import commits, fingerprint_user_code, versions
 from isotrain.checkpoint.resume import (
+    LIMITS,
     check_changes,
     check_folder_for_evaluation,
+    check_needs_export,
     check_unfinished,
     choose_order,
     choose_start,
@@ -25,16 +37,19 @@ from isotrain.checkpoint.resume import (
 )
 from isotrain.checkpoint.saver import Saver
 from isotrain.checkpoint.shards import Tensors
+from isotrain.configs.errors import UserError
 from isotrain.configs.keys import values_of
 from isotrain.configs.paths import refuse_url
 from isotrain.configs.schema import Config, ModelConfig
 from isotrain.configs.secrets import redact
-from isotrain.data.corpus import Corpus
+from isotrain.configs.user_code import imported_code
+from isotrain.data.corpus import EVAL_FILES, Corpus
 from isotrain.modeling.hf_config import HFConfig
+from isotrain.modeling.layer_kinds import bypassed_layers
 from isotrain.modeling.meta_model import HFModel
+from isotrain.modeling.model import Model
 from isotrain.modeling.multimodal import is_within, other_parts, with_towers
 from isotrain.modeling.routing import is_router_bias
-from isotrain.modeling.weights import reload_trained_weights
 from isotrain.parallel.world import World
 
 log = logging.getLogger(__name__)
@@ -60,6 +75,8 @@ class Run:
         self.assets: Assets = {}  # set by `begin`, on the first rank
         self._provenance: dict[str, Any] = {}  # likewise
         self.has_taken_over = False
+        self.measures_otherwise = False  # whether more than the `train` section has changed since the checkpoint
+        self._module_count = 0  # when the user's code was last fingerprinted
         self._folder = RunFolder(self.folder, self.options, config.train.writes_samples)
 
         with ExitStack() as on_failure:
@@ -71,7 +88,7 @@ class Run:
             world.set_timeout(config.train.timeout_minutes)  # the saver's group was the last to be made
             on_failure.callback(world.stop_watching)
             self._start = choose_start(self._folder, self.options, world)
-            self._fix_template_date()
+            self._fix_template()
             config.data.order = choose_order(self._start, config)
             config.data.stored_tokenizer = self._start.fingerprints.get("tokenizer", "")
             on_failure.pop_all()
@@ -79,6 +96,9 @@ class Run:
         self.checkpoint = self._start.checkpoint
         self.state = self._start.state
         self.is_explicit = self._start.is_explicit
+        if self.starts_folder:  # these are of another folder's steps
+            self.state.best, self.state.kept_steps, self.state.awaits_evaluation = None, [], False
+            self.state.health.good_step = None
 
     def _claim_folder(self) -> dict[str, Any]:
         self._folder.lock(LOCK_WAIT_SECONDS)
@@ -88,8 +108,10 @@ class Run:
             check_folder_for_evaluation(self._folder)
         return self._folder.record
 
-    def _fix_template_date(self) -> None:
-        """Some chat templates print the date, so a run keeps the one that it began on."""
+    def _fix_template(self) -> None:
+        """Some chat templates print the date, so a run keeps the one that it began on. It keeps ChatML too."""
+        if self.config.data.chat_template == "auto" and self._start.recipe.get("data.chat_template") == "chatml":
+            self.config.data.chat_template = "chatml"
         if self.config.data.template_date is None:
             today = self.world.on_main(lambda: datetime.date.today().isoformat())
             self.config.data.template_date = self._start.recipe.get("data.template_date") or today
@@ -133,9 +155,20 @@ class Run:
         `reference` is a second, frozen model that the loss depends on: a reference model or a teacher.
         """
         check_same_files({path: path for path in corpus.local_files()}, self.world)
-        self.fingerprints = take_fingerprints(self.config, corpus, reference, self.world)
-        check_changes(self._start, self.config, self.fingerprints, self.folder)
+        self.fingerprints = take_fingerprints(self.config, corpus, reference, self._start.fingerprints, self.world)
+        changes = check_changes(self._start, self.config, self.fingerprints, self.folder)
+        changes = [change for change in changes if not change.text.startswith("train.") or "reset_data" in change.text]
+        has_other_loss = any(change.change != "free" for change in changes)
+        self.measures_otherwise = has_other_loss or any(EVAL_FILES in change.text for change in changes)
+        if has_other_loss:
+            self.state.health.recent = []
+        self.state.health.has_learned |= not self.config.train.optimizer.lr  # then it isn't meant to
         check_unfinished(self._start, self.config, self._folder)
+
+    def stored_settings(self, name: str) -> dict[str, Any]:
+        """Returns one of the JSON files among the checkpoint's assets, for what an earlier launch has decided."""
+        path = self.checkpoint and self.checkpoint.folder / ASSETS / name
+        return dict(json.loads(path.read_bytes())) if path and path.exists() else {}
 
     def restore(self, lm: HFModel, optimizer_state: dict[str, Tensor]) -> None:
         """Loads the checkpoint, if there is one, into the model and the optimizer's state."""
@@ -148,15 +181,16 @@ class Run:
         elif self.record and self.record.get("recipe", {}).get("train.max_steps") != 0:
             log.info(f"The run in {self.folder} stopped before its first checkpoint, so it starts again.")
 
-    def begin(self, lm: HFModel, hf_config: HFConfig, corpus: Corpus) -> None:
-        """Takes the folder over. With `overwrite`, that waits until the run has shown that it can take a step."""
+    def begin(self, model: Model, hf_config: HFConfig, corpus: Corpus) -> None:
+        """Takes the folder over. With `overwrite` or a finished run in it, that waits until a step has worked."""
         with self.world.sync_errors():
             if self.world.is_main:
-                self.assets = build_assets(lm, hf_config, self.config.model, corpus.tokenizer, corpus.stop_ids)
-                self._provenance = {"versions": versions(), "commits": commits(self.config, corpus)}
+                self.assets = build_assets(model.lm, hf_config, self.config.model, corpus, model.dtype)
+                script = str(imported_code().get("__main__", ""))
+                self._provenance = {"script": script, "versions": versions(), "commits": commits(self.config, corpus)}
                 if self.options.overwrite:
                     self._folder.start_new_record()
-        if not self.options.overwrite:
+        if not self.options.overwrite and not self.record.get("finished"):
             self.take_over()
 
     def take_over(self) -> None:
@@ -166,7 +200,7 @@ class Run:
         with self.world.sync_errors():
             if self.world.is_main:
                 self._folder.clear(self.checkpoint, self._start.damaged)
-                self._folder.record_start(self.config, self.fingerprints, self._provenance)
+                self._folder.record_start(self.config, self.state.step, self.fingerprints, self._provenance)
         self.has_taken_over = True
 
     def save(self, lm: HFModel, optimizer_state: dict[str, Tensor], lanes: Sequence[Any], is_last: bool) -> None:
@@ -174,22 +208,39 @@ class Run:
         self.take_over()
         files = {}
         if self.world.is_main:
+            if len(sys.modules) != self._module_count:  # a function may import the user's code when it is called
+                self.fingerprints, self._module_count = fingerprint_user_code() | self.fingerprints, len(sys.modules)
             files = saved_files(self.state, redact(values_of(self.config)), self.fingerprints, self.assets)
-        self.saver.save(self.state.step, saved_tensors(lm, optimizer_state), files, is_last, lanes, self.best_step)
+        self.saver.save(self.state.step, saved_tensors(lm, optimizer_state), files, is_last, lanes)
+
+    def note_evaluation(self) -> None:
+        """Notes that a saved step's evaluation is logged. Without this, a resume does it again."""
+        best = self.state.best
+        with suppress(UserError):
+            if self.world.is_main and self.has_taken_over:
+                self.update_record(evaluated={"step": self.state.step, "best": best and dataclasses.asdict(best)})
 
     def finish(self, lm: HFModel) -> None:
         """Exports the model, with `keep_best` that of the best step, and marks the run as finished."""
+        if not self.has_taken_over and not self.options.overwrite:  # it was finished, and has taken no step
+            check_needs_export(self.config, self._folder)
+            for name in LIMITS:
+                setattr(self.config.train, name, self.record["recipe"].get(f"train.{name}"))
+        self._check_result()
         self.take_over()
         self.world.on_main(self.check_folder)
+        step = self.best_step or self.state.step
         if self.options.save_hf_weights:
-            if self.options.keep_best:
-                self._go_back_to_best(lm)
-            export_run(self.folder, lm, self.assets, self.config, self.fingerprints["model"], self.world)
-        elif (self.folder / "model").exists():
-            log.warning(f"{self.folder / 'model'} is from an earlier step. `isotrain export` gives the newest.")
+            if step != self.state.step:
+                log.info(f"Going back to step {step}, the best, for the export.")
+                self.load_weights(lm, read_checkpoint(self._folder.checkpoints / folder_name(step), self.world).folder)
+            export_run(self.folder, lm, self.assets, self.config, self.fingerprints, step, self.world)
         with self.world.sync_errors():
             if self.world.is_main:
-                best, patience = self.state.best, self.config.train.early_stopping_patience
+                with suppress(OSError):
+                    if self.options.save_hf_weights:
+                        self._folder.discard_stale_exports()
+                best, patience = self.config.goal and self.state.best, self.config.train.early_stopping_patience
                 self.update_record(
                     finished=True,
                     stopped_early=self.state.has_run_out_of(patience),
@@ -197,25 +248,22 @@ class Run:
                 )
         self.world.stop_watching()  # from here on, a script's ranks may end one by one
 
-    def _go_back_to_best(self, lm: HFModel) -> None:
-        """Puts the best step's weights in the place of the last one's."""
-        step = self.best_step
-        if step is None:
-            log.warning("No evaluation gave a best step, so the export is of the last one.")
-        elif step == 0:
-            log.warning(
-                "No step evaluated better than the model that the run began from, so THE EXPORT IS UNTRAINED. Try a "
-                "lower train.optimizer.lr. For the last step's weights, run `isotrain export` on its checkpoint."
+    def _check_result(self) -> None:
+        """A best step is a result, even if the run has diverged since."""
+        if self.best_step == 0:
+            raise UserError(
+                "No step evaluated better than the model that the run began from, so it has no export. Try a lower "
+                f"train.optimizer.lr, or export {self._folder.checkpoints / folder_name(self.state.step)} anyway."
             )
-            with self.world.sync_errors():
-                reload_trained_weights(lm, self.config, self.world.device)
-        elif step != self.state.step:
-            log.info(f"Going back to step {step}, the best, for the export.")
-            checkpoint = read_checkpoint(self._folder.checkpoints / folder_name(step), self.world)
-            with self.world.sync_errors():
-                tensors = Tensors(checkpoint.folder)
-                tensors.shapes = {name: shape for name, shape in tensors.shapes.items() if name.startswith("model.")}
-                tensors.restore(_without_unsaved_biases(saved_tensors(lm, {}), tensors))
+        if not (self.best_step and self.state.health.has_learned):
+            self.state.health.check(list_checkpoints(self._folder.checkpoints))
+
+    def load_weights(self, lm: HFModel, checkpoint: Path) -> None:
+        """Puts the weights of one of the run's checkpoints in the place of the model's."""
+        with self.world.sync_errors():
+            tensors = Tensors(checkpoint)
+            tensors.shapes = {name: shape for name, shape in tensors.shapes.items() if name.startswith("model.")}
+            tensors.restore(_without_unsaved_biases(saved_tensors(lm, {}), tensors))
 
     def close(self) -> None:
         """Lets a save in progress end, and releases the folder. It is safe after an error, and to call twice."""
@@ -232,7 +280,8 @@ def _without_unsaved_biases(wanted: dict[str, Tensor], stored: Tensors) -> dict[
 
 
 def _pass_over_towers(tensors: Tensors, lm: HFModel) -> None:
-    """Earlier releases kept optimizer state for a multimodal model's other parts, though text never trained them."""
+    """Earlier releases kept optimizer state for a model's other parts and for `dt_proj`, which never trained."""
     with with_towers(lm):
         paths = [f"optimizer.{path}" for path in other_parts(lm)]
+    paths += [f"optimizer.{path}.lora_{factor}" for path in bypassed_layers(lm) for factor in "AB"]
     tensors.shapes = {name: shape for name, shape in tensors.shapes.items() if not is_within(name, paths)}

@@ -1,8 +1,10 @@
 """Saving checkpoints, in the background or not, and pruning old ones."""
 
 import dataclasses
+import datetime
 import logging
-from collections.abc import Callable, Iterator, Sequence
+import shutil
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from isotrain.checkpoint.files import move_into_place, partial_of, remove, staging
-from isotrain.checkpoint.format import folder_name, list_checkpoints
+from isotrain.checkpoint.format import discard_checkpoint, folder_name, list_checkpoints
 from isotrain.checkpoint.shards import Index, build_index, first_row
 from isotrain.checkpoint.writer import write_rank, write_summary
 from isotrain.configs.errors import UserError, reason
@@ -22,6 +24,8 @@ from isotrain.parallel.tensors import local
 from isotrain.parallel.world import World
 
 log = logging.getLogger(__name__)
+
+_FAILING_TOGETHER = datetime.timedelta(seconds=5)
 
 
 class Saver:
@@ -42,7 +46,7 @@ class Saver:
         self.thread = ThreadPoolExecutor(1, "checkpoint")
         self.host_copies: dict[str, Tensor] = {}
         self.pending: Future[None] | None = None
-        self.best_step: int | None = None  # as the checkpoint that is being written has it
+        self.pruning: Future[None] | None = None
 
     def save(
         self,
@@ -51,14 +55,9 @@ class Saver:
         files: dict[str, bytes],
         is_last: bool = False,
         lanes: Sequence[Any] = (),
-        best_step: int | None = None,
     ) -> None:
-        """Saves a checkpoint. Every rank calls this and writes its own shards and `lanes`. The first adds `files`.
-
-        Older checkpoints are then pruned, but never that of `best_step`.
-        """
+        """Saves a checkpoint. Every rank calls this and writes its own shards and `lanes`. The first adds `files`."""
         self.wait()
-        self.best_step = best_step
         index = build_index(tensors)
         shards = {}
         for name, tensor in tensors.items():
@@ -76,10 +75,16 @@ class Saver:
 
     def wait(self) -> None:
         """Finishes the save in progress, and raises its error if it had one."""
-        pending = self.pending
-        self.pending = None
-        if pending:
-            pending.result()
+        futures = (self.pending, self.pruning)
+        self.pending = self.pruning = None
+        for future in filter(None, futures):
+            future.result()
+
+    def wait_for_all_ranks(self) -> None:
+        """Raises unless all ranks call this within a few seconds."""
+        self.wait()
+        if self.world.size > 1:
+            dist.monitored_barrier(self.group, _FAILING_TOGETHER)
 
     def close(self) -> None:
         """Lets the save in progress end, and frees the thread, the buffers and the process group.
@@ -119,7 +124,6 @@ class Saver:
                 write_summary(partial, written, index, files)
                 self.check_folder()  # as late as can be, since the rename may replace another job's checkpoint
                 move_into_place(partial, folder)
-                self._prune(step)
                 log.info(f"Saved {folder}.")
 
     @contextmanager
@@ -139,12 +143,20 @@ class Saver:
                     remove(partial_of(folder))
             raise UserError(f"Could not write {folder}: {error}. Earlier checkpoints are intact.") from None
 
-    def _prune(self, newest: int) -> None:
-        """Deletes the checkpoints before step `newest` that none of `keep_last`, `keep_every` and `keep_best` keeps."""
-        checkpoints = list_checkpoints(self.parent)
-        steps = [step for step in checkpoints if step <= newest]
-        keep_every = self.config.keep_every
-        for step in steps[: -self.config.keep_last]:
-            is_kept = step == self.best_step or (keep_every and step % keep_every == 0)
-            if not is_kept:
-                remove(checkpoints[step])
+    def prune(self, newest: int, kept: Collection[int | None]) -> None:
+        """Once step `newest` is on disk, deletes the older ones that neither `kept` nor the config keeps."""
+        if self.world.is_main:
+            self.pruning = self.thread.submit(self._prune, newest, kept)
+
+    def _prune(self, newest: int, kept: Collection[int | None]) -> None:
+        try:
+            self.check_folder()
+            checkpoints = list_checkpoints(self.parent)
+            steps = [step for step in checkpoints if step <= newest and newest in checkpoints]
+            for step in steps[: -self.config.keep_last]:
+                if step not in kept and not (self.config.keep_every and step % self.config.keep_every == 0):
+                    discard_checkpoint(checkpoints[step])
+            for half_deleted in list(self.parent.glob(".global_step_*.deleted")):
+                shutil.rmtree(half_deleted)
+        except (OSError, UserError) as error:
+            log.warning(f"Old checkpoints will be deleted later: {reason(error)}.")

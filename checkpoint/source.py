@@ -2,29 +2,29 @@
 
 import dataclasses
 import json
-import logging
-import os
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
+import torch
+
+from isotrain.checkpoint.card import card_fields
+from isotrain.checkpoint.changes import is_same
 from isotrain.checkpoint.tensor_files import METADATA, Header, read_header
 from isotrain.configs.errors import UserError
 from isotrain.configs.schema import ModelConfig
 from isotrain.data.files.hub_models import list_model_files, model_file
-from isotrain.data.files.model_files import is_settings_file, is_tokenizer_file, lasting_files
+from isotrain.data.files.model_files import files_that_may_leave, is_licence, is_tokenizer_file
 from isotrain.modeling.hf_config import HFConfig, is_classifier, load_hf_config
 from isotrain.modeling.meta_model import HFModel, build_meta_model, plain_copy
 from isotrain.modeling.stored_keys import StoredKeys
-from isotrain.modeling.weights import fingerprint_model, weight_files
-
-log = logging.getLogger(__name__)
+from isotrain.modeling.weights import fingerprint_model, open_weights, weight_files
 
 SOURCE = "isotrain_source.json"  # among a checkpoint's assets, and never in an export
+ADAPTER_CONFIG = "adapter_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
-_MOST_HELD_BYTES = 2**20  # of one file that no loader needs
 
 
 @dataclass
@@ -34,16 +34,19 @@ class Source:
     headers: dict[str, Header] = field(default_factory=dict)  # by the name of each file of weights
     unused_keys: list[str] = field(default_factory=list)  # tensors that the model doesn't load
     dropped_keys: list[str] = field(default_factory=list)  # those that the recipe or the task took out of the model
-    large_files: list[str] = field(default_factory=list)  # these aren't in each checkpoint, so the export fetches them
     # If the text model trains alone, its names' prefixes map to those in the whole model, which an adapter must have.
     adapter_prefixes: dict[str, str] = field(default_factory=dict)
+    card: dict[str, Any] = field(default_factory=dict)  # its name on the hub, and its licence
+    narrow_dtypes: list[str] = field(default_factory=list)  # that hold its values exactly, however it stores them
+    compute_dtype: str = ""  # of the run
 
     @classmethod
     def from_assets(cls, assets: dict[str, bytes]) -> Self:
-        return cls(**json.loads(assets.get(SOURCE, "{}")))
+        stored = json.loads(assets.get(SOURCE, "{}"))
+        return cls(**{name: value for name, value in stored.items() if name in cls.__dataclass_fields__})
 
     def to_bytes(self) -> bytes:
-        return json.dumps(vars(self), separators=(",", ":")).encode()
+        return json.dumps(vars(self), separators=(",", ":"), default=str).encode()
 
 
 def note_weights(source: Source, lm: HFModel, hf_config: HFConfig, config: ModelConfig) -> dict[str, bytes]:
@@ -54,6 +57,13 @@ def note_weights(source: Source, lm: HFModel, hf_config: HFConfig, config: Model
         files[WEIGHTS_INDEX] = Path(model_file(config.source, WEIGHTS_INDEX) or "").read_bytes()
         names = sorted(set(json.loads(files[WEIGHTS_INDEX])["weight_map"].values()))
     source.headers = dict(zip(names, map(read_header, weight_files(config.source)), strict=True))
+    source.card = card_fields(config.source)
+    matrices = [tensor for tensor in open_weights(config.source).values() if len(tensor.get_shape()) == 2]
+    sample = torch.cat([tensor[-1:].flatten().float() for tensor in matrices[:64]])
+    dtypes = ("bfloat16", "float16")
+    source.narrow_dtypes = [
+        name for name in dtypes if sample.to(getattr(torch, name)).float().allclose(sample, 0, 1e-7)
+    ]
 
     keys = [key for header in source.headers.values() for key in header if key != METADATA]
     unused = StoredKeys(plain_copy(lm), keys).unused
@@ -73,24 +83,11 @@ def _never_used(keys: list[str], config: ModelConfig) -> list[str]:
     return keys
 
 
-def read_other_files(source: Source, config: ModelConfig, has_its_weights: bool) -> dict[str, bytes]:
-    """Returns the source's files but for its weights and its tokenizer, and notes those that are too large to hold.
-
-    Without its weights, a model's card and the like would describe another model, so only its settings are kept.
-    """
-    files = {}
-    for name in lasting_files(list_model_files(config.source)):
-        if is_tokenizer_file(name) or not (has_its_weights or is_settings_file(name)):
-            continue
-        if "/" in name:
-            source.large_files.append(name)
-            continue
-        path = fetch(config.source, name)
-        if path and os.path.getsize(path) > _MOST_HELD_BYTES and not is_settings_file(name):
-            source.large_files.append(name)
-        elif path:
-            files[name] = Path(path).read_bytes()
-    return files
+def read_other_files(config: ModelConfig, has_its_weights: bool) -> dict[str, bytes]:
+    """Returns the source's settings and code, and with its weights their licences."""
+    names = [name for name in list_model_files(config.source) if not is_tokenizer_file(name)]
+    names = [name for name in names if name != ADAPTER_CONFIG and (has_its_weights or not is_licence(name))]
+    return files_that_may_leave(names, lambda name: Path(model_file(config.source, name) or name).read_bytes())
 
 
 def check_source(config: ModelConfig, fingerprint: str) -> None:
@@ -99,18 +96,8 @@ def check_source(config: ModelConfig, fingerprint: str) -> None:
         return
     remedy = "Name that model's place in --model-path of `isotrain export`."
     try:
-        is_same = fingerprint_model(config) == fingerprint
+        is_the_source = is_same(fingerprint_model(config), fingerprint)
     except (UserError, OSError):
         raise UserError(f"What didn't train is in {config.source}, which can't be read. {remedy}") from None
-    if not is_same:
+    if not is_the_source:
         raise UserError(f"{config.source} is not the model that was adapted. {remedy}")
-
-
-def fetch(model: str, name: str) -> str | None:
-    """Returns one of a model's files. A picture that can't be had is no reason to lose a run, so this only warns."""
-    with suppress(UserError):
-        path = model_file(model, name)
-        if path and os.access(path, os.R_OK):
-            return path
-    log.warning(f"Can't read {name} of {model}, so the export goes without it.")
-    return None

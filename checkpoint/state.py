@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Self
 
+from isotrain.checkpoint.health import Health
+from isotrain.configs.metrics_file import Line
+
 
 class Position(NamedTuple):
     """A point in a run, in the units of each of its three limits."""
@@ -37,6 +40,10 @@ class RunState:
     total_tokens: int = 0  # trained on in all steps. Format 1 lacks it, so a resume recovers it
     schedule_start: Position = field(default_factory=Position)  # where `reset_schedule` last restarted the schedule
     best: Best | None = None
+    kept_steps: list[int] = field(default_factory=list)  # that were the best under another recipe, and are never pruned
+    health: Health = field(default_factory=Health)
+    awaits_evaluation: bool = False  # a step is saved before it is evaluated
+    unlogged: dict[str, list[Line]] = field(default_factory=dict)  # by file, the lines that weren't on disk at a save
 
     @property
     def position(self) -> Position:
@@ -45,6 +52,13 @@ class RunState:
     def has_run_out_of(self, patience: int | None) -> bool:
         """Says whether so many evaluations have passed with no new best."""
         return bool(patience and self.best and self.best.evaluations_since >= patience)
+
+    def take_evaluation(self, record: dict[str, Any]) -> None:
+        """Takes what run.json has noted of the evaluation that followed this state's save, if it has."""
+        evaluated = record.get("evaluated", {})
+        if evaluated.get("step") == self.step:
+            self.best = Best(**evaluated["best"]) if evaluated["best"] else None
+            self.awaits_evaluation = False
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -56,6 +70,10 @@ class RunState:
             "total_tokens": self.total_tokens,
             "schedule_start": self.schedule_start._asdict(),
             "best": asdict(self.best) if self.best else None,
+            "kept_steps": self.kept_steps,
+            "health": asdict(self.health),
+            "awaits_evaluation": self.awaits_evaluation,
+            "unlogged": self.unlogged,
         }
 
     @classmethod
@@ -69,4 +87,8 @@ class RunState:
             total_tokens=stored.get("total_tokens", 0),
             schedule_start=Position(**stored.get("schedule_start", {})),
             best=Best(**stored["best"]) if stored.get("best") else None,
+            kept_steps=stored.get("kept_steps", []),
+            health=Health(**stored.get("health", {"has_learned": True})),
+            awaits_evaluation=stored.get("awaits_evaluation", False),
+            unlogged=stored.get("unlogged", {}),
         )

@@ -15,7 +15,7 @@ from isotrain.checkpoint.config_files import Fields, json_file
 from isotrain.checkpoint.tensor_files import place_in
 from isotrain.configs.schema import ModelConfig
 from isotrain.data.files.hub_models import list_model_files
-from isotrain.data.files.model_files import is_tokenizer_file, lasting_files
+from isotrain.data.files.model_files import files_that_may_leave, is_tokenizer_file
 from isotrain.data.rows.tokenizer import load_tokenizer
 from isotrain.modeling.hf_config import HFConfig
 
@@ -35,11 +35,27 @@ _PROBE = (
 Files = dict[str, bytes]
 
 
+def with_defaults(tokenizer: Any, variables: dict[str, Any]) -> Any:
+    """Returns the tokenizer with templates that take these values for the variables that a caller doesn't give."""
+    if not variables or not tokenizer.chat_template:
+        return tokenizer
+    lines = ""
+    for name, value in variables.items():
+        given = "false" if name in tokenizer.special_tokens_map else f"{name} is defined and {name} is not none"
+        lines += f"{{%- set {name} = {name} if {given} else {value!r} %}}\n"
+    tokenizer, templates = copy.copy(tokenizer), tokenizer.chat_template
+    if isinstance(templates, str):
+        tokenizer.chat_template = lines + templates
+    else:
+        tokenizer.chat_template = {name: lines + template for name, template in templates.items()}
+    return tokenizer
+
+
 def tokenizer_files(tokenizer: Any, config: ModelConfig, hf_config: HFConfig) -> Files:
     """Returns files from which `AutoTokenizer` loads `tokenizer` as it is now, in a folder with this model's config."""
     folder = Path(tokenizer.name_or_path).absolute()
-    names = filter(is_tokenizer_file, lasting_files(list_model_files(str(folder))))
-    files = {name: (folder / name).read_bytes() for name in names}
+    names = [name for name in list_model_files(str(folder)) if is_tokenizer_file(name) or name.endswith(".py")]
+    files = files_that_may_leave(names, lambda name: (folder / name).read_bytes())
 
     original = load_tokenizer(config)
     if tokenizer.added_tokens_decoder != original.added_tokens_decoder:
@@ -99,10 +115,14 @@ def _write_roles(files: Files, tokenizer: Any, original: Any) -> None:
             fields |= roles
 
 
-def _write_template(files: Files, template: str) -> None:
+def _write_template(files: Files, template: str | dict[str, str]) -> None:
     """Puts the template wherever the source has one. If it has none, that is where its transformers would look."""
     for name in [name for name in files if name.startswith("additional_chat_templates/")]:
         del files[name]
+    if isinstance(template, dict):  # only files can hold several, and they take precedence
+        for name, text in template.items():
+            files[_TEMPLATE if name == "default" else f"additional_chat_templates/{name}.jinja"] = text.encode()
+        return
     with _editing(files, _PROCESSOR_TEMPLATE) as fields:
         fields["chat_template"] = template
     with _editing(files, _SETTINGS) as fields:

@@ -20,6 +20,7 @@ from isotrain.configs.mistakes import Mistakes, SeveralMistakes
 from isotrain.configs.recipes import ADDED_KEYS, locate, read_recipes
 from isotrain.configs.references import escape
 from isotrain.configs.schema import TASKS, Config
+from isotrain.configs.secrets import redact
 from isotrain.configs.structured import instantiate, set_value
 from isotrain.configs.unknown import OtherTask
 from isotrain.configs.values import protect_text
@@ -73,6 +74,7 @@ def _load(schema: type[ConfigT], argv: Sequence[str], skips_added_keys: bool) ->
         values = layers.values()
         if not layers.other_task:  # whose recipe this task's checks would misjudge
             config: ConfigT = _build(schema, values, layers)
+    config.recipe_path = path
     layers.veomni.report()
     _warn_of_switched_off(config, values, layers.keys)
     return config
@@ -116,20 +118,36 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_multi_representer(str, _Dumper.represent_str)
 
 
-def dump_config(config: Config) -> str:
-    """Returns a recipe that repeats the run. It never asks to overwrite, so passing it back can't delete anything."""
+def dump_config(config: Config, already_there: str = "") -> str:
+    """Returns a recipe that repeats the run. It never asks to overwrite, so passing it back can't delete anything.
+
+    A value with a secret is left to an environment variable, unless it is in the text that is `already_there`.
+    """
+    variables: dict[str, str] = {}  # by the value that each stands for
+
+    def hide(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: hide(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [hide(item) for item in value]
+        if redact(value) == value or value in already_there:
+            return value
+        name = next((name for name in os.environ if os.environ[name] == value), f"HIDDEN_{len(variables) + 1}")
+        return f"${{oc.env:{variables.setdefault(value, name)}}}"
+
     keys = keys_of(type(config))
     config = copy.deepcopy(config)
     for name, key in keys.items():
         fields = attrgetter(name)(config)
         if key.item_type is Any and fields:
             fields.update(protect_text(fields))
-    sections = escape(dataclasses.asdict(config), keys)
+    sections = hide(escape(dataclasses.asdict(config), keys))
     sections["train"]["checkpoint"]["overwrite"] = False
     added_keys = _added_keys(type(config))
     if added_keys:
         sections[ADDED_KEYS] = added_keys
-    return yaml.dump(sections, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    notes = "".join(f"# {name} stands for {redact(value)!r}, with its secret.\n" for value, name in variables.items())
+    return notes + yaml.dump(sections, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def _added_keys(schema: type[Config]) -> list[str]:

@@ -22,6 +22,10 @@ def to_json(line: Line) -> str:
     return json.dumps(finite, default=str)
 
 
+def is_evaluated(line: Line) -> bool:
+    return any(name.startswith("eval_") for name in line)
+
+
 class MovingAverage:
     """An exponential moving average, corrected for its start. At each step the past keeps the share `weight`."""
 

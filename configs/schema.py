@@ -130,7 +130,10 @@ class DataConfig:
     text_keys: list[str] = key([], "The column or columns to read; unset or auto means the usual names.", "stream")
     text_unit: Literal["line", "paragraph", "file"] = key("line", "What one document is in a .txt file.", "stream")
     chat_template: str | None = key(
-        None, "chatml, or a Jinja file; unset means the tokenizer's, or chatml if it has none.", "content"
+        None,
+        "chatml, or a Jinja file; unset means the tokenizer's, or chatml if it has none. auto also takes chatml if the "
+        "tokenizer's can't render the data.",
+        "content",
     )
     chat_template_kwargs: dict[str, Any] = key(
         {}, "Variables of the template, such as enable_thinking; a row's column of this name overrides them.", "stream"
@@ -332,7 +335,7 @@ class CheckpointConfig:
         least=0,
     )
     keep_last: int = key(3, "How many of the newest checkpoints are kept.", "free", dangerous=True, least=1)
-    keep_every: int | None = key(None, "Also keep checkpoints whose step is a multiple of this.", "free", least=1)
+    keep_every: int | None = key(None, "Also save and keep each step that is a multiple of this.", "free", least=1)
     save_async: bool = key(True, "Write checkpoints while training goes on.", "free")
     save_hf_weights: bool = key(True, "Export a Hugging Face folder at the end.", "free")
     export_dtype: Literal["auto", "bf16", "fp16", "fp32"] = key(
@@ -363,7 +366,7 @@ class CheckpointConfig:
     @property
     def saves(self) -> bool:
         """Whether the run writes any checkpoint."""
-        return bool(self.save_steps or self.keep_best)
+        return bool(self.save_steps or self.keep_every or self.keep_best)
 
     def __post_init__(self) -> None:
         with Mistakes() as mistakes:
@@ -382,8 +385,8 @@ class WandbConfig:
     """Holds `train.wandb`."""
 
     enable: bool = key(False, "Log to Weights & Biases.", "free")
-    project: str = key("isotrain", "Its project.", "free")
-    name: str | None = key(None, "Its run name; unset means the name of output_dir.", "free")
+    project: str | None = key(None, "Its project; unset means WANDB_PROJECT, or else isotrain.", "free")
+    name: str | None = key(None, "Its run name; unset means WANDB_NAME, or else the name of output_dir.", "free")
 
 
 @dataclass
@@ -674,6 +677,8 @@ class Config:
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
 
+    recipe_path = ""  # no key: the file that it was loaded from
+
     def __post_init__(self) -> None:
         with Mistakes() as mistakes:
             lora = self.model.lora
@@ -748,7 +753,7 @@ class Config:
         if optimizer.lr_decay_style == "constant":
             reasons["train.optimizer.lr_min"] = "train.optimizer.lr_decay_style is constant"
         if not self.train.checkpoint.saves:
-            for name in ("keep_last", "keep_every", "save_async"):
+            for name in ("keep_last", "save_async"):
                 reasons[f"train.checkpoint.{name}"] = "train.checkpoint.save_steps is 0"
         if not self.train.eval_steps:
             reasons["train.early_stopping_patience"] = "train.eval_steps is 0"

@@ -1,5 +1,6 @@
-"""Keeps a URL's password and signature out of everything that a run shows, stores or sends."""
+"""Keeps URLs' passwords and signatures, and the environment's keys, out of all that a run shows, stores or sends."""
 
+import os
 import re
 from typing import Any
 
@@ -13,11 +14,25 @@ _USER = re.compile(
 _URL = re.compile(r"(?:https?)?://\S*", re.IGNORECASE)
 _WEB = re.compile("https?://", re.IGNORECASE)
 _PUNCTUATION = "'\".,:;)]>"  # of the sentence around a URL
+_SECRET_VARIABLES = (
+    "SECRET",
+    "PASSWORD",
+    "HF_TOKEN",
+    "API_TOKEN",
+    "ACCESS_TOKEN",
+    "AUTH_TOKEN",
+    "API_KEY",
+    "ACCESS_KEY",
+)
+_SHORTEST_SECRET = 16  # a shorter one may also be a word in a path
 
 
 def redact(value: Any) -> Any:
     """Removes the user, the password and the query from every URL in a text, or in lists and dicts of texts."""
     if isinstance(value, str):
+        for name in os.environ:
+            if name.endswith(_SECRET_VARIABLES) and len(os.environ[name]) >= _SHORTEST_SECRET:
+                value = value.replace(os.environ[name], "***")
         return _URL.sub(_without_query, _USER.sub("", value))
     if isinstance(value, list):
         return [redact(item) for item in value]

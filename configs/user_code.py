@@ -9,7 +9,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -19,6 +19,16 @@ from isotrain.configs.recipes import locate
 
 Function = Callable[..., Any]
 
+# These are isotrain, what torch generates, Python's own hooks, and the files that `fingerprint_code` covers.
+_NOT_THE_USERS = (
+    "isotrain.",
+    "torch.",
+    "_remote_module",
+    "sitecustomize",
+    "usercustomize",
+    "__mp_main__",
+    "_isotrain_",
+)
 _MODULE_PATH = re.compile(r"(?P<module>[^\W\d]\w*(?:\.[^\W\d]\w*)*)[:.](?P<name>[^\W\d]\w*)")
 
 
@@ -56,15 +66,32 @@ def fingerprint_code(key: str, entry: str) -> str:
     return digest.hexdigest()
 
 
-def imported_code() -> dict[str, str]:
-    """Returns the files of the script, of isotrain and of all else that is imported but not installed, by a label."""
+def imported_code() -> dict[str, Path]:
+    """Returns the files of the script with its package, of isotrain, and of all that isn't installed, by module."""
+    script_package = getattr(sys.modules["__main__"], "__package__", None) or "__main__"
     files = {}
     for name, module in list(sys.modules.items()):
         path = Path(inspect.getattr_static(module, "__file__", None) or "")
-        is_own = name == "__main__" or name.startswith("isotrain.") or not _is_installed(path)
-        if is_own and path.suffix == ".py" and path.is_file():
-            files["the script" if name == "__main__" else f"the module {name} ({path.name})"] = str(path)
+        is_own = name.partition(".")[0] in ("__main__", "isotrain", script_package.partition(".")[0])
+        if (is_own or not _is_installed(path)) and path.suffix == ".py" and path.is_file():
+            files[name] = path
     return files
+
+
+def fingerprint_imports(earlier: Iterable[str] = ()) -> dict[str, str]:
+    """Hashes the user's modules that are imported, and those of the `earlier` ones that may be imported later."""
+    files = imported_code()
+    for name in set(earlier) - files.keys():
+        places = [Path(folder, *name.split(".")) for folder in sys.path]
+        candidates = [file for place in places for file in (place.with_suffix(".py"), place / "__init__.py")]
+        if found := next(filter(Path.is_file, candidates), None):
+            files[name] = found
+    digests: dict[str, list[str]] = {}
+    for name, path in sorted(files.items()):
+        if not name.startswith(_NOT_THE_USERS):
+            name = re.sub(r"(transformers_modules\.).*\.", r"\1", name)  # a model's code, wherever its folder is
+            digests.setdefault(name, []).append(hashlib.sha256(path.read_bytes()).hexdigest())
+    return {name: " ".join(sorted(set(of_name))) for name, of_name in digests.items()}
 
 
 def describe(error: BaseException) -> str:

@@ -8,6 +8,7 @@ import json
 import math
 import operator
 import re
+from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
@@ -90,8 +91,15 @@ def _list_items(key: Key, typed: Any) -> list[Any]:
         return typed
     if not (isinstance(typed, str) and typed.startswith("[") and typed.endswith("]")):
         return [typed]
+    with suppress(ValueError, RecursionError):
+        if all(isinstance(item, str) for item in json.loads(typed)):
+            return list(json.loads(typed))
+    inside = typed[1:-1]
+    quote = "'" if inside.lstrip().startswith("'") else '"'
+    if re.match(r"[^\[]*\]", re.sub(f"{quote}.*?{quote}", "", inside)):  # the first bracket closes before the end
+        return [typed]
     try:
-        items = next(csv.reader([typed[1:-1]], skipinitialspace=True))
+        items = next(csv.reader([inside], skipinitialspace=True, quotechar=quote))
     except csv.Error as error:
         raise UserError(f"{key.name} is not a list like [a,b], on one line: {reason(error)}.") from None
     return [_unquote(item.strip()) for item in items if item.strip()]

@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from datetime import date
 from typing import Any, NamedTuple
 
 from isotrain.configs.errors import RowError, UserError
@@ -15,7 +16,7 @@ from isotrain.configs.secrets import redact
 from isotrain.data.batch import Sample
 from isotrain.data.files.container import Record, Row, check_value
 from isotrain.data.files.discovery import find_files
-from isotrain.data.files.manifest import Manifest, build_manifest
+from isotrain.data.files.manifest import Manifest, build_manifest, fingerprint_content, fingerprint_remote_content
 from isotrain.data.files.storage import File
 from isotrain.data.holdout import HoldOut, hold_out, is_held_out
 from isotrain.data.key_checks import check_data_keys
@@ -24,7 +25,8 @@ from isotrain.data.ranks import OneRank, Ranks
 from isotrain.data.rows.encoder import UNEXPECTED_CHAT, Encoder, describe_events
 from isotrain.data.rows.formats import Document
 from isotrain.data.rows.messages import Chat
-from isotrain.data.rows.template import RenderedText
+from isotrain.data.rows.renderer import Renderer
+from isotrain.data.rows.template import ChatTemplate, RenderedText
 from isotrain.data.rows.tokenized import Tokens
 from isotrain.data.rows.tokenizer import TextTokenizer, load_tokenizer
 from isotrain.data.rows.unused import describe_unused, unused_message_keys
@@ -32,6 +34,8 @@ from isotrain.data.rows.values import Watched
 
 log = logging.getLogger(__name__)
 
+EVAL_FILES = "files of data.eval_path"  # the name of their fingerprint
+_ROWS_FOR_TEMPLATE = 100_000  # of each source
 _Example = Document | Chat | Tokens
 _KIND_NAMES = {Chat: "chats", Document: "plain text", Tokens: "token ids"}
 
@@ -71,7 +75,7 @@ class Corpus:
 
         Given the job's `ranks`, all of which then make it at the same time, the files are examined once for them all.
         """
-        ranks = ranks or OneRank()
+        self._ranks = ranks = ranks or OneRank()
         self.config = config.data
         self.order = config.data.order or NEWEST_ORDER
         self.tokenizer = load_tokenizer(config.model)
@@ -96,8 +100,10 @@ class Corpus:
         # Tokenised rows that end on a token other than EOS were chats, so the export needs the recipe's template.
         has_turn_endings = any(token != self.tokenizer.eos_token_id for token in endings)
         self.trains_on_documents = Document in kinds
-        self.trains_on_chats = Chat in kinds or (bool(self.config.chat_template) and has_turn_endings)
+        self.trains_on_chats = Chat in kinds or (self.config.chat_template not in (None, "auto") and has_turn_endings)
         if self.trains_on_chats or any(Chat in survey.kinds for survey in self._surveys):
+            if self.config.chat_template == "auto":
+                self.text_tokenizer.template_choice = ranks.on_main(lambda: self._choose_template(manifests))
             self.text_tokenizer.enable_chats(self.trains_on_chats)
         template = self.text_tokenizer.template
 
@@ -182,9 +188,14 @@ class Corpus:
         return f"{held:,} of {rows:,} rows held out"
 
     def fingerprints(self) -> dict[str, str]:
-        """Returns hashes of what decides the training data, by which a resumed run notices a change."""
+        """Returns hashes of what decides the data, by which a resumed run notices a change. Every rank calls this."""
         files = " ".join(source.fingerprint for source in self.sources)
-        return {"files of data.train_path": files} | self.text_tokenizer.fingerprints(self.trains_on_chats)
+        return {
+            "files of data.train_path": files + fingerprint_content(self.sources, self._ranks),
+            EVAL_FILES: fingerprint_content(self.eval_sets.values(), self._ranks),
+            **fingerprint_remote_content(self.sources),
+            **self.text_tokenizer.fingerprints(self.trains_on_chats),
+        }
 
     def local_files(self) -> list[str]:
         return sorted(file.url for file in _files_of(self.sources) | self._eval_files if file.is_local)
@@ -255,6 +266,26 @@ class Corpus:
                 )
             chosen.append(readers)
         return chosen
+
+    def _choose_template(self, manifests: list[Manifest]) -> str | None:
+        """Keeps the tokenizer's own if it renders a chat of each shape that the first rows have."""
+        if not self.tokenizer.chat_template:
+            return None
+        chats = {}
+        for record in itertools.chain(*(itertools.islice(each.records(), _ROWS_FOR_TEMPLATE) for each in manifests)):
+            with suppress(RowError):
+                for chat in self._parse(Watched(record.decode()))[0]:
+                    if isinstance(chat, Chat):
+                        chats[bool(chat.tools), frozenset((each["role"], *each) for each in chat.messages)] = chat
+        renderer = Renderer(self.tokenizer, None, date.today(), self.config.chat_template_kwargs)
+        try:
+            template = ChatTemplate(renderer)
+            for chat in chats.values():
+                template.render(chat, Counter(), prompt=chat.messages[-1]["role"] != "assistant")
+        except UserError as error:
+            log.info(f"Chats use ChatML. With the tokenizer's template, {str(error).partition('. ')[0]}.")
+            return "chatml"
+        return None
 
     def _survey(self, manifest: Manifest) -> _Survey:
         """Broken rows are passed over here, and reported when the stream reaches them."""

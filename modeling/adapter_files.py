@@ -1,23 +1,31 @@
 """Reads an adapter that peft or an earlier run has stored, and fits it to the model that training holds."""
 
 import copy
+import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
-from isotrain.configs.errors import UserError, reason
+from isotrain.configs.errors import UserError, brief, reason
 from isotrain.data.files.hub_models import model_file, model_folder
 from isotrain.modeling.hf_config import HFConfig
 from isotrain.modeling.lora_libraries import import_peft
 from isotrain.modeling.meta_model import HFModel
 from isotrain.modeling.multimodal import text_name
+from isotrain.modeling.token_rows import outer_layers
 
 PEFT_PREFIX = "base_model.model."
-_VARIANTS = ("use_dora", "lora_bias", "trainable_token_indices", "layer_replication", "alora_invocation_tokens")
+# These settings are known to work. Any other must be as in plain LoRA.
+_KNOWN = re.compile(
+    r"r|lora_(alpha|dropout)|use_rslora|(rank|alpha|layers)_pattern|target_(modules|parameters)|exclude_modules"
+    r"|layers_to_transform|modules_to_save|ensure_weight_tying|trainable_token_indices|fan_in_fan_out|eva_config"
+    r"|base_model_name_or_path|revision|task_type|inference_mode|auto_mapping|peft_version"
+)
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # others, such as PiSSA, change the base weights
 
 
@@ -25,27 +33,23 @@ def load_settings(path: str) -> Any:
     """Returns a stored adapter's settings, if it is plain LoRA."""
     peft = import_peft()
     try:
-        settings = peft.PeftConfig.from_pretrained(model_folder(path, "model.lora.adapter_path"))
-    except (ValueError, OSError, TypeError) as error:
-        raise UserError(f"model.lora.adapter_path: {reason(error)}. Name an adapter's folder.") from None
-    variants = _variants_of(settings)
-    if not isinstance(settings, peft.LoraConfig) or variants:
+        folder = model_folder(path, "model.lora.adapter_path")
+        stored = json.loads(Path(folder, "adapter_config.json").read_bytes())
+        plain = peft.LoraConfig().to_dict()
+        if stored.get("init_lora_weights") in _PLAIN_STARTS:
+            del stored["init_lora_weights"]
+        variants = [name for name in stored if stored[name] and stored[name] != plain.get(name)]
+        variants = [f"{name} {brief(stored[name])}" for name in variants if not _KNOWN.fullmatch(name)]
+        if not variants:
+            return peft.PeftConfig.from_pretrained(folder)
+    except (ValueError, OSError, TypeError, AttributeError) as error:
         raise UserError(
-            f"model.lora.adapter_path: {path} is not plain LoRA ({', '.join(variants) or settings.peft_type}). "
-            "Merge it into its base model, and name that in model.model_path."
-        )
-    return settings
-
-
-def _variants_of(settings: Any) -> list[str]:
-    """Returns the settings in which an adapter departs from plain LoRA."""
-    variants = [name for name in _VARIANTS if getattr(settings, name, None)]
-    start = getattr(settings, "init_lora_weights", True)
-    if start not in _PLAIN_STARTS:
-        variants.append(f"init_lora_weights {start}")
-    if getattr(settings, "bias", "none") != "none":
-        variants.append("bias")
-    return variants
+            f"model.lora.adapter_path: can't read the settings of {path}: {reason(error)}. Name an adapter's folder."
+        ) from None
+    raise UserError(
+        f"model.lora.adapter_path: {path} is not plain LoRA ({', '.join(variants)}). "
+        "Merge it into its base model, and name that in model.model_path."
+    )
 
 
 def stored_shapes(path: str) -> dict[str, list[int]]:
@@ -62,7 +66,7 @@ def embedding_rows(path: str, lm: HFModel) -> int:
     """Returns the rows of the embedding or the head that an adapter holds in full, or 0 if it has neither."""
     shapes = stored_shapes(path)
     rows = 0
-    for name in _embedding_paths(lm):
+    for name in outer_layers(lm):
         shape = shapes.get(f"{PEFT_PREFIX}{text_name(name)}.weight", [0])
         rows = max(rows, shape[0])
     return rows
@@ -73,7 +77,7 @@ def unties_embeddings(path: str, lm: HFModel) -> bool:
     settings = load_settings(path)
     if getattr(settings, "ensure_weight_tying", False):
         return False
-    return any(name.endswith(tuple(settings.modules_to_save or ())) for name in _embedding_paths(lm))
+    return any(name.endswith(tuple(settings.modules_to_save or ())) for name in outer_layers(lm))
 
 
 def adapted_config(hf_config: HFConfig, lm: HFModel, path: str) -> HFConfig:
@@ -84,11 +88,6 @@ def adapted_config(hf_config: HFConfig, lm: HFModel, path: str) -> HFConfig:
             if getattr(part, "tie_word_embeddings", False):
                 part.tie_word_embeddings = False
     return hf_config
-
-
-def _embedding_paths(lm: HFModel) -> list[str]:
-    layers = (lm.get_input_embeddings(), lm.get_output_embeddings())
-    return [path for path, module in lm.named_modules() if module in layers]
 
 
 def resolve_pattern(settings: Any, path: str, lm: HFModel) -> None:

@@ -8,17 +8,22 @@ from contextlib import suppress
 from typing import Any
 
 import filelock
+import numpy as np
 from transformers import AutoConfig, PreTrainedConfig, dynamic_module_utils
 
 from isotrain.configs.errors import UserError, reason
 from isotrain.configs.schema import ModelConfig
 from isotrain.data.files.hub_models import model_folder
+from isotrain.data.rows.tokenizer import load_tokenizer
 from isotrain.modeling.overrides import with_overrides
 
 log = logging.getLogger(__name__)
 
 # transformers' configs get most of their attributes at run time.
 HFConfig = Any
+
+TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_LEAST_USED_SHARE = 0.9  # of an embedding's rows. Many models pad theirs by less
 
 
 def load_hf_config(config: ModelConfig, key: str | None = None) -> HFConfig:
@@ -43,9 +48,29 @@ def load_hf_config(config: ModelConfig, key: str | None = None) -> HFConfig:
         raise UserError(f"{key}: can't load {config.source}: {reason(error)}. Check its config.json.") from None
     if config.model_config:
         hf_config = with_overrides(hf_config, stored, config.model_config)
-    if getattr(hf_config, "quantization_config", None):
+    if any(getattr(hf_config, name, None) for name in ("quantization_config", "compression_config", "quantization")):
         raise UserError(f"{key}: {config.source} is quantised, and can't be trained. Name its bf16 version.")
+    if not config.model_path:
+        with suppress(UserError):  # whoever needs the tokenizer will say what is wrong
+            _fit_to_tokenizer(hf_config, config, load_tokenizer(config))
     return hf_config
+
+
+def _fit_to_tokenizer(hf_config: HFConfig, config: ModelConfig, tokenizer: Any) -> None:
+    """A config for random weights may have been written for another tokenizer. What the recipe sets stays."""
+    text = hf_config.get_text_config()
+    fields: dict[str, int | None] = {}
+    if len(tokenizer) < _LEAST_USED_SHARE * vocab_size(hf_config):
+        fields["vocab_size"] = len(tokenizer)
+    stated = {token for name in TOKEN_IDS for token in np.ravel(getattr(text, name, ())).tolist()} - {None}
+    if config.tokenizer_path or not stated <= tokenizer.added_tokens_decoder.keys():
+        fields |= {name: getattr(tokenizer, name) for name in TOKEN_IDS}
+        if tokenizer.pad_token_id in (tokenizer.bos_token_id, tokenizer.eos_token_id):  # padding's row never trains
+            fields["pad_token_id"] = None
+    for name, value in fields.items():
+        for part in (text, hf_config):
+            if hasattr(part, name) and not config.model_config.keys() & {name, f"text_config.{name}"}:
+                setattr(part, name, value)
 
 
 def _cache_own_code(path: str, auto_map: dict[str, Any]) -> None:

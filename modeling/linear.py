@@ -37,7 +37,7 @@ def prepacked(module: nn.Module) -> Iterator[None]:
     """
     packed_layers = []
     for layer in _wide_layers(module):
-        if layer.weight.is_cpu and layer.weight.dtype == torch.float32:
+        if layer.weight.is_cpu and layer.weight.dtype == torch.float32 and not hasattr(layer, "token_adapter"):
             weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight)
             layer.forward = functools.partial(_matmul, weight=weight, bias=layer.bias)  # type: ignore[method-assign]
             packed_layers.append(layer)

@@ -22,10 +22,12 @@ from isotrain.modeling.adapter_files import (
     resolve_pattern,
     stored_shapes,
 )
+from isotrain.modeling.layer_kinds import bypassed_layers
 from isotrain.modeling.lora_libraries import import_peft
-from isotrain.modeling.meta_model import HFModel, meta_parameters, vocabulary_layers
+from isotrain.modeling.meta_model import HFModel, meta_parameters, owner_of, tied_names, vocabulary_layers
 from isotrain.modeling.multimodal import is_within, other_parts, text_name
 from isotrain.modeling.precision import set_precision
+from isotrain.modeling.token_rows import ROWS, add_token_rows, outer_layers, trained_rows
 
 T = TypeVar("T")
 
@@ -56,7 +58,7 @@ def base_name(name: str) -> str:
 
 
 def is_adapter(name: str) -> bool:
-    return ".lora_" in name
+    return ".lora_" in name or ".token_adapter." in name
 
 
 def peft_name(name: str) -> str:
@@ -99,6 +101,17 @@ def train_embeddings(lm: HFModel, has_grown: bool) -> None:
             layer.requires_grad_(True)
 
 
+def train_token_rows(lm: HFModel, ids: list[int]) -> None:
+    """Lets a model with adapters learn tokens that it has, but may never have seen, unless their rows train already."""
+    if trained_rows(lm) and any(layer.weight.requires_grad for layer in outer_layers(lm).values()):
+        raise UserError(
+            "The adapter holds single rows of an embedding that would train in full. Train its merged model."
+        )
+    if ids and not trained_rows(lm) and not lm.get_input_embeddings().weight.requires_grad:
+        log.info(f"The rows of {len(ids)} special token(s) train along with the adapters, so that answers end.")
+        add_token_rows(lm, dict.fromkeys(outer_layers(lm), ids))
+
+
 def _new_settings(peft: Any, lm: HFModel, config: LoraConfig) -> Any:
     """Returns peft's settings for a fresh adapter."""
     targets: str | list[str] = "all-linear"
@@ -113,7 +126,7 @@ def _new_settings(peft: Any, lm: HFModel, config: LoraConfig) -> Any:
     for name, module in lm.named_modules():
         if isinstance(module, nn.Linear) and "Router" in type(module).__name__:
             routers.append(name)
-    settings.exclude_modules = routers or None
+    settings.exclude_modules = routers + (bypassed_layers(lm) if targets == "all-linear" else []) or None
     exclude_parts(settings, other_parts(lm))
     return settings
 
@@ -166,6 +179,7 @@ def inject(lm: HFModel, settings: Any, name: str) -> None:
     peft = import_peft()
     fit_to_text_model(settings, lm)
     settings.modules_to_save = None  # what trains in full is a plain parameter here, not a copy in a wrapper
+    rows, settings.trainable_token_indices = settings.trainable_token_indices or {}, None
     try:
         with meta_parameters(), warnings.catch_warnings(action="ignore"):  # about settings that peft mends itself
             peft.inject_adapter_in_model(settings, lm, name)
@@ -175,6 +189,7 @@ def inject(lm: HFModel, settings: Any, name: str) -> None:
         raise UserError(f"model.lora.target_modules: {reason(error)}. Name linear layers, or all-linear.") from None
     if any(hasattr(layer, "lora_A") for layer in (lm.get_input_embeddings(), lm.get_output_embeddings())):
         raise UserError("LoRA can't adapt the embedding or the output layer. Take it out of the target modules.")
+    add_token_rows(lm, rows if isinstance(rows, dict) else {next(iter(outer_layers(lm))): rows})
 
 
 def _check_targets(lm: HFModel, targets: list[str]) -> None:
@@ -194,6 +209,18 @@ def _linear_names(lm: HFModel) -> str:
         if isinstance(module, nn.Linear):
             names.add(path.rpartition(".")[2])
     return ", ".join(sorted(names))
+
+
+def check_adapters_learn(lm: HFModel) -> None:
+    """After a backward pass, refuses targets that got no gradient, as when a kernel reads a layer's weight directly."""
+    adapters = {name: weight for name, weight in lm.named_parameters() if ".lora_B." in name and weight.requires_grad}
+    target_of = {name: base_name(name).partition(".lora_B.")[0].rpartition(".")[2] for name in adapters}
+    live = {target_of[name] for name, weight in adapters.items() if weight.grad is not None}
+    if dead := set(target_of.values()) - live:
+        raise UserError(
+            f"The model never calls {', '.join(sorted(dead))}, so an adapter there can't learn. "
+            f"Set model.lora.target_modules to [{','.join(sorted(live)) or 'all-linear'}]."
+        )
 
 
 def fresh_adapter(name: str, shape: torch.Size, seed: int) -> Tensor:
@@ -216,8 +243,14 @@ def merging_reader(lm: HFModel, read: Callable[[str], Tensor], computes: bool) -
             attribute = getattr(layer, "parameter_name", "weight")  # an adapter on a bare parameter has its name
             adapted[base_name(f"{path}.{attribute}")] = path
 
+    ties = tied_names(lm)
+
     def read_merged(name: str) -> Tensor:
         weight = read(name)
+        if name.endswith(".weight") and hasattr(owner_of(lm, name), "token_adapter"):
+            rows_name = name.removesuffix("weight") + ROWS
+            rows, ids = read(ties.get(rows_name, rows_name)), lm.get_submodule(rows_name.rpartition(".")[0]).ids
+            return weight.to(rows).index_copy(0, ids.to(rows.device), rows) if computes else weight
         path = adapted.get(base_name(name))
         if path is None:
             return weight

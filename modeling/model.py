@@ -30,7 +30,7 @@ from isotrain.modeling.head import (
     score_logits,
 )
 from isotrain.modeling.hf_config import HFConfig, check_length, layer_values, vocab_size, with_vocabulary
-from isotrain.modeling.lora import add_lora, train_embeddings
+from isotrain.modeling.lora import add_lora, train_embeddings, train_token_rows
 from isotrain.modeling.lr_scales import freeze
 from isotrain.modeling.meta_model import HFModel, build_meta_model, find_blocks, tied_names
 from isotrain.modeling.multimodal import freeze_other_parts, set_towers_aside
@@ -313,11 +313,12 @@ def build_model(
     scores: bool = False,
     new_tokens: bool = False,
     shares_prompts: bool = False,
+    unseen_tokens: Sequence[int] = (),
 ) -> Model:
     """Builds the model on the meta device, with an embedding of at least `tokens` rows.
 
     A `source` other than the recipe's model gives a frozen one. With `new_tokens`, some tokens have rows that were
-    never trained, even if a padded embedding already has room for them.
+    never trained, even if a padded embedding already has room for them. Under LoRA, the rows of `unseen_tokens` train.
     """
     check_length(hf_config, config.data.max_seq_len)
     for heads in layer_values(hf_config, "num_attention_heads"):
@@ -352,6 +353,7 @@ def build_model(
         add_lora(lm, lora)
         if (grows or new_tokens) and not is_frozen:
             train_embeddings(lm, grows)
+        train_token_rows(lm, list(unseen_tokens))
     freeze_other_parts(lm)
     set_towers_aside(lm)
     if is_frozen:

@@ -68,6 +68,8 @@ def _probe(model: Model, mesh: Mesh, max_seq_len: int) -> ForwardPath:
 
     model.use(padded)
     padding_fault = world.first(model(lambda: _check_padding(model, ids, max_seq_len)))
+    if padding_fault and model.shares_prompts:  # a prompt's answers run side by side
+        raise UserError(f"{name} can't score several answers to a prompt: {padding_fault}. Lower data.max_seq_len.")
     how = "one sample at a time" if padding_fault else "samples of like length side by side"
     log.warning(f"{name} can't be packed, so it runs {how}, which is slower: {packing_fault}.")
     return replace(padded, pads=not padding_fault)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from isotrain.configs.errors import UserError
+from isotrain.modeling.layer_kinds import bypassed_layers
 from isotrain.modeling.lora_libraries import import_bitsandbytes
 from isotrain.modeling.meta_model import HFModel, find_blocks
 from isotrain.parallel.casting import uncast_parameters
@@ -73,10 +74,10 @@ class QuantizedLinear(nn.Linear):
 
 
 def quantize_blocks(lm: HFModel) -> None:
-    """Replaces the frozen linear layers in a meta model's blocks, apart from those that the model needs in fp32."""
+    """Replaces the frozen linear layers in a meta model's blocks, but for those that it needs as they are."""
     _make_fsdp_copy_bits()
     blocks = nn.ModuleList(find_blocks(lm))
-    uncast = uncast_parameters(blocks)
+    uncast = uncast_parameters(blocks) | {lm.get_submodule(path).weight for path in bypassed_layers(lm)}
     for path, layer in list(blocks.named_modules()):
         is_linear = type(layer) in (nn.Linear, Conv1D) and ".lora_" not in path
         if is_linear and not layer.weight.requires_grad and layer.weight not in uncast:

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from tqdm import tqdm
 
 from isotrain.configs.errors import UserError, reason
 from isotrain.configs.schema import Config, ModelConfig
+from isotrain.data.files.checksums import checksums, stride_for
 from isotrain.data.files.hub_models import is_hub_name, model_file, resolve_model
 from isotrain.modeling.adapter_files import unties_embeddings
 from isotrain.modeling.hf_config import describe_hf_config
@@ -25,7 +27,6 @@ from isotrain.modeling.lora_libraries import import_bitsandbytes
 from isotrain.modeling.meta_model import (
     HFModel,
     allocate,
-    frozen_names,
     owner_of,
     plain_copy,
     stored_tensors,
@@ -35,8 +36,8 @@ from isotrain.modeling.meta_model import (
 from isotrain.modeling.model import Model
 from isotrain.modeling.multimodal import keys_of_other_parts, text_name, with_towers
 from isotrain.modeling.quantize import quantized_layers, unquantized_shapes
-from isotrain.modeling.routing import is_router_bias
 from isotrain.modeling.stored_keys import StoredKeys, StoredStack
+from isotrain.modeling.token_rows import ROWS
 from isotrain.parallel.tensors import local, local_rows
 from isotrain.parallel.world import World
 
@@ -88,20 +89,31 @@ def open_weights(path: str, stem: str = "model") -> dict[str, LazyTensor]:
 
 
 def fingerprint_model(config: ModelConfig) -> str:
-    """Hashes the config and samples from all over the weights, so that a moved model is still the same one."""
+    """Hashes the config and the weights, so that a moved model is still the same one.
+
+    The first part is all that earlier releases stored. The second covers every tensor, and a large one by its ends.
+    """
     digest = hashlib.sha256(describe_hf_config(config).encode())
     files = []
     if config.model_path:
         files += weight_files(config.model_path)
     if config.lora.adapter_path:
         files += weight_files(config.lora.adapter_path, "adapter_model")
+    spans = []
     for file in files:
         size = os.path.getsize(file)
-        with open(file, "rb") as stream:
+        with open(file, "rb") as stream, suppress(ValueError):  # loading a broken file will say what is wrong
             for sample in range(64):
                 stream.seek(size * sample // 64)
                 digest.update(stream.read(4096))
-    return digest.hexdigest()
+            stream.seek(0)
+            header = stream.read(min(size, int.from_bytes(stream.read(8), "little")))
+            offsets = sorted(
+                entry["data_offsets"] for key, entry in json.loads(header).items() if key != "__metadata__"
+            )
+            spans += [(file, 8 + len(header) + start, 8 + len(header) + stop) for start, stop in offsets]
+    content = checksums(spans, stride_for(sum(map(os.path.getsize, files))))
+    return f"{digest.hexdigest()}:{hashlib.sha256(repr(content).encode()).hexdigest()}"
 
 
 def load_weights(
@@ -123,15 +135,6 @@ def load_weights(
         log.info("Drawing random weights.")
     with world.sync_errors():
         _fill(model.lm, starting_weights(model.lm, source, names, config.train.seed), world.device)
-
-
-def reload_trained_weights(lm: HFModel, config: Config, device: torch.device) -> None:
-    """Undoes training."""
-    frozen = set(frozen_names(lm))
-    names = [name for name in stored_tensors(lm) if name not in frozen]
-    for name in filter(is_router_bias, names):  # a random model's have no loader
-        local(stored_tensors(lm)[name]).zero_()
-    _fill(lm, starting_weights(lm, config.model, names, config.train.seed), device)
 
 
 def _fill(lm: HFModel, loaders: dict[str, Loader], device: torch.device) -> None:
@@ -176,6 +179,9 @@ def starting_weights(lm: HFModel, config: ModelConfig, names: Collection[str], s
         adapter_key = text_name(peft_name(name))
         if adapter_key in adapter:
             load = partial(adapter.get, adapter_key)
+        elif name.endswith(ROWS):  # they start as the layer's own
+            weight, ids = name.removesuffix(ROWS) + "weight", lm.get_submodule(name.rpartition(".")[0]).tokens
+            load = partial(_rows_of, starting_weights(lm, config, [weight], seed)[weight], ids)
         elif is_adapter(name) and adapter:
             raise _missing(config.lora.adapter_path, name)
         elif is_adapter(name):
@@ -190,6 +196,11 @@ def starting_weights(lm: HFModel, config: ModelConfig, names: Collection[str], s
             continue
         loaders[name] = partial(_fit_shape, lm, name, load, shapes[name], seed)
     return loaders
+
+
+def _rows_of(load: Loader, ids: list[int]) -> Tensor:
+    weight = load()
+    return torch.cat([weight[token : token + 1] for token in ids]).float()
 
 
 def _missing(path: str | None, name: str) -> UserError:
@@ -250,6 +261,13 @@ def _model_weights(plain: HFModel, path: str) -> dict[str, Loader]:
     """Returns a loader for each of a stored model's tensors, by its name in memory."""
     stored = open_weights(path)
     keys = StoredKeys(plain, stored)
+    whole_numbers = {name for name, tensor in stored_tensors(plain).items() if not tensor.is_floating_point()}
+    exempt = {*keys.unused, *(key for name, key in keys.renamed.items() if name in whole_numbers)}
+    for key, tensor in stored.items():
+        if key not in exempt and tensor.get_dtype() not in ("BF16", "F16", "F32", "F64"):
+            raise UserError(
+                f"{path} is quantised, and can't be trained: {key} is {tensor.get_dtype()}. Name its bf16 version."
+            )
     loaders: dict[str, Loader] = {name: partial(stored.get, key) for name, key in keys.renamed.items()}
     loaders |= {name: partial(_assemble, keys, name, stored) for name in keys.converted}
     for name, first in tied_names(plain).items():

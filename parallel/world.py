@@ -67,6 +67,7 @@ class World:
     group: dist.ProcessGroup | None = None  # of all ranks, for a thread that can't use the default group
     watchdog: Watchdog | None = None  # of a job with several ranks
     nodes: int = 1
+    on_exit: ExitStack = field(default_factory=ExitStack, compare=False)  # is closed when the job ends, in any way
 
     @property
     def is_main(self) -> bool:
@@ -190,6 +191,8 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 @contextmanager
 def start_world() -> Iterator[World]:
     """Joins torchrun's process group, or makes one of a single process. A `UserError` inside ends the job."""
+    if dist.is_initialized():  # a job of several ranks has failed in this process
+        dist.destroy_process_group()
     if "RANK" in os.environ:
         _allow_many_connections()
         store, rank, size = next(dist.rendezvous("env://", timeout=_REJOIN_TIMEOUT if may_restart() else _TIMEOUT))
@@ -201,7 +204,9 @@ def start_world() -> Iterator[World]:
     try:
         with suppress(Finished), ExitStack() as stack:
             stack.callback(watchdog.stop)
-            yield _join(store, rank, size, watchdog)
+            world = _join(store, rank, size, watchdog)
+            with world.on_exit:
+                yield world
     except UserError as error:
         _fail(store, str(error))
     except torch.OutOfMemoryError:
@@ -209,7 +214,9 @@ def start_world() -> Iterator[World]:
     except MemoryError:
         _fail(store, _OUT_OF_HOST_MEMORY)
     except KeyboardInterrupt:
-        _fail(store, "Interrupted.", status=130)
+        with suppress(Failed):
+            _fail(store, "Interrupted.")
+        raise SystemExit(130) from None
     except RuntimeError as error:
         if "DefaultCPUAllocator" in str(error):
             _fail(store, _OUT_OF_HOST_MEMORY)
@@ -221,7 +228,8 @@ def start_world() -> Iterator[World]:
         raise
     finally:
         _drop_unread_output()
-    dist.destroy_process_group()
+        if dist.is_initialized() and (size == 1 or not sys.exception()):  # it would wait for ranks that are stuck
+            dist.destroy_process_group()
 
 
 def _join(store: dist.Store, rank: int, size: int, watchdog: Watchdog) -> World:
@@ -307,7 +315,13 @@ class Finished(Exception):
     """Raised on every rank when there is nothing left to do."""
 
 
-def _fail(store: dist.Store, message: str, status: int = 1) -> NoReturn:
+class Failed(UserError, SystemExit):
+    """Is a `UserError` that has been printed. Unless a program catches it, it ends that with status 1, quietly."""
+
+    code = 1
+
+
+def _fail(store: dist.Store, message: str) -> NoReturn:
     """The first rank to fail prints. The others wait for that, since torchrun ends them all when one exits."""
 
     def report() -> None:
@@ -323,7 +337,7 @@ def _fail(store: dist.Store, message: str, status: int = 1) -> NoReturn:
         report()
     except RuntimeError:  # the store is gone, with a rank that has already printed
         pass
-    raise SystemExit(status)
+    raise Failed(message) from sys.exception()
 
 
 def _ask_store(request: Callable[[], T]) -> T:

@@ -1,9 +1,8 @@
-"""When the loop saves: on schedule, at its end, and before an error would lose the steps since the last save."""
+"""When the loop saves and prunes. It saves before anything that may fail, and deletes only for what has proved good."""
 
-import dataclasses
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from isotrain.checkpoint.run import Run
 from isotrain.configs.errors import UserError
@@ -26,64 +25,67 @@ class Checkpointer:
         self.run, self.model, self.optimizer, self.monitor = run, model, optimizer, monitor
         self.unsaved: StepBatch | None = None
         self.is_save_due = False
+        self.saved_step = None if run.starts_folder else run.state.step
 
     def note_finished(self, step: StepBatch) -> None:
-        if self.run.options.saves:
+        """A step's loss tells of the weights before it, so only now can their checkpoint take the place of others."""
+        state = self.run.state
+        if self.run.options.saves or state.health.has_diverged:  # so that the verdict loses nothing
             self.unsaved = step
+        if self.saved_step == state.step - 1:
+            self.prune()
+
+    def prune(self, has_ended: bool = False) -> None:
+        state = self.run.state
+        if self.saved_step is None or state.skipped or not self.run.has_taken_over:
+            return
+        state.health.judge_checkpoint(self.saved_step)
+        if has_ended and not state.health.has_diverged:
+            state.health.good_step = self.saved_step
+        self.run.saver.prune(self.saved_step, {state.health.good_step, self.run.best_step, *state.kept_steps})
 
     def _is_due(self) -> bool:
-        step = self.run.state.step
-        return self.is_save_due or is_due(step, self.run.options.save_steps) or step == self.run.best_step
+        step, options = self.run.state.step, self.run.options
+        is_scheduled = is_due(step, options.save_steps) or is_due(step, options.keep_every or 0)
+        return self.is_save_due or is_scheduled or step == self.run.best_step
 
-    def fingerprint_if_due(self, is_final: bool) -> Line:
-        """Returns what `train.bitwise` adds to the metrics of a step that is to be saved, or that ends the launch."""
-        if not self.model.is_bitwise or not (is_final or self._is_due()):
-            return {}
+    def add_fingerprint_if_due(self, line: Line, is_final: bool) -> None:
+        """`train.bitwise` adds one to the metrics of a step that is to be saved, or that ends the launch."""
+        if not self.model.is_bitwise or FINGERPRINT in line or not (is_final or self._is_due()):
+            return
         reshard(self.model)
         trained = {name: weight for name, weight in self.model.lm.named_parameters() if weight.requires_grad}
         if self.run.config.train.router_bias_rate and self.model.world.is_main:  # every rank has all of each bias
             trained |= {name: self.model.lm.get_buffer(name) for name in self.model.router_biases.values()}
-        return {FINGERPRINT: fingerprint(trained, self.model.mesh)}
+        line[FINGERPRINT] = fingerprint(trained, self.model.mesh)
 
     def save_if_due(self, is_final: bool) -> None:
-        """Saves on schedule, at a new best, and with `is_final` because the run ends here.
+        """Saves on schedule, at a new best, and with `is_final` because the launch ends here.
 
-        After a skipped step the run may be going wrong, so no save may push out the good checkpoints. A scheduled one
-        is put off until a step succeeds. A final one holds work that would be lost, so it is made, and deletes nothing.
+        After a skipped step the run may be going wrong, so a scheduled save is put off until a step succeeds.
         """
         state = self.run.state
+        if self.unsaved is None:
+            return
         self.is_save_due = self._is_due()
-        if self.unsaved is None or not (is_final or self.is_save_due):
+        if not is_final and (state.skipped or not self.is_save_due):
             return
-        if state.skipped and not is_final:
-            log.warning(f"Step {state.step} is not saved, since it was skipped. The next step that succeeds will be.")
-            return
-        if state.skipped:
-            self._stop_pruning()
-        self.monitor.flush()
+        state.unlogged = self.monitor.flush()
         reshard(self.model)  # an error may have come between two forward passes
         lanes = []
         if self.model.mesh.is_first_in_sequence_group:
             lanes = [snapshot.to_json() for snapshot in self.unsaved.local.snapshots]
         self.run.save(self.model.lm, self.optimizer.state, lanes, is_final)
-        self.unsaved = None
-        self.is_save_due = False
-        if state.skipped:
-            log.warning(
-                f"Step {state.step} was skipped, so its checkpoint may hold a model that has diverged. No earlier one "
-                "was deleted: to go back to one, name it in train.checkpoint.load_path."
-            )
-
-    def _stop_pruning(self) -> None:
-        saver = self.run.saver
-        saver.wait()  # the save in progress is of a good step
-        saver.config = dataclasses.replace(saver.config, keep_every=1)
+        self.saved_step, self.unsaved, self.is_save_due = state.step, None, False
 
     @contextmanager
-    def saving_on_error(self) -> Iterator[None]:
-        """Guards against a broken row, a lost connection or a failing reward, which raise on every rank at once."""
+    def saving_on_error(self, may_be_alone: bool = False) -> Iterator[None]:
+        """Saves if the block fails on every rank. Unless one `may_be_alone` with it, a `UserError` always does."""
         try:
             yield
-        except UserError:
-            self.save_if_due(is_final=True)
+        except Exception as error:
+            with suppress(Exception):  # the first error is the one to report
+                if self.unsaved and (may_be_alone or not isinstance(error, UserError)):
+                    self.run.saver.wait_for_all_ranks()
+                self.save_if_due(is_final=True)
             raise

@@ -6,6 +6,7 @@ Each is served by a thread of its own, so one that fails or hangs costs only its
 import dataclasses
 import io
 import logging
+import os
 import queue
 import sys
 import textwrap
@@ -57,15 +58,12 @@ class Dashboards:
                 self.__exit__(UserError)
                 raise worker.error
 
-    def write(self, line: Line, step: int) -> None:
+    def write(self, line: Line, samples: Sequence[Line]) -> None:
         scalars = {_tag(name): value for name, value in line.items() if name not in ("step", FINGERPRINT)}
         for worker in self.workers:
-            worker.submit(partial(worker.dashboard.write, dict(scalars), step))
-
-    def write_samples(self, samples: Sequence[Line], step: int) -> None:
-        """Call it before `write`, which ends the step."""
-        for worker in self.workers:
-            worker.submit(partial(worker.dashboard.write_samples, samples, step))
+            if samples:  # first, since the scalars end the step
+                worker.submit(partial(worker.dashboard.write_samples, samples, line["step"]))
+            worker.submit(partial(worker.dashboard.write, dict(scalars), line["step"]))
 
     def write_mean_loss(self, loss: float, step: int) -> None:
         for worker in self.workers:
@@ -191,8 +189,8 @@ class _Wandb:
         sys.argv = redact(argv)  # wandb records the command line, and has no setting for it
         try:
             self.wandb_run = wandb.init(
-                project=options.project,
-                name=options.name or run.folder.resolve().name,
+                project=options.project or os.environ.get("WANDB_PROJECT") or "isotrain",
+                name=options.name or os.environ.get("WANDB_NAME") or run.folder.resolve().name,
                 id=run.record["id"],
                 resume="allow",
                 dir=run.folder,

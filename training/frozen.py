@@ -15,7 +15,7 @@ from isotrain.data.corpus import Corpus
 from isotrain.data.rows.tokenizer import load_tokenizer
 from isotrain.modeling.blocks import transform_blocks
 from isotrain.modeling.hf_config import load_hf_config
-from isotrain.modeling.lora import as_it_started, is_adapter, keep_starting_adapter
+from isotrain.modeling.lora import as_it_started, keep_starting_adapter
 from isotrain.modeling.model import Model, build_model
 from isotrain.modeling.probe import choose_path
 from isotrain.modeling.weights import load_weights
@@ -91,7 +91,7 @@ class Reference:
         load: Callable[..., Model] | None = None,
     ) -> None:
         trained = [name for name, parameter in policy.lm.named_parameters() if parameter.requires_grad]
-        self.is_policy = source is None and config.model.lora.enable and all(map(is_adapter, trained))
+        self.is_policy = source is None and config.model.lora.enable and all(".lora_" in name for name in trained)
         if self.is_policy:
             self.model = policy
             if config.model.lora.adapter_path:

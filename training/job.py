@@ -6,15 +6,18 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from operator import attrgetter
 
+from isotrain.checkpoint.config_files import CONFIG, stop_ids_of
 from isotrain.checkpoint.format import ASSETS
 from isotrain.checkpoint.run import Run
+from isotrain.checkpoint.shards import Tensors
+from isotrain.checkpoint.source import ADAPTER_CONFIG
 from isotrain.configs.errors import UserError
 from isotrain.configs.schema import Config, ModelConfig
 from isotrain.data.corpus import Corpus
 from isotrain.data.rows.encoder import Encoder
 from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.modeling.blocks import transform_blocks
-from isotrain.modeling.hf_config import HFConfig, load_hf_config, vocab_size
+from isotrain.modeling.hf_config import HFConfig, load_hf_config, vocab_size, with_vocabulary
 from isotrain.modeling.model import Model, build_model
 from isotrain.modeling.override_checks import check_overrides_kept, overridden_stop_ids, warn_of_other_rope
 from isotrain.modeling.probe import choose_path
@@ -48,7 +51,8 @@ class Job:
     def load_reference(self, starting_policy: bool = False) -> Reference:
         """Loads the model that the recipe names, or else the starting policy. Call it before sharding the policy."""
         source = None if starting_policy else self.frozen_config
-        reference = Reference(self.config, source, self.model, self.model.mesh, len(self.corpus.tokenizer))
+        tokens = len(self.corpus.tokenizer) if source else vocab_size(self.model.lm.config)
+        reference = Reference(self.config, source, self.model, self.model.mesh, tokens)
         self.frozen_models.append(reference.model)
         return reference
 
@@ -80,14 +84,21 @@ def set_up(
     set_up_process(config.train, mesh.world.device)
     with ExitStack() as on_failure:
         run = on_failure.enter_context(closing(Run(config, mesh.world)))
+        mesh.world.on_exit.callback(run.close)  # the script may fail before it calls `fit`
         pin_hub_models(config, mesh.world, frozen_model_key)
         hf_config = load_hf_config(config.model)
+        stored = run.stored_settings(CONFIG)
+        stored = stored.get("text_config", stored)
+        if not config.model.model_path and not config.model.model_config.get("vocab_size"):
+            hf_config = with_vocabulary(hf_config, stored.get("vocab_size", 0))  # earlier releases kept unused rows
         log.info("Opening the tokenizer and the data.")
         corpus = Corpus(config, encoder, vocab_size(hf_config), mesh.world)
         corpus.stop_ids += overridden_stop_ids(config.model)
         if scores:
             hf_config.num_labels = 1
-            hf_config.get_text_config().pad_token_id = corpus.text_tokenizer.choose_padding()
+            text = hf_config.get_text_config()  # an adapter is loaded with its base's padding token
+            is_fixed = config.model.lora.enable and stored.get("pad_token_id", text.pad_token_id) == text.pad_token_id
+            text.pad_token_id = corpus.text_tokenizer.choose_padding(text.pad_token_id if is_fixed else None)
         frozen_config = None
         if frozen_model_key:
             path = attrgetter(frozen_model_key)(config)
@@ -102,6 +113,7 @@ def set_up(
             scores=scores,
             new_tokens=corpus.adds_tokens,
             shares_prompts=not corpus.encoder.packs,  # samples that aren't packed are prompts with their answers
+            unseen_tokens=_unseen_tokens(run, hf_config, corpus),
         )
         if run.checkpoint is None:  # a run that has begun must be able to go on
             check_overrides_kept(config.model, model.lm.config)
@@ -109,6 +121,20 @@ def set_up(
             warn_of_other_rope(config.model, hf_config, run.checkpoint.folder / ASSETS)
         on_failure.pop_all()
     return Job(config, run, corpus, hf_config, model, frozen_config, frozen_models=[])
+
+
+def _unseen_tokens(run: Run, hf_config: HFConfig, corpus: Corpus) -> list[int]:
+    """Returns the special tokens of the data, if the model may not know them. A stored run keeps its own choice."""
+    stored = run.stored_settings(ADAPTER_CONFIG).get("trainable_token_indices")
+    if stored:
+        return list(next(iter(stored.values())))
+    template = corpus.text_tokenizer.template if corpus.trains_on_chats else None
+    is_base = template and not corpus.text_tokenizer.came_with_template
+    has_new_stop = not stop_ids_of(run.config.model, hf_config, []) >= set(corpus.stop_ids)
+    goes_on = run.checkpoint and run.checkpoint.fingerprints["chat template"] == run.fingerprints["chat template"]
+    if goes_on or not corpus.encoder.packs or not (is_base or has_new_stop):
+        return []
+    return sorted({*corpus.stop_ids, *corpus.tokenizer.convert_tokens_to_ids(template.delimiters if template else [])})
 
 
 def fit(job: Job, objective: Objective, source: StepSource | None = None, *, dropout: bool = True) -> None:
@@ -126,14 +152,15 @@ def fit(job: Job, objective: Objective, source: StepSource | None = None, *, dro
         source = source or job.data_loader()
 
         load_weights(model, config, mesh.world, resumes=run.checkpoint is not None)
-        optimizer = Optimizer(model, mesh, config.train.optimizer)
+        stored = Tensors(run.checkpoint.folder).shapes if run.checkpoint else {}
+        optimizer = Optimizer(model, mesh, config.train.optimizer, stored)
         run.restore(model.lm, optimizer.state)
         log.info("Checking the fast path against the model's own forward pass.")
         choose_path(model, mesh, config.data.max_seq_len)  # the fastest one that gives the model's own results
         model.train(dropout)
         transform_blocks(model, config.train)  # recomputation and compilation
 
-        run.begin(model.lm, job.hf_config, job.corpus)  # nothing in the folder changes before this
+        run.begin(model, job.hf_config, job.corpus)  # nothing in the folder changes before this
         has_ended = run_loop(run, model, optimizer, objective, source, job.corpus)
         if has_ended:
             run.finish(model.lm)

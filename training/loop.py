@@ -5,7 +5,8 @@ import logging
 import math
 import statistics
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,9 @@ from isotrain.configs.seeds import derive_seed
 from isotrain.data.corpus import Corpus
 from isotrain.data.reader import ONE_EPOCH
 from isotrain.data.rows.encoder import describe_events
+from isotrain.modeling.hf_config import vocab_size
+from isotrain.modeling.lora import check_adapters_learn
 from isotrain.modeling.lr_scales import log_scales
-from isotrain.modeling.meta_model import seeded
 from isotrain.modeling.model import Model
 from isotrain.parallel.bitwise import seed_each_micro_batch
 from isotrain.parallel.numerics import scheduled_garbage_collection, seed_everything
@@ -28,13 +30,14 @@ from isotrain.parallel.sharding import begin_micro_batch
 from isotrain.training.checkpointer import Checkpointer
 from isotrain.training.evaluation import Evaluator
 from isotrain.training.expert_load import balance_routers, describe_expert_load, measure_expert_load, warn_if_unbalanced
-from isotrain.training.loader import StepBatch, Steps, StepSource
+from isotrain.training.loader import DataLoader, StepBatch, Steps, StepSource
 from isotrain.training.metrics import WEIGHT, Metric, Metrics, without_internal
 from isotrain.training.monitor import Monitor
-from isotrain.training.objectives.result import Objective
+from isotrain.training.objectives import Objective, language_model
 from isotrain.training.optimizer import Optimizer
 from isotrain.training.schedule import is_over, next_learning_rate, warn_of_few_steps, warn_of_jump
-from isotrain.training.stopping import check_all_were_asked, check_skipped_steps, report_end, stop_requests
+from isotrain.training.step_end import StepEnd
+from isotrain.training.stopping import must_stop, report_end, stop_requests
 from isotrain.training.summary import log_summary
 from isotrain.training.throughput import Speedometer, profiling
 
@@ -47,13 +50,12 @@ def run_loop(
     """Trains until the run ends or is asked to stop, and returns whether there is a finished model to export."""
     config, state, mesh = run.config.train, run.state, model.mesh
     first_step = state.step
-    stop_reason = None
     packs = run.config.data.packing and not model.shares_prompts
     log_scales(model.lm, parse_lr_scales(config.optimizer.lr_scales))
     warn_of_jump(run.checkpoint, state, config)
     warn_if_unbalanced(run.config, model, corpus)
+    floor = _floor_of_divergence(run, model, objective, source)
     objective = seed_each_micro_batch(objective, config, lambda: state.step)
-    evaluator = Evaluator(run, model, objective, source, corpus)
 
     with ExitStack() as stack:
         monitor = stack.enter_context(Monitor(run))
@@ -61,16 +63,19 @@ def run_loop(
         advance_profiler = stack.enter_context(profiling(config.profile, run.folder / "trace.json", mesh.world))
         stack.callback(run.saver.wait)
         checkpointer = Checkpointer(run, model, optimizer, monitor)
+        evaluator = Evaluator(run, model, objective, source, corpus, partial(must_stop, mesh.world, reason_to_stop))
+        ending = stack.enter_context(StepEnd(run, monitor, evaluator, checkpointer, reason_to_stop))
+        ending.resume()
         speedometer = Speedometer(model)
         metrics = Metrics(mesh.world, is_exact=config.bitwise)
 
         # The first step's data tells how long the run will be.
         steps: Iterator[StepBatch] = stack.enter_context(closing(_steps(source, run, checkpointer)))
         first = next(steps, None)
+        log_summary(run, model, corpus, first)
         with speedometer.paused():
-            log_summary(run, model, corpus, first)
             if evaluator.wants_baseline:
-                _evaluate_baseline(run, evaluator, monitor)
+                ending.evaluate_baseline()
         if first:
             steps = itertools.chain([first], steps)
             monitor.start_training()
@@ -78,18 +83,21 @@ def run_loop(
         for step in steps:
             warn_of_few_steps(state, run.config, step, packs)
             lr = next_learning_rate(state, config, step.is_last, step.epoch_share, step.totals["tokens"])
-            updates = []
+            updates: list[dict[str, Any]] = []
             for micro_batches in step.updates:
                 for number, batch in enumerate(micro_batches, 1):
-                    with record_function("micro-batch"):  # its name in a profile
+                    guard = nullcontext() if updates else checkpointer.saving_on_error(may_be_alone=True)
+                    with guard, record_function("micro-batch"):  # its name in a profile
                         begin_micro_batch(model, config.accelerator.fsdp_config, is_last=number == len(micro_batches))
                         result = objective(model, batch)
                         metrics.add(result.to_metrics(batch, mesh))
                         result.loss.backward()
                 step.read_ahead()  # every kernel is queued, so the host is free until the device catches up
+                if state.step == 0 and not run.config.model.lora.adapter_path:
+                    check_adapters_learn(model.lm)
 
                 # One collective carries the metrics, the gradient's norm, and whether any rank needs to stop.
-                needs_stop = bool(reason_to_stop()) or run.saver.has_failed or monitor.has_failed
+                needs_stop = bool(reason_to_stop()) or run.saver.has_failed or bool(monitor.failure)
                 metrics.add(
                     step.metrics, *step.more_metrics, speedometer.measure(micro_batches), measure_expert_load(model)
                 )
@@ -104,48 +112,25 @@ def run_loop(
                 balance_routers(model, update, config.router_bias_rate)
                 updates.append(update)
 
-            monitor.take_over()  # only now that a step has worked does `overwrite` delete the earlier run
+            run.take_over()  # only now that a step has worked does an earlier run give way
             _advance(state, step, updates)
+            line = _line(state, step, updates, lr) | speedometer.lap(step, updates)
+            state.health.note(line, floor)
             checkpointer.note_finished(step)
             advance_profiler()
-            is_last = step.is_last or is_over(state, run.config)
+            with speedometer.paused():
+                ending.end_step(line, step.completions, step.is_last, bool(update["_needs_stop"]))
+        ending.end_run()
 
-            # Evaluate, log and save. A step whose evaluation fails is still logged and saved.
-            line = _line(state, step, updates, lr) | speedometer.lap(step, updates)
-            samples: list[Line] = []
-            with checkpointer.saving_on_error(), speedometer.paused():
-                try:
-                    if evaluator.is_due(is_last):
-                        samples = evaluator.evaluate_into(line)
-                        is_last = is_last or is_over(state, run.config)  # it may stop early
-                    line |= checkpointer.fingerprint_if_due(is_final=is_last or bool(update["_needs_stop"]))
-                finally:
-                    monitor.write(line, step.completions, samples, is_last)
-            check_skipped_steps(state, is_last)
-            if update["_needs_stop"] and not is_last:
-                run.saver.wait()  # these two raise if they have failed
-                monitor.flush()
-                stop_reason = mesh.world.first(reason_to_stop())
-            checkpointer.save_if_due(is_final=is_last or stop_reason is not None)
-            if stop_reason:
-                break
-        monitor.finish(has_ended=not stop_reason)
-        if stop_reason:
-            check_all_were_asked(mesh.world, reason_to_stop, state.step)
-
-    report_end(run, first_step, stop_reason)
-    return not stop_reason and not config.only_evaluates
+    report_end(run, first_step, ending.stop_reason)
+    return not ending.stop_reason and not config.only_evaluates
 
 
-def _evaluate_baseline(run: Run, evaluator: Evaluator, monitor: Monitor) -> None:
-    state = run.state
-    log.info("Evaluating the model as it starts.")
-    line: Line = {"step": state.step, "epoch": state.epoch_progress / ONE_EPOCH, "total_tokens": state.total_tokens}
-    with seeded(0):  # which leaves the first step's random numbers as they are
-        samples = evaluator.evaluate_into(line)
-    if run.config.train.only_evaluates:
-        monitor.take_over()
-    monitor.write(line, None, samples, is_last=False)
+def _floor_of_divergence(run: Run, model: Model, objective: Objective, source: StepSource) -> float | None:
+    """A model that has diverged knows at best how common each token is. Data in a fixed order may just get harder."""
+    if objective is language_model and run.config.data.shuffle and type(source) is DataLoader:
+        return math.log(vocab_size(model.lm.config)) / 2
+    return None
 
 
 def _steps(source: StepSource, run: Run, checkpointer: Checkpointer) -> Steps:

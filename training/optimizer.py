@@ -2,12 +2,14 @@
 
 import logging
 import math
+from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from isotrain.configs.schema import OptimizerConfig, parse_lr_scales
+from isotrain.modeling.layer_kinds import matrices
 from isotrain.modeling.lr_scales import lr_factors
 from isotrain.modeling.model import Model
 from isotrain.parallel.bitwise import AlignedAdamW, squared_norm_terms
@@ -25,7 +27,8 @@ class Optimizer:
     All of its state exists from the start, so that a checkpoint can be read straight into it.
     """
 
-    def __init__(self, model: Model, mesh: Mesh, config: OptimizerConfig) -> None:
+    def __init__(self, model: Model, mesh: Mesh, config: OptimizerConfig, stored: Collection[str] = ()) -> None:
+        """A parameter keeps the kind of state that it has among the `stored` names of a checkpoint's tensors."""
         self.config, self.mesh, self.dtype = config, mesh, model.dtype
         self.is_bitwise = model.is_bitwise
         self.parameters: list[nn.Parameter] = []
@@ -35,12 +38,14 @@ class Optimizer:
 
         factors = lr_factors(model.lm, parse_lr_scales(config.lr_scales))
         in_blocks = set(nn.ModuleList(model.blocks).parameters())
+        is_hidden = matrices(model.lm)
         for_adam: dict[str, nn.Parameter] = {}
         for name, parameter in model.lm.named_parameters():
             if not parameter.requires_grad:
                 continue
             self.parameters.append(parameter)
-            if config.type == "muon" and parameter in in_blocks and _suits_muon(name, parameter):
+            suits_muon = config.type == "muon" and parameter in in_blocks and is_hidden.get(name)
+            if f"optimizer.{name}.momentum" in stored or (suits_muon and f"optimizer.{name}.step" not in stored):
                 momentum = torch.zeros_like(parameter)
                 self.state[f"{name}.momentum"] = momentum
                 self.muon.setdefault(factors[name], []).append((parameter, momentum))
@@ -50,7 +55,8 @@ class Optimizer:
         defaults = OptimizerConfig()
         if not for_adam and (config.betas, config.eps) != (defaults.betas, defaults.eps):
             log.warning("train.optimizer.betas and eps do nothing here, since Muon updates all that trains.")
-        self.adam = _build_adamw(AlignedAdamW if self.is_bitwise else torch.optim.AdamW, for_adam, factors, config)
+        kind = AlignedAdamW if self.is_bitwise else torch.optim.AdamW
+        self.adam = _build_adamw(kind, for_adam, factors, is_hidden.keys(), config)
         for name, parameter in for_adam.items():
             for part, tensor in self.adam.state[parameter].items():
                 self.state[f"{name}.{part}"] = tensor
@@ -98,6 +104,7 @@ def _build_adamw(
     kind: type[torch.optim.AdamW],
     parameters: dict[str, nn.Parameter],
     factors: dict[str, float],
+    decayed: Collection[str],
     config: OptimizerConfig,
 ) -> torch.optim.AdamW:
     """Groups parameters by their factor of the learning rate, and by weight decay, which only matrices get.
@@ -106,7 +113,7 @@ def _build_adamw(
     """
     members: dict[tuple[float, float, DeviceMesh | None], list[nn.Parameter]] = {}
     for name, parameter in parameters.items():
-        decay = config.weight_decay if _is_matrix(name, parameter) else 0.0
+        decay = config.weight_decay if name in decayed else 0.0
         members.setdefault((factors[name], decay, getattr(parameter, "device_mesh", None)), []).append(parameter)
     groups = [{"params": [], "factor": 1.0}]  # torch wants a group, even if Muon updates all that trains
     for (factor, decay, _), group in members.items():
@@ -120,14 +127,3 @@ def _build_adamw(
             "step": torch.zeros((), device=local(parameter).device),
         }
     return adamw
-
-
-def _is_matrix(name: str, parameter: Tensor) -> bool:
-    """Some models have norms and biases of two dimensions, which don't count."""
-    *_, owner, leaf = ["", *name.split(".")]
-    return parameter.ndim >= 2 and "bias" not in leaf and "norm" not in owner
-
-
-def _suits_muon(name: str, parameter: Tensor) -> bool:
-    is_router = name.endswith((".gate.weight", ".router.weight"))
-    return _is_matrix(name, parameter) and not is_router and "conv" not in name

@@ -25,6 +25,7 @@ from isotrain.modeling.path import ForwardPath
 from isotrain.parallel.sharding import kept_gathered
 from isotrain.training.rl.cache import OpenCache, choose_cache
 from isotrain.training.rl.rollout import Rollout, Token
+from isotrain.training.stopping import MustStop, Stopped
 
 _AT_ONCE = 8  # prompts, which bounds the cache's memory
 _DOCUMENT_START = 32  # tokens of plain text that serve as its prompt
@@ -89,7 +90,7 @@ class SampleWriter:
         return questions
 
     @torch.no_grad()
-    def write(self) -> list[Line]:
+    def write(self, must_stop: MustStop) -> list[Line]:
         """Returns a line of samples.jsonl for each prompt. Every rank calls this, with the model in evaluation mode."""
         rollouts = []
         for question in self.questions:
@@ -100,8 +101,10 @@ class SampleWriter:
         model.use(self.path)
         with torch.compiler.set_stance("force_eager"), kept_gathered(model, model.dtype, model.world.device_memory):
             for start in range(0, len(rollouts), _AT_ONCE):
-                model(partial(self._complete, rollouts[start : start + _AT_ONCE]))
+                model(partial(self._complete, rollouts[start : start + _AT_ONCE], must_stop))
         model.use(training_path)
+        if must_stop():
+            raise Stopped
 
         lines = []
         for question, rollout in zip(self.questions, rollouts, strict=True):
@@ -109,13 +112,13 @@ class SampleWriter:
             lines.append(question.columns | {"answer": self._decode_answer(rollout.ids), "is_cut": is_cut})
         return lines
 
-    def _complete(self, running: list[Rollout]) -> None:
+    def _complete(self, running: list[Rollout], must_stop: MustStop) -> None:
         model = self.model
         if self.open_cache is None:
             self.open_cache = choose_cache(model)
             self.path = model.path
         cache = self.open_cache(running)
-        while running:
+        while running and not must_stop():
             likeliest = model.logits(cache.feed(running), temperature=1.0).argmax(-1).tolist()
             # A rank that rounded otherwise could end sooner, and leave the others waiting in a layer.
             for rollout, token in zip(running, model.world.broadcast(likeliest), strict=True):

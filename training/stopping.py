@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from isotrain.checkpoint.format import list_checkpoints
 from isotrain.checkpoint.run import Run
-from isotrain.checkpoint.state import RunState
 from isotrain.configs.errors import UserError
 from isotrain.data.rows.encoder import describe_events
 from isotrain.parallel.world import World
@@ -19,6 +19,17 @@ log = logging.getLogger(__name__)
 MAX_SKIPPED_STEPS = 3
 _SIGNAL_SECONDS = 3.0  # a signal to the whole job reaches its ranks within this time of each other
 _TIME_LIMIT = "train.time_limit_minutes"
+
+MustStop = Callable[[], bool]
+
+
+class Stopped(Exception):
+    """Raised on every rank when the launch is to stop: after a step, or for a signal within an evaluation."""
+
+
+def must_stop(world: World, reason_to_stop: Callable[[], str | None]) -> bool:
+    """Every rank calls this. The time limit lets an evaluation end, or a long one never would."""
+    return bool(world.max(reason_to_stop() not in (None, _TIME_LIMIT)))
 
 
 @contextmanager
@@ -66,14 +77,15 @@ def check_all_were_asked(world: World, reason_to_stop: Callable[[], str | None],
         raise UserError(f"Stopped at step {step}, {cause}. It didn't reach all ranks, so the job counts as failed.")
 
 
-def check_skipped_steps(state: RunState, is_last: bool) -> None:
+def check_skipped_steps(run: Run, is_last: bool) -> None:
     """Warns of a skipped step, and ends a run that has skipped several in a row, or all that it had."""
+    state = run.state
     if state.skipped:
         log.warning(f"Step {state.step} was skipped: its gradient is not finite.")
     if state.skipped >= MAX_SKIPPED_STEPS or (is_last and state.skipped == state.step):
         raise UserError(
             f"The gradient was not finite in {state.skipped} step(s) in a row, up to step {state.step}. "
-            "Lower train.optimizer.lr or add a warm-up, and resume from an earlier checkpoint."
+            + state.health.advice(list_checkpoints(run.saver.parent))
         )
     if state.skipped and is_last:
         log.warning("The run ends on a skipped step, so check its final model before you rely on it.")
@@ -86,18 +98,18 @@ def report_end(run: Run, first_step: int, stop_reason: str | None) -> None:
     stops_early = run.state.has_run_out_of(patience)
     if run.config.train.only_evaluates:
         return
-    if step == first_step and run.is_explicit:
+    if step == first_step and run.is_explicit and (run.starts_folder or not run.has_taken_over) and not stop_reason:
         advice = "Raise train.max_steps, num_train_epochs or max_tokens: all count from the start of the first run"
         if stops_early:
             advice = "It has stopped early, so raise train.early_stopping_patience"
         raise UserError(f"The checkpoint, at step {step}, leaves nothing to train. {advice}.")
-    if step == first_step and max_steps and step > max_steps:
+    if step == first_step and run.has_taken_over and max_steps and step > max_steps:
         log.warning(f"The checkpoint is at step {step}, already past train.max_steps, so the run ends there.")
     for event in describe_events(run.state.counts):
         log.info(f"Data: {event}.")
     if stops_early:
         log.info(f"Stopped early at step {step}, after {patience} evaluation(s) with no new best.")
-    if best:
+    if best and run.config.goal:
         log.info(f"The best step is {best.step}, with {best.metric} {best.value:.4f}.")
     if stop_reason is None:
         return

@@ -85,7 +85,7 @@ class Terminal(ExitStack):
 
     def _note_on_best(self) -> str:
         best = self.state.best
-        if best is None or self.state.step == 0:
+        if best is None or self.state.step == 0 or not self.config.goal:
             return ""
         if best.step == self.state.step:
             return " (the best so far)"

@@ -5,7 +5,7 @@ model:
 data:
   train_path: configs/sample/train.jsonl
   eval_fraction: 0.1
-  chat_template: chatml  # SmolLM2's own has no place for tools; for another instruct model, set this to null
+  chat_template: auto  # the model's own, or ChatML if that can't render the data, as SmolLM2's can't tools
   max_seq_len: 1024
 
 train:

@@ -19,7 +19,7 @@ from isotrain.configs.errors import UserError, reason
 from isotrain.configs.recipes import locate
 from isotrain.configs.schema import AtRevision
 from isotrain.data.files.hub import raising_rate_limits
-from isotrain.data.files.model_files import is_stale_folder, lasting_files
+from isotrain.data.files.model_files import is_settings_file, is_tokenizer_file
 from isotrain.data.files.retries import wait_out_rate_limit
 
 log = logging.getLogger(__name__)
@@ -27,8 +27,6 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-# These are configs, tokenizers, chat templates and code. Weights are downloaded only when they are needed.
-_SMALL_FILE = re.compile(r"(additional_chat_templates/)?[^/]+\.(json|txt|jinja|py|model(\.v\d+)?|tiktoken|spm|codes)")
 
 
 class HubModel(AtRevision):
@@ -114,17 +112,15 @@ def list_model_files(path: str) -> list[str]:
     """Returns the names of the files in a local folder or a hub model, without downloading any."""
     if is_hub_name(path):
         return resolve_model(path, "model").files
-    root = locate(path)
-    names = []
-    for folder, subfolders, files in os.walk(root):
-        subfolders[:] = [name for name in subfolders if not is_stale_folder(name) and name != "__pycache__"]
-        names += [os.path.relpath(os.path.join(folder, name), root) for name in files]
-    return names
+    root = Path(locate(path))
+    files = [*root.glob("*"), *root.glob("additional_chat_templates/*")]
+    return [str(file.relative_to(root)) for file in files if file.is_file()]
 
 
 def _download_small_files(model: HubModel) -> None:
-    for name in {*lasting_files(model.files), "adapter_config.json"}.intersection(model.files):
-        if _SMALL_FILE.fullmatch(name):
+    """These are configs, tokenizers, chat templates and code. Weights are downloaded only when they are needed."""
+    for name in model.files:
+        if is_settings_file(name) or is_tokenizer_file(name) or re.fullmatch(r"\w+\.py", name):
             _download(model, name)
 
 

@@ -7,7 +7,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -21,6 +21,7 @@ from huggingface_hub import constants
 
 from isotrain.configs.errors import RowError, UserError, reason
 from isotrain.configs.schema import DataConfig
+from isotrain.data.files.checksums import checksums, stride_for
 from isotrain.data.files.columnar import Arrow, Parquet
 from isotrain.data.files.container import Chunk, Container, Record, Select, Selection
 from isotrain.data.files.ranges import open_unbuffered
@@ -155,6 +156,25 @@ def build_manifest(
     if ranks.on_main(lambda: next(manifest.records(), None) is None):
         raise UserError(f"{name} holds no rows. Check the path and the files.")
     return manifest
+
+
+def fingerprint_content(manifests: Iterable[Manifest], ranks: Ranks) -> str:
+    """Returns a further part for the fingerprint of local files, which reads them, each rank a share."""
+    files = [container.file for manifest in manifests for container in manifest.containers]
+    if not all(file.is_local for file in files):
+        return ""
+    share = files[len(files) * ranks.rank // ranks.size : len(files) * (ranks.rank + 1) // ranks.size]
+    with ranks.sync_errors():
+        own = checksums([(file.url, 0, file.size) for file in share], stride_for(sum(file.size for file in files)))
+    return ":" + hashlib.sha256(repr(list(itertools.chain(*ranks.gather(own)))).encode()).hexdigest()
+
+
+def fingerprint_remote_content(manifests: Iterable[Manifest]) -> dict[str, str]:
+    """Each server has its own ids of content, so their hash is under a name that only the same URLs give."""
+    files = [container.file for manifest in manifests for container in manifest.containers]
+    remote = {str(file): file.blob_id or file.version for file in files if not file.is_local}
+    urls, ids = (hashlib.sha256(repr(list(part)).encode()).hexdigest() for part in (remote, remote.values()))
+    return {f"remote/{urls}": ids} if remote else {}
 
 
 def read_chunk(chunk: Chunk) -> Iterator[Record]:

@@ -28,6 +28,7 @@ class File:
     url: str
     size: int
     version: str = ""  # the commit for a file on the hub, or else the server's ETag, if it gives one
+    blob_id: str = ""  # on the hub, a hash of its content
 
     def __repr__(self) -> str:
         return f"File({str(self)!r}, {self.size})"
@@ -170,7 +171,9 @@ def _list_remote(location: str) -> tuple[dict[str, File], str]:
     files = {}
     for path, entry in entries.items():
         if entry["type"] == "file":
-            files[path] = File(filesystem.unstrip_protocol(path), entry["size"], _etag_of(entry))
+            files[path] = File(
+                filesystem.unstrip_protocol(path), entry["size"], _etag_of(entry), entry.get("blob_id", "")
+            )
     return files, root
 
 

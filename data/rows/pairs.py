@@ -120,7 +120,9 @@ class PairEncoder(Encoder):
         targets = np.flatnonzero(labels != IGNORED)
         if not len(targets):
             return None
-        end = len(ids) if self.keeps_endings else targets[-1] + 1
+        end = targets[-1] + 1
+        if self.keeps_endings:  # up to the token that transformers scores, which is the last that isn't padding
+            end = np.flatnonzero(ids != self.text_tokenizer.tokenizer.pad_token_id).max(initial=0) + 1
         return _Side(ids[:end], labels[:end], int(targets[0]))
 
 

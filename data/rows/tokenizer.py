@@ -93,8 +93,9 @@ class TextTokenizer:
         self.backend: Tokenizer = tokenizer.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
+        self.came_with_template = bool(tokenizer.chat_template)
         self.template: ChatTemplate | None = None
-        self.template_choice: str | None = None  # chatml or a file, if the template isn't the tokenizer's own
+        self.template_choice = config.chat_template  # chatml or a file, if the template isn't the tokenizer's own
         self.has_template_tokens = False  # whether the tokenizer has been given the tokens that the template needs
         self.new_special_tokens: list[str] = []  # those of `model.add_special_tokens` that the vocabulary lacked
 
@@ -120,7 +121,7 @@ class TextTokenizer:
 
         If only evaluation has chats, the tokenizer stays as it is, and what tokens it lacks are spelled as text.
         """
-        choice = self.config.chat_template
+        choice = self.template_choice
         if choice is None and not self.tokenizer.chat_template:
             log.info("The tokenizer has no chat template, so chats use ChatML (data.chat_template chooses).")
             choice = "chatml"
@@ -168,12 +169,15 @@ class TextTokenizer:
         for_template = self.has_template_tokens and self.template and self.template.added_tokens
         return bool(for_template or self.new_special_tokens)
 
-    def choose_padding(self) -> int:
+    def choose_padding(self, fixed_id: int | None = None) -> int:
         """Sets the padding token for a reward model, and returns its id.
 
-        transformers scores the last token that isn't padding, so padding must be a token that never ends a text.
+        transformers scores the last token that isn't padding, so unless it is fixed, it is one that never ends a text.
         """
         tokenizer = self.tokenizer
+        if fixed_id is not None and 0 <= fixed_id < len(tokenizer):
+            tokenizer.pad_token_id = fixed_id
+            return fixed_id
         unusable = {None, tokenizer.eos_token, *self.new_special_tokens}
         if self.template:
             unusable.update(self.template.ends)

@@ -56,7 +56,7 @@ def generate(turns: Iterable[Message], options: Options) -> Iterator[str]:
     weight_files(config.source)  # names the fault if the weights are missing
     tokenizer = load_tokenizer(config)
     conversation = _Conversation(tokenizer, options)
-    model = _load_model(config, hf_config)
+    model = _load_model(config, hf_config, is_greedy=not options.temperature)
     stop_ids = _stop_ids(config, hf_config, tokenizer, conversation.is_chat)
 
     sampling: dict[str, Any] = {"do_sample": False}
@@ -161,6 +161,8 @@ def _model_config(options: Options) -> ModelConfig:
     path, adapter, revision = options.model, options.adapter, options.revision
     if os.path.exists(os.path.join(path, "run.json")):
         path = os.path.join(path, "model")
+        if not os.path.exists(path):
+            raise UserError(f"The run in {options.model} has no export. Let it finish, or run `isotrain export` on it.")
     if adapter and os.path.exists(os.path.join(adapter, "run.json")):
         adapter = os.path.join(adapter, "adapter")
     is_adapter = os.path.exists(os.path.join(path, "adapter_config.json"))
@@ -187,7 +189,7 @@ def _adapter_settings(path: str) -> Any:
         raise UserError(f"{path} is not an adapter's folder: {reason(error)}.") from None
 
 
-def _load_model(config: ModelConfig, hf_config: HFConfig) -> HFModel:
+def _load_model(config: ModelConfig, hf_config: HFConfig, is_greedy: bool) -> HFModel:
     transformers.logging.disable_progress_bar()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     dtype = "auto" if device == "cuda" else torch.float32
@@ -201,6 +203,8 @@ def _load_model(config: ModelConfig, hf_config: HFConfig) -> HFModel:
         dtype=dtype,
         trust_remote_code=config.trust_remote_code,
     )
+    if is_greedy:  # the model's own settings may have penalties or beams
+        model.generation_config = transformers.GenerationConfig()
     if adapter:
         model = _with_adapter(model, adapter)
     return model.to(device).eval()

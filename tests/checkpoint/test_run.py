@@ -18,6 +18,7 @@ from isotrain.configs.schema import ModelConfig
 from isotrain.modeling.hf_config import load_hf_config
 from isotrain.parallel.world import World
 from support import flags
+from support.in_process import wrap
 from support.models import load_plain, save_tiny_model
 from support.reference import open_corpus
 
@@ -92,7 +93,7 @@ def test_a_changed_teacher_is_refused(open_run, settings, tiny, tmp_path):
     with closing(open_run()) as run:
         run.check(corpus, teacher)
         lm = load_plain(tiny)
-        run.begin(lm, load_hf_config(teacher), corpus)
+        run.begin(wrap(lm), load_hf_config(teacher), corpus)
         run.save(lm, {}, [], is_last=True)
     other = ModelConfig(model_path=str(save_tiny_model(tmp_path / "other", seed=1)))
     with closing(open_run()) as run:

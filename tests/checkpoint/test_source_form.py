@@ -16,7 +16,7 @@ from transformers import (
 
 from isotrain.checkpoint import layout
 from isotrain.checkpoint.config_files import config_file
-from isotrain.data.files.model_files import lasting_files
+from isotrain.data.files.model_files import files_that_may_leave
 from isotrain.tasks import cli, train_text
 from support import SAMPLE, e2e, flags, quick_only
 from support.fp32_models import save_fp32_model
@@ -60,8 +60,7 @@ def test_at_a_learning_rate_of_0_every_file_is_the_sources_byte_for_byte(family,
     norm = max(key for key, x in tensors.items() if (x.ndim == 1 and ".layers.1." in key) or ".h.1." in key)
     tensors[norm] = tensors[norm].float() + 1e-4  # bf16 can't hold this
     store_weights(source, tensors | {"mtp.fc.weight": torch.randn(4, 4).half()}, shards=3)
-    (source / "figures").mkdir()
-    for name in ("preprocessor_config.json", "README.md", "LICENSE", "tokenizer.model", "figures/loss.svg"):
+    for name in ("preprocessor_config.json", "README.md", "LICENSE", "tokenizer.model"):
         (source / name).write_text("{}")
     train(settings | UNCHANGED | {"model.model_path": source}, tmp_path / "run", 2)
     assert not differing_files(source, tmp_path / "run/model")
@@ -83,15 +82,18 @@ def test_what_a_model_needs_in_fp32_passes_through_bf16_unchanged(family, settin
     torch.testing.assert_close(stored_weights(tmp_path / "converted/model"), stored_weights(source), atol=0, rtol=0)
 
 
-def test_stale_weights_and_a_runs_leavings_are_told_from_lasting_files():
-    lasting = """.gitattributes LICENSE README.md additional_chat_templates/tools.jinja config.json figures/a.png
-        merges.txt modeling_own.py preprocessor_config.json tekken.json tokenizer.model tokenizer.model.v3"""
-    stale = """pytorch_model.bin pytorch_model-00001-of-00002.bin pytorch_model.bin.index.json tf_model.h5 model.q4.gguf
-        flax_model.msgpack 64-8bits.tflite onnx/model.onnx onnx/config.json original/params.json metal/model.bin
-        metal/notes.txt consolidated.safetensors consolidated.00.pth params.json optimizer.pt rng_state_0.pth
-        training_args.bin trainer_state.json all_results.json runs/x/events.out.tfevents.1 checkpoint-500/config.json
-        adapter_config.json adapter_model.safetensors train.jsonl metrics.jsonl .env .git/HEAD model.sig SHA256SUMS"""
-    assert lasting_files(stale.split() + lasting.split()) == lasting.split()
+def test_only_what_loaders_read_and_licences_may_leave():
+    kept = """LICENSE LICENSE.txt MODEL_LICENSE NOTICE USE_POLICY.md additional_chat_templates/tools.jinja config.json
+        merges.txt modeling_own.py own_layers.py preprocessor_config.json tekken.json tokenizer.model.v3 license.md"""
+    others = """hf_token.txt launch.sh upload.py notes.md README.md figures/a.png tokenizer_notes.txt vocab.bak .env
+        pytorch_model.bin model.q4.gguf onnx/config.json params.json training_args.bin license_key.json wandb_config.json"""
+    contents = {
+        "config.json": b'{"auto_map": {"AutoModel": "modeling_own.Own"}, "note": "upload"}',
+        "modeling_own.py": b"from .own_layers import Block",
+    }
+    assert files_that_may_leave(kept.split() + others.split(), lambda name: contents.get(name, b"")).keys() == {
+        *kept.split()
+    }
 
 
 def test_only_what_training_changed_differs_and_in_the_sources_spelling(settings, tmp_path):
@@ -102,7 +104,7 @@ def test_only_what_training_changed_differs_and_in_the_sources_spelling(settings
     exported = tmp_path / "run/model"
 
     tokenizer = AutoTokenizer.from_pretrained(exported)
-    assert files_of(exported).keys() == files_of(source).keys()
+    assert files_of(exported).keys() == {*files_of(source), "README.md"}
     assert changed_fields(source, exported) == {
         "rope_scaling": {"rope_type": "linear", "factor": 2.0},
         "torch_dtype": "bfloat16",
@@ -147,10 +149,9 @@ def with_prediction_layer(tmp_path):
 
 def test_a_prediction_layer_is_carried_and_stays_out_of_checkpoints(with_prediction_layer, settings, tmp_path, capsys):
     source = with_prediction_layer
-    (source / "report.pdf").write_bytes(bytes(2**21))
     train(settings | ONE_STEP | {"model.model_path": source} | chats_with_new_tokens(tmp_path), tmp_path / "run")
     before, after = stored_weights(source), stored_weights(tmp_path / "run/model")
-    assert before.keys() == after.keys() and (tmp_path / "run/model/report.pdf").exists()
+    assert before.keys() == after.keys()
     for key in filter(lambda key: ".layers.2." in key, before):
         assert torch.equal(after[key][: len(before[key])], before[key])
     assert after["model.layers.2.embed_tokens.weight"].shape == after["lm_head.weight"].shape != (512, 32)
@@ -273,7 +274,7 @@ def test_random_weights_keep_the_config_and_another_paths_tokenizer(settings, tm
     changes = {"model.model_path": None, "model.config_path": source, "model.tokenizer_path": SAMPLE}
     train(settings | ONE_STEP | changes, tmp_path / "run")
     exported = files_of(tmp_path / "run/model")
-    del exported["model.safetensors"]
+    del exported["model.safetensors"], exported["README.md"]
     expected = {name: (source / name).read_bytes() for name in ("config.json", "generation_config.json")}
     expected |= {name: (SAMPLE / name).read_bytes() for name in ("tokenizer.json", "tokenizer_config.json")}
     assert exported == expected

@@ -118,7 +118,7 @@ def test_no_misspelling_points_at_a_destructive_key(destructive):
         ("text", "data.eval_split", "test", ""),
         ("text", "data.isolate_documents", "false", "data.packing=false"),
         ("text", "train.optimizer.lr_min", "1e-6", "train.optimizer.lr_decay_style=constant"),
-        ("text", "train.checkpoint.keep_every", "5", "train.checkpoint.save_steps=0"),
+        ("text", "train.checkpoint.keep_last", "5", "train.checkpoint.save_steps=0"),
         ("text", "train.wandb.name", "mine", ""),
         ("dpo", "data.packing", "false", ""),
         ("dpo", "model.model_config.attention_dropout", "0.1", ""),

@@ -1,4 +1,4 @@
-"""A URL's password and signature appear nowhere but in the run's own config.yaml."""
+"""A URL's password and signature reach no disk and no terminal."""
 
 import sys
 
@@ -7,9 +7,9 @@ import pytest
 from isotrain.configs.errors import UserError, brief, reason
 from isotrain.configs.secrets import redact
 from isotrain.tasks.cli import main
-from support import SAMPLE, flags, metrics
+from support import SAMPLE, flags, metrics, timeless
 from support.hub import MockHub
-from support.ranks import attempt, command
+from support.ranks import attempt, command, train
 from support.reference import base_settings
 
 
@@ -78,7 +78,7 @@ def signed(tmp_path):
         yield lambda name, key="1": f"http://me:SECRET{key}@{address}/owner/set/resolve/main/{name}?sig=SECRET{key}"
 
 
-def test_a_run_keeps_them_to_its_recipe_and_resumes_with_a_renewed_signature(signed, tiny, tmp_path):
+def test_a_run_stores_none_and_resumes_with_a_renewed_signature(signed, tiny, tmp_path):
     run = tmp_path / "run"
     output = ""
     for key in "12":
@@ -92,8 +92,39 @@ def test_a_run_keeps_them_to_its_recipe_and_resumes_with_a_renewed_signature(sig
         output += outcome.output
     assert "SECRET" not in output and "Resuming" in output and metrics(run)[-1]["step"] == 2
     assert [line for line in output.splitlines() if "Changed" in line and "max_steps" not in line] == []
-    holders = [path.name for path in run.rglob("*") if path.is_file() and b"SECRET" in path.read_bytes()]
-    assert holders == ["config.yaml"] and urls[0] in (run / "config.yaml").read_text()
+    assert not holders_of(run, b"SECRET")
+
+
+def holders_of(folder, secret):
+    return [path.name for path in folder.rglob("*") if path.is_file() and secret in path.read_bytes()]
+
+
+def test_the_runs_recipe_leaves_them_to_the_environment(signed, tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("MY_URL", signed("train.jsonl"))
+    (tmp_path / "mine.yaml").write_text("data:\n  train_path: ${oc.env:MY_URL}\n")
+    settings = {"model.model_path": tiny, "data.eval_path": signed("validation.jsonl"), "data.max_seq_len": 128}
+    first = train(settings | {"train.max_steps": 1}, tmp_path / "run", recipe=[str(tmp_path / "mine.yaml")])
+    assert not holders_of(tmp_path / "run", b"SECRET")
+    stored = [str(tmp_path / "run/config.yaml")]
+    attempt({}, recipe=stored).assert_refused("HIDDEN_2 is not set")
+    monkeypatch.setenv("HIDDEN_2", signed("validation.jsonl"))
+    assert timeless(train({}, tmp_path / "again", recipe=stored)) == timeless(first)
+
+
+def test_a_stored_recipe_that_has_one_goes_on_resuming(signed, tiny, tmp_path):
+    url = signed("train.jsonl")
+    train(base_settings(tiny, url, train__max_steps=1, train__checkpoint__save_steps=1), tmp_path)
+    recipe = tmp_path / "config.yaml"
+    recipe.write_text(recipe.read_text().replace("${oc.env:HIDDEN_1}", url))  # as 65f366c wrote it
+    for steps in (2, 3):
+        assert len(train({"train.max_steps": steps}, tmp_path, recipe=[str(recipe)])) == steps
+    assert holders_of(tmp_path, b"SECRET") == ["config.yaml"]
+
+
+def test_a_key_of_the_environment_is_a_secret_in_any_value(settings, tmp_path, monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", "sk-0123456789abcdef")
+    train(settings | {"train.wandb.name": "key=sk-0123456789abcdef", "train.checkpoint.save_steps": 9}, tmp_path)
+    assert not holders_of(tmp_path, b"sk-0123456789abcdef")
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def test_a_run_whose_file_was_reordered_keeps_its_checkpoint_and_says_what_to_do
     lines = train(settings, tmp_path / "run", 2)
     reorder_the_middle(path)
     longer = settings | {"train.max_steps": 4, "train.checkpoint.output_dir": tmp_path / "run"}
-    attempt(longer, 2).assert_refused(path, "reordered", "reset_data")
+    attempt(longer, 2).assert_refused("the files of data.train_path", "reset_data")
     assert metrics(tmp_path / "run") == lines
     saved = {"train.checkpoint.load_path": tmp_path / "run" / "checkpoints" / "global_step_2"}
     assert train(longer | saved | {"train.checkpoint.reset_data": True}, tmp_path / "next")[-1]["step"] == 4

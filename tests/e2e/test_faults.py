@@ -1,14 +1,27 @@
-"""Runs that are killed at random moments, or whose disk fills up."""
+"""Runs that are killed at random moments, meet errors at random places, or whose disk fills up."""
 
+import errno
+import itertools
+import os
+import pkgutil
 import random
+import signal
 import time
+from collections import Counter
+from contextlib import nullcontext, suppress
 
 import pytest
+import torch
 
 from isotrain.checkpoint.format import list_checkpoints
-from support import assert_same_curve
+from isotrain.configs import UserError
+from isotrain.configs.metrics_file import read_metrics
+from isotrain.tasks import train_text
+from support import assert_same_curve, flags, metrics, timeless, write_jsonl
 from support.bits import bits_of, differing
-from support.ranks import attempt, command, start, train
+from support.ranks import attempt, command, spawn, start, train
+from support.reference import token_rows
+from support.steps import around_each_step
 
 pytestmark = pytest.mark.e2e
 
@@ -68,16 +81,99 @@ def train_through_kills(kills, settings, folder, most_ranks):
     return train(settings, folder, 2, timeout=900)
 
 
-def test_a_full_disk(settings, tmp_path):
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    if command(["mount", "-t", "tmpfs", "-o", "size=1200k", "tmpfs", disk]).status:
+# Where an error may come, and what is raised there. The first group fails on all ranks, and the rest on the first.
+PLACES = {
+    "evaluation": ("isotrain.training.evaluation.evaluate", UserError("The reward's server is down.")),
+    "samples": ("isotrain.training.samples.SampleWriter._complete", torch.OutOfMemoryError()),
+    "evaluation on one rank": ("isotrain.training.evaluation.reshard", torch.OutOfMemoryError()),
+    "logging": ("isotrain.training.monitor.Monitor._append", OSError(errno.EIO, "Input/output error")),
+    "a dashboard": ("isotrain.training.dashboards.Dashboards.write", RuntimeError("It broke.")),
+    "pruning": ("isotrain.checkpoint.saver.discard_checkpoint", OSError(errno.EBUSY, "Device or resource busy")),
+    "deleting": ("isotrain.checkpoint.files.shutil.rmtree", OSError(errno.EBUSY, "Device or resource busy")),
+    "run.json": ("isotrain.checkpoint.folder.replace_file", OSError(errno.EIO, "Input/output error")),
+    "export": ("isotrain.checkpoint.export._write_finite", OSError(errno.EIO, "Input/output error")),
+}
+
+
+def with_a_fault(argv, fault, after, disk):
+    """After so many steps of this launch, the fault comes. A launch that outlives it is killed a few steps later."""
+    steps, seen = itertools.count(), {"step": 0}
+
+    def strike():
+        print(f"FAULT: {fault}", flush=True)
+
+    def on_each_step(*_):
+        seen["step"] = next(steps)
+        if seen["step"] == after and fault == "a full disk" and os.environ["RANK"] == "0":
+            strike()
+            with suppress(OSError), open(disk / "filler", "wb", buffering=0) as filler:
+                while True:
+                    filler.write(bytes(4096))
+        if seen["step"] == after + 4 or (seen["step"] == after and fault == "a kill"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return nullcontext()
+
+    if fault in PLACES and (fault in ("evaluation", "samples") or os.environ["RANK"] == "0"):
+        target, error = PLACES[fault]
+        owner, _, name = target.rpartition(".")
+        original = getattr(pkgutil.resolve_name(owner), name)
+        calls = itertools.count()
+
+        def failing(*arguments, **options):
+            if (next(calls) >= 5 * after) if fault == "export" else (seen["step"] >= after):
+                strike()
+                raise error
+            return original(*arguments, **options)
+
+        setattr(pkgutil.resolve_name(owner), name, failing)
+    around_each_step(on_each_step)
+    train_text.main(argv)
+
+
+@pytest.fixture
+def disk(tmp_path):
+    (folder := tmp_path / "disk").mkdir()
+    if command(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", folder]).status:
         pytest.skip("mounting a small file system needs root")
-    try:
-        saving = settings | {"train.checkpoint.output_dir": disk, "train.checkpoint.save_steps": 1}
-        attempt(saving, 2).assert_refused("No space left on device", "global_step_3")
-        assert list(list_checkpoints(disk / "checkpoints")) == [1, 2]
-        assert command(["mount", "-o", "remount,size=10m", disk]).status == 0
-        assert_same_curve(train(saving, disk, 2), train(settings, tmp_path / "unbroken"))
-    finally:
-        command(["umount", disk])
+    yield folder
+    command(["umount", folder])
+
+
+@pytest.mark.parametrize("faults", [20, 200])
+def test_errors_anywhere_end_on_the_unbroken_bytes_and_metrics(faults, settings, disk, tmp_path):
+    """A run that gets to its end is extended, so that exports are met often. Its rate is constant for that."""
+    held = write_jsonl(tmp_path / "held.jsonl", token_rows(6, seed=1))
+    settings = settings | {"train.bitwise": True, "train.optimizer.lr_decay_style": "constant", "data.eval_path": held}
+    settings |= {"train.optimizer.lr": 2e-5, "train.eval_steps": 2, "train.checkpoint.keep_best": "eval_loss"}
+    settings |= {"train.sample_eval_rows": 1, "train.sample_max_new_tokens": 2}
+    settings |= {"train.checkpoint.save_steps": 1, "train.checkpoint.keep_last": 1}
+    rng, run, met, length = random.Random(0), disk / "run", Counter(), 6
+    while met.total() < faults:
+        fault, before = rng.choice([*PLACES, "a full disk", "a kill"]), newest(run)
+        length = max(length, before + (2 if fault == "export" else 6)) // 2 * 2
+        launch = {"train.max_steps": length, "train.checkpoint.save_async": rng.random() < 0.7}
+        argv = flags(settings | launch | {"train.checkpoint.output_dir": run})
+        outcome = spawn(rng.randint(1, 2), with_a_fault, argv, fault, rng.randrange(3), disk)
+        (disk / "filler").unlink(missing_ok=True)
+        met[fault] += "FAULT" in outcome.output or (fault == "a kill" and outcome.status == signal.SIGKILL)
+        assert newest(run) >= before and "damaged" not in outcome.output, outcome.output
+        assert not (run / "metrics.jsonl").exists() or read_metrics(run) == metrics(run), "a line is torn"
+    print(f"{length} steps, with {dict(met)}")
+    assert faults < 200 or len(+met) == len(PLACES) + 2
+
+    settings["train.max_steps"] = length + 2
+    train(settings, run, 2, timeout=900)
+    train(settings, tmp_path / "unbroken", timeout=900)
+    assert not differing(bits_of(run), bits_of(tmp_path / "unbroken"))
+    assert timeless(metrics(run)) == timeless(metrics(tmp_path / "unbroken"))
+    for name in ("", "checkpoints"):
+        assert sorted(os.listdir(run / name)) == sorted(os.listdir(tmp_path / "unbroken" / name))
+
+
+def test_a_full_disk(settings, disk, tmp_path):
+    assert command(["mount", "-o", "remount,size=1200k", disk]).status == 0
+    saving = settings | {"train.checkpoint.output_dir": disk, "train.checkpoint.save_steps": 1}
+    attempt(saving, 2).assert_refused("No space left on device", "global_step_3")
+    assert list(list_checkpoints(disk / "checkpoints")) == [1, 2]
+    assert command(["mount", "-o", "remount,size=10m", disk]).status == 0
+    assert_same_curve(train(saving, disk, 2), train(settings, tmp_path / "unbroken"))

@@ -10,7 +10,7 @@ from collections import Counter
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import ModelCard, constants
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, GPT2Config, dynamic_module_utils
 from transformers.models.auto import tokenization_auto
 
@@ -123,14 +123,18 @@ def test_an_export_has_the_hub_models_files_and_stale_ones_are_not_fetched(hub, 
         "original/a.pth",
         "consolidated.safetensors",
         "trainer_state.json",
+        "figures/logo.png",
     }
-    for name in [*stale, "README.md", "preprocessor_config.json", "figures/logo.png"]:
+    for name in [*stale, "LICENSE", "preprocessor_config.json"]:
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text("{}")
+    (source / "README.md").write_text("---\nlicense: mit\nbase_model: owner/older\n---\nIt scores 99.")
     hub.push("owner/full", source)
     settings = base_settings("owner/full", tokens, train__max_steps=1, train__optimizer__lr=0)
     train_from(hub, settings, tmp_path / "run", "text", ranks=1)
     assert differing_files(source, tmp_path / "run/model") == stale
+    card = ModelCard.load(tmp_path / "run/model/README.md")
+    assert (card.data.base_model, card.data.license) == ("owner/full", "mit") and "99" not in card.content
     assert not [path for _, path in hub.requests if path.endswith(tuple(stale))]
 
 

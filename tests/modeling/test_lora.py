@@ -181,7 +181,6 @@ def test_mistakes(settings, tmp_path):
     attempt(settings | {"model.lora.target_modules": ["q_proj", "v_prog"]}).assert_refused("no v_prog", "v_proj")
     attempt(settings | {"model.lora.target_modules": ["lm_head"]}).assert_refused("output layer")
     attempt(settings | {"model.lora.adapter_path": tmp_path}).assert_refused("adapter")
-    assert "leaves its output layer frozen" in attempt(settings | {"data.train_path": SAMPLE / "train.jsonl"}).output
 
 
 def compare_sharded_names(folder):

@@ -239,7 +239,7 @@ class Watched:
 
     def __init__(self, stored, sizes):
         self.stored, self.sizes = stored, sizes
-        self.get_shape = stored.get_shape
+        self.get_shape, self.get_dtype = stored.get_shape, stored.get_dtype
 
     def __getitem__(self, index):
         value = self.stored[index]

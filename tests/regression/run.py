@@ -60,6 +60,13 @@ def stored_curve(recipe, exact):
 
 
 def rewrite(recipe, exact, timeout):
+    curve = stored_curve(recipe, exact)
+    try:
+        is_a_curve = not curve.exists() or any("grad_norm" in line for line in read_metrics(curve))
+    except UserError:
+        is_a_curve = False
+    if not is_a_curve:
+        raise UserError(f"{curve} is not a stored curve, so it is not replaced. Give the recipe another name.")
     with tempfile.TemporaryDirectory() as folder:
         launch(recipe, 1, ONE_RANK | (EXACT if exact else {}), folder, timeout)
         lines = read_metrics(Path(folder))

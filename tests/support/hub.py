@@ -128,7 +128,7 @@ class MockHub:
     def _file(self, method, path, commit, byte_range):
         size = path.stat().st_size
         status, start, stop = 200, 0, size
-        headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(bytes(path)).hexdigest()}"'}
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(path.read_bytes()).hexdigest()}"'}
         if byte_range:
             first, last = byte_range.removeprefix("bytes=").split("-")
             status, start, stop = 206, int(first), min(int(last or size) + 1, size)
@@ -149,7 +149,8 @@ class MockHub:
 
 def _entry(root, path):
     kind = "file" if path.is_file() else "directory"
-    return {"type": kind, "path": str(path.relative_to(root)), "size": path.stat().st_size, "oid": "0" * 40}
+    blob_id = hashlib.sha1(path.read_bytes() if path.is_file() else b"").hexdigest()
+    return {"type": kind, "path": str(path.relative_to(root)), "size": path.stat().st_size, "oid": blob_id}
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):

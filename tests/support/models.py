@@ -177,8 +177,9 @@ def files_of(folder):
 
 
 def differing_files(first, second):
+    """The card is left out, since a source has another or none."""
     first, second = files_of(first), files_of(second)
-    return {name for name in first.keys() | second.keys() if first.get(name) != second.get(name)}
+    return {name for name in first.keys() | second.keys() if first.get(name) != second.get(name)} - {"README.md"}
 
 
 def load_plain(folder, kind=AutoModelForCausalLM):

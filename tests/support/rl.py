@@ -13,6 +13,7 @@ from support.reference import base_settings
 
 FUNCTIONS = ROOT / "tests" / "support" / "functions.py"
 STOPS = [0, *range(440, 512, 2)]  # listed in the generation config alone, as Gemma's and Phi's are
+RATE_0 = {"train.optimizer.lr": 0}  # for a run whose groups are all flat, which would otherwise fail at its end
 GROUP, LIMIT, STEPS = 4, 12, 3
 
 

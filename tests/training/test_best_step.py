@@ -122,31 +122,50 @@ def test_lora_needs_no_save_steps_and_an_accuracy_is_maximised(ranks, overfits, 
     assert not differing_files(tmp_path / "run/adapter", tmp_path / "adapter")
 
 
-def test_if_no_step_beats_the_baseline_the_export_is_the_source_and_says_so(tiny, overfits, tmp_path):
+def test_if_no_step_beats_the_baseline_the_run_fails(overfits, tmp_path):
     changes = {"train.checkpoint.keep_best": "max:eval_loss", "train.max_steps": 4, OUT: tmp_path}
-    outcome = attempt(overfits | changes, 2)
-    assert outcome.status == 0 and "THE EXPORT IS UNTRAINED" in outcome.output, outcome.output
-    assert not differing_files(tiny, tmp_path / "model")
+    attempt(overfits | changes, 2).assert_refused("No step evaluated better", "global_step_4")
+    assert not (tmp_path / "model").exists()
     assert cli.main(["export", str(tmp_path), str(tmp_path / "again")]) == 2
 
 
-@pytest.mark.parametrize("cause", ["evaluation data has changed", "checkpoint is missing", "another folder"])
+@pytest.mark.parametrize("cause", ["is missing", "is not as it was written", "another folder"])
 def test_a_best_step_that_cannot_stand_is_forgotten(cause, overfits, unbroken, tmp_path):
     run = shutil.copytree(unbroken, tmp_path / "run")
     settings = overfits | {"train.max_steps": STEPS + 2, OUT: run}
-    if cause == "checkpoint is missing":
+    if cause == "is missing":
         shutil.rmtree(run / f"checkpoints/global_step_{best_of(run)['step']}")
     elif cause == "another folder":
         run = tmp_path / "new"
         settings |= {"train.checkpoint.load_path": unbroken / f"checkpoints/global_step_{STEPS}", OUT: run}
     else:
-        settings["data.eval_path"] = write_jsonl(tmp_path / "other.jsonl", HELD[:8])
+        (run / f"checkpoints/global_step_{best_of(run)['step']}/rank-00000.safetensors").write_bytes(b"damaged")
     outcome = attempt(settings)
     assert outcome.status == 0 and f"The best step is {STEPS + 2}," in outcome.output, outcome.output
     if cause == "another folder":
         assert column(evaluations(run), "step") == [STEPS, STEPS + 2]
     else:
-        assert cause in outcome.output
+        assert cause in outcome.output.partition(f"step {STEPS + 1} ")[0]
+
+
+@pytest.mark.parametrize("change", ["a blank line", "other rows", "the key is left off"])
+def test_the_best_is_never_deleted_unasked(change, overfits, unbroken, tmp_path):
+    run, best = shutil.copytree(unbroken, tmp_path / "run"), best_of(unbroken)
+    held = write_jsonl(tmp_path / "held.jsonl", HELD[:8] if change == "other rows" else HELD)
+    changes = {"data.eval_path": held}
+    if change == "a blank line":
+        held.write_text(held.read_text() + "\n")
+    if change == "the key is left off":
+        changes = {"train.checkpoint.keep_best": None}
+        assert "is finished" in attempt(overfits | changes | {OUT: run}).output
+        assert not differing_files(unbroken / "model", run / "model")
+    train(overfits | changes | {"train.max_steps": STEPS + 4}, run)
+    assert list(list_checkpoints(run / "checkpoints")) == [best["step"], STEPS + 4]
+    if change == "the key is left off":
+        train(overfits | {"train.max_steps": STEPS + 4}, run)
+    assert not differing_files(unbroken / "model", run / "model")
+    value = json.loads((run / "run.json").read_text())["best"]["value"]
+    assert (value == pytest.approx(best["eval_loss"], rel=1e-6)) == (change != "other rows")
 
 
 def test_a_metric_that_the_evaluation_lacks_is_named_and_no_step_is_lost(overfits, tmp_path):

@@ -192,9 +192,10 @@ def test_the_other_tasks_hold_out_sample_and_keep_their_best(task, tmp_path):
     if task == "reward":
         attempt(with_samples, task=task).assert_refused("writes no text")
         with_samples = settings
-    lines = train(with_samples, tmp_path / "run", 2, task=task)
-    best = choose(metrics(tmp_path / "run"), key=lambda line: line[metric])
-    assert json.loads((tmp_path / "run/run.json").read_text())["best"]["step"] == best["step"]
+    outcome = attempt(with_samples, 2, task=task)
+    lines = metrics(tmp_path / "run")
+    best = choose(lines, key=lambda line: line[metric])
+    assert f"The best step is {best['step']}," in outcome.output and outcome.status == (best["step"] == 0)
     assert task == "reward" or len(samples(tmp_path / "run")) == len(lines)
     (alone,) = train(with_samples | {"train.max_steps": 0}, tmp_path / "alone", task=task)
     assert alone[metric] == pytest.approx(lines[0][metric], rel=1e-4)

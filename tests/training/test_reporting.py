@@ -34,7 +34,7 @@ def test_the_summary_tells_the_truth(tiny, tmp_path):
     summary = dict(re.findall(r"^ +(\w+): (.*)$", outcome.output, re.MULTILINE))
     lines = metrics(tmp_path)
 
-    trained = 2 * 16 * (32 + 32)
+    trained = 2 * 16 * (32 + 32) + 3 * 32  # with the rows of three special tokens
     assert summary["Parameters"].startswith(
         f"{load_plain(tiny).num_parameters() + trained:,}, of which {trained:,} train"
     )

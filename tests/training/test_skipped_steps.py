@@ -51,7 +51,7 @@ def test_a_run_that_ends_on_a_skipped_step_keeps_its_work_and_its_good_checkpoin
     outcome = spawn(ranks, with_a_bad_step, argv, 3, ending)
     assert (outcome.status != 0) == (ending == "error"), outcome.output
     assert saved_steps(tmp_path) == [2, 3] and metrics(tmp_path)[-1]["skipped"]
-    assert "Step 3 was skipped, so its checkpoint" in outcome.output and "No earlier one was deleted" in outcome.output
+    assert "Step 3 was skipped" in outcome.output
     assert ("check its final model" in outcome.output) == (ending == "last step")
 
     assert "skipped" not in train(settings | KEEP_ONE, tmp_path)[-1]
@@ -61,5 +61,5 @@ def test_a_run_that_ends_on_a_skipped_step_keeps_its_work_and_its_good_checkpoin
 def test_a_save_that_falls_on_a_skipped_step_waits_for_the_next_good_one(settings, tmp_path):
     changes = {"train.max_steps": 6, "train.checkpoint.keep_last": 9, OUT: tmp_path}
     outcome = spawn(1, with_a_bad_step, flags(settings | KEEP_ONE | changes), 2, None)
-    assert outcome.status == 0 and "Step 2 is not saved" in outcome.output, outcome.output
+    assert outcome.status == 0 and "Step 2 was skipped" in outcome.output, outcome.output
     assert saved_steps(tmp_path) == [3, 4, 6]

@@ -13,6 +13,7 @@ from isotrain.training.rl import math_answer
 from isotrain.training.rl.built_in import check_row, numeric_answer
 from support import column, real_data, write_jsonl
 from support.ranks import train
+from support.rl import RATE_0
 
 
 @pytest.mark.parametrize(
@@ -183,7 +184,7 @@ def test_no_answer_reaches_pythons_compiler():
 def test_math_answer_trains(rl, tmp_path):
     rows = write_jsonl(tmp_path / "rows.jsonl", [{"problem": "Root?", "solution": r"It is $\boxed{\sqrt{2}}$."}] * 3)
     changes = {"data.train_path": rows, "rl.rewards": "math_answer", "train.max_steps": 1}
-    assert column(train(rl | changes, tmp_path / "run", task="rl"), "reward_math_answer") == [0]
+    assert column(train(rl | changes | RATE_0, tmp_path / "run", task="rl"), "reward_math_answer") == [0]
 
 
 def test_every_gsm8k_solution_earns_its_own_reward_with_or_without_its_mark():

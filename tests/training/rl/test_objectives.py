@@ -11,11 +11,11 @@ from transformers import AutoTokenizer
 
 from isotrain.configs.schema import RLOptions
 from isotrain.training.rl.objectives import advantages_of
-from support import MODES, SAMPLE, assert_same_curve, column, e2e, functions, timeless
+from support import MODES, SAMPLE, assert_same_curve, column, e2e, functions, metrics, timeless
 from support.models import load_plain, save_tiny_model
-from support.ranks import train
+from support.ranks import attempt, train
 from support.reference import base_settings
-from support.rl import GROUP, LIMIT, STEPS, STOPS, completions, function, make_prompts
+from support.rl import GROUP, LIMIT, RATE_0, STEPS, STOPS, completions, function, make_prompts
 
 # With a large epsilon, Adam's step is proportional to the gradient, so equal weights mean equal gradients.
 LR, EPS = 3.0, 100.0
@@ -135,13 +135,13 @@ def test_a_flat_group_has_exactly_no_advantage(rewards, algorithm):
 
 @pytest.mark.parametrize("more", [{}, {"rl.algorithm": "rloo", "rl.beta": 0.1}], ids=["grpo", "rloo"])
 @pytest.mark.parametrize("ranks", [1, e2e(2)])
-def test_a_constant_reward_is_logged_and_changes_nothing(ranks, more, policy, rl, tmp_path):
-    lines = train(rl | more | {"rl.rewards": [function("constant")]}, tmp_path, ranks, task="rl")
+def test_a_constant_reward_is_logged_and_is_no_success(ranks, more, rl, tmp_path):
+    changes = {"rl.rewards": [function("constant")], "train.checkpoint.output_dir": tmp_path}
+    attempt(rl | more | changes, ranks, task="rl").assert_refused("learned nothing", "the same one")
+    lines = metrics(tmp_path)
     assert [(x["loss"], x["grad_norm"], x["flat_share"]) for x in lines] == [(0, 0, 1)] * STEPS
     assert column(lines, "reward") == pytest.approx([0.35] * STEPS)
-    torch.testing.assert_close(
-        load_plain(tmp_path / "model").state_dict(), load_plain(policy).state_dict(), rtol=0, atol=0
-    )
+    assert not (tmp_path / "model").exists()
 
 
 @pytest.mark.parametrize("algorithm", ["grpo", e2e("rloo")])
@@ -270,6 +270,6 @@ def test_teacher_kl_falls_on_one_rank_and_two_alike(ranks, more, teacher, rl, tm
 def test_a_step_whose_completions_are_all_masked_changes_nothing(algorithm, tiny, rl, tmp_path):
     changes = {"model.model_path": tiny, "rl.max_completion_length": 1, "rl.mask_truncated_completions": True}
     (line,) = train(
-        rl | changes | {"rl.algorithm": algorithm, "rl.beta": 0.1, "train.max_steps": 1}, tmp_path, task="rl"
+        rl | changes | {"rl.algorithm": algorithm, "rl.beta": 0.1, "train.max_steps": 1} | RATE_0, tmp_path, task="rl"
     )
     assert (line["cut_share"], line["loss"], line["grad_norm"], line["kl"]) == (1, 0, 0, 0)

@@ -14,7 +14,7 @@ from support import SAMPLE, column, e2e, flags, metrics, real_data, write_jsonl
 from support.models import load_plain
 from support.ranks import attempt, spawn, train
 from support.reference import base_settings
-from support.rl import completions, function
+from support.rl import RATE_0, completions, function
 
 ASKED = [{"role": "user", "content": "Which?"}]
 CHATML = "<|im_start|>user\nWhich?<|im_end|>\n<|im_start|>assistant\n"
@@ -30,6 +30,7 @@ def test_the_other_built_in_rewards_read_the_last_turn():
 def test_a_row_with_no_usable_answer_is_named_or_skipped(rl, tmp_path):
     (path := tmp_path / "rows.csv").write_text("question,answer\nOne?,1\nRoot?,\\sqrt{2}\n,3\nTwo?,2E+00\n")
     settings = rl | {"data.train_path": path, "rl.rewards": "numeric_answer", "train.checkpoint.output_dir": tmp_path}
+    settings |= RATE_0
     attempt(settings, task="rl").assert_refused("rows.csv, line 3", "is a number", "math_answer", "data.skip_bad_rows")
     assert sum(column(train(settings | {"data.skip_bad_rows": True}, tmp_path / "run", task="rl"), "samples")) == 2
 
@@ -49,7 +50,7 @@ def test_a_row_with_no_usable_answer_is_named_or_skipped(rl, tmp_path):
 def test_functions_are_called_as_trl_calls_them(ranks, row, text, given, rl, tmp_path):
     path = write_jsonl(tmp_path / "rows.jsonl", [row | {"level": 3}] * 2)
     changes = {"data.train_path": path, "rl.rewards": [function("witness")], "train.global_batch_size": 1}
-    assert column(train(rl | changes, tmp_path / "run", ranks, task="rl"), "logged_progress") == [0, 0.5]
+    assert column(train(rl | changes | RATE_0, tmp_path / "run", ranks, task="rl"), "logged_progress") == [0, 0.5]
     first = completions(tmp_path / "run")[0]
     assert (first["prompt"], first["given"]["prompt"]) == (text, given)
     assert first["columns"] == sorted({*row, "level", "completion_ids"} - {"prompt"})
@@ -128,7 +129,7 @@ def test_a_file_imports_its_neighbours_and_gets_none_for_a_column_that_some_rows
     (tmp_path / "mine.py").write_text("from grading import grade\ndef f(level):\n    return list(map(grade, level))\n")
     path = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "a", "level": 3}, {"prompt": "b"}])
     changes = {"data.train_path": path, "rl.rewards": f"{tmp_path}/mine.py:f", "train.global_batch_size": 2}
-    assert column(train(rl | changes, tmp_path / "run", 2, task="rl"), "reward") == [3]
+    assert column(train(rl | changes | RATE_0, tmp_path / "run", 2, task="rl"), "reward") == [3]
 
 
 def test_a_text_beyond_a_reward_models_positions_gets_no_score(rl, tmp_path):
@@ -211,6 +212,7 @@ def test_code_that_changed_since_the_checkpoint_is_a_change(key, name, edited, r
     (tmp_path / "mine.py").write_text(OWN_CODE)
     run = tmp_path / "run"
     settings = rl | {key: f"{tmp_path}/mine.py:{name}", "data.max_seq_len": 1024, "train.checkpoint.save_steps": 9}
+    settings |= RATE_0
     train(settings | {"train.time_limit_minutes": 1e-9}, run, task="rl")
     with open(tmp_path / edited, "a") as stream:
         stream.write("BONUS = 20\n")

@@ -22,7 +22,7 @@ from support import column, e2e, flags, metrics, quick_only
 from support.in_process import wrap
 from support.models import FAMILIES, SLOW_FAMILIES, load_plain
 from support.ranks import spawn, train
-from support.rl import GROUP, LIMIT, STEPS, STOPS, completions, function, make_prompts, save_policy
+from support.rl import GROUP, LIMIT, RATE_0, STEPS, STOPS, completions, function, make_prompts, save_policy
 
 # These cover oneDNN, windows, soft caps, sinks, and models that bring their own cache or their own logits.
 QUICK_FAMILIES = ["qwen2", "gemma2", "gpt_oss", "lfm2", "bloom", "mamba2", "hyperclovax"]
@@ -34,7 +34,7 @@ def test_greedy_rollouts_equal_generate(family, rl, tmp_path):
     policy = save_policy(tmp_path / "policy", family, **(wide if family == "qwen2" else {}))
     changes = {"model.model_path": policy, "train.global_batch_size": 9, "train.gradient_checkpointing.enable": True}
     changes |= {"rl.temperature": 0, "rl.num_generations": 2, "rl.beta": 0.1}  # with a KL, no group is skipped
-    (line,) = train(rl | changes, tmp_path / "run", task="rl")
+    (line,) = train(rl | changes | RATE_0, tmp_path / "run", task="rl")
     model, tokenizer = load_plain(policy).eval(), AutoTokenizer.from_pretrained(policy)
     for row, rollout in zip(make_prompts(), completions(tmp_path / "run")[1::2], strict=True):
         ids = torch.tensor([tokenizer.encode(row["prompt"])])
