@@ -102,8 +102,10 @@ class RunFolder:
         self.record |= provenance
         if config.train.writes_samples:
             self.record["has_samples"] = True
-        if self.record.get("evaluated", {}).get("step", 0) > step:  # that step will be trained again
-            del self.record["evaluated"]
+        # Later steps will be trained again.
+        self.record["evaluated"] = {
+            at: best for at, best in self.record.get("evaluated", {}).items() if int(at) <= step
+        }
         self.update_record(recipe=redact(values_of(config)), fingerprints=fingerprints, finished=False)
         path = self.path / "config.yaml"
         with writing(self.path):

@@ -213,12 +213,15 @@ class Run:
             files = saved_files(self.state, redact(values_of(self.config)), self.fingerprints, self.assets)
         self.saver.save(self.state.step, saved_tensors(lm, optimizer_state), files, is_last, lanes)
 
-    def note_evaluation(self) -> None:
-        """Notes that a saved step's evaluation is logged. Without this, a resume does it again."""
-        best = self.state.best
+    def note_evaluation(self) -> bool:
+        """Notes that a saved step's evaluation is logged, or a resume does it again. Returns whether that worked."""
+        best = self.state.best and dataclasses.asdict(self.state.best)
+        before = list(self.record.get("evaluated", {}).items())[-1:]  # this step's save may yet fail
         with suppress(UserError):
             if self.world.is_main and self.has_taken_over:
-                self.update_record(evaluated={"step": self.state.step, "best": best and dataclasses.asdict(best)})
+                self.update_record(evaluated=dict(before) | {str(self.state.step): best})
+                return True
+        return False
 
     def finish(self, lm: HFModel) -> None:
         """Exports the model, with `keep_best` that of the best step, and marks the run as finished."""

@@ -55,10 +55,9 @@ class RunState:
 
     def take_evaluation(self, record: dict[str, Any]) -> None:
         """Takes what run.json has noted of the evaluation that followed this state's save, if it has."""
-        evaluated = record.get("evaluated", {})
-        if evaluated.get("step") == self.step:
-            self.best = Best(**evaluated["best"]) if evaluated["best"] else None
-            self.awaits_evaluation = False
+        if str(self.step) in record.get("evaluated", {}):
+            best = record["evaluated"][str(self.step)]
+            self.best, self.awaits_evaluation = Best(**best) if best else None, False
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -26,6 +26,7 @@ class Checkpointer:
         self.unsaved: StepBatch | None = None
         self.is_save_due = False
         self.saved_step = None if run.starts_folder else run.state.step
+        self.saved_best = run.best_step  # as a resume from that step would have it
 
     def note_finished(self, step: StepBatch) -> None:
         """A step's loss tells of the weights before it, so only now can their checkpoint take the place of others."""
@@ -42,7 +43,8 @@ class Checkpointer:
         state.health.judge_checkpoint(self.saved_step)
         if has_ended and not state.health.has_diverged:
             state.health.good_step = self.saved_step
-        self.run.saver.prune(self.saved_step, {state.health.good_step, self.run.best_step, *state.kept_steps})
+        kept = {state.health.good_step, self.run.best_step, self.saved_best, *state.kept_steps}
+        self.run.saver.prune(self.saved_step, kept)
 
     def _is_due(self) -> bool:
         step, options = self.run.state.step, self.run.options
@@ -76,7 +78,8 @@ class Checkpointer:
         if self.model.mesh.is_first_in_sequence_group:
             lanes = [snapshot.to_json() for snapshot in self.unsaved.local.snapshots]
         self.run.save(self.model.lm, self.optimizer.state, lanes, is_final)
-        self.saved_step, self.unsaved, self.is_save_due = state.step, None, False
+        self.saved_step, self.saved_best = state.step, self.run.best_step
+        self.unsaved, self.is_save_due = None, False
 
     @contextmanager
     def saving_on_error(self, may_be_alone: bool = False) -> Iterator[None]:

@@ -98,7 +98,7 @@ class Monitor(ExitStack):
         self.last_step = line["step"]
         self._write_out()
         with suppress(OSError):  # the terminal has gone
-            self.terminal.show(line, is_last)
+            self.terminal.show(news, is_last)
             self.terminal.show_samples(samples)
 
     def _queue(self, name: str, lines: Sequence[Line]) -> None:

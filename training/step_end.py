@@ -32,7 +32,7 @@ class StepEnd(AbstractContextManager["StepEnd"]):
 
     def resume(self) -> None:
         """Finishes what was left of the checkpoint's step."""
-        if self.run.record.get("evaluated", {}).get("step") == self.run.state.step:
+        if str(self.run.state.step) in self.run.record.get("evaluated", {}):
             self.evaluated_step = self.run.state.step
         self.evaluator.resume()
         if self.run.state.awaits_evaluation:
@@ -69,8 +69,9 @@ class StepEnd(AbstractContextManager["StepEnd"]):
                 checkpointer.add_fingerprint_if_due(line, is_last)
             self.monitor.release(samples, is_last)
             checkpointer.save_if_due(is_last or needs_stop)
-            if self.evaluated_step == checkpointer.saved_step == state.step and not self.monitor.flush():
-                self.run.note_evaluation()
+            is_saved = self.evaluated_step == checkpointer.saved_step == state.step
+            if is_saved and not self.monitor.flush() and self.run.note_evaluation():
+                checkpointer.saved_best = self.run.best_step
 
     def _evaluate_again(self, is_last: bool) -> None:
         line = self.monitor.last_line()

@@ -44,7 +44,7 @@ class Terminal(ExitStack):
             self.enter_context(logging_redirect_tqdm([logging.getLogger("isotrain")]))
 
     def show(self, line: Line, is_last: bool) -> None:
-        if "loss" in line:
+        if "loss" in line and line["step"] > self.first_step:
             progress = min(1.0, progress_of(self.state, self.config.train))
             self._show_step(line, 1.0 if is_last else progress)
         results_by_set: dict[str, list[str]] = {}

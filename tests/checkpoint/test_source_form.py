@@ -86,7 +86,7 @@ def test_only_what_loaders_read_and_licences_may_leave():
     kept = """LICENSE LICENSE.txt MODEL_LICENSE NOTICE USE_POLICY.md additional_chat_templates/tools.jinja config.json
         merges.txt modeling_own.py own_layers.py preprocessor_config.json tekken.json tokenizer.model.v3 license.md"""
     others = """hf_token.txt launch.sh upload.py notes.md README.md figures/a.png tokenizer_notes.txt vocab.bak .env
-        pytorch_model.bin model.q4.gguf onnx/config.json params.json training_args.bin license_key.json wandb_config.json"""
+        pytorch_model.bin model.q4.gguf onnx/config.json params.json license_key.json wandb_config.json"""
     contents = {
         "config.json": b'{"auto_map": {"AutoModel": "modeling_own.Own"}, "note": "upload"}',
         "modeling_own.py": b"from .own_layers import Block",

@@ -1,4 +1,4 @@
-"""A resume notices any change to the script, the user's code, the model and the data, but not isotrain's own upgrade."""
+"""A resume notices any change to the script, the user's code, the model and the data, but not isotrain's upgrade."""
 
 import json
 import shutil
