@@ -32,7 +32,7 @@ if __name__ == "__main__":
         load_weights(model, config, world)
         choose_path(model, mesh, 512)
         document = Sample(np.arange(512), np.arange(512))
-        model.loss_sum(collate([[document] * 2]))[0].backward()
+        model.cross_entropy_sums(collate([[document] * 2]))[0]["loss"].backward()
         print("| Tokens | Seconds | Activations, MiB | Head at its peak, MiB |\n| --- | --- | --- | --- |")
         for tokens in (1024, 2048, 5120, 10240):
             batch = collate([[document] * (tokens // 512)])
@@ -41,7 +41,7 @@ if __name__ == "__main__":
                 before = meter.held
                 hidden = model.states(batch)[0][batch.predicted_from]
                 activations = meter.peak = meter.held
-                loss = model.head().loss_sum(hidden, batch.targets.to(world.device))
+                loss = model.head().cross_entropy_sums(hidden, batch.targets.to(world.device))["loss"]
                 head = meter.peak - activations
             loss.backward()
             torch.ones(1, device=world.device).item()  # waits for the device

@@ -71,6 +71,19 @@ def place_in(folder: Path, name: str) -> Path:
     return folder / name
 
 
+def encode_header(entries: dict[str, Entry], metadata: dict[str, str] | None) -> tuple[bytes, dict[str, int]]:
+    """Returns the start of a file, and where each tensor's bytes then lie in it, in their order."""
+    header: Header = {} if metadata is None else {METADATA: metadata}
+    starts, end = {}, 0
+    for key in sorted(entries, key=lambda key: -entries[key].dtype.itemsize):  # so that all are aligned
+        entry, starts[key] = entries[key], end
+        end += entry.nbytes
+        header[key] = {"dtype": _NAMES[entry.dtype], "shape": entry.shape, "data_offsets": [starts[key], end]}
+    encoded = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    return struct.pack("<Q", len(encoded)) + encoded, {key: 8 + len(encoded) + start for key, start in starts.items()}
+
+
 class TensorFiles:
     """Starts the files with their headers. Each of the `entries` must then be written once."""
 
@@ -82,23 +95,9 @@ class TensorFiles:
             keys_by_file.setdefault(entry.file, []).append(key)
         for file, keys in keys_by_file.items():
             metadata = source_headers.get(file, {METADATA: {"format": "pt"}})[METADATA]
-            self._start(place_in(folder, file), keys, metadata)
-
-    def _start(self, path: Path, keys: list[str], metadata: dict[str, str] | None) -> None:
-        header: Header = {}
-        if metadata is not None:
-            header[METADATA] = metadata
-        start = 0
-        for key in sorted(keys, key=lambda key: -self.entries[key].dtype.itemsize):  # so that all are aligned
-            entry = self.entries[key]
-            end = start + entry.nbytes
-            header[key] = {"dtype": _NAMES[entry.dtype], "shape": entry.shape, "data_offsets": [start, end]}
-            start = end
-        encoded = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
-        encoded += b" " * (-len(encoded) % 8)
-        path.write_bytes(struct.pack("<Q", len(encoded)) + encoded)
-        for key in keys:
-            self.places[key] = (path, 8 + len(encoded) + header[key]["data_offsets"][0])
+            header, offsets = encode_header({key: entries[key] for key in keys}, metadata)
+            place_in(folder, file).write_bytes(header)
+            self.places |= {key: (folder / file, offset) for key, offset in offsets.items()}
 
     def write(self, key: str, tensor: Tensor) -> None:
         """Writes a tensor, which is on the host and has its entry's type and shape."""

@@ -4,7 +4,6 @@ safetensors' own writer makes a second copy of the file in memory, and holds the
 """
 
 import json
-import struct
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,8 @@ from torch import Tensor
 
 from isotrain.checkpoint.files import flush, is_finite
 from isotrain.checkpoint.format import CHECKSUMS, Checksums, checksum, lane_file
-from isotrain.checkpoint.shards import INDEX, SAFETENSORS_NAMES, Index, first_row, tensor_file
+from isotrain.checkpoint.shards import INDEX, Index, first_row, tensor_file
+from isotrain.checkpoint.tensor_files import Entry, encode_header
 from isotrain.configs.errors import UserError
 
 
@@ -61,20 +61,10 @@ def _write_files(folder: Path, files: dict[str, bytes]) -> Checksums:
 
 
 def _safetensors_chunks(tensors: dict[str, Tensor], metadata: dict[str, str]) -> Iterator[bytes | memoryview]:
-    """Yields a safetensors file in chunks: the header's length, the header, and then each tensor's bytes."""
-    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # widest first, so that all are aligned
-    header: dict[str, Any] = {"__metadata__": metadata}
-    start = 0
-    for name in names:
-        tensor = tensors[name]
-        end = start + tensor.nbytes
-        header[name] = {"dtype": SAFETENSORS_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
-        start = end
-    encoded = json.dumps(header).encode()
-    encoded += b" " * (-len(encoded) % 8)
-    yield struct.pack("<Q", len(encoded)) + encoded
-
-    for name in names:
+    """Yields a safetensors file in chunks: its header, and then each tensor's bytes."""
+    header, offsets = encode_header({name: Entry("", x.dtype, x.shape) for name, x in tensors.items()}, metadata)
+    yield header
+    for name in offsets:
         tensor = tensors[name].cpu()
         if not is_finite(tensor):
             raise UserError(f"{name} is no longer finite. Resume with a lower train.optimizer.lr")

@@ -100,10 +100,6 @@ class Head:
         bias = None if self.bias is None else F.pad(self.bias, (0, padding))
         return replace(self, weight=weight, bias=bias, transform=replace(self.transform, vocabulary=vocabulary))
 
-    def loss_sum(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """Returns the summed cross-entropy."""
-        return self.cross_entropy_sums(hidden, targets)["loss"]
-
     def cross_entropy_sums(self, hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Returns the sums of what `cross_entropy` gives, in fewer passes than autograd would take."""
         hits = [torch.zeros(0, dtype=torch.bool, device=hidden.device)]

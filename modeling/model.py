@@ -132,14 +132,9 @@ class Model(nn.Module):
         finally:
             self.is_in_forward = False
 
-    def loss_sum(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        """Returns the cross-entropy summed over the targets, and for a mixture of experts its balancing loss."""
-        sums, balance = self.cross_entropy_sums(batch)
-        return sums["loss"], balance
-
     @_as_forward_pass
     def cross_entropy_sums(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor | None]:
-        """Like `loss_sum`, with the number of targets that were the model's first choice beside the loss."""
+        """Returns the loss and the right first choices, summed over the targets, and any balancing loss of experts."""
         output = self._run_batch(batch)
         states, own = self._select(output.states, batch.predicted_from)
         targets = self._upload(batch.targets[own])

@@ -23,7 +23,7 @@ def test_chunks_give_the_values_and_gradients_of_the_formula(is_aligned, count, 
         assert len(ours.weight) == 24
     torch.testing.assert_close(ours.logits(hidden).softmax(-1), distribution)
     for a, b in [
-        (3 * ours.loss_sum(hidden, targets), -3 * expected.sum()),
+        (3 * ours.cross_entropy_sums(hidden, targets)["loss"], -3 * expected.sum()),
         (ours.token_loss_sums(hidden, targets, cross_entropy, ())["loss"], -expected.sum()),
         (ours.logprobs(hidden, targets) @ factors, expected @ factors),
     ]:
@@ -38,7 +38,9 @@ def test_a_gpu_adds_the_weights_gradient_up_in_place():
     torch.manual_seed(0)
     hidden, weight = (torch.randn(rows, 256, device="cuda").bfloat16().requires_grad_() for rows in (1000, 4096))
     targets = torch.randint(4096, (1000,), device="cuda")
-    loss = Head(weight, None, Transform(), chunk_targets=300, mixed_matmul=True).loss_sum(hidden, targets)
+    loss = Head(weight, None, Transform(), chunk_targets=300, mixed_matmul=True).cross_entropy_sums(hidden, targets)[
+        "loss"
+    ]
     expected = torch.nn.functional.cross_entropy((hidden @ weight.T).float(), targets, reduction="sum")
     (ours,), (theirs,) = (torch.autograd.grad(x, weight) for x in (loss, expected))
     assert (ours - theirs).float().norm() < 2e-2 * theirs.float().norm()

@@ -71,7 +71,7 @@ def compare_with_plain(argv, is_frozen):
                 sum(losses).backward()
                 ids = documents[world.rank].numpy()
                 begin_micro_batch(model, config.train.accelerator.fsdp_config, is_last=number == 1)
-                loss, _ = model.loss_sum(collate([[Sample(ids, ids)]]))
+                loss = model.cross_entropy_sums(collate([[Sample(ids, ids)]]))[0]["loss"]
                 assert loss.item() == pytest.approx(losses[world.rank].item(), rel=1e-3)
                 if not is_frozen:
                     loss.backward()

@@ -64,7 +64,7 @@ def test_a_model_that_rules_tokens_out_keeps_its_own_loss(value, dtype, tiny):
     expected = lm(ids[None], labels=None).logits[0, :-1].float().log_softmax(-1).gather(1, ids[1:, None]).sum()
     model = probed(lm)
     assert model.path.packs and not model.path.chunks_head
-    loss, _ = model.loss_sum(collate([[Sample(ids.numpy(), ids.numpy())]]))
+    loss = model.cross_entropy_sums(collate([[Sample(ids.numpy(), ids.numpy())]]))[0]["loss"]
     assert loss.item() == pytest.approx(-expected.item(), rel=1e-2)
 
 
