@@ -25,9 +25,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from isotrain.checkpoint.files import move_into_place, remove, staging
 from isotrain.checkpoint.format import STATE, SavedLanes, _read_checksums, _share_out, saved_tensors
-from isotrain.checkpoint.saver import Saver
+from isotrain.checkpoint.saver import Saver, write_rank, write_summary
 from isotrain.checkpoint.shards import Tensors, build_index
-from isotrain.checkpoint.writer import write_rank, write_summary
 from isotrain.configs.loader import load_config
 from isotrain.configs.schema import Config
 from isotrain.data.batch import Sample, collate

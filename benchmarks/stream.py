@@ -32,8 +32,7 @@ from isotrain.data.files.storage import File
 from isotrain.data.ranks import OneRank
 from isotrain.data.reader import ONE_EPOCH
 from isotrain.data.rows.encoder import TextEncoder
-from isotrain.data.stream import LaneState, Stream, lanes_of
-from isotrain.data.tail import full_steps
+from isotrain.data.stream import LaneState, Stream, full_steps, lanes_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MIB = 1 << 20

@@ -9,9 +9,15 @@ from typing import Any
 import torch
 from transformers.dynamic_module_utils import custom_object_save
 
-from isotrain.checkpoint.config_files import CONFIG, GENERATION_CONFIG, config_file, generation_file
+from isotrain.checkpoint.config_files import (
+    CONFIG,
+    GENERATION_CONFIG,
+    config_file,
+    generation_file,
+    tokenizer_files,
+    with_defaults,
+)
 from isotrain.checkpoint.source import SOURCE, Source, note_weights, read_other_files
-from isotrain.checkpoint.tokenizer_files import tokenizer_files, with_defaults
 from isotrain.configs.errors import writing
 from isotrain.configs.schema import ModelConfig
 from isotrain.data.corpus import Corpus

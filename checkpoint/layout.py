@@ -1,4 +1,4 @@
-"""Decides each exported tensor's key, file and type: those of the source, wherever the source has that tensor."""
+"""Decides each exported tensor's key, file and type, which are the source's where it has one, and rounds to that."""
 
 import functools
 import json
@@ -6,17 +6,20 @@ import math
 from collections import Counter
 from collections.abc import Collection
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from isotrain.checkpoint.source import WEIGHTS, Source
 from isotrain.checkpoint.tensor_files import Entry, entries_of
 from isotrain.modeling.hf_config import vocab_size
+from isotrain.modeling.layer_kinds import set_precision
 from isotrain.modeling.meta_model import HFModel, plain_copy, stored_tensors, tied_names
-from isotrain.modeling.precision import set_precision
 from isotrain.modeling.stored_keys import StoredKeys, as_stored
 
 SHARD_BYTES = 2 * 2**30  # of a model that has no source's files to follow
+
+_AT_ONCE = 2**18  # elements, so that the temporaries stay in the processor's cache
 
 
 class Layout:
@@ -195,3 +198,18 @@ def _in_shards(entries: dict[str, Entry]) -> dict[str, Entry]:
         return entries
     files = {key: f"model-{number:05}-of-{count:05}.safetensors" for key, number in numbers.items()}
     return {key: entry._replace(file=files[key]) for key, entry in entries.items()}
+
+
+def round_stochastically(tensor: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
+    """Rounds a finite tensor up or down, by chances that make it right on average. What `dtype` can hold is kept.
+
+    Random bits are added to those that are then dropped. They depend only on the seed and the element's place.
+    """
+    dropped = int(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps) - 1
+    generator = np.random.PCG64(seed)
+    rounded = torch.empty(tensor.shape, dtype=dtype)
+    for values, target in zip(tensor.flatten().split(_AT_ONCE), rounded.view(-1).split(_AT_ONCE), strict=True):
+        noise = generator.random_raw(len(values) // 4 + 1).view(np.uint16)[: len(values)] & dropped
+        bits = values.float().view(torch.int32) + torch.from_numpy(noise.astype(np.int32))
+        target.copy_((bits & ~dropped).view(torch.float32))
+    return rounded

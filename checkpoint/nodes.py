@@ -11,8 +11,8 @@ from isotrain.configs.recipes import locate
 from isotrain.configs.schema import Config
 from isotrain.configs.secrets import redact
 from isotrain.configs.user_code import imported_code
-from isotrain.data.files.checksums import checksums, stride_for
-from isotrain.data.files.model_files import is_tokenizer_file
+from isotrain.data.files.hub_models import is_tokenizer_file
+from isotrain.data.files.storage import checksums, stride_for
 from isotrain.parallel.numerics import compute_dtype
 from isotrain.parallel.world import World, leads_node
 

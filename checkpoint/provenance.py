@@ -1,25 +1,172 @@
-"""What run.json records of the code and the downloads that a launch used."""
+"""What made a run: its code, libraries and downloads, and which differences from the earlier run may stand."""
 
 import importlib.metadata
 import json
+import logging
 import platform
 import subprocess
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from isotrain.checkpoint.changes import BUNDLED, CODE, SCRIPT
-from isotrain.configs.keys import values_of
-from isotrain.configs.schema import Config
+from isotrain.checkpoint.folder import FRESH_START
+from isotrain.configs.errors import UserError
+from isotrain.configs.keys import Change, keys_of, show, values_of
+from isotrain.configs.schema import Config, parse_lr_scales
+from isotrain.configs.secrets import redact
 from isotrain.configs.user_code import fingerprint_imports, imported_code
-from isotrain.data.corpus import Corpus
+from isotrain.data.corpus import EVAL_FILES, Corpus
 from isotrain.data.files.hub_models import HubModel
+
+log = logging.getLogger(__name__)
+
+REFERENCE = "reference model"  # the stored name of the fingerprint, for a teacher too
+BITWISE = "bitwise/"  # it starts the names of the fingerprints that hold a bitwise run's conditions
+CODE = "code/"  # it starts those of the user's code
+SCRIPT = CODE + "the script"
+BUNDLED = "bundled script"  # its name, if the script is one of isotrain's own
+ORIGIN = "origin/"  # it starts that of the checkpoint in `load_path`
+# These keys ask something of one launch, so their changes aren't worth a line in the log.
+_RESET_KEYS = ("train.checkpoint.reset_data", "train.checkpoint.reset_schedule")
+_LAUNCH_KEYS = ("train.checkpoint.load_path", "train.checkpoint.overwrite", *_RESET_KEYS)
 
 _PACKAGES = ("isotrain", "transformers", "tokenizers", "safetensors", "numpy", "pyarrow", "peft", "bitsandbytes")
 _GPU_PACKAGES = ("triton", "flash-attn-3")
 _ROOT = Path(__file__).resolve().parents[1]
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One way in which a run differs from the earlier one, and what it takes for that to stand."""
+
+    text: str
+    change: Change
+
+
+def differences(
+    config: Config, fingerprints: dict[str, str], earlier_recipe: dict[str, Any], earlier_fingerprints: dict[str, str]
+) -> list[Difference]:
+    """Returns every way in which this run differs from the earlier one."""
+    return _changed_keys(config, earlier_recipe) + _changed_content(config, fingerprints, earlier_fingerprints)
+
+
+def is_same(fingerprint: str, other: str) -> bool:
+    """Compares the parts that both have. A later release, or a file that is now local, may add one."""
+    return all(ours == theirs for ours, theirs in zip(fingerprint.split(":"), other.split(":"), strict=False))
+
+
+def check_resume(found: list[Difference], checkpoint: Path, is_explicit: bool, resets_data: bool) -> None:
+    """Refuses to resume a checkpoint with changes that the user hasn't asked for, and logs the rest."""
+    fixed = _list(found, "fixed")
+    if fixed:
+        raise UserError(
+            f"{checkpoint} can't be resumed with these changes: {fixed}. To build on it, run `isotrain export` on it "
+            f"and name the result in model.model_path. To start afresh, {FRESH_START}."
+        )
+    changed = _list(found, "explicit", "stream")
+    changed_stream = _list(found, "stream")
+    if changed and not is_explicit:
+        flags = f"--train.checkpoint.load_path {checkpoint}"
+        if changed_stream:
+            flags += " --train.checkpoint.reset_data"
+        raise UserError(
+            f"{checkpoint} is from a run with another recipe. Changed: {changed}. To go on from it with these changes, "
+            f"add {flags}. To start afresh, {FRESH_START}."
+        )
+    if changed_stream and not resets_data:
+        raise UserError(
+            f"The position in the data that {checkpoint} holds no longer applies. Changed: {changed_stream}. "
+            "Set train.checkpoint.reset_data to keep the weights, optimizer and step, and start the data anew."
+        )
+    for difference in found:
+        if not difference.text.startswith(_LAUNCH_KEYS):
+            log.info(f"Changed since the checkpoint: {difference.text}")
+
+
+def check_same_bits(fingerprints: dict[str, str], earlier: dict[str, str], checkpoint: Path, is_explicit: bool) -> None:
+    """Refuses to resume a bitwise run under other conditions, unless the user has named the checkpoint."""
+    changed = []
+    for name, value in fingerprints.items():
+        if name.startswith(BITWISE) and earlier.get(name, value) != value:
+            changed.append(f"{name.removeprefix(BITWISE)}: {earlier[name]} -> {value}")
+    if not changed:
+        return
+    message = (
+        f"{checkpoint} is from a train.bitwise run, and these changes may give other bits than it would have had "
+        f"without a stop: {'; '.join(changed)}."
+    )
+    if not is_explicit:
+        raise UserError(f"{message} Undo them, or to go on anyway, add --train.checkpoint.load_path {checkpoint}")
+    log.warning(message)
+
+
+def _changed_keys(config: Config, earlier: dict[str, Any]) -> list[Difference]:
+    """Compares the recipes, apart from the keys that name something with a fingerprint."""
+    values = redact(values_of(config))
+    earlier = redact(earlier)  # the first release stored URLs in full
+    # A checkpoint holds no frozen weights, and random ones are drawn from the seed again.
+    draws_its_base = config.model.lora.enable and not config.model.model_path
+    frozen = _frozen_texts(config.train.optimizer.lr_scales)
+    found = []
+    # A script that adds keys has its own objective too, so another script must not go on from it unasked.
+    for name in earlier:
+        if name not in values:
+            found.append(Difference(f"{name}, which this script doesn't have", "explicit"))
+    for name, key in keys_of(type(config)).items():
+        before = earlier.get(name, key.default)  # a key that is newer than the recipe had what is now its default
+        if before == values[name] or key.change == "content":
+            continue
+        change = key.change
+        if name == "train.seed" and (draws_its_base or frozen):
+            change = "fixed"
+        if name == "train.optimizer.lr_scales" and _frozen_texts(before) != frozen:
+            change = "fixed"
+        if name in _RESET_KEYS and values[name]:  # a run that goes on from its own checkpoints would pass over it
+            change = "explicit"
+        found.append(Difference(f"{name}: {show(before)} -> {show(values[name])}", change))
+    return found
+
+
+def _frozen_texts(lr_scales: list[str]) -> set[str]:
+    return {scale.text for scale in parse_lr_scales(lr_scales) if scale.factor == 0}
+
+
+def _changed_content(config: Config, fingerprints: dict[str, str], earlier: dict[str, str]) -> list[Difference]:
+    """Compares the fingerprints that both runs have."""
+    has_frozen_weights = config.model.lora.enable or _frozen_texts(config.train.optimizer.lr_scales)
+    found = []
+    for name, fingerprint in fingerprints.items():
+        if is_same(earlier.get(name, fingerprint), fingerprint) or name.startswith((BITWISE, BUNDLED)):
+            continue
+        if name == SCRIPT and fingerprints[BUNDLED] and fingerprints[BUNDLED] == earlier[BUNDLED]:  # an upgrade
+            continue
+        if name == "task":
+            found.append(Difference("the task", "fixed"))
+        elif name == REFERENCE:
+            found.append(Difference("the reference model or teacher", "explicit"))
+        elif name.startswith(CODE):
+            found.append(Difference(f"the contents of {name.removeprefix(CODE)}", "explicit"))
+        elif name.startswith(ORIGIN):
+            found.append(Difference(f"the checkpoint that it began from, {name.removeprefix(ORIGIN)}", "explicit"))
+        elif name.startswith("remote/"):
+            found.append(Difference("the remote files of data.train_path", "explicit"))
+        elif name == EVAL_FILES:
+            found.append(Difference(f"the {name}", "free"))
+        elif name == "model" and has_frozen_weights:  # what was trained is of no use with others
+            found.append(Difference("the model", "fixed"))
+        elif name == "model":
+            found.append(Difference("the model", "explicit"))
+        else:
+            found.append(Difference(f"the {name}", "stream"))
+    return found
+
+
+def _list(found: list[Difference], *changes: Change) -> str:
+    return "; ".join(difference.text for difference in found if difference.change in changes)
 
 
 def fingerprint_user_code(earlier: Iterable[str] = ()) -> dict[str, str]:

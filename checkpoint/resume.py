@@ -1,4 +1,4 @@
-"""The resume policy: which checkpoint a run starts from, and whether it may. changes.py judges what has changed."""
+"""The resume policy: which checkpoint a run starts from, and whether it may."""
 
 import hashlib
 import json
@@ -11,7 +11,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from isotrain.checkpoint.changes import (
+from isotrain.checkpoint.files import holds_something
+from isotrain.checkpoint.folder import FRESH_START, RunFolder
+from isotrain.checkpoint.format import CHECKSUMS, STATE, Checkpoint, newest_inside, newest_intact, read_checkpoint
+from isotrain.checkpoint.provenance import (
     BITWISE,
     CODE,
     ORIGIN,
@@ -20,11 +23,9 @@ from isotrain.checkpoint.changes import (
     check_resume,
     check_same_bits,
     differences,
+    fingerprint_user_code,
+    versions,
 )
-from isotrain.checkpoint.files import holds_something
-from isotrain.checkpoint.folder import FRESH_START, RunFolder
-from isotrain.checkpoint.format import CHECKSUMS, STATE, Checkpoint, newest_inside, newest_intact, read_checkpoint
-from isotrain.checkpoint.provenance import fingerprint_user_code, versions
 from isotrain.checkpoint.state import RunState
 from isotrain.configs.errors import UserError
 from isotrain.configs.metrics_file import read_metrics

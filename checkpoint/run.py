@@ -37,19 +37,18 @@ from isotrain.checkpoint.resume import (
 )
 from isotrain.checkpoint.saver import Saver
 from isotrain.checkpoint.shards import Tensors
-from isotrain.configs.errors import UserError
+from isotrain.configs.errors import UserError, refuse_url
 from isotrain.configs.keys import values_of
-from isotrain.configs.paths import refuse_url
 from isotrain.configs.schema import Config, ModelConfig
 from isotrain.configs.secrets import redact
 from isotrain.configs.user_code import imported_code
 from isotrain.data.corpus import EVAL_FILES, Corpus
+from isotrain.modeling.experts import is_router_bias
 from isotrain.modeling.hf_config import HFConfig
 from isotrain.modeling.layer_kinds import bypassed_layers
 from isotrain.modeling.meta_model import HFModel
 from isotrain.modeling.model import Model
 from isotrain.modeling.multimodal import is_within, other_parts, with_towers
-from isotrain.modeling.routing import is_router_bias
 from isotrain.parallel.world import World
 
 log = logging.getLogger(__name__)

@@ -1,10 +1,14 @@
-"""Saving checkpoints, in the background or not, and pruning old ones."""
+"""Saving checkpoints, in the background or not, with a checksum of each file, and pruning old ones.
+
+safetensors' own writer makes a second copy of the file in memory, and holds the interpreter's lock while it does.
+"""
 
 import dataclasses
 import datetime
+import json
 import logging
 import shutil
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,10 +18,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from isotrain.checkpoint.files import move_into_place, partial_of, remove, staging
-from isotrain.checkpoint.format import discard_checkpoint, folder_name, list_checkpoints
-from isotrain.checkpoint.shards import Index, build_index, first_row
-from isotrain.checkpoint.writer import write_rank, write_summary
+from isotrain.checkpoint.files import flush, is_finite, move_into_place, partial_of, remove, staging
+from isotrain.checkpoint.format import (
+    CHECKSUMS,
+    Checksums,
+    checksum,
+    discard_checkpoint,
+    folder_name,
+    lane_file,
+    list_checkpoints,
+)
+from isotrain.checkpoint.shards import INDEX, Index, build_index, first_row, tensor_file
+from isotrain.checkpoint.tensor_files import Entry, encode_header
 from isotrain.configs.errors import UserError, reason
 from isotrain.configs.schema import CheckpointConfig
 from isotrain.parallel.tensors import local
@@ -160,3 +172,70 @@ class Saver:
                 shutil.rmtree(half_deleted)
         except (OSError, UserError) as error:
             log.warning(f"Old checkpoints will be deleted later: {reason(error)}.")
+
+
+def write_rank(partial: Path, rank: int, shards: dict[str, Tensor], index: Index, lanes: Sequence[Any]) -> Checksums:
+    """Writes one rank's part of a checkpoint into the unfinished folder."""
+    checksums = _write_shards(partial, shards, index, rank)
+    if lanes:
+        checksums |= _write_files(partial, {lane_file(rank): json.dumps(list(lanes)).encode()})
+    return checksums
+
+
+def write_summary(partial: Path, written: list[tuple[Checksums, int]], index: Index, files: dict[str, bytes]) -> None:
+    """Completes the folder with the files that describe the whole, given each rank's checksums and count of lanes."""
+    full_index = {"tensors": index, "lanes_per_rank": [lane_count for _, lane_count in written]}
+    checksums = _write_files(partial, files | {INDEX: json.dumps(full_index).encode()})
+    for checksums_of_rank, _ in written:
+        checksums |= checksums_of_rank
+    _write_files(partial, {CHECKSUMS: json.dumps(checksums, indent=1).encode()})
+    flush(partial)
+
+
+def _write_shards(folder: Path, shards: dict[str, Tensor], index: Index, rank: int) -> Checksums:
+    """Writes a rank's file of tensors, with the header that torch's `HuggingFaceStorageReader` reads."""
+    if not shards:
+        return {}
+    sharding = {}
+    for name, shard in shards.items():
+        offsets = [first_row(index[name], rank)] + [0] * shard.ndim
+        sharding[name] = {"saved_offsets": offsets[: shard.ndim]}
+    metadata = {"format": "pt", "DCP_VERSION": "1.0", "DCP_SHARDING_INFO": json.dumps(sharding)}
+    return {tensor_file(rank): _write_file(folder / tensor_file(rank), _safetensors_chunks(shards, metadata))}
+
+
+def _write_files(folder: Path, files: dict[str, bytes]) -> Checksums:
+    """Writes small files, given by their paths in `folder`."""
+    checksums = {}
+    for name, content in files.items():
+        if "/" in name:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        checksums[name] = _write_file(folder / name, [content])
+    for parent in {(folder / name).parent for name in files} - {folder}:
+        flush(parent)
+    return checksums
+
+
+def _safetensors_chunks(tensors: dict[str, Tensor], metadata: dict[str, str]) -> Iterator[bytes | memoryview]:
+    """Yields a safetensors file in chunks: its header, and then each tensor's bytes."""
+    header, offsets = encode_header({name: Entry("", x.dtype, x.shape) for name, x in tensors.items()}, metadata)
+    yield header
+    for name in offsets:
+        tensor = tensors[name].cpu()
+        if not is_finite(tensor):
+            raise UserError(f"{name} is no longer finite. Resume with a lower train.optimizer.lr")
+        yield tensor.reshape(-1).view(torch.uint8).numpy().data
+
+
+def _write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> dict[str, int]:
+    """Writes a file through to the disk, and returns its checksum, which is taken as the chunks pass."""
+
+    def written_chunks() -> Iterator[bytes | memoryview]:
+        with open(path, "wb") as stream:
+            for chunk in chunks:
+                stream.write(chunk)
+                yield chunk
+
+    result = checksum(written_chunks())
+    flush(path)
+    return result

@@ -1,4 +1,4 @@
-"""What a checkpoint notes about the model that its run began from, so that an export can take that model's form."""
+"""What a checkpoint notes about the model that its run began from, for an export's form and its card."""
 
 import dataclasses
 import json
@@ -8,14 +8,20 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+import yaml
 
-from isotrain.checkpoint.card import card_fields
-from isotrain.checkpoint.changes import is_same
+from isotrain.checkpoint.provenance import is_same
 from isotrain.checkpoint.tensor_files import METADATA, Header, read_header
 from isotrain.configs.errors import UserError
 from isotrain.configs.schema import ModelConfig
-from isotrain.data.files.hub_models import list_model_files, model_file
-from isotrain.data.files.model_files import files_that_may_leave, is_licence, is_tokenizer_file
+from isotrain.data.files.hub_models import (
+    files_that_may_leave,
+    is_hub_name,
+    is_licence,
+    is_tokenizer_file,
+    list_model_files,
+    model_file,
+)
 from isotrain.modeling.hf_config import HFConfig, is_classifier, load_hf_config
 from isotrain.modeling.meta_model import HFModel, build_meta_model, plain_copy
 from isotrain.modeling.stored_keys import StoredKeys
@@ -25,6 +31,8 @@ SOURCE = "isotrain_source.json"  # among a checkpoint's assets, and never in an 
 ADAPTER_CONFIG = "adapter_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+
+CARD = "README.md"
 
 
 @dataclass
@@ -101,3 +109,21 @@ def check_source(config: ModelConfig, fingerprint: str) -> None:
         raise UserError(f"What didn't train is in {config.source}, which can't be read. {remedy}") from None
     if not is_the_source:
         raise UserError(f"{config.source} is not the model that was adapted. {remedy}")
+
+
+def card_fields(model: str) -> dict[str, Any]:
+    """Returns what a card says of the starting model. A local path is nobody else's business."""
+    fields = {"base_model": str(model)} if is_hub_name(model) else {}
+    with suppress(UserError, OSError, ValueError, LookupError, AttributeError, yaml.YAMLError):  # it has no such card
+        stored = yaml.safe_load(Path(model_file(model, CARD) or "").read_text("utf-8-sig").split("---")[1])
+        fields |= {name: stored[name] for name in ("license", "license_name", "license_link") if stored.get(name)}
+    return fields
+
+
+def card(fields: dict[str, Any], library: str, task: str, step: int) -> bytes:
+    header = yaml.safe_dump(fields | {"library_name": library, "tags": ["isotrain"]})
+    what = "LoRA adapter" if library == "peft" else "model"
+    start = f", from {fields['base_model']}" if "base_model" in fields else ""
+    return (
+        f"---\n{header}---\n\nThis {what} was trained with isotrain's {task} task for {step:,} steps{start}.\n".encode()
+    )

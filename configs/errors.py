@@ -1,17 +1,24 @@
-"""Defines the one error type for users' mistakes, and helpers that word its messages."""
+"""Defines the one error type for users' mistakes, and helpers that word and gather them."""
 
 import difflib
 import importlib
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import ModuleType
+from typing import Any, Self
 
 from isotrain.configs.secrets import redact
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _CLOSE = 0.75  # the share of letters that two spellings have in common, as when two of four are swapped
 _MOST_HINTS = 3
+
+_MOST_SHOWN = 30
+
+_SCHEME = re.compile(r"\s*([A-Za-z][\w+.:-]+):/")  # one slash, since `Path` drops the second
+_SYNC_COMMANDS = {"s3": "aws s3 sync", "gs": "gcloud storage rsync -r", "gcs": "gcloud storage rsync -r"}
 
 
 class UserError(Exception):
@@ -102,3 +109,75 @@ def writing(path: object) -> Iterator[None]:
         raise UserError(
             f"Could not write {path}: {reason(error)}. Check its free space and permissions, then run again."
         ) from error
+
+
+class SeveralMistakes(UserError):
+    """Lists mistakes, each on a line of its own."""
+
+    def __init__(self, errors: list[UserError]) -> None:
+        lines = [f"There are {len(errors)} mistakes to mend:"]
+        lines += [f"  - {error}" for error in errors[:_MOST_SHOWN]]
+        if len(errors) > _MOST_SHOWN:
+            lines.append(f"  - and {len(errors) - _MOST_SHOWN} more.")
+        super().__init__("\n".join(lines))
+        self.errors = errors
+
+
+class Mistakes:
+    """Collects errors without stopping. As a context manager, it raises them at the end of its block."""
+
+    def __init__(self) -> None:
+        self._by_message: dict[str, UserError] = {}
+
+    @property
+    def errors(self) -> list[UserError]:
+        return list(self._by_message.values())
+
+    def add(self, error: UserError) -> None:
+        if isinstance(error, SeveralMistakes):
+            for part in error.errors:
+                self.add(part)
+        else:
+            self._by_message.setdefault(str(error), error)
+
+    def require(self, condition: object, message: str) -> None:
+        """Notes `message` unless `condition` holds."""
+        if not condition:
+            self.add(UserError(message))
+
+    @contextmanager
+    def catching(self) -> Iterator[None]:
+        """Notes a `UserError` that ends the block, and goes on after it."""
+        try:
+            yield
+        except UserError as error:
+            self.add(error)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, stack: Any) -> None:
+        if isinstance(error, UserError):
+            self.add(error)
+        elif error is not None:
+            return
+        errors = self.errors
+        if len(errors) > 1:
+            raise SeveralMistakes(errors) from None
+        if errors:
+            raise errors[0]
+
+
+def refuse_url(path: str | Path, name: str, is_output: bool) -> None:
+    """Raises if `path` is a URL, which would pass for a folder named `s3:`. `name` is the key or the argument."""
+    match = _SCHEME.match(str(path))
+    if not match:
+        return
+    scheme = match[1]
+    sync = _SYNC_COMMANDS.get(scheme.lower(), "rclone sync")
+    advice = f"Sync it to a folder first, as with `{sync} REMOTE FOLDER`, and name that"
+    if is_output:
+        advice = f"Write to a local or mounted folder, and sync that, as with `{sync} FOLDER REMOTE`"
+    if scheme.lower() == "file":
+        advice = "Leave the file:// out"
+    raise UserError(f"{name} must be a path on a file system, not a URL ({scheme}://...). {advice}.")

@@ -5,24 +5,21 @@ import dataclasses
 import logging
 import os
 import re
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
 
-from isotrain.configs.command_line import help_text, read_overrides
-from isotrain.configs.errors import UserError
-from isotrain.configs.keys import Key, keys_of, tree_of
-from isotrain.configs.layers import Layers
-from isotrain.configs.mistakes import Mistakes, SeveralMistakes
+from isotrain.configs.errors import Mistakes, SeveralMistakes, UserError, brief
+from isotrain.configs.keys import Key, find_key, instantiate, keys_of, set_value, show, tree_of
+from isotrain.configs.layers import Layers, OtherTask
 from isotrain.configs.recipes import ADDED_KEYS, locate, read_recipes
 from isotrain.configs.references import escape
 from isotrain.configs.schema import TASKS, Config
 from isotrain.configs.secrets import redact
-from isotrain.configs.structured import instantiate, set_value
-from isotrain.configs.unknown import OtherTask
 from isotrain.configs.values import protect_text
 
 log = logging.getLogger(__name__)
@@ -155,3 +152,49 @@ def _added_keys(schema: type[Config]) -> list[str]:
     stock_schema = next(base for base in schema.__mro__ if base in TASKS.values())
     stock_keys = keys_of(stock_schema)
     return [name for name in keys_of(schema) if name not in stock_keys]
+
+
+def read_overrides(argv: Sequence[str], keys: dict[str, Key], mistakes: Mistakes) -> Iterator[tuple[str, str]]:
+    """Yields the name and the text of each `--a.b value`, `--a.b=value`, `a.b=value` and bare `--a.b`.
+
+    OmegaConf's dot lists have only the third form, and read the value as YAML.
+    """
+    words = [word for word in argv if word != "--"]
+    while words:
+        word = words.pop(0)
+        name, equals, value = word.removeprefix("--").partition("=")
+        if equals:
+            yield name, value
+        elif not word.startswith("--"):
+            advice = "The recipe comes first, an override is `--a.b value`, a list is `[a,b]`, and a glob needs quotes."
+            mistakes.add(UserError(f"Unexpected argument {brief(word)}. {advice}"))
+            while words and not _starts_an_override(words[0], keys):  # the rest of what a glob matched
+                words.pop(0)
+        elif words and not _starts_an_override(words[0], keys):
+            yield name, words.pop(0)
+        elif name in keys and keys[name].type is not bool:
+            mistakes.add(UserError(f"--{name} needs a value."))
+        else:
+            yield name, "true"
+
+
+def _starts_an_override(word: str, keys: dict[str, Key]) -> bool:
+    if word.startswith("--"):
+        return True
+    name, equals, _ = word.partition("=")
+    return bool(equals) and find_key(name, keys) is not None
+
+
+def help_text(keys: dict[str, Key]) -> str:
+    lines = [
+        "usage: SCRIPT RECIPE.yaml [--key value | --key=value | key=value]...",
+        "",
+        "A list is [a,b], null unsets a key, and a boolean flag alone means true.",
+        "",
+    ]
+    indent = " " * 6
+    for key in keys.values():
+        default = "required" if key.required else f"default: {show(key.default)}"
+        lines.append(f"  --{key.name}  ({default})")
+        lines += textwrap.wrap(key.description, 100, initial_indent=indent, subsequent_indent=indent)
+    return "\n".join(lines)

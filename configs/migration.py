@@ -4,9 +4,8 @@ import logging
 from collections.abc import Iterable
 from typing import Any
 
-from isotrain.configs.errors import UserError, brief
+from isotrain.configs.errors import Mistakes, UserError, brief
 from isotrain.configs.keys import Key, find_key, members_of
-from isotrain.configs.mistakes import Mistakes
 from isotrain.configs.peers import ENTRIES, Entry
 from isotrain.configs.recipes import Recipe
 

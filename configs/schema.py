@@ -7,10 +7,9 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
 
-from isotrain.configs.errors import UserError, brief
-from isotrain.configs.goals import Goal, parse_goal
+from isotrain.configs.errors import Mistakes, UserError, brief
 from isotrain.configs.keys import key
-from isotrain.configs.mistakes import Mistakes
+from isotrain.configs.metrics_file import Goal, parse_goal
 
 NEWEST_ORDER = 2  # of `data.order`
 

@@ -4,8 +4,7 @@ import logging
 import posixpath
 from typing import TYPE_CHECKING
 
-from isotrain.configs.errors import UserError
-from isotrain.configs.mistakes import Mistakes
+from isotrain.configs.errors import Mistakes, UserError
 from isotrain.configs.secrets import redact
 from isotrain.data.files.discovery import names_split, usual_split
 from isotrain.data.files.manifest import Manifest

@@ -114,7 +114,7 @@ class LaneContext:
             self.epochs = 1
         elif train.epochs and not self.is_mix:
             self.epochs = math.ceil(train.epochs)
-        self.tops_up = corpus.order > 1 and self.epochs is not None and not eval_set  # see tail.py
+        self.tops_up = corpus.order > 1 and self.epochs is not None and not eval_set  # see `Tail`
 
         self.orders = []
         for number, manifest in enumerate(self.sources):

@@ -1,7 +1,7 @@
 """Decides how many readers a source has, which chunks each one reads, and which lane gets each row.
 
 Checkpoints depend on every number here. `data.order` 1 differs from 2 only in the number of readers, in leaving row
-groups as they are, and in having no `tail.py`.
+groups as they are, and in having no `Tail`.
 """
 
 import functools

@@ -1,20 +1,23 @@
-"""Reads an adapter that peft or an earlier run has stored, and fits it to the model that training holds."""
+"""Imports peft and bitsandbytes, reads a stored adapter, and fits it to the model that training holds."""
 
 import copy
+import importlib
 import json
+import logging
 import re
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
-from isotrain.configs.errors import UserError, brief, reason
+from isotrain.configs.errors import UserError, brief, import_extra, reason
 from isotrain.data.files.hub_models import model_file, model_folder
 from isotrain.modeling.hf_config import HFConfig
-from isotrain.modeling.lora_libraries import import_peft
 from isotrain.modeling.meta_model import HFModel
 from isotrain.modeling.multimodal import text_name
 from isotrain.modeling.token_rows import outer_layers
@@ -27,6 +30,37 @@ _KNOWN = re.compile(
     r"|base_model_name_or_path|revision|task_type|inference_mode|auto_mapping|peft_version"
 )
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # others, such as PiSSA, change the base weights
+
+
+def import_peft(needed_by: str = "model.lora.enable") -> ModuleType:
+    with suppress(ImportError):  # peft would import it too, if it is installed
+        _import_bitsandbytes_offline()
+    return import_extra("peft", needed_by, "peft")
+
+
+def import_bitsandbytes() -> ModuleType:
+    with suppress(ImportError):  # which the next line reports
+        _import_bitsandbytes_offline()
+    return import_extra("bitsandbytes.functional", "model.lora.quantize", "bitsandbytes")
+
+
+def _import_bitsandbytes_offline() -> None:
+    """Hides the package `kernels` during the import.
+
+    On a CPU with AVX-512's bf16, as on many GPU hosts, bitsandbytes asks the hub through it for an inference kernel
+    that training never uses. Every rank would make that call.
+    """
+    if "bitsandbytes" in sys.modules:
+        return
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it warns that the kernel is missing
+    kernels = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        importlib.import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        if kernels:
+            sys.modules["kernels"] = kernels
 
 
 def load_settings(path: str) -> Any:

@@ -18,15 +18,14 @@ from isotrain.configs.seeds import derive_seed
 from isotrain.modeling.adapter_files import (
     PEFT_PREFIX,
     fit_to_text_model,
+    import_peft,
     load_settings,
     resolve_pattern,
     stored_shapes,
 )
-from isotrain.modeling.layer_kinds import bypassed_layers
-from isotrain.modeling.lora_libraries import import_peft
+from isotrain.modeling.layer_kinds import bypassed_layers, set_precision
 from isotrain.modeling.meta_model import HFModel, meta_parameters, owner_of, tied_names, vocabulary_layers
 from isotrain.modeling.multimodal import is_within, other_parts, text_name
-from isotrain.modeling.precision import set_precision
 from isotrain.modeling.token_rows import ROWS, add_token_rows, outer_layers, trained_rows
 
 T = TypeVar("T")

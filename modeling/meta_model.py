@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSequenceClassification
 
 from isotrain.configs.errors import UserError, reason
+from isotrain.modeling.experts import hold_biases_as_buffers
 from isotrain.modeling.hf_config import HFConfig, vocab_size
-from isotrain.modeling.routing import hold_biases_as_buffers
 
 HFModel = Any  # transformers' models get most of their attributes at run time
 

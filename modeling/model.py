@@ -17,7 +17,7 @@ from isotrain.data.batch import Batch
 from isotrain.modeling import attention
 from isotrain.modeling.adapter_files import adapted_config, embedding_rows
 from isotrain.modeling.attention import Segments, has_flash
-from isotrain.modeling.experts import balance, balance_coefficient
+from isotrain.modeling.experts import LoadCounter, balance, balance_coefficient, find_router_biases, token_weights
 from isotrain.modeling.head import (
     CHUNK_TARGETS,
     Head,
@@ -30,16 +30,14 @@ from isotrain.modeling.head import (
     score_logits,
 )
 from isotrain.modeling.hf_config import HFConfig, check_length, layer_values, vocab_size, with_vocabulary
+from isotrain.modeling.layer_kinds import set_precision
+from isotrain.modeling.linear import fuse_norms
 from isotrain.modeling.lora import add_lora, train_embeddings, train_token_rows
 from isotrain.modeling.lr_scales import freeze
 from isotrain.modeling.meta_model import HFModel, build_meta_model, find_blocks, tied_names
 from isotrain.modeling.multimodal import freeze_other_parts, set_towers_aside
-from isotrain.modeling.norms import fuse_norms
-from isotrain.modeling.padded import known_to_be_unpacked, pad_sequences
-from isotrain.modeling.path import ForwardPath
-from isotrain.modeling.precision import set_precision
+from isotrain.modeling.path import ForwardPath, known_to_be_unpacked, pad_sequences
 from isotrain.modeling.quantize import quantize_blocks
-from isotrain.modeling.routing import LoadCounter, find_router_biases, token_weights
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.numerics import compute_dtype
 from isotrain.parallel.sequence import sum_parts

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from transformers import AutoConfig
 
-from isotrain.configs.errors import brief
-from isotrain.configs.mistakes import Mistakes
+from isotrain.configs.errors import Mistakes, brief
 from isotrain.configs.schema import ModelConfig
 from isotrain.data.rows.tokenizer import load_tokenizer
 from isotrain.modeling.hf_config import HFConfig

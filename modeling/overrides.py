@@ -1,15 +1,15 @@
 """Applies `model.model_config` to a transformers model's config, and checks that it did just what was asked."""
 
 import copy
+import itertools
 import json
 import logging
+import re
 from typing import Any
 
 from transformers import PreTrainedConfig
 
-from isotrain.configs.errors import UserError, brief, suggestion
-from isotrain.configs.mistakes import Mistakes
-from isotrain.modeling.layer_lists import layer_lists, per_layer_config, resized
+from isotrain.configs.errors import Mistakes, UserError, brief, suggestion
 from isotrain.modeling.rope_overrides import Rope, is_rope_override
 
 log = logging.getLogger(__name__)
@@ -18,6 +18,9 @@ Fields = dict[str, Any]
 
 _KEY = "model.model_config"
 _OLD_ROPE_FIELDS = ("rope_scaling", "rope_theta", "rope_local_base_freq", "partial_rotary_factor")
+
+_NAME = re.compile("layer|block")
+_FEW_LAYERS = 8  # up to here, a list may have their number by chance, so its name must tell
 
 
 def with_overrides(hf_config: Any, stored: Fields, overrides: Fields) -> Any:
@@ -242,3 +245,32 @@ def _fields_of(hf_config: Any) -> Fields:
 def _as_json(value: Any) -> Any:
     """Returns a value as config.json would hold it: with lists for tuples, and text for a mapping's keys."""
     return json.loads(json.dumps(value, default=str))
+
+
+def layer_lists(fields: dict[str, Any], layers: int) -> list[str]:
+    """Returns the names of the fields that have an entry for each of `layers`."""
+    names = []
+    for name, value in fields.items():
+        if isinstance(value, list) and len(value) == layers and (_NAME.search(name) or layers > _FEW_LAYERS):
+            names.append(name)
+    return names
+
+
+def resized(entries: list[Any], layers: int) -> list[Any]:
+    """Returns a list for another depth. The first layers stay as they are, and further ones repeat them."""
+    if entries == list(range(len(entries))):  # it holds the numbers of some layers, which happen to be all
+        return list(range(layers))
+    return list(itertools.islice(itertools.cycle(entries), layers))
+
+
+def per_layer_config(stored: dict[str, Any], old_types: list[Any], new_types: list[Any]) -> dict[int, Any]:
+    """Returns the new layers' own fields: those of the layer that each repeats, or else of one of its type."""
+    by_number = {int(number): fields for number, fields in stored.items()}
+    changed = {}
+    for number, layer_type in enumerate(new_types):
+        original = number % len(old_types)
+        if old_types[original] != layer_type and layer_type in old_types:
+            original = old_types.index(layer_type)
+        if original in by_number:
+            changed[number] = by_number[original]
+    return changed

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from isotrain.configs.errors import UserError
+from isotrain.modeling.adapter_files import import_bitsandbytes
 from isotrain.modeling.layer_kinds import bypassed_layers
-from isotrain.modeling.lora_libraries import import_bitsandbytes
 from isotrain.modeling.meta_model import HFModel, find_blocks
 from isotrain.parallel.casting import uncast_parameters
 from isotrain.parallel.tensors import local, local_rows

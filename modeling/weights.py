@@ -17,13 +17,12 @@ from tqdm import tqdm
 
 from isotrain.configs.errors import UserError, reason
 from isotrain.configs.schema import Config, ModelConfig
-from isotrain.data.files.checksums import checksums, stride_for
 from isotrain.data.files.hub_models import is_hub_name, model_file, resolve_model
-from isotrain.modeling.adapter_files import unties_embeddings
+from isotrain.data.files.storage import checksums, stride_for
+from isotrain.modeling.adapter_files import import_bitsandbytes, unties_embeddings
 from isotrain.modeling.hf_config import describe_hf_config
 from isotrain.modeling.initialize import RandomWeights, grow_embedding
 from isotrain.modeling.lora import base_name, fresh_adapter, is_adapter, peft_name
-from isotrain.modeling.lora_libraries import import_bitsandbytes
 from isotrain.modeling.meta_model import (
     HFModel,
     allocate,

@@ -1,8 +1,10 @@
-"""The small exchanges that every step makes. Each costs one collective, once the first step has set it up."""
+"""The exchanges that every step makes, at one collective each, and gathering for an export at the first rank's pace."""
 
 import math
 import pickle
-from collections.abc import Hashable, Mapping
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -10,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from isotrain.parallel.tensors import full_tensor
 from isotrain.parallel.world import World, upload
 
 T = TypeVar("T")
@@ -18,6 +21,11 @@ Values = Mapping[Any, float | Tensor]  # by any name that can be hashed and pick
 _LENGTH_BYTES = 8
 _HOST = torch.device("cpu")
 _all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # its name before torch 2.13
+
+_SIGNS_IN_TIMEOUT = 60  # so often that the watchdog sees no stall either
+_BUSY, _GATHER, _DONE = "busy", "gather", "done"
+
+Gather = Callable[[Tensor], Tensor]
 
 
 class _Slot(NamedTuple):
@@ -131,3 +139,63 @@ class ObjectGatherer:
         received = sent.new_empty(self.group.size() * len(message))
         _all_gather_single(received, sent, self.group)
         return [row.data for row in received.cpu().numpy().reshape(-1, len(message))]
+
+
+class _Done(Exception):
+    """The first rank has left the block."""
+
+
+def paced_gathering(world: World, timeout_seconds: float) -> AbstractContextManager[Gather]:
+    """Gives a `full_tensor` for all ranks to call in the block, which must hold no other collective.
+
+    A thread of the first rank keeps telling the others that it is busy, so they time out only if it dies or freezes.
+    They leave the block when it does.
+    """
+    if world.is_main:
+        return _leading(world, timeout_seconds / _SIGNS_IN_TIMEOUT)
+    return _following(world)
+
+
+@contextmanager
+def _leading(world: World, interval: float) -> Iterator[Gather]:
+    turn = threading.Lock()  # the two threads' collectives must not interleave
+    has_ended = threading.Event()
+
+    def show_life() -> None:
+        with suppress(RuntimeError):  # a rank has gone, which the main thread is about to find too
+            while not has_ended.wait(interval):
+                with turn:
+                    world.broadcast(_BUSY)
+
+    def gather(tensor: Tensor) -> Tensor:
+        with turn:
+            world.broadcast(_GATHER)
+            return full_tensor(tensor)
+
+    thread = threading.Thread(target=show_life, name="export", daemon=True)
+    thread.start()
+    try:
+        yield gather
+    finally:
+        has_ended.set()
+        thread.join()
+        with suppress(RuntimeError):  # it would hide the error that is leaving the block
+            world.broadcast(_DONE)
+
+
+@contextmanager
+def _following(world: World) -> Iterator[Gather]:
+    def wait_for_turn() -> None:
+        word = _BUSY
+        while word == _BUSY:
+            word = world.broadcast(word)
+        if word == _DONE:
+            raise _Done
+
+    def gather(tensor: Tensor) -> Tensor:
+        wait_for_turn()
+        return full_tensor(tensor)
+
+    with suppress(_Done):
+        yield gather
+        wait_for_turn()

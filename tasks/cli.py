@@ -25,7 +25,7 @@ def _inspect(options: argparse.Namespace) -> int:
 
 
 def _export(options: argparse.Namespace) -> int:
-    from isotrain.checkpoint.convert import export_checkpoint
+    from isotrain.checkpoint.export import export_checkpoint
 
     export_checkpoint(
         options.checkpoint,

@@ -12,8 +12,10 @@ from isotrain.checkpoint.run import Run
 from isotrain.checkpoint.shards import Tensors
 from isotrain.checkpoint.source import ADAPTER_CONFIG
 from isotrain.configs.errors import UserError
+from isotrain.configs.keys import values_of
 from isotrain.configs.schema import Config, ModelConfig
 from isotrain.data.corpus import Corpus
+from isotrain.data.files.hub_models import HubModel, is_hub_name, resolve_model, revision_of
 from isotrain.data.rows.encoder import Encoder
 from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.modeling.blocks import transform_blocks
@@ -26,14 +28,17 @@ from isotrain.parallel.experts import check_has_experts
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.numerics import set_up_process
 from isotrain.parallel.sharding import is_sharded
+from isotrain.parallel.world import World
 from isotrain.training.frozen import Reference, frozen_model_config, load_teacher
 from isotrain.training.loader import DataLoader, StepSource
 from isotrain.training.loop import run_loop
 from isotrain.training.objectives import Objective
 from isotrain.training.optimizer import Optimizer
-from isotrain.training.pinning import pin_hub_models
 
 log = logging.getLogger(__name__)
+
+_MODEL_KEYS = ("model.model_path", "model.config_path", "model.tokenizer_path", "model.lora.adapter_path")
+_REWARDS = "rl.rewards"
 
 
 @dataclass
@@ -164,3 +169,26 @@ def fit(job: Job, objective: Objective, source: StepSource | None = None, *, dro
         has_ended = run_loop(run, model, optimizer, objective, source, job.corpus)
         if has_ended:
             run.finish(model.lm)
+
+
+def pin_hub_models(config: Config, world: World, frozen_model_key: str | None = None) -> None:
+    """The first rank resolves the hub names, and every rank puts the results in its config in place of the names."""
+    values = values_of(config)
+    paths = {key: values[key] for key in (*_MODEL_KEYS, frozen_model_key) if key and values[key]}
+    rewards: list[str] = values.get(_REWARDS, [])
+    reward_models = [entry for entry in rewards if "/" in entry and not entry.endswith(".py")]
+
+    def resolve() -> dict[tuple[str, str], HubModel]:
+        models = {}  # by name and revision
+        for key, path in [*paths.items(), *((_REWARDS, entry) for entry in reward_models)]:
+            if (path, revision_of(path)) not in models and is_hub_name(path):
+                model = resolve_model(path, key)
+                models[path, model.revision] = model
+                log.info(f"{path} is at commit {model.commit}.")
+        return models
+
+    models = world.on_main(resolve)
+    for key, path in paths.items():
+        section, _, name = key.rpartition(".")
+        setattr(attrgetter(section)(config) if section else config, name, models.get((path, revision_of(path)), path))
+    rewards[:] = [models.get((entry, revision_of(entry)), entry) for entry in rewards]

@@ -27,7 +27,6 @@ from isotrain.modeling.model import Model
 from isotrain.parallel.bitwise import seed_each_micro_batch
 from isotrain.parallel.numerics import scheduled_garbage_collection, seed_everything
 from isotrain.parallel.sharding import begin_micro_batch
-from isotrain.training.checkpointer import Checkpointer
 from isotrain.training.evaluation import Evaluator
 from isotrain.training.expert_load import balance_routers, describe_expert_load, measure_expert_load, warn_if_unbalanced
 from isotrain.training.loader import DataLoader, StepBatch, Steps, StepSource
@@ -36,9 +35,9 @@ from isotrain.training.monitor import Monitor
 from isotrain.training.objectives import Objective, language_model
 from isotrain.training.optimizer import Optimizer
 from isotrain.training.schedule import is_over, next_learning_rate, warn_of_few_steps, warn_of_jump
-from isotrain.training.step_end import StepEnd
+from isotrain.training.step_end import Checkpointer, StepEnd
 from isotrain.training.stopping import must_stop, report_end, stop_requests
-from isotrain.training.summary import log_summary
+from isotrain.training.terminal import log_summary
 from isotrain.training.throughput import Speedometer, profiling
 
 log = logging.getLogger(__name__)

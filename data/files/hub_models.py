@@ -1,4 +1,4 @@
-"""Turns a model's name on the hub into a folder in the hub's cache, at one commit.
+"""Finds a model's files, and names those that loaders read. A name on the hub is fetched at one commit.
 
 transformers calls the hub's API several times to load by name, on every rank. It loads from a folder with no request.
 """
@@ -6,7 +6,7 @@ transformers calls the hub's API several times to load by name, on every rank. I
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -18,15 +18,22 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, Revi
 from isotrain.configs.errors import UserError, reason
 from isotrain.configs.recipes import locate
 from isotrain.configs.schema import AtRevision
-from isotrain.data.files.hub import raising_rate_limits
-from isotrain.data.files.model_files import is_settings_file, is_tokenizer_file
 from isotrain.data.files.retries import wait_out_rate_limit
+from isotrain.data.files.web import raising_rate_limits
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+_TOKENIZER = re.compile(
+    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|tekken|chat_template)\.json"
+    r"|(vocab|merges)\.txt|bpe\.codes|chat_template\.jinja|additional_chat_templates/[^/]+\.jinja"
+    r"|(tokenizer|spiece|sentencepiece|tiktoken)[^/]*\.model(\.v\d+)?|[^/]+\.(tiktoken|spm)"
+)
+_SETTINGS = re.compile(r"(adapter_|generation_|(video_)?(pre)?processor_)?config\.json")
+_LICENCE = re.compile(r"(\w+[_-])?(LICEN[CS]E|NOTICE|COPYING|USE_POLICY)([_-][\w-]+)?(\.(md|txt|pdf))?")
 
 
 class HubModel(AtRevision):
@@ -165,3 +172,32 @@ def _load_error(key: str, name: str, error: Exception) -> UserError:
     if revision_of(name) != "main":
         name = f"{name} at model.revision {revision_of(name)}"
     return UserError(f"{key}: can't load {name}: {problem}. Check the name, and your access to it.")
+
+
+def is_tokenizer_file(name: str) -> bool:
+    return bool(_TOKENIZER.fullmatch(name))
+
+
+def is_settings_file(name: str) -> bool:
+    """Says whether a file is the model's config, its generation config, a processor's or an adapter's."""
+    return bool(_SETTINGS.fullmatch(name))
+
+
+def is_licence(name: str) -> bool:
+    stem, dot, suffix = name.partition(".")
+    return bool(_LICENCE.fullmatch(name) or _LICENCE.fullmatch(stem.upper() + dot + suffix))
+
+
+def files_that_may_leave(names: Collection[str], read: Callable[[str], bytes]) -> dict[str, bytes]:
+    """Reads the settings, the tokenizer and the licences, with the code that a config names and all that it imports."""
+    files = {
+        name: read(name) for name in names if is_settings_file(name) or is_tokenizer_file(name) or is_licence(name)
+    }
+    waiting = [content for name, content in files.items() if name.endswith("config.json")]
+    while waiting:
+        for in_auto_map, imported in re.findall(rb'["-](\w+)\.[A-Z]\w*"|from \.(?: import )?(\w+)', waiting.pop()):
+            name = (in_auto_map or imported).decode() + ".py"
+            if name in names and name not in files:
+                files[name] = read(name)
+                waiting.append(files[name])
+    return files

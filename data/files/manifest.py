@@ -21,14 +21,12 @@ from huggingface_hub import constants
 
 from isotrain.configs.errors import RowError, UserError, reason
 from isotrain.configs.schema import DataConfig
-from isotrain.data.files.checksums import checksums, stride_for
 from isotrain.data.files.columnar import Arrow, Parquet
 from isotrain.data.files.container import Chunk, Container, Record, Select, Selection
 from isotrain.data.files.ranges import open_unbuffered
-from isotrain.data.files.storage import File
+from isotrain.data.files.storage import File, checksums, stride_for
 from isotrain.data.files.tables import Table
-from isotrain.data.files.text_file import HEAD_BYTES, TextFile
-from isotrain.data.files.textual import JsonValues, Lines, Passages, begins_with_chat
+from isotrain.data.files.textual import HEAD_BYTES, JsonValues, Lines, Passages, TextFile, begins_with_chat
 from isotrain.data.ranks import Ranks
 
 LINE_CHUNK_BYTES = 1 << 20

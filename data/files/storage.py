@@ -1,10 +1,14 @@
-"""Lists local and remote files, and reads their bytes with bounded retries."""
+"""Lists local and remote files, reads their bytes with bounded retries, and takes checksums of local ones."""
 
 import functools
 import glob
+import math
 import os
 import posixpath
 import re
+import zlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
@@ -12,13 +16,19 @@ import fsspec
 
 from isotrain.configs.errors import UserError, reason
 from isotrain.configs.secrets import redact
-from isotrain.data.files import hub, web
+from isotrain.data.files import web
 from isotrain.data.files.ranges import open_ranges
 from isotrain.data.files.retries import with_retries
 
 _WEB = ("http://", "https://")
 _HUB = "hf://"
 _READ_ROUNDS = 20  # of retries, or five minutes: a file that was listed exists, so a fault is an outage
+
+_MOST_BYTES = 4 << 30  # that start-up reads in full
+_SAMPLED_BYTES = 64 << 20  # of more than that
+_PIECE_BYTES = 64 << 10
+
+Span = tuple[str, int, int]  # a file, and the start and the end of some of its bytes
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,7 +78,7 @@ def _fetch(file: File, start: int, stop: int) -> bytes:
         return b""
     try:
         if file.url.startswith(_HUB):
-            get = functools.partial(hub.get_file, file.url, file.version)
+            get = functools.partial(web.get_file, file.url, file.version)
             return web.fetch_range(file, get, start, stop, file.size)
         if file.url.startswith(_WEB):
             get = functools.partial(web.get_url, file.url)
@@ -179,9 +189,34 @@ def _list_remote(location: str) -> tuple[dict[str, File], str]:
 
 def _list_hub(location: str) -> tuple[dict[str, File], str]:
     """Lists a hub repository at the commit that it is at now, so that a push during the run changes nothing."""
-    with hub.raising_rate_limits():
-        commit = hub.resolve_commit(location)
-        files, root = _list_remote(hub.at_commit(location, commit))
+    with web.raising_rate_limits():
+        commit = web.resolve_commit(location)
+        files, root = _list_remote(web.at_commit(location, commit))
     for path, file in files.items():
-        files[path] = replace(file, url=hub.as_named(file.url, location), version=commit)
+        files[path] = replace(file, url=web.as_named(file.url, location), version=commit)
     return files, root
+
+
+def stride_for(total_bytes: int, most_bytes: int = _MOST_BYTES) -> int:
+    """Returns how far apart the pieces lie that are read of so many bytes."""
+    if total_bytes <= most_bytes:
+        return _PIECE_BYTES
+    return _PIECE_BYTES * math.ceil(total_bytes / min(most_bytes, _SAMPLED_BYTES))
+
+
+def checksums(spans: Sequence[Span], stride: int) -> list[int]:
+    """Returns a CRC-32 for each span, which always covers its first and last piece."""
+
+    def checksum(span: Span) -> int:
+        path, start, stop = span
+        crc = 0
+        try:
+            with open(path, "rb", buffering=0) as file:
+                for first in [*range(start, stop - _PIECE_BYTES, stride), max(start, stop - _PIECE_BYTES)]:
+                    crc = zlib.crc32(os.pread(file.fileno(), min(_PIECE_BYTES, stop - first), first), crc)
+        except OSError as error:
+            raise UserError(f"Can't read {path}: {reason(error)}.") from None
+        return crc
+
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(checksum, spans))

@@ -7,7 +7,7 @@ from typing import IO, Any, NamedTuple
 
 from isotrain.configs.errors import RowError, UserError
 from isotrain.data.files.container import MAX_ROW_BYTES, TOO_LARGE, Select
-from isotrain.data.files.text_file import BLANKS, RawRows, SequentialContainer, TextFile, read_lines
+from isotrain.data.files.textual import BLANKS, RawRows, SequentialContainer, TextFile, read_lines
 
 _MAX_HEADER_LINE = 20
 

@@ -16,9 +16,8 @@ from isotrain.configs.errors import RowError, UserError, brief
 from isotrain.data.rows import probes
 from isotrain.data.rows.delimiters import TAG, Splitter, any_of, learn_delimiters
 from isotrain.data.rows.messages import Chat
-from isotrain.data.rows.probes import TOOL_PROBE
+from isotrain.data.rows.probes import TOOL_PROBE, choose_spellings, wants_reasoning_apart, with_reasoning_apart
 from isotrain.data.rows.renderer import USE_CHATML, Renderer, check_variables
-from isotrain.data.rows.respelling import choose_spellings, wants_reasoning_apart, with_reasoning_apart
 from isotrain.data.rows.turns import Span, TurnFinder, check_complete
 
 __all__ = ["TOOL_PROBE", "USE_CHATML", "ChatTemplate", "RenderedText", "Span"]

@@ -21,9 +21,8 @@ from isotrain.data.rows.messages import Message
 from isotrain.data.rows.renderer import Renderer, check_variables
 from isotrain.data.rows.template import ChatTemplate
 from isotrain.data.rows.tokenizer import load_tokenizer
-from isotrain.modeling.adapter_files import embedding_rows
+from isotrain.modeling.adapter_files import embedding_rows, import_peft
 from isotrain.modeling.hf_config import HFConfig, is_classifier, load_hf_config, vocab_size
-from isotrain.modeling.lora_libraries import import_peft
 from isotrain.modeling.meta_model import HFModel, language_model_class
 from isotrain.modeling.weights import weight_files
 

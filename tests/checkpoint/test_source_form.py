@@ -16,7 +16,7 @@ from transformers import (
 
 from isotrain.checkpoint import layout
 from isotrain.checkpoint.config_files import config_file
-from isotrain.data.files.model_files import files_that_may_leave
+from isotrain.data.files.hub_models import files_that_may_leave
 from isotrain.tasks import cli, train_text
 from support import SAMPLE, e2e, flags, quick_only
 from support.fp32_models import save_fp32_model

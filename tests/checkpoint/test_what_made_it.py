@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from isotrain.data.files import checksums
+from isotrain.data.files import storage
 from isotrain.tasks import cli, train_text
 from support import ROOT, SAMPLE, flags, write_jsonl
 from support.hub import MockHub
@@ -105,7 +105,7 @@ def test_an_edit_of_the_same_length_in_the_middle_of_the_data(place, tiny, tmp_p
 
 
 def as_if_it_were_large(argv):
-    checksums.stride_for.__defaults__ = (1,)
+    storage.stride_for.__defaults__ = (1,)
     train_text.main(argv)
 
 

@@ -5,9 +5,9 @@ import pytest
 from isotrain.configs import loader
 from isotrain.configs.errors import UserError
 from isotrain.configs.keys import keys_of
+from isotrain.configs.layers import unknown
 from isotrain.configs.loader import load_any_config, load_config
 from isotrain.configs.schema import TASKS, Config, RLConfig
-from isotrain.configs.unknown import unknown
 
 REQUIRED = ["--model.model_path", "m", "--data.train_path", "d"]
 KEYS = keys_of(RLConfig)

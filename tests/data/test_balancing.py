@@ -10,7 +10,7 @@ from isotrain.configs.schema import AcceleratorConfig
 from isotrain.data.balancing import balance_by_length
 from isotrain.parallel.mesh import build_mesh
 from isotrain.tasks import train_text
-from isotrain.tasks.tools import estimate
+from isotrain.tasks.tools import plan
 from support import assert_same_curve, flags, metrics, write_jsonl
 from support.models import load_plain
 from support.ranks import spawn
@@ -37,7 +37,7 @@ def test_micro_batches_that_run_together_are_alike():
 
 
 def test_neighbours_stay_few_in_a_large_job():
-    with estimate._fake_world(48) as (world, _):
+    with plan._fake_world(48) as (world, _):
         mesh = build_mesh(AcceleratorConfig(ulysses_size=4), world)
         assert dist.get_process_group_ranks(mesh.sequence_group) == [0, 1, 2, 3]
         assert dist.get_process_group_ranks(mesh.balancing_group) == [0, 4, 8, 12, 16, 20]

@@ -13,7 +13,7 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from isotrain.configs.errors import UserError
 from isotrain.data.batch import collate
 from isotrain.data.files import manifest
-from isotrain.data.files.text_file import HEAD_BYTES
+from isotrain.data.files.textual import HEAD_BYTES
 from isotrain.data.reader import ONE_EPOCH
 from isotrain.data.rows.encoder import EVENTS, TextEncoder
 from isotrain.data.rows.messages import to_messages

@@ -9,7 +9,7 @@ from torch._dynamo.variables.torch import constant_fold_functions
 
 from dry import cuda_only, kernels, rules, shim
 from isotrain.configs.errors import UserError
-from isotrain.modeling.lora_libraries import import_bitsandbytes
+from isotrain.modeling.adapter_files import import_bitsandbytes
 
 H100 = types.SimpleNamespace(
     name="NVIDIA H100 80GB HBM3",

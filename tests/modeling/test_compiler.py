@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from isotrain.modeling import compile_check, compiler, linear, model
+from isotrain.modeling import compiler, linear, model
 from isotrain.modeling.head import Scored, Transform, score_logits
 from isotrain.modeling.path import ForwardPath
 from isotrain.parallel.meter import Meter
@@ -260,7 +260,7 @@ def test_a_compiled_reference_hides_no_failure_of_the_policy(is_bitwise, setting
 
 
 def check_without_tolerance(argv):
-    compile_check._tolerance = lambda model: 0.0
+    compiler._tolerance = lambda model: 0.0
     torch.compile = lambda function, compile_=torch.compile, **_: compile_(function, backend="eager", dynamic=True)
     train_text.main(argv)
 
@@ -276,7 +276,7 @@ def test_the_checks_two_sides_round_alike_in_bf16(settings, tmp_path):
 def test_the_check_of_the_head_takes_less_memory_than_training(monkeypatch):
     """`isotrain plan` counts 8 bytes for each logit of a chunk, and a compiled softmax takes 4."""
     rows, vocabulary = 2048, 1003
-    monkeypatch.setitem(compile_check._TOKENS, "cpu", compile_check._TOKENS["cuda"])
+    monkeypatch.setitem(compiler._TOKENS, "cpu", compiler._TOKENS["cuda"])
     policy = torch.nn.Linear(1, 1)
     policy.lm = SimpleNamespace(config=transformers.LlamaConfig(vocab_size=vocabulary))
     vars(policy).update(path=ForwardPath(), transform=Transform(), chunk_targets=rows, aligns_head=True)
@@ -290,5 +290,5 @@ def test_the_check_of_the_head_takes_less_memory_than_training(monkeypatch):
         return scored
 
     with Meter([]) as meter:
-        assert compile_check._check_score(policy, score) is None
+        assert compiler._check_score(policy, score) is None
     assert meter.peak < 5 * rows * vocabulary

@@ -6,8 +6,8 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from isotrain.modeling import attention, flash, varlen
-from isotrain.modeling.flash import AttentionShape, choose_flash_kernel
+from isotrain.modeling import attention, probe
+from isotrain.modeling.probe import AttentionShape, choose_flash_kernel
 from isotrain.parallel.world import World
 from support.flash import cpu_flash
 
@@ -48,8 +48,8 @@ def test_nan_is_found(monkeypatch):
 )
 def test_a_kernel_that_ignores_a_long_window_or_a_layers_scale_is_found(shape, ignored, monkeypatch):
     assert choose(shapes=[shape]) is None
-    kernel = varlen.varlen_attn
-    monkeypatch.setattr(varlen, "varlen_attn", lambda *arguments, **options: kernel(*arguments, **options | ignored))
+    kernel = attention.varlen_attn
+    monkeypatch.setattr(attention, "varlen_attn", lambda *arguments, **options: kernel(*arguments, **options | ignored))
     assert "other results" in choose(shapes=[shape])
 
 
@@ -66,9 +66,9 @@ def test_a_fault_that_sdpa_shares_in_bf16_is_found(monkeypatch):
 
 
 def test_a_kernel_that_fails_is_ruled_out_unless_memory_ran_out(monkeypatch):
-    monkeypatch.setattr(varlen, "varlen_attn", Mock(side_effect=RuntimeError("no kernel image")))
+    monkeypatch.setattr(attention, "varlen_attn", Mock(side_effect=RuntimeError("no kernel image")))
     assert "no kernel image" in choose()
-    monkeypatch.setattr(varlen, "varlen_attn", Mock(side_effect=RuntimeError("CUDA error: out of memory")))
+    monkeypatch.setattr(attention, "varlen_attn", Mock(side_effect=RuntimeError("CUDA error: out of memory")))
     with pytest.raises(RuntimeError, match="out of memory"):
         choose()
 
@@ -88,9 +88,9 @@ def test_only_deterministic_mode_needs_the_backward_pass_to_repeat(monkeypatch):
 )
 def test_version_3_stays_only_if_it_passes(is_right, has_dropout, stays, monkeypatch):
     active = []
-    monkeypatch.setattr(flash, "_has_version_3", lambda device: True)
-    monkeypatch.setattr(flash, "activate_flash_attention_impl", active.append)
-    monkeypatch.setattr(flash, "restore_flash_attention_impl", active.clear)
+    monkeypatch.setattr(probe, "_has_version_3", lambda device: True)
+    monkeypatch.setattr(probe, "activate_flash_attention_impl", active.append)
+    monkeypatch.setattr(probe, "restore_flash_attention_impl", active.clear)
     change_gradients(monkeypatch, lambda: 0.5 if active and not is_right else 1.0)
     assert choose(has_dropout) is None
     assert active == ["FA3"] * stays
@@ -98,19 +98,19 @@ def test_version_3_stays_only_if_it_passes(is_right, has_dropout, stays, monkeyp
 
 def test_version_3_is_never_active_unchecked_or_for_a_second_model_with_dropout(monkeypatch):
     active = []
-    monkeypatch.setattr(flash, "_has_version_3", lambda device: True)
-    monkeypatch.setattr(flash, "activate_flash_attention_impl", active.append)
-    monkeypatch.setattr(flash, "restore_flash_attention_impl", active.clear)
-    monkeypatch.setattr(flash, "current_flash_attention_impl", lambda: next(iter(active), None))
+    monkeypatch.setattr(probe, "_has_version_3", lambda device: True)
+    monkeypatch.setattr(probe, "activate_flash_attention_impl", active.append)
+    monkeypatch.setattr(probe, "restore_flash_attention_impl", active.clear)
+    monkeypatch.setattr(probe, "current_flash_attention_impl", lambda: next(iter(active), None))
     assert choose(shapes=[]) is None and not active
     assert choose() is None and active
     assert choose(has_dropout=True) is None and not active
 
 
 def test_a_version_3_that_does_not_load_leaves_version_2(monkeypatch):
-    if flash.importlib.util.find_spec("flash_attn_interface"):
+    if probe.importlib.util.find_spec("flash_attn_interface"):
         pytest.skip("FlashAttention 3 is installed")
-    monkeypatch.setattr(flash, "_has_version_3", lambda device: True)
+    monkeypatch.setattr(probe, "_has_version_3", lambda device: True)
     assert choose() is None
     assert torch.nn.attention.current_flash_attention_impl() is None
 

@@ -14,7 +14,7 @@ from huggingface_hub import ModelCard, constants
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, GPT2Config, dynamic_module_utils
 from transformers.models.auto import tokenization_auto
 
-from isotrain.checkpoint.tokenizer_files import tokenizer_files
+from isotrain.checkpoint.config_files import tokenizer_files
 from isotrain.configs.errors import UserError
 from isotrain.configs.schema import ModelConfig
 from isotrain.data.files import retries

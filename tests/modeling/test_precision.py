@@ -12,10 +12,10 @@ from isotrain.configs.schema import Config
 from isotrain.data.batch import Sample, collate
 from isotrain.modeling.blocks import transform_blocks
 from isotrain.modeling.hf_config import load_hf_config
+from isotrain.modeling.layer_kinds import set_precision
 from isotrain.modeling.lora import base_name, is_adapter
 from isotrain.modeling.meta_model import build_meta_model
 from isotrain.modeling.model import build_model
-from isotrain.modeling.precision import set_precision
 from isotrain.modeling.probe import choose_path
 from isotrain.modeling.weights import load_weights
 from isotrain.parallel import build_mesh, shard, start_world

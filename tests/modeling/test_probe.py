@@ -11,7 +11,7 @@ import torch.distributed as dist
 from isotrain.configs.errors import UserError
 from isotrain.data.batch import Sample, collate
 from isotrain.modeling.attention import Segments
-from isotrain.modeling.compile_check import find_compile_fault
+from isotrain.modeling.compiler import find_compile_fault
 from isotrain.modeling.head import mixed_matmul_works, score_logits
 from isotrain.modeling.probe import agree, choose_path
 from support.in_process import wrap

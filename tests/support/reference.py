@@ -9,8 +9,7 @@ from isotrain.configs.loader import load_config
 from isotrain.configs.schema import Config
 from isotrain.data.corpus import Corpus
 from isotrain.data.rows.encoder import TextEncoder
-from isotrain.data.stream import Stream
-from isotrain.data.tail import full_steps
+from isotrain.data.stream import Stream, full_steps
 from support import flags
 
 LR = 2e-3

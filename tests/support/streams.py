@@ -5,8 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 
-from isotrain.data.stream import Stream, lanes_of
-from isotrain.data.tail import full_steps
+from isotrain.data.stream import Stream, full_steps, lanes_of
 
 
 def documents(numbers, rng, longest=30):

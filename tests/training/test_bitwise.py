@@ -15,7 +15,7 @@ from isotrain.configs import Config, UserError, load_config
 from isotrain.modeling import compiler
 from isotrain.parallel import bitwise, sharding
 from isotrain.tasks import cli, train_text
-from isotrain.training import batching, job, loop, metrics, muon, optimizer
+from isotrain.training import job, loader, loop, metrics, muon, optimizer
 from isotrain.training.rl.collector import RolloutCollector
 from support import FSDP, ROOT, SAMPLE, assert_same_curve, e2e, flags, quick_only, write_jsonl
 from support import metrics as logged
@@ -228,7 +228,7 @@ def without(ingredient, task, argv, threads):
     script = importlib.import_module(f"isotrain.tasks.train_{task}")
     torch.set_num_threads(threads)
     replacements = {
-        "micro-batches from the whole step": [(batching.Batcher, "_cut_from_whole_step", cut_each_ranks_own_rows)],
+        "micro-batches from the whole step": [(loader.Batcher, "_cut_from_whole_step", cut_each_ranks_own_rows)],
         "turns for padded batches": [(bitwise.Partitioner, "in_runs", keep_padded_batches_where_they_are)],
         "ordered gradients": [(sharding, "OrderedGradients", lambda *_: None)],
         "the exact norm": [(bitwise, "to_terms", lambda values: values.sum()[None, None])],

@@ -24,9 +24,8 @@ from isotrain.data.reader import ONE_EPOCH
 from isotrain.data.rows.prompts import PromptEncoder
 from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.parallel.bitwise import Item
-from isotrain.training.batching import Batcher
 from isotrain.training.frozen import Reference
-from isotrain.training.loader import DataLoader, StepBatch, Steps
+from isotrain.training.loader import Batcher, DataLoader, StepBatch, Steps
 from isotrain.training.metrics import Metric
 from isotrain.training.objectives import sum_by_sequence
 from isotrain.training.rl.built_in import check_row

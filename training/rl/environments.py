@@ -18,7 +18,7 @@ from isotrain.configs.errors import RowError, UserError, brief
 from isotrain.configs.seeds import derive_seed
 from isotrain.configs.user_code import Function, describe, load_function
 from isotrain.data.files.container import Row
-from isotrain.data.rows.parts import read_parts
+from isotrain.data.rows.messages import read_parts
 from isotrain.training.rl.functions import schedule, taken_by
 from isotrain.training.rl.rollout import Rollout
 

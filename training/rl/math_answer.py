@@ -11,8 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from isotrain.configs.errors import UserError, import_extra
-from isotrain.training.rl.answers import final_number, marked_answer, stated_number
-from isotrain.training.rl.built_in import Completion, answer_rows, answered_text, expected_formula
+from isotrain.training.rl.built_in import (
+    Completion,
+    answer_rows,
+    answered_text,
+    expected_formula,
+    final_number,
+    marked_answer,
+    stated_number,
+)
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Bert
 from isotrain.configs.schema import ModelConfig
 from isotrain.tasks import train_rl
 from isotrain.training.rl.built_in import exact_match, matches_format
-from isotrain.training.rl.reward_model import RewardModel
+from isotrain.training.rl.rewards import RewardModel
 from support import SAMPLE, column, e2e, flags, metrics, real_data, write_jsonl
 from support.models import load_plain
 from support.ranks import attempt, spawn, train
