@@ -31,6 +31,7 @@ def train(folder: Path, shape: dict, changes: dict) -> list[dict]:
     (folder / "config.json").write_text(json.dumps(shape))
     settings = {
         "model.config_path": folder,
+        "model.model_config.vocab_size": shape["vocab_size"],
         "data.train_path": folder / "train.jsonl",
         "data.max_seq_len": 256,
         "train.global_batch_size": 8,

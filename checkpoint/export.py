@@ -16,7 +16,17 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig
 
-from isotrain.checkpoint.assets import Assets, read_assets
+from isotrain.checkpoint.assets import (
+    ADAPTER_CONFIG,
+    CARD,
+    SOURCE,
+    WEIGHTS_INDEX,
+    Assets,
+    Source,
+    card,
+    check_source,
+    read_assets,
+)
 from isotrain.checkpoint.config_files import CONFIG, stated_dtype, with_dtype
 from isotrain.checkpoint.files import flush, is_finite, move_into_place, remove, staging
 from isotrain.checkpoint.folder import note_export, read_record
@@ -31,7 +41,6 @@ from isotrain.checkpoint.format import (
 )
 from isotrain.checkpoint.layout import Layout, round_stochastically
 from isotrain.checkpoint.shards import Tensors
-from isotrain.checkpoint.source import ADAPTER_CONFIG, CARD, SOURCE, WEIGHTS_INDEX, Source, card, check_source
 from isotrain.checkpoint.tensor_files import Entry, TensorFiles, place_in
 from isotrain.configs.errors import UserError, reason, refuse_url, writing
 from isotrain.configs.keys import build

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from isotrain.checkpoint.source import WEIGHTS, Source
+from isotrain.checkpoint.assets import WEIGHTS, Source
 from isotrain.checkpoint.tensor_files import Entry, entries_of
 from isotrain.modeling.hf_config import vocab_size
 from isotrain.modeling.layer_kinds import set_precision

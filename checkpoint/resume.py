@@ -13,7 +13,15 @@ from typing import Any
 
 from isotrain.checkpoint.files import holds_something
 from isotrain.checkpoint.folder import FRESH_START, RunFolder
-from isotrain.checkpoint.format import CHECKSUMS, STATE, Checkpoint, newest_inside, newest_intact, read_checkpoint
+from isotrain.checkpoint.format import (
+    CHECKSUMS,
+    STATE,
+    Checkpoint,
+    RunState,
+    newest_inside,
+    newest_intact,
+    read_checkpoint,
+)
 from isotrain.checkpoint.provenance import (
     BITWISE,
     CODE,
@@ -26,7 +34,6 @@ from isotrain.checkpoint.provenance import (
     fingerprint_user_code,
     versions,
 )
-from isotrain.checkpoint.state import RunState
 from isotrain.configs.errors import UserError
 from isotrain.configs.metrics_file import read_metrics
 from isotrain.configs.recipes import locate

@@ -7,7 +7,7 @@ from typing import Any
 
 from isotrain.configs.errors import Mistakes, SeveralMistakes, UserError, close_names, did_you_mean
 from isotrain.configs.keys import Key, find_key, members_of
-from isotrain.configs.migration import VeOmniKeys, our_name_for, refuse_flat_recipe
+from isotrain.configs.migration import VeOmniKeys, refuse_flat_recipe
 from isotrain.configs.recipes import ADDED_KEYS, Recipe, flatten
 from isotrain.configs.references import References, misspelt_references, shell_variables
 from isotrain.configs.schema import TASKS
@@ -255,11 +255,7 @@ def unknown(name: str, keys: dict[str, Key]) -> UserError:
 
 def likely_keys(name: str, keys: dict[str, Key]) -> list[str]:
     """Returns the keys that `name` may stand for. Dangerous ones are left out last, so no other takes their place."""
-    candidates = _close_keys(name, keys)
-    from_a_peer = our_name_for(name)
-    if not candidates and from_a_peer and from_a_peer in keys:
-        candidates = [from_a_peer]
-    return [known for known in candidates if not keys[known].dangerous]
+    return [known for known in _close_keys(name, keys) if not keys[known].dangerous]
 
 
 def _close_keys(name: str, keys: dict[str, Key]) -> list[str]:

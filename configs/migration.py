@@ -1,4 +1,4 @@
-"""Recipes from elsewhere. VeOmni's is translated as it loads. One of TRL's or axolotl's is answered key by key."""
+"""Recipes from elsewhere. VeOmni's is translated as it loads. One of TRL's or axolotl's is refused."""
 
 import logging
 from collections.abc import Iterable
@@ -6,60 +6,97 @@ from typing import Any
 
 from isotrain.configs.errors import Mistakes, UserError, brief
 from isotrain.configs.keys import Key, find_key, members_of
-from isotrain.configs.peers import ENTRIES, Entry
 from isotrain.configs.recipes import Recipe
 
 log = logging.getLogger(__name__)
 
 Layer = list[tuple[str, Any]]
 
-_MOST_LISTED = 100
-
-
-def _by_name(*columns: str) -> dict[str, Entry]:
-    return {name: entry for entry in ENTRIES for column in columns for name in getattr(entry, column).split()}
-
-
-_VEOMNI = _by_name("veomni")
-_FLAT = _by_name("hf", "trl", "axolotl")
-_OWN = _by_name("ours")
-
-
-def our_name_for(name: str) -> str | None:
-    """Returns our key for one of TRL's or axolotl's, if there is one."""
-    entry = _FLAT.get(name)
-    return (entry and entry.ours) or None
+_FSDP = "train.accelerator.fsdp_config."
+# A name that ends in a dot is a whole section.
+_RENAMED = {
+    "train.train_architecture": "model.lora.enable",
+    "model.lora_rank": "model.lora.rank",
+    "model.lora_alpha": "model.lora.alpha",
+    "train.dyn_bsz": "data.packing",
+    f"{_FSDP}mixed_precision.enable": "train.precision",
+    "train.enable_mixed_precision": "train.precision",
+    "model.optimizer.": "train.optimizer.",
+    "train.optimizer": "train.optimizer.type",
+    "train.lr": "train.optimizer.lr",
+    "train.lr_min": "train.optimizer.lr_min",
+    "train.lr_decay_style": "train.optimizer.lr_decay_style",
+    "train.lr_warmup_ratio": "train.optimizer.lr_warmup_ratio",
+    "train.weight_decay": "train.optimizer.weight_decay",
+    "train.max_grad_norm": "train.optimizer.max_grad_norm",
+    "model.accelerator.gradient_checkpointing.": "train.gradient_checkpointing.",
+    "train.enable_gradient_checkpointing": "train.gradient_checkpointing.enable",
+    "model.accelerator.torch_compile.": "train.torch_compile.",
+    "train.enable_compile": "train.torch_compile.enable",
+    "model.accelerator.": "train.accelerator.",
+    "train.data_parallel_mode": f"{_FSDP}fsdp_mode",
+    f"{_FSDP}full_shard": f"{_FSDP}reshard_after_forward",
+    "train.enable_full_shard": f"{_FSDP}reshard_after_forward",
+    "train.enable_fsdp_offload": f"{_FSDP}offload",
+    "train.data_parallel_replicate_size": "train.accelerator.dp_replicate_size",
+    "train.ulysses_parallel_size": "train.accelerator.ulysses_size",
+    "train.expert_parallel_size": "train.accelerator.ep_size",
+    "train.output_dir": "train.checkpoint.output_dir",
+    "train.save_steps": "train.checkpoint.save_steps",
+    "train.save_hf_weights": "train.checkpoint.save_hf_weights",
+    "train.load_checkpoint_path": "train.checkpoint.load_path",
+    "train.use_wandb": "train.wandb.enable",
+    "train.wandb_project": "train.wandb.project",
+    "train.wandb_name": "train.wandb.name",
+}
+_VALUES = {  # ours for each of VeOmni's that differs
+    "model.lora.enable": {"full": "false", "lora": "true"},
+    "data.chat_template": {"default": "null"},
+    "train.precision": {"true": "auto", "false": "fp32"},
+    f"{_FSDP}fsdp_mode": {"fsdp1": "fsdp2"},
+    "train.accelerator.dp_replicate_size": {"-1": "1"},
+}
+# These can't change the result, and are passed over.
+_UNNEEDED = """
+    model.ops_implementation. model.attn_implementation model.moe_implementation train.init_device
+    train.accelerator.init_device data.dyn_bsz_buffer_size train.dyn_bsz_buffer_size train.dyn_bsz_runtime
+    train.rmpad train.rmpad_with_pos_ids data.datasets_type data.dataloader. data.dataloader_type data.num_workers
+    train.accelerator.dp_shard_size train.data_parallel_shard_size train.accelerator.fsdp_config.forward_prefetch
+    train.accelerator.offload. train.accelerator.offload_config. train.enable_activation_offload
+    train.empty_cache_steps train.gc_steps train.gradient_checkpointing.enable_reentrant train.checkpoint.manager
+    train.checkpoint.save_epochs train.ckpt_manager train.save_epochs
+""".split()  # noqa: SIM905
+# These are passed over with a warning.
+_DIFFERING = {
+    "train.bsz_warmup_ratio": "the batch has its full size from the first step",
+    "train.bsz_warmup_init_mbtoken": "the batch has its full size from the first step",
+    "data.train_size": "an epoch is all of the data; to end after so many tokens, set train.max_tokens",
+}
+# These would change the result.
+_REFUSED = {
+    "train.accelerator.tp_size": "there is no tensor or pipeline parallelism",
+    "train.accelerator.pp_size": "there is no tensor or pipeline parallelism",
+    "train.tensor_parallel_size": "there is no tensor or pipeline parallelism",
+    "train.pipeline_parallel_size": "there is no tensor or pipeline parallelism",
+    "train.accelerator.cp_size": "set train.accelerator.ulysses_size instead",
+    "train.context_parallel_size": "set train.accelerator.ulysses_size instead",
+    "train.optimizer.lr_start": "a warm-up starts at zero",
+    "train.lr_start": "a warm-up starts at zero",
+    "train.optimizer.no_decay_modules": "only matrices get weight decay",
+    "train.optimizer.no_decay_params": "only matrices get weight decay",
+    f"{_FSDP}mixed_precision.": "set train.precision instead; gradients are reduced in fp32",
+    "model.lora_config.": "set model.lora.enable, and its rank, alpha and target_modules",
+    "model.lora_target_modules": "set model.lora.enable, and its rank, alpha and target_modules",
+}
+_KNOWN = {*_RENAMED, *_UNNEEDED, *_DIFFERING, *_REFUSED}
 
 
 def refuse_flat_recipe(recipe: Recipe, keys: dict[str, Key]) -> None:
-    """Raises for a recipe of TRL's or axolotl's, with our name for each of its keys."""
-    names = [name for name in recipe.sections if name not in recipe.anchor_holders]
-    is_ours = any(find_key(name, keys) or members_of(name, keys) for name in names if name not in _FLAT)
-    is_ours = is_ours or bool(recipe.added_keys)
-    known = [name for name in names if name in _FLAT and name not in keys and not _is_our_section(recipe, name)]
-    if is_ours or not known:
-        return
-    lines = [f"{recipe.path} is a recipe for TRL or axolotl. Start from configs/text/finetune.yaml, with these keys:"]
-    lines += [f"  {name[:80]}: {_advice(_FLAT.get(name))}" for name in names[:_MOST_LISTED]]
-    lines.append("Batch sizes count packed rows here. docs/migrating.md says where else meanings differ.")
-    raise UserError("\n".join(lines))
-
-
-def _is_our_section(recipe: Recipe, name: str) -> bool:
-    """axolotl's `rl` names a method, and ours holds keys."""
-    return name == "rl" and isinstance(recipe.sections[name], dict | None)
-
-
-def _advice(entry: Entry | None) -> str:
-    if entry is None:
-        return "no equivalent is known; --help lists the keys"
-    if entry.fate == "unneeded":
-        return f"not needed ({entry.note})"
-    if not entry.ours:
-        return f"no such key ({entry.note})"
-    if entry.note:
-        return f"{entry.ours} ({entry.note})"
-    return entry.ours
+    if {"model_name_or_path", "dataset_name", "base_model"} & (recipe.sections.keys() - keys.keys()):
+        raise UserError(
+            f"{recipe.path} is a recipe for TRL or axolotl. Start from configs/text/finetune.yaml: docs/migrating.md "
+            "has isotrain's name for each of its keys."
+        )
 
 
 class VeOmniKeys:
@@ -96,37 +133,38 @@ class VeOmniKeys:
         entry = _find_entry(name)
         if entry is None or members_of(name, self.keys):
             return False
-        is_misplaced = entry.ours.endswith("." + name.rpartition(".")[2])
+        is_misplaced = _RENAMED.get(entry, "").endswith("." + name.rpartition(".")[2])
         return not is_misplaced
 
     def _our_name(self, name: str, typed: Any) -> str | None:
         """Returns None for a key that sets nothing, and the name itself if it isn't VeOmni's either."""
         current = name
         entry = _find_entry(current)
-        while entry and entry.ours.endswith("."):  # a section that has moved
-            current = entry.ours + current.removeprefix(entry.veomni)
+        while entry in _RENAMED and entry.endswith("."):  # a section that has moved
+            current = _RENAMED[entry] + current.removeprefix(entry)
             if find_key(current, self.keys):
                 return current
             entry = _find_entry(current)
         if entry is None:
             return name
-        if entry.fate == "translated":
-            return entry.ours
+        if entry in _RENAMED:
+            return _RENAMED[entry]
 
         self.differences.pop(name, None)
-        if entry.fate == "unneeded" or not typed or typed in entry.idle.split():
+        is_idle = typed == "1" if entry in _REFUSED and entry.endswith("_size") else typed in ("0", "0.0")
+        if entry in _UNNEEDED or not typed or is_idle:
             self.unneeded.append(name)
-        elif entry.fate == "differs":
-            self.differences[name] = entry.note
+        elif entry in _DIFFERING:
+            self.differences[name] = _DIFFERING[entry]
         else:
-            self.mistakes.add(UserError(f"{name} is {brief(typed)}, which isotrain can't follow: {entry.note}."))
+            self.mistakes.add(UserError(f"{name} is {brief(typed)}, which isotrain can't follow: {_REFUSED[entry]}."))
         return None
 
     def _our_value(self, name: str, ours: str, typed: Any) -> Any:
         value = typed
         is_theirs = name != ours or self.is_veomnis or typed == "fsdp1"
-        if is_theirs and ours in _OWN and isinstance(typed, str):
-            value = _OWN[ours].values.get(typed.lower(), typed)
+        if is_theirs and ours in _VALUES and isinstance(typed, str):
+            value = _VALUES[ours].get(typed.lower(), typed)
         if value != typed and name == ours:
             self.translated.append(f"{name} {typed} as {value}")
         elif value != typed:
@@ -145,8 +183,8 @@ class VeOmniKeys:
             log.warning(f"This run differs from VeOmni's. {' '.join(notes)}")
 
 
-def _find_entry(name: str) -> Entry | None:
-    """Returns the entry of a key of VeOmni's, or else that of the innermost section that holds it."""
+def _find_entry(name: str) -> str | None:
+    """Returns a key of VeOmni's if the tables have it, or else the innermost section that holds it."""
     parts = name.split(".")
     sections = [".".join(parts[:length]) + "." for length in range(len(parts), 0, -1)]
-    return next((_VEOMNI[candidate] for candidate in [name, *sections] if candidate in _VEOMNI), None)
+    return next((candidate for candidate in [name, *sections] if candidate in _KNOWN), None)

@@ -23,11 +23,10 @@ from isotrain.data.key_checks import check_data_keys
 from isotrain.data.order import WINDOW_BYTES, Readers, choose_readers, most_merged_bytes
 from isotrain.data.ranks import OneRank, Ranks
 from isotrain.data.rows.encoder import UNEXPECTED_CHAT, Encoder, describe_events
-from isotrain.data.rows.formats import Document
+from isotrain.data.rows.formats import Document, Tokens
 from isotrain.data.rows.messages import Chat
 from isotrain.data.rows.renderer import Renderer
 from isotrain.data.rows.template import ChatTemplate, RenderedText
-from isotrain.data.rows.tokenized import Tokens
 from isotrain.data.rows.tokenizer import TextTokenizer, load_tokenizer
 from isotrain.data.rows.unused import describe_unused, unused_message_keys
 from isotrain.data.rows.values import Watched

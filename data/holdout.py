@@ -15,9 +15,8 @@ from isotrain.configs.errors import RowError, UserError
 from isotrain.data.files.container import Chunk, Container, Record
 from isotrain.data.files.manifest import Manifest, read_chunk
 from isotrain.data.ranks import Ranks
-from isotrain.data.rows.formats import Document
+from isotrain.data.rows.formats import Document, Tokens
 from isotrain.data.rows.messages import Chat
-from isotrain.data.rows.tokenized import Tokens
 
 # Start-up reads all of the data once, and every rank then holds the rows that it found. Both are in stored bytes.
 MOST_SCANNED_BYTES = 32 << 30

@@ -20,9 +20,9 @@ from isotrain.modeling.linear import fuse_norms
 from isotrain.modeling.model import Model
 from isotrain.parallel.bitwise import never_recompiling
 from isotrain.parallel.experts import find_split_experts, without_exchanges
-from isotrain.parallel.faults import is_machine_fault
 from isotrain.parallel.sharding import reshard
 from isotrain.parallel.tensors import local
+from isotrain.parallel.world import is_machine_fault
 
 log = logging.getLogger(__name__)
 

@@ -21,10 +21,9 @@ from isotrain.modeling.hf_config import layer_values, vocab_size
 from isotrain.modeling.model import Model
 from isotrain.modeling.path import ForwardPath
 from isotrain.modeling.sdpa import Options
-from isotrain.parallel.faults import is_machine_fault
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import reshard
-from isotrain.parallel.world import World
+from isotrain.parallel.world import World, is_machine_fault
 
 log = logging.getLogger(__name__)
 

@@ -101,12 +101,15 @@ def fingerprint_model(config: ModelConfig) -> str:
     spans = []
     for file in files:
         size = os.path.getsize(file)
-        with open(file, "rb") as stream, suppress(ValueError):  # loading a broken file will say what is wrong
+        with (
+            open(file, "rb") as stream,
+            suppress(ValueError, LookupError),
+        ):  # loading a broken one will say what is wrong
             for sample in range(64):
                 stream.seek(size * sample // 64)
                 digest.update(stream.read(4096))
             stream.seek(0)
-            header = stream.read(min(size, int.from_bytes(stream.read(8), "little")))
+            header = stream.read(min(size, 10**8, int.from_bytes(stream.read(8), "little")))
             offsets = sorted(
                 entry["data_offsets"] for key, entry in json.loads(header).items() if key != "__metadata__"
             )

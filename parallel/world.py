@@ -28,7 +28,6 @@ from isotrain.parallel.watchdog import REPORTED, Watchdog, all_groups, may_resta
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Number = TypeVar("Number", int, float)
 
 _TIMEOUT = datetime.timedelta(minutes=30)  # until `World.set_timeout` brings the recipe's
 _REJOIN_TIMEOUT = datetime.timedelta(minutes=5)  # for all ranks to turn up, in a job that can go on without some
@@ -50,6 +49,9 @@ _OUT_OF_MEMORY = (
     "train.accelerator.ulysses_size for long rows; model.lora.enable; train.accelerator.fsdp_config.offload. "
     "In RL, try a smaller rl.sampling_batch_size first."
 )
+
+# torch has no class of error for these. They are the words of its allocators, of CUDA's libraries and of gloo.
+_WORDS = re.compile(r"DefaultCPUAllocator|out of memory|ALLOC_FAILED|Timed out waiting|Connection (closed|reset) by")
 
 
 @dataclass(frozen=True)
@@ -93,14 +95,6 @@ class World:
     def stop_watching(self) -> None:
         if self.watchdog:
             self.watchdog.stop()
-
-    def sum(self, values: Mapping[str, Number]) -> dict[str, Number]:
-        """Sums by name. Ranks may pass different names, in any order."""
-        totals: dict[str, Number] = {}
-        for values_of_rank in self.gather(dict(values)):
-            for name, value in values_of_rank.items():
-                totals[name] = totals.get(name, 0) + value
-        return totals
 
     def max(self, value: float) -> float:
         if self.size == 1:
@@ -375,3 +369,10 @@ def _attempt_name(store: dist.Store, rank: int, size: int) -> str:
         answered = issued
         time.sleep(0.01)
     return name
+
+
+def is_machine_fault(error: Exception) -> bool:
+    """Tells whether memory ran out or a rank was lost. A check must raise such an error, not draw a conclusion."""
+    if isinstance(error, (torch.OutOfMemoryError, MemoryError, dist.DistError)):
+        return True
+    return isinstance(error, RuntimeError) and _WORDS.search(str(error)) is not None

@@ -79,7 +79,7 @@ def test_the_import_check_finds_a_planted_use(source, name):
     assert name in forbidden_names(source, "modeling")
 
 
-@pytest.mark.parametrize("name", ["write_config_reference.py", "write_migration_tables.py"])
+@pytest.mark.parametrize("name", ["write_config_reference.py"])
 def test_a_generated_page_is_current(name):
     script = runpy.run_path(str(ROOT / "scripts" / name))
     assert script["PAGE"].read_text() == script["render"](), f"run scripts/{name}"

@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 from isotrain.checkpoint.run import Run
 from isotrain.configs.errors import UserError, import_extra, reason
@@ -29,23 +29,11 @@ _MAX_BACKLOG = 100_000  # calls
 _SAMPLE_COLUMNS = ("prompt", "answer", "expected")
 
 
-class _Dashboard(Protocol):
-    name: str
-
-    def start(self) -> None: ...
-    def write(self, scalars: Line, step: int) -> None: ...
-    def write_samples(self, samples: Sequence[Line], step: int) -> None: ...
-    def write_mean_loss(self, loss: float, step: int) -> None: ...
-    def flush(self) -> None: ...
-    def close(self, has_crashed: bool) -> None: ...
-    def abandon(self) -> None: ...
-
-
 class Dashboards:
     """Passes metrics on without waiting. Only the start of a new run can fail, and only for a mistake of the user's."""
 
     def __init__(self, run: Run, furthest_step: int) -> None:
-        dashboards: list[_Dashboard] = []
+        dashboards: list[_TensorBoard | _Wandb] = []
         if run.config.train.tensorboard.enable:
             dashboards.append(_TensorBoard(run))
         if run.config.train.wandb.enable:
@@ -84,7 +72,7 @@ class Dashboards:
 class _Worker:
     """Makes a dashboard's calls in order, until one fails. Its thread is a daemon, so a hang can't block the exit."""
 
-    def __init__(self, dashboard: _Dashboard) -> None:
+    def __init__(self, dashboard: "_TensorBoard | _Wandb") -> None:
         self.dashboard = dashboard
         self.calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self.error: Exception | None = None

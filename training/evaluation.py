@@ -8,9 +8,8 @@ from contextlib import contextmanager
 
 import torch
 
-from isotrain.checkpoint.format import Damaged, folder_name, read_checkpoint
+from isotrain.checkpoint.format import Best, Damaged, folder_name, read_checkpoint
 from isotrain.checkpoint.run import Run
-from isotrain.checkpoint.state import Best
 from isotrain.configs.errors import UserError, suggestion
 from isotrain.configs.metrics_file import Line
 from isotrain.data.corpus import Corpus

@@ -6,11 +6,11 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from operator import attrgetter
 
+from isotrain.checkpoint.assets import ADAPTER_CONFIG
 from isotrain.checkpoint.config_files import CONFIG, stop_ids_of
 from isotrain.checkpoint.format import ASSETS
 from isotrain.checkpoint.run import Run
 from isotrain.checkpoint.shards import Tensors
-from isotrain.checkpoint.source import ADAPTER_CONFIG
 from isotrain.configs.errors import UserError
 from isotrain.configs.keys import values_of
 from isotrain.configs.schema import Config, ModelConfig
@@ -102,8 +102,9 @@ def set_up(
         if scores:
             hf_config.num_labels = 1
             text = hf_config.get_text_config()  # an adapter is loaded with its base's padding token
-            is_fixed = config.model.lora.enable and stored.get("pad_token_id", text.pad_token_id) == text.pad_token_id
-            text.pad_token_id = corpus.text_tokenizer.choose_padding(text.pad_token_id if is_fixed else None)
+            own_id = getattr(text, "pad_token_id", None)
+            is_fixed = config.model.lora.enable and stored.get("pad_token_id", own_id) == own_id
+            text.pad_token_id = corpus.text_tokenizer.choose_padding(own_id if is_fixed else None)
         frozen_config = None
         if frozen_model_key:
             path = attrgetter(frozen_model_key)(config)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
-from isotrain.checkpoint.state import RunState
+from isotrain.checkpoint.format import RunState
 from isotrain.configs.errors import UserError
 from isotrain.configs.metrics_file import Line
 from isotrain.configs.schema import Config

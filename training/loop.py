@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from torch.profiler import record_function
 
+from isotrain.checkpoint.format import RunState
 from isotrain.checkpoint.run import Run
-from isotrain.checkpoint.state import RunState
 from isotrain.configs.metrics_file import Line
 from isotrain.configs.schema import parse_lr_scales
 from isotrain.configs.seeds import derive_seed
@@ -49,7 +49,6 @@ def run_loop(
     """Trains until the run ends or is asked to stop, and returns whether there is a finished model to export."""
     config, state, mesh = run.config.train, run.state, model.mesh
     first_step = state.step
-    packs = run.config.data.packing and not model.shares_prompts
     log_scales(model.lm, parse_lr_scales(config.optimizer.lr_scales))
     warn_of_jump(run.checkpoint, state, config)
     warn_if_unbalanced(run.config, model, corpus)
@@ -80,7 +79,7 @@ def run_loop(
             monitor.start_training()
 
         for step in steps:
-            warn_of_few_steps(state, run.config, step, packs)
+            warn_of_few_steps(state, run.config, step)
             lr = next_learning_rate(state, config, step.is_last, step.epoch_share, step.totals["tokens"])
             updates: list[dict[str, Any]] = []
             for micro_batches in step.updates:

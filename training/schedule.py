@@ -3,8 +3,7 @@
 import logging
 import math
 
-from isotrain.checkpoint.format import Checkpoint
-from isotrain.checkpoint.state import Position, RunState
+from isotrain.checkpoint.format import Checkpoint, Position, RunState
 from isotrain.configs.keys import build
 from isotrain.configs.schema import Config, OptimizerConfig, TrainConfig
 from isotrain.data.reader import ONE_EPOCH
@@ -14,7 +13,6 @@ log = logging.getLogger(__name__)
 
 _LARGE_STEP = 0.08  # of a run's tokens: a tenth, less a margin, since a step's share is an estimate
 _FEW_STEPS = 15
-_ADVISED_STEPS = 40
 _JUMP = 0.1  # a relative change of the rate that is worth a warning
 _BEGINNING = Position()
 
@@ -124,8 +122,8 @@ def _share_of_epochs(state: RunState, config: TrainConfig, epoch_share: float) -
     return min(1.0, epoch_share * ONE_EPOCH / max(span, 1))
 
 
-def warn_of_few_steps(state: RunState, config: Config, step: StepBatch, packs: bool) -> None:
-    """Warns before the first step if the epochs will be over in a few, and says what batch size would give enough."""
+def warn_of_few_steps(state: RunState, config: Config, step: StepBatch) -> None:
+    """Warns before the first step if the epochs will be over in a few."""
     train = config.train
     share = _share_of_epochs(state, train, step.epoch_share)
     if state.epoch_progress != state.schedule_start.epoch_progress or share * _FEW_STEPS <= 1:
@@ -134,19 +132,7 @@ def warn_of_few_steps(state: RunState, config: Config, step: StepBatch, packs: b
     ends_sooner = state.total_tokens + steps * step.totals["tokens"] >= (train.max_tokens or math.inf)
     if ends_sooner or state.step + steps >= (train.max_steps or math.inf):
         return
-
-    # The step's rows may be half empty, so its tokens tell how many there are once they are full.
-    rows_in_step: float = step.totals["samples"]
-    if packs:
-        rows_in_step = step.totals["tokens"] / config.data.max_seq_len
-    rows = rows_in_step / share
-    batch_size = max(1, int(rows / _ADVISED_STEPS))
-    advice = "For more, add data or raise train.num_train_epochs."
-    if batch_size < train.global_batch_size:
-        advice = f"Set train.global_batch_size to {batch_size} for about {math.ceil(rows / batch_size)} steps."
-    if packs and rows < _ADVISED_STEPS:
-        advice += " With data.packing false, a row is one sample, which gives more steps."
-    log.warning(f"This run will have only about {steps} step(s), too few to learn much. {advice}")
+    log.warning(f"This run will have only about {steps} step(s), too few to learn much. Lower train.global_batch_size.")
 
 
 def warn_of_jump(checkpoint: Checkpoint | None, state: RunState, config: TrainConfig) -> None:

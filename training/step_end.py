@@ -36,8 +36,7 @@ class Checkpointer:
     def note_finished(self, step: StepBatch) -> None:
         """A step's loss tells of the weights before it, so only now can their checkpoint take the place of others."""
         state = self.run.state
-        if self.run.options.saves or state.health.has_diverged:  # so that the verdict loses nothing
-            self.unsaved = step
+        self.unsaved = step if self.run.options.saves or state.health.has_diverged else None  # a verdict loses nothing
         if self.saved_step == state.step - 1:
             self.prune()
 

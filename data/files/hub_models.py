@@ -127,7 +127,7 @@ def list_model_files(path: str) -> list[str]:
 def _download_small_files(model: HubModel) -> None:
     """These are configs, tokenizers, chat templates and code. Weights are downloaded only when they are needed."""
     for name in model.files:
-        if is_settings_file(name) or is_tokenizer_file(name) or re.fullmatch(r"\w+\.py", name):
+        if is_settings_file(name) or is_tokenizer_file(name) or re.fullmatch(r"[^/]+\.(py|txt|model)", name):
             _download(model, name)
 
 

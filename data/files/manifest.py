@@ -63,11 +63,6 @@ class Manifest:
     def size(self) -> int:
         return int(self.sizes.sum())
 
-    @property
-    def chunks(self) -> list[Chunk]:
-        """This makes an object for each chunk, of which a large source has millions."""
-        return [self.chunk(number) for number in range(len(self.sizes))]
-
     def chunk(self, number: int) -> Chunk:
         file = int(np.searchsorted(self.first_chunks, number, side="right")) - 1
         stop = None

@@ -277,7 +277,7 @@ class PairEncoder(Encoder):
             return None
         end = targets[-1] + 1
         if self.keeps_endings:  # up to the token that transformers scores, which is the last that isn't padding
-            end = np.flatnonzero(ids != self.text_tokenizer.tokenizer.pad_token_id).max(initial=0) + 1
+            end = np.flatnonzero(ids != self.text_tokenizer.fixed_padding).max(initial=0) + 1
         return _Side(ids[:end], labels[:end], int(targets[0]))
 
 

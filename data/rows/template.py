@@ -1,6 +1,6 @@
 """Renders chats with a stock template, and finds the assistant's turns in the one final text.
 
-`delimiters.py` learns which text opens an assistant turn and which tokens end one, and `turns.py` searches for them.
+`delimiters.py` learns which text opens an assistant turn and which tokens end one, and searches for them.
 Message text that spells either is blanked out before the search, so those that are found all come from the template.
 """
 
@@ -14,11 +14,10 @@ from typing import Any
 
 from isotrain.configs.errors import RowError, UserError, brief
 from isotrain.data.rows import probes
-from isotrain.data.rows.delimiters import TAG, Splitter, any_of, learn_delimiters
+from isotrain.data.rows.delimiters import TAG, Span, Splitter, TurnFinder, any_of, check_complete, learn_delimiters
 from isotrain.data.rows.messages import Chat
 from isotrain.data.rows.probes import TOOL_PROBE, choose_spellings, wants_reasoning_apart, with_reasoning_apart
 from isotrain.data.rows.renderer import USE_CHATML, Renderer, check_variables
-from isotrain.data.rows.turns import Span, TurnFinder, check_complete
 
 __all__ = ["TOOL_PROBE", "USE_CHATML", "ChatTemplate", "RenderedText", "Span"]
 

@@ -93,6 +93,7 @@ class TextTokenizer:
         self.backend: Tokenizer = tokenizer.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
+        self.fixed_padding = -1  # a reward model's, which may be a token that texts end in
         self.came_with_template = bool(tokenizer.chat_template)
         self.template: ChatTemplate | None = None
         self.template_choice = config.chat_template  # chatml or a file, if the template isn't the tokenizer's own
@@ -176,7 +177,7 @@ class TextTokenizer:
         """
         tokenizer = self.tokenizer
         if fixed_id is not None and 0 <= fixed_id < len(tokenizer):
-            tokenizer.pad_token_id = fixed_id
+            tokenizer.pad_token_id = self.fixed_padding = fixed_id
             return fixed_id
         unusable = {None, tokenizer.eos_token, *self.new_special_tokens}
         if self.template:

@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from isotrain.checkpoint.config_files import stop_ids_of
+from isotrain.checkpoint.folder import read_record
 from isotrain.configs.errors import RowError, UserError, brief, reason
 from isotrain.configs.recipes import locate
 from isotrain.configs.schema import LoraConfig, ModelConfig
@@ -159,8 +160,8 @@ def _read_variables(given: str | None) -> dict[str, Any]:
 def _model_config(options: Options) -> ModelConfig:
     path, adapter, revision = options.model, options.adapter, options.revision
     if os.path.exists(os.path.join(path, "run.json")):
-        path = os.path.join(path, "model")
-        if not os.path.exists(path):
+        is_finished, path = read_record(Path(path)).get("finished"), os.path.join(path, "model")
+        if not (is_finished and os.path.exists(path)):
             raise UserError(f"The run in {options.model} has no export. Let it finish, or run `isotrain export` on it.")
     if adapter and os.path.exists(os.path.join(adapter, "run.json")):
         adapter = os.path.join(adapter, "adapter")

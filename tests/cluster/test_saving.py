@@ -13,9 +13,8 @@ from safetensors.torch import load_file
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from isotrain.checkpoint import shards
-from isotrain.checkpoint.format import SavedLanes, read_checkpoint, saved_files
+from isotrain.checkpoint.format import RunState, SavedLanes, read_checkpoint, saved_files
 from isotrain.checkpoint.saver import Saver
-from isotrain.checkpoint.state import RunState
 from isotrain.configs.schema import AcceleratorConfig, CheckpointConfig
 from isotrain.parallel import build_mesh, start_world
 from isotrain.parallel.tensors import full_tensor

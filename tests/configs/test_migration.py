@@ -2,17 +2,17 @@
 
 import dataclasses
 import logging
+import re
 
 import pytest
 import trl
 import yaml
 from trl.scripts.grpo import GRPOScriptArguments
 
-from isotrain.configs import Config, UserError, load_config
+from isotrain.configs import Config, UserError, load_config, migration
 from isotrain.configs.keys import keys_of, members_of, values_of
-from isotrain.configs.peers import ENTRIES
 from isotrain.configs.schema import TASKS
-from support import FSDP, SAMPLE, flags
+from support import FSDP, ROOT, SAMPLE, flags
 from support.ranks import attempt
 
 SHARED = {
@@ -130,45 +130,23 @@ def test_a_slip_in_a_recipe_of_ours_is_still_a_mistake(slip, tmp_path):
         load_config(Config, [write_recipe(tmp_path, SHARED | {slip: 1})])
 
 
-@pytest.mark.parametrize(
-    ("recipe", "expected"),
-    [
-        (
-            {"model_name_or_path": "a/b", "dataset_name": "c/d", "learning_rate": 1e-4, "logging_steps": 1, "odd": 1},
-            ["model.model_path", "data.train_path", "train.optimizer.lr", "not needed", "no equivalent"],
-        ),
-        (
-            {"base_model": "a/b", "datasets": [{"path": "c"}], "val_set_size": 0.1, "load_in_4bit": True, "rl": "dpo"},
-            ["model.model_path", "data.train_path", "data.eval_fraction", "model.lora.quantize", "no such key"],
-        ),
-    ],
-)
+@pytest.mark.parametrize("recipe", [{"model_name_or_path": "a/b", "odd": 1}, {"base_model": "a/b", "rl": "dpo"}])
 @pytest.mark.parametrize("task", ["text", "rl"])
-def test_a_flat_recipe_gets_one_message_with_our_name_for_each_key(recipe, expected, task, tmp_path):
-    with pytest.raises(UserError) as caught:
+def test_a_flat_recipe_gets_one_message(recipe, task, tmp_path):
+    with pytest.raises(UserError, match=r"^\S+ is a recipe for TRL or axolotl.*migrating"):
         load_config(TASKS[task], [write_recipe(tmp_path, recipe)])
-    first, *lines, _ = str(caught.value).splitlines()
-    assert "TRL or axolotl" in first
-    for line, name, ours in zip(lines, recipe, expected, strict=True):
-        assert line.startswith(f"  {name}: {ours}")
 
 
-def test_a_flat_override_gets_our_name():
-    with pytest.raises(UserError, match=r"Did you mean train\.optimizer\.lr"):
-        load_config(Config, [*flags(SHARED), "--learning_rate", "1"])
-
-
-def test_the_table_names_real_keys_of_ours_and_of_trl_once_each():
+def test_the_page_names_real_keys_of_ours_and_of_trl_and_all_of_veomnis():
+    page = (ROOT / "docs/migrating.md").read_text()
+    rows = [line.split("|")[1:5] for line in page.splitlines() if line.startswith("| ") and line.count("|") == 5]
+    ours, veomnis, trls, _ = ({*re.findall(r"`([\w.]+)\*?`", " ".join(column))} for column in zip(*rows, strict=True))
     keys = {name: key for schema in TASKS.values() for name, key in keys_of(schema).items()}
-    for entry in ENTRIES:
-        assert entry.ours in keys or members_of(entry.ours.rstrip("."), keys) or entry.fate != "translated", entry
-    for columns in (["veomni"], ["hf", "trl", "axolotl"]):
-        names = [name for entry in ENTRIES for column in columns for name in getattr(entry, column).split()]
-        assert len(names) == len(set(names))
+    assert all(name in keys or members_of(name.rstrip("."), keys) for name in ours)
+    assert veomnis == migration._KNOWN and set(migration._RENAMED.values()) <= ours
 
     classes = [trl.SFTConfig, trl.DPOConfig, trl.GRPOConfig, trl.RewardConfig, trl.ModelConfig, trl.ScriptArguments]
     classes += [trl.DistillationConfig, trl.DatasetMixtureConfig, GRPOScriptArguments]
     theirs = {field.name for kind in classes for field in dataclasses.fields(kind)}
-    named = {name for entry in ENTRIES for name in f"{entry.hf} {entry.trl}".split()}
     of_earlier_releases = {"max_seq_length", "group_by_length", "warmup_ratio", "torch_dtype"}
-    assert named - theirs == of_earlier_releases | {"tools", "environment_factory"}  # the trainer's own arguments
+    assert trls - theirs == of_earlier_releases | {"tools", "environment_factory"}  # the trainer's own arguments

@@ -92,7 +92,7 @@ def test_each_line_belongs_to_one_chunk_and_a_row_may_span_buffers(size, tmp_pat
 def test_a_large_arrow_stream_is_cut_into_batches(tmp_path, monkeypatch):
     monkeypatch.setattr(columnar, "_SMALL_STREAM", 0)
     path = write(tmp_path, "stream.arrow", ROWS)
-    assert len(corpus_of(path)[1].sources[0].chunks) == 3
+    assert len(corpus_of(path)[1].sources[0].sizes) == 3
     assert texts_of(path) == TEXTS
     assert "row 8:" in refusal(write(tmp_path, "stream.arrow", [*ROWS, {"id": "x"}]))
 
@@ -161,7 +161,7 @@ def test_folders_saved_by_datasets(tmp_path):
     assert texts_of(tmp_path, data__split="test") == texts_of(tmp_path / "test") == ["test"]
     assert "has no split dev. It has: test, train" in refusal(tmp_path, data__split="dev")
     (held_out,) = corpus_of(tmp_path, data__eval_path=tmp_path)[1].eval_sets.values()
-    assert "/test/" in held_out.chunks[0].container.file.url
+    assert "/test/" in held_out.chunk(0).container.file.url
 
 
 def test_a_hub_data_sets_subsets_and_splits(tmp_path):

@@ -4,7 +4,6 @@ import pytest
 
 from isotrain.configs.errors import UserError
 from isotrain.configs.schema import DPOConfig
-from isotrain.data.files.manifest import read_chunk
 from isotrain.data.rows.pairs import PairEncoder
 from isotrain.tasks.cli import main
 from support import SAMPLE, real_data, write_jsonl
@@ -17,7 +16,7 @@ GOOD, BAD = ({"role": "assistant", "content": text} for text in ("It is Paris", 
 
 def pairs_of(path, **settings):
     _, corpus = open_corpus({"model.config_path": SAMPLE, "data.train_path": path} | settings, PairEncoder, DPOConfig)
-    counts, records = Counter(), [record for chunk in corpus.sources[0].chunks for record in read_chunk(chunk)]
+    counts, records = Counter(), list(corpus.sources[0].records())
     return [x for samples in corpus.encode(records, counts) for x in samples], +counts, corpus.tokenizer
 
 

@@ -8,7 +8,6 @@ from collections import Counter
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from isotrain.data.files.manifest import read_chunk
 from support import SAMPLE, write_jsonl
 from support.reference import open_corpus
 
@@ -22,7 +21,7 @@ def samples_of(path, **more):
     """The samples in file order, the counts of what happened to rows, and the tokenizer."""
     _, corpus = corpus_of(path, **more)
     counts = Counter()
-    records = [record for source in corpus.sources for chunk in source.chunks for record in read_chunk(chunk)]
+    records = [record for source in corpus.sources for record in source.records()]
     return [sample for samples in corpus.encode(records, counts) for sample in samples], +counts, corpus.tokenizer
 
 

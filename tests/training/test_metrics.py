@@ -40,9 +40,6 @@ def reduce_on_three_ranks():
         metrics.add({"only_0": Metric.sum(2**50 + rank)})
         assert metrics.reduce() == {"only_0": 3 * 2**50 + 3}
 
-        in_turn = {"a": 1, "b": 10} if rank else {"b": 10, "a": 1, "c": 0.5}
-        assert world.sum(in_turn) == {"a": 3, "b": 30, "c": 0.5}
-
         gatherer = ObjectGatherer(torch.distributed.group.WORLD)
         for size in (0, 1000, 3, 1001, 50_000):
             assert gatherer.gather("x" * size * rank) == ["", "x" * size, "xx" * size]

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import re
 import shutil
 
 import pytest
@@ -11,7 +10,7 @@ import transformers
 
 from isotrain.configs.schema import OptimizerConfig
 from isotrain.training.schedule import learning_rate
-from support import ROOT, SAMPLE, column, e2e, metrics, real_data, write_jsonl
+from support import ROOT, SAMPLE, column, e2e, metrics, real_data
 from support.ranks import attempt, train
 from support.reference import LR
 
@@ -143,18 +142,6 @@ def test_a_reset_schedule_warms_up_again(stable, tmp_path):
 def test_only_a_large_step_of_a_run_in_epochs_skips_the_rate_of_zero(changes, first_rate, warns, settings, tmp_path):
     (line,), output = run(settings | {"train.max_steps": None} | changes | ONE_STEP, tmp_path)
     assert line["lr"] == pytest.approx(first_rate) and ("too few" in output) == warns
-
-
-@pytest.mark.parametrize("packing", [e2e(True), False])
-def test_the_advised_batch_size_gives_enough_steps_even_if_rows_are_half_empty(packing, settings, tmp_path):
-    data = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": [7] * 4}] * 160)
-    short = {"data.train_path": data, "data.max_seq_len": 16, "data.packing": packing, "train.global_batch_size": 80}
-    recipe = settings | short | {"train.max_steps": None, "train.micro_batch_size": 80}
-    _, output = run(recipe, tmp_path / "short")
-    assert output.count("too few") == 1
-    size, promised = map(int, re.search(r"global_batch_size to (\d+) for about (\d+) steps", output).groups())
-    lines, output = run(recipe | {"train.global_batch_size": size}, tmp_path / "advised")
-    assert "too few" not in output and len(lines) == pytest.approx(promised, rel=0.2) and len(lines) >= 36
 
 
 @pytest.mark.e2e

@@ -19,8 +19,7 @@ from isotrain.modeling.hf_config import vocab_size
 from isotrain.modeling.model import Model
 from isotrain.modeling.probe import agree
 from isotrain.modeling.sdpa import Options, causal, masked_attention
-from isotrain.parallel.faults import is_machine_fault
-from isotrain.parallel.world import upload
+from isotrain.parallel.world import is_machine_fault, upload
 from isotrain.training.rl.rollout import Rollout, Token
 
 log = logging.getLogger(__name__)

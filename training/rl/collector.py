@@ -15,7 +15,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from isotrain.checkpoint.state import RunState
+from isotrain.checkpoint.format import RunState
 from isotrain.configs.metrics_file import Line
 from isotrain.configs.schema import RLConfig, RLOptions
 from isotrain.configs.seeds import derive_seed

@@ -21,11 +21,11 @@ from isotrain.modeling.meta_model import group_by_block, plain_copy, stored_tens
 from isotrain.modeling.model import Model
 from isotrain.modeling.stored_keys import as_stored
 from isotrain.parallel.casting import uncast_parameters
-from isotrain.parallel.faults import is_machine_fault
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.numerics import expand_segments
 from isotrain.parallel.sharding import reshard
 from isotrain.parallel.tensors import full_tensor
+from isotrain.parallel.world import is_machine_fault
 from isotrain.training.rl.objectives import outcomes_of
 from isotrain.training.rl.rollout import Respond, Rollout, Token
 
