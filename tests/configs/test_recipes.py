@@ -6,9 +6,10 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from isotrain.configs.loader import load_any_config
-from support import ROOT, SAMPLE, column, quick_only, write_jsonl
+from support import ROOT, SAMPLE, column, e2e, write_jsonl
 from support.models import load_plain, save_tiny_model
 from support.ranks import train
+from support.rl import function
 
 RECIPES = sorted(f"{path.parent.name}/{path.stem}" for path in ROOT.glob("configs/*/*.yaml"))
 FROM_THE_START = [name for name in RECIPES if not name.endswith("_anneal")]
@@ -19,8 +20,10 @@ def test_every_recipe_loads_as_its_folders_task():
         assert load_any_config([f"configs/{name}.yaml"]).task == name.partition("/")[0]
 
 
-@pytest.mark.parametrize("name", quick_only(["text/qwen3", "distill/qwen3"], among=FROM_THE_START))
-def test_recipe_runs_shrunk(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "steps"), [("text/qwen3", 2), ("distill/qwen3", 2), *(e2e(x, 25) for x in FROM_THE_START)]
+)
+def test_recipe_runs_shrunk_and_is_not_taken_for_diverged(name, steps, tmp_path):
     recipe = ROOT / "configs" / f"{name}.yaml"
     config = load_any_config([str(recipe)])
     model = config.model.source.lower()
@@ -32,7 +35,8 @@ def test_recipe_runs_shrunk(name, tmp_path):
         "data.train_path": SAMPLE / "train.jsonl",
         "data.max_seq_len": 128,
         "train.global_batch_size": 4,
-        "train.max_steps": 2,
+        "train.max_steps": steps,
+        "train.num_train_epochs": None,
     }
     if config.train.accelerator.ep_size > 1:
         shrunk["train.accelerator.ep_size"] = 2
@@ -46,6 +50,8 @@ def test_recipe_runs_shrunk(name, tmp_path):
             judge = {"model.config_path": SAMPLE, "data.train_path": SAMPLE / "pairs.jsonl", "train.max_steps": 1}
             train(judge, tmp_path / "judge", task="reward")
             shrunk |= {"rl.rewards": tmp_path / "judge" / "model"}
+        else:  # random weights earn none of the recipe's own rewards, which would fail the run
+            shrunk |= {"rl.rewards": [*config.rl.rewards, function("low_ids")], "rl.reward_weights": None}
     elif config.task == "distill":
         shrunk |= {"distill.teacher_path": save_tiny_model(tmp_path / "teacher", seed=1)}
     elif config.task != "text":
@@ -61,7 +67,7 @@ def test_recipe_runs_shrunk(name, tmp_path):
         recipe=[str(recipe)],
     )
     lines = lines[config.train.eval_at_start :]
-    assert len(lines) == 2 and all(math.isfinite(line["loss"]) for line in lines)
+    assert len(lines) == steps and all(math.isfinite(line["loss"]) for line in lines)
     kind = AutoModelForSequenceClassification if config.task == "reward" else AutoModelForCausalLM
     assert load_plain(tmp_path / "run" / "model", kind).config.model_type == family
 

@@ -1,18 +1,23 @@
 """SmolLM2-135M on real data. `pytest -m e2e -s` prints the figures."""
 
 import filecmp
+import itertools
+import json
 import math
+import statistics
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from support import assert_same_curve, flags, hub_model, metrics, real_data, timeless
+from support import SAMPLE, assert_same_curve, flags, hub_model, metrics, real_data, timeless
 from support.ranks import torchrun
 
 pytestmark = pytest.mark.e2e
+OUT = "train.checkpoint.output_dir"
 
 
 def launch(settings, folder, task="text", ranks=1):
@@ -131,3 +136,50 @@ def test_with_bitwise_one_rank_and_two_export_the_same_bytes(tmp_path):
     exports = [Path(folder, "model.safetensors") for folder in (tmp_path / "1/model", tmp_path / "2/model", source)]
     assert filecmp.cmp(exports[0], exports[1], shallow=False)
     assert not filecmp.cmp(exports[0], exports[2], shallow=False)
+
+
+@torch.no_grad()
+def test_a_dpo_export_in_bf16_keeps_the_margin(tmp_path):
+    source = hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    pairs = {"data.train_path": SAMPLE / "pairs.jsonl", "data.eval_path": SAMPLE / "pairs.jsonl"}
+    settings = {"model.model_path": source, "train.precision": "fp32", "train.max_steps": 20} | pairs
+    evaluated = launch(settings | {"train.micro_batch_size": 8}, tmp_path, "dpo")[-1]["eval_margin"]
+    tokenizer = AutoTokenizer.from_pretrained(source)
+
+    def lead(folder):
+        model, total = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), 0.0
+        rows = [json.loads(line) for line in (SAMPLE / "pairs.jsonl").read_text().splitlines()]
+        for row, (side, sign) in itertools.product(rows, [("chosen", 1), ("rejected", -1)]):
+            chat = [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": row[side]}]
+            start = len(tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True)["input_ids"])
+            ids = torch.tensor(tokenizer.apply_chat_template(chat)["input_ids"][:-1])
+            total -= sign * F.cross_entropy(model(ids[None]).logits[0, start - 1 : -1], ids[start:], reduction="sum")
+        return float(total) / len(rows)
+
+    exported = 0.1 * (lead(tmp_path / "model") - lead(source))
+    print(f"eval_margin {evaluated:.4f}, and {exported:.4f} from the export")
+    assert exported == pytest.approx(evaluated, rel=0.1)
+
+
+@torch.no_grad()
+def test_lora_on_a_base_model_learns_to_end_its_answers(tmp_path):
+    settings = {"model.model_path": hub_model("HuggingFaceTB/SmolLM2-135M"), "model.lora.enable": True}
+    settings |= {"data.train_path": SAMPLE / "train.jsonl", "data.max_seq_len": 128, "train.max_steps": 40}
+    launch(settings | {"train.global_batch_size": 4, "train.micro_batch_size": 4, "train.optimizer.lr": 1e-3}, tmp_path)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "model")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "model", dtype=torch.float32)
+    chances = []
+    for line in (SAMPLE / "validation.jsonl").read_text().splitlines():
+        *ids, end, _ = tokenizer.apply_chat_template(json.loads(line)["messages"])["input_ids"]
+        chances.append(float(model(torch.tensor([ids])).logits[0, -1].softmax(-1)[end]))
+    print(f"An answer ends with a chance of {statistics.fmean(chances):.1%}")
+    assert statistics.fmean(chances) > 0.9
+
+
+def test_the_fine_tuning_recipe_keeps_a_vision_models_template(tmp_path):
+    source = hub_model("HuggingFaceTB/SmolVLM-256M-Instruct")
+    changes = {"model.model_path": source, "train.max_steps": 2, "train.sample_eval_rows": 0, "data.max_seq_len": 128}
+    outcome = torchrun(1, "tasks/train_text.py", "configs/text/finetune.yaml", *flags(changes | {OUT: tmp_path}))
+    assert outcome.status == 0 and "the tokenizer's template" in outcome.output, outcome.output
+    for name in ("chat_template.json", "tokenizer_config.json", "preprocessor_config.json"):
+        assert filecmp.cmp(Path(source, name), tmp_path / "model" / name, shallow=False)
