@@ -72,7 +72,7 @@ def check_same_files(files: dict[str, str], world: World) -> None:
 
 def _checksums(files: dict[str, str], most_bytes: int) -> dict[str, str]:
     spans = [(path, 0, os.path.getsize(path)) for path in files.values()]
-    found = checksums(spans, stride_for(sum(size for _, _, size in spans), most_bytes))
+    found = checksums(spans, stride_for(sum(size for _, _, size in spans), most_bytes, most_bytes))
     return {name: f"checksum {crc:08x}" for name, crc in zip(files, found, strict=True)}
 
 

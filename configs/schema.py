@@ -248,7 +248,7 @@ class OptimizerConfig:
     )
     lr_warmup_ratio: float = key(0.0, "Share of the run spent warming up.", least=0, most=1)
     lr_warmup_steps: int = key(0, "Instead of lr_warmup_ratio: steps spent warming up.", least=0, most=_MOST_STEPS)
-    weight_decay: float = key(0.0, "Decoupled weight decay; norms and biases get none.", least=0)
+    weight_decay: float = key(0.0, "Decoupled weight decay, of matrices only.", least=0)
     betas: list[float] = key([0.9, 0.95], "Adam's two decay rates.", least=0, below=1)
     eps: float = key(1e-8, "Adam's epsilon.", above=0)
     max_grad_norm: float = key(1.0, "Gradients are clipped to this norm; 0 turns clipping off.", least=0)

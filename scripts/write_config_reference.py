@@ -47,8 +47,8 @@ A script of your own can [add keys](extending.md#config-keys). The [glossary](gl
 | `<<: *base`, `<<: [*first, *second]` | YAML's merge. The mapping's own keys win, then the first base's |
 
 Nothing is resolved on the command line, or in what a variable holds. The run's `config.yaml` and its checkpoints store
-the resolved values. A top-level entry may be there only to hold anchors, if its name begins with `x-` or an alias
-uses it.
+the resolved values, [but for secrets](checkpoints.md). A top-level entry may be there only to hold anchors, if its name
+begins with `x-` or an alias uses it.
 
 ## Mistakes, and keys that do nothing
 

@@ -1,4 +1,4 @@
-# LoRA on Qwen3-8B, for GPUs of 40 GB or more. It starts from the instruct model, which already knows how to end a turn.
+# LoRA on Qwen3-8B, for GPUs of 40 GB or more.
 extends: qwen3.yaml
 model:
   model_path: Qwen/Qwen3-8B

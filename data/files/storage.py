@@ -197,11 +197,11 @@ def _list_hub(location: str) -> tuple[dict[str, File], str]:
     return files, root
 
 
-def stride_for(total_bytes: int, most_bytes: int = _MOST_BYTES) -> int:
+def stride_for(total_bytes: int, most_bytes: int = _MOST_BYTES, sampled_bytes: int = _SAMPLED_BYTES) -> int:
     """Returns how far apart the pieces lie that are read of so many bytes."""
     if total_bytes <= most_bytes:
         return _PIECE_BYTES
-    return _PIECE_BYTES * math.ceil(total_bytes / min(most_bytes, _SAMPLED_BYTES))
+    return _PIECE_BYTES * math.ceil(total_bytes / sampled_bytes)
 
 
 def checksums(spans: Sequence[Span], stride: int) -> list[int]:

@@ -105,7 +105,7 @@ def test_an_edit_of_the_same_length_in_the_middle_of_the_data(place, tiny, tmp_p
 
 
 def as_if_it_were_large(argv):
-    storage.stride_for.__defaults__ = (1,)
+    storage.stride_for.__defaults__ = (1, 1)
     train_text.main(argv)
 
 
