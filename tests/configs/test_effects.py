@@ -62,7 +62,7 @@ CHANGES = {
     "reward.center_coefficient": (1, {}),
     "rl.algorithm": ("rloo", {}),
     "rl.reward_weights": ("[-1]", {}),
-    "rl.rewards": (function("constant"), {}),
+    "rl.rewards": (function("uneven"), {}),
     "rl.num_generations": (3, {}),
     "rl.max_completion_length": (2, {}),
     "rl.temperature": (0.5, {}),

@@ -46,6 +46,8 @@ def test_recipe_runs_shrunk_and_is_not_taken_for_diverged(name, steps, tmp_path)
         prompts = write_jsonl(tmp_path / "prompts.jsonl", [{"question": "1 + 1?", "answer": "#### 2"}] * 8)
         shrunk |= {"data.train_path": prompts, "data.eval_path": prompts, "data.max_seq_len": 1024}
         shrunk |= {"rl.max_completion_length": 8}
+        if config.rl.environment:
+            shrunk |= {"data.train_path": config.data.train_path, "data.eval_path": None}
         if config.rl.algorithm == "rloo":
             judge = {"model.config_path": SAMPLE, "data.train_path": SAMPLE / "pairs.jsonl", "train.max_steps": 1}
             train(judge, tmp_path / "judge", task="reward")

@@ -115,14 +115,14 @@ def test_a_checkpoint_without_the_frozen_bias_resumes_with_the_sources(settings,
 
 
 @pytest.mark.e2e
-def test_an_untrained_best_step_has_untrained_biases(settings, tmp_path):
+def test_the_best_steps_export_has_that_steps_biases(settings, tmp_path):
     source = save_tiny_model(tmp_path / "source", "glm4_moe")
     settings = settings | {"model.model_path": None, "model.config_path": source, RATE: 0.1, "train.optimizer.lr": 1.0}
-    settings |= {"data.eval_path": write_jsonl(tmp_path / "eval.jsonl", token_rows(3, seed=1))}
-    train(settings | {"train.eval_at_start": True, "train.checkpoint.keep_best": "eval_loss"}, tmp_path / "run")
-    assert json.loads((tmp_path / "run" / "run.json").read_text())["best"]["step"] == 0
-    biases = biases_in(stored_weights(tmp_path / "run" / "model"))
-    assert biases and not any(bias.any() for bias in biases.values())
+    settings |= {"data.eval_path": write_jsonl(tmp_path / "eval.jsonl", token_rows(3, seed=1)), "train.eval_steps": 1}
+    train(settings | {"train.checkpoint.keep_best": "eval_loss"}, tmp_path / "run")
+    assert json.loads((tmp_path / "run" / "run.json").read_text())["best"]["step"] == 1
+    biases = torch.cat(list(biases_in(stored_weights(tmp_path / "run" / "model")).values()))
+    assert biases.abs().max() == pytest.approx(0.1, rel=0.01)  # moved once
 
 
 @pytest.mark.e2e

@@ -272,4 +272,5 @@ def test_a_step_whose_completions_are_all_masked_changes_nothing(algorithm, tiny
     (line,) = train(
         rl | changes | {"rl.algorithm": algorithm, "rl.beta": 0.1, "train.max_steps": 1} | RATE_0, tmp_path, task="rl"
     )
-    assert (line["cut_share"], line["loss"], line["grad_norm"], line["kl"]) == (1, 0, 0, 0)
+    assert (line["cut_share"], line["loss"], line["grad_norm"]) == (1, 0, 0)
+    assert line["kl"] == (0 if algorithm == "grpo" else None)  # a share of the loss, or a mean over no tokens
