@@ -313,7 +313,9 @@ def _read_template(choice: str) -> str:
     try:
         return path.read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise UserError(f"data.chat_template must be chatml or a Jinja file; {choice}: {reason(error)}.") from None
+        raise UserError(
+            f"data.chat_template must be auto, chatml or a Jinja file; {choice}: {reason(error)}."
+        ) from None
 
 
 def _is_partly_learned(rendered: RenderedText) -> bool:
