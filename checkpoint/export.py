@@ -89,12 +89,19 @@ class Weights:
     held: Collection[str]
     read_held: Reader
     is_of_run: bool = False  # whether they are for the run's own folder
+    _is_source_checked: bool = False
+
+    def check_source(self) -> None:
+        """That may read gigabytes, so it is done once."""
+        if not self._is_source_checked:
+            check_source(self.config, self.fingerprints["model"])
+            self._is_source_checked = True
 
     def reader(self, names: Iterable[str]) -> Reader:
         frozen = [name for name in names if name not in self.held]
         loaders = {}
         if frozen:
-            check_source(self.config, self.fingerprints["model"])
+            self.check_source()
             loaders = starting_weights(self.lm, self.config, frozen, self.seed)
 
         def read(name: str) -> Tensor:
@@ -233,7 +240,7 @@ def _blocks(lm: HFModel, names: Iterable[str]) -> list[list[str]]:
 def _can_carry(keys: list[str], weights: Weights, may_leave_out: bool) -> bool:
     """Says whether the source still has these tensors. If not, it raises or warns."""
     try:
-        check_source(weights.config, weights.fingerprints["model"])
+        weights.check_source()
     except UserError as error:
         needed = [key for key in keys if not is_leftover(key)]
         lacking = f"{len(keys)} tensor(s) that training never used, such as {min(needed or keys)}"

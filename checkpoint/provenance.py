@@ -43,6 +43,7 @@ _ROOT = Path(__file__).resolve().parents[1]
 class Difference:
     """One way in which a run differs from the earlier one, and what it takes for that to stand."""
 
+    name: str  # of the key or the fingerprint
     text: str
     change: Change
 
@@ -115,7 +116,7 @@ def _changed_keys(config: Config, earlier: dict[str, Any]) -> list[Difference]:
     # A script that adds keys has its own objective too, so another script must not go on from it unasked.
     for name in earlier:
         if name not in values:
-            found.append(Difference(f"{name}, which this script doesn't have", "explicit"))
+            found.append(Difference(name, f"{name}, which this script doesn't have", "explicit"))
     for name, key in keys_of(type(config)).items():
         before = earlier.get(name, key.default)  # a key that is newer than the recipe had what is now its default
         if before == values[name] or key.change == "content":
@@ -127,7 +128,7 @@ def _changed_keys(config: Config, earlier: dict[str, Any]) -> list[Difference]:
             change = "fixed"
         if name in _RESET_KEYS and values[name]:  # a run that goes on from its own checkpoints would pass over it
             change = "explicit"
-        found.append(Difference(f"{name}: {show(before)} -> {show(values[name])}", change))
+        found.append(Difference(name, f"{name}: {show(before)} -> {show(values[name])}", change))
     return found
 
 
@@ -137,32 +138,31 @@ def _frozen_texts(lr_scales: list[str]) -> set[str]:
 
 def _changed_content(config: Config, fingerprints: dict[str, str], earlier: dict[str, str]) -> list[Difference]:
     """Compares the fingerprints that both runs have."""
-    has_frozen_weights = config.model.lora.enable or _frozen_texts(config.train.optimizer.lr_scales)
+    has_frozen_weights = config.model.lora.enable or bool(_frozen_texts(config.train.optimizer.lr_scales))
     found = []
     for name, fingerprint in fingerprints.items():
         if is_same(earlier.get(name, fingerprint), fingerprint) or name.startswith((BITWISE, BUNDLED)):
             continue
         if name == SCRIPT and fingerprints[BUNDLED] and fingerprints[BUNDLED] == earlier[BUNDLED]:  # an upgrade
             continue
-        if name == "task":
-            found.append(Difference("the task", "fixed"))
-        elif name == REFERENCE:
-            found.append(Difference("the reference model or teacher", "explicit"))
-        elif name.startswith(CODE):
-            found.append(Difference(f"the contents of {name.removeprefix(CODE)}", "explicit"))
-        elif name.startswith(ORIGIN):
-            found.append(Difference(f"the checkpoint that it began from, {name.removeprefix(ORIGIN)}", "explicit"))
-        elif name.startswith("remote/"):
-            found.append(Difference("the remote files of data.train_path", "explicit"))
-        elif name == EVAL_FILES:
-            found.append(Difference(f"the {name}", "free"))
-        elif name == "model" and has_frozen_weights:  # what was trained is of no use with others
-            found.append(Difference("the model", "fixed"))
-        elif name == "model":
-            found.append(Difference("the model", "explicit"))
-        else:
-            found.append(Difference(f"the {name}", "stream"))
+        found.append(Difference(name, *_describe_content(name, has_frozen_weights)))
     return found
+
+
+def _describe_content(name: str, has_frozen_weights: bool) -> tuple[str, Change]:
+    if name == "task":
+        return "the task", "fixed"
+    if name == "model":  # what was trained beside frozen weights is of no use with others
+        return "the model", "fixed" if has_frozen_weights else "explicit"
+    if name == REFERENCE:
+        return "the reference model or teacher", "explicit"
+    if name.startswith(CODE):
+        return f"the contents of {name.removeprefix(CODE)}", "explicit"
+    if name.startswith(ORIGIN):
+        return f"the checkpoint that it began from, {name.removeprefix(ORIGIN)}", "explicit"
+    if name.startswith("remote/"):
+        return "the remote files of data.train_path", "explicit"
+    return f"the {name}", "free" if name == EVAL_FILES else "stream"
 
 
 def _list(found: list[Difference], *changes: Change) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from isotrain.checkpoint.files import holds_something
-from isotrain.checkpoint.folder import FRESH_START, RunFolder
+from isotrain.checkpoint.folder import FRESH_START, METRICS, RunFolder
 from isotrain.checkpoint.format import (
     CHECKSUMS,
     STATE,
@@ -122,7 +122,7 @@ def _count_tokens(checkpoint: Checkpoint) -> int:
     steps = checkpoint.state.step
     counts: list[int] = []
     with suppress(UserError):
-        for line in read_metrics(checkpoint.folder.absolute().parent.parent / "metrics.jsonl"):
+        for line in read_metrics(checkpoint.folder.absolute().parent.parent / METRICS):
             if line["step"] <= steps and isinstance(line.get("tokens"), int):
                 counts.append(line["tokens"])
     if len(counts) == steps:

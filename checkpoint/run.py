@@ -156,9 +156,9 @@ class Run:
         check_same_files({path: path for path in corpus.local_files()}, self.world)
         self.fingerprints = take_fingerprints(self.config, corpus, reference, self._start.fingerprints, self.world)
         changes = check_changes(self._start, self.config, self.fingerprints, self.folder)
-        changes = [change for change in changes if not change.text.startswith("train.") or "reset_data" in change.text]
-        has_other_loss = any(change.change != "free" for change in changes)
-        self.measures_otherwise = has_other_loss or any(EVAL_FILES in change.text for change in changes)
+        names = {change.name for change in changes if change.change != "free"}
+        has_other_loss = "train.checkpoint.reset_data" in names or any(not name.startswith("train.") for name in names)
+        self.measures_otherwise = has_other_loss or any(change.name == EVAL_FILES for change in changes)
         if has_other_loss:
             self.state.health.recent = []
         self.state.health.has_learned |= not self.config.train.optimizer.lr  # then it isn't meant to

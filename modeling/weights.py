@@ -101,10 +101,7 @@ def fingerprint_model(config: ModelConfig) -> str:
     spans = []
     for file in files:
         size = os.path.getsize(file)
-        with (
-            open(file, "rb") as stream,
-            suppress(ValueError, LookupError),
-        ):  # loading a broken one will say what is wrong
+        with open(file, "rb") as stream, suppress(ValueError, LookupError):  # loading will say what is wrong
             for sample in range(64):
                 stream.seek(size * sample // 64)
                 digest.update(stream.read(4096))
