@@ -12,6 +12,7 @@ import pytest
 from support import ROOT, assert_same_curve, column, flags, metrics, real_data, write_jsonl
 from support.ranks import attempt, command, train
 from support.reference import base_settings
+from support.releases import unpack_release
 
 pytestmark = pytest.mark.e2e
 RELEASE = "6ee7c9f"
@@ -20,11 +21,7 @@ NOTICE = "batches differ"
 
 @pytest.fixture(scope="module")
 def train_as_released(tmp_path_factory):
-    site = tmp_path_factory.mktemp("release")
-    if command(["git", "archive", "--prefix=isotrain/", f"--output={site / 'tree.tar'}", RELEASE]).status:
-        pytest.skip(f"{RELEASE} is not in this checkout's history")
-    assert command(["tar", "xf", "tree.tar"], cwd=site).status == 0
-    (site / "isotrain" / "__init__.py").touch()  # so that it comes before the installed package
+    site = unpack_release(RELEASE, tmp_path_factory.mktemp("release"))
 
     def run(settings, folder, *recipe):
         arguments = [*recipe, *flags(settings | {"train.checkpoint.output_dir": folder})]

@@ -10,6 +10,7 @@ from support import SAMPLE, assert_same_curve, flags, metrics, write_jsonl
 from support.models import OWN_TEMPLATE, load_plain, save_tiny_model
 from support.ranks import attempt, command, train
 from support.reference import base_settings
+from support.releases import unpack_release
 
 pytestmark = pytest.mark.e2e
 RELEASE = "65f366c"
@@ -30,12 +31,7 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    site = tmp_path_factory.mktemp("release")
-    if command(["git", "archive", "--prefix=isotrain/", f"--output={site / 'tree.tar'}", RELEASE]).status:
-        pytest.skip(f"{RELEASE} is not in this checkout's history")
-    assert command(["tar", "xf", "tree.tar"], cwd=site).status == 0
-    (site / "isotrain" / "__init__.py").touch()  # so that it comes before the installed package
-    return site
+    return unpack_release(RELEASE, tmp_path_factory.mktemp("release"))
 
 
 @pytest.mark.parametrize("case", CASES)

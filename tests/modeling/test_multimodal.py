@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import tarfile
 
 import peft
 import pytest
@@ -17,7 +16,7 @@ from transformers import (
 
 from isotrain.configs.errors import printable
 from isotrain.tasks import cli
-from support import ROOT, SAMPLE, assert_same_curve, e2e, flags, metrics, quick_only
+from support import SAMPLE, assert_same_curve, e2e, flags, metrics, quick_only
 from support.models import (
     MULTIMODAL,
     chats_with_new_tokens,
@@ -29,6 +28,7 @@ from support.models import (
 )
 from support.ranks import attempt, train
 from support.reference import packed_plain_loop
+from support.releases import unpack_release
 from support.rl import rl_settings
 
 LORA = {"model.lora.enable": True, "model.lora.rank": 4}
@@ -230,12 +230,7 @@ def test_with_random_weights(family, settings, tmp_path):
 @pytest.fixture(scope="module", params=RELEASES)
 def earlier_release(request, tmp_path_factory):
     """Returns a function that trains with an earlier release's code."""
-    folder = tmp_path_factory.mktemp("release")
-    if subprocess.run(["git", "archive", "-o", folder / "code.tar", request.param], cwd=ROOT).returncode:
-        pytest.skip("that release is not in this checkout's history")
-    with tarfile.open(folder / "code.tar") as archive:
-        archive.extractall(folder / "isotrain")
-    (folder / "isotrain" / "__init__.py").touch()
+    folder = unpack_release(request.param, tmp_path_factory.mktemp("release"))
     script = "import sys; from isotrain.tasks import train_text as t; assert t.__file__.startswith(sys.argv[1])\n"
     script += "t.main(sys.argv[2:])"
 
