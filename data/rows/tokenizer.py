@@ -195,6 +195,7 @@ class TextTokenizer:
         template = self.tokenizer.chat_template if with_template else None
         return {
             "tokenizer": _hash_json([vocabulary, probe_ids, self.bos, self.tokenizer.eos_token_id]),
+            "tokenizer's merges": _hash_json(json.loads(self.backend.to_str())["model"].get("merges")),
             "chat template": _hash_json(template),
         }
 

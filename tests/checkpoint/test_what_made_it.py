@@ -104,6 +104,16 @@ def test_an_edit_of_the_same_length_in_the_middle_of_the_data(place, tiny, tmp_p
         attempt(settings).assert_refused("files of data.train_path")
 
 
+def test_a_tokenizer_that_differs_only_in_a_merge(tmp_path):
+    source = save_tiny_model(tmp_path / "source", "llama")
+    settings = base_settings(source, SAMPLE / "train.jsonl") | STOPS | {OUT: tmp_path / "run"}
+    train(settings, tmp_path / "run")
+    stored = json.loads((source / "tokenizer.json").read_text())
+    stored["model"]["merges"].pop()
+    (source / "tokenizer.json").write_text(json.dumps(stored))
+    attempt(settings).assert_refused("the tokenizer's merges")
+
+
 def as_if_it_were_large(argv):
     storage.stride_for.__defaults__ = (1, 1)
     train_text.main(argv)
