@@ -1,7 +1,6 @@
 """What a checkpoint holds, and reading it. Nothing in it is a pickle. See docs/checkpoints.md."""
 
 import bisect
-import dataclasses
 import itertools
 import json
 import logging
@@ -22,12 +21,13 @@ from isotrain.checkpoint.files import discard
 from isotrain.checkpoint.shards import INDEX
 from isotrain.configs.errors import UserError, reason
 from isotrain.configs.metrics_file import Line
+from isotrain.data.decisions import Decisions
 from isotrain.modeling.meta_model import HFModel, frozen_names, stored_tensors
 from isotrain.parallel.world import World
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 STATE = "state.json"
 CHECKSUMS = "checksums.json"
 ASSETS = "assets"
@@ -119,7 +119,8 @@ class RunState:
     skipped: int = 0  # steps in a row with a non-finite gradient
     counts: Counter[str] = field(default_factory=Counter)
     lanes: Sequence[dict[str, Any]] | None = None
-    total_tokens: int = 0  # trained on in all steps. Format 1 lacks it, so a resume recovers it
+    decisions: Decisions = field(default_factory=Decisions)
+    total_tokens: int = 0  # trained on in all steps
     schedule_start: Position = field(default_factory=Position)  # where `reset_schedule` last restarted the schedule
     best: Best | None = None
     kept_steps: list[int] = field(default_factory=list)  # that were the best under another recipe, and are never pruned
@@ -147,7 +148,7 @@ class RunState:
             "ticks": self.epoch_progress,
             "skipped": self.skipped,
             "counts": self.counts,
-            "lanes": self.lanes,
+            "decisions": asdict(self.decisions),
             "total_tokens": self.total_tokens,
             "schedule_start": self.schedule_start._asdict(),
             "best": asdict(self.best) if self.best else None,
@@ -164,7 +165,8 @@ class RunState:
             epoch_progress=stored["ticks"],
             skipped=stored["skipped"],
             counts=Counter(stored["counts"]),
-            lanes=stored["lanes"],
+            lanes=stored.get("lanes"),
+            decisions=Decisions.from_json(stored.get("decisions", {})),
             total_tokens=stored.get("total_tokens", 0),
             schedule_start=Position(**stored.get("schedule_start", {})),
             best=Best(**stored["best"]) if stored.get("best") else None,
@@ -187,6 +189,7 @@ class Checkpoint:
     state: RunState
     recipe: dict[str, Any]  # by dotted key
     fingerprints: dict[str, str]
+    format_version: int
 
 
 class SavedLanes(Sequence[Any]):
@@ -275,7 +278,7 @@ def read_checkpoint(folder: Path, world: World) -> Checkpoint:
     state = RunState.from_json(stored["state"])
     if lanes_per_rank:
         state.lanes = SavedLanes(folder, lanes_per_rank)
-    return Checkpoint(folder, state, stored["recipe"], stored["fingerprints"])
+    return Checkpoint(folder, state, stored["recipe"], stored["fingerprints"], stored["format_version"])
 
 
 def _read_state(folder: Path) -> tuple[dict[str, Any], list[int]]:
@@ -365,7 +368,7 @@ def saved_files(
         "format_version": FORMAT_VERSION,
         "recipe": recipe,
         "fingerprints": fingerprints,
-        "state": dataclasses.replace(state, lanes=None).to_json(),
+        "state": state.to_json(),
     }
     files = {f"{ASSETS}/{name}": content for name, content in assets.items()}
     files[STATE] = json.dumps(stored).encode()

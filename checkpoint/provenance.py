@@ -80,8 +80,8 @@ def check_resume(found: list[Difference], checkpoint: Path, is_explicit: bool, r
         )
     if changed_stream and not resets_data:
         raise UserError(
-            f"The position in the data that {checkpoint} holds no longer applies. Changed: {changed_stream}. "
-            "Set train.checkpoint.reset_data to keep the weights, optimizer and step, and start the data anew."
+            f"The batches that {checkpoint} was to have no longer apply. Changed: {changed_stream}. Set "
+            "train.checkpoint.reset_data to count epochs from zero, and go on with the rows that it hasn't learned."
         )
     for difference in found:
         if not difference.text.startswith(_LAUNCH_KEYS):
@@ -115,7 +115,7 @@ def _changed_keys(config: Config, earlier: dict[str, Any]) -> list[Difference]:
     found = []
     # A script that adds keys has its own objective too, so another script must not go on from it unasked.
     for name in earlier:
-        if name not in values:
+        if name not in values and name != "data.order":  # which `upgrade` reads
             found.append(Difference(name, f"{name}, which this script doesn't have", "explicit"))
     for name, key in keys_of(type(config)).items():
         before = earlier.get(name, key.default)  # a key that is newer than the recipe had what is now its default

@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import os
-import statistics
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from isotrain.checkpoint.files import holds_something
-from isotrain.checkpoint.folder import FRESH_START, METRICS, RunFolder
+from isotrain.checkpoint.folder import FRESH_START, RunFolder
 from isotrain.checkpoint.format import (
     CHECKSUMS,
+    FORMAT_VERSION,
     STATE,
     Checkpoint,
     RunState,
@@ -22,6 +22,7 @@ from isotrain.checkpoint.format import (
     newest_intact,
     read_checkpoint,
 )
+from isotrain.checkpoint.migrate import upgrade
 from isotrain.checkpoint.provenance import (
     BITWISE,
     CODE,
@@ -35,11 +36,13 @@ from isotrain.checkpoint.provenance import (
     versions,
 )
 from isotrain.configs.errors import UserError
-from isotrain.configs.metrics_file import read_metrics
+from isotrain.configs.keys import values_of
 from isotrain.configs.recipes import locate
-from isotrain.configs.schema import NEWEST_ORDER, CheckpointConfig, Config, ModelConfig
+from isotrain.configs.schema import CheckpointConfig, Config, ModelConfig
+from isotrain.configs.secrets import redact
 from isotrain.configs.user_code import fingerprint_code, names_a_function, split_entry
 from isotrain.data.corpus import Corpus
+from isotrain.data.decisions import Decisions, end_stage
 from isotrain.data.files.hub_models import HubModel
 from isotrain.modeling.weights import fingerprint_model
 from isotrain.parallel.bitwise import conditions
@@ -50,6 +53,8 @@ log = logging.getLogger(__name__)
 _LOAD_PATH = "train.checkpoint.load_path"
 # A change to one of these gives a finished run more to do.
 LIMITS = ("max_steps", "num_train_epochs", "max_tokens", "early_stopping_patience")
+# After a change to one of these, a place in a source would point at other rows.
+_ORDER_KEYS = ("train.seed", "data.shuffle", "data.text_unit", "data.text_keys", "data.data_type")
 
 
 @dataclass(frozen=True)
@@ -95,62 +100,55 @@ def choose_start(folder: RunFolder, options: CheckpointConfig, world: World) -> 
 
     if checkpoint is None:
         record = folder.record
-        recipe = _with_order(record.get("recipe", {}))
-        return Start(None, False, RunState(), recipe, record.get("fingerprints", {}), damaged)
-    state = checkpoint.state
-    state.take_evaluation(folder.record)
-    if state.step and not state.total_tokens:
-        state.total_tokens = world.on_main(lambda: _count_tokens(checkpoint))
-    if is_explicit:
-        state = _reset(state, options)
-    return Start(checkpoint, is_explicit, state, _with_order(checkpoint.recipe), checkpoint.fingerprints, damaged)
-
-
-def _reset(state: RunState, options: CheckpointConfig) -> RunState:
-    """Starts the data or the schedule anew, if asked to. Steps and tokens count on from the first run's start."""
-    if options.reset_data:
-        schedule_start = state.schedule_start._replace(epoch_progress=0)
-        state = replace(state, epoch_progress=0, skipped=0, counts=Counter(), lanes=None, schedule_start=schedule_start)
-    if options.reset_schedule:
-        log.info(f"The schedule starts anew after step {state.step}, and spans the rest of the run.")
-        state = replace(state, schedule_start=state.position)
-    return state
-
-
-def _count_tokens(checkpoint: Checkpoint) -> int:
-    """Format 1 has no count of tokens, so this adds up its run's metrics, and estimates the steps that they lack."""
-    steps = checkpoint.state.step
-    counts: list[int] = []
-    with suppress(UserError):
-        for line in read_metrics(checkpoint.folder.absolute().parent.parent / METRICS):
-            if line["step"] <= steps and isinstance(line.get("tokens"), int):
-                counts.append(line["tokens"])
-    if len(counts) == steps:
-        return sum(counts)
-
-    full_step = checkpoint.recipe["train.global_batch_size"] * checkpoint.recipe["data.max_seq_len"]
-    estimate = round(steps * statistics.fmean(counts or [full_step]))
-    log.warning(
-        f"{checkpoint.folder} has no count of its tokens, and its run's metrics.jsonl has {len(counts)} of its {steps} "
-        f"steps. So total_tokens and train.max_tokens count on from an estimate, {estimate:,}."
+        return Start(None, False, RunState(), record.get("recipe", {}), record.get("fingerprints", {}), damaged)
+    checkpoint.state.take_evaluation(folder.record)
+    return Start(
+        checkpoint, is_explicit, replace(checkpoint.state), checkpoint.recipe, checkpoint.fingerprints, damaged
     )
-    return estimate
 
 
-def _with_order(recipe: dict[str, Any]) -> dict[str, Any]:
-    """A recipe that was stored before `data.order` existed had the first order."""
-    if not recipe:
-        return recipe
-    return {"data.order": 1} | recipe
+def recall_data(start: Start, config: Config, corpus: Corpus, world: World) -> Decisions:
+    """Completes the starting state, once the sources are open, and returns what it has decided about them.
+
+    It starts the data's epochs or the schedule anew, if asked to. Steps and tokens count on from the first run's start.
+    """
+    state, options = start.state, config.train.checkpoint
+    if start.checkpoint and start.checkpoint.format_version < FORMAT_VERSION:
+        upgrade(state, start.checkpoint, corpus, world)
+    if start.is_explicit and options.reset_data:
+        _check_hold_out(start, config, corpus)
+        state.decisions, passed_over = world.on_main(lambda: _end_stage(start, config))
+        state.epoch_progress, state.skipped, state.lanes = 0, 0, None
+        state.counts = Counter(passed_over=passed_over)
+        state.schedule_start = state.schedule_start._replace(epoch_progress=0)
+    if start.is_explicit and options.reset_schedule:
+        log.info(f"The schedule starts anew after step {state.step}, and spans the rest of the run.")
+        state.schedule_start = state.position
+    return state.decisions
 
 
-def choose_order(start: Start, config: Config) -> int:
-    """Returns the recipe's `data.order`, or else the earlier run's if its data goes on, or else the newest."""
-    if config.data.order:
-        return config.data.order
-    if start.is_explicit and config.train.checkpoint.reset_data:
-        return NEWEST_ORDER
-    return int(start.recipe.get("data.order", NEWEST_ORDER))
+def _end_stage(start: Start, config: Config) -> tuple[Decisions, int]:
+    """Moves the lanes' places to their sources. Also returns how many documents are left partly learned."""
+    decisions, lanes, values = start.state.decisions, start.state.lanes or [], values_of(config)
+    sources = decisions.sources[: len(start.recipe["data.weights"]) or 1]
+    changed = [name for name in _ORDER_KEYS if start.recipe[name] != values[name]]
+    if not changed:
+        with suppress(ValueError):  # a source that an upgrade couldn't open had several readers for a lane
+            return decisions, end_stage(sources, lanes)
+    log.warning(f"With other {' and '.join(changed) or 'sources'}, the data starts anew, so rows may come again.")
+    return replace(decisions, sources=[]), 0
+
+
+def _check_hold_out(start: Start, config: Config, corpus: Corpus) -> None:
+    opened = {source.fingerprint for source in corpus.sources}
+    fractions = [source.eval_fraction for source in start.state.decisions.sources if source.fingerprint in opened]
+    if set(redact(start.recipe["data.train_path"])) & set(redact(config.data.train_path)):
+        fractions.append(start.recipe.get("data.eval_fraction", 0))
+    if config.data.eval_fraction > min(fractions, default=1):
+        raise UserError(
+            f"data.eval_fraction {config.data.eval_fraction:g} would hold out rows that the checkpoint may have "
+            f"trained on. Leave it at {min(fractions):g}, and name other rows in data.eval_path."
+        )
 
 
 def _named_checkpoint(

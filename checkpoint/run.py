@@ -23,6 +23,7 @@ from isotrain.checkpoint.format import (
     saved_files,
     saved_tensors,
 )
+from isotrain.checkpoint.migrate import restore_tensors
 from isotrain.checkpoint.nodes import check_same_files, check_same_job, check_shared_folder
 from isotrain.checkpoint.provenance import commits, fingerprint_user_code, versions
 from isotrain.checkpoint.resume import (
@@ -31,8 +32,8 @@ from isotrain.checkpoint.resume import (
     check_folder_for_evaluation,
     check_needs_export,
     check_unfinished,
-    choose_order,
     choose_start,
+    recall_data,
     take_fingerprints,
 )
 from isotrain.checkpoint.saver import Saver
@@ -43,12 +44,10 @@ from isotrain.configs.schema import Config, ModelConfig
 from isotrain.configs.secrets import redact
 from isotrain.configs.user_code import imported_code
 from isotrain.data.corpus import EVAL_FILES, Corpus
-from isotrain.modeling.experts import is_router_bias
+from isotrain.data.decisions import Decisions
 from isotrain.modeling.hf_config import HFConfig
-from isotrain.modeling.layer_kinds import bypassed_layers
 from isotrain.modeling.meta_model import HFModel
 from isotrain.modeling.model import Model
-from isotrain.modeling.multimodal import is_within, other_parts, with_towers
 from isotrain.parallel.world import World
 
 log = logging.getLogger(__name__)
@@ -88,8 +87,6 @@ class Run:
             on_failure.callback(world.stop_watching)
             self._start = choose_start(self._folder, self.options, world)
             self._fix_template()
-            config.data.order = choose_order(self._start, config)
-            config.data.stored_tokenizer = self._start.fingerprints.get("tokenizer", "")
             on_failure.pop_all()
 
         self.checkpoint = self._start.checkpoint
@@ -148,6 +145,10 @@ class Run:
         """Raises on the first rank if the folder has been removed, or another job has taken it over."""
         self._folder.check_still_ours()
 
+    def recall(self, corpus: Corpus) -> Decisions:
+        """A corpus calls this once its sources are open, and adds its own decisions, which checkpoints then store."""
+        return recall_data(self._start, self.config, corpus, self.world)
+
     def check(self, corpus: Corpus, reference: ModelConfig | None = None) -> None:
         """Compares this run with the earlier one, before the model loads.
 
@@ -174,9 +175,7 @@ class Run:
         if self.checkpoint:
             log.info(f"Resuming from {self.checkpoint.folder}.")
             with self.world.sync_errors():
-                tensors = Tensors(self.checkpoint.folder)
-                _pass_over_towers(tensors, lm)
-                tensors.restore(_without_unsaved_biases(saved_tensors(lm, optimizer_state), tensors))
+                restore_tensors(Tensors(self.checkpoint.folder), lm, optimizer_state)
         elif self.record and self.record.get("recipe", {}).get("train.max_steps") != 0:
             log.info(f"The run in {self.folder} stopped before its first checkpoint, so it starts again.")
 
@@ -265,7 +264,7 @@ class Run:
         with self.world.sync_errors():
             tensors = Tensors(checkpoint)
             tensors.shapes = {name: shape for name, shape in tensors.shapes.items() if name.startswith("model.")}
-            tensors.restore(_without_unsaved_biases(saved_tensors(lm, {}), tensors))
+            restore_tensors(tensors, lm, {})
 
     def close(self) -> None:
         """Lets a save in progress end, and releases the folder. It is safe after an error, and to call twice."""
@@ -274,16 +273,3 @@ class Run:
         finally:
             self.world.stop_watching()
             self._folder.unlock()
-
-
-def _without_unsaved_biases(wanted: dict[str, Tensor], stored: Tensors) -> dict[str, Tensor]:
-    """Earlier releases left out a router's bias if the model calls it a parameter. It is then still the source's."""
-    return {name: tensor for name, tensor in wanted.items() if name in stored.shapes or not is_router_bias(name)}
-
-
-def _pass_over_towers(tensors: Tensors, lm: HFModel) -> None:
-    """Earlier releases kept optimizer state for a model's other parts and for `dt_proj`, which never trained."""
-    with with_towers(lm):
-        paths = [f"optimizer.{path}" for path in other_parts(lm)]
-    paths += [f"optimizer.{path}.lora_{factor}" for path in bypassed_layers(lm) for factor in "AB"]
-    tensors.shapes = {name: shape for name, shape in tensors.shapes.items() if not is_within(name, paths)}

@@ -32,6 +32,10 @@ class RowError(UserError):
     """One row of data is broken. Whoever knows the file and the row adds them to the message."""
 
 
+class Misread(RowError):
+    """A row's columns may not mean what they would be read as. That holds for its file, so it is never skipped."""
+
+
 def printable(text: str) -> str:
     """Spells out control characters, so that text from a file can't steer the terminal."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

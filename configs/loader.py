@@ -16,6 +16,7 @@ import yaml
 from isotrain.configs.errors import Mistakes, SeveralMistakes, UserError, brief
 from isotrain.configs.keys import Key, find_key, instantiate, keys_of, set_value, show, tree_of
 from isotrain.configs.layers import Layers, OtherTask
+from isotrain.configs.migration import expand_sources
 from isotrain.configs.recipes import ADDED_KEYS, locate, read_recipes
 from isotrain.configs.references import escape
 from isotrain.configs.schema import TASKS, Config
@@ -69,6 +70,7 @@ def _load(schema: type[ConfigT], argv: Sequence[str], skips_added_keys: bool) ->
                 layers.apply_recipe(recipe)
         layers.apply(read_overrides(overrides, layers.keys, mistakes))
         values = layers.values()
+        expand_sources(values, mistakes)
         if not layers.other_task:  # whose recipe this task's checks would misjudge
             config: ConfigT = _build(schema, values, layers)
     config.recipe_path = path

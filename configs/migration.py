@@ -1,12 +1,16 @@
 """Recipes from elsewhere. VeOmni's is translated as it loads. One of TRL's or axolotl's is refused."""
 
+import glob
 import logging
+import math
+import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from isotrain.configs.errors import Mistakes, UserError, brief
 from isotrain.configs.keys import Key, find_key, members_of
-from isotrain.configs.recipes import Recipe
+from isotrain.configs.recipes import Recipe, read_yaml
 
 log = logging.getLogger(__name__)
 
@@ -97,6 +101,34 @@ def refuse_flat_recipe(recipe: Recipe, keys: dict[str, Key]) -> None:
             f"{recipe.path} is a recipe for TRL or axolotl. Start from configs/text/finetune.yaml: docs/migrating.md "
             "has isotrain's name for each of its keys."
         )
+
+
+def expand_sources(values: dict[str, Any], mistakes: Mistakes) -> None:
+    """Reads VeOmni's two ways to name several sources in one text: with commas, or in a YAML file with weights."""
+    entry, *others = values.get("data.train_path") or [""]
+    if others:
+        return
+    if entry.endswith((".yaml", ".yml")):
+        listing, _ = read_yaml(Path(entry).expanduser(), mistakes)
+        try:
+            (schedule,) = listing["schedule"]
+            weights = [float(weight) for weight in schedule["weights"]]
+            sources = [source for source, _ in zip(listing["sources"], weights, strict=True) if isinstance(source, str)]
+        except (KeyError, TypeError, ValueError):
+            weights, sources = [0], []
+        if (
+            not all(0 < weight < math.inf for weight in weights)
+            or len(sources) != len(weights)
+            or values.get("data.weights")
+        ):
+            raise UserError(
+                f"{entry} must list VeOmni's sources, with one schedule that has a weight above 0 for each. Or list "
+                "them in data.train_path, with data.weights."
+            )
+        values |= {"data.train_path": sources, "data.weights": weights}
+        values.setdefault("data.weights_by", "tokens" if listing.get("level") == "token" else "rows")
+    elif not os.path.exists(entry) and all("://" in part or glob.glob(part) for part in entry.split(",")):
+        values["data.train_path"] = entry.split(",")
 
 
 class VeOmniKeys:

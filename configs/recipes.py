@@ -54,6 +54,9 @@ def read_recipes(path: Path, mistakes: Mistakes, children: tuple[Path, ...] = ()
     except OSError as error:
         bundled = [f"configs/{recipe.relative_to(_BUNDLED)}" for recipe in sorted(_BUNDLED.rglob("*.yaml"))]
         raise UserError(f"Can't read the recipe {path}: {reason(error)}.{suggestion(str(path), bundled)}") from None
+    data = sections.get("data")
+    if isinstance(data, dict) and (path.name == "config.yaml" or "template_date" in data):
+        data.pop("order", None)  # a run of format 2 stored it with its recipe
     added_keys = sections.pop(ADDED_KEYS, [])
     if not isinstance(added_keys, list) or not all(isinstance(name, str) for name in added_keys):
         raise UserError(f"{path}: {ADDED_KEYS} takes a list of keys or sections, such as [my.smoothing].")

@@ -11,8 +11,6 @@ from isotrain.configs.errors import Mistakes, UserError, brief
 from isotrain.configs.keys import key
 from isotrain.configs.metrics_file import Goal, parse_goal
 
-NEWEST_ORDER = 2  # of `data.order`
-
 # These limits are far above any real run's sizes. They turn a slip of the hand into a message.
 _MOST_ROWS = 2**17
 _MOST_LENGTH = 2**24
@@ -155,13 +153,6 @@ class DataConfig:
     )
     isolate_documents: bool = key(True, "false lets attention run across the documents of a row.")
     shuffle: bool = key(True, "false reads the files in order, giving their rows to the lanes in turn.", "stream")
-    order: int | None = key(
-        None,
-        "1 is the first release's choice and order of rows; unset means 2, or a resumed run's own.",
-        "stream",
-        least=1,
-        most=NEWEST_ORDER,
-    )
     skip_bad_rows: bool = key(False, "Skip and count broken rows instead of stopping at the first.", dangerous=True)
     eval_fraction: float = key(
         0.0,
@@ -170,8 +161,6 @@ class DataConfig:
         least=0,
         below=1,
     )
-
-    stored_tokenizer = ""  # no key: a run that resumes puts the fingerprint of its tokenizer here
 
     @property
     def has_eval_sets(self) -> bool:
@@ -344,7 +333,10 @@ class CheckpointConfig:
         "auto", "auto resumes the newest whole checkpoint in output_dir; or a checkpoint's folder.", "free"
     )
     reset_data: bool = key(
-        False, "With load_path: keep weights, optimizer and step, but start the data anew.", "free", dangerous=True
+        False,
+        "With load_path: allow other data or another batch, and count epochs from zero. Sources keep their places.",
+        "free",
+        dangerous=True,
     )
     reset_schedule: bool = key(
         False,

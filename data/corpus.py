@@ -10,32 +10,36 @@ from contextlib import suppress
 from datetime import date
 from typing import Any, NamedTuple
 
-from isotrain.configs.errors import RowError, UserError
-from isotrain.configs.schema import NEWEST_ORDER, Config
+from isotrain.configs.errors import Misread, RowError, UserError, printable
+from isotrain.configs.schema import Config
 from isotrain.configs.secrets import redact
+from isotrain.configs.seeds import derive_seed
 from isotrain.data.batch import Sample
+from isotrain.data.decisions import Decisions, SourceState
 from isotrain.data.files.container import Record, Row, check_value
 from isotrain.data.files.discovery import find_files
 from isotrain.data.files.manifest import Manifest, build_manifest, fingerprint_content, fingerprint_remote_content
 from isotrain.data.files.storage import File
 from isotrain.data.holdout import HoldOut, hold_out, is_held_out
 from isotrain.data.key_checks import check_data_keys
-from isotrain.data.order import WINDOW_BYTES, Readers, choose_readers, most_merged_bytes
+from isotrain.data.order import WINDOW_BYTES, choose_readers, most_merged_bytes
 from isotrain.data.ranks import OneRank, Ranks
 from isotrain.data.rows.encoder import UNEXPECTED_CHAT, Encoder, describe_events
 from isotrain.data.rows.formats import Document, Tokens
-from isotrain.data.rows.messages import Chat
+from isotrain.data.rows.messages import Chat, other_keys
 from isotrain.data.rows.renderer import Renderer
 from isotrain.data.rows.template import ChatTemplate, RenderedText
 from isotrain.data.rows.tokenizer import TextTokenizer, load_tokenizer
-from isotrain.data.rows.unused import describe_unused, unused_message_keys
 from isotrain.data.rows.values import Watched
 
 log = logging.getLogger(__name__)
 
-EVAL_FILES = "files of data.eval_path"  # the name of their fingerprint
+TRAIN_FILES, EVAL_FILES = "files of data.train_path", "files of data.eval_path"  # the names of their fingerprints
 _ROWS_FOR_TEMPLATE = 100_000  # of each source
+_CHECKED_ROWS = 8  # likewise
 _Example = Document | Chat | Tokens
+_Unused = tuple[str, bool]  # a name, and whether it is a message's key, or else a column
+_MOST_NAMES = 12
 _KIND_NAMES = {Chat: "chats", Document: "plain text", Tokens: "token ids"}
 
 
@@ -44,7 +48,6 @@ class _RenderedRow(NamedTuple):
 
     texts: list[RenderedText]
     extra: Any  # what `Encoder.parse` passes on to `Encoder.finish`
-    is_held_out: bool = False  # if so, it has no texts
 
 
 class _Survey(NamedTuple):
@@ -53,8 +56,7 @@ class _Survey(NamedTuple):
     kinds: set[type]  # of their examples
     endings: list[int]  # see `_tokenized_ending`
     columns: list[str]
-    unused_columns: list[str]
-    unused_message_keys: list[str]
+    unused: list[_Unused]
 
 
 class Corpus:
@@ -69,24 +71,27 @@ class Corpus:
         encoder: Callable[[TextTokenizer, int], Encoder],
         vocab_size: int = 0,
         ranks: Ranks | None = None,
+        recall: Callable[["Corpus"], Decisions] = lambda corpus: Decisions(),
     ) -> None:
         """`vocab_size` is the model's, which may be larger than the tokenizer's.
 
         Given the job's `ranks`, all of which then make it at the same time, the files are examined once for them all.
+        Once its sources are open, `recall` gives what an earlier launch has decided about them.
         """
         self._ranks = ranks = ranks or OneRank()
         self.config = config.data
-        self.order = config.data.order or NEWEST_ORDER
         self.tokenizer = load_tokenizer(config.model)
         self.text_tokenizer = TextTokenizer(self.tokenizer, self.config)
         self.text_tokenizer.add_special_tokens(config.model.add_special_tokens)
         self.encoder = encoder(self.text_tokenizer, max(vocab_size, len(self.tokenizer)))
-        lanes = config.train.global_batch_size
-        self.sources = self._open_sources(lanes, ranks)
+        self.sources = self._open_sources(config.train.global_batch_size, ranks)
+        self.decisions = recall(self)
+        self.encoder.zero_label = self.decisions.zero_label
+        self.text_tokenizer.template_tokens = self.decisions.added_tokens
+        self._decide_order(config.train.global_batch_size, config.train.seed)
         self.source_names = _short_names(self.config.train_path, "source")  # in the metrics of a mix
         self.eval_sets = self._open_eval_sets(ranks)
         self._eval_files = _files_of(self.eval_sets.values())
-        self.readers = ranks.on_main(lambda: self._choose_readers(lanes))  # of each source
 
         manifests = [*self.sources, *self.eval_sets.values()]
         self._surveys = ranks.on_main(lambda: [self._survey(manifest) for manifest in manifests])
@@ -104,6 +109,8 @@ class Corpus:
             if self.config.chat_template == "auto":
                 self.text_tokenizer.template_choice = ranks.on_main(lambda: self._choose_template(manifests))
             self.text_tokenizer.enable_chats(self.trains_on_chats)
+            ranks.on_main(lambda: self._check_template(manifests))
+        self.decisions.added_tokens = self.text_tokenizer.template_tokens
         template = self.text_tokenizer.template
 
         # These are the tokens that training teaches the model to end on.
@@ -113,8 +120,7 @@ class Corpus:
         if template and Chat in kinds:
             self.stop_ids += self.tokenizer.convert_tokens_to_ids(template.stops)
         self.watches_all_rows = False  # whether `unused` covers each row that is encoded, which takes longer
-        self._later_columns: set[str] = set()
-        self._later_keys: set[str] = set()
+        self._later_unused: set[_Unused] = set()
         self.hold_outs: list[HoldOut] = []  # of each source
         self.barren_sources = ranks.on_main(self._find_barren_sources)
         check_data_keys(self)
@@ -130,47 +136,44 @@ class Corpus:
 
     def encode(self, records: Sequence[Record], counts: Counter[str], for_training: bool = True) -> list[list[Sample]]:
         """Returns each record's samples: none if it is dropped or held out, and several if it is split."""
-        return [samples or [] for samples in self.encode_rows(records, counts, for_training)]
+        return self.encode_rows(records, [counts] * len(records), for_training)
 
     def encode_rows(
-        self, records: Sequence[Record], counts: Counter[str], for_training: bool
-    ) -> list[list[Sample] | None]:
-        """Is `encode`, with None for a row that is held out."""
-        rows = [self._render(record, counts, for_training) for record in records]
-
-        texts: list[RenderedText] = []
-        for row in rows:
-            if row is not None:
-                texts += row.texts
+        self, records: Sequence[Record], counters: Sequence[Counter[str]], for_training: bool
+    ) -> list[list[Sample]]:
+        """Is `encode`, with a counter for each record."""
+        rows = [self._render(record, counts, for_training) for record, counts in zip(records, counters, strict=True)]
+        texts = [text for row in rows if row for text in row.texts]
         tokenized = iter(self.text_tokenizer.tokenize(texts))  # in one call, which the tokenizer runs in parallel
 
-        samples: list[list[Sample] | None] = []
-        for row in rows:
-            if row is None:
-                samples.append([])
-            elif row.is_held_out:
-                samples.append(None)
-            else:
-                encoded = list(itertools.islice(tokenized, len(row.texts)))
-                samples.append(self.encoder.finish(encoded, row.extra, counts))
+        samples = []
+        for row, counts in zip(rows, counters, strict=True):
+            encoded = list(itertools.islice(tokenized, len(row.texts))) if row else []
+            samples.append(self.encoder.finish(encoded, row.extra, counts) if row else [])
         return samples
+
+    def merged(self, source: Manifest, merged_bytes: int) -> Manifest:
+        """Returns a source with its small row groups joined up to that size. Every rank calls this."""
+        if source.merged_bytes == merged_bytes:
+            return source
+        return self._build_manifest(source.name, source.files, self._ranks, merged_bytes)
 
     def columns(self) -> list[str]:
         """Returns the column names in the first rows of every source and evaluation set."""
-        columns: list[str] = []
-        for survey in self._surveys:
-            columns += survey.columns
-        return list(dict.fromkeys(columns))
+        return list(dict.fromkeys(column for survey in self._surveys for column in survey.columns))
 
     def unused(self) -> list[str]:
         """Returns phrases that name the columns and the message keys in those rows that training makes no use of."""
-        columns = itertools.chain(*(survey.unused_columns for survey in self._surveys))
-        message_keys = itertools.chain(*(survey.unused_message_keys for survey in self._surveys))
-        return describe_unused(
-            [*columns, *sorted(self._later_columns)],
-            [*message_keys, *sorted(self._later_keys)],
-            self.encoder.unread_phrase,
-        )
+        found = dict.fromkeys(itertools.chain(*(each.unused for each in self._surveys), sorted(self._later_unused)))
+        columns = [name for name, is_key in found if name and not is_key]
+        keys = [name for name, is_key in found if is_key and name not in self.text_tokenizer.message_keys]
+        phrases = []
+        for what, names in ((self.encoder.unread_phrase, columns), ("message keys not used", keys)):
+            listed = ", ".join(printable(name[:40]).replace("\n", " ") for name in names[:_MOST_NAMES])
+            more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+            if names:
+                phrases.append(f"{what}: {listed}{more}")
+        return phrases
 
     def describe_format(self) -> str:
         """Returns a phrase that says what the first rows of the training data are, and which columns they use."""
@@ -178,7 +181,7 @@ class Corpus:
         columns: list[str] = []
         for survey in self._surveys[: len(self.sources)]:
             kinds |= survey.kinds
-            columns += [column for column in survey.columns if column not in survey.unused_columns]
+            columns += [column for column in survey.columns if (column, False) not in survey.unused]
         names = [name for kind, name in _KIND_NAMES.items() if kind in kinds]
         return f"{' and '.join(names) or 'rows'} from the columns {', '.join(dict.fromkeys(columns))}"
 
@@ -190,7 +193,7 @@ class Corpus:
         """Returns hashes of what decides the data, by which a resumed run notices a change. Every rank calls this."""
         files = " ".join(source.fingerprint for source in self.sources)
         return {
-            "files of data.train_path": files + fingerprint_content(self.sources, self._ranks),
+            TRAIN_FILES: files + fingerprint_content(self.sources, self._ranks),
             EVAL_FILES: fingerprint_content(self.eval_sets.values(), self._ranks),
             **fingerprint_remote_content(self.sources),
             **self.text_tokenizer.fingerprints(self.trains_on_chats),
@@ -210,7 +213,7 @@ class Corpus:
             files = self._find_files("data.train_path", entries, config.split, ranks)
             merged_bytes = 0
             if config.shuffle:
-                merged_bytes = most_merged_bytes(sum(file.size for file in files), lanes, self.order)
+                merged_bytes = most_merged_bytes(sum(file.size for file in files), lanes)
             name = ", ".join(redact(entries))
             sources.append(self._build_manifest(name, files, ranks, merged_bytes))
         return sources
@@ -228,8 +231,8 @@ class Corpus:
         fraction = self.config.eval_fraction
 
         def belongs(record: Record) -> bool:
-            texts, extra = self._parse(Watched(record.decode()))
-            return is_held_out(texts, extra, fraction)
+            texts, extra = self._parse(Watched(record.decode(), record.container))
+            return is_held_out(texts, extra, fraction, self.decisions.holds_out_prompts)
 
         log.info("Reading the data once, for the rows to hold out.")
         self.hold_outs = hold_out(self.sources, fraction, belongs, ranks)
@@ -242,7 +245,7 @@ class Corpus:
             else:
                 log.warning(f"data.eval_fraction holds out none of the {part.source_rows:,} rows of {source_name}.")
 
-    def _build_manifest(self, name: str, files: list[File], ranks: Ranks, merged_bytes: int = 0) -> Manifest:
+    def _build_manifest(self, name: str, files: Sequence[File], ranks: Ranks, merged_bytes: int = 0) -> Manifest:
         encoder = self.encoder
         return build_manifest(name, files, self.config, encoder.select, ranks, merged_bytes, encoder.side_columns)
 
@@ -252,19 +255,24 @@ class Corpus:
             files += ranks.on_main(functools.partial(find_files, key, entry, self.config.subset, split))
         return files
 
-    def _choose_readers(self, lanes: int) -> list[Readers]:
-        if not self.config.shuffle:
-            return [Readers(1)] * len(self.sources)
-        chosen = []
-        for source in self.sources:
-            readers = choose_readers(source, lanes, self.order)
-            if readers.is_new:
-                log.info(
-                    f"{source.name} has {readers.number} reader(s) in data.order {self.order}, so its batches differ "
-                    "from the first release's. Set data.order to 1 for those."
-                )
-            chosen.append(readers)
-        return chosen
+    def _decide_order(self, lanes: int, seed: int) -> None:
+        """A source that the run has met keeps its order, wherever the recipe lists it."""
+        earlier = self.decisions.sources
+        states = []
+        for number, source in enumerate(self.sources):
+            state = next((state for state in earlier if state.fingerprint == source.fingerprint), None)
+            if state:
+                earlier.remove(state)
+                self.sources[number] = self.merged(source, state.merged_bytes)
+            elif self.config.shuffle:
+                readers = self._ranks.on_main(functools.partial(choose_readers, source, lanes))
+                own_seed = derive_seed(seed, "source", number)
+                state = SourceState(source.fingerprint, own_seed, readers, source.merged_bytes, smooths=readers > 1)
+            else:
+                state = SourceState(source.fingerprint, seed=None)
+            state.eval_fraction = self.config.eval_fraction
+            states.append(state)
+        self.decisions.sources = states + earlier
 
     def _choose_template(self, manifests: list[Manifest]) -> str | None:
         """Keeps the tokenizer's own if it renders a chat of each shape that the first rows have."""
@@ -273,12 +281,12 @@ class Corpus:
         chats = {}
         for record in itertools.chain(*(itertools.islice(each.records(), _ROWS_FOR_TEMPLATE) for each in manifests)):
             with suppress(RowError):
-                for chat in self._parse(Watched(record.decode()))[0]:
+                for chat in self._parse(Watched(record.decode(), record.container))[0]:
                     if isinstance(chat, Chat):
                         chats[bool(chat.tools), frozenset((each["role"], *each) for each in chat.messages)] = chat
         renderer = Renderer(self.tokenizer, None, date.today(), self.config.chat_template_kwargs)
         try:
-            template = ChatTemplate(renderer)
+            template = ChatTemplate(renderer, self.decisions.added_tokens)
             for chat in chats.values():
                 template.render(chat, Counter(), prompt=chat.messages[-1]["role"] != "assistant")
         except UserError as error:
@@ -286,27 +294,48 @@ class Corpus:
             return "chatml"
         return None
 
+    def _check_template(self, manifests: list[Manifest]) -> None:
+        """Holds the first chats to transformers' own ids, if they are in the form that it takes."""
+        for record in itertools.chain(*(itertools.islice(each.peek(), _CHECKED_ROWS) for each in manifests)):
+            with suppress(RowError):
+                row = Watched(record.decode(), record.container)
+                chats = [text for text in self._parse(row)[0] if isinstance(text, Chat)]
+                for chat, given in itertools.product(chats, row.values()):
+                    if not self.text_tokenizer.agrees_with_transformers(chat, given):
+                        raise UserError(
+                            f"{record}: the chat's tokens differ from those of the tokenizer's apply_chat_template. "
+                            "Tokenise the data with that, and give it as input_ids and labels."
+                        )
+
     def _survey(self, manifest: Manifest) -> _Survey:
-        """Broken rows are passed over here, and reported when the stream reaches them."""
+        """Rows that can't be parsed are passed over here, and reported when the stream reaches them."""
         examples: list[_Example] = []
         columns: dict[str, None] = {}
-        unused_columns: dict[str, None] = {}
-        unused_keys: dict[str, None] = {}
+        unused: list[_Unused] = []
         for record in manifest.peek():
-            unused_columns |= dict.fromkeys(record.container.unread_columns)
-            with suppress(RowError):
-                row = Watched(record.decode())
+            unused += [(name, False) for name in record.container.unread_columns]
+            is_parsed = False
+            try:
+                row = Watched(record.decode(), record.container)
                 columns |= dict.fromkeys(row)
                 texts, extra = self._parse(row)
-                if isinstance(extra, Tokens):
-                    examples.append(extra)
-                else:
-                    examples += texts
+                examples += [extra] if isinstance(extra, Tokens) else texts
+                is_parsed = True
                 if self.encoder.screen(row, texts, Counter()):
-                    unused_columns |= dict.fromkeys(self.encoder.unused_columns(row))
-                    unused_keys |= dict.fromkeys(unused_message_keys(row))
-        kinds = set(map(type, examples))
-        return _Survey(kinds, self._tokenized_ending(examples), list(columns), list(unused_columns), list(unused_keys))
+                    unused += self._unused_in(row, texts)
+            except RowError as error:
+                if is_parsed or isinstance(error, Misread):
+                    self._refuse_unless_skipped(record, error)
+        endings = self._tokenized_ending(examples)
+        return _Survey(set(map(type, examples)), endings, list(columns), list(dict.fromkeys(unused)))
+
+    def _unused_in(self, row: Watched, texts: list[Document | Chat]) -> list[_Unused]:
+        unused = [(name, False) for name in self.encoder.unused_columns(row)]
+        for message in itertools.chain(*(text.messages for text in texts if isinstance(text, Chat))):
+            if "name" in message and message["role"] != "tool":
+                unused.append(("name", True))
+            unused += [(name, True) for name in other_keys(message)]
+        return unused
 
     def _find_barren_sources(self) -> set[int]:
         """Warns of each source of a mix whose first rows are all dropped. A lone one gives an error later."""
@@ -360,38 +389,31 @@ class Corpus:
         check_value(row)
         return self.encoder.parse(row)
 
-    def _screen(self, row: Watched, texts: list[Document | Chat], counts: Counter[str]) -> bool:
-        """Says whether to keep a row. The first release kept all, and its runs go on with the same batches."""
-        if self.order > 1:
-            return self.encoder.screen(row, texts, counts)
-        events: Counter[str] = Counter()
-        if self.encoder.screen(row, texts, events):
-            counts.update(events)
-        else:
-            counts["kept"] += 1
-        return True
-
     def _render(self, record: Record, counts: Counter[str], for_training: bool) -> _RenderedRow | None:
-        """Returns None for a row that is screened out, or is broken in a recipe that allows it to be skipped."""
-        fraction = self.config.eval_fraction
+        """Returns None for a row that is held out, screened out, or broken in a recipe that allows it to be skipped."""
+        fraction = self.config.eval_fraction if for_training else 0
         try:
-            row = Watched(record.decode())
+            row = Watched(record.decode(), record.container)
             texts, extra = self._parse(row)
-            if for_training and fraction and is_held_out(texts, extra, fraction):
-                return _RenderedRow([], None, is_held_out=True)
-            if not self._screen(row, texts, counts):
+            if fraction and is_held_out(texts, extra, fraction, self.decisions.holds_out_prompts):
+                return None
+            if not self.encoder.screen(row, texts, counts):
                 return None
             if not self.text_tokenizer.has_template_tokens and any(isinstance(text, Chat) for text in texts):
                 self._check_is_evaluated(record)
             if self.watches_all_rows:
-                self._later_columns.update(self.encoder.unused_columns(row))
-                self._later_keys.update(unused_message_keys(row))
+                self._later_unused.update(self._unused_in(row, texts))
             return _RenderedRow([self.encoder.mark(text, counts) for text in texts], extra)
         except RowError as error:
-            if not self.config.skip_bad_rows:
-                raise UserError(f"{record}: {error}. To skip such rows, set data.skip_bad_rows.") from None
+            self._refuse_unless_skipped(record, error)
             counts["broken"] += 1
             return None
+
+    def _refuse_unless_skipped(self, record: Record, error: RowError) -> None:
+        if isinstance(error, Misread):
+            raise UserError(f"{record}: {error}.") from None
+        if not self.config.skip_bad_rows:
+            raise UserError(f"{record}: {error}. To skip such rows, set data.skip_bad_rows.") from None
 
 
 def _files_of(manifests: Iterable[Manifest]) -> set[File]:

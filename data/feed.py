@@ -1,12 +1,11 @@
 """Shares each window out among a rank's own lanes, so that it is read once however far they drift apart."""
 
 import bisect
-from collections import defaultdict
 from typing import NamedTuple
 
 from isotrain.data.files.container import Record
-from isotrain.data.order import RECORD_OVERHEAD
-from isotrain.data.reader import Place, Reader, Window, even_share
+from isotrain.data.order import RECORD_OVERHEAD, Place
+from isotrain.data.reader import Reader, Window, even_share
 
 # A lane that falls further behind gets no more rows until it asks for them, and they are then read again.
 _MAX_QUEUED_BYTES = 16 << 20
@@ -35,30 +34,28 @@ class Feed:
         self.splitter = splitter
         self.shares: list[_Share] = []  # oldest first, and none of them empty
         self.size = 0
-        self.next_place = Place()  # of the first window that it hasn't had
+        self.next_place = splitter.start  # of the first window that it hasn't had
         splitter.feeds[lane] = self
 
     @property
     def has_room(self) -> bool:
         return len(self.shares) <= 2 or self.size < _MAX_QUEUED_BYTES
 
-    def find(self, place: Place, taken: int, epoch_limit: float) -> tuple[Place, int, Row] | None:
+    def find(self, place: Place, taken: int, epoch_limit: float) -> tuple[Place, int, Row | None]:
         """Returns the row after the first `taken` from the window at `place`, with its own window and number in that.
 
-        It returns None if that row lies in the epoch `epoch_limit` or later.
+        The row is None if it lies in the epoch `epoch_limit` or later, and the place is then one to go on from.
         """
         position = bisect.bisect_left(self.shares, place, key=lambda share: share.place)
         while True:
             while position == len(self.shares):
                 if self.next_place.epoch >= epoch_limit:
-                    return None
+                    return *max((place, taken), (self.next_place, 0)), None
                 self.splitter.split(self.next_place, asking=self)
             share = self.shares[position]
-            if share.place.epoch >= epoch_limit:
-                return None
             index = taken if share.place == place else 0
             if share.place >= place and index < len(share.rows):
-                return share.place, index, share.rows[index]
+                return share.place, index, share.rows[index] if share.place.epoch < epoch_limit else None
             position += 1
 
     def forget(self, before: Place) -> None:
@@ -72,14 +69,13 @@ class Splitter:
 
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
+        self.start = reader.source.starts[reader.index]
         self.feeds: dict[int, Feed] = {}  # by lane
 
     def split(self, place: Place, asking: Feed | None = None) -> Place:
         """Reads a window, and gives each feed that waits for it its share. Returns the next window's place."""
         window = self.reader.read(place)
-        indices_by_lane: dict[int, list[int]] = defaultdict(list)
-        for index in range(len(window.records)):
-            indices_by_lane[self.reader.source.lane_of(self.reader.index, place.turn + index)].append(index)
+        indices_by_lane = self.reader.source.deal(self.reader.index, place, len(window.records))
         keeps_all = indices_by_lane.keys() <= self.feeds.keys()
 
         records = None  # a tiny source has many windows with no row for this rank, and those aren't shuffled

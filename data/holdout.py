@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from isotrain.configs.errors import RowError, UserError
+from isotrain.data.batch import IGNORED
 from isotrain.data.files.container import Chunk, Container, Record
 from isotrain.data.files.manifest import Manifest, read_chunk
 from isotrain.data.ranks import Ranks
@@ -30,33 +31,30 @@ class HoldOut(NamedTuple):
     rows: int
     source_rows: int
 
-    def stretch(self, epoch_progress: int) -> int:
-        """Scales a trained row's share of an epoch, so that the trained rows alone make a whole one.
 
-        Lanes draw well ahead of what they pack. If held-out rows counted as drawn, a small run would skip its warm-up.
-        """
-        return epoch_progress * max(self.source_rows, 1) // max(self.source_rows - self.rows, 1)
-
-
-def is_held_out(texts: Sequence[Document | Chat], extra: Any, fraction: float) -> bool:
+def is_held_out(texts: Sequence[Document | Chat], extra: Any, fraction: float, by_prompt: bool) -> bool:
     """Says on which side a parsed row lies. Checkpoints depend on the answer, so it must never change.
 
-    Only the words count. Rows that differ in white space, in a pair's order, or in a column such as an id, are
-    duplicates, and lie on one side.
+    Only the words count, and `by_prompt` only the prompt's, if the row has one. White space, a pair's order and a
+    column such as an id make no difference.
     """
-    digest = hashlib.sha256()
-    for words in sorted(map(_words, texts)):
-        digest.update(words.encode())
+    words = sorted({_words(text, only_prompt=True) for text in texts}) if by_prompt else []
+    if not any(words):
+        words = sorted(_words(text, only_prompt=False) for text in texts)
+    digest = hashlib.sha256("".join(words).encode())
     if isinstance(extra, Tokens):
-        digest.update(extra.ids.astype("<i8").tobytes())
+        ids = extra.ids
+        if by_prompt and extra.labels is not None and (extra.labels[:2] == IGNORED).all():
+            ids = ids[: np.argmax(np.append(extra.labels != IGNORED, True))]
+        digest.update(ids.astype("<i8").tobytes())
     return int.from_bytes(digest.digest()[:8]) < fraction * 2**64
 
 
-def _words(text: Document | Chat) -> str:
+def _words(text: Document | Chat, only_prompt: bool) -> str:
     if isinstance(text, Document):
-        parts = [text.prompt or "", text.text]
+        parts = [text.prompt or "", "" if only_prompt else text.text]
     else:
-        parts = [message["content"] for message in text.messages]
+        parts = [each["content"] for each in text.messages if not only_prompt or each["role"] in ("system", "user")]
     return " ".join(" ".join(parts).split())
 
 
@@ -112,7 +110,6 @@ def _scan(source: Manifest, fraction: float, belongs: Callable[[Record], bool], 
         starts=np.array([0]),
         sizes=np.array([len(records)]),
         fingerprint=f"{fraction} of {source.fingerprint}",
-        is_merged=False,
     )
     return HoldOut(manifest, len(records), sum(row_counts))
 

@@ -1,27 +1,29 @@
 """Decides how many readers a source has, which chunks each one reads, and which lane gets each row.
 
-Checkpoints depend on every number here. `data.order` 1 differs from 2 only in the number of readers, in leaving row
-groups as they are, and in having no `Tail`.
+Stored cursors depend on the windows' size, on the permutations, and on how chunks are shared out.
 """
 
 import functools
 import heapq
 import math
+from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 from isotrain.configs.seeds import derive_seed
+from isotrain.data.decisions import SourceState, lane_of
 from isotrain.data.files.manifest import Manifest, read_chunk
 
 WINDOW_BYTES = 64 << 20  # shared by the readers of a source
 RECORD_OVERHEAD = 256  # bytes that a row counts for in a window, besides its content
 
-_MAX_FIRST_READERS = 32  # in order 1
-_MIN_CHUNKS_PER_READER = 32  # in order 1, so that their shares are even
+_FEW_LANES = 64  # up to here, a few readers are enough for files that can be cut
+_MAX_FEW_READERS = 32
+_MIN_CHUNKS_PER_READER = 32  # of those few, so that their shares are even
 
-_FEW_LANES = 64  # up to here, order 1 is good for files that can be cut
 _MAX_READERS = 1024
 _MIN_FILES_AT_ONCE = 64  # a small batch has several readers for each lane, so that it still mixes this many files
 _MAX_READERS_PER_LANE = 8
@@ -30,43 +32,45 @@ _SAMPLED_FILES = 4
 _SAMPLED_BYTES = 256 << 10  # stored bytes of each
 
 
-class Readers(NamedTuple):
-    """The number of a source's readers, and whether order 1 would read it in another way."""
+class Place(NamedTuple):
+    """A place says where in a reader's data a window starts. Earlier places compare as smaller."""
 
-    number: int
-    is_new: bool = False
+    epoch: int = 0
+    chunk: int = 0  # the position in the reader's list of chunks for this epoch
+    row: int = 0  # the position in that chunk
+    turn: int = 0  # decides which lane gets the first row; the turns go on from the window before
 
 
-def most_merged_bytes(total_bytes: int, lanes: int, order: int) -> int:
+def most_merged_bytes(total_bytes: int, lanes: int) -> int:
     """Returns how large small row groups may grow by joining. That leaves enough chunks to share out evenly."""
-    if order == 1 or lanes <= _FEW_LANES or total_bytes < 2 * WINDOW_BYTES:
+    if lanes <= _FEW_LANES or total_bytes < 2 * WINDOW_BYTES:
         return 0
     return total_bytes // (8 * min(lanes, _MAX_READERS))
 
 
-def choose_readers(manifest: Manifest, lanes: int, order: int) -> Readers:
+def choose_readers(manifest: Manifest, lanes: int) -> int:
     """Chooses the readers of a shuffled source. It may read the beginnings of a few files."""
-    first_count = _count_first_readers(manifest, lanes)
+    if needs_many_readers(manifest, lanes):
+        return _count_even_readers(manifest, lanes)
+    return count_few_readers(manifest, lanes)
+
+
+def needs_many_readers(manifest: Manifest, lanes: int) -> bool:
     has_sequential_files = any(container.is_sequential for container in manifest.containers)
-    if order == 1 or len(manifest.sizes) == 1 or (lanes <= _FEW_LANES and not has_sequential_files):
-        return Readers(first_count)
-    if _may_fit_one_window(manifest):
-        return Readers(first_count, manifest.is_merged)
-    count = _count_even_readers(manifest, lanes)
-    return Readers(count, count != first_count or manifest.is_merged)
+    return len(manifest.sizes) > 1 and (lanes > _FEW_LANES or has_sequential_files) and not _may_fit_window(manifest)
 
 
-def _count_first_readers(manifest: Manifest, lanes: int) -> int:
+def count_few_readers(manifest: Manifest, lanes: int) -> int:
     """Returns one for small or coarsely cut data, and more for large data. It is always a divisor of `lanes`."""
     most_with_even_shares = manifest.size // (_MIN_CHUNKS_PER_READER * int(manifest.sizes.max()))
-    most = min(_MAX_FIRST_READERS, manifest.size // WINDOW_BYTES, most_with_even_shares)
+    most = min(_MAX_FEW_READERS, manifest.size // WINDOW_BYTES, most_with_even_shares)
     for count in range(most, 1, -1):
         if lanes % count == 0:
             return count
     return 1
 
 
-def _may_fit_one_window(manifest: Manifest) -> bool:
+def _may_fit_window(manifest: Manifest) -> bool:
     """Scales up from the beginning of the sampled file that expands least, so it errs towards yes."""
     expansions = []
     for chunk in manifest.spread_chunks(_SAMPLED_FILES):
@@ -127,29 +131,50 @@ class Assignment(NamedTuple):
 
 
 class SourceOrder:
-    """Holds the order of one source. A `seed` of None keeps the files' own."""
+    """Holds the order of one source, less the rows that earlier stages have learned."""
 
-    def __init__(self, manifest: Manifest, readers: Readers, lanes: int, seed: int | None) -> None:
+    def __init__(self, manifest: Manifest, state: SourceState, lanes: int) -> None:
         self.manifest = manifest
-        self.reader_count, self.is_new = readers
+        self.state = state
         self.lanes = lanes
-        self.seed = seed
-        self.period = lanes // math.gcd(lanes, self.reader_count)  # a reader's turns repeat after this many rows
+        counts = [lanes, *(stage.lanes for stage in state.stages)]
+        # A reader's turns repeat after this many rows, for the lanes of any stage.
+        self.period = math.lcm(*(count // math.gcd(count, state.readers) for count in counts))
         self._epoch = functools.lru_cache(maxsize=2)(self._share_epoch)  # once for all of this rank's readers
 
-    def readers_of(self, lane: int) -> range:
-        """Returns the readers that give rows to a lane.
+        self.starts = [Place()] * state.readers  # of each reader's first window with a row that is left
+        self._learned = []
+        for stage in state.stages:
+            cursors = {(reader, lane): (*window, taken) for reader, lane, *window, _, taken in stage.cursors}
+            waiting = {(*window, taken) for *window, _, taken in stage.waiting}
+            self._learned.append((stage.lanes, max(cursors.values())[0], cursors, waiting))
+            for reader, _, *place, _ in sorted(stage.cursors + stage.waiting, key=lambda row: row[2:], reverse=True):
+                self.starts[reader] = Place(*place)
 
-        The lanes lie side by side on a line, and so do the readers. A reader's rows go to the lanes that it overlaps,
-        in proportion, so neither number has to divide the other.
-        """
-        first = lane * self.reader_count // self.lanes
-        last = ((lane + 1) * self.reader_count - 1) // self.lanes
-        return range(first, last + 1)
+    def epoch_after(self, epochs: int) -> int:
+        """Returns the first epoch that isn't needed for so many. After earlier stages, the first is only a part."""
+        return min(self.starts).epoch + epochs + bool(self.state.stages)
 
-    def lane_of(self, reader: int, turn: int) -> int:
-        """Returns the lane that gets a reader's row number `turn`, counted over all its windows."""
-        return (reader * self.lanes + turn * self.reader_count % self.lanes) // self.reader_count
+    def deal(self, reader: int, place: Place, rows: int) -> dict[int, list[int]]:
+        """Returns the rows that each lane gets of a shuffled window, by their numbers in it."""
+        readers = self.state.readers
+        indices: Sequence[int] = range(rows)
+        for lanes, last_epoch, cursors, waiting in self._learned:
+            if place.epoch > last_epoch:
+                continue
+            left = []
+            dealt: Counter[int] = Counter()
+            for index in indices:
+                lane = lane_of(reader, place.turn + index, lanes, readers)
+                position = (place.epoch, place.chunk, place.row, dealt[lane])
+                dealt[lane] += 1
+                if position >= cursors[reader, lane] or (reader, lane, *position) in waiting:
+                    left.append(index)
+            indices = left
+        shares: dict[int, list[int]] = {}
+        for index in indices:
+            shares.setdefault(lane_of(reader, place.turn + index, self.lanes, readers), []).append(index)
+        return shares
 
     def assignment(self, reader: int, epoch: int) -> Assignment:
         chunks, readers, loads = self._epoch(epoch)
@@ -157,8 +182,8 @@ class SourceOrder:
 
     def _share_epoch(self, epoch: int) -> tuple[npt.NDArray[np.int64], npt.NDArray[np.int16], list[int]]:
         sizes = self.manifest.sizes
-        if self.seed is None:
+        if self.state.seed is None:
             chunks = np.arange(len(sizes))
         else:
-            chunks = permutation(len(sizes), self.seed, "units", epoch)  # the word is part of the seed
-        return chunks, *_share_out(sizes[chunks], self.reader_count)
+            chunks = permutation(len(sizes), self.state.seed, "units", epoch)  # the word is part of the seed
+        return chunks, *_share_out(sizes[chunks], self.state.readers)

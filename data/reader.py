@@ -12,21 +12,12 @@ from typing import NamedTuple
 from isotrain.data import order
 from isotrain.data.files.container import Record
 from isotrain.data.files.manifest import read_chunk
-from isotrain.data.order import RECORD_OVERHEAD, SourceOrder, permutation
+from isotrain.data.order import RECORD_OVERHEAD, Place, SourceOrder, permutation
 
 # Epoch progress is a whole number, so that its sum over ranks is exact in any order. This much is one epoch.
 ONE_EPOCH = 1 << 44
 
 _MAX_SMOOTHED_BYTES = 4 << 20
-
-
-class Place(NamedTuple):
-    """A place says where in a reader's data a window starts. Earlier places compare as smaller."""
-
-    epoch: int = 0
-    chunk: int = 0  # the position in the reader's list of chunks for this epoch
-    row: int = 0  # the position in that chunk
-    turn: int = 0  # decides which lane gets the first row; the turns go on from the window before
 
 
 @dataclass(frozen=True)
@@ -69,7 +60,7 @@ class Reader:
         self.source = source
         self.index = index
         self.epoch_bytes = epoch_bytes
-        self.window_bytes = order.WINDOW_BYTES // source.reader_count
+        self.window_bytes = order.WINDOW_BYTES // source.state.readers
         self._scans: dict[Place, _Scan] = {}
         self._whole_source: Window | None = None  # one that fits a window is read only once, however often it repeats
 
@@ -103,13 +94,13 @@ class Reader:
         before = assignment.bytes_before
         progress = self._progress_at(before + scanned.offset) - self._progress_at(before + start)
         window = Window(records, progress, (start / assignment.size, scanned.offset / assignment.size), next_place)
-        if self.source.reader_count == 1 and starts_epoch and size < self.window_bytes:
+        if self.source.state.readers == 1 and starts_epoch and size < self.window_bytes:
             self._whole_source = window
         return window
 
     def shuffled(self, window: Window, place: Place) -> list[Record | None]:
         """Returns a window's rows in the order in which they are given out."""
-        seed = self.source.seed
+        seed = self.source.state.seed
         if seed is None:
             return window.records
         indices = permutation(len(window.records), seed, "rows", self.index, place.epoch, place.chunk, place.row)
@@ -137,7 +128,7 @@ class Reader:
             number = int(assignment.chunks[position])
             chunk = manifest.chunk(number)
             records = read_chunk(chunk)
-            if self.source.is_new and chunk.container.is_sequential:
+            if self.source.state.smooths and chunk.container.is_sequential:
                 records = _smooth_offsets(records)
             skipped = start.row if position == start.chunk else 0
             for row, record in itertools.islice(enumerate(records), skipped, None):

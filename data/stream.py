@@ -3,27 +3,27 @@
 So a step's packed rows are a function of the files, the recipe and the seed, whichever rank runs which lanes.
 """
 
-import logging
+import itertools
 import math
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from isotrain.configs.schema import TrainConfig
 from isotrain.data.batch import Sample
 from isotrain.data.corpus import Corpus
+from isotrain.data.decisions import LaneState
 from isotrain.data.files.manifest import Manifest
-from isotrain.data.lane import Cursor, Lane, LaneContext, LaneState, Pending, Snapshot
+from isotrain.data.lane import Lane, LaneContext, Pending, Snapshot
 from isotrain.data.ranks import OneRank, Ranks
 from isotrain.data.reader import even_share
-from isotrain.data.token_mix import TokenMixLane, TokenMixSnapshot
-
-log = logging.getLogger(__name__)
-
-__all__ = ["Cursor", "LaneState", "Pending", "Snapshot", "Step", "Stream", "Turn", "lanes_of"]
 
 # A step may lack one row in this many. Topping it up would cost some ranks a micro-batch more, for little gain.
 _SLACK = 32
+# Waiting for other lanes leaves ranks idle, and a mix may end an epoch of some source in every step. So above this
+# many lanes, they wait only at the end of a source's first, and only in a mix by rows, where they reach it together.
+_FEW_LANES = 32
+_MOST_WAITING = 8  # a lane rests while this many of its turns wait
 
 
 class Turn(NamedTuple):
@@ -34,7 +34,9 @@ class Turn(NamedTuple):
     epoch_progress: int
     counts: Counter[str]
     has_more: bool
-    snapshot: Snapshot | TokenMixSnapshot
+    before: Snapshot
+    snapshot: Snapshot
+    begins: dict[int, int]  # by source, the epoch that the lane enters with it, if that must wait for other lanes
 
 
 class Step:
@@ -65,7 +67,11 @@ class Step:
         return any(turn.has_more for turn in self.last_turns.values())
 
     @property
-    def snapshots(self) -> list[Snapshot | TokenMixSnapshot]:
+    def begins_epoch(self) -> bool:
+        return any(turn.begins for turn in self.last_turns.values())
+
+    @property
+    def snapshots(self) -> list[Snapshot]:
         """Each lane's state after this step."""
         return [turn.snapshot for turn in self.last_turns.values()]
 
@@ -92,18 +98,18 @@ class Stream(Iterator[Step]):
         """
         self.context = LaneContext(corpus, train, eval_set)
         self.mine = mine
-        self.lanes: Sequence[Lane | TokenMixLane]
-        if self.context.is_mix and corpus.config.weights_by == "tokens":
-            self.lanes = [TokenMixLane(self.context, number) for number in mine]
-        else:
-            self.lanes = [Lane(self.context, number) for number in mine]
+        self.lanes = [Lane(self.context, number) for number in mine]
+        self.resting: Collection[int] = ()  # the lanes that the next step leaves out
         self._saved_state = state
         self._has_begun = False
+        self._last_paced_epoch = math.inf
+        if self.context.is_mix and train.global_batch_size > _FEW_LANES:
+            self._last_paced_epoch = 1 if corpus.config.weights_by == "rows" else 0
 
     def __next__(self) -> Step:
         if not self._has_begun:
             self._begin()
-        return Step(self._take_turn(lane) for lane in self.lanes)
+        return Step(self._take_turn(lane) for lane in self.lanes if lane.number not in self.resting)
 
     def close(self) -> None:
         """Stops the tokenising threads, and frees the rows and the open files."""
@@ -127,85 +133,127 @@ class Stream(Iterator[Step]):
             lane.encode_ahead()
         self._has_begun = True
 
-    def _take_turn(self, lane: Lane | TokenMixLane) -> Turn:
-        counts: Counter[str] = Counter()
-        epoch_progress = lane.refill(counts)
+    def _take_turn(self, lane: Lane) -> Turn:
+        before = lane.snapshot()
+        lane.refill()
         packed_row = lane.pack()
-        epoch_progress += sum(pending.epoch_progress for pending in packed_row)
-        epoch_progress += lane.refill(counts)  # again now, to know whether this turn is the last
-        has_more = self.context.epochs is None or bool(lane.pending)
-        return Turn(lane.number, packed_row, epoch_progress, counts, has_more, lane.snapshot())
+        lane.refill()  # again now, to know whether this turn is the last
+        epoch_progress = sum(pending.epoch_progress for pending in packed_row) + lane.dropped.total()
+        counts, lane.counts, lane.dropped = lane.counts, Counter(), Counter()
+        has_more = self.context.epoch_limit == math.inf or bool(lane.pending)
+        begins = {}
+        for source in {pending.source for pending in packed_row}:
+            if before.begun[source] < min(lane.begun[source], self._last_paced_epoch):
+                begins[source] = lane.begun[source]
+        return Turn(lane.number, packed_row, epoch_progress, counts, has_more, before, lane.snapshot(), begins)
 
 
-class _Report(NamedTuple):
-    """What a rank tells the others about its part of a step."""
+class _Offer(NamedTuple):
+    """What all ranks are told of a lane's next turn. Each dict has an epoch by source."""
 
-    first_lane: int
-    live_lanes: int  # those that have more rows
-    rows: int
     samples: int
+    begins: dict[int, int]
+    oldest_before: dict[int, int]
+    oldest_after: dict[int, int]
 
 
 class Tail:
-    """Takes further packed rows from the lanes that have any, by a rule that doesn't depend on who runs them.
+    """Makes lanes wait at the end of an epoch, and fills their places with further packed rows of the others.
 
-    `rounds` are the stream's steps, which may be made ahead. Turns that aren't used at once wait here.
+    No rule here depends on who runs a lane. `rounds` are the stream's steps, which may be made ahead.
     """
 
     def __init__(self, stream: Stream, rounds: Iterator[Step], ranks: Ranks) -> None:
-        self.mine = stream.mine
+        self.stream = stream
         self.lane_count = stream.context.lane_count
-        self.is_enabled = stream.context.tops_up
         self.rounds = rounds
         self.ranks = ranks
-        self.waiting: dict[int, deque[Turn]] = {lane: deque() for lane in self.mine}
+        self.waiting: dict[int, deque[Turn]] = {lane: deque() for lane in stream.mine}
         self.has_begun = False
 
     def next_round(self) -> Step:
         """Returns one turn of each lane. Once the tail has begun, every step must start from this."""
-        return Step(self._take(lane) for lane in self.mine)
+        return Step(self._queue(lane).popleft() for lane in self.stream.mine)
 
-    def is_short(self, rows: int) -> bool:
-        """Says whether a step with this many packed rows, over all ranks, is to be topped up."""
-        return self.is_enabled and rows < self.lane_count - self.lane_count // _SLACK
+    def is_needed(self, rows: int, has_more: bool, begins_epoch: bool) -> bool:
+        """Says whether a round is to be rearranged, given these facts about it over all ranks."""
+        return self.stream.context.for_training and (begins_epoch or (has_more and 0 < rows < self._enough_rows))
 
-    def top_up(self, step: Step) -> None:
-        """Adds packed rows until the step is full or the data ends. Every rank calls this."""
-        extra_rows: Counter[int] = Counter()  # by lane
-        while True:
-            live = [lane for lane, turn in step.last_turns.items() if turn.has_more]
-            report = _Report(self.mine.start, len(live), len(step.rows), len(step.taken))
-            reports = set(self.ranks.gather(report))  # the ranks of a sequence group have the same lanes
-            all_live = sum(other.live_lanes for other in reports)
-            rows = sum(other.rows for other in reports)
-            if not all_live or not self.is_short(rows):
-                return
-            if not self.has_begun:
-                log.info("Some lanes have run out of rows, so others now give several a step, unlike in data.order 1.")
-                self.has_begun = True
+    def rearrange(self, first_round: Step) -> Step:
+        """Returns the step to train on in the place of a round. Every rank calls this."""
+        self.has_begun = True
+        step = Step()
+        for lane, turn in first_round.last_turns.items():
+            if turn.taken:
+                self.waiting[lane].appendleft(turn)
+                turn = Turn(lane, [], 0, Counter(), True, turn.before, turn.before, {})
+            step.add(turn, lane)
 
-            # The missing rows are spread evenly over the live lanes, from a start that differs from step to step.
-            live_before = sum(other.live_lanes for other in reports if other.first_lane < self.mine.start)
-            start = live_before + sum(other.samples for other in reports)
+        given: Counter[int] = Counter()  # by lane
+        rows = samples = 0
+        while rows < self._enough_rows:
             with self.ranks.sync_errors():
-                for index, lane in enumerate(live, start):
-                    wanted = even_share(self.lane_count - rows, index % all_live, all_live)
-                    while wanted and step.last_turns[lane].has_more:
-                        wanted -= 1
-                        extra_rows[lane] += 1
-                        step.add(self._take(lane), number=lane + extra_rows[lane] * self.lane_count)
+                own = {
+                    lane.number: self._offer(lane)
+                    for lane in self.stream.lanes
+                    if step.last_turns[lane.number].has_more
+                }
+            offers = dict(itertools.chain(*(part.items() for part in self.ranks.gather(own))))
+            ready = _ready_lanes(offers)
+            if not ready:
+                break
 
-    def _take(self, lane: int) -> Turn:
-        if not self.waiting[lane]:
+            # The missing rows are spread evenly over those lanes, from a start that differs from step to step.
+            with self.ranks.sync_errors():
+                for index, lane in enumerate(ready, samples):
+                    wanted = even_share(self.lane_count - rows, index % len(ready), len(ready)) if rows else 1
+                    for count in range(wanted if lane in self.waiting else 0):
+                        queue = self._queue(lane)
+                        if not queue[0].taken or (count and queue[0].begins):
+                            break
+                        step.add(queue.popleft(), number=lane + given[lane] * self.lane_count)
+                        given[lane] += 1
+            rows, samples = self.count(step)
+        return step
+
+    def count(self, step: Step) -> tuple[int, int]:
+        """Returns the packed rows and the samples of all ranks. Those of a sequence group have the same lanes."""
+        parts = set(self.ranks.gather((self.stream.mine.start, len(step.rows), len(step.taken))))
+        return sum(part[1] for part in parts), sum(part[2] for part in parts)
+
+    @property
+    def _enough_rows(self) -> int:
+        return self.lane_count - self.lane_count // _SLACK
+
+    def _offer(self, lane: Lane) -> _Offer:
+        turn = self._queue(lane.number)[0]
+        return _Offer(len(turn.taken), turn.begins, lane.oldest_epochs(turn.before), lane.oldest_epochs(turn.snapshot))
+
+    def _queue(self, lane: int) -> deque[Turn]:
+        """Returns a lane's turns that have been made and not used, of which there is at least one."""
+        while not self.waiting[lane]:
             for turn in next(self.rounds).last_turns.values():
                 self.waiting[turn.lane].append(turn)
-        return self.waiting[lane].popleft()
+            self.stream.resting = {lane for lane, turns in self.waiting.items() if len(turns) >= _MOST_WAITING}
+        return self.waiting[lane]
+
+
+def _ready_lanes(offers: dict[int, _Offer]) -> list[int]:
+    """Returns the lanes whose next turn begins no epoch that another lane needs more than one turn to reach."""
+    offers = {lane: offer for lane, offer in sorted(offers.items()) if offer.samples}
+    sources = {source for offer in offers.values() for source in offer.begins}
+    reached = {source: min(offer.oldest_after[source] for offer in offers.values()) for source in sources}
+    ready = [lane for lane, offer in offers.items() if all(offer.begins[s] <= reached[s] for s in offer.begins)]
+    # A turn may span several epochs of a tiny source, and lanes may wait for each other on different sources.
+    behind = [lane for lane, offer in offers.items() if all(offer.oldest_before[s] <= reached[s] for s in offer.begins)]
+    return ready or behind or list(offers)
 
 
 def full_steps(stream: Stream, ranks: Ranks | None = None) -> Iterator[Step]:
     """Yields the steps that training would take, with no prefetching. Without `ranks`, the stream has every lane."""
-    tail = Tail(stream, stream, ranks or OneRank())
+    ranks = ranks or OneRank()
+    tail = Tail(stream, stream, ranks)
     while True:
         step = tail.next_round()
-        tail.top_up(step)
-        yield step
+        has_more, begins_epoch = map(any, zip(*ranks.gather((step.has_more, step.begins_epoch)), strict=True))
+        yield tail.rearrange(step) if tail.is_needed(tail.count(step)[0], has_more, begins_epoch) else step

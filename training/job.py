@@ -97,7 +97,7 @@ def set_up(
         if not config.model.model_path and not config.model.model_config.get("vocab_size"):
             hf_config = with_vocabulary(hf_config, stored.get("vocab_size", 0))  # earlier releases kept unused rows
         log.info("Opening the tokenizer and the data.")
-        corpus = Corpus(config, encoder, vocab_size(hf_config), mesh.world)
+        corpus = Corpus(config, encoder, vocab_size(hf_config), mesh.world, run.recall)
         corpus.stop_ids += overridden_stop_ids(config.model)
         if scores:
             hf_config.num_labels = 1

@@ -19,11 +19,13 @@ from isotrain.configs.schema import Config
 from isotrain.data.balancing import balance_by_length, fill_micro_batches, group_by_length, padded_size
 from isotrain.data.batch import Batch, Sample, collate, join
 from isotrain.data.corpus import Corpus
+from isotrain.data.decisions import LaneState
 from isotrain.data.files.manifest import Manifest
+from isotrain.data.lane import Pending
 from isotrain.data.prefetch import Prefetcher, prefetch
 from isotrain.data.reader import ONE_EPOCH
 from isotrain.data.rows.encoder import EVENTS, describe_events
-from isotrain.data.stream import LaneState, Pending, Step, Stream, Tail, lanes_of
+from isotrain.data.stream import Step, Stream, Tail, lanes_of
 from isotrain.modeling.model import Model
 from isotrain.parallel import bitwise
 from isotrain.parallel.bitwise import Item, Partitioner
@@ -296,12 +298,14 @@ class DataLoader:
                 local, batches = next(prefetcher)
         except UserError as failure:  # this rank still meets the others, and tells them
             error = failure
-        if collates and self.balances and not tail.has_begun:
+        if collates and self.balances:
             batches = self.batcher.balance(local.rows, numbers=local.lanes)
+        elif collates and tail.has_begun:
+            batches = self.batcher.collate(local.rows)
         batches, totals = self.batcher.synchronize(batches, self._count(local, batches), error=error)
 
-        if tail.has_begun or (totals["_has_more"] and tail.is_short(totals["_rows"])):
-            tail.top_up(local)
+        if tail.is_needed(totals["_rows"], bool(totals["_has_more"]), bool(totals["_begins_epoch"])):
+            local = tail.rearrange(local)
             batches = self.batcher.balance(local.rows, numbers=local.lanes) if collates else []
             batches, totals = self.batcher.synchronize(batches, self._count(local, batches))
 
@@ -337,6 +341,7 @@ class DataLoader:
             "_rows": len(local.rows),
             "_epoch_progress": local.epoch_progress,
             "_has_more": local.has_more,
+            "_begins_epoch": local.begins_epoch,
             "_known_tokens": sum(tokens_by_source) + sum(len(item.sample.ids) for item in pending),
             "_known_progress": local.epoch_progress + sum(item.epoch_progress for item in pending),
             **self.corpus.encoder.tally(samples),

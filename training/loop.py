@@ -148,6 +148,7 @@ def _steps(source: StepSource, run: Run, checkpointer: Checkpointer) -> Steps:
 def _advance(state: RunState, step: StepBatch, updates: list[dict[str, Any]]) -> None:
     """Counts a finished step in the state that checkpoints store."""
     first_occurrences = {event: count for event, count in step.events.items() if not state.counts[event]}
+    first_occurrences["read"] = state.counts["read"] + step.events["read"]
     for event in describe_events(first_occurrences):
         log.info(f"Data, so far: {event}.")
     state.step += 1

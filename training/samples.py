@@ -69,7 +69,7 @@ class SampleWriter:
                 raise UserError(f"train.sample_prompts: for {brief(text)}, {error}.") from None
             bos = []
         ids = tokenizer.tokenize([rendered])[0][0].tolist()
-        if ids[:1] != bos:
+        if ids[: len(bos)] != bos:
             ids = bos + ids
         if not 0 < len(ids) < corpus.config.max_seq_len:
             raise UserError(

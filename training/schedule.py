@@ -37,8 +37,9 @@ def is_over(state: RunState, config: Config) -> bool:
         return True
     if state.step >= (train.max_steps or math.inf) or state.total_tokens >= (train.max_tokens or math.inf):
         return True
-    # Whole epochs of one source end when the data does, which leaves no row out.
-    if not train.epochs or (train.epochs % 1 == 0 and len(config.data.weights) < 2):
+    # Whole epochs of one source end when the data does, which leaves no row out, unless they began within a pass.
+    has_stages = any(source.stages for source in state.decisions.sources[:1])
+    if not train.epochs or (train.epochs % 1 == 0 and len(config.data.weights) < 2 and not has_stages):
         return False
     return state.epoch_progress / (train.epochs * ONE_EPOCH) >= 1 - 1e-10  # epoch progress is rounded down
 

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from isotrain.configs.errors import RowError
-from isotrain.data.files.container import MAX_ROW_BYTES, TOO_LARGE, Chunk, Container, Record, Select
+from isotrain.data.files.container import MAX_ROW_BYTES, TOO_LARGE, Chunk, Container, Record, Select, parse_json
 from isotrain.data.files.ranges import fetcher, open_unbuffered
 from isotrain.data.files.storage import File
 
@@ -52,7 +52,10 @@ class _Columnar(Container):
             row = batch.slice(index, 1).to_pylist(maps_as_pydicts="lossy")[0]
         except UnicodeDecodeError:
             raise RowError("the text is not valid UTF-8") from None
-        return {name: _without_null_fields(value) for name, value in row.items()}
+        row = {name: _without_null_fields(value) for name, value in row.items()}
+        for name, kind in _json_columns(batch.schema):
+            row[name] = _parse_json_values(row[name], kind, name)
+        return row
 
     def detach(self, record: Record) -> Record:
         if isinstance(record.raw, RowError):
@@ -259,6 +262,24 @@ def _content_bytes(array: pa.Array) -> int:
     if kind in _TEXT_TYPES:
         return int(pc.sum(pc.binary_length(array)).as_py() or 0)
     return 8 * len(array)
+
+
+@functools.lru_cache
+def _json_columns(schema: pa.Schema) -> list[tuple[str, pa.DataType]]:
+    return [(column.name, column.type) for column in schema if "arrow.json" in str(column.type)]
+
+
+def _parse_json_values(value: Any, kind: pa.DataType, name: str) -> Any:
+    """Parses what has Arrow's JSON type, which `datasets` gives to values whose types differ from row to row."""
+    if isinstance(value, list):
+        return [_parse_json_values(item, getattr(kind, "value_type", kind), name) for item in value]
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        return {key: _parse_json_values(item, kind.field(key).type, key) for key, item in value.items()}
+    if not isinstance(value, str) or not isinstance(kind, pa.JsonType):
+        return value
+    parsed = parse_json(value)
+    # It stores a text that is itself JSON, such as 1.50 or true, without quotes.
+    return value if name in ("content", "value") and not isinstance(parsed, str | list | None) else parsed
 
 
 def _without_null_fields(value: Any) -> Any:

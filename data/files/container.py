@@ -48,7 +48,7 @@ class Record(NamedTuple):
             return {"messages": row}
         if not isinstance(row, dict):
             raise RowError(f"a row must be an object with named columns, not {type(row).__name__}")
-        return row
+        return dict(self.container.file.partition) | row if self.container.file.partition else row
 
     def __str__(self) -> str:
         return f"{self.container.file}, {self.container.describe(self.where)}"

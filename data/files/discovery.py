@@ -1,18 +1,23 @@
 """Finds the files that an entry of `train_path` or `eval_path` means: data files only, of one subset and one split."""
 
-import fnmatch
 import itertools
 import json
 import logging
 import os
+import posixpath
 import re
 from collections.abc import Mapping
+from dataclasses import replace
+from glob import has_magic
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 import yaml
+from fsspec.utils import glob_translate
 
 from isotrain.configs.errors import UserError, suggestion
 from isotrain.configs.recipes import locate
+from isotrain.data.files.shards import check_not_a_table, check_shards
 from isotrain.data.files.storage import File, list_files
 
 T = TypeVar("T")
@@ -23,9 +28,13 @@ _Files = Mapping[str, File]  # by their path below the entry
 _Splits = dict[str, list[File]]  # by name; files that belong to no split are under the empty name
 
 _DATA_FILE = re.compile(r"\.(parquet|arrow|feather|ipc|(jsonl?|ndjson|csv|tsv|txt)(\.(gz|zstd?))?)$", re.IGNORECASE)
-_UNREADABLE = re.compile(r"\.(bz2|xz|zip|tar|tgz|gz|zstd?|xlsx?)$", re.IGNORECASE)
+_UNREADABLE = re.compile(r"\.(bz2|xz|lz4|zip|tar|tgz|gz|zstd?|xlsx?|bin|npy|npz)$", re.IGNORECASE)
+_UNFINISHED = re.compile(
+    r"\.(parquet|arrow|jsonl?|csv|txt|gz|zst)\.(\w+\.)?(part|partial|tmp|crdownload|incomplete|aria2)$"
+)
 _NOT_DATA = re.compile(
-    r"(^|/)(\.|_|~\$)|(^|/)(dataset_infos?\.json|dataset_dict\.json|state\.json|(readme|license)\.txt)$", re.IGNORECASE
+    r"(^|/)(\.|_|~\$)|(^|/)((dataset_infos?|dataset_dict|state|config)\.json|(readme|license)(\.txt|\.md)?)$",
+    re.IGNORECASE,
 )
 _SPLIT_ALIASES = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -47,11 +56,14 @@ def find_files(key: str, entry: str, subset: str | None, split: str | None) -> l
     if not files:
         raise UserError(f"{key}: there are no files at {entry}. Check the path.{_hint_for_missing(entry)}")
 
-    splits = _card_splits(entry, files, subset)
-    if splits is None:
+    check_not_a_table(entry, files)
+    files = {path: _with_partition(path, file) for path, file in _without_runs(files).items()}
+    chosen = _card_files(key, entry, files, subset, split)
+    if chosen is None:
         in_subset = _subset_files(entry, files, subset)
         splits = _saved_splits(in_subset) or _named_splits(entry, in_subset)
-    chosen = _choose_split(key, entry, splits, split)
+        chosen = sorted(_choose_split(key, entry, splits, split), key=str)
+        check_shards(entry, chosen, [entry if has_magic(posixpath.basename(entry)) else "*"])
     if not chosen:
         raise UserError(f"{key}: {entry} holds no Parquet, Arrow, JSON, CSV, TSV or .txt file. Check the path.")
     return chosen
@@ -86,6 +98,28 @@ def _hint_for_missing(entry: str) -> str:
     return ""
 
 
+def _without_runs(files: _Files) -> _Files:
+    """Leaves out the folders of runs. A glob may not have matched the files that mark one."""
+    folders = {file.url.removesuffix(path) + path[:end] for path, file in files.items() for end in _folder_ends(path)}
+    runs = tuple(
+        folder for folder in folders if all(os.path.isfile(folder + name) for name in ("run.json", "config.yaml"))
+    )
+    return {path: file for path, file in files.items() if not file.url.startswith(runs)}
+
+
+def _folder_ends(path: str) -> list[int]:
+    return [slash.end() for slash in re.finditer("/", path)]
+
+
+def _with_partition(path: str, file: File) -> File:
+    """A folder such as `label=false` stands for a column, as Hive, Spark and pyarrow write them."""
+    columns = []
+    for name, equals, text in (unquote(folder).partition("=") for folder in _folders_of(path)):
+        if equals and text != "__HIVE_DEFAULT_PARTITION__":
+            columns.append((name, int(text) if re.fullmatch("0|-?[1-9][0-9]*", text) else text))
+    return replace(file, partition=tuple(columns))
+
+
 def _subset_files(entry: str, files: _Files, subset: str | None) -> _Files:
     """Returns the files in a folder named `subset`. An entry that has no folders is not divided into subsets."""
     if not subset:
@@ -105,19 +139,19 @@ def _folders_of(path: str) -> list[str]:
     return path.split("/")[:-1]
 
 
-def _choose_split(key: str, entry: str, splits: _Splits, split: str | None) -> list[File]:
-    """Returns the files of the split that was asked for, or all files if there is nothing to choose."""
+def _choose_split(key: str, entry: str, splits: dict[str, list[T]], split: str | None) -> list[T]:
+    """Returns the files or globs of the split that was asked for, or all if there is nothing to choose."""
     if key == "data.eval_path":
         split_key, default_split = "data.eval_split", None
     else:
         split_key, default_split = "data.split", "train"
     names = sorted(splits.keys() - {""})
-    if split == default_split and (len(splits) <= 1 or names == [split]):
-        return sorted(itertools.chain(*splits.values()), key=str)
+    if split == default_split and (len(splits) <= 1 or (names == [split] and has_magic(entry))):
+        return list(itertools.chain(*splits.values()))
     if "" in splits and names:
         raise UserError(
             f"{key}: {entry} holds files of the split {' and '.join(names)}, and others of no split, such as "
-            f"{splits[''][0].name}. List the files to use, or match them with a glob."
+            f"{splits[''][0]}. List the files to use, or match them with a glob."
         )
 
     acceptable = ["validation", "test"]
@@ -133,19 +167,38 @@ def _choose_split(key: str, entry: str, splits: _Splits, split: str | None) -> l
     )
 
 
-def _card_splits(entry: str, files: _Files, subset: str | None) -> _Splits | None:
-    """Returns the splits that a hub data set declares in the YAML header of its README, if it declares any."""
+def _card_files(key: str, entry: str, files: _Files, subset: str | None, split: str | None) -> list[File] | None:
+    """Returns the files that a hub data set declares in the YAML header of its README, if it declares any."""
     if "README.md" not in files:
         return None
-    card = files["README.md"]
     try:
-        declared = _read_header(card).get("configs")
-        if not declared:
+        subsets = {str(each["config_name"]): each for each in _read_header(files["README.md"]).get("configs") or []}
+        if not subsets:
             return None
-        subsets = {str(config["config_name"]): config for config in declared}
-        return _declared_splits(entry, files, _choose_subset(entry, subsets, subset))
+        config = _choose_subset(entry, subsets, subset)
+        declared: list[Any] = _as_list(config.get("data_files") or "**")  # globs, either bare or each with a split
+        if isinstance(declared[0], str):
+            declared = [{"split": "train", "path": declared}]
+        globs = {str(item["split"]): _as_list(item["path"]) for item in declared}
+        patterns = _choose_split(key, entry, globs, split) if config.get("data_files") else ["**"]
+        matched: dict[str, File] = {}
+        for pattern in patterns:
+            glob = re.compile(glob_translate(posixpath.normpath(posixpath.join(config.get("data_dir") or "", pattern))))
+            found = {path: files[path] for path in filter(glob.match, files)}
+            if not found:
+                raise UserError(
+                    f"The README of {entry} lists {pattern}, which is missing. Fetch it, or name the files."
+                )
+            matched |= found
     except (yaml.YAMLError, AttributeError, LookupError, TypeError, ValueError, RecursionError):
-        raise UserError(f"Can't read the `configs` of {card}. Name the data files instead.") from None
+        raise UserError(f"Can't read the `configs` of {files['README.md']}. Name the data files instead.") from None
+
+    if config.get("data_files"):
+        chosen = sorted(_data_files(entry, matched).values(), key=str)
+    else:
+        chosen = sorted(_choose_split(key, entry, _named_splits(entry, matched), split), key=str)
+    check_shards(entry, chosen, patterns)
+    return chosen
 
 
 def _read_header(card: File) -> Any:
@@ -188,30 +241,6 @@ def _choose_subset(entry: str, subsets: dict[str, dict[str, Any]], wanted: str |
     raise UserError(f"{entry} has several subsets: set data.subset to one of {', '.join(subsets)}.")
 
 
-def _declared_splits(entry: str, files: _Files, config: dict[str, Any]) -> _Splits:
-    """Returns the splits of a README's subset. Its `data_files` are globs, either bare or each with a split."""
-    folder = ""
-    if config.get("data_dir"):
-        folder = config["data_dir"].rstrip("/") + "/"
-    declared: list[Any] = _as_list(config.get("data_files") or "*")
-    if isinstance(declared[0], str):
-        return _named_splits(entry, _matching(files, folder, declared))
-    splits = {}
-    for item in declared:
-        matched = _matching(files, folder, _as_list(item["path"]))
-        splits[str(item["split"])] = list(_data_files(entry, matched).values())
-    return splits
-
-
-def _matching(files: _Files, folder: str, patterns: list[str]) -> _Files:
-    globs = [folder + pattern.replace("**/", "*") for pattern in patterns]  # fnmatch's * crosses folders
-    matched = {}
-    for path, file in files.items():
-        if any(fnmatch.fnmatchcase(path, glob) for glob in globs):
-            matched[path] = file
-    return matched
-
-
 def _as_list(value: T | list[T]) -> list[T]:
     if isinstance(value, list):
         return value
@@ -246,11 +275,13 @@ def _named_splits(entry: str, files: _Files) -> _Splits:
 def _split_in_path(path: str) -> str:
     """Returns the split that a path names, or the empty name.
 
-    The name of a hub shard decides, or else a folder that is named for a split. Failing those the last such word does,
-    as in training_data_test.jsonl.
+    A partition named split decides, or else the name of a hub shard, or a folder that is named for a split. Failing
+    those the last such word does, as in training_data_test.jsonl.
     """
+    partition = re.findall("(?:^|/)split=([^/]+)/", path)
+    path = re.sub("[^/]*=[^/]*/", "", path)
     split_folders = [folder for folder in _folders_of(path) if folder in _SPLIT_ALIASES]
-    words: list[str] = _HUB_SHARD.findall(path) or split_folders or _SPLIT_WORD.findall(path)
+    words: list[str] = partition or _HUB_SHARD.findall(path) or split_folders or _SPLIT_WORD.findall(path)
     if not words:
         return ""
     return _SPLIT_ALIASES.get(words[-1], words[-1])
@@ -259,23 +290,23 @@ def _split_in_path(path: str) -> str:
 def _data_files(entry: str, files: _Files) -> _Files:
     """Returns the files that hold data. It refuses archives, and warns of others that the user may have meant."""
     data_files = {}
-    unknown = []
-    underscored = []
+    others = []
     for path, file in files.items():
         if _NOT_DATA.search(path):
             if path.startswith("_") and "/" not in path and _DATA_FILE.search(path):
-                underscored.append(path)
+                others.append(path)
         elif _DATA_FILE.search(path):
             data_files[path] = file
+        elif _UNFINISHED.search(path):
+            raise UserError(f"{entry} holds {path}, which is still being written. Finish it, or remove it.")
         elif _UNREADABLE.search(path):
             raise UserError(
-                f"{entry} holds {path}, which isotrain can't read. Convert it to Parquet, JSON Lines or CSV "
-                "(gzip and zstd are fine), or match the other files with a glob."
+                f"{entry} holds {path}, an archive, a workbook or an array such as Megatron's, which isotrain can't "
+                "read. Convert it to Parquet, JSON Lines or CSV (gzip and zstd are fine), or use a glob."
             )
-        elif not path.lower().endswith(".md"):
-            unknown.append(path)
-    if underscored:
-        log.warning(f"{entry}: passing over {underscored[0]}, since its name begins with an underscore.")
-    if unknown:
-        log.warning(f"{entry}: passing over {len(unknown)} file(s) of no known data type, such as {unknown[0]}.")
+        else:
+            others.append(path)
+    if others:
+        names = ", ".join(others[:3])
+        log.warning(f"{entry}: passing over {len(others)} file(s) whose names aren't those of data, such as {names}.")
     return data_files

@@ -26,14 +26,23 @@ from isotrain.data.files.container import Chunk, Container, Record, Select, Sele
 from isotrain.data.files.ranges import open_unbuffered
 from isotrain.data.files.storage import File, checksums, stride_for
 from isotrain.data.files.tables import Table
-from isotrain.data.files.textual import HEAD_BYTES, JsonValues, Lines, Passages, TextFile, begins_with_chat
+from isotrain.data.files.textual import (
+    BLANKS,
+    END_OF_TEXT,
+    HEAD_BYTES,
+    JsonValues,
+    Lines,
+    Passages,
+    TextFile,
+    begins_with_chat,
+)
 from isotrain.data.ranks import Ranks
 
 LINE_CHUNK_BYTES = 1 << 20
 _MAX_LINE_CHUNKS = 1 << 16  # in a source; more data gets larger chunks
 _CHUNK_OVER_FOOTER = 16  # reading a chunk may take reading its footer again, which should add little
 _PEEKED_FILES = 32
-_PEEKED_ROWS = 64
+PEEKED_ROWS = 64
 _PEEKED_BYTES = 4 << 20  # of each file
 
 # Files of each kind begin with these bytes.
@@ -41,6 +50,7 @@ _PARQUET = b"PAR1"
 _ARROW_FILE = b"ARROW1"
 _ARROW_STREAM = b"\xff\xff\xff\xff"
 _ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"BZh9", b"\xfd7zXZ")  # zip and xlsx, xls, bzip2, xz
+_NEVER_EMPTY = (".parquet", ".arrow", ".gz", ".zst")
 
 
 _Int64s = npt.NDArray[np.int64]
@@ -57,7 +67,8 @@ class Manifest:
     starts: _Int64s  # each chunk's `Chunk.start`
     sizes: _Int64s  # and its stored bytes
     fingerprint: str  # of each file's first and last bytes, and how it can be cut; not of names or paths
-    is_merged: bool  # whether small row groups or record batches have been joined into larger chunks
+    files: Sequence[File] = ()
+    merged_bytes: int = 0  # see `build_manifest`
 
     @functools.cached_property
     def size(self) -> int:
@@ -84,7 +95,7 @@ class Manifest:
         """Yields the first rows of some files, spread over the source."""
         for chunk in self.spread_chunks(_PEEKED_FILES):
             size = 0
-            for record in itertools.islice(read_chunk(chunk), _PEEKED_ROWS):
+            for record in itertools.islice(read_chunk(chunk), PEEKED_ROWS):
                 yield record
                 size += record.size
                 if size > _PEEKED_BYTES:
@@ -98,12 +109,11 @@ class _ExaminedFile(NamedTuple):
     starts: _Int64s
     sizes: _Int64s
     digest: bytes
-    is_merged: bool
 
 
 def build_manifest(
     name: str,
-    files: list[File],
+    files: Sequence[File],
     config: DataConfig,
     select: Callable[[Sequence[str]], list[str]],
     ranks: Ranks,
@@ -144,7 +154,8 @@ def build_manifest(
         starts=np.concatenate([nothing, *(file.starts for file in filled)]),
         sizes=np.concatenate([nothing, *(file.sizes for file in filled)]),
         fingerprint=hashlib.sha256(b"".join(file.digest for file in examined)).hexdigest(),
-        is_merged=any(file.is_merged for file in filled),
+        files=files,
+        merged_bytes=most_merged_bytes,
     )
     if ranks.on_main(lambda: next(manifest.records(), None) is None):
         raise UserError(f"{name} holds no rows. Check the path and the files.")
@@ -183,7 +194,7 @@ def _examine(file: File, config: DataConfig, select: Select, chunk_bytes: int, m
         worth_reading = max(chunk_bytes, _CHUNK_OVER_FOOTER * container.footer_bytes)
         merged = _merge(sizes, min(worth_reading, most_merged_bytes))
     starts = np.array(list(merged), np.int64)
-    return _ExaminedFile(container, starts, np.array(list(merged.values()), np.int64), digest, merged != sizes)
+    return _ExaminedFile(container, starts, np.array(list(merged.values()), np.int64), digest)
 
 
 def _read_ends(file: File, config: DataConfig, select: Select, chunk_bytes: int) -> _Cut:
@@ -193,8 +204,8 @@ def _read_ends(file: File, config: DataConfig, select: Select, chunk_bytes: int)
         head = stream.read(HEAD_BYTES)
         stream.seek(max(len(head), file.size - HEAD_BYTES))
         tail = stream.read(HEAD_BYTES)
-        if head.strip():
-            container = _open_container(file, head, config, select, chunk_bytes)
+        if head.strip() or file.name.lower().endswith(_NEVER_EMPTY):
+            container = _open_container(file, head, tail, config, select, chunk_bytes)
             sizes = container.cut()
     digest = hashlib.sha256(head + tail + repr(list(sizes.values())).encode()).digest()
     note = _note_of(file)
@@ -247,10 +258,16 @@ def _naming_errors(file: File) -> Iterator[None]:
         raise UserError(f"Can't read {file}: {reason(error)}. If it is damaged or cut short, copy it again.") from None
 
 
-def _open_container(file: File, head: bytes, config: DataConfig, select: Select, chunk_bytes: int) -> Container:
+def _open_container(
+    file: File, head: bytes, tail: bytes, config: DataConfig, select: Select, chunk_bytes: int
+) -> Container:
     """Chooses the container for a file. Content decides where it can; the name only tells CSV and plain text apart."""
     uncompressed_name = re.sub(r"\.(gz|zstd?)$", "", file.name.lower())
     extension = uncompressed_name.rpartition(".")[2]
+    if not head:
+        raise OSError("it is empty")
+    if extension in ("bin", "idx", "npy", "npz"):
+        raise RowError("it holds an array, as Megatron and NumPy write tokens. Save them as input_ids in Parquet")
     if head.startswith(_PARQUET) and extension not in ("txt", "csv", "tsv"):
         return Parquet(file, select)
     if head.startswith((_ARROW_FILE, _ARROW_STREAM)):
@@ -259,12 +276,14 @@ def _open_container(file: File, head: bytes, config: DataConfig, select: Select,
         raise RowError("it is an archive or a workbook. Unpack it, or save it as CSV; gzip and zstd are read as is")
 
     text = TextFile(file, head)
-    container = _open_text(text, extension, config, select, chunk_bytes)
+    container = _open_text(text, tail, extension, config, select, chunk_bytes)
     text.forget_head()
     return container
 
 
-def _open_text(text: TextFile, extension: str, config: DataConfig, select: Select, chunk_bytes: int) -> Container:
+def _open_text(
+    text: TextFile, tail: bytes, extension: str, config: DataConfig, select: Select, chunk_bytes: int
+) -> Container:
     if extension in ("csv", "tsv"):
         return Table(text, select, config.text_keys, is_tsv=extension == "tsv")
 
@@ -273,12 +292,14 @@ def _open_text(text: TextFile, extension: str, config: DataConfig, select: Selec
     starts_with_json_row = first_line.startswith('{"') and first_line.endswith("}")
     if extension == "txt" and not starts_with_json_row:
         column = config.text_keys[0] if config.text_keys else "text"
-        if config.text_unit == "line":
+        if config.text_unit == "line" and not END_OF_TEXT.search(f"{text.head}\n{tail.decode(errors='ignore')}"):
             return Lines(text, chunk_bytes, column)
-        return Passages(text, column, by_paragraph=config.text_unit == "paragraph")
+        return Passages(text, column, config.text_unit)
 
     if extension not in ("json", "jsonl", "ndjson") and not first_line.startswith(("{", "[")):
         raise RowError("it is not Parquet, Arrow or JSON. For CSV, TSV or plain text, name it .csv, .tsv or .txt")
+    if text.head.strip(BLANKS) and not re.search(r"(^|[\r\n])[ \t\ufeff]*[{\[]", text.head):
+        raise RowError("it is not JSON, in spite of its name")
     reads_chats = config.data_type != "plaintext" and config.text_keys in ([], ["messages"])
     if reads_chats and begins_with_chat(text.head):
         if first_line.endswith("]") or (extension != "json" and not rest):  # or the line is longer than the head

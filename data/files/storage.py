@@ -9,7 +9,7 @@ import re
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO
 
 import fsspec
@@ -39,6 +39,7 @@ class File:
     size: int
     version: str = ""  # the commit for a file on the hub, or else the server's ETag, if it gives one
     blob_id: str = ""  # on the hub, a hash of its content
+    partition: tuple[tuple[str, Any], ...] = field(default=(), compare=False)  # the columns that its folders name
 
     def __repr__(self) -> str:
         return f"File({str(self)!r}, {self.size})"

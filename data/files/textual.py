@@ -33,7 +33,8 @@ _ENCODINGS = {  # UTF-32's little-endian mark begins with UTF-16's, so it comes 
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}  # pzstd's is last
+END_OF_TEXT = re.compile(r"^(<\|end_?of_?text\|>|</s>|<eos>)\s*$", re.MULTILINE)  # a line that ends a document
 
 RawRows = Iterator[tuple[int, Any, int]]  # each row's line number, raw value and size
 
@@ -59,8 +60,10 @@ class TextFile:
         self.head = head.decode(self.encoding, "ignore")
         if head.startswith(b"version https://git-lfs"):
             raise UserError(f"{file} is a Git LFS pointer, not the data. Run `git lfs pull` in its folder.")
-        if self.head.count("\0") > len(self.head) // 10:
-            raise UserError(f"{file} is binary, or UTF-16 without a byte-order mark. Save it as UTF-8 text.")
+        if len(re.findall("[\0-\x08]", self.head)) > len(self.head) // 32 + 1:
+            raise UserError(
+                f"{file} is binary, or UTF-16 without a byte-order mark. Save it as UTF-8 text; gzip and zstd are fine."
+            )
 
         # In a seekable file, the next line can be found from any byte offset.
         ends_lines_with_return = "\r" in self.head and "\n" not in self.head
@@ -217,12 +220,12 @@ def _without_marks(line: bytes | str | RowError) -> bytes | str | RowError:
 
 
 class Passages(SequentialContainer):
-    """Reads plain text in which a row is a paragraph, or the whole file."""
+    """Reads plain text in which a row is a paragraph, the whole file, or else ends in `END_OF_TEXT`."""
 
-    def __init__(self, text: TextFile, column: str, by_paragraph: bool) -> None:
+    def __init__(self, text: TextFile, column: str, unit: str) -> None:
         super().__init__(text)
         self.column = column
-        self.by_paragraph = by_paragraph
+        self.unit = unit
 
     def parse(self, stream: IO[str]) -> RawRows:
         passage = io.StringIO()
@@ -230,7 +233,7 @@ class Passages(SequentialContainer):
         for line_number, (line, length) in enumerate(read_lines(stream), 1):
             if passage.tell() + length > MAX_ROW_BYTES:
                 raise UserError(f"{self.file}, line {first_line}: {TOO_LARGE}, or change data.text_unit.")
-            if line.strip() or not self.by_paragraph:
+            if self.unit == "file" or not (END_OF_TEXT.match(line) or (self.unit == "paragraph" and line.isspace())):
                 passage.write(line)
             else:
                 yield from self._row_unless_blank(first_line, passage.getvalue())

@@ -8,7 +8,16 @@ from isotrain.configs.errors import RowError, brief
 from isotrain.data.files.container import Row
 from isotrain.data.rows.functions import to_tools
 from isotrain.data.rows.messages import ROLES, Chat, Message, to_message, to_messages
-from isotrain.data.rows.values import as_list, first_filled, is_blank, may_be_json, maybe_structured, peek, structured
+from isotrain.data.rows.values import (
+    as_list,
+    first_filled,
+    is_blank,
+    may_be_json,
+    maybe_structured,
+    mostly,
+    peek,
+    structured,
+)
 
 CHAT_EXTRAS = ("system", "system_prompt", "tools", "functions")
 _GEMINI_SYSTEMS = ("systemInstruction", "system_instruction", "systeminstruction")  # a CSV header loses its case
@@ -82,7 +91,9 @@ def holds_messages(row: Row, column: str) -> bool:
         return False
     if column in CHATS and isinstance(maybe_structured(value), list):
         return True
-    return is_conversation(value) or (column == "input" and bool(_request(row)))
+    if column == "input" and _request(row):
+        return True
+    return mostly(row, column, is_conversation) if isinstance(value, str) else is_conversation(value)
 
 
 def is_message(fields: Row) -> bool:
@@ -167,8 +178,8 @@ def lead_in(asked: list[Message], answer: list[Message]) -> list[Message]:
 
 
 def without_weights(messages: list[Message]) -> list[Message]:
-    """Returns the messages in a form to compare. A repeat of one may be marked where the original isn't."""
-    return [{name: value for name, value in message.items() if name != "weight"} for message in messages]
+    """Returns the messages in a form to compare. A repeat of one may have marks and keys that the original lacks."""
+    return [{name: message.get(name) for name in ("role", "content", "thinking", "tool_calls")} for message in messages]
 
 
 def to_chat(messages: list[Message], row: Row, prompt_length: int = 0, asked: Sequence[Message] = ()) -> Chat:

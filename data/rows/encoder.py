@@ -11,26 +11,26 @@ from isotrain.configs.errors import RowError
 from isotrain.data.batch import IGNORED, Ints, Sample
 from isotrain.data.files.container import Row
 from isotrain.data.rows.formats import Document, Tokens, parse_row, select_columns, side_columns
-from isotrain.data.rows.marks import has_no_weight, is_bad_answer, refuse_media
-from isotrain.data.rows.messages import Chat, Message
+from isotrain.data.rows.marks import has_no_weight, is_bad_answer, refuse_row_media, refuse_unused_masks
+from isotrain.data.rows.messages import Chat, Message, other_keys
 from isotrain.data.rows.template import RenderedText, Span
 from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.data.rows.values import Watched
 
 # These can happen to a row on its way. Nothing is changed or left out without being counted here.
 EVENTS = {
+    "read": "rows read",
     "broken": "broken rows skipped (data.skip_bad_rows)",
     "empty": "rows dropped for having nothing to learn",
-    "blank": "rows dropped for having an empty question or a null answer",
-    "blank_answer": "rows with an empty answer, which teaches the model to say nothing",
+    "blank": "rows dropped for having an empty question or an empty answer",
     "bad_answer": "rows dropped for marking their answer as bad (label, kto_tag)",
     "no_weight": "rows dropped for having a weight of 0",
-    "kept": "rows with a bad mark, an empty question or a null answer, kept as in the first release (data.order 1)",
     "identical": "pairs dropped for having the same answer twice",
     "too_long": "rows dropped for not fitting data.max_seq_len",
     "cut": "rows cut to data.max_seq_len",
     "lost_tokens": "tokens lost to those drops and cuts",
     "split": "long documents split",
+    "passed_over": "long documents whose rest was passed over when the recipe changed",
     "escaped": "chats whose text spells a turn delimiter, encoded as ordinary text",
     "lost_reasoning": "chats whose earlier reasoning the template leaves out (chatml keeps it)",
     "unread_kwargs": "chats with chat_template_kwargs that the template never reads",
@@ -51,8 +51,9 @@ Encoded = tuple[Ints, Ints]  # a text's ids and labels
 
 
 def describe_events(counts: Mapping[str, int]) -> list[str]:
-    """Returns a phrase with the count of each of the `EVENTS` that happened."""
-    return [f"{counts[event]:,} {meaning}" for event, meaning in EVENTS.items() if counts.get(event)]
+    """Returns a phrase with the count of each of the `EVENTS` that happened. A row counts in its first epoch only."""
+    out_of = f", of {counts['read']:,} {EVENTS['read']}" if counts.get("read") else ""
+    return [f"{counts[name]:,} {EVENTS[name]}{out_of}" for name in EVENTS if counts.get(name) and name != "read"]
 
 
 class Encoder:
@@ -68,6 +69,7 @@ class Encoder:
 
     packs = False  # whether several samples may share a packed row
     sequences = 1  # how many sequences a sample holds
+    zero_label = ""  # see `Decisions`
     unread_phrase = "columns not used"  # what start-up calls those that `unused_columns` gives
 
     def __init__(self, text_tokenizer: TextTokenizer, vocab_size: int) -> None:
@@ -140,7 +142,7 @@ class Encoder:
         """Gives text that went through no template one EOS, and one BOS if the tokenizer uses it."""
         ids, labels = text
         bos = self.text_tokenizer.bos
-        if ids[:1].tolist() == bos:
+        if ids[: len(bos)].tolist() == bos:
             bos = []
         eos = [self.text_tokenizer.eos]
         if ids[-1:].tolist() == eos:
@@ -149,29 +151,36 @@ class Encoder:
         return _concatenate(bos, ids, eos), _concatenate(bos_labels, labels, eos)
 
 
-def has_blank_question(text: Document | Chat) -> bool:
+def has_blank_question(text: Document | Chat, read_keys: Collection[str]) -> bool:
     """Says whether a chat has a user's message with no text. Plain text may well have no prompt."""
-    if isinstance(text, Document):
-        return False
-    return any(message["role"] == "user" and not message["content"].strip() for message in text.messages)
+    return isinstance(text, Chat) and any(
+        each["role"] == "user" and _is_silent(each, read_keys) for each in text.messages
+    )
 
 
-def has_null_answer(text: Document | Chat) -> bool:
-    """Says whether an answer that would be learned is missing. An empty text may be meant, but a null is not."""
-    if isinstance(text, Document):
-        return False
-    return any("is_null" in message and message.get("weight", 1) for message in text.messages[text.prompt_length :])
-
-
-def has_blank_answer(text: Document | Chat) -> bool:
+def has_blank_answer(text: Document | Chat, read_keys: Collection[str]) -> bool:
     """Says whether an answer that would be learned says nothing."""
     if isinstance(text, Document):
         return text.prompt is not None and not text.text
-    for message in text.messages[text.prompt_length :]:
-        says_something = message["content"].strip() or "tool_calls" in message or "reasoning_content" in message
-        if message["role"] == "assistant" and message.get("weight", 1) and not says_something:
-            return True
-    return False
+    answers = [message for message in text.messages[text.prompt_length :] if message["role"] == "assistant"]
+    return any(answer.get("weight", 1) and _is_silent(answer, read_keys) for answer in answers)
+
+
+def _is_silent(message: Message, read_keys: Collection[str]) -> bool:
+    """`read_keys` are those that the template looks up, in which a message may say something too."""
+    if message["content"].strip() or not message.keys().isdisjoint(
+        ("tool_calls", "reasoning_content", "lacks_content")
+    ):
+        return False
+    return not any(name in read_keys for name in other_keys(message))
+
+
+def contents(texts: list[Document | Chat]) -> list[str]:
+    """Returns the prompts of plain texts, and the content of each message."""
+    parts = []
+    for text in texts:
+        parts += [text.prompt or ""] if isinstance(text, Document) else [each["content"] for each in text.messages]
+    return parts
 
 
 def _is_learned(message: Message) -> bool:
@@ -225,22 +234,21 @@ class TextEncoder(Encoder):
         return [], example
 
     def screen(self, row: Watched, texts: list[Document | Chat], counts: Counter[str]) -> bool:
-        if self.config.data_type == "plaintext":
+        # Beside a document, a label is its class, an image its illustration, and a weight may be in kilograms.
+        if any(isinstance(text, Document) and text.prompt is None for text in texts):
             return True
-        # Beside a document, a label is its class and an image is its illustration.
-        if not any(isinstance(text, Document) and text.prompt is None for text in texts):
-            refuse_media(row, "the row", row.used)
-            if is_bad_answer(row, row.used):
-                counts["bad_answer"] += 1
-                return False
+        refuse_row_media(row, contents(texts))
+        refuse_unused_masks(row, row.unused())
+        if is_bad_answer(row, row.used, self.zero_label):
+            counts["bad_answer"] += 1
+            return False
         if has_no_weight(row, row.used):
             counts["no_weight"] += 1
             return False
-        if any(has_blank_question(text) or has_null_answer(text) for text in texts):
+        keys = self.text_tokenizer.message_keys
+        if any(has_blank_question(text, keys) or has_blank_answer(text, keys) for text in texts):
             counts["blank"] += 1
             return False
-        if any(map(has_blank_answer, texts)):
-            counts["blank_answer"] += 1
         return True
 
     def mark(self, text: Document | Chat, counts: Counter[str]) -> RenderedText:
@@ -306,7 +314,7 @@ class TextEncoder(Encoder):
             pieces.append(Sample(sample.ids[start : start + limit], sample.labels[start : start + limit]))
         if is_raw_text:
             counts["split"] += 1
-            return pieces
+            return [piece for piece in pieces if piece.target_count]  # nothing predicts a piece's first token
         # The tail of a chat would be an answer with no prompt, so only its start is kept.
         if pieces[0].target_count:
             counts.update(cut=1, lost_tokens=len(sample) - limit)

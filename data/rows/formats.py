@@ -1,11 +1,13 @@
 """Knows the row formats for pretraining and SFT, also tokenised ones: which columns make a sample, and of what kind."""
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from isotrain.configs.errors import RowError, brief
+from isotrain.configs.errors import Misread, RowError, brief
 from isotrain.configs.schema import DataConfig
 from isotrain.data.batch import IGNORED, Ints
 from isotrain.data.files.container import Row
@@ -28,18 +30,19 @@ from isotrain.data.rows.columns import (
     unknown_format,
     without_weights,
 )
-from isotrain.data.rows.marks import MEDIA, ROW_WEIGHTS, VERDICTS
+from isotrain.data.rows.marks import LIKE_A_MASK, MEDIA, ROW_WEIGHTS, VERDICTS
 from isotrain.data.rows.messages import Chat, to_messages
-from isotrain.data.rows.values import is_blank, maybe_structured, peek, structured
+from isotrain.data.rows.values import is_blank, maybe_structured, mostly, peek, structured
 
-MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+MASKS = ("completion_mask", "assistant_masks", "loss_mask", "label_mask")
 PACKING = ("position_ids", "seq_lengths")  # these say where the documents of a packed row begin
 
+_NUMBERS = re.compile(r"\[?\s*\d[\d\s,]*\]?")
 IS_A_PAIR = "this is preference data, with no one answer to learn. Use train_dpo.py, or name columns in data.text_keys"
 # These columns are read beside those of a format. The last two only serve to recognise preference data.
 _EXTRAS = (
     *CHAT_EXTRAS,
-    *MASKS,
+    *MASKS[:3],
     *("input", "context", "history", "completion", "labels", "attention_mask", "chosen", "rejected"),
 )
 _PAIR_COLUMNS = ("chosen", "preferred_output", "chosen_messages", "chosen_response")
@@ -102,6 +105,8 @@ def parse_tokens(row: Row, ids_column: str, labels_column: str) -> Tokens:
             raise RowError(f"{name} has {len(values)} entries and {ids_column} has {len(ids)}. Give one for each token")
 
     labels = per_token.get(labels_column)
+    if labels is not None and _repeats(labels[:-1], ids[1:]) and not _repeats(labels[:-1], ids[:-1]):
+        raise Misread(f"{labels_column} is {ids_column} shifted by one, which isotrain does itself. Give it unshifted")
     for name in per_token.keys() & {*MASKS, *ROW_WEIGHTS}:
         if labels is None:
             labels = ids
@@ -114,6 +119,10 @@ def parse_tokens(row: Row, ids_column: str, labels_column: str) -> Tokens:
         if labels is not None:
             labels = labels[is_real]
     return Tokens(ids, labels, _document_starts(row, per_token, len(ids)))
+
+
+def _repeats(labels: Ints, ids: Ints) -> bool:
+    return bool(((labels == ids) | (labels == IGNORED)).all())
 
 
 def _document_starts(row: Row, per_token: dict[str, Ints], length: int) -> list[int]:
@@ -145,8 +154,9 @@ def _as_integers(row: Row, column: str) -> Ints:
     try:
         array = np.asarray(value)
     except ValueError:  # nested lists of unequal length
-        array = None
-    if array is None or array.ndim != 1 or (array.size and array.dtype.kind not in "iub"):
+        array = np.array(None)
+    is_whole = array.dtype.kind in "iub" or (array.dtype.kind == "f" and np.array_equal(array, np.rint(array)))
+    if array.ndim != 1 or not is_whole:
         raise RowError(f"{column} must be a list of whole numbers, not {brief(value)}")
     return array.astype(np.int64)
 
@@ -178,8 +188,8 @@ def side_columns(names: Sequence[str], config: DataConfig) -> Collection[str]:
         return ()
     formats = [columns for columns in _matching_formats(names, config) if columns not in _TEXTS]
     if not formats:
-        return (*ROW_WEIGHTS, "role")
-    side = [*CHAT_SIDE_COLUMNS, *ROW_WEIGHTS, *VERDICTS, *MEDIA, *PACKING]
+        return ("role",)
+    side = [*CHAT_SIDE_COLUMNS, *ROW_WEIGHTS, *VERDICTS, *MEDIA, *PACKING, *filter(LIKE_A_MASK.search, names)]
     # These two can be large, so they are read only beside the formats that have a use for them.
     if any(len(columns) == 1 and columns != ("input_ids",) for columns in formats):
         side.append("prompt")
@@ -197,7 +207,7 @@ def parse_row(row: Row, config: DataConfig) -> Document | Chat | Tokens:
 
     column = columns[0]
     value = row[column]
-    holds_ids = column == "input_ids" or (isinstance(value, list) and value and isinstance(value[0], int))
+    holds_ids = column == "input_ids" or (isinstance(value, list) and value and isinstance(value[0], int | float))
     if data_type == "tokenized" or (data_type == "auto" and holds_ids):
         labels_column = columns[1] if len(columns) > 1 else "labels"
         return parse_tokens(row, column, labels_column)
@@ -210,12 +220,25 @@ def parse_row(row: Row, config: DataConfig) -> Document | Chat | Tokens:
         )
 
     if columns in _TEXTS and isinstance(value, str):  # a document may well be about messages
-        is_chat = begins_like_messages(value)
+        is_chat = mostly(row, column, _is_json_chat)
     else:
         is_chat = columns in _CHATS or holds_messages(row, column) or (column == "history" and not config.text_keys)
     if data_type == "auto" and not is_chat:
+        if config.text_keys and mostly(row, column, _is_numbers):
+            raise Misread(
+                f"{column} holds only numbers. If they are token ids, give a list of them in each row and set "
+                "data.data_type to tokenized. If they are text, set it to plaintext"
+            )
         return Document(as_text(row, column))
     return _parse_chat(row, column, data_type)
+
+
+def _is_json_chat(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, str) and begins_like_messages(value))
+
+
+def _is_numbers(value: Any) -> bool:
+    return type(value) is int or (isinstance(value, str) and bool(_NUMBERS.fullmatch(value)))
 
 
 def _matching_formats(names: Collection[str], config: DataConfig) -> list[tuple[str, ...]]:

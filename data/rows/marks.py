@@ -4,12 +4,13 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from isotrain.configs.errors import RowError, brief
-from isotrain.data.rows.values import Fields, as_list, is_blank, maybe_structured, peek, use
+from isotrain.configs.errors import Misread, RowError, brief
+from isotrain.data.rows.values import Fields, Watched, as_list, is_blank, maybe_structured, peek, use
 
 VERDICTS = ("label", "kto_tag")  # KTO's files mark a bad answer as false
 ROW_WEIGHTS = ("weight", "sample_weight", "loss_weight", "loss_weights", "loss_scale")
 MEDIA = ("image", "images", "video", "videos", "audio", "audios", "rejected_images", "pixel_values")
+LIKE_A_MASK = re.compile(r"(?<!attention_)(?<!special_tokens_)mask|^(label_ids|target_ids|shift_labels)$")
 
 _MESSAGE_WEIGHTS = frozenset(
     ("weight", "loss_weight", "loss_scale", "loss", "loss_mask", "step_loss_mask", "train", "training", "trainable")
@@ -18,6 +19,8 @@ _SPAN_MARKS = frozenset(("train_detail", "training_detail", "reasoning_training_
 MESSAGE_MARKS = _MESSAGE_WEIGHTS | _SPAN_MARKS | {"masked"}
 PARTLY = 0.5  # stands for the weight of a message whose parts have different ones
 
+_PLACEHOLDER = re.compile(r"<\|?(image|video|audio)(_\w+)?\|?>")
+_MEDIA_COLUMN = re.compile("image|img|video|audio", re.IGNORECASE)
 _TRUTH = {"true": True, "false": False}
 _NUMBER = re.compile(r"-?(\d+\.?\d*|\.\d+|0,\d+|\d,\d\d?)(e[+-]?\d+)?", re.ASCII)  # with a decimal point or comma
 # Media in text is a URL, a long run of Base64, or a file's name.
@@ -83,19 +86,44 @@ def has_no_weight(row: Fields, taken: Collection[str]) -> bool:
     return is_zero
 
 
-def is_bad_answer(row: Fields, taken: Collection[str]) -> bool:
-    """Says whether a row marks its answer as one not to give."""
+def is_bad_answer(row: Fields, taken: Collection[str], zero_label: str) -> bool:
+    """Says whether a row marks its answer as one not to give. For `zero_label`, see `Decisions`."""
     for name in VERDICTS:
         if name not in row or name in taken:
             continue
         verdict = _as_number(peek(row, name))
-        # A number is more often a class, of which 0 is as good as any. In TRL's columns for KTO it is a verdict.
-        is_kto = name == "kto_tag" or ("prompt" in row and "completion" in row)
-        if isinstance(verdict, bool) or (is_kto and verdict in (0, 1)):
+        is_verdict = isinstance(verdict, bool) or (name == "kto_tag" and verdict in (0, 1))
+        if not is_verdict and verdict == 0 and "prompt" in row and "completion" in row:  # TRL's columns for KTO
+            if not zero_label:
+                raise Misread(
+                    "a label of 0 may mark a bad answer, as for KTO, or be a class. To drop such rows, rename the "
+                    "column kto_tag, or make it true and false. To learn them, give it any other name"
+                )
+            is_verdict = zero_label == "bad"
+        if is_verdict:
             use(row, name)
             if not verdict:
                 return True
     return False
+
+
+def refuse_unused_masks(fields: Fields, unused: list[str]) -> None:
+    """Refuses a row or a message with numbers under a name that looks like a mask's."""
+    for name in filter(LIKE_A_MASK.search, unused):
+        if all(isinstance(item, int | float) for item in as_list(maybe_structured(peek(fields, name)))):
+            raise Misread(
+                f"{brief(name)} seems to say what is learned, and wouldn't be read. Beside input_ids, name it labels "
+                "or loss_mask. In a chat, give each message a weight of 0 or 1. If it means something else, rename it"
+            )
+
+
+def refuse_row_media(row: Watched, texts: list[str]) -> None:
+    """Also refuses a row whose text has a place for an image, if a column of any name may hold that."""
+    refuse_media(row, "the row", row.used)
+    unread = row.container.unread_columns if row.container else ()
+    for name in filter(_MEDIA_COLUMN.search, [*row.unused(), *unread]):
+        for match in filter(None, map(_PLACEHOLDER.search, texts)):
+            raise RowError(f"the text has {match[0]} and the row has {brief(name)}, but isotrain trains on text only")
 
 
 def refuse_media(fields: Fields, what: str, taken: Collection[str] = ()) -> None:

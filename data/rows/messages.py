@@ -6,7 +6,7 @@ from typing import Any
 
 from isotrain.configs.errors import RowError, brief
 from isotrain.data.rows.functions import to_calls
-from isotrain.data.rows.marks import MESSAGE_MARKS, common_weight, message_weight, refuse_media
+from isotrain.data.rows.marks import MESSAGE_MARKS, common_weight, message_weight, refuse_media, refuse_unused_masks
 from isotrain.data.rows.spellings import spelled_out
 from isotrain.data.rows.values import Fields, as_json, first_filled, first_present, is_blank
 
@@ -15,7 +15,7 @@ _REASONING = ("reasoning", "thinking", "reasoning_text", "summary_text")
 _MEDIA = ("image", "image_url", "input_image", "input_audio", "input_file", "audio_url", "video_url")
 
 # A message has a role and content, which are always text. Where they apply, it also has reasoning_content, tool_calls,
-# tool_call_id, name and weight. An answer that the row gave as null, and not as empty text, has is_null.
+# tool_call_id and weight. Other keys stay as they were given, since a template may read them.
 Message = dict[str, Any]
 
 ROLES = {
@@ -23,9 +23,14 @@ ROLES = {
     **dict.fromkeys(["user", "human", "prompter"], "user"),
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "function_call", "tool_call"], "assistant"),
     **dict.fromkeys(["tool", "observation", "function", "function_response", "tool_response", "ipython"], "tool"),
+    "environment": "tool",
 }
 # This is what a message with no text may hold.
-_METADATA = MESSAGE_MARKS | {"role", "from", "name", "tool_call_id", "call_id", "id", "type", "status"}
+_METADATA = MESSAGE_MARKS | {"role", "from", "name", "tool_call_id", "call_id", "id", "type", "status", "given_role"}
+_REWRITTEN = MESSAGE_MARKS | {
+    *("role", "from", "content", "value", "refusal", "tool_calls", "function_call", "tool_call_id", "call_id"),
+    *("reasoning_content", "reasoning", "thinking"),
+}
 
 
 @dataclass
@@ -103,15 +108,21 @@ def to_message(raw: Fields) -> Message:
         weight = common_weight([default if part_weight is None else part_weight for part_weight in body.weights])
 
     message = _make_message(role, body, weight)
-    if role == "assistant" and body == Body() and first_present(raw, "content", "value") is None:
-        message["is_null"] = True
-    if role == "tool":
-        if raw.get("name"):
-            message["name"] = raw["name"]
-        call_id = first_filled(raw, "tool_call_id", "call_id")
-        if call_id:
-            message["tool_call_id"] = call_id
+    message |= {name: value for name, value in raw.items() if name not in _REWRITTEN and value is not None}
+    refuse_unused_masks(message, list(message))
+    if body == Body() and first_present(raw, "content", "value") is None and other_keys(message):
+        message["lacks_content"] = None  # which is a mistake, unless the template reads what it has instead
+    if speaker in ("developer", "ipython", "environment"):
+        message["given_role"] = speaker
+    call_id = first_filled(raw, "tool_call_id", "call_id")
+    if role == "tool" and call_id:
+        message["tool_call_id"] = call_id
     return message
+
+
+def other_keys(message: Message) -> list[str]:
+    """Returns the keys that may hold something to say, and that only a template could give a meaning."""
+    return [name for name, value in message.items() if value and name not in _REWRITTEN and name not in _METADATA]
 
 
 def _make_message(role: str, body: Body, weight: float | None) -> Message:
@@ -143,9 +154,6 @@ def _read_body(raw: Fields, speaker: str) -> Body:
     elif isinstance(content, str):
         body = Body(content)
     elif content is None:
-        unknown = [name for name, value in raw.items() if value and name not in _METADATA]
-        if unknown and not calls and not reasoning:
-            raise RowError(f"a message has no content, but has {brief(unknown[0])}. Name its text content")
         body = Body()
     elif is_tool_result:
         body = Body(as_json(content, "a tool's result"))
@@ -202,7 +210,8 @@ def _join(turn: list[Message]) -> Message:
         body.calls += message.get("tool_calls", [])
         if "weight" in message or not _is_only_reasoning(message):
             weights.append(message.get("weight", 1))
-    return _make_message("assistant", body, common_weight(weights or [1]))
+    others = {name: message[name] for message in turn for name in other_keys(message)}
+    return _make_message("assistant", body, common_weight(weights or [1])) | others
 
 
 def _is_only_reasoning(message: Message) -> bool:

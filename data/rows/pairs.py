@@ -27,9 +27,9 @@ from isotrain.data.rows.columns import (
     unknown_format,
     without_weights,
 )
-from isotrain.data.rows.encoder import Encoded, Encoder, has_blank_answer, has_blank_question, has_null_answer
+from isotrain.data.rows.encoder import Encoded, Encoder, contents, has_blank_answer, has_blank_question
 from isotrain.data.rows.formats import Document
-from isotrain.data.rows.marks import MEDIA, ROW_WEIGHTS, has_no_weight, refuse_media
+from isotrain.data.rows.marks import MEDIA, ROW_WEIGHTS, has_no_weight, refuse_row_media
 from isotrain.data.rows.messages import Chat, Message, to_messages
 from isotrain.data.rows.values import Watched, maybe_structured, peek, structured
 
@@ -212,18 +212,17 @@ class PairEncoder(Encoder):
 
     def screen(self, row: Watched, texts: list[Document | Chat], counts: Counter[str]) -> bool:
         chosen, rejected = texts
-        refuse_media(row, "the row", row.used)
+        refuse_row_media(row, contents(texts))
         if has_no_weight(row, row.used):
             counts["no_weight"] += 1
             return False
         if chosen == rejected:  # `finish` drops and counts these, empty or not
             return True
-        if any(map(has_blank_question, texts)) or has_null_answer(chosen):
+        keys = self.text_tokenizer.message_keys
+        if any(has_blank_question(text, keys) for text in texts) or has_blank_answer(chosen, keys):
             counts["blank"] += 1
             return False
-        if has_blank_answer(chosen):
-            counts["blank_answer"] += 1
-        if has_blank_answer(rejected):
+        if has_blank_answer(rejected, keys):
             counts["blank_rejected"] += 1
         return True
 

@@ -20,9 +20,9 @@ from isotrain.data.rows.columns import (
     prompt_messages,
     to_chat,
 )
-from isotrain.data.rows.encoder import Encoded, Encoder, has_blank_question
+from isotrain.data.rows.encoder import Encoded, Encoder, contents, has_blank_question
 from isotrain.data.rows.formats import Document
-from isotrain.data.rows.marks import refuse_media
+from isotrain.data.rows.marks import refuse_row_media
 from isotrain.data.rows.messages import Chat, Message
 from isotrain.data.rows.template import RenderedText
 from isotrain.data.rows.tokenizer import TextTokenizer
@@ -119,8 +119,8 @@ class PromptEncoder(Encoder):
 
     def screen(self, row: Watched, texts: list[Document | Chat], counts: Counter[str]) -> bool:
         """A label or a weight is left to the rewards here, like every other column."""
-        refuse_media(row, "the row", row.used)
-        if has_blank_question(texts[0]) and not self.has_environment:
+        refuse_row_media(row, contents(texts))
+        if has_blank_question(texts[0], self.text_tokenizer.message_keys) and not self.has_environment:
             counts["blank"] += 1
             return False
         return True
@@ -137,7 +137,7 @@ class PromptEncoder(Encoder):
             counts["empty"] += 1
             return []
         bos = self.text_tokenizer.bos
-        if isinstance(extra.content, str) and ids[:1].tolist() != bos:
+        if isinstance(extra.content, str) and ids[: len(bos)].tolist() != bos:
             ids = np.concatenate([np.array(bos, np.int64), ids])
         if len(ids) >= self.config.max_seq_len:
             counts.update(too_long=1, lost_tokens=len(ids))

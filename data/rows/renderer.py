@@ -6,6 +6,7 @@ import functools
 import inspect
 import json
 import re
+import string
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,20 +37,29 @@ class Renderer:
 
     def render(self, chat: Chat, prompt: bool = False) -> str:
         """With `prompt`, the text ends by opening a turn for the assistant."""
-        messages = chat.messages
-        for respell in self.spellings:
-            messages = respell(messages)
-        tools = chat.tools or None
-        variables = self.variables | chat.template_kwargs
-        check_variables(variables)
+        arguments = self.arguments(chat)
         try:
-            template = _with_date(self.tokenizer.get_chat_template(self.source, tools), self.date)
             text: str = self.tokenizer.apply_chat_template(
-                messages, tools=tools, tokenize=False, add_generation_prompt=prompt, chat_template=template, **variables
+                self.respell(chat.messages), tokenize=False, add_generation_prompt=prompt, **arguments
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise RowError(f"the chat template fails ({reason(error)}). {USE_CHATML}") from None
         return text
+
+    def arguments(self, chat: Chat) -> dict[str, Any]:
+        """Returns what `apply_chat_template` needs besides the messages."""
+        variables = self.variables | chat.template_kwargs
+        check_variables(variables)
+        template = _with_date(self.tokenizer.get_chat_template(self.source, chat.tools or None), self.date)
+        return variables | {"tools": chat.tools or None, "chat_template": template}
+
+    def respell(self, messages: list[Message]) -> list[Message]:
+        """A role that the template has a name of its own for goes to it as it was given."""
+        for spelling in self.spellings:
+            messages = spelling(messages)
+        return [
+            each | {"role": each["given_role"]} if each.get("given_role") in self.words else each for each in messages
+        ]
 
     def attempt(self, chat: Chat, prompt: bool = False) -> str:
         """Renders a probe. The text is empty if the template refuses it."""
@@ -63,10 +73,21 @@ class Renderer:
 
     def unread(self, names: Iterable[str]) -> list[str]:
         """Returns those of the variables that the template never mentions."""
+        return [name for name in names if name not in self.words]
+
+    @functools.cached_property
+    def words(self) -> frozenset[str]:
+        return frozenset(re.findall(r"\w+", self._text))
+
+    @functools.cached_property
+    def message_keys(self) -> frozenset[str]:
+        """The keys that the template looks up in a message."""
+        return frozenset(re.findall(r"""\b(?:\w*(?:message|msg|turn)|m)(?:\.get\(['"]|\[['"]|\.)(\w+)""", self._text))
+
+    @property
+    def _text(self) -> str:
         sources = self.source or self.tokenizer.chat_template
-        if isinstance(sources, dict):  # a tokenizer may have several, such as one for tools
-            sources = " ".join(sources.values())
-        return [name for name in names if name not in _words(sources)]
+        return " ".join(sources.values()) if isinstance(sources, dict) else str(sources)  # it may have one for tools
 
 
 def check_variables(names: Iterable[str]) -> None:
@@ -76,12 +97,10 @@ def check_variables(names: Iterable[str]) -> None:
 
 
 @functools.lru_cache
-def _words(source: str) -> frozenset[str]:
-    return frozenset(re.findall(r"\w+", source))
-
-
-@functools.lru_cache
 def _with_date(template: str, date: datetime.date) -> str:
-    """Writes the date into the template, or the data would change at midnight."""
-    call = r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)"""
-    return re.sub(call, lambda match: json.dumps(date.strftime(match["format"])), template)
+    """Gives the template a `strftime_now` of its own, or the data would change at midnight."""
+    if "strftime_now" not in template:
+        return template
+    codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in string.ascii_letters if letter not in "EOs"]
+    filters = "".join(f"|replace('{code}', {json.dumps(date.strftime(code))})" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}{{ '' }}" + template

@@ -9,13 +9,14 @@ import functools
 import json
 import re
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from isotrain.configs.errors import RowError, UserError, brief
 from isotrain.data.rows import probes
 from isotrain.data.rows.delimiters import TAG, Span, Splitter, TurnFinder, any_of, check_complete, learn_delimiters
-from isotrain.data.rows.messages import Chat
+from isotrain.data.rows.messages import Chat, other_keys
 from isotrain.data.rows.probes import TOOL_PROBE, choose_spellings, wants_reasoning_apart, with_reasoning_apart
 from isotrain.data.rows.renderer import USE_CHATML, Renderer, check_variables
 
@@ -38,15 +39,15 @@ class RenderedText:
 class ChatTemplate:
     """A chat template renders a chat, finds the assistant's turns, and checks that nothing was left out."""
 
-    def __init__(self, renderer: Renderer) -> None:
+    def __init__(self, renderer: Renderer, added_before: Collection[str] = ()) -> None:
         """Learns the renderer's template. This leaves the tokenizer as it is, even if it lacks `needed_tokens`."""
         _check_recipe_variables(renderer)
-        self._renderer = choose_spellings(renderer)
-        self._wants_reasoning_apart = wants_reasoning_apart(self._renderer)
-        self.needed_tokens = _find_needed_tokens(self._renderer)
+        self.renderer = choose_spellings(renderer)
+        self._wants_reasoning_apart = wants_reasoning_apart(self.renderer)
+        self.needed_tokens = _find_needed_tokens(self.renderer, added_before)
         self._splitter = Splitter([*renderer.tokenizer.get_added_vocab(), *self.needed_tokens])
         try:
-            self._finder = TurnFinder(learn_delimiters(self._renderer, self._splitter))
+            self._finder = TurnFinder(learn_delimiters(self.renderer, self._splitter))
         except RowError as error:
             raise UserError(f"On a plain conversation, {error}.") from None
         self._finder_for = functools.lru_cache(self._learn_finder)
@@ -68,22 +69,24 @@ class ChatTemplate:
         """Returns the template's text with one span for each assistant message. `prompt` opens a further turn."""
         if len(chat.messages) > MAX_MESSAGES:
             raise RowError(f"the chat has over {MAX_MESSAGES:,} messages. Split it into shorter ones")
-        if self._wants_reasoning_apart:
-            chat = dataclasses.replace(chat, messages=with_reasoning_apart(chat.messages))
-        text = self._renderer.render(chat, prompt)
+        for message in chat.messages:
+            if "lacks_content" in message and self.renderer.message_keys.isdisjoint(others := other_keys(message)):
+                raise RowError(f"a message has no content, but has {brief(others[0])}. Name its text content")
+        chat = self.prepare(chat)
+        text = self.renderer.render(chat, prompt)
         trusted = text
         blanked = self._blank_forgeries(chat)
         is_forged = blanked != chat
         if is_forged:
             counts["escaped"] += 1
-            trusted = self._renderer.render(blanked, prompt)
+            trusted = self.renderer.render(blanked, prompt)
             if len(trusted) != len(text):
                 raise RowError("a message spells one of the chat template's delimiters, which changes its layout")
 
         finder = self._finder
         if chat.template_kwargs:  # which may change what stands around a turn
             finder = self._finder_for(json.dumps(blanked.template_kwargs, sort_keys=True, default=str))
-            if self._renderer.unread(chat.template_kwargs):
+            if self.renderer.unread(chat.template_kwargs):
                 counts["unread_kwargs"] += 1
         spans = finder.find(trusted, blanked.messages)
 
@@ -99,9 +102,14 @@ class ChatTemplate:
         check_complete(trusted, spans, blanked, counts, prompt)
         return RenderedText(text, spans, trusted if is_forged else None)
 
+    def prepare(self, chat: Chat) -> Chat:
+        if not self._wants_reasoning_apart:
+            return chat
+        return dataclasses.replace(chat, messages=with_reasoning_apart(chat.messages))
+
     def _learn_finder(self, variables_as_json: str) -> TurnFinder:
-        variables = self._renderer.variables | json.loads(variables_as_json)
-        learned = learn_delimiters(dataclasses.replace(self._renderer, variables=variables), self._splitter)
+        variables = self.renderer.variables | json.loads(variables_as_json)
+        learned = learn_delimiters(dataclasses.replace(self.renderer, variables=variables), self._splitter)
         for end in learned.ends:
             if end not in self.ends:
                 raise RowError(
@@ -111,13 +119,13 @@ class ChatTemplate:
         return TurnFinder(learned)
 
     def _find_delimiter_tokens(self) -> list[str]:
-        tokenizer = self._renderer.tokenizer
+        tokenizer = self.renderer.tokenizer
         added = tokenizer.added_tokens_decoder.values()
         special = {token.content for token in added if token.special}
         special.update(set(self.needed_tokens) - {token.content for token in added})
 
         tokens = set(self.ends)
-        conversations = self._renderer.attempt(probes.CONVERSATION) + self._renderer.attempt(probes.SYSTEM_PROBE)
+        conversations = self.renderer.attempt(probes.CONVERSATION) + self.renderer.attempt(probes.SYSTEM_PROBE)
         for token in self._splitter.tokens_in(conversations):
             if token in special and "think" not in token:
                 tokens.add(token)
@@ -161,7 +169,7 @@ def _check_recipe_variables(renderer: Renderer) -> None:
         )
 
 
-def _find_needed_tokens(renderer: Renderer) -> list[str]:
+def _find_needed_tokens(renderer: Renderer, added_before: Collection[str]) -> list[str]:
     """Returns what the template writes that should be a special token. Its order decides the ids of new ones."""
     # Stored runs have the vocabulary that these probes give, in this order.
     conversation = renderer.attempt(probes.CONVERSATION)
@@ -169,9 +177,12 @@ def _find_needed_tokens(renderer: Renderer) -> list[str]:
     text += renderer.attempt(probes.SYSTEM_PROBE) + renderer.attempt(TOOL_PROBE)
     needed = _LOOKS_SPECIAL.findall(text)
 
-    # A tag of any other look must be a token too, if nothing else could end the assistant's turn.
-    after_answer = probes.between(conversation, probes.ANSWER, probes.FOLLOW_UP)
-    ending = probes.after(conversation, probes.LAST_ANSWER)
-    if not Splitter([*renderer.tokenizer.get_added_vocab(), *needed]).tokens_in(after_answer + ending):
-        needed += re.findall(TAG, ending)[-1:]
+    last_ending = probes.after(conversation, probes.LAST_ANSWER)
+    endings = probes.between(conversation, probes.ANSWER, probes.FOLLOW_UP) + last_ending
+    known = list(renderer.tokenizer.get_added_vocab())
+    if renderer.source is None and Splitter(known).tokens_in(endings):
+        # The model has learned its own template as its tokenizer spells it, which may be as plain text.
+        needed = [token for token in needed if token in known or token in added_before]
+    elif not Splitter(known + needed).tokens_in(endings):
+        needed += re.findall(TAG, last_ending)[-1:]  # a tag of any other look, since nothing else could end a turn
     return list(dict.fromkeys(needed))

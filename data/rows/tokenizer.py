@@ -1,7 +1,6 @@
 """Loads the tokenizer, and turns rendered text into ids and labels."""
 
 import bisect
-import copy
 import datetime
 import functools
 import hashlib
@@ -9,7 +8,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,7 @@ from isotrain.data.batch import IGNORED, Ints
 from isotrain.data.files.hub_models import is_hub_name, model_folder
 from isotrain.data.rows.delimiters import any_of
 from isotrain.data.rows.long_text import PIECE_CHARACTERS, encode_in_pieces
+from isotrain.data.rows.messages import Chat
 from isotrain.data.rows.renderer import Renderer
 from isotrain.data.rows.template import ChatTemplate, RenderedText, Span
 
@@ -86,10 +86,9 @@ class TextTokenizer:
     def __init__(self, tokenizer: Any, config: DataConfig) -> None:
         self.tokenizer = tokenizer
         self.config = config
-        # This holds the BOS token if the tokenizer itself adds one, and is empty otherwise.
-        self.bos: list[int] = tokenizer.encode("a")[:1]
-        if self.bos == tokenizer.encode("a", add_special_tokens=False)[:1]:
-            self.bos = []
+        # These are the tokens that the tokenizer itself puts before a text: usually a BOS, or none.
+        with_special = tokenizer.encode("a")
+        self.bos: list[int] = with_special[: with_special.index(tokenizer.encode("a", add_special_tokens=False)[0])]
         self.backend: Tokenizer = tokenizer.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
@@ -97,6 +96,7 @@ class TextTokenizer:
         self.came_with_template = bool(tokenizer.chat_template)
         self.template: ChatTemplate | None = None
         self.template_choice = config.chat_template  # chatml or a file, if the template isn't the tokenizer's own
+        self.template_tokens: list[str] = []  # those that the run has added for the template, in any launch
         self.has_template_tokens = False  # whether the tokenizer has been given the tokens that the template needs
         self.new_special_tokens: list[str] = []  # those of `model.add_special_tokens` that the vocabulary lacked
 
@@ -130,17 +130,20 @@ class TextTokenizer:
         source = None
         if choice is not None:
             source = _read_template(choice)
+        if source == self.tokenizer.chat_template:
+            source = None
 
         date = datetime.date.today()
         if self.config.template_date:
             date = datetime.date.fromisoformat(self.config.template_date)
-        self.template = ChatTemplate(Renderer(self.tokenizer, source, date, self.config.chat_template_kwargs))
+        renderer = Renderer(self.tokenizer, source, date, self.config.chat_template_kwargs)
+        self.template = ChatTemplate(renderer, self.template_tokens)
         new_tokens = " ".join(self.template.added_tokens)
-        if not for_training and self._is_stored_with(self.template):  # earlier releases added them for evaluation too
-            log.info("The stored run has tokens that only its evaluation needs, and keeps them.")
-            for_training = True
-        if for_training:
-            self._add_template_tokens(self.template)
+        known = self.tokenizer.get_added_vocab()
+        missing = [token for token in self.template.needed_tokens if token not in known]
+        if for_training or set(missing) & set(self.template_tokens):
+            self.tokenizer.add_tokens(missing, special_tokens=True)
+            self.template_tokens, self.has_template_tokens = missing, True
             if source is not None:
                 self.tokenizer.chat_template = source
             if new_tokens:
@@ -148,22 +151,20 @@ class TextTokenizer:
         elif new_tokens:
             log.info(f"Training has no chats, so evaluation spells these tokens as text: {new_tokens}")
 
-    def _is_stored_with(self, template: ChatTemplate) -> bool:
-        """Says whether the run that is being resumed has the template's tokens."""
-        if not self.config.stored_tokenizer or not template.added_tokens:
-            return False
-        trial = TextTokenizer(copy.deepcopy(self.tokenizer), self.config)
-        trial.template = template
-        trial._add_template_tokens(template)
-        without_padding = trial.fingerprints(with_template=False)["tokenizer"]
-        trial.choose_padding()  # as a reward model does, which may add one more
-        return self.config.stored_tokenizer in (without_padding, trial.fingerprints(with_template=False)["tokenizer"])
+    def agrees_with_transformers(self, chat: Chat, given: Any) -> bool:
+        """Compares a chat's ids with those of the messages as they were `given`, unless it has had to respell them."""
+        assert self.template is not None
+        renderer = self.template.renderer
+        if renderer.source is not None or renderer.respell(self.template.prepare(chat).messages) != given:
+            return True
+        ((ids, _),) = self.tokenize([RenderedText(renderer.render(chat), [])])
+        return bool(
+            ids.tolist() == self.tokenizer.apply_chat_template(given, return_dict=False, **renderer.arguments(chat))
+        )
 
-    def _add_template_tokens(self, template: ChatTemplate) -> None:
-        known = self.tokenizer.get_added_vocab()
-        missing = [token for token in template.needed_tokens if token not in known]
-        self.tokenizer.add_tokens(missing, special_tokens=True)
-        self.has_template_tokens = True
+    @property
+    def message_keys(self) -> Collection[str]:
+        return self.template.renderer.message_keys if self.template else ()
 
     @property
     def adds_tokens(self) -> bool:
@@ -194,7 +195,7 @@ class TextTokenizer:
         probe_ids = self.backend.encode(_FINGERPRINT_TEXT, add_special_tokens=False).ids
         template = self.tokenizer.chat_template if with_template else None
         return {
-            "tokenizer": _hash_json([vocabulary, probe_ids, self.bos, self.tokenizer.eos_token_id]),
+            "tokenizer": _hash_json([vocabulary, probe_ids, self.bos[:1], self.tokenizer.eos_token_id]),
             "tokenizer's merges": _hash_json(json.loads(self.backend.to_str())["model"].get("merges")),
             "chat template": _hash_json(template),
         }

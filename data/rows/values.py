@@ -1,11 +1,16 @@
 """Reads the values of a row, which each kind of file stores in its own way, and notes which of them were read."""
 
+import functools
+import itertools
 import json
 import math
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from isotrain.configs.errors import RowError
-from isotrain.data.files.container import check_value, parse_json
+from isotrain.data.files.container import Chunk, Container, check_value, parse_json
+from isotrain.data.files.manifest import PEEKED_ROWS, read_chunk
 
 Fields = dict[str, Any]  # a row, a message or a part of one, as the file has it
 
@@ -13,8 +18,9 @@ Fields = dict[str, Any]  # a row, a message or a part of one, as the file has it
 class Watched(Fields):
     """These fields remember which of them were looked up, so that no list of the names in use has to be kept."""
 
-    def __init__(self, fields: Fields) -> None:
+    def __init__(self, fields: Fields, container: Container | None = None) -> None:
         super().__init__(fields)
+        self.container = container  # of the file that a row is from
         self.used: set[str] = set()
 
     def __getitem__(self, name: str) -> Any:
@@ -28,6 +34,26 @@ class Watched(Fields):
     def unused(self) -> list[str]:
         """Returns the names of the fields that hold something, and weren't looked up."""
         return [name for name, value in self.items() if name not in self.used and not is_blank(value)]
+
+
+def mostly(row: Fields, column: str, test: Callable[[Any], Any]) -> bool:
+    """Says whether a row's value passes a test, and at least half of those in its file's first rows do too.
+
+    So a column is read in one way, even if one text in it happens to look like something else.
+    """
+    container = row.container if isinstance(row, Watched) else None
+    return bool(test(row[column])) and (container is None or _passes_in_first_rows(container, column, test))
+
+
+@functools.lru_cache(maxsize=4096)
+def _passes_in_first_rows(container: Container, column: str, test: Callable[[Any], Any]) -> bool:
+    votes = 0
+    for record in itertools.islice(read_chunk(Chunk(container, 0, container.file.size)), PEEKED_ROWS):
+        with suppress(RowError):
+            value = record.decode().get(column)
+            if not is_blank(value):
+                votes += 1 if test(value) else -1
+    return votes >= 0
 
 
 def peek(fields: Fields, name: str) -> Any:

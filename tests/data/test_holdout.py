@@ -10,7 +10,7 @@ from isotrain.configs.errors import UserError
 from isotrain.data.reader import ONE_EPOCH
 from isotrain.data.stream import Stream
 from support import SAMPLE, assert_same_curve, column, write_jsonl
-from support.ranks import train
+from support.ranks import attempt, train
 from support.reference import base_settings, open_corpus
 
 
@@ -122,3 +122,29 @@ def test_a_run_equals_one_on_the_split_files_on_any_layout_and_through_a_resume(
     assert_same_curve(resumed, lines, names=("step", "epoch", "eval_loss"))
     apart = train(base_settings(tiny, parts, data__eval_path=held, train__max_steps=0), tmp_path / "apart")
     assert apart[0]["eval_loss"] == pytest.approx(lines[0]["eval_loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("form", ["chat", "completion", "tokens"])
+def test_rows_that_share_a_prompt_are_on_one_side(form, tmp_path):
+    def row(question, answer):
+        if form == "tokens":
+            return {"input_ids": [9, 100 + question, 300 + answer], "labels": [-100, -100, 300 + answer]}
+        names = ("question", "answer") if form == "chat" else ("prompt", "completion")
+        return dict(zip(names, (f"Is it {question}?", f" It is {answer}."), strict=True))
+
+    rows = [row(question, answer) for question in range(100) for answer in range(4)]
+    _, corpus = corpus_of(write_jsonl(tmp_path / "rows.jsonl", rows), 0.1)
+    held = [rows.index(record.decode()) for record in corpus.eval_sets["held_out"].records()]
+    assert 16 <= len(held) == 4 * len({number // 4 for number in held}) <= 80
+
+
+def test_rows_that_a_checkpoint_has_trained_on_are_not_held_out(tiny, rows, tmp_path):
+    settings = base_settings(tiny, write_jsonl(tmp_path / "a.jsonl", rows[:60]), train__checkpoint__save_steps=99)
+    step = train(settings, tmp_path / "first")[-1]["step"]
+    settings |= {"train.checkpoint.load_path": tmp_path / f"first/checkpoints/global_step_{step}"}
+    settings |= {"train.checkpoint.reset_data": True, "train.checkpoint.output_dir": tmp_path / "next"}
+    settings["data.eval_fraction"] = 0.2
+    moved, other = write_jsonl(tmp_path / "b.jsonl", rows[:60]), write_jsonl(tmp_path / "c.jsonl", rows[60:120])
+    for paths in ([moved], [settings["data.train_path"], other]):
+        attempt(settings | {"data.train_path": paths}).assert_refused("data.eval_fraction 0.2", "may have trained on")
+    assert "eval_loss" in train(settings | {"data.train_path": other}, tmp_path / "next")[-1]

@@ -50,9 +50,8 @@ def reads(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize("order", [1, 2])
 @pytest.mark.parametrize("seed", quick_only(range(4), among=range(40)))
-def test_the_same_batches_on_any_ranks_and_after_any_step(seed, order, tmp_path, small_windows, monkeypatch):
+def test_the_same_batches_on_any_ranks_and_after_any_step(seed, tmp_path, small_windows, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr("isotrain.data.order._FEW_LANES", 4)
     monkeypatch.setattr("isotrain.data.feed._MAX_QUEUED_BYTES", rng.choice([0, 1 << 20]))  # lanes that lag read again
@@ -62,7 +61,6 @@ def test_the_same_batches_on_any_ranks_and_after_any_step(seed, order, tmp_path,
     write(tmp_path, "json.gz", book, "book")
     config, corpus = corpus_of(
         tmp_path,
-        data__order=order,
         data__max_seq_len=48,
         train__global_batch_size=rng.choice([5, 12, 33]),
         train__num_train_epochs=epochs,
@@ -75,7 +73,7 @@ def test_the_same_batches_on_any_ranks_and_after_any_step(seed, order, tmp_path,
         assert run(config, corpus, rng.randint(1, 3), steps[stop][2], limit=4) == steps[stop + 1 : stop + 5]
 
 
-def test_the_second_order_is_pinned_since_checkpoints_depend_on_it(tmp_path, small_windows):
+def test_the_order_of_many_readers_is_pinned_since_checkpoints_depend_on_it(tmp_path, small_windows):
     for shard in range(6):  # UTF-16 is read from the top as gzip is, and its bytes depend on no library
         numbers = range(shard * 300, shard * 300 + 300)
         rows = [{"input_ids": [number // 500, number % 500, *[7] * (number * 7 % 23)]} for number in numbers]
@@ -155,13 +153,8 @@ def test_an_epoch_takes_few_more_steps_than_hold_its_tokens(tmp_path):
     rows = with_books(3000, random.Random(0))
     needed = math.ceil(sum(len(row["input_ids"]) for row in rows) / 32 / 128)
     path = write(tmp_path, "jsonl", rows)
-    first, second = (
-        run(*corpus_of(path, data__max_seq_len=128, train__global_batch_size=32, data__order=order)) for order in (1, 2)
-    )
-    assert len(second) <= needed + 1 and len(first) > 1.5 * needed
-    assert sorted(flat(second)) == sorted(flat(first))
-    full = [rows for rows, _, _ in first if len(rows) == 32]
-    assert [rows for rows, _, _ in second[: len(full)]] == full
+    steps = run(*corpus_of(path, data__max_seq_len=128, train__global_batch_size=32))
+    assert len(steps) <= needed + 1 and set(flat(steps)) >= set(range(3000))
 
 
 @pytest.mark.parametrize("packing", quick_only([True], among=[True, False]))

@@ -255,10 +255,13 @@ def test_a_column_that_is_the_answer_is_neither_an_input_nor_a_mark(read):
     [
         ({"messages": FERRY, "label": True}, {"label": False}, "bad_answer"),
         ({"instruction": "On?", "output": "Yes.", "kto_tag": True}, {"kto_tag": False}, "bad_answer"),
-        ({"prompt": "On?", "completion": "Yes.", "label": 1}, {"label": 0}, "bad_answer"),
+        ({"prompt": "On?", "completion": "Yes.", "kto_tag": 1}, {"kto_tag": 0}, "bad_answer"),
         ({"messages": FERRY, "weight": 1.0}, {"weight": 0.0}, "no_weight"),
-        ({"text": "Yes.", "sample_weight": 1}, {"sample_weight": 0}, "no_weight"),
+        ({"prompt": "On?", "completion": "Yes.", "sample_weight": 1}, {"sample_weight": 0}, "no_weight"),
         ({"question": "On?", "answer": "Yes."}, {"question": ""}, "blank"),
+        ({"instruction": "Name a colour.", "output": "Yes."}, {"output": ""}, "blank"),
+        ({"prompt": "On?", "completion": "Yes."}, {"completion": ""}, "blank"),
+        ({"messages": FERRY}, {"messages": [ASKED, turn("assistant", "", language="English")]}, "blank"),
         ({"messages": FERRY}, {"messages": [{"role": "user"}, YES]}, "blank"),
         ({"history": [{"user": "On?", "bot": "Yes."}]}, {"history": [{"user": "On?", "bot": None}]}, "blank"),
         ({"messages": FERRY}, {"messages": [ASKED, turn("assistant", None)]}, "blank"),
@@ -268,23 +271,6 @@ def test_rows_that_are_dropped_and_counted(good, bad, event, kind, read):
     data = read(good | bad, good, kind=kind)
     assert len(data.texts) == 1 and "Yes." in data.texts[0]
     assert (data.counts, data.unused) == ({event: 1}, [])
-
-    first_release = read(good | bad, good, kind=kind, order=1)
-    assert (len(first_release.texts), first_release.counts) == (2, {"kept": 1})
-
-
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(
-    ("row", "end"),
-    [
-        ({"question": "On?", "answer": ""}, "<|im_end|>"),
-        ({"prompt": "On?", "completion": ""}, "<|endoftext|>"),
-        ({"messages": [ASKED, turn("assistant", "")]}, "<|im_end|>"),
-    ],
-)
-def test_an_answer_of_empty_text_is_learned_and_counted(row, end, kind, read):
-    data = read(row, kind=kind)
-    assert (data.learned, data.counts) == ([[end]], {"blank_answer": 1})
 
 
 def test_a_file_that_begins_with_bad_answers_still_gets_its_template(read):
@@ -490,8 +476,8 @@ def test_marks_and_gaps_in_pairs(encoder, read):
         {"prompt": [ASKED], "chosen": [turn("assistant", None)], "rejected": [NO]},
         encoder=encoder,
     )
-    assert data.learned[0] == ["Yes.<|im_end|>"] and len(data.samples) == 4
-    assert data.counts == {"other_prompt": 1, "blank_rejected": 1, "blank_answer": 1, "no_weight": 1, "blank": 2}
+    assert data.learned[0] == ["Yes.<|im_end|>"] and len(data.samples) == 3
+    assert data.counts == {"other_prompt": 1, "blank_rejected": 1, "no_weight": 1, "blank": 3}
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,6 @@ def test_any_corpus_is_seen_once_an_epoch_in_one_order_on_any_ranks_and_resumes(
         data__shuffle=rng.random() < 0.8,
         train__global_batch_size=rng.choice([1, 3, 4, 8]),
         train__num_train_epochs=epochs,
-        data__order=1 + seed % 2,
     )
     steps = run(config, corpus)
     assert Counter(flat(steps)) == dict.fromkeys(range(count), epochs)
@@ -45,7 +44,7 @@ def test_large_data_has_several_readers_and_a_rank_reads_and_tokenises_only_its_
 ):
     path = write(tmp_path, "jsonl", documents(range(4000), random.Random(0)))
     config, corpus = corpus_of(path, data__max_seq_len=64, train__num_train_epochs=1)
-    assert corpus.readers[0].number == 8
+    assert corpus.decisions.sources[0].readers == 8
     steps = run(config, corpus, ranks=3)
     assert (
         sorted(flat(steps)) == list(range(4000)) and sum(epoch_progress for _, epoch_progress, _ in steps) == ONE_EPOCH
@@ -82,12 +81,11 @@ def test_each_epoch_and_each_seed_has_its_own_order(tmp_path):
     assert first[:80] != first[80:] and first != second
 
 
-@pytest.mark.parametrize(("order", "length"), [(1, 411), (2, 410)])
-def test_the_order_is_pinned_since_checkpoints_depend_on_it(order, length, tmp_path, small_windows):
+def test_the_order_is_pinned_since_checkpoints_depend_on_it(tmp_path, small_windows):
     rows = [{"input_ids": [number // 500, number % 500, *[7] * (number * 7 % 23)]} for number in range(2000)]
     path = write(tmp_path, "jsonl", rows)
-    steps = run(*corpus_of(path, data__max_seq_len=32, train__global_batch_size=2, data__order=order))
-    assert len(steps) == length
+    steps = run(*corpus_of(path, data__max_seq_len=32, train__global_batch_size=2))
+    assert len(steps) == 410
     assert steps[0][0] == [[983, 980, 1829], [225, 1274]]
     assert steps[300][0] == [[1443, 1160, 1567], [780, 420]]
 

@@ -1,11 +1,17 @@
 """Running the data stream as a job's ranks would, with no model. Each document's first two tokens name it."""
 
+import dataclasses
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 
+from isotrain.configs.loader import load_config
+from isotrain.configs.schema import Config
+from isotrain.data import Corpus, TextEncoder
+from isotrain.data.decisions import Decisions, end_stage
 from isotrain.data.stream import Stream, full_steps, lanes_of
+from support import flags
 
 
 def documents(numbers, rng, longest=30):
@@ -35,6 +41,14 @@ class ThreadRank:
 
     def sync_errors(self):
         return nullcontext()
+
+
+def next_stage(settings, corpus, state):
+    """Opens the data of a recipe that goes on from these lanes, as `reset_data` does."""
+    decisions = Decisions.from_json(json.loads(json.dumps(dataclasses.asdict(corpus.decisions))))
+    end_stage(decisions.sources[: len(corpus.sources)], state)
+    config = load_config(Config, flags(settings))
+    return config, Corpus(config, TextEncoder, recall=lambda corpus: decisions)
 
 
 def run(config, corpus, ranks=1, state=None, limit=10_000):

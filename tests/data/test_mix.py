@@ -53,12 +53,12 @@ def test_a_source_that_gives_nothing_is_named_and_the_others_go_on(weights_by, p
     assert token_shares(config, corpus, 2) == {"short": 1}
 
 
-def test_a_large_source_that_gives_nothing_is_given_up_and_does_not_end_the_epoch(paths, tmp_path):
+def test_a_large_source_that_gives_nothing_is_not_searched_and_does_not_end_the_epoch(paths, tmp_path):
     empty = write(tmp_path, "jsonl", [{"input_ids": [5, 6, 7], "labels": [-100] * 3}] * 20_000, "masked")
     config, corpus = corpus_of([paths[0], empty], data__weights=[1, 1], data__weights_by="tokens", data__max_seq_len=64)
     stream = Stream(corpus, config.train, range(8))
     steps = [next(stream) for _ in range(5)]
-    assert [step.counts["empty"] for step in steps] == [8 * 512, 0, 0, 0, 0]
+    assert sum(step.counts["empty"] for step in steps) < 8 * 600
     assert sum(step.epoch_progress for step in steps) < ONE_EPOCH / 50
 
 
