@@ -10,6 +10,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,11 @@ from isotrain.configs.loader import load_config
 from isotrain.configs.schema import Config
 from isotrain.data.batch import collate
 from isotrain.data.corpus import Corpus
-from isotrain.data.prefetch import prefetch
-from isotrain.data.reader import Place
+from isotrain.data.lane import Cursor
+from isotrain.data.order import Place
+from isotrain.data.prefetch import Prefetcher
 from isotrain.data.rows.encoder import TextEncoder
-from isotrain.data.stream import Cursor, Stream
+from isotrain.data.stream import Stream
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LANES, LENGTH = 8, 2048
@@ -37,7 +39,7 @@ def open_data(path: Path, *overrides: str) -> tuple[Config, Corpus]:
 def one_pass(config: Config, corpus: Corpus) -> list[list[int]]:
     """The lengths of each step's rows, produced as training produces them."""
     stream, lengths = Stream(corpus, config.train, range(config.train.global_batch_size)), []
-    with prefetch((step, [collate([row]) for row in step.rows]) for step in stream) as steps:
+    with closing(Prefetcher((step, [collate([row]) for row in step.rows]) for step in stream)) as steps:
         for step, _ in steps:
             lengths.append([sum(map(len, row)) for row in step.rows])
             if not step.has_more:

@@ -9,6 +9,7 @@ the GPU. Meanwhile the real stream templates, tokenises and packs eight rows of 
 import statistics
 import sys
 import time
+from contextlib import closing
 
 import torch
 
@@ -16,7 +17,7 @@ from isotrain.configs.loader import load_config
 from isotrain.configs.schema import Config
 from isotrain.data.batch import collate
 from isotrain.data.corpus import Corpus
-from isotrain.data.prefetch import prefetch
+from isotrain.data.prefetch import Prefetcher
 from isotrain.data.rows.encoder import TextEncoder
 from isotrain.data.stream import Stream
 
@@ -34,7 +35,7 @@ def launch() -> float:
 
 def launch_times(config: Config, corpus: Corpus, reads_while_waiting: bool) -> list[float]:
     stream, seconds = Stream(corpus, config.train, range(config.train.global_batch_size)), []
-    with prefetch(collate(step.rows) for step in stream) as batches:
+    with closing(Prefetcher(collate(step.rows) for step in stream)) as batches:
         time.sleep(2)  # the first batches are ready before training starts
         for _ in range(STEPS):
             next(batches)

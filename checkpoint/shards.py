@@ -16,21 +16,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from isotrain.checkpoint.tensor_files import DTYPE_NAMES, DTYPES
 from isotrain.configs.errors import UserError, reason
 from isotrain.parallel.tensors import cutting_dimensions, local, local_rows, rows_at
 
 INDEX = "index.json"
-SAFETENSORS_NAMES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.bfloat16: "BF16",
-    torch.float16: "F16",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
-_DTYPES = {name: dtype for dtype, name in SAFETENSORS_NAMES.items()}
 
 Index = dict[str, dict[str, Any]]  # each tensor's shape and dtype, with first_rank and rows_per_rank or else shards
 
@@ -54,7 +44,7 @@ def build_index(tensors: dict[str, Tensor]) -> Index:
             replica = min(range(tensor.device_mesh.size() // shards), key=bytes_by_replica.__getitem__)
             bytes_by_replica[replica] += tensor.numel() * tensor.element_size()
             first_rank = replica * shards
-        index[name] = {"shape": list(tensor.shape), "dtype": SAFETENSORS_NAMES[tensor.dtype]}
+        index[name] = {"shape": list(tensor.shape), "dtype": DTYPE_NAMES[tensor.dtype]}
         if isinstance(tensor, DTensor) and shards > max(cuts):  # it is cut twice, so the ranks' rows are not in order
             layout = (len(tensor), tensor.device_mesh, first_rank)
             if layout not in lists:
@@ -120,7 +110,7 @@ class Tensors:
 
     def read(self, name: str) -> Tensor:
         """Returns one full tensor."""
-        tensor = torch.empty(self.shapes[name], dtype=_DTYPES[self.index[name]["dtype"]])
+        tensor = torch.empty(self.shapes[name], dtype=DTYPES[self.index[name]["dtype"]])
         self._load({name: tensor})
         return tensor
 

@@ -9,11 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from isotrain.checkpoint.shards import SAFETENSORS_NAMES
 from isotrain.configs.errors import UserError
 
-# What a model carries along may have a type that training never holds.
-_NAMES = SAFETENSORS_NAMES | {
+DTYPE_NAMES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
     torch.int8: "I8",
     torch.int16: "I16",
     torch.uint16: "U16",
@@ -24,7 +30,7 @@ _NAMES = SAFETENSORS_NAMES | {
     torch.float8_e5m2: "F8_E5M2",
     torch.float8_e8m0fnu: "F8_E8M0",
 }
-_DTYPES = {name: dtype for dtype, name in _NAMES.items()}
+DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 METADATA = "__metadata__"
 
 Header = dict[str, Any]  # by key, a tensor's dtype and shape; and under METADATA, any text about the file
@@ -59,7 +65,7 @@ def entries_of(headers: dict[str, Header]) -> dict[str, Entry]:
     for file, header in headers.items():
         for key, fields in header.items():
             if key != METADATA:
-                entries[key] = Entry(file, _DTYPES[fields["dtype"]], tuple(fields["shape"]))
+                entries[key] = Entry(file, DTYPES[fields["dtype"]], tuple(fields["shape"]))
     return entries
 
 
@@ -78,7 +84,7 @@ def encode_header(entries: dict[str, Entry], metadata: dict[str, str] | None) ->
     for key in sorted(entries, key=lambda key: -entries[key].dtype.itemsize):  # so that all are aligned
         entry, starts[key] = entries[key], end
         end += entry.nbytes
-        header[key] = {"dtype": _NAMES[entry.dtype], "shape": entry.shape, "data_offsets": [starts[key], end]}
+        header[key] = {"dtype": DTYPE_NAMES[entry.dtype], "shape": entry.shape, "data_offsets": [starts[key], end]}
     encoded = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     encoded += b" " * (-len(encoded) % 8)
     return struct.pack("<Q", len(encoded)) + encoded, {key: 8 + len(encoded) + start for key, start in starts.items()}

@@ -132,7 +132,7 @@ def read_yaml(path: Path, mistakes: Mistakes) -> tuple[dict[str, Any], list[str]
         raise _too_deep(path) from None
     if root is None or root.tag.endswith(":null"):
         return {}, []
-    uses = _count_uses(root, len(content) + _MOST_REPEATED, path)
+    uses = count_uses(root, len(content) + _MOST_REPEATED, path)
     sections = _as_text(root, path, mistakes)
     if not isinstance(sections, dict):
         raise UserError(f"{path} is not a recipe: it should hold sections such as `model:`, `data:` and `train:`.")
@@ -172,7 +172,7 @@ def _outer_anchors(node: yaml.Node, anchored: set[yaml.Node]) -> list[yaml.Node]
     return anchors
 
 
-def _count_uses(root: yaml.Node, most: int, path: Path) -> Counter[yaml.Node]:
+def count_uses(root: yaml.Node, most: int, path: object) -> Counter[yaml.Node]:
     """Walks the tree with its aliases written out, which ten lines can make billions of values, and gives up early."""
     uses: Counter[yaml.Node] = Counter()
     size = 0
@@ -193,7 +193,7 @@ def _count_uses(root: yaml.Node, most: int, path: Path) -> Counter[yaml.Node]:
     return uses
 
 
-def _too_deep(path: Path) -> UserError:
+def _too_deep(path: object) -> UserError:
     return UserError(f"{path} is nested more than {MOST_LEVELS} levels deep, or an alias holds itself. Flatten it.")
 
 

@@ -423,21 +423,10 @@ def _files_of(manifests: Iterable[Manifest]) -> set[File]:
 def _short_names(entries: list[str], default: str) -> list[str]:
     """Returns a name for each evaluation set or source in the metrics. Names that would be alike are numbered."""
     stems = [_stem(redact(entry)) or default for entry in entries]
-    names = []
-    for number, stem in enumerate(stems, 1):
-        if stems.count(stem) == 1:
-            names.append(stem)
-        else:
-            names.append(f"{stem}_{number}")
-    return names
+    return [stem if stems.count(stem) == 1 else f"{stem}_{number}" for number, stem in enumerate(stems, 1)]
 
 
 def _stem(entry: str) -> str:
     """Returns the last part of a path or URL that has a name, without wildcards and extensions."""
-    without_query = entry.partition("?")[0]
-    parts = re.sub(r"[^\w/.-]", "", without_query).split("/")
-    for part in reversed(parts):
-        stem = part.partition(".")[0]
-        if stem:
-            return stem
-    return ""
+    parts = re.sub(r"[^\w/.-]", "", entry.partition("?")[0]).split("/")
+    return next(filter(None, (part.partition(".")[0] for part in reversed(parts))), "")

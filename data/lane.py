@@ -18,12 +18,11 @@ from isotrain.configs.schema import TrainConfig
 from isotrain.data.batch import Sample
 from isotrain.data.corpus import Corpus
 from isotrain.data.decisions import LaneState, SourceState, readers_of
-from isotrain.data.feed import Feed, Row, Splitter
 from isotrain.data.files.manifest import Manifest
 from isotrain.data.files.storage import File
 from isotrain.data.mix import Mix, Waiting
 from isotrain.data.order import Place, SourceOrder
-from isotrain.data.reader import ONE_EPOCH, Reader, even_share
+from isotrain.data.reader import ONE_EPOCH, Feed, Reader, Row, Splitter, even_share
 
 _MIN_PENDING = 48  # samples that packing can choose from
 _REFILL_ROWS = 32  # a lane draws this many rows at a time,

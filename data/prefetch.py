@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -12,7 +11,7 @@ T = TypeVar("T")
 class Prefetcher(Iterator[T]):
     """Yields the items of an endless iterator in order. An error arrives in the place of the item that raised it."""
 
-    def __init__(self, items: Iterator[T], depth: int) -> None:
+    def __init__(self, items: Iterator[T], depth: int = 4) -> None:
         self.items = items
         self.depth = depth
         self.pool = ThreadPoolExecutor(1, "prefetch")
@@ -28,12 +27,5 @@ class Prefetcher(Iterator[T]):
         self.refill()  # in case the caller didn't
         return self.ahead.popleft().result()
 
-
-@contextmanager
-def prefetch(items: Iterator[T], depth: int = 4) -> Iterator[Prefetcher[T]]:
-    """Keeps up to `depth` items ready, and stops the background thread when the block ends."""
-    prefetcher = Prefetcher(items, depth)
-    try:
-        yield prefetcher
-    finally:
-        prefetcher.pool.shutdown(cancel_futures=True)
+    def close(self) -> None:
+        self.pool.shutdown(cancel_futures=True)

@@ -151,20 +151,6 @@ class Partitioner:
         return received.cpu().numpy().tobytes()
 
 
-def warn_of_idle_ranks(config: Config, ranks: int) -> None:
-    """A step has as many parts on any number of ranks. In RL, only those of sampling are known in advance."""
-    name, key, size = "micro-batch(es)", "train.micro_batch_size", config.train.micro_batch_size
-    if isinstance(config, RLConfig):
-        name, key, size = "batch(es) to sample", "rl.sampling_batch_size", config.rl.groups_at_once
-    parts = math.ceil(config.train.global_batch_size / size)
-    if parts % ranks:
-        idle_share = 1 - parts / (math.ceil(parts / ranks) * ranks)
-        log.warning(
-            f"Under train.bitwise a step has {parts} {name} on any number of ranks, which leaves {ranks} ranks "
-            f"{idle_share:.0%} idle. Use a number of ranks that divides it, or in a new run another {key}."
-        )
-
-
 def seed_each_micro_batch(
     objective: Callable[[ModelT, Batch], T], config: TrainConfig, current_step: Callable[[], int]
 ) -> Callable[[ModelT, Batch], T]:

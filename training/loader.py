@@ -15,19 +15,18 @@ from typing import Protocol
 from isotrain.checkpoint.format import RunState
 from isotrain.configs.errors import UserError
 from isotrain.configs.metrics_file import Line
-from isotrain.configs.schema import Config
+from isotrain.configs.schema import Config, RLConfig
 from isotrain.data.balancing import balance_by_length, fill_micro_batches, group_by_length, padded_size
 from isotrain.data.batch import Batch, Sample, collate, join
 from isotrain.data.corpus import Corpus
 from isotrain.data.decisions import LaneState
 from isotrain.data.files.manifest import Manifest
 from isotrain.data.lane import Pending
-from isotrain.data.prefetch import Prefetcher, prefetch
+from isotrain.data.prefetch import Prefetcher
 from isotrain.data.reader import ONE_EPOCH
 from isotrain.data.rows.encoder import EVENTS, describe_events
 from isotrain.data.stream import Step, Stream, Tail, lanes_of
 from isotrain.modeling.model import Model
-from isotrain.parallel import bitwise
 from isotrain.parallel.bitwise import Item, Partitioner
 from isotrain.parallel.collectives import ObjectGatherer, Reducer
 from isotrain.training.metrics import Metric, without_internal
@@ -206,10 +205,7 @@ class DataLoader:
         self.config, self.corpus, self.models, self.collates = config, corpus, models, collates
         mesh, train = models[0].mesh, config.train
         self.lanes = lanes_of(mesh.data_rank, mesh.data_size, train.global_batch_size)
-        if train.bitwise:
-            bitwise.warn_of_idle_ranks(config, mesh.data_size)
-        else:
-            _warn_of_idle_ranks(train.global_batch_size, mesh.data_size)
+        _warn_of_idle_ranks(config, mesh.data_size)
 
         # Rows that are packed full are all about as long, so balancing them would gain nothing.
         rows_are_full = config.data.packing and corpus.encoder.packs
@@ -278,7 +274,7 @@ class DataLoader:
             for local in stream:
                 yield local, self.batcher.collate(local.rows) if collates_ahead else []
 
-        with closing(stream), prefetch(in_the_background()) as prefetcher:
+        with closing(stream), closing(Prefetcher(in_the_background())) as prefetcher:
             tail = Tail(stream, (local for local, _ in prefetcher), self.batcher.mesh.world)
             while True:
                 step = self._next_step(prefetcher, tail, collates, stream.context.is_mix)
@@ -350,12 +346,17 @@ class DataLoader:
         }
 
 
-def _warn_of_idle_ranks(rows: int, ranks: int) -> None:
-    if rows % ranks == 0:
-        return
-    above = math.ceil(rows / ranks) * ranks
-    sizes = " or ".join(str(size) for size in (above - ranks, above) if size)
-    log.warning(
-        f"{rows} rows a step don't divide over {ranks} ranks, which leaves them {1 - rows / above:.0%} idle. "
-        f"A train.global_batch_size of {sizes} would divide."
-    )
+def _warn_of_idle_ranks(config: Config, ranks: int) -> None:
+    """A bitwise step has as many parts on any number of ranks. In RL, only those of sampling are known in advance."""
+    name, size = "row(s)", 1
+    if config.train.bitwise and isinstance(config, RLConfig):
+        name, size = "batch(es) of rl.sampling_batch_size", config.rl.groups_at_once
+    elif config.train.bitwise:
+        name, size = "micro-batch(es)", config.train.micro_batch_size
+    parts = math.ceil(config.train.global_batch_size / size)
+    above = math.ceil(parts / ranks) * ranks
+    if parts < above:
+        log.warning(
+            f"A step has {parts} {name}, which leaves {ranks} ranks {1 - parts / above:.0%} idle. "
+            f"A train.global_batch_size of {above * size} would divide."
+        )

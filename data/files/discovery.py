@@ -16,7 +16,7 @@ import yaml
 from fsspec.utils import glob_translate
 
 from isotrain.configs.errors import UserError, suggestion
-from isotrain.configs.recipes import locate
+from isotrain.configs.recipes import count_uses, locate
 from isotrain.data.files.shards import check_not_a_table, check_shards
 from isotrain.data.files.storage import File, list_files
 
@@ -78,7 +78,7 @@ def names_split(path: str, split: str) -> bool:
     """Says whether the name of a file or of its own folder has a split's name in it, or another word for that split."""
     names = "/".join(path.lower().split("/")[-2:])
     is_spelled_out = re.search(rf"(?<![a-z]){re.escape(split.lower())}(?![a-z])", names)
-    return bool(is_spelled_out) or _split_in_path(names) == usual_split(split)
+    return bool(is_spelled_out) or _split_in_path(names)[0] == usual_split(split)
 
 
 def _warn_of_unused_subset(subset: str | None, entry: str, cause: str) -> None:
@@ -150,8 +150,8 @@ def _choose_split(key: str, entry: str, splits: dict[str, list[T]], split: str |
         return list(itertools.chain(*splits.values()))
     if "" in splits and names:
         raise UserError(
-            f"{key}: {entry} holds files of the split {' and '.join(names)}, and others of no split, such as "
-            f"{splits[''][0]}. List the files to use, or match them with a glob."
+            f"{key}: {entry} holds files of the split {' and '.join(names)}, and others of no split or named in "
+            f"another way, such as {splits[''][0]}. List the files to use, or match them with a glob."
         )
 
     acceptable = ["validation", "test"]
@@ -211,19 +211,8 @@ def _read_header(card: File) -> Any:
     if not header or not header[2]:
         return {}
 
-    # A few lines of aliases of aliases can stand for billions of values, so they are measured before they are loaded.
-    allowance = min(_MAX_ALIAS_GROWTH * len(header[1]), 2 * _MAX_HEADER_BYTES)
-    root = yaml.compose(header[1], yaml.SafeLoader)
-    nodes = [root] if root else []
-    while nodes:
-        node = nodes.pop()
-        allowance -= len(node.value)
-        if allowance < 0:
-            raise UserError(f"{card} has YAML aliases that repeat too much to be read. Name the data files instead.")
-        if isinstance(node, yaml.SequenceNode):
-            nodes += node.value
-        elif isinstance(node, yaml.MappingNode):
-            nodes += itertools.chain(*node.value)
+    if root := yaml.compose(header[1], yaml.SafeLoader):
+        count_uses(root, min(_MAX_ALIAS_GROWTH * len(header[1]), 2 * _MAX_HEADER_BYTES), card)
     return yaml.safe_load(header[1]) or {}
 
 
@@ -242,9 +231,7 @@ def _choose_subset(entry: str, subsets: dict[str, dict[str, Any]], wanted: str |
 
 
 def _as_list(value: T | list[T]) -> list[T]:
-    if isinstance(value, list):
-        return value
-    return [value]
+    return value if isinstance(value, list) else [value]
 
 
 def _saved_splits(files: _Files) -> _Splits:
@@ -265,15 +252,20 @@ def _saved_splits(files: _Files) -> _Splits:
 
 
 def _named_splits(entry: str, files: _Files) -> _Splits:
-    """Sorts data files into splits by the words in their paths."""
+    """Sorts data files into splits by the words in their paths.
+
+    Where files name one split in several ways, `datasets` takes only one kind, so the others count as of no split.
+    """
+    found = {file: _split_in_path(path.lower()) for path, file in _data_files(entry, files).items()}
+    surest = dict(sorted(found.values(), reverse=True))
     splits: _Splits = {}
-    for path, file in _data_files(entry, files).items():
-        splits.setdefault(_split_in_path(path.lower()), []).append(file)
+    for file, (name, way) in found.items():
+        splits.setdefault(name if way == surest[name] else "", []).append(file)
     return splits
 
 
-def _split_in_path(path: str) -> str:
-    """Returns the split that a path names, or the empty name.
+def _split_in_path(path: str) -> tuple[str, int]:
+    """Returns the split that a path names, or the empty name, and the number of the way in which it does.
 
     A partition named split decides, or else the name of a hub shard, or a folder that is named for a split. Failing
     those the last such word does, as in training_data_test.jsonl.
@@ -281,10 +273,11 @@ def _split_in_path(path: str) -> str:
     partition = re.findall("(?:^|/)split=([^/]+)/", path)
     path = re.sub("[^/]*=[^/]*/", "", path)
     split_folders = [folder for folder in _folders_of(path) if folder in _SPLIT_ALIASES]
-    words: list[str] = partition or _HUB_SHARD.findall(path) or split_folders or _SPLIT_WORD.findall(path)
-    if not words:
-        return ""
-    return _SPLIT_ALIASES.get(words[-1], words[-1])
+    in_name, in_path = _SPLIT_WORD.findall(posixpath.basename(path)), _SPLIT_WORD.findall(path)
+    for way, words in enumerate([partition, _HUB_SHARD.findall(path), split_folders, in_name, in_path]):
+        if words:
+            return _SPLIT_ALIASES.get(words[-1], words[-1]), way
+    return "", 0
 
 
 def _data_files(entry: str, files: _Files) -> _Files:

@@ -4,24 +4,15 @@ import io
 import os
 import threading
 from collections import OrderedDict
-from typing import Any, BinaryIO, Protocol, cast
+from typing import TYPE_CHECKING, Any, BinaryIO, cast
+
+if TYPE_CHECKING:
+    from isotrain.data.files.storage import File
 
 _LEAST_AHEAD = 8 << 10
 _MOST_AHEAD = 1 << 20
 _MAX_RECENT_BYTES = 64 << 20
 _MAX_RECENT_RANGES = 512
-
-
-class RangedFile(Protocol):
-    """A file as this module needs it. It is hashable."""
-
-    @property
-    def size(self) -> int: ...
-
-    @property
-    def is_local(self) -> bool: ...
-
-    def read(self, start: int, stop: int) -> bytes: ...
 
 
 class _Fetcher:
@@ -32,10 +23,10 @@ class _Fetcher:
 
     def __init__(self) -> None:
         self.bytes_read = 0
-        self._recent: OrderedDict[tuple[RangedFile, int], bytes] = OrderedDict()  # by file and start, oldest first
+        self._recent: OrderedDict[tuple[File, int], bytes] = OrderedDict()  # by file and start, oldest first
         self._lock = threading.Lock()
 
-    def read(self, file: RangedFile, start: int, stop: int) -> bytes:
+    def read(self, file: "File", start: int, stop: int) -> bytes:
         if file.is_local:
             return self._fetch(file, start, stop)
         with self._lock:
@@ -53,7 +44,7 @@ class _Fetcher:
             parts.append(self._fetch(file, start, stop))
         return b"".join(parts)
 
-    def _fetch(self, file: RangedFile, start: int, stop: int) -> bytes:
+    def _fetch(self, file: "File", start: int, stop: int) -> bytes:
         content = file.read(start, stop)
         with self._lock:
             self.bytes_read += len(content)
@@ -67,18 +58,18 @@ class _Fetcher:
 fetcher = _Fetcher()
 
 
-def open_ranges(file: RangedFile, until: int = 0) -> BinaryIO:
+def open_ranges(file: "File", until: int = 0) -> BinaryIO:
     """Opens a file to be read in order. The bytes before `until` are sure to be needed, so they come in few reads."""
     return io.BufferedReader(_Ranges(file, until), _LEAST_AHEAD)
 
 
-def open_unbuffered(file: RangedFile) -> BinaryIO:
+def open_unbuffered(file: "File") -> BinaryIO:
     """Opens a file for a reader that asks for exactly the ranges that it needs."""
     return cast(BinaryIO, _Ranges(file, until=None))
 
 
 class _Ranges(io.RawIOBase):
-    def __init__(self, file: RangedFile, until: int | None) -> None:
+    def __init__(self, file: "File", until: int | None) -> None:
         self.file = file
         self.until = until  # None is for no reading ahead
         self.position = 0

@@ -27,12 +27,6 @@ from isotrain.data.files.storage import File
 HEAD_BYTES = 64 << 10
 BLANKS = " \t\r\n\ufeff\x1a"  # a byte-order mark is left inside when files are joined; DOS ends files with 1a
 _UTF8 = "utf-8-sig"  # which skips a byte-order mark, if there is one
-_ENCODINGS = {  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}  # pzstd's is last
 END_OF_TEXT = re.compile(r"^(<\|end_?of_?text\|>|</s>|<eos>)\s*$", re.MULTILINE)  # a line that ends a document
 
@@ -52,11 +46,13 @@ class TextFile:
 
     def __init__(self, file: File, head: bytes) -> None:
         self.file = file
-        self.compression = _match_prefix(head, _COMPRESSIONS)
+        self.compression = next((name for mark, name in _COMPRESSIONS.items() if head.startswith(mark)), None)
         if self.compression:
             with file.open() as stream:
                 head = pa.CompressedInputStream(stream, self.compression).read(HEAD_BYTES)
-        self.encoding = _match_prefix(head, _ENCODINGS) or _UTF8
+        self.encoding: str = json.detect_encoding(head)
+        if self.encoding not in ("utf-16", "utf-32"):  # any other is a guess, made without a byte-order mark
+            self.encoding = _UTF8
         self.head = head.decode(self.encoding, "ignore")
         if head.startswith(b"version https://git-lfs"):
             raise UserError(f"{file} is a Git LFS pointer, not the data. Run `git lfs pull` in its folder.")
@@ -119,13 +115,6 @@ def read_lines(stream: IO[Any]) -> Iterator[tuple[Any, int]]:
             line = stream.readline(1 << 20)
             length += len(line)
         yield RowError(TOO_LARGE), length
-
-
-def _match_prefix(head: bytes, names_by_prefix: dict[bytes, str]) -> str | None:
-    for prefix, name in names_by_prefix.items():
-        if head.startswith(prefix):
-            return name
-    return None
 
 
 class Lines(Container):

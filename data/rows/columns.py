@@ -6,8 +6,8 @@ from typing import Any
 
 from isotrain.configs.errors import RowError, brief
 from isotrain.data.files.container import Row
-from isotrain.data.rows.functions import to_tools
 from isotrain.data.rows.messages import ROLES, Chat, Message, to_message, to_messages
+from isotrain.data.rows.spellings import to_tools
 from isotrain.data.rows.values import (
     as_list,
     first_filled,

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from isotrain.configs.errors import RowError, brief
-from isotrain.data.rows.functions import to_calls
 from isotrain.data.rows.marks import MESSAGE_MARKS, common_weight, message_weight, refuse_media, refuse_unused_masks
-from isotrain.data.rows.spellings import spelled_out
+from isotrain.data.rows.spellings import spelled_out, to_calls
 from isotrain.data.rows.values import Fields, as_json, first_filled, first_present, is_blank
 
 _TEXT = ("text", "input_text", "output_text", "refusal")

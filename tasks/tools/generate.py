@@ -17,9 +17,9 @@ from isotrain.configs.recipes import locate
 from isotrain.configs.schema import LoraConfig, ModelConfig
 from isotrain.data.files.container import parse_json
 from isotrain.data.files.hub_models import model_file, model_folder, revision_of
-from isotrain.data.rows.functions import to_tools
 from isotrain.data.rows.messages import Message
 from isotrain.data.rows.renderer import Renderer, check_variables
+from isotrain.data.rows.spellings import to_tools
 from isotrain.data.rows.template import ChatTemplate
 from isotrain.data.rows.tokenizer import load_tokenizer
 from isotrain.modeling.adapter_files import embedding_rows, import_peft

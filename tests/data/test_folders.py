@@ -163,6 +163,7 @@ def test_a_download_of_one_split_is_whole(tmp_path):
         (["a.jsonl", "a.jsonl.zst"], "two copies"),
         (["a.jsonl", "a.parquet"], "two copies"),
         (["a.jsonl", "a (1).jsonl"], "two copies"),
+        (["train/a.jsonl", "old/train_0.jsonl"], "named in another way"),
         (["train.jsonl", "extra.jsonl"], "others of no split"),
     ],
 )

@@ -1,11 +1,12 @@
 import itertools
+from contextlib import closing
 
-from isotrain.data.prefetch import prefetch
+from isotrain.data.prefetch import Prefetcher
 
 
 def test_the_caller_chooses_when_the_next_item_is_made():
     counter = itertools.count()
-    with prefetch(counter, depth=2) as items:
+    with closing(Prefetcher(counter, depth=2)) as items:
 
         def made():
             return items.pool.submit(repr, counter).result()  # after all that is queued

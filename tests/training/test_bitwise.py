@@ -378,12 +378,10 @@ def test_too_few_sampling_batches_get_a_warning(tmp_path):
     task, settings = recipe_of("grpo", tmp_path)
     changes = {"rl.sampling_batch_size": 64, "train.max_steps": 1, "train.checkpoint.output_dir": tmp_path / "run"}
     outcome = attempt(settings | changes, 2, task=task)
-    assert outcome.status == 0 and "1 batch(es) to sample on any number of ranks" in outcome.output
+    assert outcome.status == 0 and "1 batch(es) of rl.sampling_batch_size" in outcome.output
 
 
 def test_too_few_micro_batches_for_the_ranks_get_a_warning(settings, tmp_path):
     changes = {"train.bitwise": True, "train.micro_batch_size": 4, "train.checkpoint.output_dir": tmp_path}
     outcome = attempt(settings | changes | {"train.max_steps": 1}, 2)
-    assert (
-        outcome.status == 0 and "1 micro-batch(es) on any number of ranks, which leaves 2 ranks 50%" in outcome.output
-    )
+    assert outcome.status == 0 and "1 micro-batch(es), which leaves 2 ranks 50%" in outcome.output

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from isotrain.configs.errors import RowError, UserError, reason
 from isotrain.data.batch import IGNORED
-from isotrain.data.rows.functions import to_calls
 from isotrain.data.rows.messages import Chat, Message
 from isotrain.data.rows.probes import ARGUMENTS, NAMES, PARAMETER, QUESTION, TOOL_PROBE, user
+from isotrain.data.rows.spellings import to_calls
 from isotrain.data.rows.template import RenderedText
 from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.training.rl.rollout import Call
