@@ -12,14 +12,10 @@ from support.data import learned, samples_of, texts_of, write
 from support.models import save_tiny_model
 from support.ranks import attempt
 from support.reference import base_settings
-from support.templates import assistant, save_stock_tokenizer, user
+from support.templates import TULU, assistant, save_stock_tokenizer, user
 
 KINDS = ["jsonl", "csv", "parquet"]
 FERRY = [user("Is the ferry on?"), assistant("Yes.")]
-TULU = (
-    "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}{{ eos_token if m.role == 'assistant' }}{{ '\\n' }}"
-    "{% endfor %}{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
-)
 
 
 def save_tokenizer(folder, template):

@@ -11,6 +11,7 @@ from support.models import OWN_TEMPLATE, load_plain, save_tiny_model
 from support.ranks import attempt, command, train
 from support.reference import base_settings
 from support.releases import unpack_release
+from support.templates import TULU
 
 pytestmark = pytest.mark.e2e
 RELEASE = "65f366c"
@@ -25,6 +26,8 @@ CASES = {
     "AdamW by name": ("text", "lfm2", {}, MUON),
     "unused rows": ("dpo", "llama", {"vocab_size": 2048}, {"model.model_path": None}),
     "a padding token of its own": ("reward", "llama", {"pad_token_id": 0}, LORA),
+    "tokens for plain-text tags": ("text", "llama", {}, {}),
+    "a label of 0": ("text", "llama", {}, {}),
     "ChatML in the fine-tuning recipe": ("text", "qwen3", {}, {"data.chat_template": "chatml"}),
 }
 
@@ -43,6 +46,13 @@ def test_it_resumes_on_its_own_curve_and_exports(case, site, tmp_path):
     if task != "text":
         pairs = [{"prompt": f"Is {number} even?", "chosen": " Maybe", "rejected": " Blue"} for number in range(20)]
         data = write_jsonl(tmp_path / "pairs.jsonl", pairs)
+    if case == "a label of 0":
+        rows = [
+            {"prompt": f"Is {number} even?", "completion": " Yes", "label": 1 - number % 2} for number in range(900)
+        ]
+        data = write_jsonl(tmp_path / "verdicts.jsonl", rows)
+    if case == "tokens for plain-text tags":
+        (source / "chat_template.jinja").write_text(TULU)
     settings = base_settings(source, data, data__max_seq_len=128, train__max_steps=4, train__checkpoint__save_steps=2)
     settings |= changes | ({"model.config_path": source} if "model.model_path" in changes else {})
     if "data.chat_template" in changes:

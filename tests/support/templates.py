@@ -9,6 +9,10 @@ from transformers import AutoTokenizer
 from support import SAMPLE
 
 STOCK = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+TULU = (
+    "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}{{ eos_token if m.role == 'assistant' }}{{ '\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
+)
 _MARKER = re.compile(
     r"<\|[^<>\s]+?\|?>|<[^<>\s]+?\|>|<\uff5c[^<>]+?\uff5c>|\[/?[A-Z_]{3,}\]|</?s>|<(?:start|end)_of_\w+>|</?assistant>"
 )
