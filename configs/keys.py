@@ -7,6 +7,7 @@ import operator
 import re
 import types
 import typing
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -191,12 +192,6 @@ def find_key(name: str, keys: dict[str, Key]) -> Key | None:
     return None
 
 
-def tree_of(schema: type, keys: dict[str, Key]) -> DictConfig:
-    """Returns the schema's defaults as a structured config."""
-    defaults = {name: key.default for name, key in keys.items() if not key.required}
-    return default_tree(schema, defaults)
-
-
 def values_of(config: Any) -> dict[str, Any]:
     """Returns a config's values by dotted key."""
     return {name: operator.attrgetter(name)(config) for name in keys_of(type(config))}
@@ -207,13 +202,9 @@ def build(schema: Any, values: dict[str, Any], prefix: str = "") -> Any:
 
     Keys that are left out take their defaults, and names that the schema lacks are ignored.
     """
-    keys = keys_of(schema)
-    tree = tree_of(schema, keys)
-    for name in keys:
-        if prefix + name in values:
-            set_value(tree, name, values[prefix + name])
+    given = {name: values[prefix + name] for name in keys_of(schema) if prefix + name in values}
     with Mistakes() as mistakes:
-        return instantiate(tree, mistakes)
+        return instantiate(tree_of(schema, given), mistakes)
 
 
 def show(value: Any) -> str:
@@ -227,12 +218,26 @@ def show(value: Any) -> str:
     return json.dumps(value)
 
 
-def default_tree(schema: type, defaults: dict[str, Any]) -> DictConfig:
-    """Returns the structured config of `schema`. A key that `defaults` leaves out must be set before it is built."""
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Applies a function to a scalar, or to each scalar in nested lists and dicts."""
+    if isinstance(value, list):
+        return [map_leaves(function, item) for item in value]
+    if isinstance(value, dict):
+        return {name: map_leaves(function, item) for name, item in value.items()}
+    return function(value)
+
+
+def tree_of(schema: type, values: dict[str, Any]) -> DictConfig:
+    """Returns the structured config of `schema`, with these values by dotted key in place of its defaults."""
+    defaults = {name: key.default for name, key in keys_of(schema).items() if not key.required}
     try:
         tree: DictConfig = OmegaConf.structured(_unchecked_instance(schema, defaults))
     except ValidationError as error:
         raise UserError(f"The default of {error.full_key} doesn't have its declared type: {reason(error)}.") from None
+    for name, value in values.items():
+        section = OmegaConf.select(tree, name.rpartition(".")[0])
+        OmegaConf.set_readonly(section, False)  # the section of a frozen dataclass starts out read-only
+        OmegaConf.update(tree, name, map_leaves(_escape, value), merge=False)
     return tree
 
 
@@ -249,25 +254,11 @@ def _unchecked_instance(schema: Any, defaults: dict[str, Any], prefix: str = "")
         if dataclasses.is_dataclass(annotations[field.name]):
             value = _unchecked_instance(annotations[field.name], defaults, name + ".")
         elif name in defaults:
-            value = _escape(defaults[name])
+            value = map_leaves(_escape, defaults[name])
         else:
             value = MISSING
         object.__setattr__(instance, field.name, value)  # also works for a frozen dataclass
     return instance
-
-
-def set_value(tree: DictConfig, name: str, value: Any) -> None:
-    """Replaces the value of the dotted key `name`."""
-    section = OmegaConf.select(tree, name.rpartition(".")[0])
-    OmegaConf.set_readonly(section, False)  # the section of a frozen dataclass starts out read-only
-    OmegaConf.update(tree, name, _escape(value), merge=False)
-
-
-def get_value(tree: DictConfig, name: str) -> Any:
-    value = OmegaConf.select(tree, name)
-    if OmegaConf.is_config(value):
-        return OmegaConf.to_object(value)
-    return value
 
 
 def instantiate(tree: DictConfig, mistakes: Mistakes, prefix: str = "") -> Any:
@@ -283,7 +274,8 @@ def instantiate(tree: DictConfig, mistakes: Mistakes, prefix: str = "") -> Any:
             mistakes.add(UserError(f"{name} has no default: set it in the recipe, or with `--{name} value`."))
             values[field.name] = None
         else:
-            values[field.name] = get_value(tree, field.name)
+            value = tree[field.name]
+            values[field.name] = OmegaConf.to_object(value) if OmegaConf.is_config(value) else value
 
     instance = object.__new__(schema)
     try:
@@ -297,11 +289,7 @@ def instantiate(tree: DictConfig, mistakes: Mistakes, prefix: str = "") -> Any:
 
 
 def _escape(value: Any) -> Any:
-    """Escapes `${` and `???` in all text, which OmegaConf would read as an interpolation and as a missing value."""
-    if isinstance(value, list):
-        return [_escape(item) for item in value]
-    if isinstance(value, dict):
-        return {name: _escape(item) for name, item in value.items()}
+    """Escapes `${` and `???` in text, which OmegaConf would read as an interpolation and as a missing value."""
     if not isinstance(value, str):
         return value
     if value.lstrip("\\") == MISSING:

@@ -1,6 +1,7 @@
 """Lays recipes and overrides over one another, and works out each key's final value, or why it is no key."""
 
 import logging
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from isotrain.configs.errors import Mistakes, SeveralMistakes, UserError, close_
 from isotrain.configs.keys import Key, find_key, members_of
 from isotrain.configs.migration import VeOmniKeys, refuse_flat_recipe
 from isotrain.configs.recipes import ADDED_KEYS, Recipe, flatten
-from isotrain.configs.references import References, misspelt_references, shell_variables
+from isotrain.configs.references import References, unresolved_names
 from isotrain.configs.schema import TASKS
 from isotrain.configs.values import MOST_LEVELS, convert, update_mapping
 
@@ -176,11 +177,13 @@ class Layers:
     def _warn_of_slips(self, name: str, typed: Any, recipe: Recipe, is_repeated: bool) -> None:
         if is_repeated:
             log.warning(f"{recipe.path} sets {name} twice, and only the last counts.")
-        for reference in misspelt_references(typed, self.keys):
-            hint = did_you_mean(likely_keys(reference, self.keys))
-            log.warning(f"{recipe.path}: ${{{reference}}} names no key, so it stays text in {name}.{hint}")
-        for variable in shell_variables(typed, self.keys):
-            log.warning(f"{recipe.path}: ${{{variable}}} stays text in {name}. Did you mean ${{oc.env:{variable}}}?")
+        for word in unresolved_names(typed, self.keys):
+            section, dot, _ = word.partition(".")
+            if dot and (section in self.keys or members_of(section, self.keys)):
+                hint = did_you_mean(likely_keys(word, self.keys))
+                log.warning(f"{recipe.path}: ${{{word}}} names no key, so it stays text in {name}.{hint}")
+            elif word in os.environ:
+                log.warning(f"{recipe.path}: ${{{word}}} stays text in {name}. Did you mean ${{oc.env:{word}}}?")
 
     def _skip_or_refuse(self, name: str, recipe: Recipe | None) -> None:
         """Notes a name that is no key, unless it holds anchors, or a user's script added it and a tool is reading."""
@@ -236,10 +239,6 @@ class OtherTask(UserError):
 class UnknownKey(UserError):
     """A key is in no schema, so it is a typo or belongs to a user's own script."""
 
-    def __init__(self, name: str, hint: str) -> None:
-        super().__init__(f"Unknown key {name}.{hint}")
-        self.name = name
-
 
 def unknown(name: str, keys: dict[str, Key]) -> UserError:
     """Returns the error for a name that is no key, with the likeliest remedy."""
@@ -250,7 +249,8 @@ def unknown(name: str, keys: dict[str, Key]) -> UserError:
     section = name.partition(".")[0]
     if section in TASKS and section != "text" and not members_of(section, keys):
         return OtherTask(name, section)
-    return UnknownKey(name, did_you_mean(likely_keys(name, keys)) or " --help lists the keys.")
+    hint = did_you_mean(likely_keys(name, keys)) or " --help lists the keys."
+    return UnknownKey(f"Unknown key {name}.{hint}")
 
 
 def likely_keys(name: str, keys: dict[str, Key]) -> list[str]:

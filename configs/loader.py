@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import yaml
 
 from isotrain.configs.errors import Mistakes, SeveralMistakes, UserError, brief
-from isotrain.configs.keys import Key, find_key, instantiate, keys_of, set_value, show, tree_of
+from isotrain.configs.keys import Key, find_key, instantiate, keys_of, map_leaves, show, tree_of
 from isotrain.configs.layers import Layers, OtherTask
 from isotrain.configs.migration import expand_sources
 from isotrain.configs.recipes import ADDED_KEYS, locate, read_recipes
@@ -90,13 +90,10 @@ def _warn_of_switched_off(config: Config, values: dict[str, Any], keys: dict[str
 
 def _build(schema: type, values: dict[str, Any], layers: Layers) -> Any:
     """Builds the config, and notes what its checks find. A key that the user failed to set is left at its default."""
-    tree = tree_of(schema, layers.keys)
-    for name, value in values.items():
-        set_value(tree, name, value)
     found = Mistakes()
     for error in layers.mistakes.errors:
         found.add(error)
-    config = instantiate(tree, found)
+    config = instantiate(tree_of(schema, values), found)
     for error in found.errors:
         if not any(_mentions(str(error), name) for name in layers.in_doubt):  # such a check saw the wrong value
             layers.mistakes.add(error)
@@ -125,10 +122,6 @@ def dump_config(config: Config, already_there: str = "") -> str:
     variables: dict[str, str] = {}  # by the value that each stands for
 
     def hide(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: hide(item) for name, item in value.items()}
-        if isinstance(value, list):
-            return [hide(item) for item in value]
         if redact(value) == value or value in already_there:
             return value
         name = next((name for name in os.environ if os.environ[name] == value), f"HIDDEN_{len(variables) + 1}")
@@ -139,8 +132,8 @@ def dump_config(config: Config, already_there: str = "") -> str:
     for name, key in keys.items():
         fields = attrgetter(name)(config)
         if key.item_type is Any and fields:
-            fields.update(protect_text(fields))
-    sections = hide(escape(dataclasses.asdict(config), keys))
+            fields.update(map_leaves(protect_text, fields))
+    sections = map_leaves(lambda value: hide(escape(value, keys)), dataclasses.asdict(config))
     sections["train"]["checkpoint"]["overwrite"] = False
     added_keys = _added_keys(type(config))
     if added_keys:

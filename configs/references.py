@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from isotrain.configs.errors import UserError
-from isotrain.configs.keys import Key, find_key, show
+from isotrain.configs.keys import Key, find_key, map_leaves, show
 from isotrain.configs.secrets import redact
 
 _REFERENCE = re.compile(
@@ -34,22 +34,17 @@ class References:
     literal: Collection[str] = ()  # texts to leave as they are
 
     def are_in(self, typed: Any) -> bool:
-        if isinstance(typed, dict):
-            typed = list(typed.values())
-        if isinstance(typed, list):
-            return any(map(self.are_in, typed))
-        if typed is None or redact(typed) in self.literal:
+        if not isinstance(typed, str) or redact(typed) in self.literal:
             return False
         return any(_is_reference(match, self.keys) for match in _REFERENCE.finditer(typed))
 
     def resolve(self, typed: Any) -> Any:
         """Returns what was typed as if the values had been typed in it. A reference alone may give a list or None."""
+        return map_leaves(self._resolve_text, typed)
+
+    def _resolve_text(self, typed: Any) -> Any:
         if not self.are_in(typed):
             return typed
-        if isinstance(typed, dict):
-            return {name: self.resolve(item) for name, item in typed.items()}
-        if isinstance(typed, list):
-            return [self.resolve(item) for item in typed]
         alone = _REFERENCE.fullmatch(typed)
         if alone and not alone["backslashes"]:
             return self._look_up(alone)
@@ -106,31 +101,19 @@ def _as_typed(value: Any, key: Key | None = None) -> Any:
     return show(value)
 
 
-def misspelt_references(typed: Any, keys: dict[str, Key]) -> list[str]:
-    """Returns each NAME of a `${NAME}` that is no key, though it begins with a section's name."""
-    sections = tuple({name.partition(".")[0] + "." for name in keys})
-    names = [match["key"] or "" for match in _REFERENCE.finditer(str(typed))]
-    return [name for name in names if name.startswith(sections) and not find_key(name, keys)]
-
-
-def shell_variables(typed: Any, keys: dict[str, Key]) -> list[str]:
-    """Returns each NAME of a `${NAME}` that is no key, but is in the environment."""
-    names = [match["key"] or "" for match in _REFERENCE.finditer(str(typed))]
-    return [name for name in names if name in os.environ and name not in keys]
+def unresolved_names(typed: Any, keys: dict[str, Key]) -> list[str]:
+    """Returns each NAME of a `${NAME}` that is no key, and so stays text."""
+    return [match["key"] for match in _REFERENCE.finditer(str(typed)) if not _is_reference(match, keys)]
 
 
 def escape(value: Any, keys: dict[str, Key]) -> Any:
-    """Returns values for a recipe, with all that would resolve in them escaped."""
+    """Returns a scalar for a recipe, with all that would resolve in it escaped."""
 
     def escape_one(match: re.Match[str]) -> str:
         if not _is_reference(match, keys):
             return match[0]
         return match["backslashes"] + "\\" + match[0]
 
-    if isinstance(value, list):
-        return [escape(item, keys) for item in value]
-    if isinstance(value, dict):
-        return {name: escape(item, keys) for name, item in value.items()}
     if isinstance(value, str):
         return _REFERENCE.sub(escape_one, value)
     return value

@@ -451,11 +451,9 @@ class TrainConfig:
     )
 
     def __post_init__(self) -> None:
-        if self.bitwise:
-            self._check_bitwise_layout()
-
-    def _check_bitwise_layout(self) -> None:
-        """Refuses the layouts that add through an all-reduce, whose order of additions can't be chosen."""
+        """With `bitwise`, refuses the layouts that add through an all-reduce, whose order can't be chosen."""
+        if not self.bitwise:
+            return
         accelerator, fsdp = self.accelerator, "train.accelerator.fsdp_config"
         with Mistakes() as mistakes:
             mistakes.require(
@@ -632,17 +630,9 @@ class RLOptions:
                 "rl.format_pattern and the format entry of rl.rewards go together: set both, or neither.",
             )
             if self.algorithm == "rloo":
-                mistakes.require(
-                    self.loss_type == RLOptions.loss_type, "rl.loss_type applies to grpo only: leave it out."
-                )
-                mistakes.require(
-                    self.scale_rewards == RLOptions.scale_rewards,
-                    "rl.scale_rewards applies to grpo only: leave it out.",
-                )
-                mistakes.require(
-                    self.importance_sampling_level == RLOptions.importance_sampling_level,
-                    "rl.importance_sampling_level applies to grpo only: leave it out.",
-                )
+                for name in ("loss_type", "scale_rewards", "importance_sampling_level"):
+                    is_default = getattr(self, name) == getattr(RLOptions, name)
+                    mistakes.require(is_default, f"rl.{name} applies to grpo only: leave it out.")
                 mistakes.require(
                     not self.teacher_path,
                     "rl.teacher_path gives each token an advantage, and rloo has one for a completion: use grpo.",
@@ -662,7 +652,6 @@ class Config:
 
     task: ClassVar[str] = "text"  # also the name of the task's own section
     defaults: ClassVar[dict[str, Any]] = {}  # the task's own defaults, by dotted key, where they differ
-    main_metric: ClassVar[str] = "loss"  # what the progress bar shows, and early stopping watches by default
 
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
@@ -679,14 +668,13 @@ class Config:
                 "train.router_bias_rate changes the base model's routers, which an adapter can't hold. Set it to 0, "
                 "or model.lora.enable to false.",
             )
-            with mistakes.catching():
-                self._check_evaluation()
-            self.check_task()
+            self._check_evaluation(mistakes)
+            self.check_task(mistakes)
 
     @property
     def watched_metric(self) -> str:
-        """The task's `main_metric`, unless this recipe has none such."""
-        return self.main_metric
+        """What the progress bar shows, and early stopping watches by default."""
+        return "loss"
 
     @property
     def goal(self) -> Goal | None:
@@ -697,7 +685,7 @@ class Config:
             return parse_goal(f"eval_{self.watched_metric}")
         return None
 
-    def _check_evaluation(self) -> None:
+    def _check_evaluation(self, mistakes: Mistakes) -> None:
         """Refuses the keys that need something to evaluate, if there is nothing."""
         train = self.train
         needs = {
@@ -710,11 +698,11 @@ class Config:
             needs["train.eval_at_start"] = train.eval_at_start
             needs["train.max_steps 0"] = train.only_evaluates
         names = [name for name, is_set in needs.items() if is_set]
-        if names and not self.data.has_eval_sets:
-            raise UserError(
-                f"There is nothing to evaluate for {' and '.join(names)}: set data.eval_path or data.eval_fraction, "
-                "or turn that off."
-            )
+        mistakes.require(
+            self.data.has_eval_sets or not names,
+            f"There is nothing to evaluate for {' and '.join(names)}: set data.eval_path or data.eval_fraction, "
+            "or turn that off.",
+        )
 
     def named_code(self) -> dict[str, list[str]]:
         """Returns the entries that may name the user's own code, by their key."""
@@ -763,20 +751,19 @@ class Config:
             reasons["train.accelerator.dp_replicate_size"] = "fsdp_mode is ddp"
         return reasons
 
-    def check_task(self) -> None:
+    def check_task(self, mistakes: Mistakes) -> None:
         """Refuses values of the shared keys that this task can't use."""
-        with Mistakes() as mistakes:
-            columns = len(self.data.text_keys)
-            data_type = self.data.data_type
-            mistakes.require(
-                columns <= 2 or data_type == "plaintext",
-                "data.text_keys takes one column, or a prompt's and an answer's. "
-                "To join more into one text, set data.data_type to plaintext.",
-            )
-            mistakes.require(
-                columns != 1 or data_type != "prompt_completion",
-                "With data.data_type prompt_completion, data.text_keys names two columns: [prompt,completion].",
-            )
+        columns = len(self.data.text_keys)
+        data_type = self.data.data_type
+        mistakes.require(
+            columns <= 2 or data_type == "plaintext",
+            "data.text_keys takes one column, or a prompt's and an answer's. "
+            "To join more into one text, set data.data_type to plaintext.",
+        )
+        mistakes.require(
+            columns != 1 or data_type != "prompt_completion",
+            "With data.data_type prompt_completion, data.text_keys names two columns: [prompt,completion].",
+        )
 
 
 @dataclass
@@ -792,20 +779,15 @@ class DistillConfig(Config):
 class _AlignmentConfig(Config):
     """Refuses the keys that only apply to training on text."""
 
-    def check_task(self) -> None:
-        with Mistakes() as mistakes:
-            data = self.data
-            mistakes.require(
-                data.data_type != "tokenized", "This task reads text or messages: set data.data_type to auto."
-            )
-            mistakes.require(
-                data.isolate_documents, "data.isolate_documents applies to train_text.py only: leave it true."
-            )
-            mistakes.require(data.train_on == "assistant", "data.train_on applies to train_text.py only: leave it out.")
-            mistakes.require(
-                not self.train.z_loss, "train.z_loss applies to train_text.py and train_distill.py: leave it out."
-            )
-            mistakes.require(not self.model.lora.dropout, "Dropout is off in this task: set model.lora.dropout to 0.")
+    def check_task(self, mistakes: Mistakes) -> None:
+        data = self.data
+        mistakes.require(data.data_type != "tokenized", "This task reads text or messages: set data.data_type to auto.")
+        mistakes.require(data.isolate_documents, "data.isolate_documents applies to train_text.py only: leave it true.")
+        mistakes.require(data.train_on == "assistant", "data.train_on applies to train_text.py only: leave it out.")
+        mistakes.require(
+            not self.train.z_loss, "train.z_loss applies to train_text.py and train_distill.py: leave it out."
+        )
+        mistakes.require(not self.model.lora.dropout, "Dropout is off in this task: set model.lora.dropout to 0.")
 
     def switched_off(self) -> dict[str, str]:
         reasons = super().switched_off() | {"data.packing": "this task never packs"}
@@ -819,14 +801,12 @@ class _AlignmentConfig(Config):
 class _PairConfig(_AlignmentConfig):
     """Is the base of the tasks that read a chosen and a rejected answer."""
 
-    def check_task(self) -> None:
-        with Mistakes() as mistakes:
-            with mistakes.catching():
-                super().check_task()
-            mistakes.require(
-                len(self.data.text_keys) in (0, 2, 3),
-                "For pairs, data.text_keys is [prompt,chosen,rejected], or the last two.",
-            )
+    def check_task(self, mistakes: Mistakes) -> None:
+        super().check_task(mistakes)
+        mistakes.require(
+            len(self.data.text_keys) in (0, 2, 3),
+            "For pairs, data.text_keys is [prompt,chosen,rejected], or the last two.",
+        )
 
 
 @dataclass
@@ -848,14 +828,12 @@ class RewardConfig(_PairConfig):
 
     reward: RewardOptions = field(default_factory=RewardOptions)
 
-    def check_task(self) -> None:
-        with Mistakes() as mistakes:
-            with mistakes.catching():
-                super().check_task()
-            mistakes.require(
-                not self.train.writes_samples,
-                "A reward model writes no text: leave train.sample_prompts and train.sample_eval_rows out.",
-            )
+    def check_task(self, mistakes: Mistakes) -> None:
+        super().check_task(mistakes)
+        mistakes.require(
+            not self.train.writes_samples,
+            "A reward model writes no text: leave train.sample_prompts and train.sample_eval_rows out.",
+        )
 
 
 @dataclass
@@ -865,27 +843,24 @@ class RLConfig(_AlignmentConfig):
     task: ClassVar[str] = "rl"
     # A forward pass that holds a whole group computes its prompt once.
     defaults: ClassVar[dict[str, Any]] = {"train.optimizer.lr": 1e-6, "train.micro_batch_size": 8}
-    main_metric: ClassVar[str] = "reward"
 
     rl: RLOptions = field(default_factory=RLOptions)
 
-    def check_task(self) -> None:
-        with Mistakes() as mistakes:
-            with mistakes.catching():
-                super().check_task()
-            mistakes.require(len(self.data.text_keys) <= 1, "For RL, data.text_keys names one column: the prompt's.")
-            if self.rl.engine == "vllm":
-                mistakes.require(
-                    not self.train.bitwise, "train.bitwise can't fix the order of vLLM's sums: set rl.engine to torch."
-                )
-                mistakes.require(
-                    not self.model.lora.quantize,
-                    "vLLM takes merged weights, which model.lora.quantize doesn't hold: set rl.engine to torch.",
-                )
+    def check_task(self, mistakes: Mistakes) -> None:
+        super().check_task(mistakes)
+        mistakes.require(len(self.data.text_keys) <= 1, "For RL, data.text_keys names one column: the prompt's.")
+        if self.rl.engine == "vllm":
+            mistakes.require(
+                not self.train.bitwise, "train.bitwise can't fix the order of vLLM's sums: set rl.engine to torch."
+            )
+            mistakes.require(
+                not self.model.lora.quantize,
+                "vLLM takes merged weights, which model.lora.quantize doesn't hold: set rl.engine to torch.",
+            )
 
     @property
     def watched_metric(self) -> str:
-        return self.main_metric if self.rl.rewards or self.rl.environment else "teacher_kl"
+        return "reward" if self.rl.rewards or self.rl.environment else "teacher_kl"
 
     def named_code(self) -> dict[str, list[str]]:
         environments = [self.rl.environment] if self.rl.environment else []

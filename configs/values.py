@@ -15,7 +15,7 @@ from typing import Any
 from omegaconf import BooleanNode, FloatNode, IntegerNode, ValidationError
 
 from isotrain.configs.errors import UserError, brief, reason, suggestion
-from isotrain.configs.keys import Key
+from isotrain.configs.keys import Key, map_leaves
 
 MOST_LEVELS = 20  # of nesting, in a recipe or a field's value. OmegaConf recurses several calls deep for each
 
@@ -59,7 +59,7 @@ def update_mapping(key: Key, fields: dict[str, Any], name: str, typed: Any) -> d
     if name != key.name:
         given = {name.removeprefix(key.name + "."): typed}
     try:
-        converted = _guess_types(given)
+        converted = map_leaves(_guess_type, given)
         is_too_deep = _levels(converted) > MOST_LEVELS
     except RecursionError:
         is_too_deep = True
@@ -152,15 +152,11 @@ def _parse(kind: type, typed: Any) -> Any:
     return value
 
 
-def _guess_types(typed: Any) -> Any:
-    """Returns the value of fields that have no declared type: JSON where the text parses, or else the text.
+def _guess_type(typed: Any) -> Any:
+    """Returns a scalar of a field that has no declared type: JSON where the text parses, or else the text.
 
     A bare `no` or `off` is false, as it is for other keys. As text, a template would take it for true.
     """
-    if isinstance(typed, list):
-        return [_guess_types(item) for item in typed]
-    if isinstance(typed, dict):
-        return {name: _guess_types(item) for name, item in typed.items()}
     if typed is None:
         return None
     if typed in ("True", "False") or (typed.lower() in _BOOLEAN_WORDS and not isinstance(typed, Quoted)):
@@ -172,11 +168,7 @@ def _guess_types(typed: Any) -> Any:
 
 
 def protect_text(value: Any) -> Any:
-    """Returns fields of no declared type for a recipe, with JSON's quotes around text that would pass for a number."""
-    if isinstance(value, list):
-        return [protect_text(item) for item in value]
-    if isinstance(value, dict):
-        return {name: protect_text(item) for name, item in value.items()}
-    if isinstance(value, str) and _guess_types(value) != value:
+    """Returns an untyped scalar for a recipe, with JSON's quotes around text that would pass for a number."""
+    if isinstance(value, str) and _guess_type(value) != value:
         return json.dumps(value)
     return value
