@@ -112,9 +112,7 @@ class _Worker:
     def _warn(self, error: Exception) -> None:
         if not self.has_warned:
             self.has_warned = True
-            log.warning(
-                f"Going on without {self.dashboard.name}: {redact(reason(error))}. metrics.jsonl has every step."
-            )
+            log.warning(f"Going on without {self.dashboard.name}: {reason(error)}. metrics.jsonl has every step.")
 
 
 class _TensorBoard:
@@ -187,7 +185,7 @@ class _Wandb:
             )
         except (wandb.errors.UsageError, wandb.errors.AuthenticationError) as error:
             raise UserError(
-                f"wandb could not start: {redact(reason(error))}. Run `wandb login`, set WANDB_MODE=offline, "
+                f"wandb could not start: {reason(error)}. Run `wandb login`, set WANDB_MODE=offline, "
                 "or set train.wandb.enable to false."
             ) from None
         finally:

@@ -27,9 +27,7 @@ log = logging.getLogger(__name__)
 _TOKENIZER_PROBE = " The Café's 1234.5\n\n\tx_y  = f(z)"
 
 
-def frozen_model_config(
-    config: ModelConfig, path: str | None, corpus: Corpus, key: str = "dpo.ref_model_path"
-) -> ModelConfig | None:
+def frozen_model_config(config: ModelConfig, path: str | None, corpus: Corpus, key: str) -> ModelConfig | None:
     """Describes the model at `path`, once its tokens are known to mean what they mean to the model that trains."""
     if path is None:
         return None

@@ -78,7 +78,8 @@ class Optimizer:
         if math.isfinite(norm):
             limit = self.config.max_grad_norm or math.inf
             self.step(lr, scale=min(1.0, limit / (norm + 1e-6)) / weight)
-        self.zero_grad()
+        for parameter in self.parameters:
+            parameter.grad = None
 
     def step(self, lr: float, scale: float) -> None:
         """Updates with the gradients multiplied by `scale`."""
@@ -94,10 +95,6 @@ class Optimizer:
             if gradients:
                 torch._foreach_mul_(gradients, scale)
                 muon_step(pairs, lr * factor, self.config.weight_decay, self.mesh, self.dtype, self.is_bitwise)
-
-    def zero_grad(self) -> None:
-        for parameter in self.parameters:
-            parameter.grad = None
 
 
 def _build_adamw(

@@ -1,7 +1,6 @@
 """Objectives. Each is a function from the model and a micro-batch to a `Result`."""
 
-from isotrain.training.objectives.distillation import distill
-from isotrain.training.objectives.language_modeling import language_model, token_loss
+from isotrain.training.objectives.language_modeling import distill, language_model, token_loss
 from isotrain.training.objectives.preference import bradley_terry, dpo
 from isotrain.training.objectives.result import Objective, Result, sum_by_sequence
 
