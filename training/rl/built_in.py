@@ -1,16 +1,26 @@
 """The built-in rewards and the built-in tool, which need no file of the user's, and how they find a final answer."""
 
+import functools
+import json
+import logging
 import operator
 import re
+import select
+import subprocess
+import sys
+import weakref
 from collections.abc import Collection
 from decimal import Decimal
 from fractions import Fraction
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from isotrain.configs.errors import RowError, brief
+from isotrain.configs.errors import RowError, UserError, brief, import_extra
 from isotrain.data.files.container import Row
 from isotrain.data.rows.messages import Message
 from isotrain.data.rows.values import structured
+
+log = logging.getLogger(__name__)
 
 _MARK = re.compile(
     r"####[ \t]*(?!\d+[.)] +\S)(?P<line>-?\$?(?:\.?\d|\\[a-z]+\{).*)"  # a numbered Markdown heading is no answer
@@ -48,6 +58,10 @@ Completion = str | list[Message]
 
 _ANSWER_COLUMNS = ("answer", "ground_truth", "reward_model", "solution")  # the first that a row has is used
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+
+MATH_SECONDS = 5.0  # for one comparison
+_STARTING_SECONDS = 300.0
+_WORKER = Path(__file__).with_name("math_worker.py")
 
 
 class Marked(NamedTuple):
@@ -153,18 +167,18 @@ def _value(quantity: re.Match[str]) -> Fraction | None:
 def numeric_answer(completions: list[Completion], **columns: Any) -> list[float]:
     """Scores 1 if the number after #### or in \\boxed{}, or else the last number, equals the row's answer."""
     scores = []
-    for completion, row in zip(completions, answer_rows(columns), strict=True):
+    for completion, row in zip(completions, _answer_rows(columns), strict=True):
         expected = _expected_number(row)
-        scores.append(float(final_number(answered_text(completion)) == expected))
+        scores.append(float(final_number(_answered_text(completion)) == expected))
     return scores
 
 
 def exact_match(completions: list[Completion], **columns: Any) -> list[float]:
     """Scores 1 if the answer equals the row's, or one of its list, apart from white space at the ends."""
     scores = []
-    for completion, row in zip(completions, answer_rows(columns), strict=True):
+    for completion, row in zip(completions, _answer_rows(columns), strict=True):
         expected = _expected_texts(row)
-        scores.append(float(answered_text(completion).strip() in expected))
+        scores.append(float(_answered_text(completion).strip() in expected))
     return scores
 
 
@@ -177,6 +191,65 @@ def matches_format(pattern: str, completions: list[Completion]) -> list[float]:
     return scores
 
 
+class MathAnswer:
+    """Scores 1 if the final answer equals the row's as mathematics, and 0 if not, or if that takes too long to tell.
+
+    A formula such as 9^{9^{9^9}} would never end, so the comparing is left to a process that can be killed.
+    """
+
+    def __init__(self) -> None:
+        import_extra("math_verify", "The math_answer reward", "math-verify")
+        self._start()
+
+    def __call__(self, completions: list[Completion], **columns: Any) -> list[float]:
+        are_equal = functools.cache(self._are_equal)  # a group often gives one answer many times
+        scores = []
+        for completion, row in zip(completions, _answer_rows(columns), strict=True):
+            expected, text = _expected_formula(row), _answered_text(completion)
+            marked = marked_answer(text)
+            number = final_number(text)
+            if number is not None and number == stated_number(expected):
+                scores.append(1.0)
+            elif marked:
+                result = marked_answer(expected)  # the row may hold a whole solution
+                scores.append(float(are_equal(result.text if result else expected, marked.text)))
+            else:
+                scores.append(0.0)
+        return scores
+
+    def _are_equal(self, expected: str, given: str) -> bool:
+        assert self.worker.stdin
+        self.worker.stdin.write(json.dumps([expected, given]) + "\n")
+        self.worker.stdin.flush()
+        reply = self._read_line(MATH_SECONDS)
+        if not reply:
+            log.warning(f"math_answer gave up on an answer, after at most {MATH_SECONDS:g} seconds, and scored it 0.")
+            self.stop()
+            self._start()
+        return reply == "True"
+
+    def _start(self) -> None:
+        # With -P, the files beside the worker can't hide Python's own modules.
+        command = [sys.executable, "-P", str(_WORKER)]
+        self.worker = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True
+        )
+        self.stop = weakref.finalize(self, _kill, self.worker)
+        if self._read_line(_STARTING_SECONDS) != "ready":
+            raise UserError("The math_answer reward failed to start Math-Verify: run `pip install -U math-verify`.")
+
+    def _read_line(self, seconds: float) -> str:
+        """Returns "" if the worker is late, or has died."""
+        assert self.worker.stdout
+        is_ready, _, _ = select.select([self.worker.stdout], [], [], seconds)
+        return self.worker.stdout.readline().strip() if is_ready else ""
+
+
+def _kill(worker: "subprocess.Popen[str]") -> None:
+    with worker:  # which closes its pipes, and waits for it
+        worker.kill()
+
+
 def check_row(rewards: Collection[str], row: Row) -> None:
     """Raises a `RowError` if the row has no answer that these rewards can use.
 
@@ -187,7 +260,7 @@ def check_row(rewards: Collection[str], row: Row) -> None:
     if "exact_match" in rewards:
         _expected_texts(row)
     if "math_answer" in rewards:
-        expected_formula(row)
+        _expected_formula(row)
 
 
 def _last_turn(completion: Completion) -> str:
@@ -199,13 +272,13 @@ def _last_turn(completion: Completion) -> str:
     return str(message["content"])
 
 
-def answered_text(completion: Completion) -> str:
+def _answered_text(completion: Completion) -> str:
     """Returns the last turn without its reasoning, even if that was cut short before its closing tag."""
     after_reasoning = _last_turn(completion).rpartition("</think>")[2]
     return after_reasoning.partition("<think>")[0]
 
 
-def answer_rows(columns: dict[str, Any]) -> list[Row]:
+def _answer_rows(columns: dict[str, Any]) -> list[Row]:
     """Turns the columns that may hold an answer into one row for each completion."""
     names = [name for name in _ANSWER_COLUMNS if name in columns]
     rows = []
@@ -246,7 +319,7 @@ def _expected_number(row: Row) -> Fraction:
     return number
 
 
-def expected_formula(row: Row) -> str:
+def _expected_formula(row: Row) -> str:
     answer = _expected_answer(row)
     if isinstance(answer, list | dict) or not str(answer).strip():
         raise RowError(f"math_answer needs an answer that is a number or a formula, not {brief(answer)}")

@@ -1,4 +1,4 @@
-"""Compares pairs of formulas for math_answer.py, a line of JSON at a time. It runs as a script, without torch."""
+"""Compares pairs of formulas for `MathAnswer`, a line of JSON at a time. It runs as a script, without torch."""
 
 import json
 import logging

@@ -34,7 +34,6 @@ from isotrain.parallel.world import upload
 from isotrain.training.rl import built_in
 from isotrain.training.rl.environments import load_environment, rewards_of
 from isotrain.training.rl.functions import schedule, taken_by
-from isotrain.training.rl.math_answer import MathAnswer
 from isotrain.training.rl.rollout import Rollout
 
 log = logging.getLogger(__name__)
@@ -85,7 +84,6 @@ class Rewards:
         def log_extra(column: Any, values: Any) -> None:
             extras[str(column)] = list(values)
 
-        columns = self._gather_columns(prompts, rollouts)
         helpers = {"trainer_state": trainer_state, "log_metric": log_metric, "log_extra": log_extra}
         if self.has_environment:
             helpers["environments"] = [rollout.environment.instance for rollout in rollouts]
@@ -93,7 +91,7 @@ class Rewards:
         if rollouts:  # a rank may have none
             for index, entry in enumerate(self.entries):
                 if index < len(self.functions):
-                    result = _call_reward(entry, self.functions[index], _copy_columns(columns) | helpers)
+                    result = _call_reward(entry, self.functions[index], self._arguments(prompts, rollouts) | helpers)
                 else:  # the environment's own comes last
                     result = rewards_of(entry, [rollout.environment for rollout in rollouts])
                 scores[index] = _to_scores(entry, result, len(rollouts))
@@ -104,8 +102,11 @@ class Rewards:
         each = dict(zip(self.names, scores, strict=True))
         return Scores(each, total, dict(metrics), extras)
 
-    def _gather_columns(self, prompts: Sequence[Prompt], rollouts: Sequence[Rollout]) -> dict[str, list[Any]]:
-        """Returns the arguments of a reward that have one value for each rollout."""
+    def _arguments(self, prompts: Sequence[Prompt], rollouts: Sequence[Rollout]) -> dict[str, list[Any]]:
+        """Returns the arguments of a reward that have one value for each rollout.
+
+        Each value is copied apart, so that a reward may change one: the rollouts of a group share their prompt.
+        """
         names = dict.fromkeys(self.columns)
         for prompt in prompts:
             names.update(dict.fromkeys(prompt.columns))
@@ -122,7 +123,7 @@ class Rewards:
         columns["prompts"] = [prompt.content for prompt in prompts]
         columns["completions"] = completions
         columns["completion_ids"] = [rollout.ids for rollout in rollouts]
-        return columns
+        return {name: list(map(copy.deepcopy, values)) for name, values in columns.items()}
 
 
 def _metric_names(entries: Sequence[str]) -> list[str]:
@@ -141,14 +142,6 @@ def _metric_names(entries: Sequence[str]) -> list[str]:
     return names
 
 
-def _copy_columns(columns: dict[str, list[Any]]) -> dict[str, list[Any]]:
-    """Copies each value apart, so that a reward may change one: the rollouts of a group share their prompt."""
-    copies = {}
-    for name, values in columns.items():
-        copies[name] = [copy.deepcopy(value) for value in values]
-    return copies
-
-
 def _load_reward(entry: str, config: RLConfig, device: torch.device) -> Function:
     known: dict[str, Function] = {
         "numeric_answer": built_in.numeric_answer,
@@ -158,7 +151,7 @@ def _load_reward(entry: str, config: RLConfig, device: torch.device) -> Function
     if entry in known:
         return known[entry]
     if entry == "math_answer":
-        return MathAnswer()
+        return built_in.MathAnswer()
     if names_a_function(entry):
         function = load_function("rl.rewards", entry)
         if inspect.isclass(function):

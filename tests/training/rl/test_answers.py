@@ -9,7 +9,7 @@ from fractions import Fraction
 import pytest
 
 from isotrain.configs.errors import RowError
-from isotrain.training.rl import math_answer
+from isotrain.training.rl import built_in
 from isotrain.training.rl.built_in import check_row, numeric_answer
 from support import column, real_data, write_jsonl
 from support.ranks import train
@@ -115,7 +115,7 @@ def test_every_spelling_of_a_number_equals_it_and_no_other():
 
 @pytest.fixture(scope="module")
 def judge():
-    reward = math_answer.MathAnswer()
+    reward = built_in.MathAnswer()
     yield lambda completion, answer: reward([completion], prompts=[""], answer=[answer])[0]
     reward.stop()
 
@@ -154,7 +154,7 @@ def test_math_answer(completion, answer, score, judge):
 
 def test_an_answer_that_never_ends_scores_0_and_the_next_is_scored(judge, monkeypatch, caplog):
     with monkeypatch.context() as patch:
-        patch.setattr(math_answer, "SECONDS", 0.5)
+        patch.setattr(built_in, "MATH_SECONDS", 0.5)
         assert judge(r"\boxed{9^{9^{9^9}}}", 5) == 0 and "gave up" in caplog.text
     assert judge(r"\boxed{3x - x}", "2x") == 1
 
@@ -173,7 +173,7 @@ def test_no_answer_reaches_pythons_compiler():
         "runpy.run_path(sys.argv[1], run_name='__main__')"
     )
     lines = "".join(json.dumps(pair) + "\n" for text in payloads for pair in (["x", text], [text, "1"]))
-    command = [sys.executable, "-c", spy, math_answer._WORKER]
+    command = [sys.executable, "-c", spy, built_in._WORKER]
     done = subprocess.run(command, input=lines, capture_output=True, text=True, timeout=120, check=True)
     assert len(done.stdout.split()) == 1 + 2 * len(payloads) and "control" in done.stderr
     assert "marker" not in done.stderr and not any(
