@@ -236,7 +236,7 @@ def _sampling(config: Config, hf_config: HFConfig, policy: Model) -> tuple[Calla
             reserved = int(config.rl.vllm_gpu_memory_utilization * policy.world.device_memory)
     group, completion = config.rl.num_generations, _completion_length(config)
     ranks = 1 if config.train.bitwise else policy.world.size
-    groups = min(math.ceil(config.train.global_batch_size / ranks), sampler.groups_at_once)
+    groups = min(math.ceil(config.train.global_batch_size / ranks), config.rl.groups_at_once)
     prompt = np.zeros(config.data.max_seq_len - completion, np.int64)
     rollouts = [Rollout(prompt, completion, seed=0) for _ in range(groups * group)]
 

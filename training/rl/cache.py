@@ -249,20 +249,15 @@ def choose_cache(model: Model) -> OpenCache:
             return slots
         log.warning(f"Completions are sampled one at a time, which is slower: with a batched cache, {fault}.")
         model.use(replace(model.path, packs=False))
-    return partial(OwnCaches, model, argument=find_cache_argument(model))
 
-
-def find_cache_argument(model: Model) -> str | None:
-    """Returns the name under which the model takes its cache, or None if it has no cache that works."""
     accepted = _arguments_of(model)
     argument = next((name for name in _CACHE_ARGUMENTS if name in accepted), None)
-    fault: str | None = "it takes none that isotrain knows"
-    if argument:
-        fault = _find_fault(model, partial(OwnCaches, model, argument=argument))
+    own = partial(OwnCaches, model, argument=argument)
+    fault = _find_fault(model, own) if argument else "it takes none that isotrain knows"
     if not fault:
-        return argument
+        return own
     log.warning(f"Sampling rereads the whole text for each token, since the model's cache is of no use: {fault}.")
-    return None
+    return partial(OwnCaches, model, argument=None)
 
 
 def _find_fault(model: Model, open_cache: OpenCache) -> str | None:

@@ -19,7 +19,6 @@ from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.training.rl.rollout import Call
 from isotrain.training.rl.tool_schemas import Schema, fits
 
-Arguments = dict[str, Any]
 # Given the text after a call's opening and the tools' schemas, it returns names with arguments, or raises ValueError.
 Reader = Callable[[str, dict[str, Schema]], list[tuple[str, Any]]]
 

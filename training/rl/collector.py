@@ -32,7 +32,7 @@ from isotrain.training.rl.built_in import check_row
 from isotrain.training.rl.groups import (
     Group,
     count_tokens,
-    describe_groups,
+    describe_group,
     in_environments,
     score_groups,
     start_rollout,
@@ -238,7 +238,7 @@ class RolloutCollector:
             return []
         tokenizer = self.prompts.corpus.text_tokenizer
         shown = [group for group in groups if group.lane < self.options.log_prompts]
-        lines = {group.lane: describe_groups([group], tokenizer) for group in shown}
+        lines = {group.lane: describe_group(group, tokenizer) for group in shown}
         return list(itertools.chain(*self._gather_by_lane(lines)))
 
     def _gather_by_lane(self, values: dict[int, T]) -> list[T]:

@@ -45,10 +45,6 @@ class Group:
             members[prompt.ids.tobytes()].append(member)
         return list(members.values())
 
-    @property
-    def sampled_tokens(self) -> int:
-        return sum(len(rollout.logprobs) for rollout in self.rollouts)
-
 
 def start_rollout(prompt: Sample, seed: int, config: RLConfig) -> Rollout:
     is_chat = not isinstance(prompt.extra.content, str)
@@ -112,7 +108,7 @@ def score_groups(
     metrics = {}
     for name, values in reward_columns.items():
         metrics[name] = Metric(float(np.nansum(values)), int(np.count_nonzero(~np.isnan(values))))
-    metrics |= _sampling_metrics(groups, rollouts, options.has_tools)
+    metrics |= _sampling_metrics(rollouts, options.has_tools)
     if reward_columns:
         metrics["flat_share"] = Metric(sum(is_flat(group.rewards) for group in groups), len(groups))
     for name, logged in scores.metrics.items():
@@ -121,8 +117,8 @@ def score_groups(
     return metrics
 
 
-def _sampling_metrics(groups: Sequence[Group], rollouts: Sequence[Rollout], has_tools: bool) -> dict[str, Metric]:
-    sampled_tokens = sum(group.sampled_tokens for group in groups)
+def _sampling_metrics(rollouts: Sequence[Rollout], has_tools: bool) -> dict[str, Metric]:
+    sampled_tokens = sum(len(rollout.logprobs) for rollout in rollouts)
     tokens = itertools.chain.from_iterable(rollout.tokens for rollout in rollouts)
     metrics = {
         "completion_length": Metric(sampled_tokens, len(rollouts)),
@@ -174,9 +170,9 @@ def count_tokens(groups: Sequence[Group], samples: Sequence[Sample], masks_trunc
     for group in groups:
         counts["tokens"] += sum(len(group.prompts[members[0]]) for members in group.by_prompt())
         counts["completions"] += len(group.rollouts)
-        counts["target_tokens"] += group.sampled_tokens
         for rollout in group.rollouts:
             counts["tokens"] += len(rollout.tokens)
+            counts["target_tokens"] += len(rollout.logprobs)
             if not (masks_truncated and rollout.is_truncated):
                 counts["unmasked_tokens"] += len(rollout.logprobs)
     for sample in samples:
@@ -185,12 +181,11 @@ def count_tokens(groups: Sequence[Group], samples: Sequence[Sample], masks_trunc
     return counts
 
 
-def describe_groups(groups: Sequence[Group], tokenizer: TextTokenizer) -> list[Line]:
+def describe_group(group: Group, tokenizer: TextTokenizer) -> list[Line]:
     """Makes a line of completions.jsonl for each completion."""
     lines = []
-    for group in groups:
-        for rollout, advantage, notes in zip(group.rollouts, group.advantages, group.notes, strict=True):
-            prompt = tokenizer.backend.decode(rollout.prompt.tolist(), skip_special_tokens=False)
-            completion = tokenizer.backend.decode(rollout.ids, skip_special_tokens=False)
-            lines.append({"prompt": prompt, "completion": completion, "advantage": advantage} | notes)
+    for rollout, advantage, notes in zip(group.rollouts, group.advantages, group.notes, strict=True):
+        prompt = tokenizer.backend.decode(rollout.prompt.tolist(), skip_special_tokens=False)
+        completion = tokenizer.backend.decode(rollout.ids, skip_special_tokens=False)
+        lines.append({"prompt": prompt, "completion": completion, "advantage": advantage} | notes)
     return lines

@@ -42,8 +42,7 @@ class Sampler:
         self.options, self.policy, self.stop_ids = config.rl, policy, stop_ids
         self.model = build_model(config, hf_config, mesh, vocab_size(policy.lm.config)).eval()
         self.open_cache: OpenCache | None = None
-        self.groups_at_once = self.options.groups_at_once
-        self.slots = self.groups_at_once * self.options.num_generations
+        self.slots = self.options.groups_at_once * self.options.num_generations
         self.meta_parameters = dict(self.model.lm.named_parameters(remove_duplicate=False))
         size = sum(parameter.numel() for parameter in self.model.parameters()) * self.model.dtype.itemsize
         self.keeps_weights = size <= _MAX_KEPT_SHARE * mesh.world.device_memory

@@ -70,8 +70,8 @@ def fits(value: Any, schema: Schema) -> bool:
     if "anyOf" in schema:
         return any(fits(value, option) for option in schema["anyOf"])
     json_type = schema.get("type")
-    if isinstance(json_type, list):
-        return any(fits(value, option) for option in _union_options(schema))
+    if isinstance(json_type, list):  # each entry is a type's name, or a schema itself
+        return any(fits(value, each if isinstance(each, dict) else schema | {"type": each}) for each in json_type)
     # The exact type is compared, since to `isinstance` True is an integer.
     if json_type in _PYTHON_TYPES and type(value) not in _PYTHON_TYPES[json_type]:
         return False
@@ -81,17 +81,6 @@ def fits(value: Any, schema: Schema) -> bool:
         item_schema = schema.get("items", {})
         return all(fits(item, item_schema) for item in value)
     return True
-
-
-def _union_options(schema: Schema) -> list[Schema]:
-    """Returns a schema for each entry of a `type` that is a list. An entry is a type's name, or a schema itself."""
-    options = []
-    for entry in schema["type"]:
-        if isinstance(entry, dict):
-            options.append(entry)
-        else:
-            options.append(schema | {"type": entry})
-    return options
 
 
 def _describe(schema: Schema) -> str:

@@ -170,16 +170,11 @@ def _failed_future(error: Exception) -> Future[Any]:
 def _to_result(future: Future[Any]) -> Result:
     """Writes the value or the error of a finished call as text."""
     try:
-        text = _to_text(future.result())
+        value = future.result()
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
         failed = False
     except Exception as error:
         text = f"Error: {reason(error)}"
         failed = True
     valid_text = text.encode(errors="replace").decode()  # a lone surrogate can't be tokenised
     return Result(valid_text, failed)
-
-
-def _to_text(value: Any) -> str:
-    if isinstance(value, str):
-        return value
-    return json.dumps(value, ensure_ascii=False, default=str)

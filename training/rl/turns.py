@@ -99,11 +99,9 @@ class Turns:
 
 def _split_last_turn(rollout: Rollout) -> tuple[list[int], list[int]]:
     """Returns the ids up to the end of the prompt or of the last tool result, and those sampled since."""
-    turn_start = len(rollout.prompt)
-    for position, token in enumerate(rollout.tokens, len(rollout.prompt)):
-        if token.logprob is None:
-            turn_start = position + 1
+    sampled = itertools.takewhile(lambda token: token.logprob is not None, reversed(rollout.tokens))
     ids = rollout.after(0)
+    turn_start = len(ids) - len(list(sampled))
     return ids[:turn_start], ids[turn_start:]
 
 
