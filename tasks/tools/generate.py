@@ -1,6 +1,7 @@
 """Implements `isotrain generate`, which gets an exported model's answers from stock transformers."""
 
 import datetime
+import itertools
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -83,17 +84,11 @@ def generate(turns: Iterable[Message], options: Options) -> Iterator[str]:
 
 def _grouped(turns: Iterable[Message]) -> Iterator[list[Message]]:
     """Puts the results of parallel calls together. A user's turn is passed on at once, since the next may be typed."""
-    results: list[Message] = []
-    for turn in turns:
-        if turn["role"] == "tool":
-            results.append(turn)
-            continue
-        if results:
-            yield results
-            results = []
-        yield [turn]
-    if results:
-        yield results
+    for are_results, run in itertools.groupby(turns, lambda turn: turn["role"] == "tool"):
+        if are_results:
+            yield list(run)
+        else:
+            yield from ([turn] for turn in run)
 
 
 class _Conversation:

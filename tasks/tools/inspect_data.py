@@ -13,7 +13,7 @@ import statistics
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, suppress
 
 import numpy as np
@@ -30,7 +30,6 @@ from isotrain.data.reader import ONE_EPOCH
 from isotrain.data.rows.encoder import Encoder, TextEncoder, describe_events
 from isotrain.data.rows.formats import IS_A_PAIR
 from isotrain.data.rows.pairs import PairEncoder, RewardEncoder
-from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.data.stream import Step, Stream, full_steps, lanes_of
 from isotrain.modeling.hf_config import load_hf_config, vocab_size
 from isotrain.training.rl.collector import prompt_encoder
@@ -77,27 +76,23 @@ def inspect_data(
         inspect(load_tool_config(DPOConfig, argv))
 
 
-def _encoder(config: Config) -> Callable[[TextTokenizer, int], Encoder]:
-    if isinstance(config, RLConfig):
-        return prompt_encoder(config.rl, Tools(config.rl))
-    return _ENCODERS[config.task]
-
-
 def _open_corpus(config: Config) -> Corpus:
     vocabulary = 0
     with suppress(UserError):  # a tokenizer is enough
         vocabulary = vocab_size(load_hf_config(config.model))
-    return Corpus(config, _encoder(config), vocabulary)
+    encoder = prompt_encoder(config.rl, Tools(config.rl)) if isinstance(config, RLConfig) else _ENCODERS[config.task]
+    return Corpus(config, encoder, vocabulary)
 
 
 def _inspect_steps(config: Config, as_json: bool, steps: int, ranks: int) -> None:
     began = time.perf_counter()
     corpus = _open_corpus(config)
     if as_json:
-        print_steps(corpus, config.train, steps, ranks)
+        for number, step in enumerate(_first_steps(corpus, config.train, steps, ranks), 1):
+            print(json.dumps({"step": number, "rows": len(step.rows), "tokens": _tokens(step), "files": _files(step)}))
         return
     print(f"Opening the data took {time.perf_counter() - began:.1f} s. A job's ranks share that work.", flush=True)
-    for line in describe_steps(corpus, config.train, steps, ranks):
+    for line in _describe_steps(corpus, config.train, steps, ranks):
         print(line)
 
 
@@ -125,7 +120,7 @@ def _print_json(corpus: Corpus, limit: int | None) -> None:
         for sequence in sample.sequences():
             print(json.dumps({"input_ids": sequence.ids.tolist(), "labels": _labels(sequence)}))
     if not found:
-        raise nothing_to_learn(counts)
+        raise _nothing_to_learn(counts)
     for event in describe_events(counts):
         print(event, file=sys.stderr)
 
@@ -151,14 +146,9 @@ def _print_samples(corpus: Corpus, count: int) -> None:
             start = stop
 
 
-def _records(corpus: Corpus) -> Iterator[Record]:
-    for source in corpus.sources:
-        yield from source.records()
-
-
 def _in_file_order(corpus: Corpus, counts: Counter[str]) -> Iterator[tuple[Record, Sample]]:
     """Yields each sample with the row that it came from, and adds to `counts` what happens to the rows."""
-    records = _records(corpus)
+    records = itertools.chain.from_iterable(source.records() for source in corpus.sources)
     for size in itertools.chain([1] * 16, itertools.repeat(64)):  # row by row at first, for a small --limit
         group = list(itertools.islice(records, size))
         if not group:
@@ -231,7 +221,7 @@ def _read_epoch(config: Config, corpus: Corpus, limit: int, lanes: int) -> _Tota
     if totals.sample_lengths:
         return totals
     if has_all_lanes:
-        raise nothing_to_learn(totals.counts)
+        raise _nothing_to_learn(totals.counts)
     return _read_epoch(config, corpus, limit, train.global_batch_size)
 
 
@@ -272,13 +262,7 @@ def _summary(config: Config, corpus: Corpus, totals: _Totals) -> Iterator[str]:
         )
 
 
-def print_steps(corpus: Corpus, train: TrainConfig, count: int, ranks: int) -> None:
-    """Prints a JSON line for each step."""
-    for number, step in enumerate(_first_steps(corpus, train, count, ranks), 1):
-        print(json.dumps({"step": number, "rows": len(step.rows), "tokens": _tokens(step), "files": _files(step)}))
-
-
-def describe_steps(corpus: Corpus, train: TrainConfig, count: int, ranks: int) -> Iterator[str]:
+def _describe_steps(corpus: Corpus, train: TrainConfig, count: int, ranks: int) -> Iterator[str]:
     """Yields the lines of a report on the steps."""
     bytes_before = fetcher.bytes_read
     clock = [time.process_time()]
@@ -314,7 +298,7 @@ def describe_steps(corpus: Corpus, train: TrainConfig, count: int, ranks: int) -
     )
 
 
-def nothing_to_learn(counts: Counter[str]) -> UserError:
+def _nothing_to_learn(counts: Counter[str]) -> UserError:
     return UserError(f"The data gives nothing to learn ({'; '.join(describe_events(counts))}). Check data.max_seq_len.")
 
 
@@ -332,7 +316,7 @@ def _first_steps(corpus: Corpus, train: TrainConfig, count: int, ranks: int) -> 
         steps = full_steps(stream) if len(lanes) == train.global_batch_size else stream
         for number, step in enumerate(itertools.islice(steps, count)):
             if number == 0 and not step.rows:
-                raise nothing_to_learn(step.counts)
+                raise _nothing_to_learn(step.counts)
             yield step
             if not step.has_more:
                 return
