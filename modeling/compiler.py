@@ -156,7 +156,8 @@ def _check_score(model: Model, score: Score) -> str | None:
     targets = torch.randint(vocabulary, (rows,), device=model.device)
     logits[::2].scatter_(1, targets[::2, None], logits[::2].amax(-1, keepdim=True) + 1)  # so half are the likeliest
     wants_accuracy = not model.shares_prompts  # the objectives that share prompts take only log-probabilities
-    settings = (head.transform, _trains(model), wants_accuracy)
+    wants_gradient = any(parameter.requires_grad for parameter in model.parameters())
+    settings = (head.transform, wants_gradient, wants_accuracy)
     try:
         results = score(logits, targets, *settings)
     except Exception as error:  # the compiler and its tools raise many kinds
@@ -272,10 +273,6 @@ def _random_batch(model: Model) -> Batch:
     ids = np.random.default_rng(0).integers(vocab_size(model.lm.config), size=tokens)
     documents = np.split(ids, range(length, tokens, length))
     return collate([[Sample(document, document) for document in documents]])
-
-
-def _trains(model: Model) -> bool:
-    return any(parameter.requires_grad for parameter in model.parameters())
 
 
 def _tolerance(model: Model) -> float:

@@ -5,19 +5,19 @@ import itertools
 import json
 import logging
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from transformers import PreTrainedConfig
 
 from isotrain.configs.errors import Mistakes, UserError, brief, suggestion
-from isotrain.modeling.rope_overrides import Rope, is_rope_override
+from isotrain.modeling.rope_overrides import OLD_ROPE_FIELDS, Rope, is_rope_override
 
 log = logging.getLogger(__name__)
 
 Fields = dict[str, Any]
 
 _KEY = "model.model_config"
-_OLD_ROPE_FIELDS = ("rope_scaling", "rope_theta", "rope_local_base_freq", "partial_rotary_factor")
 
 _NAME = re.compile("layer|block")
 _FEW_LAYERS = 8  # up to here, a list may have their number by chance, so its name must tell
@@ -149,8 +149,9 @@ def _following_fields(hf_config: Any, stored: Fields, wanted: Fields) -> Fields:
     new_layers = wanted.get(depth, layers)
     others = {name: value for name, value in wanted.items() if name != depth}
     following: Fields = {}
-    for name in layer_lists(stored, layers):
-        if name not in wanted:
+    for name, value in stored.items():
+        has_entry_for_each_layer = isinstance(value, list) and len(value) == layers
+        if has_entry_for_each_layer and (_NAME.search(name) or layers > _FEW_LAYERS) and name not in wanted:
             following[name] = resized(_derived_again(hf_config, stored, others, name), new_layers)
 
     has_same_types = (stored | following | wanted).get("layer_types") == stored.get("layer_types")
@@ -182,7 +183,7 @@ def _build(hf_config: Any, stored: Fields, wanted: Fields) -> Any:
     fields = {name: value for name, value in stored.items() if _real_name(hf_config, name) not in wanted}
     if "rope_parameters" in wanted and is_rope_override("rope_parameters", hf_config):
         kept = _fields_of(hf_config)
-        fields = {name: value for name, value in fields.items() if name not in _OLD_ROPE_FIELDS or name in kept}
+        fields = {name: value for name, value in fields.items() if name not in OLD_ROPE_FIELDS or name in kept}
     try:
         changed = type(hf_config).from_dict(copy.deepcopy(fields | wanted))
     except Exception as error:
@@ -210,17 +211,14 @@ def _check_wanted(hf_config: Any, stored: Fields, wanted: Fields, after: Fields)
                 mistakes.require(has_effect, f"a {hf_config.model_type} config ignores {name}. Leave it out.")
 
 
-def _mismatches(place: str, asked: Any, found: Any) -> list[tuple[str, Any, Any]]:
-    """Returns where a value differs from what was asked. A class may fill in fields, and what is left null."""
+def _mismatches(place: str, asked: Any, found: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Yields where a value differs from what was asked. A class may fill in fields, and what is left null."""
     if isinstance(asked, dict) and isinstance(found, dict):
-        mismatches = []
         found = {name.lstrip("0"): item for name, item in found.items()}  # layers' numbers are stored padded
         for name, item in asked.items():
-            mismatches += _mismatches(f"{place}.{name}", item, found.get(name.lstrip("0")))
-        return mismatches
-    if asked is None or asked == found:
-        return []
-    return [(place, asked, found)]
+            yield from _mismatches(f"{place}.{name}", item, found.get(name.lstrip("0")))
+    elif asked is not None and asked != found:
+        yield place, asked, found
 
 
 def _check_the_rest(hf_config: Any, stored: Fields, wanted: Fields, after: Fields) -> None:
@@ -245,15 +243,6 @@ def _fields_of(hf_config: Any) -> Fields:
 def _as_json(value: Any) -> Any:
     """Returns a value as config.json would hold it: with lists for tuples, and text for a mapping's keys."""
     return json.loads(json.dumps(value, default=str))
-
-
-def layer_lists(fields: dict[str, Any], layers: int) -> list[str]:
-    """Returns the names of the fields that have an entry for each of `layers`."""
-    names = []
-    for name, value in fields.items():
-        if isinstance(value, list) and len(value) == layers and (_NAME.search(name) or layers > _FEW_LAYERS):
-            names.append(name)
-    return names
 
 
 def resized(entries: list[Any], layers: int) -> list[Any]:

@@ -10,7 +10,8 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from isotrain.configs.errors import UserError, brief, suggestion
 
 _NOT_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_")  # how the names begin that a new scaling leaves alone
-_NAMES = ("rope_parameters", "rope_scaling", "rope_theta", "rope_local_base_freq", "partial_rotary_factor")
+OLD_ROPE_FIELDS = ("rope_scaling", "rope_theta", "rope_local_base_freq", "partial_rotary_factor")
+_NAMES = ("rope_parameters", *OLD_ROPE_FIELDS)
 
 
 def is_rope_override(name: str, hf_config: Any) -> bool:

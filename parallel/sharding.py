@@ -42,8 +42,7 @@ def shard(
         uncast = uncast_parameters(model)
         if all(parameter.dtype == dtype or parameter in uncast for parameter in model.parameters()):
             return
-        has_room = _bytes_with_copies(model, dtype) <= _MAX_STATE_SHARE * mesh.world.device_memory
-        if has_room or _copies_are_smaller(model, blocks):
+        if _copies_fit(model, blocks, dtype, mesh.world.device_memory):
             model.weight_copies = WeightCopies(model, dtype)  # type: ignore[assignment]
             return
 
@@ -161,23 +160,19 @@ def is_sharded(model: nn.Module) -> bool:
     return isinstance(model, FSDPModule)
 
 
-def _bytes_with_copies(model: nn.Module, dtype: torch.dtype) -> int:
-    """A weight that trains has a gradient and two moments, all in fp32, besides its copy."""
+def _copies_fit(model: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype, device_memory: float) -> bool:
+    """Says whether there is room for copies of what trains, or they take less than FSDP keeps gathered, as in LoRA."""
     weights = sum(parameter.numel() for parameter in model.parameters())
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    return weights * dtype.itemsize + trainable * 16
-
-
-def _copies_are_smaller(model: nn.Module, blocks: Sequence[nn.Module]) -> bool:
-    """Says whether copies of what trains take less than FSDP keeps gathered, frozen or not. Under LoRA they do."""
-    trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    resharded = set(nn.ModuleList(blocks[:-1]).parameters())
-    return trainable < sum(parameter.numel() for parameter in model.parameters() if parameter not in resharded)
+    resharded = sum(parameter.numel() for parameter in nn.ModuleList(blocks[:-1]).parameters())
+    # A weight that trains has a gradient and two moments, all in fp32, besides its copy.
+    has_room = weights * dtype.itemsize + trainable * 16 <= _MAX_STATE_SHARE * device_memory
+    return has_room or trainable < weights - resharded
 
 
 def begin_micro_batch(model: nn.Module, config: FSDPConfig, is_last: bool) -> None:
     """Tells the model what follows this backward pass. Replicas exchange gradients only after the step's last."""
-    copies = _weight_copies(model)
+    copies: WeightCopies | None = getattr(model, "weight_copies", None)
     if copies:
         copies.is_last_backward = is_last
     ordered_gradients: OrderedGradients | None = getattr(model, "ordered_gradients", None)
@@ -192,7 +187,7 @@ def begin_micro_batch(model: nn.Module, config: FSDPConfig, is_last: bool) -> No
 
 def reshard(model: nn.Module) -> None:
     """Puts the fp32 shards back. A forward pass with no backward pass leaves parameters gathered, or cast."""
-    copies = _weight_copies(model)
+    copies: WeightCopies | None = getattr(model, "weight_copies", None)
     if copies:
         copies.swap_out()
     for module in model.modules():
@@ -215,10 +210,6 @@ def kept_gathered(model: nn.Module, dtype: torch.dtype, device_memory: float) ->
         for block in blocks:
             block.set_reshard_after_forward(True, recurse=False)
         reshard(model)
-
-
-def _weight_copies(model: nn.Module) -> WeightCopies | None:
-    return getattr(model, "weight_copies", None)
 
 
 def squared_norm(tensors: Iterable[Tensor], mesh: Mesh) -> Tensor:

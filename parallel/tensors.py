@@ -53,16 +53,10 @@ def cutting_dimensions(tensor: DTensor) -> list[int]:
 
     A strided shard is what FSDP makes of a tensor that was already sharded, such as a stack of experts: it cuts last.
     """
-    plain, strided = [], []
-    for dimension, placement in enumerate(tensor.placements):
-        if placement.is_replicate():
-            continue
+    cuts = {dimension: each for dimension, each in enumerate(tensor.placements) if not each.is_replicate()}
+    for placement in cuts.values():
         assert getattr(placement, "dim", None) == 0, f"{placement} does not shard by rows"
-        if _is_strided(placement):
-            strided.append(dimension)
-        else:
-            plain.append(dimension)
-    return plain + strided
+    return sorted(cuts, key=lambda dimension: _is_strided(cuts[dimension]))
 
 
 def full_tensor(tensor: Tensor) -> Tensor:
