@@ -18,9 +18,8 @@ from torch import nn
 from isotrain.configs.errors import UserError, brief, import_extra, reason
 from isotrain.data.files.hub_models import model_file, model_folder
 from isotrain.modeling.hf_config import HFConfig
-from isotrain.modeling.meta_model import HFModel
+from isotrain.modeling.meta_model import HFModel, outer_layers
 from isotrain.modeling.multimodal import text_name
-from isotrain.modeling.token_rows import outer_layers
 
 PEFT_PREFIX = "base_model.model."
 # These settings are known to work. Any other must be as in plain LoRA.

@@ -22,7 +22,7 @@ from transformers import AttentionInterface
 
 from isotrain.data.batch import Segment
 from isotrain.modeling.sdpa import Options, causal, segment_attention
-from isotrain.parallel.sequence import gather_tokens, scatter_tokens
+from isotrain.parallel.collectives import gather_tokens, scatter_tokens
 from isotrain.parallel.world import upload
 
 NAME = "isotrain"

@@ -16,8 +16,8 @@ from transformers.utils.output_capturing import _active_collector
 
 from isotrain.data.batch import Batch
 from isotrain.modeling.hf_config import HFConfig
+from isotrain.parallel.collectives import sum_parts
 from isotrain.parallel.experts import find_experts
-from isotrain.parallel.sequence import sum_parts
 
 _BIAS_NAMES = ("e_score_correction_bias", "expert_bias")
 

@@ -24,9 +24,9 @@ from isotrain.modeling.adapter_files import (
     stored_shapes,
 )
 from isotrain.modeling.layer_kinds import bypassed_layers, set_precision
-from isotrain.modeling.meta_model import HFModel, meta_parameters, owner_of, tied_names, vocabulary_layers
+from isotrain.modeling.meta_model import HFModel, meta_parameters, outer_layers, owner_of, tied_names, vocabulary_layers
 from isotrain.modeling.multimodal import is_within, other_parts, text_name
-from isotrain.modeling.token_rows import ROWS, add_token_rows, outer_layers, trained_rows
+from isotrain.modeling.token_rows import ROWS, add_token_rows, trained_rows
 
 T = TypeVar("T")
 
@@ -92,12 +92,9 @@ def add_lora(lm: HFModel, config: LoraConfig) -> None:
 def train_embeddings(lm: HFModel, has_grown: bool) -> None:
     """Lets a model with adapters learn new tokens. Every layer that `has_grown` trains, so that the adapter has it."""
     log.info("The vocabulary has new tokens, so the embedding and the output layer train along with the adapters.")
-    layers = [lm.get_input_embeddings(), lm.get_output_embeddings()]
-    if has_grown:
-        layers = vocabulary_layers(lm)
+    layers = vocabulary_layers(lm) if has_grown else outer_layers(lm).values()
     for layer in layers:
-        if layer is not None:
-            layer.requires_grad_(True)
+        layer.requires_grad_(True)
 
 
 def train_token_rows(lm: HFModel, ids: list[int]) -> None:

@@ -125,13 +125,19 @@ def _parameter_count(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
+def outer_layers(lm: HFModel) -> dict[str, Any]:
+    """Returns the embedding and then the head, by their paths."""
+    paths = {module: path for path, module in lm.named_modules()}
+    return {paths[layer]: layer for layer in (lm.get_input_embeddings(), lm.get_output_embeddings()) if layer}
+
+
 def vocabulary_layers(model: HFModel) -> list[nn.Module]:
     """Returns the layers that have a row for each token: the embedding, the head, and any embedding for each layer."""
-    layers = [model.get_input_embeddings(), model.get_output_embeddings()]
+    layers = list(outer_layers(model).values())
     for path, module in model.named_modules():
         if path.endswith(".embed_tokens_per_layer") and module.num_embeddings == vocab_size(model.config):
             layers.append(module)
-    return [layer for layer in layers if layer is not None]
+    return layers
 
 
 def group_by_block(model: HFModel, names: Iterable[str]) -> dict[str, list[str]]:

@@ -34,13 +34,13 @@ from isotrain.modeling.layer_kinds import set_precision
 from isotrain.modeling.linear import fuse_norms
 from isotrain.modeling.lora import add_lora, train_embeddings, train_token_rows
 from isotrain.modeling.lr_scales import freeze
-from isotrain.modeling.meta_model import HFModel, build_meta_model, find_blocks, tied_names
-from isotrain.modeling.multimodal import freeze_other_parts, set_towers_aside
+from isotrain.modeling.meta_model import HFModel, build_meta_model, find_blocks, outer_layers, tied_names
+from isotrain.modeling.multimodal import set_other_parts_aside
 from isotrain.modeling.path import ForwardPath, known_to_be_unpacked, pad_sequences
 from isotrain.modeling.quantize import quantize_blocks
+from isotrain.parallel.collectives import sum_parts
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.numerics import compute_dtype
-from isotrain.parallel.sequence import sum_parts
 from isotrain.parallel.world import upload
 
 T = TypeVar("T")
@@ -103,8 +103,7 @@ class Model(nn.Module):
         """The embedding and then the head, which can be sharded apart from the root unless weights are tied."""
         if tied_names(self.lm):
             return []
-        layers = [self.lm.get_input_embeddings(), self.lm.get_output_embeddings()]
-        return [layer for layer in layers if layer is not None]
+        return list(outer_layers(self.lm).values())
 
     @property
     def body(self) -> Any:
@@ -133,7 +132,7 @@ class Model(nn.Module):
     @_as_forward_pass
     def cross_entropy_sums(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor | None]:
         """Returns the loss and the right first choices, summed over the targets, and any balancing loss of experts."""
-        output = self._run_batch(batch)
+        output = self.states(batch)
         states, own = self._select(output.states, batch.predicted_from)
         targets = self._upload(batch.targets[own])
         if self.path.chunks_head:
@@ -147,7 +146,7 @@ class Model(nn.Module):
         self, batch: Batch, loss: TokenLoss, inputs: Sequence[Tensor | TargetLogits]
     ) -> tuple[dict[str, Tensor], Tensor | None]:
         """Like `cross_entropy_sums`, for any loss of the logits. Objectives call it through `token_loss`."""
-        output = self._run_batch(batch)
+        output = self.states(batch)
         states, own = self._select(output.states, batch.predicted_from)
         targets = self._upload(batch.targets[own])
         own_inputs = [self._own_part(values, own, len(batch.targets)) for values in inputs]
@@ -186,13 +185,32 @@ class Model(nn.Module):
         return self._as_head(lambda states: TargetLogits(states, self.head()), states)
 
     @_as_forward_pass
-    def states(self, batch: Batch, routers: bool = False) -> tuple[Tensor, Sequence[Tensor]]:
-        """Returns the last hidden states of this rank's tokens, and with `routers` their router logits.
+    def states(self, batch: Batch) -> _Output:
+        """Returns the last hidden states of this rank's tokens, and their router logits.
 
         On a path with no chunked head, the states are the logits.
         """
-        output = self._run_batch(batch)
-        return output.states, output.router_logits if routers else ()
+        arguments: dict[str, Any] = {}
+        if self.reads_router_logits:
+            arguments["output_router_logits"] = True
+        if self.path.packs:
+            layout = Segments(batch.segments, self.device, self.path.flash, self.sequence_group, self.shares_prompts)
+            ids = self._upload(self._own_tokens(batch.input_ids)[None])
+            positions = self._upload(self._own_tokens(batch.positions)[None])
+            states, output = self.run(ids, position_ids=positions, layout=layout, **arguments)
+            states = states.flatten(0, 1)
+            rows = self._own_tokens(batch.rows)
+        else:
+            padded = pad_sequences(batch)
+            states, output = self.run(self._upload(padded.input_ids), **arguments)
+            states = states.flatten(0, 1).index_select(0, self._upload(padded.indices))
+            rows = torch.full((padded.input_ids.numel(),), -1).scatter_(0, padded.indices, batch.rows)
+        router_logits = getattr(output, "router_logits", None) or ()
+        # Evaluation and a reference's pass have no gradients, and aren't part of the load.
+        if torch.is_grad_enabled() and (self.load_counter.layers or router_logits):
+            weights = self._own_tokens(token_weights(batch)) if self.path.packs else padded.is_real.flatten().long()
+            self.load_counter.add(self._upload(weights), router_logits)
+        return _Output(states, router_logits, rows)
 
     @_as_forward_pass
     def logits(self, states: Tensor, temperature: float) -> Tensor:
@@ -216,29 +234,6 @@ class Model(nn.Module):
                 return output.last_hidden_state, output
             output = self.lm(input_ids=ids, use_cache=use_cache, **arguments)
             return output.logits, output
-
-    def _run_batch(self, batch: Batch) -> _Output:
-        arguments: dict[str, Any] = {}
-        if self.reads_router_logits:
-            arguments["output_router_logits"] = True
-        if self.path.packs:
-            layout = Segments(batch.segments, self.device, self.path.flash, self.sequence_group, self.shares_prompts)
-            ids = self._upload(self._own_tokens(batch.input_ids)[None])
-            positions = self._upload(self._own_tokens(batch.positions)[None])
-            states, output = self.run(ids, position_ids=positions, layout=layout, **arguments)
-            states = states.flatten(0, 1)
-            rows = self._own_tokens(batch.rows)
-        else:
-            padded = pad_sequences(batch)
-            states, output = self.run(self._upload(padded.input_ids), **arguments)
-            states = states.flatten(0, 1).index_select(0, self._upload(padded.indices))
-            rows = torch.full((padded.input_ids.numel(),), -1).scatter_(0, padded.indices, batch.rows)
-        router_logits = getattr(output, "router_logits", None) or ()
-        # Evaluation and a reference's pass have no gradients, and aren't part of the load.
-        if torch.is_grad_enabled() and (self.load_counter.layers or router_logits):
-            weights = self._own_tokens(token_weights(batch)) if self.path.packs else padded.is_real.flatten().long()
-            self.load_counter.add(self._upload(weights), router_logits)
-        return _Output(states, router_logits, rows)
 
     def _balance(self, output: _Output, batch: Batch) -> Tensor | None:
         if not output.router_logits or self.balance_coefficient is None:
@@ -347,8 +342,7 @@ def build_model(
         if (grows or new_tokens) and not is_frozen:
             train_embeddings(lm, grows)
         train_token_rows(lm, list(unseen_tokens))
-    freeze_other_parts(lm)
-    set_towers_aside(lm)
+    set_other_parts_aside(lm)
     if is_frozen:
         lm.requires_grad_(False)
     else:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from torch import nn
 from transformers import PreTrainedModel
 
-from isotrain.modeling.meta_model import HFModel
+from isotrain.modeling.meta_model import HFModel, outer_layers
 
 _TEXT_MODEL = "language_model."
 
@@ -40,19 +40,15 @@ def is_within(name: str, paths: Iterable[str]) -> bool:
     return any(f"{name}.".startswith(f"{path}.") for path in paths)
 
 
-def freeze_other_parts(lm: HFModel) -> None:
-    paths = other_parts(lm)
-    for name, parameter in lm.named_parameters():
-        if is_within(name, paths):
-            parameter.requires_grad_(False)
-
-
-def set_towers_aside(lm: HFModel) -> None:
-    """Takes the vision and audio towers out of the model, so that they are never loaded, gathered or saved.
+def set_other_parts_aside(lm: HFModel) -> None:
+    """Freezes them, and takes the vision and audio towers out, so that those are never loaded, gathered or saved.
 
     Their small projectors stay, since some models run those on text too.
     """
     paths = other_parts(lm)
+    for name, parameter in lm.named_parameters():
+        if is_within(name, paths):
+            parameter.requires_grad_(False)
     lm.towers_aside = {}
     for path, module in list(lm.named_modules()):
         if path in paths and isinstance(module, PreTrainedModel):
@@ -98,9 +94,9 @@ def prefixes_in_whole(lm: HFModel, whole: HFModel) -> dict[str, str]:
     """Maps the prefixes of the names in a text model alone to those that they have in the whole model."""
 
     def prefixes(model: HFModel) -> list[str]:
-        paths = {module: path for path, module in model.named_modules()}
-        decoder, _, _ = paths[model.get_input_embeddings()].rpartition(".")
-        return [f"{decoder}.", f"{paths[model.get_output_embeddings()]}."]
+        embedding, head = outer_layers(model)
+        decoder, _, _ = embedding.rpartition(".")
+        return [f"{decoder}.", f"{head}."]
 
     return dict(zip(prefixes(lm), prefixes(whole), strict=True))
 

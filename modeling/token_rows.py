@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from isotrain.modeling.meta_model import HFModel
+from isotrain.modeling.meta_model import HFModel, outer_layers
 
 ROWS = "token_adapter.trainable_tokens_delta"  # peft's name, though they replace the layer's own
 
@@ -32,12 +32,6 @@ def add_token_rows(lm: HFModel, ids_by_layer: dict[str, list[int]]) -> None:
             layer.token_adapter = adapters[layer.weight]
             layer.register_forward_pre_hook(_write_rows)
             layer.register_forward_hook(_drop_alias, always_call=True)
-
-
-def outer_layers(lm: HFModel) -> dict[str, Any]:
-    """Returns the embedding and then the head, by their paths."""
-    paths = {module: path for path, module in lm.named_modules()}
-    return {paths[layer]: layer for layer in (lm.get_input_embeddings(), lm.get_output_embeddings()) if layer}
 
 
 def trained_rows(lm: HFModel) -> dict[str, list[int]]:

@@ -26,6 +26,7 @@ from isotrain.modeling.lora import base_name, fresh_adapter, is_adapter, peft_na
 from isotrain.modeling.meta_model import (
     HFModel,
     allocate,
+    outer_layers,
     owner_of,
     plain_copy,
     stored_tensors,
@@ -52,10 +53,7 @@ def weight_files(path: str, stem: str = "model") -> list[str]:
     """Returns the safetensors files of a folder or a hub model, downloading them if need be."""
     if is_hub_name(path):
         path = resolve_model(path, "model")  # once, so that all files are of one commit
-
-    def find(name: str) -> Any:
-        return model_file(path, name)
-
+    find: Callable[[str], Any] = partial(model_file, path)
     try:
         names = [f"{stem}.safetensors"]
         if not find(names[0]):
@@ -122,7 +120,8 @@ def load_weights(
 
     `source` names the model to load, if that is not the recipe's own.
     """
-    if quantized_layers(model):
+    quantized = {f"{path}.weight": layer for path, layer in quantized_layers(model.lm).items()}
+    if quantized:
         import_bitsandbytes()  # so that its lack shows before the weights are downloaded
     allocate(model, world.device, config.train.accelerator.fsdp_config.offload)
     source = source or config.model
@@ -132,19 +131,14 @@ def load_weights(
         log.info(f"Loading the weights of {source.model_path}.")
     elif not resumes:
         log.info("Drawing random weights.")
-    with world.sync_errors():
-        _fill(model.lm, starting_weights(model.lm, source, names, config.train.seed), world.device)
-
-
-def _fill(lm: HFModel, loaders: dict[str, Loader], device: torch.device) -> None:
-    tensors = stored_tensors(lm)
-    quantized = {f"{path}.weight": layer for path, layer in quantized_layers(lm).items()}
     is_silent = None if log.isEnabledFor(logging.INFO) else True  # with None, the bar shows only on a terminal
-    for name, load in tqdm(loaders.items(), unit=" tensors", leave=False, disable=is_silent):
-        if name in quantized:
-            quantized[name].load(load(), device)
-        else:
-            _copy_own_shard(tensors[name], load())
+    with world.sync_errors():
+        loaders = starting_weights(model.lm, source, names, config.train.seed)
+        for name, load in tqdm(loaders.items(), unit=" tensors", leave=False, disable=is_silent):
+            if name in quantized:
+                quantized[name].load(load(), world.device)
+            else:
+                _copy_own_shard(tensors[name], load())
 
 
 def _copy_own_shard(target: Tensor, value: LazyTensor) -> None:
@@ -249,11 +243,9 @@ def _adapter_weights(path: str, names: Collection[str]) -> dict[str, LazyTensor]
 
 def _share_embedding(plain: HFModel, loaders: dict[str, Loader]) -> None:
     """Starts a head that an adapter has untied from the stored embedding."""
-    if plain.get_output_embeddings() is not None:
-        paths = {module: f"{path}.weight" for path, module in plain.named_modules()}
-        embedding = paths[plain.get_input_embeddings()]
-        if embedding in loaders:
-            loaders.setdefault(paths[plain.get_output_embeddings()], loaders[embedding])
+    embedding, *heads = (f"{path}.weight" for path in outer_layers(plain))
+    if heads and embedding in loaders:
+        loaders.setdefault(heads[0], loaders[embedding])
 
 
 def _model_weights(plain: HFModel, path: str) -> dict[str, Loader]:
