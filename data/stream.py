@@ -243,10 +243,14 @@ def _ready_lanes(offers: dict[int, _Offer]) -> list[int]:
     offers = {lane: offer for lane, offer in sorted(offers.items()) if offer.samples}
     sources = {source for offer in offers.values() for source in offer.begins}
     reached = {source: min(offer.oldest_after[source] for offer in offers.values()) for source in sources}
-    ready = [lane for lane, offer in offers.items() if all(offer.begins[s] <= reached[s] for s in offer.begins)]
-    # A turn may span several epochs of a tiny source, and lanes may wait for each other on different sources.
-    behind = [lane for lane, offer in offers.items() if all(offer.oldest_before[s] <= reached[s] for s in offer.begins)]
-    return ready or behind or list(offers)
+    ready, behind = [], []
+    for lane, offer in offers.items():
+        # A turn may span several epochs of a tiny source. It can't wait if it has rows of one that others are leaving.
+        if all(epoch <= reached[s] or offer.oldest_before[s] < reached[s] for s, epoch in offer.begins.items()):
+            ready.append(lane)
+        if all(offer.oldest_before[s] <= reached[s] for s in offer.begins):
+            behind.append(lane)
+    return ready or behind or list(offers)  # lanes may wait for each other on different sources
 
 
 def full_steps(stream: Stream, ranks: Ranks | None = None) -> Iterator[Step]:
