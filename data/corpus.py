@@ -130,10 +130,6 @@ class Corpus:
         if self.config.eval_fraction:
             self._hold_out(ranks)
 
-    @property
-    def adds_tokens(self) -> bool:
-        return self.text_tokenizer.adds_tokens
-
     def encode(self, records: Sequence[Record], counts: Counter[str], for_training: bool = True) -> list[list[Sample]]:
         """Returns each record's samples: none if it is dropped or held out, and several if it is split."""
         return self.encode_rows(records, [counts] * len(records), for_training)
@@ -205,15 +201,11 @@ class Corpus:
     def _open_sources(self, lanes: int, ranks: Ranks) -> list[Manifest]:
         """With `data.weights` each entry of `train_path` is a source. Without, they make one source together."""
         config = self.config
-        groups = [config.train_path]
-        if config.weights:
-            groups = [[entry] for entry in config.train_path]
+        groups = [[entry] for entry in config.train_path] if config.weights else [config.train_path]
         sources = []
         for entries in groups:
             files = self._find_files("data.train_path", entries, config.split, ranks)
-            merged_bytes = 0
-            if config.shuffle:
-                merged_bytes = most_merged_bytes(sum(file.size for file in files), lanes)
+            merged_bytes = most_merged_bytes(sum(file.size for file in files), lanes) if config.shuffle else 0
             name = ", ".join(redact(entries))
             sources.append(self._build_manifest(name, files, ranks, merged_bytes))
         return sources
@@ -380,11 +372,6 @@ class Corpus:
                 "Parquet with small row groups, or uncompressed JSON Lines, has neither limit."
             )
 
-    def _check_is_evaluated(self, record: Record) -> None:
-        """A template that only evaluation asked for must not serve training."""
-        if record.container.file not in self._eval_files:
-            raise RowError(UNEXPECTED_CHAT)
-
     def _parse(self, row: Row) -> tuple[list[Document | Chat], Any]:
         check_value(row)
         return self.encoder.parse(row)
@@ -399,8 +386,10 @@ class Corpus:
                 return None
             if not self.encoder.screen(row, texts, counts):
                 return None
-            if not self.text_tokenizer.has_template_tokens and any(isinstance(text, Chat) for text in texts):
-                self._check_is_evaluated(record)
+            # A template that only evaluation asked for must not serve training.
+            may_be_chat = self.text_tokenizer.has_template_tokens or record.container.file in self._eval_files
+            if not may_be_chat and any(isinstance(text, Chat) for text in texts):
+                raise RowError(UNEXPECTED_CHAT)
             if self.watches_all_rows:
                 self._later_unused.update(self._unused_in(row, texts))
             return _RenderedRow([self.encoder.mark(text, counts) for text in texts], extra)

@@ -40,7 +40,8 @@ def check_data_keys(corpus: "Corpus") -> None:
             "Change the labels, or leave it out.",
         )
 
-    if config.text_unit != "line" and not _has_passages([*corpus.sources, *eval_sets]):
+    containers = (container for manifest in [*corpus.sources, *eval_sets] for container in manifest.containers)
+    if config.text_unit != "line" and not any(isinstance(container, Passages) for container in containers):
         log.warning("data.text_unit does nothing here, since the data has no .txt file of plain text.")
     if not has_chats:
         for name, is_set in [
@@ -66,7 +67,3 @@ def _no_splits(key: str, path_key: str, split: str, default: str) -> UserError:
         f"{key} is {split}, but {path_key} names only single files, which have no splits and are read whole. "
         f"Name the folder that holds the splits, or set {key} to {default}."
     )
-
-
-def _has_passages(manifests: list[Manifest]) -> bool:
-    return any(isinstance(container, Passages) for manifest in manifests for container in manifest.containers)

@@ -50,14 +50,10 @@ def most_merged_bytes(total_bytes: int, lanes: int) -> int:
 
 def choose_readers(manifest: Manifest, lanes: int) -> int:
     """Chooses the readers of a shuffled source. It may read the beginnings of a few files."""
-    if needs_many_readers(manifest, lanes):
+    has_sequential_files = any(container.is_sequential for container in manifest.containers)
+    if len(manifest.sizes) > 1 and (lanes > _FEW_LANES or has_sequential_files) and not _may_fit_window(manifest):
         return _count_even_readers(manifest, lanes)
     return count_few_readers(manifest, lanes)
-
-
-def needs_many_readers(manifest: Manifest, lanes: int) -> bool:
-    has_sequential_files = any(container.is_sequential for container in manifest.containers)
-    return len(manifest.sizes) > 1 and (lanes > _FEW_LANES or has_sequential_files) and not _may_fit_window(manifest)
 
 
 def count_few_readers(manifest: Manifest, lanes: int) -> int:

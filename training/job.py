@@ -117,7 +117,7 @@ def set_up(
             mesh,
             len(corpus.tokenizer),
             scores=scores,
-            new_tokens=corpus.adds_tokens,
+            new_tokens=corpus.text_tokenizer.adds_tokens,
             shares_prompts=not corpus.encoder.packs,  # samples that aren't packed are prompts with their answers
             unseen_tokens=_unseen_tokens(run, hf_config, corpus),
         )

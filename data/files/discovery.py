@@ -100,15 +100,13 @@ def _hint_for_missing(entry: str) -> str:
 
 def _without_runs(files: _Files) -> _Files:
     """Leaves out the folders of runs. A glob may not have matched the files that mark one."""
-    folders = {file.url.removesuffix(path) + path[:end] for path, file in files.items() for end in _folder_ends(path)}
+    folders: set[str] = set()
+    for path, file in files.items():
+        folders.update(file.url.removesuffix(path) + path[: slash.end()] for slash in re.finditer("/", path))
     runs = tuple(
         folder for folder in folders if all(os.path.isfile(folder + name) for name in ("run.json", "config.yaml"))
     )
     return {path: file for path, file in files.items() if not file.url.startswith(runs)}
-
-
-def _folder_ends(path: str) -> list[int]:
-    return [slash.end() for slash in re.finditer("/", path)]
 
 
 def _with_partition(path: str, file: File) -> File:

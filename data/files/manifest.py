@@ -277,7 +277,7 @@ def _open_container(
 
     text = TextFile(file, head)
     container = _open_text(text, tail, extension, config, select, chunk_bytes)
-    text.forget_head()
+    text.head = ""  # containers are sent to all ranks
     return container
 
 

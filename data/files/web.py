@@ -78,20 +78,15 @@ def plain_etag(etag: object) -> str:
     return str(etag).removeprefix("W/").strip('"')
 
 
-def _length_of(response: Response) -> int | None:
-    length = response.headers.get("Content-Length", "")
-    if length.isdecimal() and response.headers.get("Content-Encoding", "identity") == "identity":
-        return int(length)
-    return None
-
-
 def _size_of(response: Response) -> int | None:
     """Returns the size of the whole file, if the response tells it."""
     total = response.headers.get("Content-Range", "").rpartition("/")[2]
     if total.isdecimal():
         return int(total)
-    if response.status == 200:
-        return _length_of(response)
+    length = response.headers.get("Content-Length", "")
+    is_encoded = response.headers.get("Content-Encoding", "identity") != "identity"
+    if response.status == 200 and length.isdecimal() and not is_encoded:
+        return int(length)
     return None
 
 

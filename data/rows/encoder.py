@@ -10,10 +10,11 @@ import numpy as np
 from isotrain.configs.errors import RowError
 from isotrain.data.batch import IGNORED, Ints, Sample
 from isotrain.data.files.container import Row
+from isotrain.data.rows.delimiters import Span
 from isotrain.data.rows.formats import Document, Tokens, parse_row, select_columns, side_columns
 from isotrain.data.rows.marks import has_no_weight, is_bad_answer, refuse_row_media, refuse_unused_masks
 from isotrain.data.rows.messages import Chat, Message, other_keys
-from isotrain.data.rows.template import RenderedText, Span
+from isotrain.data.rows.template import RenderedText
 from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.data.rows.values import Watched
 

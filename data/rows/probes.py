@@ -4,7 +4,6 @@ import json
 import re
 from typing import Any
 
-from isotrain.data.rows import probes
 from isotrain.data.rows.messages import Chat, Message
 from isotrain.data.rows.renderer import Renderer
 
@@ -92,29 +91,29 @@ def wants_reasoning_apart(renderer: Renderer) -> bool:
     """Says whether the template has a place for reasoning, and doesn't move inline reasoning there by itself."""
     apart = renderer.attempt(probe(ASKED, assistant(ANSWER, REASONING)))
     inline = renderer.attempt(probe(ASKED, assistant(f"<think>\n{REASONING}\n</think>\n\n{ANSWER}")))
-    has_place = REASONING in apart or "</think>" in probes.after(apart, probes.QUESTION)
+    has_place = REASONING in apart or "</think>" in after(apart, QUESTION)
     return has_place and inline != apart
 
 
 def _shows_content(renderer: Renderer) -> bool:
-    return probes.shows_conversation(renderer.attempt(probes.CONVERSATION))
+    return shows_conversation(renderer.attempt(CONVERSATION))
 
 
 def _shows_arguments(renderer: Renderer) -> bool:
     text = renderer.attempt(probe(ASKED, assistant("", calls=1)))
-    is_python_dict = f"{{'{probes.PARAMETER}'" in text
-    return probes.ARGUMENTS[0] in text and not is_python_dict
+    is_python_dict = f"{{'{PARAMETER}'" in text
+    return ARGUMENTS[0] in text and not is_python_dict
 
 
 def _needs_call_ids(renderer: Renderer) -> bool:
     """Says whether, for want of ids, the template refuses calls or gives a result to the wrong one."""
-    chat = probe(ASKED, assistant("", calls=2), probes.result(0), probes.result(1))
+    chat = probe(ASKED, assistant("", calls=2), result(0), result(1))
     calls = [{"type": "function", "function": call["function"]} for call in chat.messages[1]["tool_calls"]]
-    results = [{"role": "tool", "content": content} for content in probes.RESULTS]
+    results = [{"role": "tool", "content": content} for content in RESULTS]
     bare = Chat([ASKED, chat.messages[1] | {"tool_calls": calls}, *results], chat.tools)
     with_ids = renderer.respelling(with_call_ids).attempt(bare)
     without_ids = renderer.attempt(bare)
-    return bool(with_ids) and probes.PLACEHOLDER.findall(with_ids) != probes.PLACEHOLDER.findall(without_ids)
+    return bool(with_ids) and PLACEHOLDER.findall(with_ids) != PLACEHOLDER.findall(without_ids)
 
 
 def with_reasoning_apart(messages: list[Message]) -> list[Message]:

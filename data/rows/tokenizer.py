@@ -21,11 +21,11 @@ from isotrain.configs.recipes import locate
 from isotrain.configs.schema import DataConfig, ModelConfig
 from isotrain.data.batch import IGNORED, Ints
 from isotrain.data.files.hub_models import is_hub_name, model_folder
-from isotrain.data.rows.delimiters import any_of
+from isotrain.data.rows.delimiters import Span, any_of
 from isotrain.data.rows.long_text import PIECE_CHARACTERS, encode_in_pieces
 from isotrain.data.rows.messages import Chat
 from isotrain.data.rows.renderer import Renderer
-from isotrain.data.rows.template import ChatTemplate, RenderedText, Span
+from isotrain.data.rows.template import ChatTemplate, RenderedText
 
 log = logging.getLogger(__name__)
 
@@ -127,9 +127,7 @@ class TextTokenizer:
             log.info("The tokenizer has no chat template, so chats use ChatML (data.chat_template chooses).")
             choice = "chatml"
         self.template_choice = choice
-        source = None
-        if choice is not None:
-            source = _read_template(choice)
+        source = None if choice is None else _read_template(choice)
         if source == self.tokenizer.chat_template:
             source = None
 

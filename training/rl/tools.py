@@ -120,12 +120,11 @@ def _run_here(method: Function, seconds: float, timeout_error: Exception) -> Fut
     """
     future: Future[Any] = Future()
     try:
-        value = call_within(seconds, method)
+        future.set_result(_as_text(call_within(seconds, method)))
     except OutOfTime:
-        return _failed_future(timeout_error)
+        future.set_exception(timeout_error)
     except (Exception, SystemExit) as error:
-        return _failed_future(_as_tool_error(error))
-    future.set_result(value)
+        future.set_exception(_as_tool_error(error))
     return future
 
 
@@ -138,7 +137,7 @@ def _start_in_thread(function: Function) -> Future[Any]:
 
     def run() -> None:
         try:
-            future.set_result(function())
+            future.set_result(_as_text(function()))
         except BaseException as error:
             future.set_exception(_as_tool_error(error))
 
@@ -149,11 +148,16 @@ def _start_in_thread(function: Function) -> Future[Any]:
 async def _await_with_timeout(function: Function, seconds: float, timeout_error: Exception) -> Any:
     try:
         async with asyncio.timeout(seconds):
-            return await function()
+            return _as_text(await function())
     except TimeoutError:
         raise timeout_error from None
     except BaseException as error:
         raise _as_tool_error(error) from None
+
+
+def _as_text(value: Any) -> str:
+    """A value is written down as soon as it is returned, since a later call may change a list or a dict."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _as_tool_error(error: BaseException) -> Exception:
@@ -168,10 +172,9 @@ def _failed_future(error: Exception) -> Future[Any]:
 
 
 def _to_result(future: Future[Any]) -> Result:
-    """Writes the value or the error of a finished call as text."""
+    """Returns the text or the error of a finished call."""
     try:
-        value = future.result()
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+        text = future.result()
         failed = False
     except Exception as error:
         text = f"Error: {reason(error)}"

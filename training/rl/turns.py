@@ -11,7 +11,8 @@ from isotrain.configs.errors import UserError
 from isotrain.data.rows.delimiters import any_of
 from isotrain.data.rows.messages import Message
 from isotrain.data.rows.probes import ANSWER, ASKED, TOOL_PROBE, assistant, probe
-from isotrain.data.rows.template import USE_CHATML, RenderedText
+from isotrain.data.rows.renderer import USE_CHATML
+from isotrain.data.rows.template import RenderedText
 from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.training.rl.calls import PROBE_CALL, CallSyntax, Result, as_tool_call, to_call, unreadable_call
 from isotrain.training.rl.rollout import Call, Rollout, Token

@@ -167,6 +167,15 @@ def test_whatever_goes_wrong_is_the_result(turn, result):
     assert text.startswith(result) and failed == result.startswith("Error")
 
 
+@pytest.mark.parametrize("kind", ["def", "async def"])
+def test_a_result_is_what_the_tool_returned_at_the_time(kind, tmp_path):
+    source = f"items = []\n{kind} add(item: str):\n    items.append(item)\n    return items\n"
+    (tmp_path / "basket.py").write_text(source)
+    tools = Tools(RLOptions(rewards=["exact_match"], tools=[f"{tmp_path}/basket.py:add"]))
+    _, calls = CallSyntax(tokenizer_for("chatml")).read(call("add", item="a") + call("add", item="b"))
+    assert [text for text, _ in tools.run(calls)] == ['["a"]', '["a", "b"]']
+
+
 def test_reasoning_that_the_prompt_opened_is_marked_as_reasoning():
     rollout = Rollout(np.array(TOKENIZER.encode("<|im_start|>assistant\n<think>\n")), 99, 0)
     rollout.tokens += [Token(token, -1.0) for token in [*TOKENIZER.encode(call("leave")), END]]
