@@ -172,7 +172,7 @@ def _outer_anchors(node: yaml.Node, anchored: set[yaml.Node]) -> list[yaml.Node]
     return anchors
 
 
-def count_uses(root: yaml.Node, most: int, path: object) -> Counter[yaml.Node]:
+def count_uses(root: yaml.Node, most: int, path: object, remedy: str = "Write the values out.") -> Counter[yaml.Node]:
     """Walks the tree with its aliases written out, which ten lines can make billions of values, and gives up early."""
     uses: Counter[yaml.Node] = Counter()
     size = 0
@@ -182,9 +182,9 @@ def count_uses(root: yaml.Node, most: int, path: object) -> Counter[yaml.Node]:
         uses[node] += 1
         size += len(node.value)  # a scalar's characters, or a collection's entries
         if level > MOST_LEVELS:
-            raise _too_deep(path)
+            raise _too_deep(path, remedy)
         if size > most:
-            raise UserError(f"{path} repeats too much through its aliases (*name). Write the values out.")
+            raise UserError(f"{path} repeats too much through its aliases (*name). {remedy}")
         if isinstance(node, yaml.SequenceNode):
             waiting += [(item, level + 1) for item in node.value]
         elif isinstance(node, yaml.MappingNode):
@@ -193,8 +193,8 @@ def count_uses(root: yaml.Node, most: int, path: object) -> Counter[yaml.Node]:
     return uses
 
 
-def _too_deep(path: object) -> UserError:
-    return UserError(f"{path} is nested more than {MOST_LEVELS} levels deep, or an alias holds itself. Flatten it.")
+def _too_deep(path: object, remedy: str = "Flatten it.") -> UserError:
+    return UserError(f"{path} is nested more than {MOST_LEVELS} levels deep, or an alias holds itself. {remedy}")
 
 
 def _as_text(node: yaml.Node, path: Path, mistakes: Mistakes) -> Any:

@@ -210,7 +210,8 @@ def _read_header(card: File) -> Any:
         return {}
 
     if root := yaml.compose(header[1], yaml.SafeLoader):
-        count_uses(root, min(_MAX_ALIAS_GROWTH * len(header[1]), 2 * _MAX_HEADER_BYTES), card)
+        allowance = min(_MAX_ALIAS_GROWTH * len(header[1]), 2 * _MAX_HEADER_BYTES)
+        count_uses(root, allowance, card, remedy="Name the data files instead.")
     return yaml.safe_load(header[1]) or {}
 
 

@@ -42,7 +42,7 @@ _PlacedLines = Iterator[tuple[int, Any, int]]  # each line's `Record.where`, its
 
 
 class TextFile:
-    """A text file knows its compression and encoding. Until its container is chosen, `head` is the beginning of its text."""
+    """A text file knows its compression and encoding. Until its container is chosen, `head` is its first text."""
 
     def __init__(self, file: File, head: bytes) -> None:
         self.file = file
