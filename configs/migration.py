@@ -108,7 +108,7 @@ def expand_sources(values: dict[str, Any], mistakes: Mistakes) -> None:
     entry, *others = values.get("data.train_path") or [""]
     if others:
         return
-    if entry.endswith((".yaml", ".yml")):
+    if entry.lower().endswith((".yaml", ".yml")):
         listing, _ = read_yaml(Path(entry).expanduser(), mistakes)
         try:
             (schedule,) = listing["schedule"]

@@ -262,8 +262,7 @@ def _open_container(
     file: File, head: bytes, tail: bytes, config: DataConfig, select: Select, chunk_bytes: int
 ) -> Container:
     """Chooses the container for a file. Content decides where it can; the name only tells CSV and plain text apart."""
-    uncompressed_name = re.sub(r"\.(gz|zstd?)$", "", file.name.lower())
-    extension = uncompressed_name.rpartition(".")[2]
+    extension = re.sub(r"\.(gz|zstd?)$", "", file.name.lower()).rpartition(".")[2]
     if not head:
         raise OSError("it is empty")
     if extension in ("bin", "idx", "npy", "npz"):
@@ -292,7 +291,8 @@ def _open_text(
     starts_with_json_row = first_line.startswith('{"') and first_line.endswith("}")
     if extension == "txt" and not starts_with_json_row:
         column = config.text_keys[0] if config.text_keys else "text"
-        if config.text_unit == "line" and not END_OF_TEXT.search(f"{text.head}\n{tail.decode(errors='ignore')}"):
+        ends = f"{text.head}\n{tail.decode(errors='ignore')}".replace("\r", "\n")
+        if config.text_unit == "line" and not END_OF_TEXT.search(ends):
             return Lines(text, chunk_bytes, column)
         return Passages(text, column, config.text_unit)
 

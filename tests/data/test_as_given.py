@@ -166,8 +166,9 @@ def test_a_place_for_an_image_is_refused_before_the_weights_load(kind, tmp_path)
 
 
 @pytest.mark.parametrize("first", ["Once.\n\nThen.", "Long ago.\n" * 9000 + "The end."], ids=["short", "long"])
-def test_stories_that_end_in_a_line_with_eos_are_one_document_each(first, tmp_path):
+@pytest.mark.parametrize("line_end", ["\r\n", "\r"])
+def test_stories_that_end_in_a_line_with_eos_are_one_document_each(first, line_end, tmp_path):
     (tmp_path / "a.txt").write_bytes(
-        f"{first}\n<|endoftext|>\nAgain.\nMore.\n<|endoftext|>\n".replace("\n", "\r\n").encode()
+        f"{first}\n<|endoftext|>\nAgain.\nMore.\n<|endoftext|>\n".replace("\n", line_end).encode()
     )
     assert texts_of(tmp_path / "a.txt", data__max_seq_len=100_000) == [first, "Again.\nMore."]

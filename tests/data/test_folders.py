@@ -259,8 +259,8 @@ def test_veomnis_ways_to_name_several_sources(tmp_path):
         "names": ["a", "b"],
         "schedule": [{"schedule_type": "const", "weights": [0.8, 0.2]}],
     }
-    (tmp_path / "mix.yaml").write_text(yaml.safe_dump(listing | {"level": "token"}))
-    data = corpus_of(tmp_path / "mix.yaml")[0].data
+    (tmp_path / "MIX.YML").write_text(yaml.safe_dump(listing | {"level": "token"}))
+    data = corpus_of(tmp_path / "MIX.YML")[0].data
     assert (data.train_path, data.weights, data.weights_by) == (paths[:2], [0.8, 0.2], "tokens")
     for change in ({"schedule": listing["schedule"] * 2}, {"sources": paths}, {"sources": None}):
         (tmp_path / "mix.yaml").write_text(json.dumps(listing | change))
