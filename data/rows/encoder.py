@@ -169,9 +169,7 @@ def has_blank_answer(text: Document | Chat, read_keys: Collection[str]) -> bool:
 
 def _is_silent(message: Message, read_keys: Collection[str]) -> bool:
     """`read_keys` are those that the template looks up, in which a message may say something too."""
-    if message["content"].strip() or not message.keys().isdisjoint(
-        ("tool_calls", "reasoning_content", "lacks_content")
-    ):
+    if message["content"].strip() or message.keys() & {"tool_calls", "reasoning_content", "lacks_content"}:
         return False
     return not any(name in read_keys for name in other_keys(message))
 

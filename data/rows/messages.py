@@ -92,6 +92,8 @@ def to_messages(value: Any, column: str, role: str | None = None) -> list[Messag
 
 def to_message(raw: Fields) -> Message:
     """Normalises one of the messages that `spelled_out` gives."""
+    if len(raw) == 2 and raw.get("role") in ("system", "user", "assistant") and isinstance(raw.get("content"), str):
+        return {"role": raw["role"], "content": raw["content"]}  # the usual case, which is worth making quick
     speaker = str(raw.get("role") or raw.get("from")).strip().lower()
     if speaker not in ROLES:
         raise RowError(f"a message has the unknown role {brief(speaker)}. Use system, user, assistant or tool")
