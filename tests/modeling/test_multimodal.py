@@ -16,7 +16,7 @@ from transformers import (
 
 from isotrain.configs.errors import printable
 from isotrain.tasks import cli
-from support import SAMPLE, assert_same_curve, e2e, flags, metrics, quick_only
+from support import SAMPLE, assert_same_curve, e2e, flags, metrics, quick_only, write_jsonl
 from support.models import (
     MULTIMODAL,
     chats_with_new_tokens,
@@ -27,7 +27,7 @@ from support.models import (
     stored_weights,
 )
 from support.ranks import attempt, train
-from support.reference import packed_plain_loop
+from support.reference import packed_plain_loop, token_rows
 from support.releases import unpack_release
 from support.rl import rl_settings
 
@@ -247,6 +247,8 @@ def earlier_release(request, tmp_path_factory):
 def test_what_an_earlier_release_stored_goes_on(family, lora, earlier_release, settings, tmp_path):
     source = save_tiny_model(tmp_path / "source", family)
     settings = settings | lora | {"model.model_path": source, "train.checkpoint.save_steps": 2}
+    # Near an epoch's end, those releases filled gaps with the next one's rows.
+    settings["data.train_path"] = write_jsonl(tmp_path / "tokens.jsonl", token_rows(400))
     old = tmp_path / "old"
     earlier_release(settings, old)
     assert cli.main(["export", str(old), str(tmp_path / "exported")]) == 0

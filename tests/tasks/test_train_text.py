@@ -156,7 +156,8 @@ def test_real_files_train_by_their_path_alone(name, rows, has_tools, tiny, tmp_p
         if not step.has_more:
             break
     print(name, seen, dict(counts))
-    assert seen + counts["too_long"] == rows and counts.keys() <= {"split", "cut", "too_long", "lost_tokens"}
+    assert seen + counts["too_long"] == rows == counts.pop("read")
+    assert counts.keys() <= {"split", "cut", "too_long", "lost_tokens"}
 
 
 def test_a_key_that_does_nothing_is_named(settings, tmp_path):
