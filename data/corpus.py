@@ -201,11 +201,15 @@ class Corpus:
     def _open_sources(self, lanes: int, ranks: Ranks) -> list[Manifest]:
         """With `data.weights` each entry of `train_path` is a source. Without, they make one source together."""
         config = self.config
-        groups = [[entry] for entry in config.train_path] if config.weights else [config.train_path]
+        groups = [config.train_path]
+        if config.weights:
+            groups = [[entry] for entry in config.train_path]
         sources = []
         for entries in groups:
             files = self._find_files("data.train_path", entries, config.split, ranks)
-            merged_bytes = most_merged_bytes(sum(file.size for file in files), lanes) if config.shuffle else 0
+            merged_bytes = 0
+            if config.shuffle:
+                merged_bytes = most_merged_bytes(sum(file.size for file in files), lanes)
             name = ", ".join(redact(entries))
             sources.append(self._build_manifest(name, files, ranks, merged_bytes))
         return sources
@@ -372,6 +376,11 @@ class Corpus:
                 "Parquet with small row groups, or uncompressed JSON Lines, has neither limit."
             )
 
+    def _check_is_evaluated(self, record: Record) -> None:
+        """A template that only evaluation asked for must not serve training."""
+        if record.container.file not in self._eval_files:
+            raise RowError(UNEXPECTED_CHAT)
+
     def _parse(self, row: Row) -> tuple[list[Document | Chat], Any]:
         check_value(row)
         return self.encoder.parse(row)
@@ -386,10 +395,8 @@ class Corpus:
                 return None
             if not self.encoder.screen(row, texts, counts):
                 return None
-            # A template that only evaluation asked for must not serve training.
-            may_be_chat = self.text_tokenizer.has_template_tokens or record.container.file in self._eval_files
-            if not may_be_chat and any(isinstance(text, Chat) for text in texts):
-                raise RowError(UNEXPECTED_CHAT)
+            if not self.text_tokenizer.has_template_tokens and any(isinstance(text, Chat) for text in texts):
+                self._check_is_evaluated(record)
             if self.watches_all_rows:
                 self._later_unused.update(self._unused_in(row, texts))
             return _RenderedRow([self.encoder.mark(text, counts) for text in texts], extra)
@@ -412,10 +419,21 @@ def _files_of(manifests: Iterable[Manifest]) -> set[File]:
 def _short_names(entries: list[str], default: str) -> list[str]:
     """Returns a name for each evaluation set or source in the metrics. Names that would be alike are numbered."""
     stems = [_stem(redact(entry)) or default for entry in entries]
-    return [stem if stems.count(stem) == 1 else f"{stem}_{number}" for number, stem in enumerate(stems, 1)]
+    names = []
+    for number, stem in enumerate(stems, 1):
+        if stems.count(stem) == 1:
+            names.append(stem)
+        else:
+            names.append(f"{stem}_{number}")
+    return names
 
 
 def _stem(entry: str) -> str:
     """Returns the last part of a path or URL that has a name, without wildcards and extensions."""
-    parts = re.sub(r"[^\w/.-]", "", entry.partition("?")[0]).split("/")
-    return next(filter(None, (part.partition(".")[0] for part in reversed(parts))), "")
+    without_query = entry.partition("?")[0]
+    parts = re.sub(r"[^\w/.-]", "", without_query).split("/")
+    for part in reversed(parts):
+        stem = part.partition(".")[0]
+        if stem:
+            return stem
+    return ""

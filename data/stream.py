@@ -48,7 +48,6 @@ class Step:
         self.taken: list[Pending] = []  # the same samples in one list, with where they came from
         self.epoch_progress = 0  # the data consumed, dropped rows included; reader.ONE_EPOCH of it make an epoch
         self.counts: Counter[str] = Counter()  # how often each of encoder.EVENTS happened
-        self.begins_epoch = False  # whether a lane enters an epoch that must wait for the others
         self.last_turns: dict[int, Turn] = {}  # by lane
         for turn in turns:
             self.add(turn, turn.lane)
@@ -60,13 +59,16 @@ class Step:
             self.taken += turn.taken
         self.epoch_progress += turn.epoch_progress
         self.counts.update(turn.counts)
-        self.begins_epoch |= bool(turn.begins)
         self.last_turns[turn.lane] = turn
 
     @property
     def has_more(self) -> bool:
         """Whether any of this rank's lanes has data for a later step."""
         return any(turn.has_more for turn in self.last_turns.values())
+
+    @property
+    def begins_epoch(self) -> bool:
+        return any(turn.begins for turn in self.last_turns.values())
 
     @property
     def snapshots(self) -> list[Snapshot]:
@@ -164,7 +166,6 @@ class Tail:
     def __init__(self, stream: Stream, rounds: Iterator[Step], ranks: Ranks) -> None:
         self.stream = stream
         self.lane_count = stream.context.lane_count
-        self._enough_rows = self.lane_count - self.lane_count // _SLACK
         self.rounds = rounds
         self.ranks = ranks
         self.waiting: dict[int, deque[Turn]] = {lane: deque() for lane in stream.mine}
@@ -219,6 +220,10 @@ class Tail:
         """Returns the packed rows and the samples of all ranks. Those of a sequence group have the same lanes."""
         parts = set(self.ranks.gather((self.stream.mine.start, len(step.rows), len(step.taken))))
         return sum(part[1] for part in parts), sum(part[2] for part in parts)
+
+    @property
+    def _enough_rows(self) -> int:
+        return self.lane_count - self.lane_count // _SLACK
 
     def _offer(self, lane: Lane) -> _Offer:
         turn = self._queue(lane.number)[0]

@@ -358,5 +358,5 @@ def _warn_of_idle_ranks(config: Config, ranks: int) -> None:
     if parts < above:
         log.warning(
             f"A step has {parts} {name}, which leaves {ranks} ranks {1 - parts / above:.0%} idle. "
-            f"A train.global_batch_size of {above * size} would divide."
+            f"A train.global_batch_size of {above * size} would divide, or use a number of ranks that divides {parts}."
         )

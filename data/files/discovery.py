@@ -230,7 +230,9 @@ def _choose_subset(entry: str, subsets: dict[str, dict[str, Any]], wanted: str |
 
 
 def _as_list(value: T | list[T]) -> list[T]:
-    return value if isinstance(value, list) else [value]
+    if isinstance(value, list):
+        return value
+    return [value]
 
 
 def _saved_splits(files: _Files) -> _Splits:

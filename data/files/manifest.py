@@ -262,7 +262,8 @@ def _open_container(
     file: File, head: bytes, tail: bytes, config: DataConfig, select: Select, chunk_bytes: int
 ) -> Container:
     """Chooses the container for a file. Content decides where it can; the name only tells CSV and plain text apart."""
-    extension = re.sub(r"\.(gz|zstd?)$", "", file.name.lower()).rpartition(".")[2]
+    uncompressed_name = re.sub(r"\.(gz|zstd?)$", "", file.name.lower())
+    extension = uncompressed_name.rpartition(".")[2]
     if not head:
         raise OSError("it is empty")
     if extension in ("bin", "idx", "npy", "npz"):
@@ -276,7 +277,7 @@ def _open_container(
 
     text = TextFile(file, head)
     container = _open_text(text, tail, extension, config, select, chunk_bytes)
-    text.head = ""  # containers are sent to all ranks
+    text.forget_head()
     return container
 
 

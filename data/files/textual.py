@@ -42,7 +42,7 @@ _PlacedLines = Iterator[tuple[int, Any, int]]  # each line's `Record.where`, its
 
 
 class TextFile:
-    """A text file knows its compression and encoding. Until its container is chosen, `head` is its first text."""
+    """A text file knows its compression and encoding. Until `forget_head`, `head` is the beginning of its text."""
 
     def __init__(self, file: File, head: bytes) -> None:
         self.file = file
@@ -64,6 +64,9 @@ class TextFile:
         # In a seekable file, the next line can be found from any byte offset.
         ends_lines_with_return = "\r" in self.head and "\n" not in self.head
         self.is_seekable = not self.compression and self.encoding == _UTF8 and not ends_lines_with_return
+
+    def forget_head(self) -> None:
+        self.head = ""
 
     @contextmanager
     def open(self) -> Iterator[tuple[IO[str], IO[bytes]]]:

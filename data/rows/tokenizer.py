@@ -127,7 +127,9 @@ class TextTokenizer:
             log.info("The tokenizer has no chat template, so chats use ChatML (data.chat_template chooses).")
             choice = "chatml"
         self.template_choice = choice
-        source = None if choice is None else _read_template(choice)
+        source = None
+        if choice is not None:
+            source = _read_template(choice)
         if source == self.tokenizer.chat_template:
             source = None
 
