@@ -3,7 +3,7 @@ GPU_PYTHON_VERSION ?= 3.12
 GPU_ARCH ?= x86_64
 GPU_OUTPUT ?= build/gpu
 BIN := .venv/bin
-PACKAGES := checkpoint configs data modeling parallel tasks training
+PACKAGES := checkpoint common configs data modeling parallel tasks training
 TIMEOUT := $(if $(shell command -v timeout),timeout 600)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from isotrain.parallel.numerics import keep_freed_memory
-from isotrain.training.throughput import peak_memory_gib
+from isotrain.parallel.edges.numerics import keep_freed_memory
+from isotrain.training.edges.throughput import peak_memory_gib
 
 IS_MAIN = os.environ.get("RANK", "0") == "0"
 TIMEOUT_SECONDS = 1800
@@ -47,8 +47,8 @@ class Turns:
 
 def run_isotrain(job: dict[str, Any], turns: Turns) -> None:
     """Ends a turn where the loop measures and logs a step. Every release has those two places, for `--beside`."""
-    from isotrain.training.monitor import Monitor
-    from isotrain.training.throughput import Speedometer
+    from isotrain.training.edges.monitor import Monitor
+    from isotrain.training.edges.throughput import Speedometer
 
     lap, write, replay = Speedometer.lap, Monitor.write, torch.cuda.CUDAGraph.replay
     notes = {"graph_replays": 0}

@@ -20,12 +20,11 @@ import pyarrow.parquet as pq
 from isotrain.configs.loader import load_config
 from isotrain.configs.schema import Config
 from isotrain.data.batch import collate
-from isotrain.data.corpus import Corpus
-from isotrain.data.lane import Cursor
+from isotrain.data.edges.corpus import Corpus
+from isotrain.data.edges.prefetch import Prefetcher
 from isotrain.data.order import Place
-from isotrain.data.prefetch import Prefetcher
 from isotrain.data.rows.encoder import TextEncoder
-from isotrain.data.stream import Stream
+from isotrain.data.stream import Cursor, Stream
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LANES, LENGTH = 8, 2048

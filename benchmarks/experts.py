@@ -14,7 +14,7 @@ from pathlib import Path
 
 from optimizers import prepare
 
-from isotrain.configs.metrics_file import read_metrics
+from isotrain.common.metrics_file import read_metrics
 
 SCRIPT = Path(__file__).parents[1] / "tasks" / "train_text.py"
 COMMON = {"vocab_size": 2048, "num_attention_heads": 4, "num_key_value_heads": 4, "bos_token_id": 0, "eos_token_id": 0}

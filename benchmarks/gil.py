@@ -16,8 +16,8 @@ import torch
 from isotrain.configs.loader import load_config
 from isotrain.configs.schema import Config
 from isotrain.data.batch import collate
-from isotrain.data.corpus import Corpus
-from isotrain.data.prefetch import Prefetcher
+from isotrain.data.edges.corpus import Corpus
+from isotrain.data.edges.prefetch import Prefetcher
 from isotrain.data.rows.encoder import TextEncoder
 from isotrain.data.stream import Stream
 

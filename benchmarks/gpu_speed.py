@@ -31,7 +31,7 @@ from gpu_workloads import (
 )
 from trainers import HAS_GPU, Contender, ContenderFailed, Running, product_rate, rows
 
-from isotrain.training.throughput import peak_flops
+from isotrain.training.edges.throughput import peak_flops
 
 BEGAN = time.monotonic()
 SHRINK = 1 if HAS_GPU else 16  # a rehearsal's lengths are divided by this

@@ -10,7 +10,7 @@ import torch
 from trainers import HAS_GPU
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
 
-from isotrain.configs.recipes import locate
+from isotrain.common.paths import locate
 
 Shape = dict[str, Any]
 

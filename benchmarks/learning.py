@@ -12,10 +12,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from isotrain.configs.metrics_file import read_metrics
-from isotrain.configs.recipes import locate
+from isotrain.common.metrics_file import read_metrics
+from isotrain.common.paths import locate
+from isotrain.common.user_code import load_function
 from isotrain.configs.schema import RLOptions
-from isotrain.configs.user_code import load_function
 from isotrain.training.rl.tools import Tools
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

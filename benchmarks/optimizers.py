@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from isotrain.configs.metrics_file import read_metrics
+from isotrain.common.metrics_file import read_metrics
 from isotrain.tasks import train_text
 
 RATES = (1e-3, 3e-3, 1e-2, 3e-2)

@@ -23,19 +23,19 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from isotrain.checkpoint.files import move_into_place, remove, staging
-from isotrain.checkpoint.format import STATE, SavedLanes, _read_checksums, _share_out, saved_tensors
+from isotrain.checkpoint.edges.files import move_into_place, remove, staging
+from isotrain.checkpoint.edges.format import STATE, SavedLanes, _read_checksums, _share_out, saved_tensors
 from isotrain.checkpoint.saver import Saver, write_rank, write_summary
 from isotrain.checkpoint.shards import Tensors, build_index
 from isotrain.configs.loader import load_config
 from isotrain.configs.schema import Config
 from isotrain.data.batch import Sample, collate
-from isotrain.modeling.hf_config import load_hf_config
+from isotrain.modeling.edges.hf_config import load_hf_config
+from isotrain.modeling.edges.probe import choose_path
+from isotrain.modeling.edges.weights import load_weights
 from isotrain.modeling.model import build_model
-from isotrain.modeling.probe import choose_path
-from isotrain.modeling.weights import load_weights
+from isotrain.parallel.edges.numerics import set_up_process
 from isotrain.parallel.mesh import build_mesh
-from isotrain.parallel.numerics import set_up_process
 from isotrain.parallel.sharding import shard
 from isotrain.parallel.world import start_world
 from isotrain.training.objectives import language_model

@@ -26,12 +26,12 @@ import pyarrow.parquet as pq
 
 from isotrain.configs.loader import load_config
 from isotrain.configs.schema import Config
-from isotrain.data.corpus import Corpus
-from isotrain.data.decisions import LaneState
+from isotrain.data.edges.corpus import Corpus
+from isotrain.data.edges.decisions import LaneState
+from isotrain.data.edges.ranks import OneRank
 from isotrain.data.files.ranges import fetcher
 from isotrain.data.files.storage import File
-from isotrain.data.ranks import OneRank
-from isotrain.data.reader import ONE_EPOCH
+from isotrain.data.order import ONE_EPOCH
 from isotrain.data.rows.encoder import TextEncoder
 from isotrain.data.stream import Stream, full_steps, lanes_of
 

@@ -18,8 +18,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from isotrain.checkpoint.files import flush, is_finite, move_into_place, partial_of, remove, staging
-from isotrain.checkpoint.format import (
+from isotrain.checkpoint.edges.files import flush, is_finite, move_into_place, partial_of, remove, staging
+from isotrain.checkpoint.edges.format import (
     CHECKSUMS,
     Checksums,
     checksum,
@@ -28,11 +28,11 @@ from isotrain.checkpoint.format import (
     lane_file,
     list_checkpoints,
 )
+from isotrain.checkpoint.edges.tensor_files import Entry, encode_header
 from isotrain.checkpoint.shards import INDEX, Index, build_index, first_row, tensor_file
-from isotrain.checkpoint.tensor_files import Entry, encode_header
-from isotrain.configs.errors import UserError, reason
+from isotrain.common.errors import UserError, reason
 from isotrain.configs.schema import CheckpointConfig
-from isotrain.parallel.tensors import local
+from isotrain.parallel.edges.tensors import local
 from isotrain.parallel.world import World
 
 log = logging.getLogger(__name__)

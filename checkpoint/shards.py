@@ -16,9 +16,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from isotrain.checkpoint.tensor_files import DTYPE_NAMES, DTYPES
-from isotrain.configs.errors import UserError, reason
-from isotrain.parallel.tensors import cutting_dimensions, local, local_rows, rows_at
+from isotrain.checkpoint.edges.tensor_files import DTYPE_NAMES, DTYPES
+from isotrain.common.errors import UserError, reason
+from isotrain.parallel.edges.tensors import cutting_dimensions, local, local_rows, rows_at
 
 INDEX = "index.json"
 

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Literal
 
 from omegaconf import MISSING, DictConfig, OmegaConf, ValidationError
 
-from isotrain.configs.errors import Mistakes, UserError, reason
+from isotrain.common.errors import Mistakes, UserError, reason
 
 # What it takes to change a key when resuming:
 #   free: nothing.

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from isotrain.configs.errors import Mistakes, SeveralMistakes, UserError, close_names, did_you_mean
+from isotrain.common.errors import Mistakes, SeveralMistakes, UserError, close_names, did_you_mean
 from isotrain.configs.keys import Key, find_key, members_of
-from isotrain.configs.migration import VeOmniKeys, refuse_flat_recipe
+from isotrain.configs.options.veomni import VeOmniKeys, refuse_flat_recipe
 from isotrain.configs.recipes import ADDED_KEYS, Recipe, flatten
 from isotrain.configs.references import References, unresolved_names
 from isotrain.configs.schema import TASKS

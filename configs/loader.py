@@ -13,14 +13,15 @@ from typing import Any, TypeVar
 
 import yaml
 
-from isotrain.configs.errors import Mistakes, SeveralMistakes, UserError, brief
+from isotrain.common.errors import Mistakes, SeveralMistakes, UserError, brief
+from isotrain.common.paths import locate
+from isotrain.common.secrets import redact
 from isotrain.configs.keys import Key, find_key, instantiate, keys_of, map_leaves, show, tree_of
 from isotrain.configs.layers import Layers, OtherTask
-from isotrain.configs.migration import expand_sources
-from isotrain.configs.recipes import ADDED_KEYS, locate, read_recipes
+from isotrain.configs.options.veomni import expand_sources
+from isotrain.configs.recipes import ADDED_KEYS, read_recipes
 from isotrain.configs.references import escape
 from isotrain.configs.schema import TASKS, Config
-from isotrain.configs.secrets import redact
 from isotrain.configs.values import protect_text
 
 log = logging.getLogger(__name__)

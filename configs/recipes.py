@@ -1,7 +1,6 @@
 """Finds recipes and reads them with their bases. Scalars stay text: `OmegaConf.load` would make 7 of `007`."""
 
 import json
-import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,15 +9,15 @@ from typing import Any
 
 import yaml
 
-from isotrain.configs.errors import Mistakes, UserError, reason, suggestion
+from isotrain.common.errors import Mistakes, UserError, reason, suggestion
+from isotrain.common.paths import BUNDLED, locate
+from isotrain.common.secrets import redact
 from isotrain.configs.keys import Key, members_of
 from isotrain.configs.references import References
-from isotrain.configs.secrets import redact
 from isotrain.configs.values import MOST_LEVELS, Quoted
 
 ADDED_KEYS = "added_keys"  # under this name, a recipe lists the keys or sections that a user's own script declares
 
-_BUNDLED = Path(__file__).resolve().parent
 
 _UTF32_MARKS = (b"\xff\xfe\0\0", b"\0\0\xfe\xff")  # YAML's reader knows the other byte order marks
 _MOST_BYTES = 4 * 2**20
@@ -36,15 +35,6 @@ class Recipe:
     recorded_texts: set[str]  # see `_recorded_texts`
 
 
-def locate(path: str) -> str:
-    """Expands `~`, and finds `configs/...` among the bundled files when the working directory lacks it."""
-    path = os.path.expanduser(path)
-    bundled = _BUNDLED / path.removeprefix("configs/")
-    if path.startswith("configs/") and not os.path.exists(path) and os.path.exists(bundled):
-        return str(bundled)
-    return path
-
-
 def read_recipes(path: Path, mistakes: Mistakes, children: tuple[Path, ...] = ()) -> list[Recipe]:
     """Returns the bases of a recipe, and then the recipe itself. `children` are the recipes that extend it."""
     if path.resolve() in children:
@@ -52,7 +42,7 @@ def read_recipes(path: Path, mistakes: Mistakes, children: tuple[Path, ...] = ()
     try:
         sections, anchor_holders = read_yaml(path, mistakes)
     except OSError as error:
-        bundled = [f"configs/{recipe.relative_to(_BUNDLED)}" for recipe in sorted(_BUNDLED.rglob("*.yaml"))]
+        bundled = [f"configs/{recipe.relative_to(BUNDLED)}" for recipe in sorted(BUNDLED.rglob("*.yaml"))]
         raise UserError(f"Can't read the recipe {path}: {reason(error)}.{suggestion(str(path), bundled)}") from None
     data = sections.get("data")
     if isinstance(data, dict) and (path.name == "config.yaml" or "template_date" in data):

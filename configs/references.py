@@ -10,9 +10,9 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
-from isotrain.configs.errors import UserError
+from isotrain.common.errors import UserError
+from isotrain.common.secrets import redact
 from isotrain.configs.keys import Key, find_key, map_leaves, show
-from isotrain.configs.secrets import redact
 
 _REFERENCE = re.compile(
     r"""(?<!\\)(?P<backslashes>\\*)\$\{[ ]*(?:

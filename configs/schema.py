@@ -7,9 +7,9 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
 
-from isotrain.configs.errors import Mistakes, UserError, brief
+from isotrain.common.errors import Mistakes, UserError, brief
+from isotrain.common.metrics_file import Goal, parse_goal
 from isotrain.configs.keys import key
-from isotrain.configs.metrics_file import Goal, parse_goal
 
 # These limits are far above any real run's sizes. They turn a slip of the hand into a message.
 _MOST_ROWS = 2**17

@@ -14,7 +14,7 @@ from typing import Any
 
 from omegaconf import BooleanNode, FloatNode, IntegerNode, ValidationError
 
-from isotrain.configs.errors import UserError, brief, reason, suggestion
+from isotrain.common.errors import UserError, brief, reason, suggestion
 from isotrain.configs.keys import Key, map_leaves
 
 MOST_LEVELS = 20  # of nesting, in a recipe or a field's value. OmegaConf recurses several calls deep for each

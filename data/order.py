@@ -1,20 +1,26 @@
-"""Decides how many readers a source has, which chunks each one reads, and which lane gets each row.
+"""The order of the rows: which chunks each of a source's readers reads, and which lane gets each row.
 
-Stored cursors depend on the windows' size, on the permutations, and on how chunks are shared out.
+A reader goes through its chunks for an epoch in order, one window of rows at a time. A window depends only on the place
+where it starts, so any rank can read it again when a run resumes. Stored cursors depend on the windows' size, on the
+permutations, and on how chunks are shared out.
 """
 
+import bisect
 import functools
 import heapq
+import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-from isotrain.configs.seeds import derive_seed
-from isotrain.data.decisions import SourceState, lane_of
+from isotrain.common.seeds import derive_seed
+from isotrain.data.edges.decisions import SourceState, lane_of
+from isotrain.data.files.container import Record
 from isotrain.data.files.manifest import Manifest, read_chunk
 
 WINDOW_BYTES = 64 << 20  # shared by the readers of a source
@@ -183,3 +189,253 @@ class SourceOrder:
         else:
             chunks = permutation(len(sizes), self.state.seed, "units", epoch)  # the word is part of the seed
         return chunks, *_share_out(sizes[chunks], self.state.readers)
+
+
+# Epoch progress is a whole number, so that its sum over ranks is exact in any order. This much is one epoch.
+ONE_EPOCH = 1 << 44
+
+_MAX_SMOOTHED_BYTES = 4 << 20
+_MAX_QUEUED_BYTES = 16 << 20  # a lane that falls further behind reads its rows again when it asks for them
+
+
+@dataclass(frozen=True)
+class Window:
+    """A window holds the rows that are shuffled together."""
+
+    records: list[Record | None]  # in file order; a lone None stands for an epoch in which the reader has no row
+    epoch_progress: int  # the share of an epoch that it holds
+    span: tuple[float, float]  # the shares of the reader's epoch that lie before its start, and before its end
+    next: Place  # where the following window starts
+
+
+class _ScannedRow(NamedTuple):
+    """A row with its position, as a reader meets it on the way through its chunks."""
+
+    chunk: int  # as in `Place`
+    row: int
+    number: int  # of the chunk in the manifest
+    offset: int  # the reader's stored bytes before it in this epoch
+    record: Record | None  # None marks the end of the epoch
+
+
+class _Scan(NamedTuple):
+    """A scan stays open where a window ended, so that the next window needs no seek."""
+
+    assignment: Assignment
+    first: _ScannedRow
+    rest: Iterator[_ScannedRow]
+
+
+def even_share(total: int, index: int, count: int) -> int:
+    """Returns part `index` of `total`, when that is cut into `count` whole parts that add up to it exactly."""
+    return total * (index + 1) // count - total * index // count
+
+
+class Reader:
+    """Reader number `index` of a source. `epoch_bytes` are the stored bytes that make an epoch."""
+
+    def __init__(self, source: SourceOrder, index: int, epoch_bytes: int) -> None:
+        self.source = source
+        self.index = index
+        self.epoch_bytes = epoch_bytes
+        self.window_bytes = WINDOW_BYTES // source.state.readers
+        self._scans: dict[Place, _Scan] = {}
+        self._whole_source: Window | None = None  # one that fits a window is read only once, however often it repeats
+
+    def read(self, place: Place) -> Window:
+        """Returns the window that starts at `place`."""
+        if self._whole_source:
+            turn = self._turn_after(place, self._whole_source.records)
+            return replace(self._whole_source, next=Place(place.epoch + 1, turn=turn))
+
+        if place not in self._scans:
+            self._scans[place] = self._open_scan(place)
+        assignment, first, rest = self._scans.pop(place)
+        taken = []
+        size = 0
+        for scanned in itertools.chain([first], rest):
+            if scanned.record is None or size >= self.window_bytes:
+                break
+            taken.append(scanned)
+            size += scanned.record.size + RECORD_OVERHEAD
+        # Starting from file order, data that fits one window is shuffled alike however it is cut into chunks.
+        records = [row.record for row in sorted(taken, key=lambda row: row.number)] or [None]
+
+        # `scanned` is now the first row that the window doesn't hold.
+        next_place = Place(place.epoch + 1, turn=self._turn_after(place, records))
+        if scanned.record is not None:
+            next_place = Place(place.epoch, scanned.chunk, scanned.row, next_place.turn)
+            self._scans[next_place] = _Scan(assignment, scanned, rest)
+
+        starts_epoch = place.chunk == 0 and place.row == 0
+        start = 0 if starts_epoch else first.offset
+        before = assignment.bytes_before
+        progress = self._progress_at(before + scanned.offset) - self._progress_at(before + start)
+        window = Window(records, progress, (start / assignment.size, scanned.offset / assignment.size), next_place)
+        if self.source.state.readers == 1 and starts_epoch and size < self.window_bytes:
+            self._whole_source = window
+        return window
+
+    def shuffled(self, window: Window, place: Place) -> list[Record | None]:
+        """Returns a window's rows in the order in which they are given out."""
+        seed = self.source.state.seed
+        if seed is None:
+            return window.records
+        indices = permutation(len(window.records), seed, "rows", self.index, place.epoch, place.chunk, place.row)
+        return [window.records[index] for index in indices.tolist()]
+
+    def close_scans(self, except_at: set[Place]) -> None:
+        self._scans = {place: scan for place, scan in self._scans.items() if place in except_at}
+
+    def _turn_after(self, place: Place, records: list[Record | None]) -> int:
+        return (place.turn + len(records)) % self.source.period
+
+    def _progress_at(self, stored_bytes: int) -> int:
+        return ONE_EPOCH * stored_bytes // self.epoch_bytes
+
+    def _open_scan(self, place: Place) -> _Scan:
+        assignment = self.source.assignment(self.index, place.epoch)
+        rows = self._scan_rows(assignment, place)
+        return _Scan(assignment, next(rows), rows)
+
+    def _scan_rows(self, assignment: Assignment, start: Place) -> Iterator[_ScannedRow]:
+        """Yields this reader's rows from `start` on, and then a mark for the end of the epoch."""
+        manifest = self.source.manifest
+        offset = int(manifest.sizes[assignment.chunks[: start.chunk]].sum())
+        for position in range(start.chunk, len(assignment.chunks)):
+            number = int(assignment.chunks[position])
+            chunk = manifest.chunk(number)
+            records = read_chunk(chunk)
+            if self.source.state.smooths and chunk.container.is_sequential:
+                records = _smooth_offsets(records)
+            skipped = start.row if position == start.chunk else 0
+            for row, record in itertools.islice(enumerate(records), skipped, None):
+                yield _ScannedRow(position, row, number, offset + min(record.offset, chunk.size), record)
+            offset += chunk.size
+        yield _ScannedRow(len(assignment.chunks), 0, -1, offset, None)
+
+
+def _smooth_offsets(records: Iterable[Record]) -> Iterator[Record]:
+    """Spreads rows over the stored bytes that they came from.
+
+    A text file is read in blocks, and its rows only know where their block ended. With many readers a window is no
+    larger than a block, so the epoch progress, and with it the schedule, would run far ahead of the data.
+    """
+    start = 0
+    for stop, block in itertools.groupby(records, key=lambda record: record.offset):
+        held = []
+        size = 0
+        for record in block:
+            held.append(record)
+            size += record.size + RECORD_OVERHEAD
+            if size > _MAX_SMOOTHED_BYTES:
+                break
+        for index, record in enumerate(held):
+            yield record._replace(offset=start + (stop - start) * index // len(held))
+        yield from block  # noqa: B031  # the rest of a block that was too large to hold
+        start = stop
+
+
+class Row(NamedTuple):
+    """A row that a lane has been given, but has not yet decoded or tokenised."""
+
+    record: Record | None  # None only carries the epoch progress of chunks that hold no row
+    epoch_progress: int  # the share of an epoch that it stands for
+    epochs_before: float  # how far its reader had come
+
+
+class _Share(NamedTuple):
+    """A lane's rows of one window."""
+
+    place: Place
+    rows: list[Row]
+    size: int  # about their bytes in memory
+
+
+class Feed:
+    """A feed is the queue of rows from one reader to one lane."""
+
+    def __init__(self, splitter: "Splitter", lane: int) -> None:
+        self.splitter = splitter
+        self.shares: list[_Share] = []  # oldest first, and none of them empty
+        self.size = 0
+        self.next_place = splitter.start  # of the first window that it hasn't had
+        splitter.feeds[lane] = self
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.shares) <= 2 or self.size < _MAX_QUEUED_BYTES
+
+    def find(self, place: Place, taken: int, epoch_limit: float) -> tuple[Place, int, Row | None]:
+        """Returns the row after the first `taken` from the window at `place`, with its own window and number in that.
+
+        The row is None if it lies in the epoch `epoch_limit` or later, and the place is then one to go on from.
+        """
+        position = bisect.bisect_left(self.shares, place, key=lambda share: share.place)
+        while True:
+            while position == len(self.shares):
+                if self.next_place.epoch >= epoch_limit:
+                    return *max((place, taken), (self.next_place, 0)), None
+                self.splitter.split(self.next_place, asking=self)
+            share = self.shares[position]
+            index = taken if share.place == place else 0
+            if share.place >= place and index < len(share.rows):
+                return share.place, index, share.rows[index] if share.place.epoch < epoch_limit else None
+            position += 1
+
+    def forget(self, before: Place) -> None:
+        """Frees the rows of the windows before a place."""
+        while self.shares and self.shares[0].place < before:
+            self.size -= self.shares.pop(0).size
+
+
+class Splitter:
+    """A splitter reads one reader's windows, and keeps only the rows that go to this rank's feeds."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+        self.start = reader.source.starts[reader.index]
+        self.feeds: dict[int, Feed] = {}  # by lane
+
+    def split(self, place: Place, asking: Feed | None = None) -> Place:
+        """Reads a window, and gives each feed that waits for it its share. Returns the next window's place."""
+        window = self.reader.read(place)
+        indices_by_lane = self.reader.source.deal(self.reader.index, place, len(window.records))
+        keeps_all = indices_by_lane.keys() <= self.feeds.keys()
+
+        records = None  # a tiny source has many windows with no row for this rank, and those aren't shuffled
+        for lane, feed in self.feeds.items():
+            if feed.next_place != place or not (feed.has_room or feed is asking):
+                continue
+            feed.next_place = window.next
+            if lane in indices_by_lane:
+                records = records or self.reader.shuffled(window, place)
+                share = _make_share(window, place, records, indices_by_lane[lane], detaches=not keeps_all)
+                feed.shares.append(share)
+                feed.size += share.size
+        self.reader.close_scans(except_at={window.next, *(feed.next_place for feed in self.feeds.values())})
+        return window.next
+
+    def catch_up(self) -> None:
+        """Reads in one pass from the earliest feed's place to the latest's, as they are when a run resumes."""
+        places = [feed.next_place for feed in self.feeds.values()]
+        place, last = min(places), max(places)
+        while place < last:
+            place = self.split(place)
+
+
+def _make_share(
+    window: Window, place: Place, records: list[Record | None], indices: list[int], detaches: bool
+) -> _Share:
+    start, stop = window.span
+    rows = []
+    size = 0
+    for index in indices:
+        record = records[index]
+        if record is not None:
+            size += record.size + RECORD_OVERHEAD
+            if detaches:
+                record = record.container.detach(record)
+        progress = even_share(window.epoch_progress, index, len(records))
+        rows.append(Row(record, progress, place.epoch + start + (stop - start) * index / len(records)))
+    return _Share(place, rows, size)

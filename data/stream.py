@@ -1,22 +1,383 @@
 """The data stream makes full steps. Packed row j of each comes from lane j, which reads and packs on its own.
 
-So a step's packed rows are a function of the files, the recipe and the seed, whichever rank runs which lanes.
+So a step's packed rows are a function of the files, the recipe and the seed, whichever rank runs which lanes. A lane
+draws rows from its feeds, and tokenises them into a short queue of pending samples. Each step it packs some of those.
+Its state is a few numbers, from which it can read the queue again.
 """
 
+import bisect
 import itertools
 import math
+import zlib
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple, Self
 
+from isotrain.common.errors import UserError
 from isotrain.configs.schema import TrainConfig
 from isotrain.data.batch import Sample
-from isotrain.data.corpus import Corpus
-from isotrain.data.decisions import LaneState
+from isotrain.data.edges.corpus import Corpus
+from isotrain.data.edges.decisions import LaneState, SourceState, readers_of
+from isotrain.data.edges.ranks import OneRank, Ranks
 from isotrain.data.files.manifest import Manifest
-from isotrain.data.lane import Lane, LaneContext, Pending, Snapshot
-from isotrain.data.ranks import OneRank, Ranks
-from isotrain.data.reader import even_share
+from isotrain.data.files.storage import File
+from isotrain.data.options.mix import Mix, Waiting
+from isotrain.data.order import ONE_EPOCH, Feed, Place, Reader, Row, SourceOrder, Splitter, even_share
+
+_MIN_PENDING = 48  # samples that packing can choose from
+_REFILL_ROWS = 32  # a lane draws this many rows at a time,
+_REFILL_BYTES = 1 << 20  # or fewer if they are large
+_READING = 3  # raise this when a correction drops rows that were learned before, or gives them other tokens
+
+_EncodedRows = tuple[list[list[Sample]], Counter[str]]  # what `Corpus.encode_rows` gives, and counts
+
+
+class Cursor(NamedTuple):
+    """A cursor points at one of a lane's rows, precisely enough to read it again."""
+
+    feed: int  # the number of the feed among the lane's; where each source has one, that is the source's number
+    place: Place = Place()  # where the row's window starts
+    taken: int = 0  # how many rows of that window the lane took before this one
+
+    def to_json(self) -> list[int]:
+        return [self.feed, *self.place, self.taken]
+
+    @classmethod
+    def from_json(cls, numbers: Sequence[int]) -> Self:
+        feed, *place, taken = numbers
+        return cls(feed, Place(*place), taken)
+
+
+class Drawn(NamedTuple):
+    """A drawn row is one that a lane has taken from a feed."""
+
+    cursor: Cursor
+    row: Row
+
+
+class Pending(NamedTuple):
+    """A pending sample is tokenised, and waits in its lane's queue to be packed."""
+
+    cursor: Cursor  # the row that it came from
+    piece: int  # which of that row's samples it is; a long document is split into several
+    pieces: int
+    epoch_progress: int  # its part of the row's, and of those that were dropped around it
+    sample: Sample
+    source: int  # the number of its source in the data mix
+    file: File
+
+
+class Snapshot(NamedTuple):
+    """A snapshot is a lane's state after some step, which is all that a checkpoint needs to resume the lane."""
+
+    cursors: tuple[Cursor, ...]  # the next row to draw from each feed
+    pending: tuple[Pending, ...]
+    begun: tuple[int, ...]  # the latest epoch of each source that it has packed a row of
+    amounts: tuple[int, ...]  # these two are its `Mix`
+    misses: tuple[int, ...]
+
+    def to_json(self) -> LaneState:
+        """Stores where the pending samples came from, not their tokens. Resuming reads them again."""
+        return {
+            "cursors": [cursor.to_json() for cursor in self.cursors],
+            "pending": [[*cursor.to_json(), *numbers] for cursor, *numbers, _, _, _ in self.pending],
+            "begun": self.begun,
+            "amounts": self.amounts,
+            "misses": self.misses,
+            "checksum": _checksum(self.pending),
+            "reading": _READING,
+        }
+
+
+def _checksum(samples: Sequence[Pending]) -> int:
+    checksum = 0
+    for pending in samples:
+        checksum = zlib.crc32(pending.sample.ids.astype("<i8").tobytes(), checksum)
+    return checksum
+
+
+class LaneContext:
+    """The lanes of one stream share these settings, readers and tokenising threads."""
+
+    def __init__(self, corpus: Corpus, train: TrainConfig, eval_set: Manifest | None) -> None:
+        self.corpus = corpus
+        self.lane_count = train.global_batch_size  # over all ranks
+        self.sources = [eval_set] if eval_set else corpus.sources
+        self.for_training = eval_set is None
+        self.is_mix = len(self.sources) > 1
+        self.packs = corpus.config.packing and corpus.encoder.packs
+        self.epoch_bytes = sum(manifest.size for manifest in self.sources)
+        states = [SourceState(eval_set.fingerprint, seed=None)] if eval_set else corpus.decisions.sources
+        self.orders = [SourceOrder(*pair, self.lane_count) for pair in zip(self.sources, states, strict=False)]
+        self.second_passes = [order.epoch_after(1) for order in self.orders]  # what happens there was counted before
+
+        # Mixed sources cycle for ever, and the loop ends the run by the data consumed.
+        self.epoch_limit = math.inf
+        if eval_set:
+            self.epoch_limit = 1
+        elif train.epochs and not self.is_mix:
+            self.epoch_limit = self.orders[0].epoch_after(math.ceil(train.epochs))
+        self.splitters: dict[tuple[int, int], Splitter] = {}  # by the number of the source, and the reader's in it
+        self.workers = ThreadPoolExecutor(3, "encode")
+
+    def open_feeds(self, source: int, lane: int) -> list[Feed]:
+        """Connects a lane to its readers of a source. A rank makes only the readers that its own lanes use."""
+        feeds = []
+        for index in readers_of(lane, self.lane_count, self.orders[source].state.readers):
+            if (source, index) not in self.splitters:
+                self.splitters[source, index] = Splitter(Reader(self.orders[source], index, self.epoch_bytes))
+            feeds.append(Feed(self.splitters[source, index], lane))
+        return feeds
+
+
+class Lane:
+    """A lane draws, tokenises and packs its rows without regard to any other lane, or to the rank that runs it."""
+
+    def __init__(self, context: LaneContext, number: int) -> None:
+        self.context = context
+        self.number = number
+        self.feeds: list[Feed] = []
+        self.source_of_feed: list[int] = []
+        self.feeds_by_source: list[range] = []
+        for source in range(len(context.sources)):
+            feeds = context.open_feeds(source, number)
+            self.feeds_by_source.append(range(len(self.feeds), len(self.feeds) + len(feeds)))
+            self.feeds += feeds
+            self.source_of_feed += [source] * len(feeds)
+        self.cursors = [Cursor(index, feed.next_place) for index, feed in enumerate(self.feeds)]
+        self.pending: list[Pending] = []  # oldest first
+        self.begun = [0] * len(context.sources)
+        self.mix = Mix(context.corpus.config, len(context.sources), number, context.lane_count, context.packs)
+        self.counts: Counter[str] = Counter()  # what has happened to rows since the lane's last turn
+        self.dropped: Counter[int] = Counter()  # by source, epoch progress that no pending sample carries
+
+        # These are the rows that `encode_ahead` expects to be drawn next, and their samples to come.
+        self._expected: list[Cursor] = []
+        self._encoded_ahead: Future[_EncodedRows] | None = None
+
+    def refill(self) -> None:
+        """Tops up the pending samples."""
+        context = self.context
+        pending_before = len(self.pending)
+        progress_without_sample = 0
+        while len(self.pending) < (_MIN_PENDING if context.packs else 1) or self.mix.lags(self._waiting()):
+            rows = self._draw_rows()
+            if not rows:
+                break
+            are_kept = self._enqueue(rows, self.counts)
+            for (cursor, _), is_kept in zip(rows, are_kept, strict=True):
+                self.mix.count_drawn(self.source_of_feed[cursor.feed], is_kept)
+            self.encode_ahead()
+
+            # With no limit on epochs, data that gives no sample would keep this loop going for ever.
+            progress_without_sample += sum(row.epoch_progress for _, row in rows)
+            if any(are_kept):
+                progress_without_sample = 0
+            if context.epoch_limit == math.inf and progress_without_sample * context.lane_count > 2 * ONE_EPOCH:
+                break
+        self._pass_on_progress(range(pending_before, len(self.pending)))
+
+    def pack(self) -> list[Pending]:
+        """Takes the samples of the next packed row from the queue. Without packing, that is one sample."""
+        if not self.pending:
+            return []
+        if self.mix.by_tokens:
+            due = self.mix.due_to_pack(self._waiting())
+            self.pending = [self.pending[index] for index in sorted(range(len(due)), key=due.__getitem__)]
+        chosen = self._choose_samples() if self.context.packs else {0}
+        packed_row = [self.pending[index] for index in sorted(chosen)]
+        self.pending = [pending for index, pending in enumerate(self.pending) if index not in chosen]
+        for pending in packed_row:
+            self.begun[pending.source] = max(self.begun[pending.source], pending.cursor.place.epoch)
+            self.mix.count_packed(pending.source, len(pending.sample))
+        return packed_row
+
+    def encode_ahead(self) -> None:
+        """Starts on the likely next rows, so that one lane's templating overlaps another's tokenising.
+
+        It first moves each cursor on to its row, where that lies in a later window, and frees the windows before it.
+        """
+        for index, (feed, cursor) in enumerate(zip(self.feeds, self.cursors, strict=True)):
+            place, taken, _ = feed.find(cursor.place, cursor.taken, self.context.epoch_limit)
+            self.cursors[index] = Cursor(index, place, taken)
+            feed.forget(before=place)
+        cursors = list(self.cursors)
+        rows = self._draw_rows()
+        self.cursors = cursors
+        self._expected = [row.cursor for row in rows]
+        self._encoded_ahead = self.context.workers.submit(self._encode, rows)
+
+    def snapshot(self) -> Snapshot:
+        amounts, misses = tuple(self.mix.amounts), tuple(self.mix.misses)
+        return Snapshot(tuple(self.cursors), tuple(self.pending), tuple(self.begun), amounts, misses)
+
+    def oldest_epochs(self, snapshot: Snapshot) -> dict[int, int]:
+        """Returns the earliest epoch of each source in which the lane had a row left, at one of its snapshots."""
+        cursors = [*snapshot.cursors, *(pending.cursor for pending in snapshot.pending)]
+        cursors.sort(key=lambda cursor: -cursor.place.epoch)
+        return {self.source_of_feed[cursor.feed]: cursor.place.epoch for cursor in cursors}
+
+    def seek(self, state: LaneState) -> None:
+        """Points the feeds at the first rows that `restore` needs. All of a rank's lanes do so before any reads."""
+        self.cursors = [Cursor.from_json(numbers) for numbers in state["cursors"]]
+        self.begun, self.mix.amounts, self.mix.misses = (list(state[name]) for name in ("begun", "amounts", "misses"))
+        if len(self.cursors) != len(self.feeds):
+            raise self._changed_data()
+        pending = [Cursor.from_json(numbers[:-3]) for numbers in state["pending"]]
+        for cursor in sorted([*self.cursors, *pending], reverse=True):
+            self.feeds[cursor.feed].next_place = cursor.place
+
+    def restore(self, state: LaneState) -> None:
+        """Goes back to a saved snapshot, by reading and tokenising its pending samples again."""
+        wanted = {(Cursor.from_json(numbers), piece): progress for *numbers, piece, _, progress in state["pending"]}
+        rows = [self._read(cursor, cursor.place.epoch + 1) for cursor in sorted({cursor for cursor, _ in wanted})]
+        self._enqueue([row for row in rows if row], Counter())  # their events were counted before the snapshot
+
+        # Some pieces of a split document may have been packed already, and the queue had an order of its own.
+        found = {(pending.cursor, pending.piece): pending for pending in self.pending}
+        self.pending = []
+        for key, progress in wanted.items():
+            if key in found:
+                own_progress = int(found[key].epoch_progress * state.get("stretch", 1))
+                self.pending.append(found[key]._replace(epoch_progress=progress or own_progress))
+        self._pass_on_progress(range(len(self.pending)))
+        checksum = _checksum(self.pending)
+        if len(self.pending) == len(wanted) and state.get("checksum", checksum) == checksum:
+            return
+        # Other rules may have read a row in another way, but they split a document alike, up to its last piece.
+        lacks_a_piece = any(piece > 1 and (cursor, piece - 1) not in found for cursor, piece in wanted)
+        if state.get("reading") == _READING or lacks_a_piece:
+            raise self._changed_data()
+        self.counts["reread"] += 1
+
+    def _pass_on_progress(self, new: range) -> None:
+        """Lets samples carry the epoch progress of the rows that were dropped, if possible `new` ones of their source.
+
+        A lane draws well ahead of what it packs. If those rows counted at once, a small run would skip its warm-up.
+        """
+        while self.dropped and self.pending:
+            source, progress = self.dropped.popitem()
+            heirs = [index for index in new if self.pending[index].source == source] or range(len(self.pending))
+            for number, index in enumerate(heirs):
+                total = self.pending[index].epoch_progress + even_share(progress, number, len(heirs))
+                self.pending[index] = self.pending[index]._replace(epoch_progress=total)
+
+    def _changed_data(self) -> UserError:
+        names = ", ".join(source.name for source in self.context.sources)
+        return UserError(
+            f"The rows of {names} are not those that the checkpoint was reading: a file was changed or reordered, or "
+            "is now tokenised in another way. Put it back. Or, to go on with the data as it is now, name the "
+            "checkpoint in train.checkpoint.load_path and set train.checkpoint.reset_data."
+        )
+
+    def _waiting(self) -> Waiting:
+        if not self.mix.by_tokens:
+            return ()
+        return [(pending.source, len(pending.sample)) for pending in self.pending]
+
+    def _choose_samples(self) -> set[int]:
+        """Returns the positions in the queue of the samples that make the next packed row.
+
+        The oldest are taken while they fit half of it, and then the longest that fit, which saves short ones for gaps.
+        A mix takes the oldest for all of it, which holds its shares. Only the oldest sample may begin an epoch of its
+        source, so that no row comes again while others wait.
+        """
+        room = self.context.corpus.config.max_seq_len
+        lengths = [len(pending.sample.ids) for pending in self.pending]
+        share = room if self.context.is_mix else room // 2
+        oldest = range(max(1, bisect.bisect_right(list(itertools.accumulate(lengths)), share)))
+        others = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
+        begun = list(self.begun)
+        chosen: set[int] = set()
+        while True:
+            for index in [*oldest, *others]:
+                if lengths[index] > room or index in chosen:
+                    continue
+                source, epoch = self.pending[index].source, self.pending[index].cursor.place.epoch
+                if index in oldest or epoch <= begun[source]:
+                    begun[source] = max(begun[source], epoch)
+                    chosen.add(index)
+                    room -= lengths[index]
+            first = next((index for index in range(len(lengths)) if index not in chosen), None)
+            if first is None or lengths[first] > room:
+                return chosen
+            oldest = range(first, first + 1)
+
+    def _draw_rows(self) -> list[Drawn]:
+        """Draws the rows that are tokenised together."""
+        rows: list[Drawn] = []
+        size = 0
+        due = self.mix.due_to_draw(self._waiting())
+        while len(rows) < _REFILL_ROWS and size < _REFILL_BYTES:
+            source = self.mix.first(due)
+            drawn = self._draw(source, self._epoch_limit(rows))
+            if drawn is None:
+                break
+            rows.append(drawn)
+            row_bytes = drawn.row.record.size if drawn.row.record else 0
+            size += row_bytes
+            due[source] += self.mix.delay(source, row_bytes)
+        return rows
+
+    def _epoch_limit(self, drawn: list[Drawn]) -> float:
+        """Returns the first epoch that may not be drawn from now."""
+        waiting = self.pending or drawn
+        if waiting and not self.context.is_mix:  # or a packed row could hold a tiny data set many times over
+            return min(self.context.epoch_limit, waiting[0].cursor.place.epoch + 2)
+        return self.context.epoch_limit
+
+    def _draw(self, source: int, epoch_limit: float) -> Drawn | None:
+        """Takes the lane's next row of a source, unless that lies in `epoch_limit` or later."""
+        # Of several readers, the one that is furthest behind comes next, so that all end an epoch together.
+        chosen = None
+        for feed in self.feeds_by_source[source]:
+            drawn = self._read(self.cursors[feed], epoch_limit)
+            if drawn is not None and (chosen is None or drawn.row.epochs_before < chosen.row.epochs_before):
+                chosen = drawn
+        if chosen is not None:
+            feed, place, taken = chosen.cursor
+            self.cursors[feed] = Cursor(feed, place, taken + 1)
+        return chosen
+
+    def _read(self, cursor: Cursor, epoch_limit: float) -> Drawn | None:
+        """Returns the row at a cursor, or the first after it, unless that lies in `epoch_limit` or later."""
+        place, taken, row = self.feeds[cursor.feed].find(cursor.place, cursor.taken, epoch_limit)
+        return None if row is None else Drawn(Cursor(cursor.feed, place, taken), row)
+
+    def _encode(self, rows: list[Drawn]) -> _EncodedRows:
+        """Returns the samples of the rows that have a record, and what happened to those that are new to the run."""
+        counts: Counter[str] = Counter()
+        records, counters = [], []
+        for cursor, row in rows:
+            if row.record is not None:
+                is_new = cursor.place.epoch < self.context.second_passes[self.source_of_feed[cursor.feed]]
+                records.append(row.record)
+                counters.append(counts if is_new else Counter())
+                counts["read"] += is_new
+        return self.context.corpus.encode_rows(records, counters, self.context.for_training), counts
+
+    def _enqueue(self, rows: list[Drawn], counts: Counter[str]) -> list[bool]:
+        """Adds the rows' samples to the queue, and says of each row whether it gave any."""
+        if self._encoded_ahead is not None and self._expected == [row.cursor for row in rows]:
+            samples_by_row, events = self._encoded_ahead.result()
+        else:
+            samples_by_row, events = self._encode(rows)
+        counts += events
+
+        are_kept = []
+        encoded = iter(samples_by_row)
+        for cursor, (record, row_progress, _) in rows:
+            source, samples = self.source_of_feed[cursor.feed], next(encoded) if record else []
+            are_kept.append(bool(samples))
+            if record and samples:
+                for piece, sample in enumerate(samples):
+                    progress, file = even_share(row_progress, piece, len(samples)), record.container.file
+                    self.pending.append(Pending(cursor, piece, len(samples), progress, sample, source, file))
+            elif not (self.context.is_mix and source in self.context.corpus.barren_sources):
+                self.dropped[source] += row_progress
+        return are_kept
+
 
 # A step may lack one row in this many. Topping it up would cost some ranks a micro-batch more, for little gain.
 _SLACK = 32

@@ -21,7 +21,7 @@ from torch.nn.attention.varlen import AuxRequest, varlen_attn
 from transformers import AttentionInterface
 
 from isotrain.data.batch import Segment
-from isotrain.modeling.sdpa import Options, causal, segment_attention
+from isotrain.modeling.edges.sdpa import Options, causal, segment_attention
 from isotrain.parallel.collectives import gather_tokens, scatter_tokens
 from isotrain.parallel.world import upload
 

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from isotrain.configs.errors import UserError
-from isotrain.modeling.hf_config import HFConfig
+from isotrain.common.errors import UserError
+from isotrain.modeling.edges.hf_config import HFConfig
 
 CHUNK_TARGETS = {"cpu": 512, "cuda": 2048}
 

@@ -11,13 +11,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from isotrain.configs.errors import UserError
+from isotrain.common.errors import UserError
 from isotrain.configs.schema import Config, ModelConfig, parse_lr_scales
 from isotrain.data.batch import Batch
 from isotrain.modeling import attention
-from isotrain.modeling.adapter_files import adapted_config, embedding_rows
 from isotrain.modeling.attention import Segments, has_flash
-from isotrain.modeling.experts import LoadCounter, balance, balance_coefficient, find_router_biases, token_weights
+from isotrain.modeling.edges.hf_config import HFConfig, check_length, layer_values, vocab_size, with_vocabulary
+from isotrain.modeling.edges.layer_kinds import set_precision
+from isotrain.modeling.edges.linear import fuse_norms
+from isotrain.modeling.edges.meta_model import HFModel, build_meta_model, find_blocks, outer_layers, tied_names
+from isotrain.modeling.edges.multimodal import set_other_parts_aside
+from isotrain.modeling.edges.path import ForwardPath, known_to_be_unpacked, pad_sequences
 from isotrain.modeling.head import (
     CHUNK_TARGETS,
     Head,
@@ -29,18 +33,20 @@ from isotrain.modeling.head import (
     cross_entropy,
     score_logits,
 )
-from isotrain.modeling.hf_config import HFConfig, check_length, layer_values, vocab_size, with_vocabulary
-from isotrain.modeling.layer_kinds import set_precision
-from isotrain.modeling.linear import fuse_norms
-from isotrain.modeling.lora import add_lora, train_embeddings, train_token_rows
-from isotrain.modeling.lr_scales import freeze
-from isotrain.modeling.meta_model import HFModel, build_meta_model, find_blocks, outer_layers, tied_names
-from isotrain.modeling.multimodal import set_other_parts_aside
-from isotrain.modeling.path import ForwardPath, known_to_be_unpacked, pad_sequences
-from isotrain.modeling.quantize import quantize_blocks
+from isotrain.modeling.options.adapter_files import adapted_config, embedding_rows
+from isotrain.modeling.options.experts import (
+    LoadCounter,
+    balance,
+    balance_coefficient,
+    find_router_biases,
+    token_weights,
+)
+from isotrain.modeling.options.lora import add_lora, train_embeddings, train_token_rows
+from isotrain.modeling.options.lr_scales import freeze
+from isotrain.modeling.options.quantize import quantize_blocks
 from isotrain.parallel.collectives import sum_parts
+from isotrain.parallel.edges.numerics import compute_dtype
 from isotrain.parallel.mesh import Mesh
-from isotrain.parallel.numerics import compute_dtype
 from isotrain.parallel.world import upload
 
 T = TypeVar("T")

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from isotrain.parallel.tensors import full_tensor
+from isotrain.parallel.edges.tensors import full_tensor
 from isotrain.parallel.world import World, upload
 
 T = TypeVar("T")

@@ -11,12 +11,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from isotrain.configs.schema import FSDPConfig, TrainConfig
-from isotrain.parallel.bitwise import OrderedGradients
-from isotrain.parallel.casting import WeightCopies, uncast_parameters
-from isotrain.parallel.experts import find_experts, split_experts
+from isotrain.parallel.edges.casting import WeightCopies, uncast_parameters
+from isotrain.parallel.edges.numerics import compute_dtype
+from isotrain.parallel.edges.tensors import local
 from isotrain.parallel.mesh import Mesh
-from isotrain.parallel.numerics import compute_dtype
-from isotrain.parallel.tensors import local
+from isotrain.parallel.options.bitwise import OrderedGradients
+from isotrain.parallel.options.experts import find_experts, split_experts
 
 _MAX_STATE_SHARE = 0.75  # of a GPU's memory; past it, one GPU does without copies of the weights
 _MAX_GATHERED_SHARE = 0.1  # of a GPU's memory; up to this, `kept_gathered` holds all the blocks

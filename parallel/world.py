@@ -21,9 +21,9 @@ from typing import NoReturn, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from isotrain.configs.errors import UserError, brief, printable, reason
-from isotrain.configs.logs import start_logging
-from isotrain.parallel.watchdog import REPORTED, Watchdog, all_groups, may_restart
+from isotrain.common.errors import UserError, brief, printable, reason
+from isotrain.common.logs import start_logging
+from isotrain.parallel.edges.watchdog import REPORTED, Watchdog, all_groups, may_restart
 
 log = logging.getLogger(__name__)
 

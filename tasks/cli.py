@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from isotrain.configs.errors import UserError, printable
-from isotrain.configs.logs import start_logging
-from isotrain.configs.secrets import redact
+from isotrain.common.errors import UserError, printable
+from isotrain.common.logs import start_logging
+from isotrain.common.secrets import redact
 
 
 def _inspect(options: argparse.Namespace) -> int:
@@ -25,7 +25,7 @@ def _inspect(options: argparse.Namespace) -> int:
 
 
 def _export(options: argparse.Namespace) -> int:
-    from isotrain.checkpoint.export import export_checkpoint
+    from isotrain.checkpoint.edges.export import export_checkpoint
 
     export_checkpoint(
         options.checkpoint,

@@ -137,7 +137,7 @@ def assert_kept_the_gpu_busy(case, run):
     if case.task == "rl" and not case.packs:  # transformers' own cache uploads a counter, once for each prompt
         faults = [x for x in faults if not re.match(r"pageable upload in a step .* transformers/cache_utils", x)]
     if "train.accelerator.ep_size" in case.layout:  # tests/dry/test_step.py counts these
-        faults = [x for x in faults if not x.startswith("host wait in a micro-batch at parallel/experts.py")]
+        faults = [x for x in faults if not x.startswith("host wait in a micro-batch at parallel/options/experts.py")]
     assert not faults, "\n".join(faults)
     assert ledger.select(run.entries, ledger.OPERATION, ledger.MICRO_BATCH)
     called = {entry.name for entry in ledger.select(run.entries, ledger.GRAPH_CALL, ledger.MICRO_BATCH)}

@@ -7,7 +7,7 @@ import pytest
 
 from support import ROOT
 
-LAYERS = ["configs", "data", "parallel", "modeling", "checkpoint", "training", "tasks"]
+LAYERS = ["common", "configs", "data", "parallel", "modeling", "checkpoint", "training", "tasks"]
 PEERS = ("accelerate", "trl", "deepspeed", "datasets", "transformers.Trainer", "transformers.trainer")
 
 

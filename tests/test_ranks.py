@@ -7,7 +7,7 @@ import time
 import pytest
 import torch
 
-from isotrain.configs.errors import UserError
+from isotrain.common.errors import UserError
 from isotrain.parallel.world import start_world
 from support.ranks import run_pooled
 

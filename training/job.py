@@ -6,34 +6,34 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from operator import attrgetter
 
-from isotrain.checkpoint.assets import ADAPTER_CONFIG
-from isotrain.checkpoint.config_files import CONFIG, stop_ids_of
-from isotrain.checkpoint.format import ASSETS
-from isotrain.checkpoint.run import Run
+from isotrain.checkpoint.edges.assets import ADAPTER_CONFIG
+from isotrain.checkpoint.edges.config_files import CONFIG, stop_ids_of
+from isotrain.checkpoint.edges.format import ASSETS
+from isotrain.checkpoint.edges.run import Run
 from isotrain.checkpoint.shards import Tensors
-from isotrain.configs.errors import UserError
+from isotrain.common.errors import UserError
+from isotrain.common.hub_models import HubModel, is_hub_name, resolve_model, revision_of
 from isotrain.configs.keys import values_of
 from isotrain.configs.schema import Config, ModelConfig
-from isotrain.data.corpus import Corpus
-from isotrain.data.files.hub_models import HubModel, is_hub_name, resolve_model, revision_of
+from isotrain.data.edges.corpus import Corpus
 from isotrain.data.rows.encoder import Encoder
 from isotrain.data.rows.tokenizer import TextTokenizer
-from isotrain.modeling.blocks import transform_blocks
-from isotrain.modeling.hf_config import HFConfig, load_hf_config, vocab_size, with_vocabulary
+from isotrain.modeling.edges.blocks import transform_blocks
+from isotrain.modeling.edges.hf_config import HFConfig, load_hf_config, vocab_size, with_vocabulary
+from isotrain.modeling.edges.probe import choose_path
+from isotrain.modeling.edges.weights import load_weights
 from isotrain.modeling.model import Model, build_model
-from isotrain.modeling.override_checks import check_overrides_kept, overridden_stop_ids, warn_of_other_rope
-from isotrain.modeling.probe import choose_path
-from isotrain.modeling.weights import load_weights
-from isotrain.parallel.experts import check_has_experts
+from isotrain.modeling.options.override_checks import check_overrides_kept, overridden_stop_ids, warn_of_other_rope
+from isotrain.parallel.edges.numerics import set_up_process
 from isotrain.parallel.mesh import Mesh
-from isotrain.parallel.numerics import set_up_process
+from isotrain.parallel.options.experts import check_has_experts
 from isotrain.parallel.sharding import is_sharded
 from isotrain.parallel.world import World
-from isotrain.training.frozen import Reference, frozen_model_config, load_teacher
 from isotrain.training.loader import DataLoader, StepSource
 from isotrain.training.loop import run_loop
 from isotrain.training.objectives import Objective
 from isotrain.training.optimizer import Optimizer
+from isotrain.training.options.frozen import Reference, frozen_model_config, load_teacher
 
 log = logging.getLogger(__name__)
 

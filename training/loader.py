@@ -12,23 +12,22 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
-from isotrain.checkpoint.format import RunState
-from isotrain.configs.errors import UserError
-from isotrain.configs.metrics_file import Line
+from isotrain.checkpoint.edges.format import RunState
+from isotrain.common.errors import UserError
+from isotrain.common.metrics_file import Line
 from isotrain.configs.schema import Config, RLConfig
-from isotrain.data.balancing import balance_by_length, fill_micro_batches, group_by_length, padded_size
 from isotrain.data.batch import Batch, Sample, collate, join
-from isotrain.data.corpus import Corpus
-from isotrain.data.decisions import LaneState
+from isotrain.data.edges.corpus import Corpus
+from isotrain.data.edges.decisions import LaneState
+from isotrain.data.edges.prefetch import Prefetcher
 from isotrain.data.files.manifest import Manifest
-from isotrain.data.lane import Pending
-from isotrain.data.prefetch import Prefetcher
-from isotrain.data.reader import ONE_EPOCH
+from isotrain.data.options.balancing import balance_by_length, fill_micro_batches, group_by_length, padded_size
+from isotrain.data.order import ONE_EPOCH
 from isotrain.data.rows.encoder import EVENTS, describe_events
-from isotrain.data.stream import Step, Stream, Tail, lanes_of
+from isotrain.data.stream import Pending, Step, Stream, Tail, lanes_of
 from isotrain.modeling.model import Model
-from isotrain.parallel.bitwise import Item, Partitioner
 from isotrain.parallel.collectives import ObjectGatherer, Reducer
+from isotrain.parallel.options.bitwise import Item, Partitioner
 from isotrain.training.metrics import Metric, without_internal
 
 log = logging.getLogger(__name__)

@@ -12,33 +12,38 @@ from typing import Any
 import numpy as np
 from torch.profiler import record_function
 
-from isotrain.checkpoint.format import RunState
-from isotrain.checkpoint.run import Run
-from isotrain.configs.metrics_file import Line
+from isotrain.checkpoint.edges.format import RunState
+from isotrain.checkpoint.edges.run import Run
+from isotrain.common.metrics_file import Line
+from isotrain.common.seeds import derive_seed
 from isotrain.configs.schema import parse_lr_scales
-from isotrain.configs.seeds import derive_seed
-from isotrain.data.corpus import Corpus
-from isotrain.data.reader import ONE_EPOCH
+from isotrain.data.edges.corpus import Corpus
+from isotrain.data.order import ONE_EPOCH
 from isotrain.data.rows.encoder import describe_events
-from isotrain.modeling.hf_config import vocab_size
-from isotrain.modeling.lora import check_adapters_learn
-from isotrain.modeling.lr_scales import log_scales
+from isotrain.modeling.edges.hf_config import vocab_size
 from isotrain.modeling.model import Model
-from isotrain.parallel.bitwise import seed_each_micro_batch
-from isotrain.parallel.numerics import scheduled_garbage_collection, seed_everything
+from isotrain.modeling.options.lora import check_adapters_learn
+from isotrain.modeling.options.lr_scales import log_scales
+from isotrain.parallel.edges.numerics import scheduled_garbage_collection, seed_everything
+from isotrain.parallel.options.bitwise import seed_each_micro_batch
 from isotrain.parallel.sharding import begin_micro_batch
-from isotrain.training.evaluation import Evaluator
-from isotrain.training.expert_load import balance_routers, describe_expert_load, measure_expert_load, warn_if_unbalanced
+from isotrain.training.edges.monitor import Monitor
+from isotrain.training.edges.step_end import Checkpointer, StepEnd
+from isotrain.training.edges.stopping import must_stop, report_end, stop_requests
+from isotrain.training.edges.terminal import log_summary
+from isotrain.training.edges.throughput import Speedometer, profiling
 from isotrain.training.loader import DataLoader, StepBatch, Steps, StepSource
 from isotrain.training.metrics import WEIGHT, Metric, Metrics, without_internal
-from isotrain.training.monitor import Monitor
 from isotrain.training.objectives import Objective, language_model
 from isotrain.training.optimizer import Optimizer
+from isotrain.training.options.evaluation import Evaluator
+from isotrain.training.options.expert_load import (
+    balance_routers,
+    describe_expert_load,
+    measure_expert_load,
+    warn_if_unbalanced,
+)
 from isotrain.training.schedule import is_over, next_learning_rate, warn_of_few_steps, warn_of_jump
-from isotrain.training.step_end import Checkpointer, StepEnd
-from isotrain.training.stopping import must_stop, report_end, stop_requests
-from isotrain.training.terminal import log_summary
-from isotrain.training.throughput import Speedometer, profiling
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from isotrain.configs.errors import UserError
-from isotrain.parallel.bitwise import from_terms, to_terms
+from isotrain.common.errors import UserError
 from isotrain.parallel.collectives import Reducer
+from isotrain.parallel.options.bitwise import from_terms, to_terms
 from isotrain.parallel.world import World, upload
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from isotrain.configs.errors import UserError
+from isotrain.common.errors import UserError
 from isotrain.configs.schema import DistillOptions, DPOOptions, RewardOptions
 from isotrain.data.batch import Batch
 from isotrain.modeling.head import TargetLogits, TokenLoss, check_token_values, cross_entropy

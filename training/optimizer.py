@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from isotrain.configs.schema import OptimizerConfig, parse_lr_scales
-from isotrain.modeling.layer_kinds import matrices
-from isotrain.modeling.lr_scales import lr_factors
+from isotrain.modeling.edges.layer_kinds import matrices
 from isotrain.modeling.model import Model
-from isotrain.parallel.bitwise import AlignedAdamW, squared_norm_terms
+from isotrain.modeling.options.lr_scales import lr_factors
+from isotrain.parallel.edges.tensors import local
 from isotrain.parallel.mesh import Mesh
+from isotrain.parallel.options.bitwise import AlignedAdamW, squared_norm_terms
 from isotrain.parallel.sharding import squared_norm
-from isotrain.parallel.tensors import local
-from isotrain.training.muon import muon_step
+from isotrain.training.options.muon import muon_step
 
 log = logging.getLogger(__name__)
 

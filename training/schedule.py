@@ -3,10 +3,10 @@
 import logging
 import math
 
-from isotrain.checkpoint.format import Checkpoint, Position, RunState
+from isotrain.checkpoint.edges.format import Checkpoint, Position, RunState
 from isotrain.configs.keys import build
 from isotrain.configs.schema import Config, OptimizerConfig, TrainConfig
-from isotrain.data.reader import ONE_EPOCH
+from isotrain.data.order import ONE_EPOCH
 from isotrain.training.loader import StepBatch
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from isotrain.configs.errors import RowError
+from isotrain.common.errors import RowError
 from isotrain.data.files.container import MAX_ROW_BYTES, TOO_LARGE, Chunk, Container, Record, Select, parse_json
 from isotrain.data.files.ranges import fetcher, open_unbuffered
 from isotrain.data.files.storage import File

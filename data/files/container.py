@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from isotrain.configs.errors import RowError
+from isotrain.common.errors import RowError
 from isotrain.data.files.storage import File
 
 MAX_ROW_BYTES = 32 << 20

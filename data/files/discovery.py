@@ -15,8 +15,9 @@ from urllib.parse import unquote
 import yaml
 from fsspec.utils import glob_translate
 
-from isotrain.configs.errors import UserError, suggestion
-from isotrain.configs.recipes import count_uses, locate
+from isotrain.common.errors import UserError, suggestion
+from isotrain.common.paths import locate
+from isotrain.configs.recipes import count_uses
 from isotrain.data.files.shards import check_not_a_table, check_shards
 from isotrain.data.files.storage import File, list_files
 

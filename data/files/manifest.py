@@ -19,8 +19,9 @@ import numpy.typing as npt
 import pyarrow as pa
 from huggingface_hub import constants
 
-from isotrain.configs.errors import RowError, UserError, reason
+from isotrain.common.errors import RowError, UserError, reason
 from isotrain.configs.schema import DataConfig
+from isotrain.data.edges.ranks import Ranks
 from isotrain.data.files.columnar import Arrow, Parquet
 from isotrain.data.files.container import Chunk, Container, Record, Select, Selection
 from isotrain.data.files.ranges import open_unbuffered
@@ -36,7 +37,6 @@ from isotrain.data.files.textual import (
     TextFile,
     begins_with_chat,
 )
-from isotrain.data.ranks import Ranks
 
 LINE_CHUNK_BYTES = 1 << 20
 _MAX_LINE_CHUNKS = 1 << 16  # in a source; more data gets larger chunks

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from isotrain.configs.errors import UserError
+from isotrain.common.errors import UserError
 from isotrain.data.files.storage import File
 
 _NUMBERED = re.compile(r"(?P<prefix>.*?)(?<!\d)(?P<number>\d{1,6})[-_]of[-_](?P<total>\d{1,6})(?!\d)[^/]*")

@@ -14,11 +14,11 @@ from typing import Any, BinaryIO
 
 import fsspec
 
-from isotrain.configs.errors import UserError, reason
-from isotrain.configs.secrets import redact
-from isotrain.data.files import web
+from isotrain.common.errors import UserError, reason
+from isotrain.common.options import web
+from isotrain.common.options.retries import with_retries
+from isotrain.common.secrets import redact
 from isotrain.data.files.ranges import open_ranges
-from isotrain.data.files.retries import with_retries
 
 _WEB = ("http://", "https://")
 _HUB = "hf://"

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
-from isotrain.configs.errors import RowError, UserError
+from isotrain.common.errors import RowError, UserError
 from isotrain.data.files.container import MAX_ROW_BYTES, TOO_LARGE, Select
 from isotrain.data.files.textual import BLANKS, RawRows, SequentialContainer, TextFile, read_lines
 

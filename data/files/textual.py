@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from isotrain.configs.errors import RowError, UserError
+from isotrain.common.errors import RowError, UserError
 from isotrain.data.files.container import (
     DECODER,
     MAX_ROW_BYTES,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from isotrain.configs.errors import RowError, brief
+from isotrain.common.errors import RowError, brief
 from isotrain.data.files.container import Row
 from isotrain.data.rows.messages import ROLES, Chat, Message, to_message, to_messages
 from isotrain.data.rows.spellings import to_tools

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from isotrain.configs.errors import RowError, brief
+from isotrain.common.errors import RowError, brief
 from isotrain.data.rows import probes
 from isotrain.data.rows.messages import Chat, Message
 from isotrain.data.rows.probes import (

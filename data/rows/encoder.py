@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from isotrain.configs.errors import RowError
+from isotrain.common.errors import RowError
 from isotrain.data.batch import IGNORED, Ints, Sample
 from isotrain.data.files.container import Row
 from isotrain.data.rows.delimiters import Span

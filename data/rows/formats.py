@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from isotrain.configs.errors import Misread, RowError, brief
+from isotrain.common.errors import Misread, RowError, brief
 from isotrain.configs.schema import DataConfig
 from isotrain.data.batch import IGNORED, Ints
 from isotrain.data.files.container import Row

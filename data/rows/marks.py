@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from isotrain.configs.errors import Misread, RowError, brief
+from isotrain.common.errors import Misread, RowError, brief
 from isotrain.data.rows.values import Fields, Watched, as_list, is_blank, maybe_structured, peek, use
 
 VERDICTS = ("label", "kto_tag")  # KTO's files mark a bad answer as false

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
-from isotrain.configs.errors import RowError, brief
+from isotrain.common.errors import RowError, brief
 from isotrain.data.rows.marks import MESSAGE_MARKS, common_weight, message_weight, refuse_media, refuse_unused_masks
 from isotrain.data.rows.spellings import spelled_out, to_calls
 from isotrain.data.rows.values import Fields, as_json, first_filled, first_present, is_blank

@@ -13,7 +13,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from isotrain.configs.errors import RowError, brief, reason
+from isotrain.common.errors import RowError, brief, reason
 from isotrain.data.rows.messages import Chat, Message
 
 USE_CHATML = "Set data.chat_template to chatml, which renders all of it, or to a Jinja file that does"

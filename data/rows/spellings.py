@@ -5,7 +5,7 @@ Keys that mean nothing here stay on a message, where they are either read or nam
 
 from typing import Any
 
-from isotrain.configs.errors import RowError, brief
+from isotrain.common.errors import RowError, brief
 from isotrain.data.rows.marks import MESSAGE_MARKS
 from isotrain.data.rows.values import Fields, as_json, as_list, first_filled, first_present, is_blank, structured
 

@@ -13,7 +13,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from isotrain.configs.errors import RowError, UserError, brief
+from isotrain.common.errors import RowError, UserError, brief
 from isotrain.data.rows import probes
 from isotrain.data.rows.delimiters import TAG, Span, Splitter, TurnFinder, any_of, check_complete, learn_delimiters
 from isotrain.data.rows.messages import Chat, other_keys

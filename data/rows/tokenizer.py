@@ -16,13 +16,13 @@ import numpy as np
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
-from isotrain.configs.errors import UserError, reason
-from isotrain.configs.recipes import locate
+from isotrain.common.errors import UserError, reason
+from isotrain.common.hub_models import is_hub_name, model_folder
+from isotrain.common.paths import locate
 from isotrain.configs.schema import DataConfig, ModelConfig
 from isotrain.data.batch import IGNORED, Ints
-from isotrain.data.files.hub_models import is_hub_name, model_folder
+from isotrain.data.options.long_text import PIECE_CHARACTERS, encode_in_pieces
 from isotrain.data.rows.delimiters import Span, any_of
-from isotrain.data.rows.long_text import PIECE_CHARACTERS, encode_in_pieces
 from isotrain.data.rows.messages import Chat
 from isotrain.data.rows.renderer import Renderer
 from isotrain.data.rows.template import ChatTemplate, RenderedText

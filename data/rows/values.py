@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from isotrain.configs.errors import RowError
+from isotrain.common.errors import RowError
 from isotrain.data.files.container import Chunk, Container, check_value, parse_json
 from isotrain.data.files.manifest import PEEKED_ROWS, read_chunk
 

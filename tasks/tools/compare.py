@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from isotrain.configs.errors import UserError
-from isotrain.configs.metrics_file import FINGERPRINT, Line, read_metrics
+from isotrain.common.errors import UserError
+from isotrain.common.metrics_file import FINGERPRINT, Line, read_metrics
 
 _COMPARED = ("loss", "grad_norm")
 OF_THE_MACHINE = ("step_seconds", "data_seconds", "sampling_seconds", "tokens_per_second", "mfu", "peak_memory_gib")

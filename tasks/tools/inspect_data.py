@@ -18,20 +18,20 @@ from contextlib import closing, suppress
 
 import numpy as np
 
-from isotrain.configs.errors import UserError, printable
+from isotrain.common.errors import UserError, printable
 from isotrain.configs.loader import load_any_config, load_tool_config
 from isotrain.configs.schema import Config, DPOConfig, RLConfig, TrainConfig
 from isotrain.data.batch import IGNORED, Sample
-from isotrain.data.corpus import Corpus
+from isotrain.data.edges.corpus import Corpus
 from isotrain.data.files.container import Record
 from isotrain.data.files.ranges import fetcher
 from isotrain.data.files.storage import File
-from isotrain.data.reader import ONE_EPOCH
+from isotrain.data.options.pairs import PairEncoder, RewardEncoder
+from isotrain.data.order import ONE_EPOCH
 from isotrain.data.rows.encoder import Encoder, TextEncoder, describe_events
 from isotrain.data.rows.formats import IS_A_PAIR
-from isotrain.data.rows.pairs import PairEncoder, RewardEncoder
 from isotrain.data.stream import Step, Stream, full_steps, lanes_of
-from isotrain.modeling.hf_config import load_hf_config, vocab_size
+from isotrain.modeling.edges.hf_config import load_hf_config, vocab_size
 from isotrain.training.rl.collector import prompt_encoder
 from isotrain.training.rl.tools import Tools
 

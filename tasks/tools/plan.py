@@ -14,28 +14,28 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from isotrain.configs.errors import UserError, reason
+from isotrain.common.errors import UserError, reason
 from isotrain.configs.keys import build, show, values_of
 from isotrain.configs.loader import load_any_config
 from isotrain.configs.schema import Config, DistillConfig, DPOConfig, ModelConfig, RewardConfig, RLConfig
 from isotrain.data.batch import IGNORED, Batch, Sample, collate
 from isotrain.modeling.attention import Unsupported
-from isotrain.modeling.blocks import transform_blocks
+from isotrain.modeling.edges.blocks import transform_blocks
+from isotrain.modeling.edges.hf_config import HFConfig, load_hf_config, vocab_size
+from isotrain.modeling.edges.linear import fuse_norms
+from isotrain.modeling.edges.meta_model import allocate, build_meta_model
+from isotrain.modeling.edges.path import ForwardPath
 from isotrain.modeling.head import CHUNK_TARGETS
-from isotrain.modeling.hf_config import HFConfig, load_hf_config, vocab_size
-from isotrain.modeling.linear import fuse_norms
-from isotrain.modeling.meta_model import allocate, build_meta_model
 from isotrain.modeling.model import Model, build_model
-from isotrain.modeling.path import ForwardPath
-from isotrain.parallel.experts import check_has_experts, find_experts, possible_ep_sizes
+from isotrain.parallel.edges.tensors import local
 from isotrain.parallel.mesh import Mesh, build_mesh
-from isotrain.parallel.meter import Meter
+from isotrain.parallel.options.experts import check_has_experts, find_experts, possible_ep_sizes
 from isotrain.parallel.sharding import begin_micro_batch, shard
-from isotrain.parallel.tensors import local
 from isotrain.parallel.world import World
-from isotrain.training.frozen import Reference, teacher_layout
+from isotrain.tasks.tools.meter import Meter
 from isotrain.training.objectives import distill, language_model
 from isotrain.training.optimizer import Optimizer
+from isotrain.training.options.frozen import Reference, teacher_layout
 from isotrain.training.rl.cache import SlotCache
 from isotrain.training.rl.rollout import Rollout
 from isotrain.training.rl.sampler import Sampler

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from isotrain.configs.errors import UserError, import_extra, printable, refuse_url, suggestion, writing
-from isotrain.configs.metrics_file import FINGERPRINT, Line, MovingAverage, read_metrics
+from isotrain.common.errors import UserError, import_extra, printable, refuse_url, suggestion, writing
+from isotrain.common.metrics_file import FINGERPRINT, Line, MovingAverage, read_metrics
 
 _PANELS = {
     "loss": "Loss",

@@ -13,10 +13,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from isotrain.checkpoint import files
-from isotrain.checkpoint.format import list_checkpoints
+from isotrain.checkpoint.edges import files
+from isotrain.checkpoint.edges.format import list_checkpoints
 from isotrain.tasks import cli, train_text
-from isotrain.training import DataLoader, monitor
+from isotrain.training import DataLoader
+from isotrain.training.edges import monitor
 from support import ROOT, SAMPLE, column, e2e, flags, metrics, timeless, write_jsonl
 from support.models import differing_files, files_of
 from support.ranks import Job, attempt, command, spawn, train

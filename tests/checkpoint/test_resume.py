@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from isotrain.checkpoint import run
+from isotrain.checkpoint.edges import run
 from isotrain.tasks import cli, train_text
 from support import FSDP, ROOT, assert_same_curve, column, e2e, flags, metrics, quick_only, timeless, write_jsonl
 from support.models import load_plain, logits_of, save_tiny_model

@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 
 from isotrain.checkpoint import Run
-from isotrain.checkpoint import run as run_module
+from isotrain.checkpoint.edges import run as run_module
 from isotrain.checkpoint.shards import Tensors
 from isotrain.configs import Config, UserError, load_config
 from isotrain.configs.schema import ModelConfig
-from isotrain.modeling.hf_config import load_hf_config
+from isotrain.modeling.edges.hf_config import load_hf_config
 from isotrain.parallel.world import World
 from support import flags
 from support.in_process import wrap
@@ -78,8 +78,8 @@ def test_a_file_system_that_cannot_lock_gives_a_warning_and_still_keeps_a_live_j
 
     warnings = []
     monkeypatch.setattr(fcntl, "flock", flock)
-    monkeypatch.setattr("isotrain.checkpoint.lock.log.warning", warnings.append)
-    monkeypatch.setattr("isotrain.checkpoint.lock.HEARTBEAT_SECONDS", 0.1)
+    monkeypatch.setattr("isotrain.checkpoint.edges.lock.log.warning", warnings.append)
+    monkeypatch.setattr("isotrain.checkpoint.edges.lock.HEARTBEAT_SECONDS", 0.1)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # a busy disk would delay so quick a heartbeat
     with closing(open_run()), pytest.raises(UserError, match="Another job is running"):
         open_run()

@@ -14,9 +14,9 @@ from transformers import (
     GenerationConfig,
 )
 
-from isotrain.checkpoint import layout
-from isotrain.checkpoint.config_files import config_file
-from isotrain.data.files.hub_models import files_that_may_leave
+from isotrain.checkpoint.edges import layout
+from isotrain.checkpoint.edges.config_files import config_file
+from isotrain.common.hub_models import files_that_may_leave
 from isotrain.tasks import cli, train_text
 from support import SAMPLE, e2e, flags, quick_only
 from support.fp32_models import save_fp32_model

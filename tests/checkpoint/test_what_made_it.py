@@ -65,7 +65,7 @@ def test_the_script_and_what_it_imports(edited, name, settings, tmp_path):
 
 @pytest.mark.e2e
 def test_an_upgrade_of_isotrain_is_no_change(settings, tmp_path):
-    for folder in ("checkpoint", "configs", "data", "modeling", "parallel", "tasks", "training"):
+    for folder in ("checkpoint", "common", "configs", "data", "modeling", "parallel", "tasks", "training"):
         shutil.copytree(ROOT / folder, tmp_path / "isotrain" / folder)
     (tmp_path / "isotrain/__init__.py").touch()
     for file in ("tasks/train_text.py", "training/loop.py"):

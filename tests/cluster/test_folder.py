@@ -7,9 +7,9 @@ import socket
 
 import pytest
 
-from isotrain.checkpoint import lock, run
-from isotrain.checkpoint.format import list_checkpoints
-from isotrain.configs.errors import UserError
+from isotrain.checkpoint.edges import lock, run
+from isotrain.checkpoint.edges.format import list_checkpoints
+from isotrain.common.errors import UserError
 from isotrain.tasks import cli, train_text
 from support import column, e2e, flags, metrics
 from support.ranks import Job, attempt, spawn

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import pytest
 
-from isotrain.checkpoint.format import list_checkpoints
+from isotrain.checkpoint.edges.format import list_checkpoints
 from isotrain.tasks import train_text
-from isotrain.training import dashboards
+from isotrain.training.options import dashboards
 from support import ROOT, e2e, flags, metrics
 from support.ranks import Job, spawn
 

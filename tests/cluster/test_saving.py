@@ -13,11 +13,11 @@ from safetensors.torch import load_file
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from isotrain.checkpoint import shards
-from isotrain.checkpoint.format import RunState, SavedLanes, read_checkpoint, saved_files
+from isotrain.checkpoint.edges.format import RunState, SavedLanes, read_checkpoint, saved_files
 from isotrain.checkpoint.saver import Saver
 from isotrain.configs.schema import AcceleratorConfig, CheckpointConfig
 from isotrain.parallel import build_mesh, start_world
-from isotrain.parallel.tensors import full_tensor
+from isotrain.parallel.edges.tensors import full_tensor
 from isotrain.parallel.world import _attempt_name
 from support import e2e
 from support.ranks import run_pooled

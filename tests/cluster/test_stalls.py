@@ -9,8 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from isotrain.checkpoint import export
-from isotrain.parallel.watchdog import all_groups, late_ranks
+from isotrain.checkpoint.edges import export
+from isotrain.parallel.edges.watchdog import all_groups, late_ranks
 from isotrain.tasks import train_text
 from support import e2e, flags, metrics
 from support.models import load_plain, logits_of

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal, Optional
 import pytest
 import yaml
 
-from isotrain.checkpoint.provenance import check_resume, differences
+from isotrain.checkpoint.edges.provenance import check_resume, differences
 from isotrain.configs import Config, DPOConfig, UserError, key, load_config
 from isotrain.configs.keys import build, values_of
 from isotrain.configs.loader import dump_config, load_any_config

@@ -2,8 +2,8 @@
 
 import pytest
 
+from isotrain.common.errors import UserError
 from isotrain.configs import loader
-from isotrain.configs.errors import UserError
 from isotrain.configs.keys import keys_of
 from isotrain.configs.layers import unknown
 from isotrain.configs.loader import load_any_config, load_config

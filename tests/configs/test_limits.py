@@ -4,7 +4,7 @@ import resource
 
 import pytest
 
-from isotrain.configs.errors import UserError
+from isotrain.common.errors import UserError
 from isotrain.configs.loader import load_config
 from isotrain.configs.schema import Config, RLConfig
 from isotrain.tasks import cli, train_text

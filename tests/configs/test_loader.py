@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from isotrain.configs.errors import UserError
+from isotrain.common.errors import UserError
 from isotrain.configs.keys import build, keys_of, values_of
 from isotrain.configs.loader import dump_config, load_any_config, load_config
 from isotrain.configs.schema import Config, DistillConfig

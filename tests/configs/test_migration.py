@@ -9,8 +9,9 @@ import trl
 import yaml
 from trl.scripts.grpo import GRPOScriptArguments
 
-from isotrain.configs import Config, UserError, load_config, migration
+from isotrain.configs import Config, UserError, load_config
 from isotrain.configs.keys import keys_of, members_of, values_of
+from isotrain.configs.options import veomni
 from isotrain.configs.schema import TASKS
 from support import FSDP, ROOT, SAMPLE, flags
 from support.ranks import attempt
@@ -143,7 +144,7 @@ def test_the_page_names_real_keys_of_ours_and_of_trl_and_all_of_veomnis():
     ours, veomnis, trls, _ = ({*re.findall(r"`([\w.]+)\*?`", " ".join(column))} for column in zip(*rows, strict=True))
     keys = {name: key for schema in TASKS.values() for name, key in keys_of(schema).items()}
     assert all(name in keys or members_of(name.rstrip("."), keys) for name in ours)
-    assert veomnis == migration._KNOWN and set(migration._RENAMED.values()) <= ours
+    assert veomnis == veomni._KNOWN and set(veomni._RENAMED.values()) <= ours
 
     classes = [trl.SFTConfig, trl.DPOConfig, trl.GRPOConfig, trl.RewardConfig, trl.ModelConfig, trl.ScriptArguments]
     classes += [trl.DistillationConfig, trl.DatasetMixtureConfig, GRPOScriptArguments]

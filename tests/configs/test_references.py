@@ -6,8 +6,8 @@ import pytest
 import yaml
 from omegaconf import OmegaConf
 
+from isotrain.common.errors import UserError
 from isotrain.configs import layers
-from isotrain.configs.errors import UserError
 from isotrain.configs.keys import values_of
 from isotrain.configs.loader import dump_config, load_config
 from isotrain.configs.schema import Config

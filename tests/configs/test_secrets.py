@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from isotrain.configs.errors import UserError, brief, reason
-from isotrain.configs.secrets import redact
+from isotrain.common.errors import UserError, brief, reason
+from isotrain.common.secrets import redact
 from isotrain.tasks.cli import main
 from support import SAMPLE, flags, metrics, timeless
 from support.hub import MockHub
@@ -58,7 +58,7 @@ def test_a_url_is_not_cut_in_the_middle_of_its_password():
 def test_a_traceback_in_any_thread():
     script = """if True:
         import os, sys, threading
-        from isotrain.configs.logs import start_logging
+        from isotrain.common.logs import start_logging
         def fail():
             raise OSError(os.environ["URL"])
         start_logging(sys.stdout)

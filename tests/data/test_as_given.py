@@ -6,7 +6,7 @@ import pytest
 from tokenizers import processors
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from isotrain.configs.errors import UserError
+from isotrain.common.errors import UserError
 from support import SAMPLE, quick_only, real_data, write_jsonl
 from support.data import learned, samples_of, texts_of, write
 from support.models import save_tiny_model

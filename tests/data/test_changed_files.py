@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from isotrain.configs.errors import UserError
+from isotrain.common.errors import UserError
 from isotrain.data.stream import Stream
 from isotrain.tasks import cli
 from support import SAMPLE, metrics, quick_only, write_jsonl

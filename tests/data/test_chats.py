@@ -8,7 +8,7 @@ import pytest
 from tokenizers import processors
 from transformers import AutoTokenizer
 
-from isotrain.configs.errors import UserError
+from isotrain.common.errors import UserError
 from support import SAMPLE, real_data, write_jsonl
 from support.data import CONTAINERS, learned, samples_of, write
 from support.templates import STOCK

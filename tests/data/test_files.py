@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from isotrain.configs.errors import UserError
+from isotrain.common.errors import UserError
 from isotrain.data.files import columnar, manifest, textual
 from support import write_jsonl
 from support.data import CONTAINERS, corpus_of, samples_of, texts_of, write

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 
-from isotrain.configs.errors import UserError
+from isotrain.common.errors import UserError
 from isotrain.data import PairEncoder, TextEncoder
 from support import SAMPLE, quick_only, real_data, write_jsonl
 from support.data import corpus_of, samples_of, texts_of, write

@@ -2,8 +2,8 @@ import random
 
 import numpy as np
 
-from isotrain.data.balancing import group_by_length
 from isotrain.data.batch import Sample
+from isotrain.data.options.balancing import group_by_length
 
 
 def sample(prompt, children=()):

@@ -6,8 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from isotrain.configs.errors import UserError
-from isotrain.data.reader import ONE_EPOCH
+from isotrain.common.errors import UserError
+from isotrain.data.order import ONE_EPOCH
 from isotrain.data.stream import Stream
 from support import SAMPLE, assert_same_curve, column, write_jsonl
 from support.ranks import attempt, train
@@ -104,7 +104,7 @@ def test_a_lane_that_only_meets_held_out_rows_does_not_spin(rows, tmp_path):
 )
 def test_a_share_that_cannot_work_is_refused(fraction, limit, words, rows, tmp_path, monkeypatch):
     if limit:
-        monkeypatch.setattr(f"isotrain.data.holdout.{limit}", 1000)
+        monkeypatch.setattr(f"isotrain.data.options.holdout.{limit}", 1000)
     with pytest.raises(UserError, match=words):
         corpus_of(write_jsonl(tmp_path / "rows.jsonl", rows), fraction)
 

@@ -12,12 +12,13 @@ import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import HfFileSystem
 
-from isotrain.configs.errors import UserError
+from isotrain.common.errors import UserError
+from isotrain.common.options import retries
 from isotrain.configs.schema import DataConfig
-from isotrain.data.files import columnar, ranges, retries
+from isotrain.data.edges.ranks import OneRank
+from isotrain.data.files import columnar, ranges
 from isotrain.data.files.manifest import build_manifest
 from isotrain.data.files.storage import list_files
-from isotrain.data.ranks import OneRank
 from support import SAMPLE
 from support.data import texts_of, write
 from support.hub import MockHub

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from isotrain.configs.errors import UserError
+from isotrain.common.errors import UserError
 from isotrain.configs.schema import DataConfig
-from isotrain.data import key_checks
+from isotrain.data.edges import key_checks
 from isotrain.data.files import discovery
 from support import write_jsonl
 from support.data import corpus_of, texts_of

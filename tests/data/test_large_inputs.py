@@ -6,9 +6,10 @@ import resource
 import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-from isotrain.configs.errors import UserError
+from isotrain.common.errors import UserError
 from isotrain.data.files.discovery import find_files
-from isotrain.data.rows import long_text, tokenizer
+from isotrain.data.options import long_text
+from isotrain.data.rows import tokenizer
 from support import SAMPLE, e2e, write_jsonl
 from support.data import samples_of
 from support.ranks import spawn

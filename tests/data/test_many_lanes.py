@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 
 from isotrain.data.files.storage import File
-from isotrain.data.reader import ONE_EPOCH
+from isotrain.data.order import ONE_EPOCH
 from isotrain.data.stream import Stream, lanes_of
 from support import assert_same_curve, column, quick_only, write_jsonl
 from support.data import corpus_of, write
@@ -54,7 +54,7 @@ def reads(monkeypatch):
 def test_the_same_batches_on_any_ranks_and_after_any_step(seed, tmp_path, small_windows, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr("isotrain.data.order._FEW_LANES", 4)
-    monkeypatch.setattr("isotrain.data.reader._MAX_QUEUED_BYTES", rng.choice([0, 1 << 20]))  # lanes that lag read again
+    monkeypatch.setattr("isotrain.data.order._MAX_QUEUED_BYTES", rng.choice([0, 1 << 20]))  # lanes that lag read again
     files, rows_each, epochs = rng.choice([2, 7, 12]), rng.choice([15, 40]), rng.randint(1, 2)
     write_shards(tmp_path, rng.choice(["json.gz", "parquet", "file.arrow", "jsonl"]), files, rows_each, rng)
     book = [{"input_ids": [x for piece in range(40) for x in (100, piece, *[7] * 46)]}]  # its pieces are 50,000 and up

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from isotrain.data.reader import ONE_EPOCH
+from isotrain.data.order import ONE_EPOCH
 from isotrain.data.stream import Stream
 from support.data import corpus_of, write
 from support.streams import documents, run

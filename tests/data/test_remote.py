@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from isotrain.configs.errors import UserError
-from isotrain.data.files import retries, web
+from isotrain.common.errors import UserError
+from isotrain.common.options import retries, web
 from isotrain.data.files.storage import list_files
 from support.data import texts_of, write
 

@@ -10,17 +10,17 @@ from functools import partial
 import pytest
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
-from isotrain.configs.errors import UserError
+from isotrain.common.errors import UserError
 from isotrain.data.batch import collate
 from isotrain.data.files import manifest
 from isotrain.data.files.textual import HEAD_BYTES
-from isotrain.data.reader import ONE_EPOCH
+from isotrain.data.options.pairs import PairEncoder, RewardEncoder
+from isotrain.data.order import ONE_EPOCH
 from isotrain.data.rows.encoder import EVENTS, TextEncoder
 from isotrain.data.rows.messages import to_messages
-from isotrain.data.rows.pairs import PairEncoder, RewardEncoder
-from isotrain.data.rows.prompts import PromptEncoder
 from isotrain.data.stream import Stream
 from isotrain.tasks.cli import main
+from isotrain.training.rl.prompts import PromptEncoder
 from support import SAMPLE
 from support.data import corpus_of, learned, write
 from support.reference import open_corpus
@@ -541,7 +541,7 @@ def test_a_rows_template_variables_are_read_in_every_task(kind, tmp_path):
 def test_start_up_and_inspect_name_what_is_not_used(kind, tmp_path, caplog, capsys, monkeypatch):
     messages = [ASKED | {"name": "Morag"}, YES | {"mood": "calm", "refusal": None, "weight": 1}]
     path = write(tmp_path, kind, [{"messages": messages, "system": "Be brief", "rejected_response": "No."}] * 3)
-    logger = logging.getLogger("isotrain.data.corpus")
+    logger = logging.getLogger("isotrain.data.edges.corpus")
     monkeypatch.setattr(logger, "handlers", [caplog.handler])
     monkeypatch.setattr(logger, "propagate", False)
     with caplog.at_level(logging.INFO, logger.name):

@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from isotrain.configs.errors import UserError
+from isotrain.common.errors import UserError
 from support import quick_only, write_jsonl
 from support.data import corpus_of
 from support.templates import STOCK, TIDE, assistant, calling, result, save_stock_tokenizer, user

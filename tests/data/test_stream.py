@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from isotrain.data import reader
-from isotrain.data.reader import ONE_EPOCH
+from isotrain.data import order
+from isotrain.data.order import ONE_EPOCH
 from isotrain.data.stream import Stream, lanes_of
 from support.data import CONTAINERS, corpus_of, write
 from support.streams import documents, flat, run
@@ -51,9 +51,9 @@ def test_large_data_has_several_readers_and_a_rank_reads_and_tokenises_only_its_
     )
     assert run(config, corpus, 2, steps[40][2]) == steps[41:]
 
-    seen, encode, read = Counter(), corpus.encode_rows, reader.read_chunk
+    seen, encode, read = Counter(), corpus.encode_rows, order.read_chunk
     monkeypatch.setattr(corpus, "encode_rows", lambda rows, *more: seen.update(rows=len(rows)) or encode(rows, *more))
-    monkeypatch.setattr(reader, "read_chunk", lambda chunk: seen.update(bytes=chunk.size) or read(chunk))
+    monkeypatch.setattr(order, "read_chunk", lambda chunk: seen.update(bytes=chunk.size) or read(chunk))
     stream = Stream(corpus, config.train, lanes_of(1, 4, 8))
     while next(stream).has_more:
         pass

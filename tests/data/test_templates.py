@@ -8,13 +8,13 @@ from functools import partial
 import pytest
 from transformers import AutoTokenizer
 
-from isotrain.configs.errors import UserError
+from isotrain.common.errors import UserError
+from isotrain.data.options.pairs import PairEncoder
 from isotrain.data.rows.encoder import TextEncoder
-from isotrain.data.rows.pairs import PairEncoder
-from isotrain.data.rows.prompts import PromptEncoder
 from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.tasks import train_reward, train_text
 from isotrain.training.rl.calls import CallSyntax
+from isotrain.training.rl.prompts import PromptEncoder
 from support import SAMPLE, assert_same_curve, flags, metrics, write_jsonl
 from support.data import corpus_of, learned, samples_of
 from support.models import differing_files

@@ -13,18 +13,18 @@ from dry import device, graphs, inductor, ledger
 from isotrain.configs.keys import build
 from isotrain.configs.schema import Config
 from isotrain.data.batch import Sample, collate
-from isotrain.modeling.blocks import transform_blocks
-from isotrain.modeling.meta_model import allocate
+from isotrain.modeling.edges.blocks import transform_blocks
+from isotrain.modeling.edges.meta_model import allocate
 from isotrain.modeling.model import build_model
 from isotrain.parallel.collectives import Reducer
+from isotrain.parallel.edges.numerics import set_up_process
 from isotrain.parallel.mesh import build_mesh
-from isotrain.parallel.numerics import set_up_process
 from isotrain.parallel.sharding import begin_micro_batch, shard
 from isotrain.parallel.world import World
-from isotrain.training.expert_load import measure_expert_load
 from isotrain.training.metrics import Metric, Metrics
 from isotrain.training.objectives import language_model
 from isotrain.training.optimizer import Optimizer
+from isotrain.training.options.expert_load import measure_expert_load
 
 # Batches that must not need new graphs: other boundaries, one document, and both sides of 5,120 tokens, where
 # Inductor would choose other reductions.
@@ -88,8 +88,8 @@ def _set_up(workload, changes):
     # The start-up checks compare values, so they are taken to pass.
     model.use(model.path)
     # Those checks also make the graphs, which here the first step does.
-    mock.patch("isotrain.modeling.compiler.never_recompiling", lambda compiled: compiled).start()
-    with mock.patch("isotrain.modeling.compiler.find_compile_fault", return_value=None):
+    mock.patch("isotrain.modeling.options.compiler.never_recompiling", lambda compiled: compiled).start()
+    with mock.patch("isotrain.modeling.options.compiler.find_compile_fault", return_value=None):
         transform_blocks(model.train(), config.train)
     metrics = Metrics(world, is_exact=config.train.bitwise)
     # A fake group can't exchange the metrics' names, so the others are taken to have the same ones.

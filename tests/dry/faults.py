@@ -1,7 +1,8 @@
 """Faults to plant in a rank, so as to show that the pretend GPU catches them."""
 
-from isotrain.modeling import attention, model, quantize
+from isotrain.modeling import attention, model
 from isotrain.modeling.head import Head
+from isotrain.modeling.options import quantize
 
 
 def leave_the_batch_on_the_host():

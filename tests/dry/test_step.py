@@ -93,7 +93,7 @@ def test_expert_parallelism_waits_once_in_a_layers_forward_pass_and_never_after(
     run = dry_run(settings | changes, ranks)
     assert run.status == 0 and "is not used" not in run.output, run.output
     (fault,) = run.faults()
-    assert fault.startswith("host wait in a micro-batch at parallel/experts.py")
+    assert fault.startswith("host wait in a micro-batch at parallel/options/experts.py")
     assert fault.endswith(f"(x{ranks * steps * MICRO_BATCHES * layers})")
     assert run.costs_of_step(3) == (2 + MICRO_BATCHES * layers, 2), run.summary()
 

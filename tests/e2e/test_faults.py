@@ -13,9 +13,9 @@ from contextlib import nullcontext, suppress
 import pytest
 import torch
 
-from isotrain.checkpoint.format import list_checkpoints
+from isotrain.checkpoint.edges.format import list_checkpoints
+from isotrain.common.metrics_file import read_metrics
 from isotrain.configs import UserError
-from isotrain.configs.metrics_file import read_metrics
 from isotrain.tasks import train_text
 from support import assert_same_curve, flags, metrics, timeless, write_jsonl
 from support.bits import bits_of, differing
@@ -83,15 +83,15 @@ def train_through_kills(kills, settings, folder, most_ranks):
 
 # Where an error may come, and what is raised there. The first group fails on all ranks, and the rest on the first.
 PLACES = {
-    "evaluation": ("isotrain.training.evaluation.evaluate", UserError("The reward's server is down.")),
-    "samples": ("isotrain.training.samples.SampleWriter._complete", torch.OutOfMemoryError()),
-    "evaluation on one rank": ("isotrain.training.evaluation.reshard", torch.OutOfMemoryError()),
-    "logging": ("isotrain.training.monitor.Monitor._append", OSError(errno.EIO, "Input/output error")),
-    "a dashboard": ("isotrain.training.dashboards.Dashboards.write", RuntimeError("It broke.")),
+    "evaluation": ("isotrain.training.options.evaluation.evaluate", UserError("The reward's server is down.")),
+    "samples": ("isotrain.training.options.samples.SampleWriter._complete", torch.OutOfMemoryError()),
+    "evaluation on one rank": ("isotrain.training.options.evaluation.reshard", torch.OutOfMemoryError()),
+    "logging": ("isotrain.training.edges.monitor.Monitor._append", OSError(errno.EIO, "Input/output error")),
+    "a dashboard": ("isotrain.training.options.dashboards.Dashboards.write", RuntimeError("It broke.")),
     "pruning": ("isotrain.checkpoint.saver.discard_checkpoint", OSError(errno.EBUSY, "Device or resource busy")),
-    "deleting": ("isotrain.checkpoint.files.shutil.rmtree", OSError(errno.EBUSY, "Device or resource busy")),
-    "run.json": ("isotrain.checkpoint.folder.replace_file", OSError(errno.EIO, "Input/output error")),
-    "export": ("isotrain.checkpoint.export._write_finite", OSError(errno.EIO, "Input/output error")),
+    "deleting": ("isotrain.checkpoint.edges.files.shutil.rmtree", OSError(errno.EBUSY, "Device or resource busy")),
+    "run.json": ("isotrain.checkpoint.edges.folder.replace_file", OSError(errno.EIO, "Input/output error")),
+    "export": ("isotrain.checkpoint.edges.export._write_finite", OSError(errno.EIO, "Input/output error")),
 }
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from isotrain.data.batch import Segment
-from isotrain.modeling import sdpa
 from isotrain.modeling.attention import Segments
-from isotrain.modeling.sdpa import Options
+from isotrain.modeling.edges import sdpa
+from isotrain.modeling.edges.sdpa import Options
 from support.flash import cpu_flash
 
 SEGMENTS = [Segment(0, 9), Segment(9, 16), Segment(16, 27, 1), Segment(27, 28, 1), Segment(28, 29), Segment(29, 50)]

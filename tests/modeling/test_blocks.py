@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from isotrain.modeling import linear, model
+from isotrain.modeling import model
+from isotrain.modeling.edges import linear
 from isotrain.tasks import train_text
 from support import assert_same_curve, e2e, flags, metrics
 from support.flash import cpu_flash

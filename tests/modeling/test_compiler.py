@@ -8,11 +8,13 @@ import pytest
 import torch
 import transformers
 
-from isotrain.modeling import compiler, linear, model
+from isotrain.modeling import model
+from isotrain.modeling.edges import linear
+from isotrain.modeling.edges.path import ForwardPath
 from isotrain.modeling.head import Scored, Transform, score_logits
-from isotrain.modeling.path import ForwardPath
-from isotrain.parallel.meter import Meter
+from isotrain.modeling.options import compiler
 from isotrain.tasks import train_dpo, train_text
+from isotrain.tasks.tools.meter import Meter
 from support import SAMPLE, assert_same_curve, e2e, flags, metrics
 from support.flash import cpu_flash
 from support.fp32_models import save_fp32_model

@@ -6,8 +6,9 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from isotrain.modeling import attention, probe
-from isotrain.modeling.probe import AttentionShape, choose_flash_kernel
+from isotrain.modeling import attention
+from isotrain.modeling.edges import probe
+from isotrain.modeling.edges.probe import AttentionShape, choose_flash_kernel
 from isotrain.parallel.world import World
 from support.flash import cpu_flash
 

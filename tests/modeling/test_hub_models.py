@@ -14,13 +14,13 @@ from huggingface_hub import ModelCard, constants
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, GPT2Config, dynamic_module_utils
 from transformers.models.auto import tokenization_auto
 
-from isotrain.checkpoint.config_files import tokenizer_files
-from isotrain.configs.errors import UserError
+from isotrain.checkpoint.edges.config_files import tokenizer_files
+from isotrain.common.errors import UserError
+from isotrain.common.options import retries
 from isotrain.configs.schema import ModelConfig
-from isotrain.data.files import retries
 from isotrain.data.rows.tokenizer import load_tokenizer
-from isotrain.modeling.hf_config import load_hf_config
-from isotrain.modeling.weights import fingerprint_model
+from isotrain.modeling.edges.hf_config import load_hf_config
+from isotrain.modeling.edges.weights import fingerprint_model
 from isotrain.tasks import cli
 from support import ROOT, SAMPLE, assert_same_curve, flags, metrics
 from support.hub import MockHub, use_hub

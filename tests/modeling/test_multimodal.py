@@ -14,7 +14,7 @@ from transformers import (
     AutoTokenizer,
 )
 
-from isotrain.configs.errors import printable
+from isotrain.common.errors import printable
 from isotrain.tasks import cli
 from support import SAMPLE, assert_same_curve, e2e, flags, metrics, quick_only, write_jsonl
 from support.models import (

@@ -7,10 +7,10 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
-from isotrain.configs.errors import UserError
+from isotrain.common.errors import UserError
 from isotrain.configs.schema import ModelConfig
-from isotrain.modeling import override_checks
-from isotrain.modeling.hf_config import load_hf_config
+from isotrain.modeling.edges.hf_config import load_hf_config
+from isotrain.modeling.options import override_checks
 from support import SAMPLE, assert_same_curve
 from support.models import edit_json, in_old_form, save_tiny_model
 from support.ranks import attempt, train

@@ -14,11 +14,11 @@ from safetensors.torch import load_file
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, dynamic_module_utils
 
-from isotrain.configs.errors import UserError
+from isotrain.common.errors import UserError
 from isotrain.configs.schema import ModelConfig
-from isotrain.modeling.hf_config import load_hf_config
-from isotrain.modeling.meta_model import build_meta_model, plain_copy
-from isotrain.modeling.weights import starting_weights
+from isotrain.modeling.edges.hf_config import load_hf_config
+from isotrain.modeling.edges.meta_model import build_meta_model, plain_copy
+from isotrain.modeling.edges.weights import starting_weights
 from isotrain.tasks import cli, train_text
 from support import FSDP, ROOT, SAMPLE, assert_same_curve, flags, metrics
 from support.models import logits_of

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from isotrain.modeling.quantize import QuantizedLinear, quantized_layers
-from isotrain.parallel.tensors import local
+from isotrain.modeling.options.quantize import QuantizedLinear, quantized_layers
+from isotrain.parallel.edges.tensors import local
 from isotrain.tasks import cli, train_text
 from support import FSDP, MODES, SAMPLE, assert_same_curve, e2e, flags
 from support.models import differing_files, load_plain, logits_of, save_tiny_model
@@ -68,7 +68,7 @@ def test_the_curve_is_that_of_peft_with_bitsandbytes(family, ranks, changes, set
 def test_a_layer_has_the_weights_that_bitsandbytes_gives_and_keeps_no_copy(shape, dtype, monkeypatch):
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
-    monkeypatch.setattr("isotrain.modeling.quantize._BLOCKS_AT_ONCE", 5)
+    monkeypatch.setattr("isotrain.modeling.options.quantize._BLOCKS_AT_ONCE", 5)
     torch.manual_seed(0)
     weight = torch.randn(shape)
     layer = QuantizedLinear(torch.nn.Linear(shape[1], shape[0], bias=False, dtype=dtype))

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from isotrain.parallel import casting
+from isotrain.parallel.edges import casting
 from isotrain.parallel.sharding import shard
 from isotrain.parallel.world import World
 from isotrain.tasks import train_text

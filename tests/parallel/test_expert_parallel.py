@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 from transformers.models.mixtral import modeling_mixtral
 
-from isotrain.modeling import weights
-from isotrain.parallel import experts
+from isotrain.modeling.edges import weights
+from isotrain.parallel.options import experts
 from isotrain.tasks import train_text
 from support import FSDP, SAMPLE, assert_same_curve, column, e2e, flags, metrics, write_jsonl
 from support.models import save_tiny_model, store_weights, stored_weights

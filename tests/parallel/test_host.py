@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from isotrain.configs.schema import TrainConfig
-from isotrain.parallel import numerics, world
+from isotrain.parallel import world
+from isotrain.parallel.edges import numerics
 from isotrain.tasks import train_text
 from support import flags
 from support.ranks import spawn

@@ -13,9 +13,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from isotrain.configs.errors import UserError, printable
+from isotrain.common.errors import UserError, printable
+from isotrain.common.metrics_file import read_metrics
 from isotrain.configs.loader import load_any_config
-from isotrain.configs.metrics_file import read_metrics
 from isotrain.tasks.tools.compare import OF_THE_MACHINE, compare, compare_exactly
 
 CASES = sorted(Path(__file__).with_name("cases").glob("[!_]*.yaml"))

@@ -42,7 +42,7 @@ def test_each_fault_still_has_its_place_in_the_source(fault):
 @pytest.mark.e2e
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_caught(fault, tmp_path):
-    for folder in ("checkpoint", "configs", "data", "modeling", "parallel", "tasks", "training"):
+    for folder in ("checkpoint", "common", "configs", "data", "modeling", "parallel", "tasks", "training"):
         shutil.copytree(ROOT / folder, tmp_path / "isotrain" / folder)
     (tmp_path / "isotrain" / "__init__.py").touch()
     file, right, wrong = FAULTS[fault]

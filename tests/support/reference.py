@@ -7,7 +7,7 @@ from transformers import get_cosine_schedule_with_warmup
 
 from isotrain.configs.loader import load_config
 from isotrain.configs.schema import Config
-from isotrain.data.corpus import Corpus
+from isotrain.data.edges.corpus import Corpus
 from isotrain.data.rows.encoder import TextEncoder
 from isotrain.data.stream import Stream, full_steps
 from support import flags

@@ -9,7 +9,7 @@ from contextlib import closing, nullcontext
 from isotrain.configs.loader import load_config
 from isotrain.configs.schema import Config
 from isotrain.data import Corpus, TextEncoder
-from isotrain.data.decisions import Decisions, end_stage
+from isotrain.data.edges.decisions import Decisions, end_stage
 from isotrain.data.stream import Stream, full_steps, lanes_of
 from support import flags
 

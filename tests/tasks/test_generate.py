@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from isotrain.configs.errors import printable
+from isotrain.common.errors import printable
 from isotrain.tasks.cli import main
 from support import SAMPLE
 from support.models import OWN_TEMPLATE, load_plain, save_tiny_model

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from isotrain.data.corpus import Corpus
+from isotrain.data.edges.corpus import Corpus
 from isotrain.tasks import cli
 from support import SAMPLE, column, flags
 from support.data import write

@@ -10,9 +10,9 @@ import torch
 
 from isotrain.configs.loader import load_config
 from isotrain.configs.schema import TASKS
-from isotrain.modeling.hf_config import load_hf_config
+from isotrain.modeling.edges.hf_config import load_hf_config
 from isotrain.modeling.model import Model
-from isotrain.parallel.tensors import local
+from isotrain.parallel.edges.tensors import local
 from isotrain.tasks import cli
 from isotrain.tasks.tools import plan
 from support import FSDP, e2e, flags, write_jsonl

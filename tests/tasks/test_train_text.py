@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 import torch
 
-from isotrain.configs.logs import start_logging
+from isotrain.common.logs import start_logging
 from isotrain.data.stream import Stream, full_steps
 from isotrain.tasks import train_text
 from support import SAMPLE, column, e2e, flags, hub_model, metrics, real_data, write_jsonl

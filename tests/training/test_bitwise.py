@@ -10,12 +10,14 @@ from unittest import mock
 import pytest
 import torch
 
-from isotrain.checkpoint import resume
+from isotrain.checkpoint.edges import resume
 from isotrain.configs import Config, UserError, load_config
-from isotrain.modeling import compiler
-from isotrain.parallel import bitwise, sharding
+from isotrain.modeling.options import compiler
+from isotrain.parallel import sharding
+from isotrain.parallel.options import bitwise
 from isotrain.tasks import cli, train_text
-from isotrain.training import job, loader, loop, metrics, muon, optimizer
+from isotrain.training import job, loader, loop, metrics, optimizer
+from isotrain.training.options import muon
 from isotrain.training.rl.collector import RolloutCollector
 from support import FSDP, ROOT, SAMPLE, assert_same_curve, e2e, flags, quick_only, write_jsonl
 from support import metrics as logged

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from isotrain.configs.schema import DistillOptions
 from isotrain.modeling.head import Head, TargetLogits, Transform
-from isotrain.parallel.meter import Meter
+from isotrain.tasks.tools.meter import Meter
 from isotrain.training import objectives
 from support import FSDP, MODES, assert_same_curve, column, write_jsonl
 from support.models import load_plain, save_tiny_model

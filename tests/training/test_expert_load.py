@@ -95,7 +95,7 @@ def test_biases_stay_in_fp32_through_a_resume_and_an_export_from_the_checkpoint(
 
 
 def train_as_earlier_releases_did(argv):
-    from isotrain.modeling import meta_model
+    from isotrain.modeling.edges import meta_model
     from isotrain.tasks import train_text
 
     meta_model.hold_biases_as_buffers = lambda lm: None

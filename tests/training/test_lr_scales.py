@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from isotrain.configs.loader import load_config
 from isotrain.configs.schema import Config
-from isotrain.modeling.hf_config import load_hf_config
+from isotrain.modeling.edges.hf_config import load_hf_config
 from isotrain.tasks import cli
 from isotrain.tasks.tools.plan import estimate
 from support import FSDP, MODES, ROOT, SAMPLE, assert_same_curve, e2e, flags

@@ -3,7 +3,7 @@ import torch
 import transformers
 
 from isotrain.configs.schema import OptimizerConfig
-from isotrain.training.muon import orthogonalize
+from isotrain.training.options.muon import orthogonalize
 from isotrain.training.schedule import learning_rate
 from support import FSDP, assert_same_curve, e2e
 from support.models import load_plain, save_tiny_model

@@ -6,9 +6,9 @@ from contextlib import nullcontext
 
 import pytest
 
-from isotrain.configs.errors import UserError
+from isotrain.common.errors import UserError
 from isotrain.tasks import train_text
-from isotrain.training import evaluation
+from isotrain.training.options import evaluation
 from support import SAMPLE, e2e, flags, metrics
 from support.ranks import spawn, train
 from support.steps import around_each_step

@@ -10,9 +10,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from isotrain.data.batch import Sample, collate
-from isotrain.modeling.meta_model import find_blocks
+from isotrain.modeling.edges.meta_model import find_blocks
 from isotrain.tasks import train_rl, train_text
-from isotrain.training import throughput
+from isotrain.training.edges import throughput
 from support import flags, metrics
 from support.models import load_plain, save_tiny_model
 from support.ranks import spawn

@@ -15,7 +15,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from isotrain.configs.errors import RowError, UserError, brief, import_extra
+from isotrain.common.errors import RowError, UserError, brief, import_extra
 from isotrain.data.files.container import Row
 from isotrain.data.rows.messages import Message
 from isotrain.data.rows.values import structured

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from isotrain.configs.errors import reason
+from isotrain.common.errors import reason
 from isotrain.data.batch import Ints
-from isotrain.modeling.hf_config import vocab_size
+from isotrain.modeling.edges.hf_config import vocab_size
+from isotrain.modeling.edges.probe import agree
+from isotrain.modeling.edges.sdpa import Options, causal, masked_attention
 from isotrain.modeling.model import Model
-from isotrain.modeling.probe import agree
-from isotrain.modeling.sdpa import Options, causal, masked_attention
 from isotrain.parallel.world import is_machine_fault, upload
 from isotrain.training.rl.rollout import Rollout, Token
 

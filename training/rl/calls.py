@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from isotrain.configs.errors import RowError, UserError, reason
+from isotrain.common.errors import RowError, UserError, reason
 from isotrain.data.batch import IGNORED
 from isotrain.data.rows.messages import Chat, Message
 from isotrain.data.rows.probes import ARGUMENTS, NAMES, PARAMETER, QUESTION, TOOL_PROBE, user

@@ -15,19 +15,18 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from isotrain.checkpoint.format import RunState
-from isotrain.configs.metrics_file import Line
+from isotrain.checkpoint.edges.format import RunState
+from isotrain.common.metrics_file import Line
+from isotrain.common.seeds import derive_seed
 from isotrain.configs.schema import RLConfig, RLOptions
-from isotrain.configs.seeds import derive_seed
 from isotrain.data.batch import Batch
-from isotrain.data.reader import ONE_EPOCH
-from isotrain.data.rows.prompts import PromptEncoder
+from isotrain.data.order import ONE_EPOCH
 from isotrain.data.rows.tokenizer import TextTokenizer
-from isotrain.parallel.bitwise import Item
-from isotrain.training.frozen import Reference
+from isotrain.parallel.options.bitwise import Item
 from isotrain.training.loader import Batcher, DataLoader, StepBatch, Steps
 from isotrain.training.metrics import Metric
 from isotrain.training.objectives import sum_by_sequence
+from isotrain.training.options.frozen import Reference
 from isotrain.training.rl.built_in import check_row
 from isotrain.training.rl.groups import (
     Group,
@@ -39,6 +38,7 @@ from isotrain.training.rl.groups import (
     to_samples,
 )
 from isotrain.training.rl.objectives import advantages_of, outcomes_of
+from isotrain.training.rl.prompts import PromptEncoder
 from isotrain.training.rl.rewards import Floats, Rewards
 from isotrain.training.rl.rollout import Engine, Respond
 from isotrain.training.rl.tools import Tools

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from isotrain.configs.errors import RowError, UserError, brief
-from isotrain.configs.seeds import derive_seed
-from isotrain.configs.user_code import Function, describe, load_function
+from isotrain.common.errors import RowError, UserError, brief
+from isotrain.common.seeds import derive_seed
+from isotrain.common.user_code import Function, describe, load_function
 from isotrain.data.files.container import Row
 from isotrain.data.rows.messages import read_parts
 from isotrain.training.rl.functions import schedule, taken_by

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from isotrain.configs.errors import RowError, UserError, brief
-from isotrain.configs.metrics_file import Line
+from isotrain.common.errors import RowError, UserError, brief
+from isotrain.common.metrics_file import Line
 from isotrain.configs.schema import RLConfig, RLOptions
 from isotrain.data.batch import Sample
-from isotrain.data.rows.prompts import PromptEncoder
 from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.training.metrics import Metric
 from isotrain.training.rl.environments import load_environment, open_environments
 from isotrain.training.rl.objectives import Outcome, is_flat
+from isotrain.training.rl.prompts import PromptEncoder
 from isotrain.training.rl.rewards import Floats, Rewards
 from isotrain.training.rl.rollout import Rollout
 

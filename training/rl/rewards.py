@@ -19,21 +19,21 @@ import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from isotrain.configs.errors import UserError, brief, reason, suggestion
+from isotrain.common.errors import UserError, brief, reason, suggestion
+from isotrain.common.hub_models import model_folder
+from isotrain.common.user_code import Function, describe, load_function, names_a_function, split_entry
 from isotrain.configs.schema import ModelConfig, RLConfig
-from isotrain.configs.user_code import Function, describe, load_function, names_a_function, split_entry
-from isotrain.data.files.hub_models import model_folder
 from isotrain.data.rows.messages import Message
-from isotrain.data.rows.prompts import Prompt
 from isotrain.data.rows.tokenizer import load_tokenizer
 from isotrain.data.rows.values import structured
-from isotrain.modeling.hf_config import HFConfig, load_hf_config
-from isotrain.modeling.weights import weight_files
-from isotrain.parallel.numerics import compute_dtype
+from isotrain.modeling.edges.hf_config import HFConfig, load_hf_config
+from isotrain.modeling.edges.weights import weight_files
+from isotrain.parallel.edges.numerics import compute_dtype
 from isotrain.parallel.world import upload
 from isotrain.training.rl import built_in
 from isotrain.training.rl.environments import load_environment, rewards_of
 from isotrain.training.rl.functions import schedule, taken_by
+from isotrain.training.rl.prompts import Prompt
 from isotrain.training.rl.rollout import Rollout
 
 log = logging.getLogger(__name__)

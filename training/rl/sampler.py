@@ -12,14 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from isotrain.configs.schema import RLConfig, require
-from isotrain.modeling.hf_config import HFConfig, vocab_size
-from isotrain.modeling.linear import prepacked
-from isotrain.modeling.meta_model import assign, tied_names
+from isotrain.modeling.edges.hf_config import HFConfig, vocab_size
+from isotrain.modeling.edges.linear import prepacked
+from isotrain.modeling.edges.meta_model import assign, tied_names
 from isotrain.modeling.model import Model, build_model
-from isotrain.parallel.casting import uncast_parameters
+from isotrain.parallel.edges.casting import uncast_parameters
+from isotrain.parallel.edges.tensors import full_tensor
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import reshard
-from isotrain.parallel.tensors import full_tensor
 from isotrain.parallel.world import upload
 from isotrain.training.rl.cache import Cache, OpenCache, SlotCache, choose_cache
 from isotrain.training.rl.rollout import Respond, Rollout, Token

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
-from isotrain.configs.errors import UserError
+from isotrain.common.errors import UserError
 from isotrain.data.rows.delimiters import any_of
 from isotrain.data.rows.messages import Message
 from isotrain.data.rows.probes import ANSWER, ASKED, TOOL_PROBE, assistant, probe

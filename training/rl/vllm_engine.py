@@ -11,20 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from isotrain.configs.errors import UserError, import_extra, reason
+from isotrain.common.errors import UserError, import_extra, reason
+from isotrain.common.seeds import derive_seed
 from isotrain.configs.schema import RLConfig, RLOptions
-from isotrain.configs.seeds import derive_seed
 from isotrain.data.batch import Batch
-from isotrain.modeling.hf_config import HFConfig
-from isotrain.modeling.lora import base_name, is_adapter, merging_reader
-from isotrain.modeling.meta_model import group_by_block, plain_copy, stored_tensors, tied_names
+from isotrain.modeling.edges.hf_config import HFConfig
+from isotrain.modeling.edges.meta_model import group_by_block, plain_copy, stored_tensors, tied_names
+from isotrain.modeling.edges.names import base_name, is_adapter
+from isotrain.modeling.edges.stored_keys import as_stored
 from isotrain.modeling.model import Model
-from isotrain.modeling.stored_keys import as_stored
-from isotrain.parallel.casting import uncast_parameters
+from isotrain.modeling.options.lora import merging_reader
+from isotrain.parallel.edges.casting import uncast_parameters
+from isotrain.parallel.edges.numerics import expand_segments
+from isotrain.parallel.edges.tensors import full_tensor
 from isotrain.parallel.mesh import Mesh
-from isotrain.parallel.numerics import expand_segments
 from isotrain.parallel.sharding import reshard
-from isotrain.parallel.tensors import full_tensor
 from isotrain.parallel.world import is_machine_fault
 from isotrain.training.rl.objectives import outcomes_of
 from isotrain.training.rl.rollout import Respond, Rollout, Token

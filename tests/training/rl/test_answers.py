@@ -8,7 +8,7 @@ from fractions import Fraction
 
 import pytest
 
-from isotrain.configs.errors import RowError
+from isotrain.common.errors import RowError
 from isotrain.training.rl import built_in
 from isotrain.training.rl.built_in import check_row, numeric_answer
 from support import column, real_data, write_jsonl

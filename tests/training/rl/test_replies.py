@@ -7,7 +7,7 @@ import torch
 from transformers import AutoTokenizer
 from trl.chat_template_utils import add_response_schema
 
-from isotrain.configs.errors import UserError
+from isotrain.common.errors import UserError
 from isotrain.configs.schema import DataConfig, RLOptions
 from isotrain.data.rows.messages import Chat
 from isotrain.data.rows.tokenizer import TextTokenizer

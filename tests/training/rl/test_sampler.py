@@ -10,9 +10,9 @@ import torch
 from transformers import AutoTokenizer
 
 from isotrain.configs import RLConfig, load_config
-from isotrain.modeling.hf_config import load_hf_config
+from isotrain.modeling.edges.hf_config import load_hf_config
+from isotrain.modeling.edges.path import ForwardPath
 from isotrain.modeling.model import Model
-from isotrain.modeling.path import ForwardPath
 from isotrain.tasks import train_rl
 from isotrain.training.optimizer import Optimizer
 from isotrain.training.rl import cache, sampler

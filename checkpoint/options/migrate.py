@@ -1,0 +1,131 @@
+"""Brings the state and the tensors that an earlier release stored up to the current format."""
+
+import json
+import logging
+import statistics
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor
+
+from isotrain.checkpoint.edges.folder import METRICS
+from isotrain.checkpoint.edges.format import ASSETS, Checkpoint, RunState, saved_tensors
+from isotrain.checkpoint.shards import Tensors
+from isotrain.common.errors import UserError
+from isotrain.common.metrics_file import read_metrics
+from isotrain.common.seeds import derive_seed
+from isotrain.data.edges.corpus import TRAIN_FILES, Corpus
+from isotrain.data.edges.decisions import Decisions, LaneState, SourceState
+from isotrain.data.files.manifest import Manifest
+from isotrain.data.order import choose_readers, count_few_readers, most_merged_bytes
+from isotrain.modeling.edges.layer_kinds import bypassed_layers
+from isotrain.modeling.edges.meta_model import HFModel
+from isotrain.modeling.edges.multimodal import is_within, other_parts, with_towers
+from isotrain.modeling.options.experts import is_router_bias
+from isotrain.parallel.world import World
+
+log = logging.getLogger(__name__)
+
+
+def upgrade(state: RunState, checkpoint: Checkpoint, corpus: Corpus, world: World) -> None:
+    """Gives the state of a checkpoint of format 1 or 2 what format 3 stores. Every rank calls this.
+
+    Those formats had a version of the data's order in the place of decisions, which follow from it and the files.
+    """
+    recipe = checkpoint.recipe
+    if not state.total_tokens:
+        state.total_tokens = checkpoint.state.total_tokens = world.on_main(lambda: _count_tokens(checkpoint))
+
+    sources = []
+    opened = {source.fingerprint: source for source in corpus.sources}
+    for number, fingerprint in enumerate(checkpoint.fingerprints[TRAIN_FILES].partition(":")[0].split()):
+        source = SourceState(fingerprint, seed=None, eval_fraction=recipe.get("data.eval_fraction", 0.0))
+        if fingerprint not in opened:  # its readers can't be known, so it must never be taken up again
+            source.fingerprint = ""
+        elif recipe["data.shuffle"]:
+            source.seed = derive_seed(recipe["train.seed"], "source", number)
+            _decide_readers(source, opened[fingerprint], recipe, corpus, world)
+        sources.append(source)
+    state.decisions = Decisions(
+        sources,
+        holds_out_prompts=not recipe.get("data.eval_fraction"),
+        zero_label="class" if recipe.get("data.order", 1) == 1 else "bad",
+        added_tokens=world.on_main(lambda: _added_tokens(checkpoint)),
+    )
+    state.lanes, state.counts["read"] = world.on_main(lambda: _upgrade_lanes(state.lanes or [], sources))
+
+
+def _decide_readers(
+    source: SourceState, manifest: Manifest, recipe: dict[str, Any], corpus: Corpus, world: World
+) -> None:
+    lanes = recipe["train.global_batch_size"]
+    unmerged = corpus.merged(manifest, 0)
+    if recipe.get("data.order", 1) == 1:
+        source.readers = count_few_readers(unmerged, lanes)
+        return
+    source.merged_bytes = most_merged_bytes(sum(file.size for file in manifest.files), lanes)
+    merged = corpus.merged(manifest, source.merged_bytes)
+    source.readers = world.on_main(lambda: choose_readers(merged, lanes))
+    source.smooths = source.readers != count_few_readers(merged, lanes) or len(merged.sizes) < len(unmerged.sizes)
+
+
+def _upgrade_lanes(lanes: Sequence[LaneState], sources: list[SourceState]) -> tuple[list[LaneState], int]:
+    """Also returns how many rows they have drawn. In a mix by tokens, a lane had a part for each source."""
+    upgraded = []
+    draws = 0
+    for lane in lanes:
+        cursors: list[list[int]] = []
+        pending = []
+        for part in lane.get("parts", [lane]):
+            last_pieces = {tuple(cursor): piece for *cursor, piece in sorted(part["pending"])}
+            for feed, *position, piece in part["pending"]:
+                pending.append([len(cursors) + feed, *position, piece, last_pieces[feed, *position] + 1, 0])
+            cursors += [[len(cursors) + feed, *position] for feed, *position in part["cursors"]]
+            draws += part["draws"]
+        zeros = [0] * len(sources)
+        amounts = [tokens or 0 for tokens in lane.get("tokens", zeros)]
+        upgraded.append({"cursors": cursors, "pending": pending, "begun": zeros, "amounts": amounts, "misses": zeros})
+        upgraded[-1]["stretch"] = 1 / (1 - sources[0].eval_fraction)  # trained rows stood in for the held-out ones
+        if "checksum" in lane:
+            upgraded[-1]["checksum"] = lane["checksum"]
+    return upgraded, draws
+
+
+def _added_tokens(checkpoint: Checkpoint) -> list[str]:
+    """Earlier releases added tokens for the model's own template, and for chats that only evaluation had."""
+    tokenizer = json.loads((checkpoint.folder / ASSETS / "tokenizer.json").read_bytes())
+    return [token["content"] for token in tokenizer["added_tokens"]]
+
+
+def _count_tokens(checkpoint: Checkpoint) -> int:
+    """Format 1 has no count of tokens, so this adds up its run's metrics, and estimates the steps that they lack."""
+    steps = checkpoint.state.step
+    counts: list[int] = []
+    with suppress(UserError):
+        for line in read_metrics(checkpoint.folder.absolute().parent.parent / METRICS):
+            if line["step"] <= steps and isinstance(line.get("tokens"), int):
+                counts.append(line["tokens"])
+    if len(counts) == steps:
+        return sum(counts)
+
+    full_step = checkpoint.recipe["train.global_batch_size"] * checkpoint.recipe["data.max_seq_len"]
+    estimate = round(steps * statistics.fmean(counts or [full_step]))
+    log.warning(
+        f"{checkpoint.folder} has no count of its tokens, and its run's metrics.jsonl has {len(counts)} of its {steps} "
+        f"steps. So total_tokens and train.max_tokens count on from an estimate, {estimate:,}."
+    )
+    return estimate
+
+
+def restore_tensors(stored: Tensors, lm: HFModel, optimizer_state: dict[str, Tensor]) -> None:
+    """Earlier releases kept optimizer state for a model's other parts and for `dt_proj`, which never trained.
+
+    They also left out a router's bias if the model calls it a parameter. It is then still the source's.
+    """
+    with with_towers(lm):
+        paths = [f"optimizer.{path}" for path in other_parts(lm)]
+    paths += [f"optimizer.{path}.lora_{factor}" for path in bypassed_layers(lm) for factor in "AB"]
+    stored.shapes = {name: shape for name, shape in stored.shapes.items() if not is_within(name, paths)}
+    wanted = saved_tensors(lm, optimizer_state)
+    stored.restore({name: wanted[name] for name in wanted if name in stored.shapes or not is_router_bias(name)})

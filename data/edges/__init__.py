@@ -1,0 +1,1 @@
+"""Edges: what every run needs and few people read."""

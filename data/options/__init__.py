@@ -1,0 +1,1 @@
+"""Options: each is imported only by a run that uses it."""

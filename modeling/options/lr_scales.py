@@ -1,0 +1,93 @@
+"""`train.optimizer.lr_scales`: which entry applies to each parameter, and freezing those whose factor is 0."""
+
+import logging
+
+from torch import nn
+
+from isotrain.common.errors import UserError
+from isotrain.configs.schema import LrScale
+from isotrain.modeling.edges.meta_model import HFModel, tied_names
+from isotrain.modeling.edges.multimodal import with_towers
+from isotrain.modeling.edges.names import base_name, is_adapter
+
+log = logging.getLogger(__name__)
+
+_KEY = "train.optimizer.lr_scales"
+
+
+def _all_parameters(lm: HFModel) -> dict[str, nn.Parameter]:
+    """An entry may freeze a multimodal model's tower, though that never trains, so its parameters are here too."""
+    with with_towers(lm):
+        return dict(lm.named_parameters(remove_duplicate=False))
+
+
+def match_scales(lm: HFModel, scales: list[LrScale]) -> dict[str, LrScale]:
+    """Returns the last entry that matches each parameter, by its name. A tied one goes by any of its names."""
+    names = list(_all_parameters(lm))
+    ties = tied_names(lm)
+    matches = {}
+    for scale in scales:
+        found = [name for name in names if scale.text in name or scale.text in base_name(name)]
+        if not found:
+            raise UserError(
+                f"{_KEY}: no parameter's name holds {scale.text}. "
+                f"The names look like {names[0]}, {names[len(names) // 2]} and {names[-1]}."
+            )
+        for name in found:
+            matches[ties.get(name, name)] = scale
+    for scale in scales:
+        if scale not in matches.values():
+            raise UserError(
+                f"{_KEY}: later entries override {scale} wherever it matches. Put narrow entries after wide ones, "
+                "and give weights that are tied, as the embedding and lm_head may be, only one."
+            )
+    return matches
+
+
+def freeze(lm: HFModel, scales: list[LrScale], has_lora: bool, new_tokens: bool) -> None:
+    """Freezes the parameters whose factor is 0. It comes before sharding, which notes what trains."""
+    parameters = _all_parameters(lm)
+    for name, scale in match_scales(lm, scales).items():
+        parameter = parameters[name]
+        if scale.factor or not parameter.requires_grad:
+            continue
+        if has_lora and not is_adapter(name):
+            raise UserError(
+                f"{_KEY}: {scale} would freeze {name}, which has to train along with the adapters. "
+                "Narrow the entry, or give it a factor above 0."
+            )
+        if new_tokens and parameter is lm.get_input_embeddings().weight:
+            log.warning(f"{_KEY} freezes the embedding, so the tokens that the chat template adds stay untrained.")
+        parameter.requires_grad_(False)
+
+
+def lr_factors(lm: HFModel, scales: list[LrScale]) -> dict[str, float]:
+    """Returns the factor of each parameter that trains, by its name."""
+    factors = {name: 1.0 for name, parameter in lm.named_parameters() if parameter.requires_grad}
+    if not factors:
+        raise UserError(f"{_KEY} freezes every parameter. An entry matches any name that holds its text.")
+    for scale, names in _names_by_scale(lm, scales).items():
+        if not names:
+            raise UserError(f"{_KEY}: {scale} matches only frozen weights. With LoRA, name adapters, as in lora_B=4.")
+        if scale.factor:
+            factors |= dict.fromkeys(names, scale.factor)
+    return factors
+
+
+def _names_by_scale(lm: HFModel, scales: list[LrScale]) -> dict[LrScale, list[str]]:
+    """Returns the parameters that each entry freezes, or else those that train with its factor."""
+    names: dict[LrScale, list[str]] = {scale: [] for scale in scales}
+    parameters = _all_parameters(lm)
+    for name, scale in match_scales(lm, scales).items():
+        if scale.factor == 0 or parameters[name].requires_grad:
+            names[scale].append(name)
+    return names
+
+
+def log_scales(lm: HFModel, scales: list[LrScale]) -> None:
+    """Says what each entry applies to, since a text can match more than was meant."""
+    parameters = _all_parameters(lm)
+    for scale, names in _names_by_scale(lm, scales).items():
+        size = sum(parameters[name].numel() for name in names)
+        tied = "".join(f", with the tied {name}" for name, first in tied_names(lm).items() if first in names)
+        log.info(f"{_KEY}: {scale} applies to {size:,} parameters in {len(names)} tensor(s), from {names[0]}{tied}.")

@@ -1,0 +1,265 @@
+"""Applies `model.model_config` to a transformers model's config, and checks that it did just what was asked."""
+
+import copy
+import itertools
+import json
+import logging
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from isotrain.common.errors import Mistakes, UserError, brief, suggestion
+from isotrain.modeling.options.rope_overrides import OLD_ROPE_FIELDS, Rope, is_rope_override
+
+log = logging.getLogger(__name__)
+
+Fields = dict[str, Any]
+
+_KEY = "model.model_config"
+
+_NAME = re.compile("layer|block")
+_FEW_LAYERS = 8  # up to here, a list may have their number by chance, so its name must tell
+
+
+def with_overrides(hf_config: Any, stored: Fields, overrides: Fields) -> Any:
+    """Builds the config again from its `stored` fields, so that those derived from an overridden one follow it."""
+    try:
+        return _with_overrides(hf_config, stored, overrides)
+    except UserError as error:
+        raise UserError(f"{_KEY}: {error}") from None
+
+
+def _with_overrides(hf_config: Any, stored: Fields, overrides: Fields) -> Any:
+    before = _fields_of(hf_config)
+    stored = copy.deepcopy(stored)
+    own, by_part = _sort_by_part(hf_config, overrides)
+    wanted: Fields = {}  # the whole value of each field that is set
+    with Mistakes() as mistakes:
+        for part, of_part in by_part.items():
+            if not stored.get(part):  # an older layout, with the part's fields at the top
+                stored = {name: value for name, value in stored.items() if name in before} | {part: before[part]}
+            with mistakes.catching():
+                wanted[part] = _fields_of(_with_overrides(getattr(hf_config, part), stored[part], of_part))
+        wanted |= _wanted_fields(hf_config, stored, own)
+    following = stored | _following_fields(hf_config, stored, wanted)
+
+    changed = _build(hf_config, following, wanted)
+    _check_wanted(hf_config, following, wanted, _fields_of(changed))
+    _check_the_rest(hf_config, stored, wanted, _fields_of(changed))
+    return changed
+
+
+def _sort_by_part(hf_config: Any, overrides: Fields) -> tuple[Fields, dict[str, Fields]]:
+    """Returns the config's own overrides, and those of each config inside it. A text model's need no prefix."""
+    parts = {name: part for name, part in vars(hf_config).items() if isinstance(part, PreTrainedConfig)}
+    text_part = next((name for name, part in parts.items() if part is hf_config.get_text_config()), None)
+    own: Fields = {}
+    by_part: dict[str, Fields] = {}
+    for name, value in overrides.items():
+        first, _, rest = name.partition(".")
+        if first in parts and rest:
+            by_part.setdefault(first, {})[rest] = value
+        elif first in parts and isinstance(value, dict):
+            by_part.setdefault(first, {}).update(value)
+        elif text_part and first not in parts:
+            is_own = _has_field(hf_config, name)
+            if is_own:
+                own[name] = value
+            if not is_own or _has_field(parts[text_part], name):
+                by_part.setdefault(text_part, {})[name] = value
+        else:
+            own[name] = value
+    return own, by_part
+
+
+def _has_field(hf_config: Any, name: str) -> bool:
+    return _real_name(hf_config, name.partition(".")[0]) in _fields_of(hf_config) or is_rope_override(name, hf_config)
+
+
+def _real_name(hf_config: Any, name: str) -> str:
+    aliases: dict[str, str] = {"torch_dtype": "dtype"} | hf_config.attribute_map
+    return aliases.get(name, name)
+
+
+def _wanted_fields(hf_config: Any, stored: Fields, overrides: Fields) -> Fields:
+    """Returns the whole value of each field that the overrides set, or set a part of."""
+    known = stored | _fields_of(hf_config)
+    if "rope_scaling" in stored:  # in a model's own code
+        known["rope_scaling"] = getattr(hf_config, "rope_scaling", None)
+    of_rope = {name: value for name, value in overrides.items() if is_rope_override(name, hf_config)}
+    wanted: Fields = {}
+    with Mistakes() as mistakes:
+        for name, value in overrides.items():
+            if name not in of_rope:
+                with mistakes.catching():
+                    _set_field(wanted, name, value, hf_config, known)
+        if of_rope:
+            wanted |= _rope_fields(hf_config, of_rope)
+    return wanted
+
+
+def _set_field(wanted: Fields, name: str, value: Any, hf_config: Any, known: Fields) -> None:
+    first, *rest = name.split(".")
+    field = _real_name(hf_config, first)
+    if field not in known:
+        hint = suggestion(first, known) or " See its config.json."
+        raise UserError(f"a {hf_config.model_type} config has no field {name}.{hint}")
+    if field == "model_type" and value != hf_config.model_type:
+        raise UserError("model_type can't be changed. Name another model, or a config.json in model.config_path.")
+    if not rest:
+        if field in wanted and wanted[field] != value:
+            raise UserError(f"{name} and another override both set {field}. Keep one.")
+        wanted[field] = value
+        return
+
+    section = wanted
+    section.setdefault(field, known[field])
+    *parents, last = [field, *rest]
+    for parent in parents:
+        if not isinstance(section.get(parent), dict | None):
+            raise UserError(f"{parent} is a single value, so there is no {name}.")
+        section[parent] = dict(section.get(parent) or {})
+        section = section[parent]
+    if last not in section and "rope" not in field:  # each kind of rope has fields of its own
+        hint = suggestion(last, section) or " See its config.json."
+        raise UserError(f"a {hf_config.model_type} config has no field {name}.{hint}")
+    section[last] = value
+
+
+def _rope_fields(hf_config: Any, overrides: Fields) -> Fields:
+    rope = Rope(hf_config)
+    for name, value in overrides.items():
+        rope.override(name, value)
+    rope.check(hf_config)
+    fields = {"rope_parameters": rope.parameters}
+    for name, before in _fields_of(hf_config).items():  # some configs keep a copy, which transformers may prefer
+        if name in rope.parameters and rope.parameters[name] != hf_config.rope_parameters.get(name, before):
+            fields[name] = rope.parameters[name]
+    return fields
+
+
+def _following_fields(hf_config: Any, stored: Fields, wanted: Fields) -> Fields:
+    """Returns the stored fields with an entry for each layer, as they must be for the wanted ones to take effect."""
+    depth = _real_name(hf_config, "num_hidden_layers")
+    layers = _fields_of(hf_config).get(depth)
+    if not isinstance(layers, int) or not layers:
+        return {}
+    new_layers = wanted.get(depth, layers)
+    others = {name: value for name, value in wanted.items() if name != depth}
+    following: Fields = {}
+    for name, value in stored.items():
+        has_entry_for_each_layer = isinstance(value, list) and len(value) == layers
+        if has_entry_for_each_layer and (_NAME.search(name) or layers > _FEW_LAYERS) and name not in wanted:
+            following[name] = resized(_derived_again(hf_config, stored, others, name), new_layers)
+
+    has_same_types = (stored | following | wanted).get("layer_types") == stored.get("layer_types")
+    if stored.get("per_layer_config") and not (has_same_types and new_layers == layers):
+        uniform = _build(hf_config, stored | following | {"per_layer_config": None}, wanted)
+        old_types = getattr(hf_config, "layer_types", None) or [None] * layers
+        new_types = getattr(uniform, "layer_types", None) or [None] * new_layers
+        following["per_layer_config"] = per_layer_config(stored["per_layer_config"], old_types, new_types)
+    return following
+
+
+def _derived_again(hf_config: Any, stored: Fields, wanted: Fields, name: str) -> Any:
+    """Returns a stored list as the class derives it. As it is, it would win over a field like `max_window_layers`."""
+    without = {field: value for field, value in stored.items() if field != name}
+    try:
+        before = _fields_of(_build(hf_config, without, {})).get(name)
+        after = _fields_of(_build(hf_config, without, wanted)).get(name)
+    except UserError:  # the class can't do without it, or the overrides only fit another depth
+        return stored[name]
+    if after == before:
+        return stored[name]
+    if before != _fields_of(hf_config).get(name):
+        raise UserError(f"the model has {name} of its own, which the overrides wouldn't change. Set that too.")
+    return after
+
+
+def _build(hf_config: Any, stored: Fields, wanted: Fields) -> Any:
+    """Leaves out the other spellings of the wanted fields, which a constructor may prefer."""
+    fields = {name: value for name, value in stored.items() if _real_name(hf_config, name) not in wanted}
+    if "rope_parameters" in wanted and is_rope_override("rope_parameters", hf_config):
+        kept = _fields_of(hf_config)
+        fields = {name: value for name, value in fields.items() if name not in OLD_ROPE_FIELDS or name in kept}
+    try:
+        changed = type(hf_config).from_dict(copy.deepcopy(fields | wanted))
+    except Exception as error:
+        one_line = " ".join(str(error).split())
+        raise UserError(f"the result is not valid: {one_line[:300]}") from None
+    changed.name_or_path = hf_config.name_or_path
+    return changed
+
+
+def _check_wanted(hf_config: Any, stored: Fields, wanted: Fields, after: Fields) -> None:
+    """Refuses an override that the config's class has overwritten or ignored."""
+    with Mistakes() as mistakes:
+        for name, value in wanted.items():
+            if name in after:
+                for place, asked, found in _mismatches(name, _as_json(value), after[name]):
+                    mistakes.add(
+                        UserError(
+                            f"{place} should be {brief(asked)}, but a {hf_config.model_type} config makes it "
+                            f"{brief(found)}, given its other fields. Change those, or leave this one out."
+                        )
+                    )
+            elif value != stored.get(name):  # the class turns it into other fields, if it reads it at all
+                others = {field: item for field, item in wanted.items() if field != name}
+                has_effect = _fields_of(_build(hf_config, stored, others)) != after
+                mistakes.require(has_effect, f"a {hf_config.model_type} config ignores {name}. Leave it out.")
+
+
+def _mismatches(place: str, asked: Any, found: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Yields where a value differs from what was asked. A class may fill in fields, and what is left null."""
+    if isinstance(asked, dict) and isinstance(found, dict):
+        found = {name.lstrip("0"): item for name, item in found.items()}  # layers' numbers are stored padded
+        for name, item in asked.items():
+            yield from _mismatches(f"{place}.{name}", item, found.get(name.lstrip("0")))
+    elif asked is not None and asked != found:
+        yield place, asked, found
+
+
+def _check_the_rest(hf_config: Any, stored: Fields, wanted: Fields, after: Fields) -> None:
+    """Refuses a change that doesn't follow from the new values: one that also comes with the model's own values."""
+    before = _fields_of(hf_config)
+    moved = [name for name in before if name not in wanted and after.get(name) != before[name]]
+    if not moved:
+        return
+    rebuilt = _fields_of(_build(hf_config, stored, {name: before[name] for name in wanted if name in before}))
+    with Mistakes() as mistakes:
+        for name in moved:
+            change = f"{name} from {brief(before[name])} to {brief(after.get(name))}"
+            mistakes.require(rebuilt.get(name) == before[name], f"it would also change {change}. Set that too.")
+    log.info(f"{_KEY} also changes what derives from it: {', '.join(moved)}.")
+
+
+def _fields_of(hf_config: Any) -> Fields:
+    fields: Fields = _as_json(hf_config.to_dict())
+    return {name: value for name, value in fields.items() if name not in ("_name_or_path", "transformers_version")}
+
+
+def _as_json(value: Any) -> Any:
+    """Returns a value as config.json would hold it: with lists for tuples, and text for a mapping's keys."""
+    return json.loads(json.dumps(value, default=str))
+
+
+def resized(entries: list[Any], layers: int) -> list[Any]:
+    """Returns a list for another depth. The first layers stay as they are, and further ones repeat them."""
+    if entries == list(range(len(entries))):  # it holds the numbers of some layers, which happen to be all
+        return list(range(layers))
+    return list(itertools.islice(itertools.cycle(entries), layers))
+
+
+def per_layer_config(stored: dict[str, Any], old_types: list[Any], new_types: list[Any]) -> dict[int, Any]:
+    """Returns the new layers' own fields: those of the layer that each repeats, or else of one of its type."""
+    by_number = {int(number): fields for number, fields in stored.items()}
+    changed = {}
+    for number, layer_type in enumerate(new_types):
+        original = number % len(old_types)
+        if old_types[original] != layer_type and layer_type in old_types:
+            original = old_types.index(layer_type)
+        if original in by_number:
+            changed[number] = by_number[original]
+    return changed
