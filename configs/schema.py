@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
 
-from isotrain.common.errors import Mistakes, UserError, brief
+from isotrain.common.errors import Mistakes, UserError, brief, suggestion
 from isotrain.common.metrics_file import Goal, parse_goal
 from isotrain.configs.keys import key
 
@@ -125,6 +125,9 @@ class DataConfig:
         "auto", "How rows are read; auto goes by their columns.", "stream"
     )
     text_keys: list[str] = key([], "The column or columns to read; unset or auto means the usual names.", "stream")
+    transform: str | None = key(
+        None, "A function (file.py:name) from a dict of a row's columns to a row, or to None, which drops it.", "stream"
+    )
     text_unit: Literal["line", "paragraph", "file"] = key("line", "What one document is in a .txt file.", "stream")
     chat_template: str | None = key(
         None,
@@ -222,15 +225,24 @@ def parse_lr_scales(entries: list[str]) -> list[LrScale]:
     return scales
 
 
+_OPTIMIZER_CHOICES = {"type": ["adamw", "muon"], "lr_decay_style": ["constant", "linear", "cosine", "wsd"]}
+
+
 @dataclass
 class OptimizerConfig:
     """Holds `train.optimizer`: the optimizer, its schedule and gradient clipping."""
 
-    type: Literal["adamw", "muon"] = key("adamw", "muon applies to hidden matrices, with AdamW for the rest.", "fixed")
+    type: str = key(
+        "adamw",
+        "adamw; muon, for hidden matrices, with AdamW for the rest; or a class, such as torch.optim:NAdam.",
+        "fixed",
+    )
     lr: float = key(5e-5, "Peak learning rate.", least=0, most=_MOST_FACTOR)
     lr_min: float = key(0.0, "Learning rate at the end of the decay.", least=0)
-    lr_decay_style: Literal["constant", "linear", "cosine", "wsd"] = key(
-        "cosine", "The schedule after warm-up; wsd holds the peak, then falls linearly."
+    lr_decay_style: str = key(
+        "cosine",
+        "The schedule after warm-up: constant; linear; cosine; wsd, which holds the peak and then falls linearly; or "
+        "a function (file.py:name) from progress, 0 to 1, to a factor of the peak rate.",
     )
     lr_decay_ratio: float = key(
         0.2, "For wsd: the share of the run, less its warm-up, spent decaying.", least=0, most=1
@@ -249,6 +261,13 @@ class OptimizerConfig:
 
     def __post_init__(self) -> None:
         with Mistakes() as mistakes:
+            for name, choices in _OPTIMIZER_CHOICES.items():
+                value = getattr(self, name)
+                mistakes.require(
+                    value in choices or ":" in value,
+                    f"train.optimizer.{name} must be {', '.join(choices)}, or file.py:name or module:name, not "
+                    f"{brief(value)}.{suggestion(value, choices)}",
+                )
             for entry in self.lr_scales:
                 with mistakes.catching():
                     parse_lr_scales([entry])
@@ -706,7 +725,11 @@ class Config:
 
     def named_code(self) -> dict[str, list[str]]:
         """Returns the entries that may name the user's own code, by their key."""
-        return {}
+        entries = {f"train.optimizer.{name}": getattr(self.train.optimizer, name) for name in _OPTIMIZER_CHOICES}
+        named = {name: [entry] for name, entry in entries.items() if ":" in entry}
+        if self.data.transform:
+            named["data.transform"] = [self.data.transform]
+        return named
 
     def switched_off(self) -> dict[str, str]:
         """Returns the keys that do nothing in this recipe, by the start of their names, each with the reason."""
@@ -729,8 +752,8 @@ class Config:
             reasons["train.optimizer.lr_decay_ratio"] = "train.optimizer.lr_decay_style is not wsd"
         elif not optimizer.lr_decay_ratio:
             reasons["train.optimizer.lr_min"] = "train.optimizer.lr_decay_ratio is 0"
-        if optimizer.lr_decay_style == "constant":
-            reasons["train.optimizer.lr_min"] = "train.optimizer.lr_decay_style is constant"
+        if optimizer.lr_decay_style == "constant" or ":" in optimizer.lr_decay_style:
+            reasons["train.optimizer.lr_min"] = f"train.optimizer.lr_decay_style is {optimizer.lr_decay_style}"
         if not self.train.checkpoint.saves:
             for name in ("keep_last", "save_async"):
                 reasons[f"train.checkpoint.{name}"] = "train.checkpoint.save_steps is 0"
@@ -864,7 +887,8 @@ class RLConfig(_AlignmentConfig):
 
     def named_code(self) -> dict[str, list[str]]:
         environments = [self.rl.environment] if self.rl.environment else []
-        return {"rl.rewards": self.rl.rewards, "rl.tools": self.rl.tools, "rl.environment": environments}
+        named = {"rl.rewards": self.rl.rewards, "rl.tools": self.rl.tools, "rl.environment": environments}
+        return super().named_code() | named
 
     def switched_off(self) -> dict[str, str]:
         reasons = super().switched_off()
