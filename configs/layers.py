@@ -8,10 +8,10 @@ from typing import Any
 
 from isotrain.common.errors import Mistakes, SeveralMistakes, UserError, close_names, did_you_mean
 from isotrain.configs.keys import Key, find_key, members_of
+from isotrain.configs.options.tasks import TASKS
 from isotrain.configs.options.veomni import VeOmniKeys, refuse_flat_recipe
 from isotrain.configs.recipes import ADDED_KEYS, Recipe, flatten
 from isotrain.configs.references import References, unresolved_names
-from isotrain.configs.schema import TASKS
 from isotrain.configs.values import MOST_LEVELS, convert, update_mapping
 
 log = logging.getLogger(__name__)

@@ -18,10 +18,11 @@ from isotrain.common.paths import locate
 from isotrain.common.secrets import redact
 from isotrain.configs.keys import Key, find_key, instantiate, keys_of, map_leaves, show, tree_of
 from isotrain.configs.layers import Layers, OtherTask
+from isotrain.configs.options.tasks import TASKS
 from isotrain.configs.options.veomni import expand_sources
 from isotrain.configs.recipes import ADDED_KEYS, read_recipes
 from isotrain.configs.references import escape
-from isotrain.configs.schema import TASKS, Config
+from isotrain.configs.schema import Config
 from isotrain.configs.values import protect_text
 
 log = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from isotrain.configs.keys import Key, keys_of, show
-from isotrain.configs.schema import TASKS
+from isotrain.configs.options.tasks import TASKS
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "config.md"
 CHANGES = {
