@@ -19,7 +19,14 @@ from isotrain.modeling.attention import Segments, has_flash
 from isotrain.modeling.edges.hf_config import HFConfig, check_length, layer_values, vocab_size, with_vocabulary
 from isotrain.modeling.edges.layer_kinds import set_precision
 from isotrain.modeling.edges.linear import fuse_norms
-from isotrain.modeling.edges.meta_model import HFModel, build_meta_model, find_blocks, outer_layers, tied_names
+from isotrain.modeling.edges.meta_model import (
+    HFModel,
+    build_meta_model,
+    find_blocks,
+    has_experts,
+    outer_layers,
+    tied_names,
+)
 from isotrain.modeling.edges.multimodal import set_other_parts_aside
 from isotrain.modeling.edges.path import ForwardPath, known_to_be_unpacked, pad_sequences
 from isotrain.modeling.head import (
@@ -85,6 +92,7 @@ class Model(nn.Module):
         super().__init__()
         self.lm: HFModel = lm
         self.blocks = find_blocks(lm)
+        self.has_experts = has_experts(lm)
         self.mesh, self.world, self.device, self.dtype = mesh, mesh.world, mesh.world.device, dtype
         self.sequence_group = mesh.sequence_group
         self.shares_prompts = shares_prompts  # whether its batches have prompts with children

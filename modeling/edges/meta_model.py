@@ -125,6 +125,13 @@ def _parameter_count(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
+def has_experts(lm: HFModel) -> bool:
+    """Tells whether the model is a mixture of experts, by its config or by its modules."""
+    if getattr(lm.config.get_text_config(), "num_experts_per_tok", None):
+        return True
+    return any(path.endswith(".experts") or "has_gate" in vars(module) for path, module in lm.named_modules())
+
+
 def outer_layers(lm: HFModel) -> dict[str, Any]:
     """Returns the embedding and then the head, by their paths."""
     paths = {module: path for path, module in lm.named_modules()}
@@ -159,6 +166,20 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
         if name in persistent:
             tensors[name] = buffer
     return tensors
+
+
+def unquantized_shapes(module: nn.Module, tensors: dict[str, Tensor]) -> dict[str, torch.Size]:
+    """Returns the shapes that the module's named tensors had before it was quantised, when there were no scales."""
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    for path, layer in module.named_modules():
+        if isinstance(shape := getattr(layer, "unquantized_shape", None), torch.Size):
+            shapes[f"{path}.weight"] = shape
+            del shapes[f"{path}.scales"]
+    return shapes
+
+
+def count_parameters(module: nn.Module) -> int:
+    return sum(shape.numel() for shape in unquantized_shapes(module, dict(module.named_parameters())).values())
 
 
 def frozen_names(model: nn.Module) -> list[str]:

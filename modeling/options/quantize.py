@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 
 from isotrain.common.errors import UserError
 from isotrain.modeling.edges.layer_kinds import bypassed_layers
-from isotrain.modeling.edges.meta_model import HFModel, find_blocks
+from isotrain.modeling.edges.meta_model import HFModel, count_parameters, find_blocks, unquantized_shapes  # noqa: F401
 from isotrain.modeling.options.adapter_files import import_bitsandbytes
 from isotrain.parallel.edges.casting import uncast_parameters
 from isotrain.parallel.edges.tensors import local, local_rows
@@ -34,7 +34,7 @@ class QuantizedLinear(nn.Linear):
 
     def __init__(self, layer: nn.Linear | Conv1D) -> None:
         nn.Module.__init__(self)
-        self.stored_shape = layer.weight.shape
+        self.unquantized_shape = layer.weight.shape
         self.is_stored_transposed = isinstance(layer, Conv1D)
         self.out_features, self.in_features = (layer.weight.T if self.is_stored_transposed else layer.weight).shape
         blocks = math.ceil(layer.weight.numel() / _BLOCK)
@@ -83,7 +83,7 @@ def quantize_blocks(lm: HFModel) -> None:
         if is_linear and not layer.weight.requires_grad and layer.weight not in uncast:
             blocks.set_submodule(path, QuantizedLinear(layer))
 
-    quantized = sum(layer.stored_shape.numel() for layer in quantized_layers(blocks).values())
+    quantized = sum(layer.unquantized_shape.numel() for layer in quantized_layers(blocks).values())
     if not quantized:
         raise UserError(f"model.lora.quantize: {lm.config.model_type} has no plain linear layer. Leave it out.")
     experts = sum(parameter.numel() for parameter in blocks.parameters() if parameter.ndim == 3)
@@ -112,19 +112,6 @@ def _make_fsdp_copy_bits() -> None:
 
 def quantized_layers(module: nn.Module) -> dict[str, QuantizedLinear]:
     return {path: layer for path, layer in module.named_modules() if isinstance(layer, QuantizedLinear)}
-
-
-def unquantized_shapes(module: nn.Module, tensors: dict[str, Tensor]) -> dict[str, torch.Size]:
-    """Returns the shapes that the module's named tensors had before it was quantised, when there were no scales."""
-    shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    for path, layer in quantized_layers(module).items():
-        shapes[f"{path}.weight"] = layer.stored_shape
-        del shapes[f"{path}.scales"]
-    return shapes
-
-
-def count_parameters(module: nn.Module) -> int:
-    return sum(shape.numel() for shape in unquantized_shapes(module, dict(module.named_parameters())).values())
 
 
 @torch.library.custom_op("isotrain::dequantize", mutates_args=())
