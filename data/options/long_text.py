@@ -11,8 +11,8 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from isotrain.data.batch import Ints
+from isotrain.data.rows.tokenizer import PIECE_CHARACTERS
 
-PIECE_CHARACTERS = 1 << 19
 _OVERLAP_CHARACTERS = 1 << 13
 _AGREEING_TOKENS = 16
 _ID, _START, _STOP = range(3)  # the columns of a table of tokens

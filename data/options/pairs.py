@@ -31,6 +31,7 @@ from isotrain.data.rows.encoder import Encoded, Encoder, contents, has_blank_ans
 from isotrain.data.rows.formats import Document
 from isotrain.data.rows.marks import MEDIA, ROW_WEIGHTS, has_no_weight, refuse_row_media
 from isotrain.data.rows.messages import Chat, Message, to_messages
+from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.data.rows.values import Watched, maybe_structured, peek, structured
 
 # A format is the names of the chosen and the rejected side's columns, or of one that holds both.
@@ -285,6 +286,25 @@ class RewardEncoder(PairEncoder):
 
     keeps_endings = True
     uses_margin = True
+
+
+def choose_padding(text_tokenizer: TextTokenizer, fixed_id: int | None) -> int:
+    """Sets the padding token for a reward model, and returns its id.
+
+    transformers scores the last token that isn't padding, so unless it is fixed, it is one that never ends a text.
+    """
+    tokenizer = text_tokenizer.tokenizer
+    if fixed_id is not None and 0 <= fixed_id < len(tokenizer):
+        tokenizer.pad_token_id = text_tokenizer.fixed_padding = fixed_id
+        return fixed_id
+    unusable = {None, tokenizer.eos_token, *text_tokenizer.new_special_tokens}
+    if text_tokenizer.template:
+        unusable.update(text_tokenizer.template.ends)
+    special_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    choices = [tokenizer.pad_token, tokenizer.unk_token, *special_tokens, "<|pad|>"]
+    padding = next(token for token in choices if token not in unusable)
+    tokenizer.add_special_tokens({"pad_token": padding})
+    return int(tokenizer.pad_token_id)
 
 
 def _margin(row: Row) -> float:

@@ -32,7 +32,9 @@ from isotrain.data.rows.columns import (
 )
 from isotrain.data.rows.marks import LIKE_A_MASK, MEDIA, ROW_WEIGHTS, VERDICTS
 from isotrain.data.rows.messages import Chat, to_messages
-from isotrain.data.rows.values import is_blank, maybe_structured, mostly, peek, structured
+from isotrain.data.rows.values import Watched as Watched
+from isotrain.data.rows.values import is_blank, maybe_structured, mostly, peek
+from isotrain.data.rows.values import structured as structured
 
 MASKS = ("completion_mask", "assistant_masks", "loss_mask", "label_mask")
 PACKING = ("position_ids", "seq_lengths")  # these say where the documents of a packed row begin

@@ -18,7 +18,8 @@ from isotrain.data.rows import probes
 from isotrain.data.rows.delimiters import TAG, Span, Splitter, TurnFinder, any_of, check_complete, learn_delimiters
 from isotrain.data.rows.messages import Chat, other_keys
 from isotrain.data.rows.probes import TOOL_PROBE, choose_spellings, wants_reasoning_apart, with_reasoning_apart
-from isotrain.data.rows.renderer import Renderer, check_variables
+from isotrain.data.rows.renderer import Renderer as Renderer
+from isotrain.data.rows.renderer import check_variables
 
 MAX_MESSAGES = 10_000  # many templates take time that grows with the square of this
 _LOOKS_SPECIAL = re.compile(r"<\|\w+\|?>|<\w+\|>|<\uff5c[^\uff5c\s]+\uff5c>|<(?:start|end)_of_\w+>")

@@ -7,10 +7,9 @@ import hashlib
 import json
 import logging
 import os
-import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -21,17 +20,19 @@ from isotrain.common.hub_models import is_hub_name, model_folder
 from isotrain.common.paths import locate
 from isotrain.configs.schema import DataConfig, ModelConfig
 from isotrain.data.batch import IGNORED, Ints
-from isotrain.data.options.long_text import PIECE_CHARACTERS, encode_in_pieces
-from isotrain.data.rows.delimiters import Span, any_of
+from isotrain.data.rows.delimiters import Span
 from isotrain.data.rows.messages import Chat
 from isotrain.data.rows.renderer import Renderer
 from isotrain.data.rows.template import ChatTemplate, RenderedText
 
+if TYPE_CHECKING:
+    from isotrain.data.options.escaping import EscapingTokenizer
+
 log = logging.getLogger(__name__)
 
+PIECE_CHARACTERS = 1 << 19  # a longer text is tokenised in pieces
 _CHATML = Path(__file__).with_name("chatml.jinja")
 _BATCH_CHARACTERS = 1 << 21  # in one call of the tokenizer, which bounds its memory
-_STAND_IN = "\ufdd0"  # a noncharacter, which Unicode reserves for a program's own use
 # Tokenizers that normalise or split text differently give different ids for this.
 _FINGERPRINT_TEXT = " The Caf\u00e9's 1234.5\n\n\tcaf\u0065\u0301  x_y"
 
@@ -172,22 +173,9 @@ class TextTokenizer:
         return bool(for_template or self.new_special_tokens)
 
     def choose_padding(self, fixed_id: int | None = None) -> int:
-        """Sets the padding token for a reward model, and returns its id.
+        from isotrain.data.options.pairs import choose_padding
 
-        transformers scores the last token that isn't padding, so unless it is fixed, it is one that never ends a text.
-        """
-        tokenizer = self.tokenizer
-        if fixed_id is not None and 0 <= fixed_id < len(tokenizer):
-            tokenizer.pad_token_id = self.fixed_padding = fixed_id
-            return fixed_id
-        unusable = {None, tokenizer.eos_token, *self.new_special_tokens}
-        if self.template:
-            unusable.update(self.template.ends)
-        special_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        choices = [tokenizer.pad_token, tokenizer.unk_token, *special_tokens, "<|pad|>"]
-        padding = next(token for token in choices if token not in unusable)
-        tokenizer.add_special_tokens({"pad_token": padding})
-        return int(tokenizer.pad_token_id)
+        return choose_padding(self, fixed_id)
 
     def fingerprints(self, with_template: bool) -> dict[str, str]:
         """Returns hashes of how the tokenizer behaves. Its files differ with the library version that wrote them."""
@@ -223,6 +211,8 @@ class TextTokenizer:
                 ids = np.array(encoding.ids, np.int64)
                 offsets = encoding.offsets if needs_offsets else []
             elif rendered.trusted is None:
+                from isotrain.data.options.long_text import encode_in_pieces
+
                 ids, offsets = encode_in_pieces(self.backend, rendered.text, needs_offsets)
             else:
                 ids, offsets = self._escaping_tokenizer.encode(rendered.text, rendered.trusted)
@@ -251,46 +241,12 @@ class TextTokenizer:
         return frozenset(self.tokenizer.added_tokens_decoder)
 
     @functools.cached_property
-    def _escaping_tokenizer(self) -> "_EscapingTokenizer":
+    def _escaping_tokenizer(self) -> "EscapingTokenizer":
+        from isotrain.data.options.escaping import EscapingTokenizer
+
         assert self.template is not None
         tokens = self.tokenizer.get_added_vocab()
-        return _EscapingTokenizer(self.backend, [token for token in self.template.delimiters if token in tokens])
-
-
-class _EscapingTokenizer:
-    """Encodes a chat whose messages spell delimiters, so that those become ordinary text.
-
-    It is a copy of the tokenizer that knows the delimiters under other names, and only the real ones are renamed so.
-    """
-
-    def __init__(self, backend: Tokenizer, delimiters: list[str]) -> None:
-        # A new name is as long as the old, so that offsets stay right.
-        self.new_names = {token: _STAND_IN + token[1:] for token in delimiters}
-        self.delimiter = re.compile(any_of(delimiters))
-
-        spec = json.loads(backend.to_str())
-        for token in spec["added_tokens"]:
-            token["content"] = self.new_names.get(token["content"], token["content"])
-        if spec["model"]["type"] == "Unigram":  # its vocabulary could match a delimiter as an ordinary piece
-            pieces = spec["model"]["vocab"]
-            spec["model"]["vocab"] = [[self.new_names.get(piece, piece), score] for piece, score in pieces]
-        self.backend = Tokenizer.from_str(json.dumps(spec))
-
-        vocabulary = self.backend.get_vocab()
-        self.original_ids = np.arange(max(vocabulary.values()) + 1, dtype=np.int64)  # by the copy's ids
-        for token in spec["added_tokens"]:
-            self.original_ids[vocabulary[token["content"]]] = token["id"]
-
-    def encode(self, text: str, trusted: str) -> tuple[Ints, Ints]:
-        """Returns the ids and their offsets. The real delimiters are those in `trusted`."""
-        text = text.replace(_STAND_IN, "\ufffd")
-        parts = []
-        position = 0
-        for match in self.delimiter.finditer(trusted):
-            parts += [text[position : match.start()], self.new_names[match[0]]]
-            position = match.end()
-        ids, offsets = encode_in_pieces(self.backend, "".join([*parts, text[position:]]), with_offsets=True)
-        return self.original_ids[ids], offsets
+        return EscapingTokenizer(self.backend, [token for token in self.template.delimiters if token in tokens])
 
 
 def _batches(texts: list[RenderedText]) -> Iterator[list[RenderedText]]:
