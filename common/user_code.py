@@ -1,23 +1,13 @@
-"""Loads the functions and classes that a recipe names by their file or module, and tells when their code changes."""
+"""Finds the user's own code that a script has imported, and tells when it changes."""
 
-import functools
 import hashlib
-import importlib
-import importlib.util
 import inspect
 import os
 import re
 import sys
-import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from types import ModuleType
 from typing import Any
-
-from isotrain.common.errors import UserError, brief, reason, suggestion
-from isotrain.common.paths import locate
-
-Function = Callable[..., Any]
 
 # These are isotrain, what torch generates, Python's own hooks, and the files that `fingerprint_code` covers.
 _NOT_THE_USERS = (
@@ -29,41 +19,6 @@ _NOT_THE_USERS = (
     "__mp_main__",
     "_isotrain_",
 )
-_MODULE_PATH = re.compile(r"(?P<module>[^\W\d]\w*(?:\.[^\W\d]\w*)*)[:.](?P<name>[^\W\d]\w*)")
-
-
-def names_a_function(entry: str) -> bool:
-    """A file with no function counts too, so that `load_function` can say what is missing."""
-    return _names_a_file(entry) or (bool(_MODULE_PATH.fullmatch(entry)) and not os.path.isdir(entry))
-
-
-def split_entry(entry: str) -> tuple[str, str]:
-    """Returns the file or the module that an entry names, and the name in it."""
-    if entry.endswith(".py"):
-        return entry, ""
-    place, _, name = entry.rpartition(":" if ":" in entry else ".")
-    return place, name
-
-
-def load_function(key: str, entry: str, kind: str = "function") -> Function:
-    """Returns the function or class that `entry` names. `key` is the config key that holds the entry, for messages."""
-    module, _ = _import(key, entry)
-    place, name = split_entry(entry)
-    function: Function | None = getattr(module, name, None)
-    if not callable(function):
-        defined = _defined_in(module)
-        hint = suggestion(name, defined) or f" It has: {', '.join(defined) or 'none'}."
-        raise UserError(f"{key}: {entry} names no {kind} of {place}. Write it as file.py:{kind}.{hint}")
-    return function
-
-
-def fingerprint_code(key: str, entry: str) -> str:
-    """Hashes the file that an entry names, and those in its folder that it imports."""
-    digest = hashlib.sha256()
-    _, files = _import(key, entry)
-    for path in files:
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
 
 
 def imported_code() -> dict[str, Path]:
@@ -73,7 +28,7 @@ def imported_code() -> dict[str, Path]:
     for name, module in list(sys.modules.items()):
         path = Path(inspect.getattr_static(module, "__file__", None) or "")
         is_own = name.partition(".")[0] in ("__main__", "isotrain", script_package.partition(".")[0])
-        if (is_own or not _is_installed(path)) and path.suffix == ".py" and path.is_file():
+        if (is_own or not is_installed(path)) and path.suffix == ".py" and path.is_file():
             files[name] = path
     return files
 
@@ -94,82 +49,16 @@ def fingerprint_imports(earlier: Iterable[str] = ()) -> dict[str, str]:
     return {name: " ".join(sorted(set(of_name))) for name, of_name in digests.items()}
 
 
-def describe(error: BaseException) -> str:
-    """Describes an error in a user's code, with the last line outside libraries, since no traceback is shown."""
-    location = ""
-    for frame, line in traceback.walk_tb(error.__traceback__):
-        path = Path(frame.f_code.co_filename)
-        is_ours = frame.f_globals.get("__name__", "").startswith("isotrain.")
-        if not is_ours and not _is_installed(path) and path.suffix == ".py":
-            location = f" ({path.name}, line {line})"
-    return f"{type(error).__name__}: {reason(error)}{location}"
-
-
-def _names_a_file(entry: str) -> bool:
-    return ".py:" in entry or entry.endswith(".py")
-
-
-def _import(key: str, entry: str) -> tuple[ModuleType, list[Path]]:
-    if not names_a_function(entry):
-        raise UserError(f"{key}: {brief(entry)} is neither file.py:name nor module:name.")
-    place, _ = split_entry(entry)
-    source: Path | str = place
-    if _names_a_file(entry):
-        source = Path(locate(place)).resolve()
-        if not source.is_file():
-            raise UserError(f"{key}: there is no file {place}. Give its path from the working directory.")
-    try:
-        return _import_once(source)
-    except (Exception, SystemExit) as error:
-        is_missing = isinstance(error, ModuleNotFoundError) and f"{place}.".startswith(f"{error.name}.")
-        if is_missing and isinstance(source, str):
-            raise UserError(f"{key}: there is no module {place}. Install it, or name a file as file.py:name.") from None
-        raise UserError(f"{key}: importing {place} failed with {describe(error)}. Mend it.") from None
-
-
-@functools.cache
-def _import_once(source: Path | str) -> tuple[ModuleType, list[Path]]:
-    """Returns a module and its files. It runs once, so that a tool and a reward from one file share its state."""
-    known = set(sys.modules)
-    if isinstance(source, Path):
-        module = _run_file(source)
-    else:
-        sys.path.append(os.getcwd())  # under torchrun, only the script's folder is there
-        module = importlib.import_module(source)
-    if not getattr(module, "__file__", None):
-        return module, []
-
-    own_file = Path(str(module.__file__))
-    files = {own_file}
-    for name in sys.modules.keys() - known:
-        path = Path(inspect.getattr_static(sys.modules[name], "__file__", None) or "")
-        is_beside = path.is_relative_to(own_file.parent) and not _is_installed(path)
-        is_own = name.startswith(f"{module.__name__}.") or (is_beside and not name.startswith("isotrain."))
-        if is_own and path.suffix == ".py":
-            files.add(path)
-    return module, sorted(filter(Path.is_file, files))
-
-
-def _run_file(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"_isotrain_user_{len(sys.modules)}", path)
-    assert spec and spec.loader
-    module = importlib.util.module_from_spec(spec)
-    sys.modules[spec.name] = module
-    sys.path.append(str(path.parent))  # it may import the files beside it, as it could when run as a script
-    spec.loader.exec_module(module)
-    return module
-
-
-def _is_installed(path: Path) -> bool:
+def is_installed(path: Path) -> bool:
     """Says whether a file belongs to Python itself or to an installed package."""
     return path.is_relative_to(Path(os.__file__).parent) or not {"site-packages", "dist-packages"}.isdisjoint(
         path.parts
     )
 
 
-def _defined_in(module: ModuleType) -> list[str]:
-    names = []
-    for name, value in vars(module).items():
-        if (inspect.isfunction(value) or inspect.isclass(value)) and value.__module__ == module.__name__:
-            names.append(name)
-    return names
+def __getattr__(name: str) -> Any:
+    if name not in ("Function", "describe", "load_function", "names_a_function", "split_entry", "fingerprint_code"):
+        raise AttributeError(name)
+    from isotrain.common.options import named_code
+
+    return getattr(named_code, name)

@@ -15,7 +15,6 @@ import torch
 
 from isotrain.checkpoint.edges.folder import FRESH_START
 from isotrain.common.errors import UserError
-from isotrain.common.hub_models import HubModel
 from isotrain.common.secrets import redact
 from isotrain.common.user_code import fingerprint_imports, imported_code
 from isotrain.configs.keys import Change, keys_of, show, values_of
@@ -195,17 +194,12 @@ def versions() -> dict[str, str]:
     return found
 
 
-def commits(config: Config, corpus: Corpus) -> dict[str, str]:
+def commits(corpus: Corpus) -> dict[str, str]:
     """Returns isotrain's own commit, if it is known, and that of each model and data set on the hub, by its name."""
     found = {}
     own = _own_commit()
     if own:
         found["isotrain"] = own
-    for value in values_of(config).values():
-        for name in value if isinstance(value, list) else [value]:
-            if isinstance(name, HubModel):
-                label = str(name) if name.revision == "main" else f"{name}@{name.revision}"
-                found[label] = name.commit
     for manifest in [*corpus.sources, *corpus.eval_sets.values()]:
         for container in manifest.containers:
             if container.file.url.startswith("hf://") and container.file.version:

@@ -36,7 +36,7 @@ from isotrain.checkpoint.edges.provenance import (
 )
 from isotrain.checkpoint.options.migrate import upgrade
 from isotrain.common.errors import UserError
-from isotrain.common.hub_models import HubModel
+from isotrain.common.hub_models import is_hub_name
 from isotrain.common.paths import locate
 from isotrain.common.secrets import redact
 from isotrain.common.user_code import fingerprint_code, names_a_function, split_entry
@@ -183,7 +183,7 @@ def take_fingerprints(
         if reference is not None:
             fingerprints[REFERENCE] = fingerprint_model(reference)
         for entry in config.named_code().get("rl.rewards", []):
-            if isinstance(entry, HubModel) or os.path.isdir(locate(entry)):
+            if ("/" in entry and not entry.endswith(".py") and is_hub_name(entry)) or os.path.isdir(locate(entry)):
                 with suppress(UserError):  # loading it will say what is wrong
                     fingerprints[CODE + entry] = fingerprint_model(ModelConfig(model_path=entry))
         return fingerprints | _fingerprint_origin(config.train.checkpoint.load_path, earlier)

@@ -1,5 +1,6 @@
 """`Run` is what a task script and the loop see of the run's folder, the resume policy, saving and the export."""
 
+import copy
 import dataclasses
 import datetime
 import json
@@ -39,6 +40,7 @@ from isotrain.checkpoint.options.migrate import restore_tensors
 from isotrain.checkpoint.saver import Saver
 from isotrain.checkpoint.shards import Tensors
 from isotrain.common.errors import UserError, refuse_url
+from isotrain.common.hub_models import is_hub_name
 from isotrain.common.secrets import redact
 from isotrain.common.user_code import imported_code
 from isotrain.configs.keys import values_of
@@ -61,9 +63,11 @@ class Run:
     Nothing in the folder changes before `take_over`, so a run that fails to start costs nothing.
     """
 
-    def __init__(self, config: Config, world: World) -> None:
+    def __init__(self, config: Config, world: World, frozen_model_key: str | None = None) -> None:
         check_same_job(config, world)
-        self.config = config
+        self.config = copy.deepcopy(config)
+        self._pins = ExitStack()
+        self._commits: dict[str, str] = {}
         self.world = world
         self.options = config.train.checkpoint
         refuse_url(self.options.output_dir, "train.checkpoint.output_dir", is_output=True)
@@ -87,6 +91,7 @@ class Run:
             on_failure.callback(world.stop_watching)
             self._start = choose_start(self._folder, self.options, world)
             self._fix_template()
+            self._pin(frozen_model_key)
             on_failure.pop_all()
 
         self.checkpoint = self._start.checkpoint
@@ -111,6 +116,19 @@ class Run:
         if self.config.data.template_date is None:
             today = self.world.on_main(lambda: datetime.date.today().isoformat())
             self.config.data.template_date = self._start.recipe.get("data.template_date") or today
+
+    def _pin(self, frozen_model_key: str | None) -> None:
+        values = values_of(self.config)
+        keys = ("model.model_path", "model.config_path", "model.tokenizer_path", "model.lora.adapter_path")
+        entries = [(key, values[key]) for key in (*keys, frozen_model_key) if key and values[key]]
+        for key, named in self.config.named_code().items():
+            entries += [(key, entry) for entry in named if "/" in entry and not entry.endswith(".py")]
+        if self.world.on_main(lambda: any(is_hub_name(path) for _, path in entries)):
+            from isotrain.common.options.hub_models import pinning, resolve_models
+
+            models = self.world.on_main(lambda: resolve_models(entries))
+            self._pins.enter_context(pinning(models))
+            self._commits = {f"{model}@{model.revision}".removesuffix("@main"): model.commit for model in models}
 
     @property
     def record(self) -> dict[str, Any]:
@@ -185,7 +203,11 @@ class Run:
             if self.world.is_main:
                 self.assets = build_assets(model.lm, hf_config, self.config.model, corpus, model.dtype)
                 script = str(imported_code().get("__main__", ""))
-                self._provenance = {"script": script, "versions": versions(), "commits": commits(self.config, corpus)}
+                self._provenance = {
+                    "script": script,
+                    "versions": versions(),
+                    "commits": commits(corpus) | self._commits,
+                }
                 if self.options.overwrite:
                     self._folder.start_new_record()
         if not self.options.overwrite and not self.record.get("finished"):
@@ -225,6 +247,7 @@ class Run:
         """Exports the model, with `keep_best` that of the best step, and marks the run as finished."""
         if not self.has_taken_over and not self.options.overwrite:  # it was finished, and has taken no step
             check_needs_export(self.config, self._folder)
+            self.config = copy.deepcopy(self.config)
             for name in LIMITS:
                 setattr(self.config.train, name, self.record["recipe"].get(f"train.{name}"))
         self._check_result()
@@ -271,5 +294,6 @@ class Run:
         try:
             self.saver.close()
         finally:
+            self._pins.close()
             self.world.stop_watching()
             self._folder.unlock()

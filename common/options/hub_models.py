@@ -1,0 +1,138 @@
+"""Models on the hub. Each is fetched at one commit, which during a run is the one that its first rank chose.
+
+transformers calls the hub's API several times to load by name, on every rank. It loads from a folder with no request.
+"""
+
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+import filelock
+from huggingface_hub import HfApi, constants, hf_hub_download
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+
+from isotrain.common.errors import UserError, reason
+from isotrain.common.hub_models import is_hub_name, is_settings_file, is_tokenizer_file, revision_of
+from isotrain.common.options.retries import wait_out_rate_limit
+from isotrain.common.options.web import raising_rate_limits
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_PROBLEMS = {
+    GatedRepoError: "it is gated, so accept its terms on the hub and run `hf auth login`",
+    RepositoryNotFoundError: "there is no such folder, and the hub shows no such model",
+    RevisionNotFoundError: "the hub shows no such branch, tag or commit",
+}
+
+
+class HubModel(str):
+    """A model's name that knows its commit and its files. It can be passed wherever a name can."""
+
+    revision: str
+    commit: str
+    files: list[str]
+
+    @property
+    def snapshot(self) -> Path:
+        return _cache_of(self) / "snapshots" / self.commit
+
+
+_pinned: dict[tuple[str, str], HubModel] = {}  # by name and revision, for as long as a run is open
+
+
+def resolve_models(entries: Iterable[tuple[str, str]]) -> list[HubModel]:
+    """Resolves each hub name among the entries once. An entry is a config key and a path."""
+    models = {}
+    for key, path in entries:
+        if is_hub_name(path) and (path, revision_of(path)) not in models:
+            model = models[path, revision_of(path)] = resolve_model(path, key)
+            log.info(f"{path} is at commit {model.commit}.")
+    return list(models.values())
+
+
+@contextmanager
+def pinning(models: list[HubModel]) -> Iterator[None]:
+    """Makes these models' names stand for their commits, with no further request, whoever loads by them."""
+    _pinned.update({(model, model.revision): model for model in models})
+    try:
+        yield
+    finally:
+        _pinned.clear()
+
+
+def resolve_model(name: str, key: str = "model") -> HubModel:
+    """Finds the commit of a model's revision, and downloads its small files. Without the hub, a cached one serves."""
+    name = name if isinstance(name, HubModel) else _pinned.get((name, revision_of(name)), name)
+    if isinstance(name, HubModel):
+        return name
+    model = HubModel(name)
+    model.revision = revision_of(name)
+    is_commit = re.fullmatch(r"[0-9a-f]{40}", model.revision)
+    branch = _cache_of(name) / "refs" / model.revision
+    try:
+        info = _request(name, lambda: HfApi().model_info(str(name), revision=model.revision, timeout=60))
+        model.commit = str(info.sha)
+        model.files = [sibling.rfilename for sibling in info.siblings or []]
+        download_small_files(model, key)
+    except Exception as error:  # the hub's client raises a dozen kinds
+        with suppress(OSError):
+            model.commit = model.revision if is_commit else branch.read_text().strip()
+            model.files = [str(x.relative_to(model.snapshot)) for x in model.snapshot.rglob("*") if x.is_file()]
+            if model.files:
+                if not constants.HF_HUB_OFFLINE:
+                    log.warning(f"Can't get {name} from the hub ({reason(error)}), so its cached files are used.")
+                return model
+        raise _load_error(key, model, error) from None
+
+    # The cache's note of the branch is what lets it serve offline. Only a download by branch would write it.
+    with suppress(OSError):  # the cache may be read-only
+        if not is_commit and (not branch.exists() or branch.read_text() != model.commit):
+            branch.parent.mkdir(parents=True, exist_ok=True)
+            branch.write_text(model.commit)
+    return model
+
+
+def download_small_files(model: HubModel, key: str) -> str:
+    """Returns a folder with its configs, tokenizer, chat templates and code. Weights come when they are needed."""
+    for name in model.files:
+        if is_settings_file(name) or is_tokenizer_file(name) or re.fullmatch(r"[^/]+\.(py|txt|model)", name):
+            download(model, name, key)
+    return str(model.snapshot)
+
+
+def download(model: HubModel, name: str, key: str = "model") -> str:
+    """Returns one file's path. Of the ranks that share a cache, one asks the hub, and the others then find it there."""
+    if (model.snapshot / name).is_file():
+        return str(model.snapshot / name)
+    lock_path = Path(constants.HF_HUB_CACHE, ".locks", _cache_of(model).name, "isotrain.lock")
+    lock = filelock.FileLock(lock_path, fallback_to_soft=False)  # a killed job would leave a soft lock behind
+    with suppress(OSError):  # the cache is read-only, or its file system can't lock
+        lock.acquire()
+    try:
+        return _request(model, lambda: hf_hub_download(str(model), name, revision=model.commit))
+    except Exception as error:
+        raise _load_error(key, model, error) from None
+    finally:
+        lock.release()
+
+
+def _request(name: str, request: Callable[[], T]) -> T:
+    with raising_rate_limits():
+        return wait_out_rate_limit(name, request)
+
+
+def _cache_of(name: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
+
+
+def _load_error(key: str, model: HubModel, error: Exception) -> UserError:
+    if isinstance(error, UserError):
+        return error
+    problem = next((text for kind, text in _PROBLEMS.items() if isinstance(error, kind)), reason(error))
+    revision = "" if model.revision == "main" else f" at model.revision {model.revision}"
+    return UserError(f"{key}: can't load {model}{revision}: {problem}.")
