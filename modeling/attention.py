@@ -1,28 +1,19 @@
 """Registers the one attention function that packed models use, and calls torch's variable-length flash attention.
 
 A segment attends causally to itself and to its parent, and to nothing else.
-
-FlashAttention 2's deterministic backward pass gives every segment the same share of the GPU, so a call takes as long as
-if each were its longest.
 """
 
 import inspect
 import itertools
-import math
-from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.attention import current_flash_attention_impl
-from torch.nn.attention.varlen import AuxRequest, varlen_attn
+from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
 from isotrain.data.batch import Segment
-from isotrain.modeling.edges.sdpa import Options, causal, segment_attention
-from isotrain.parallel.collectives import gather_tokens, scatter_tokens
+from isotrain.modeling.edges.sdpa import Options, causal
 from isotrain.parallel.world import upload
 
 NAME = "isotrain"
@@ -42,8 +33,7 @@ _IRRELEVANT_ARGUMENTS = frozenset(
 )
 
 # torch 2.11 groups heads without being asked to.
-_GQA: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-_PAIRS_IN_A_CALL = 500_000  # what a processor scores, in pairs of a query and a key, in the time that more calls cost
+GQA: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 class Unsupported(Exception):
@@ -100,16 +90,9 @@ class Segments:
     """
 
     def __init__(
-        self,
-        segments: list[Segment],
-        device: torch.device,
-        flash: bool,
-        group: dist.ProcessGroup | None = None,
-        shared_prompts: bool = False,
+        self, segments: list[Segment], device: torch.device, flash: bool, shared_prompts: bool = False
     ) -> None:
         self.flash = flash
-        self.group = group  # the ranks of sequence parallelism
-
         self.query_lengths: list[int] = []
         self.key_lengths: list[int] = []
         key_segments = []
@@ -135,32 +118,15 @@ class Segments:
             self.key_index = upload(torch.cat(key_tokens), device)
 
     def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
-        """Attends within the segments. With sequence parallelism, each rank does so for its share of the heads."""
-        if self.group is None:
-            return self._attend(q, k, v, options)
-        ranks = self.group.size()
-        # KV heads are repeated until they divide between the ranks.
-        repeats = 1
-        while (k.shape[1] * repeats) % ranks != 0:
-            repeats += 1
-        if repeats > 1:
-            k = k.repeat_interleave(repeats, 1)
-            v = v.repeat_interleave(repeats, 1)
-        if options.sinks is not None:
-            own_sinks = options.sinks.chunk(ranks)[self.group.rank()]
-            options = replace(options, sinks=own_sinks)
-        q, k, v = gather_tokens(q, self.group), gather_tokens(k, self.group), gather_tokens(v, self.group)
-        output = self._attend(q, k, v, options)
-        return scatter_tokens(output, self.group)
-
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
-        """Attends over all of the batch's tokens, with the fastest kernel that supports the options."""
+        """Attends within the segments, with the fastest kernel that supports the options."""
         if self.key_index is not None:
             k, v = k.index_select(0, self.key_index), v.index_select(0, self.key_index)
         output: Tensor
         if self.flash and flash_is_exact(q, v, options):
             output = flash_attention(q, k, v, self.bounds, options)
         elif torch.compiler.is_compiling() and not options.dropout:
+            from isotrain.modeling.options.compiler import segment_attention
+
             settings = (options.scale, options.window, options.softcap)
             output = segment_attention(q, k, v, options.sinks, *self.offsets, *settings)
         else:
@@ -212,64 +178,7 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, bounds: Bounds, options: Op
     # The kernel's window counts the keys before and after the query's own, and -1 stands for all.
     window = (options.window - 1 if options.window else -1, 0)
     if torch.are_deterministic_algorithms_enabled():
-        return _forward(q, k, v, *bounds.on_device, *bounds.on_host, options.scale, window[0], *bounds.longest)[0]
-    return varlen_attn(q, k, v, *bounds.on_device, *bounds.longest, scale=options.scale, window_size=window, **_GQA)
+        from isotrain.modeling.options.flash import repeatable
 
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Any:
-    query_offsets, key_offsets, _, _, scale, keys_before, longest_query, longest_key = arguments
-    settings = {"scale": scale, "window_size": (keys_before, 0), "return_aux": AuxRequest(lse=True)}
-    return varlen_attn(q, k, v, query_offsets, key_offsets, longest_query, longest_key, **settings, **_GQA)
-
-
-def _attend_backward(gradient: Tensor, output: Tensor, logsumexp: Tensor, *arguments: Any) -> list[Tensor]:
-    """Makes a call for each run of long segments and of short ones, to an operator that is private to torch."""
-    q, k, v, query_offsets, key_offsets, *on_host, scale, keys_before = arguments
-    query_starts, key_starts = (offsets.tolist() for offsets in on_host)
-    query_lengths, key_lengths = np.diff(query_starts), np.diff(key_starts)
-    keys_seen = key_lengths - query_lengths / 2  # by the average query
-    if keys_before >= 0:
-        keys_seen = np.minimum(keys_seen, keys_before + 1)
-    parts = []
-    for first, stop in _runs(query_lengths * keys_seen, q):
-        queries, keys = slice(query_starts[first], query_starts[stop]), slice(key_starts[first], key_starts[stop])
-        tensors = (gradient[queries], q[queries], k[keys], v[keys], output[queries], logsumexp[:, queries].contiguous())
-        starts = (query_offsets[first : stop + 1] - queries.start, key_offsets[first : stop + 1] - keys.start)
-        longest = (int(query_lengths[first:stop].max()), int(key_lengths[first:stop].max()))
-        settings = (keys_before < 0, q.new_zeros(2, dtype=torch.uint64), scale, [keys_before, 0])
-        parts.append(torch.ops.torch_attn._varlen_attn_backward(*tensors, *starts, *longest, *settings))
-    return [torch.cat(pieces) if len(parts) > 1 else pieces[0].contiguous() for pieces in zip(*parts, strict=True)]
-
-
-def _runs(pairs: Any, q: Tensor) -> list[tuple[int, int]]:
-    """Cuts the segments, given their work, around those that would outlast an even share of it by half."""
-    if not q.is_cuda or current_flash_attention_impl() is not None:  # later versions share the work out evenly
-        return [(0, len(pairs))]
-    processors = torch.cuda.get_device_properties(q.device).multi_processor_count / q.shape[1]  # for each head
-    is_long = pairs / math.ceil(processors / len(pairs)) > 1.5 * pairs.sum() / processors + _PAIRS_IN_A_CALL
-    is_long[:-1] |= is_long[1:] & (pairs[:-1] == 0)  # a call must have tokens, so an empty prompt joins its child
-    cuts = np.flatnonzero(np.diff(is_long)) + 1
-    return list(itertools.pairwise([0, *cuts.tolist(), len(pairs)]))
-
-
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, scale, keys_before, _, _ = inputs
-    ctx.save_for_backward(*output, *tensors)
-    ctx.settings = (scale, keys_before)
-
-
-def _differentiate(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *_backward(gradient, *ctx.saved_tensors, *ctx.settings), *[None] * 8
-
-
-# Each pass is one operator, so that a compiled graph never sees the runs.
-_ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor q_at, Tensor k_at, Tensor q_on_host, Tensor k_on_host, float? scale"
-_SCHEMA = f"({_ARGUMENTS}, int keys_before, SymInt longest_query, SymInt longest_key) -> (Tensor, Tensor)"
-_BACKWARD_SCHEMA = f"(Tensor gradient, Tensor output, Tensor logsumexp, {_ARGUMENTS}, int keys_before) -> Tensor[]"
-_forward = torch.library.custom_op("isotrain::flash_forward", _attend, mutates_args=(), schema=_SCHEMA)
-_backward = torch.library.custom_op(
-    "isotrain::flash_backward", _attend_backward, mutates_args=(), schema=_BACKWARD_SCHEMA
-)
-_forward.register_fake(_attend)
-_forward.register_autograd(_differentiate, setup_context=_setup_context)
-_backward.register_fake(lambda *arguments: [tensor.new_empty(tensor.shape) for tensor in arguments[3:6]])
+        return repeatable(q, k, v, *bounds.on_device, *bounds.on_host, options.scale, window[0], *bounds.longest)[0]
+    return varlen_attn(q, k, v, *bounds.on_device, *bounds.longest, scale=options.scale, window_size=window, **GQA)

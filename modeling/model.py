@@ -1,34 +1,19 @@
 """The model that training sees. It takes a batch and returns numbers for its targets, never the batch's logits."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from isotrain.common.errors import UserError
-from isotrain.configs.schema import Config, ModelConfig, parse_lr_scales
 from isotrain.data.batch import Batch
 from isotrain.modeling import attention
-from isotrain.modeling.attention import Segments, has_flash
-from isotrain.modeling.edges.hf_config import HFConfig, check_length, layer_values, vocab_size, with_vocabulary
-from isotrain.modeling.edges.layer_kinds import set_precision
-from isotrain.modeling.edges.linear import fuse_norms
-from isotrain.modeling.edges.meta_model import (
-    HFModel,
-    build_meta_model,
-    find_blocks,
-    has_experts,
-    outer_layers,
-    tied_names,
-)
-from isotrain.modeling.edges.multimodal import set_other_parts_aside
-from isotrain.modeling.edges.path import ForwardPath, known_to_be_unpacked, pad_sequences
+from isotrain.modeling.attention import Layout, Segments
+from isotrain.modeling.edges.meta_model import HFModel, find_blocks, has_experts, outer_layers, tied_names
 from isotrain.modeling.head import (
     CHUNK_TARGETS,
     Head,
@@ -40,31 +25,63 @@ from isotrain.modeling.head import (
     cross_entropy,
     score_logits,
 )
-from isotrain.modeling.options.adapter_files import adapted_config, embedding_rows
-from isotrain.modeling.options.experts import (
-    LoadCounter,
-    balance,
-    balance_coefficient,
-    find_router_biases,
-    token_weights,
-)
-from isotrain.modeling.options.lora import add_lora, train_embeddings, train_token_rows
-from isotrain.modeling.options.lr_scales import freeze
-from isotrain.modeling.options.quantize import quantize_blocks
-from isotrain.parallel.collectives import sum_parts
-from isotrain.parallel.edges.numerics import compute_dtype
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.world import upload
+
+if TYPE_CHECKING:
+    from isotrain.modeling.options.experts import Routers
 
 T = TypeVar("T")
 Arguments = ParamSpec("Arguments")
 Method = Callable[Concatenate["Model", Arguments], T]
+Places = Tensor | slice  # which of a batch's targets or sequences this rank has
+Balance = Callable[[], Tensor | None]  # computes the loss that balances a pass's experts, for each packed row
 
 
-class _Output(NamedTuple):
-    states: Tensor  # [T, H]
-    router_logits: Sequence[Tensor]  # one tensor for each layer of experts
-    router_rows: Tensor  # the packed row of each token that the routers saw, or -1
+@dataclass(frozen=True)
+class ForwardPath:
+    """Each field is a faster way, which the probe rules out for a model or a device that it would get wrong."""
+
+    packs: bool = True  # segments share a forward pass, through our attention function
+    pads: bool = True  # failing that, samples share one as the rows of a padded batch
+    chunks_head: bool = True  # the output layer runs on targets only, in chunks
+    flash: bool = False  # attention uses the variable-length flash kernel
+    mixed_matmul: bool = False  # bf16 matmuls can add straight into an fp32 tensor
+    fits_flash: bool = True  # every layer can use that kernel, where a soft cap or sinks rule it out for some
+
+    def describe_attention(self) -> str:
+        if not self.packs:
+            return "the model's own, without packing"
+        kind = "variable-length flash attention" if self.flash and self.fits_flash else "per-segment attention"
+        return f"{kind}, checked against the model's own"
+
+
+class OwnTokens:
+    """Says which of a batch's tokens this rank computes. Here it is all, and sequence parallelism has a subclass."""
+
+    ranks = 1  # that share a batch
+
+    def of(self, values: Tensor) -> Tensor:
+        """Returns this rank's part of a tensor that has an entry for each token."""
+        return values
+
+    def layout(self, segments: Layout) -> Layout:
+        return segments
+
+    def select(self, states: Tensor, tokens: Tensor) -> tuple[Tensor, Places]:
+        """Returns the states of those `tokens` that this rank holds, and which of `tokens` they are."""
+        return states.index_select(0, upload(tokens, states.device)), slice(None)
+
+    def total(self, part: Tensor) -> Tensor:
+        """Adds up the parts of the ranks that share the batch."""
+        return part
+
+    def totals(self, sums: dict[str, Tensor]) -> dict[str, Tensor]:
+        return sums
+
+    def assemble(self, values: Tensor, own: Places, count: int) -> Tensor:
+        """Puts the values of those ranks back in order."""
+        return values
 
 
 def _as_forward_pass(method: Method[Arguments, T]) -> Method[Arguments, T]:
@@ -94,12 +111,11 @@ class Model(nn.Module):
         self.blocks = find_blocks(lm)
         self.has_experts = has_experts(lm)
         self.mesh, self.world, self.device, self.dtype = mesh, mesh.world, mesh.world.device, dtype
-        self.sequence_group = mesh.sequence_group
+        self.own_tokens = OwnTokens()
         self.shares_prompts = shares_prompts  # whether its batches have prompts with children
         self.transform = Transform.of(lm.config)
-        self.balance_coefficient = balance_coefficient(lm.config)
-        self.load_counter = LoadCounter(lm)
-        self.reads_router_logits = self.balance_coefficient is not None or self.load_counter.needs_router_logits
+        self.routers: Routers | None = None  # of a mixture of experts
+        self.arguments: dict[str, Any] = {}  # what each pass over a batch asks of `lm`, besides its states
         self.z_loss = 0.0  # the weight of the z-loss, which `token_loss` adds
         self.is_bitwise = False  # as `train.bitwise`
         self.score: Score = score_logits
@@ -126,10 +142,24 @@ class Model(nn.Module):
             return self.lm.model
         return self.lm.base_model
 
-    @functools.cached_property
+    @property
     def router_biases(self) -> dict[int, str]:
-        """The names of the routers' biases, by their row in the experts' load."""
-        return find_router_biases(self.lm, self.load_counter.layers)
+        return self.routers.biases if self.routers else {}
+
+    @property
+    def balance_coefficient(self) -> float | None:
+        return self.routers.coefficient if self.routers else None
+
+    @property
+    def reads_router_logits(self) -> bool:
+        return bool(self.arguments)
+
+    @property
+    def load_counter(self) -> Any:
+        from types import SimpleNamespace
+
+        routers = self.routers
+        return SimpleNamespace(take=lambda: routers and routers.take_load(), layers=routers and routers.layers)
 
     def use(self, path: ForwardPath) -> None:
         """Takes this path from now on."""
@@ -146,115 +176,96 @@ class Model(nn.Module):
     @_as_forward_pass
     def cross_entropy_sums(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor | None]:
         """Returns the loss and the right first choices, summed over the targets, and any balancing loss of experts."""
-        output = self.states(batch)
-        states, own = self._select(output.states, batch.predicted_from)
+        states, balance = self.states(batch)
+        states, own = self.own_tokens.select(states, batch.predicted_from)
         targets = self._upload(batch.targets[own])
         if self.path.chunks_head:
             sums = self._as_head(lambda states: self.head().cross_entropy_sums(states, targets), states)
         else:
             sums = apply_token_loss(cross_entropy, states, targets, ())
-        return self._sum_over_sequence_group(sums), self._balance(output, batch)
+        return self.own_tokens.totals(sums), balance()
 
     @_as_forward_pass
     def token_loss_sums(
         self, batch: Batch, loss: TokenLoss, inputs: Sequence[Tensor | TargetLogits]
     ) -> tuple[dict[str, Tensor], Tensor | None]:
         """Like `cross_entropy_sums`, for any loss of the logits. Objectives call it through `token_loss`."""
-        output = self.states(batch)
-        states, own = self._select(output.states, batch.predicted_from)
+        states, balance = self.states(batch)
+        states, own = self.own_tokens.select(states, batch.predicted_from)
         targets = self._upload(batch.targets[own])
         own_inputs = [self._own_part(values, own, len(batch.targets)) for values in inputs]
         if self.path.chunks_head:
             sums = self._as_head(lambda states: self.head().token_loss_sums(states, targets, loss, own_inputs), states)
         else:
             sums = apply_token_loss(loss, states, targets, [values[:] for values in own_inputs])
-        return self._sum_over_sequence_group(sums), self._balance(output, batch)
+        return self.own_tokens.totals(sums), balance()
 
     @_as_forward_pass
     def logprobs(self, batch: Batch, temperature: float = 1.0) -> Tensor:
         """Returns each target's log-probability, [N]."""
-        states, own = self._select(self.states(batch)[0], batch.predicted_from)
+        states, own = self.own_tokens.select(self.states(batch)[0], batch.predicted_from)
         targets = self._upload(batch.targets[own])
         if self.path.chunks_head:
             values = self._as_head(lambda states: self.head(temperature).logprobs(states, targets), states)
         else:
             values = -F.cross_entropy(self.logits(states, temperature), targets, reduction="none")
-        return self._assemble(values, own, len(batch.targets))
+        return self.own_tokens.assemble(values, own, len(batch.targets))
 
     @_as_forward_pass
     def scores(self, batch: Batch) -> Tensor:
         """Returns a reward model's score at each sequence's last token, [sequences]."""
-        states, own = self._select(self.states(batch)[0], batch.ends)
+        states, own = self.own_tokens.select(self.states(batch)[0], batch.ends)
         scores = self.lm.score(states).float().flatten().clone()  # FSDP warns if the result is a view
-        return self._assemble(scores, own, len(batch.ends))
+        return self.own_tokens.assemble(scores, own, len(batch.ends))
 
     @torch.no_grad()
     @_as_forward_pass
     def target_logits(self, batch: Batch) -> TargetLogits:
         """Returns a frozen model's logits for the targets, to pass to `token_loss`, which computes them in chunks."""
-        states, _ = self._select(self.states(batch)[0], batch.predicted_from)
+        states, _ = self.own_tokens.select(self.states(batch)[0], batch.predicted_from)
         if not self.path.chunks_head:
             return TargetLogits(states, None)
         # The head stays gathered after this pass, since `shard` reshards it only after a backward pass.
         return self._as_head(lambda states: TargetLogits(states, self.head()), states)
 
     @_as_forward_pass
-    def states(self, batch: Batch) -> _Output:
-        """Returns the last hidden states of this rank's tokens, and their router logits.
-
-        On a path with no chunked head, the states are the logits.
-        """
-        arguments: dict[str, Any] = {}
-        if self.reads_router_logits:
-            arguments["output_router_logits"] = True
+    def states(self, batch: Batch) -> tuple[Tensor, Balance]:
+        """Returns the last hidden states of this rank's tokens, [T, H]. With no chunked head, they are the logits."""
         if self.path.packs:
-            layout = Segments(batch.segments, self.device, self.path.flash, self.sequence_group, self.shares_prompts)
-            ids = self._upload(self._own_tokens(batch.input_ids)[None])
-            positions = self._upload(self._own_tokens(batch.positions)[None])
-            states, output = self.run(ids, position_ids=positions, layout=layout, **arguments)
-            states = states.flatten(0, 1)
-            rows = self._own_tokens(batch.rows)
+            layout = self.own_tokens.layout(Segments(batch.segments, self.device, self.path.flash, self.shares_prompts))
+            ids = self._upload(self.own_tokens.of(batch.input_ids)[None])
+            positions = self._upload(self.own_tokens.of(batch.positions)[None])
+            states, output = self.run(ids, position_ids=positions, layout=layout, **self.arguments)
+            states, padded = states.flatten(0, 1), None
         else:
-            padded = pad_sequences(batch)
-            states, output = self.run(self._upload(padded.input_ids), **arguments)
-            states = states.flatten(0, 1).index_select(0, self._upload(padded.indices))
-            rows = torch.full((padded.input_ids.numel(),), -1).scatter_(0, padded.indices, batch.rows)
-        router_logits = getattr(output, "router_logits", None) or ()
-        # Evaluation and a reference's pass have no gradients, and aren't part of the load.
-        if torch.is_grad_enabled() and (self.load_counter.layers or router_logits):
-            weights = self._own_tokens(token_weights(batch)) if self.path.packs else padded.is_real.flatten().long()
-            self.load_counter.add(self._upload(weights), router_logits)
-        return _Output(states, router_logits, rows)
+            from isotrain.modeling.options.padded import run_padded
+
+            states, output, padded = run_padded(self, batch)
+        if self.routers:
+            return states, self.routers.follow(batch, output, self.own_tokens, padded)
+        return states, lambda: None
 
     @_as_forward_pass
     def logits(self, states: Tensor, temperature: float) -> Tensor:
         """Returns fp32 logits [n, V] for a few of those states, as sampling needs them."""
         if not self.path.chunks_head:
             return states.float() / temperature
-        transform = dataclasses.replace(self.transform, temperature=temperature)
+        transform = replace(self.transform, temperature=temperature)
         return transform(self.lm.get_output_embeddings()(states)).float()
 
     def head(self, temperature: float = 1.0) -> Head:
         linear = self.lm.get_output_embeddings()
-        transform = dataclasses.replace(self.transform, temperature=temperature)
+        transform = replace(self.transform, temperature=temperature)
         head = Head(linear.weight, linear.bias, transform, self.chunk_targets, self.score, self.path.mixed_matmul)
         return head.aligned() if self.aligns_head else head
 
     def run(self, ids: Tensor, use_cache: bool = False, **arguments: Any) -> tuple[Tensor, Any]:
         """Calls the transformers model, and returns the states that this path uses along with its whole output."""
-        with nullcontext() if self.path.packs else known_to_be_unpacked():
-            if self.path.chunks_head:
-                output = self.body(input_ids=ids, use_cache=use_cache, **arguments)
-                return output.last_hidden_state, output
-            output = self.lm(input_ids=ids, use_cache=use_cache, **arguments)
-            return output.logits, output
-
-    def _balance(self, output: _Output, batch: Batch) -> Tensor | None:
-        if not output.router_logits or self.balance_coefficient is None:
-            return None
-        top_k = self.lm.config.get_text_config().num_experts_per_tok
-        rows = self._upload(output.router_rows)
-        return balance(output.router_logits, rows, batch.row_count, top_k, self.sequence_group)
+        if self.path.chunks_head:
+            output = self.body(input_ids=ids, use_cache=use_cache, **arguments)
+            return output.last_hidden_state, output
+        output = self.lm(input_ids=ids, use_cache=use_cache, **arguments)
+        return output.logits, output
 
     def _as_head(self, compute: Callable[[Tensor], T], states: Tensor) -> T:
         """Runs `compute` as the output layer's forward pass, since FSDP hooks that call if it shards the layer."""
@@ -269,22 +280,7 @@ class Model(nn.Module):
     def _upload(self, tensor: Tensor) -> Tensor:
         return upload(tensor, self.device)
 
-    # Under Ulysses each rank of a sequence group has a slice of the batch's tokens, and so some of its targets.
-
-    def _own_tokens(self, values: Tensor) -> Tensor:
-        if self.sequence_group is None:
-            return values
-        return values.chunk(self.sequence_group.size())[self.sequence_group.rank()]
-
-    def _select(self, states: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor | slice]:
-        """Returns the states of those `tokens` that this rank holds, and which of `tokens` they are."""
-        if self.sequence_group is None:
-            return states.index_select(0, self._upload(tokens)), slice(None)
-        owners = np.array(tokens.tolist(), np.int64) // len(states)  # in numpy, which `isotrain plan` doesn't fake
-        own = torch.from_numpy(np.flatnonzero(owners == self.sequence_group.rank()))
-        return states.index_select(0, self._upload(tokens[own] % len(states))), own
-
-    def _own_part(self, values: Tensor | TargetLogits, own: Tensor | slice, count: int) -> Tensor | TargetLogits:
+    def _own_part(self, values: Tensor | TargetLogits, own: Places, count: int) -> Tensor | TargetLogits:
         if isinstance(values, TargetLogits):  # the model that made them has the same slice
             return values
         if values.shape[:1] != (count,):
@@ -292,76 +288,8 @@ class Model(nn.Module):
         values = self._upload(values.detach())
         return values if isinstance(own, slice) else values.index_select(0, self._upload(own))
 
-    def _sum_over_sequence_group(self, sums: dict[str, Tensor]) -> dict[str, Tensor]:
-        if self.sequence_group is None:
-            return sums
-        names = sorted(sums)
-        totals = sum_parts(torch.stack([sums[name] for name in names]), self.sequence_group)
-        return sums | {name: totals[index].clone() for index, name in enumerate(names)}
 
-    def _assemble(self, values: Tensor, own: Tensor | slice, count: int) -> Tensor:
-        """Puts the values of all ranks in the sequence group back in order."""
-        if isinstance(own, slice):
-            return values
-        return sum_parts(values.new_zeros(count).index_copy(0, self._upload(own), values), self.sequence_group)
-
-
-def build_model(
-    config: Config,
-    hf_config: HFConfig,
-    mesh: Mesh,
-    tokens: int,
-    source: ModelConfig | None = None,
-    scores: bool = False,
-    new_tokens: bool = False,
-    shares_prompts: bool = False,
-    unseen_tokens: Sequence[int] = (),
-) -> Model:
-    """Builds the model on the meta device, with an embedding of at least `tokens` rows.
-
-    A `source` other than the recipe's model gives a frozen one. With `new_tokens`, some tokens have rows that were
-    never trained, even if a padded embedding already has room for them. Under LoRA, the rows of `unseen_tokens` train.
-    """
-    check_length(hf_config, config.data.max_seq_len)
-    for heads in layer_values(hf_config, "num_attention_heads"):
-        if (heads or 1) % mesh.sequence_size:
-            raise UserError(f"train.accelerator.ulysses_size must divide the model's {heads or 1} attention heads.")
-    grows = tokens > vocab_size(hf_config)
-    hf_config = with_vocabulary(hf_config, tokens)
-    lm = build_meta_model(hf_config, config.model.trust_remote_code, scores)
-    lora = (source or config.model).lora
-    if lora.adapter_path:
-        hf_config = adapted_config(hf_config, lm, lora.adapter_path)
-        hf_config = with_vocabulary(hf_config, embedding_rows(lora.adapter_path, lm))
-        lm = build_meta_model(hf_config, config.model.trust_remote_code, scores)
-    if scores and not hasattr(lm, "score"):
-        raise UserError(f"transformers has no last-token classifier for {hf_config.model_type}. Choose another model.")
-
-    fuse_norms(lm)
-
-    device = mesh.world.device
-    dtype = compute_dtype(config.train.precision, device)
-    model = Model(lm, mesh, dtype, has_flash(device, dtype), shares_prompts)
-    model.z_loss = config.train.z_loss
-    model.is_bitwise = config.train.bitwise
-    is_frozen = source is not None
-    if config.train.router_bias_rate and not is_frozen and not model.router_biases:
-        raise UserError(
-            f"train.router_bias_rate needs routers with one bias for each expert, as DeepSeek-V3's have, and "
-            f"{hf_config.model_type} has no such routers. Set it to 0. A mixture without them is balanced by the "
-            "router_aux_loss_coef of model.model_config, if it has that."
-        )
-    if lora.enable:
-        add_lora(lm, lora)
-        if (grows or new_tokens) and not is_frozen:
-            train_embeddings(lm, grows)
-        train_token_rows(lm, list(unseen_tokens))
-    set_other_parts_aside(lm)
-    if is_frozen:
-        lm.requires_grad_(False)
-    else:
-        freeze(lm, parse_lr_scales(config.train.optimizer.lr_scales), lora.enable, new_tokens)
-    set_precision(lm, dtype)
-    if lora.quantize:
-        quantize_blocks(lm)
-    return model
+def __getattr__(name: str) -> Any:
+    if name not in ("build_model", ""):
+        raise AttributeError(name)
+    return getattr(__import__("isotrain.modeling.edges.build", fromlist=[name]), name)

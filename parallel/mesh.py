@@ -66,7 +66,7 @@ def build_mesh(config: AcceleratorConfig, world: World) -> Mesh:
     dp_replicate = config.dp_replicate_size
     if config.fsdp_config.fsdp_mode == "ddp":
         dp_replicate = world.size
-    parameters = _parameter_mesh(world, dp_replicate)
+    parameters = parameter_mesh(world, dp_replicate)
 
     data_size = world.size // config.ulysses_size
     balancing_size = max(size for size in range(1, _MAX_BALANCING_RANKS + 1) if data_size % size == 0)
@@ -80,10 +80,10 @@ def fully_sharded(mesh: Mesh) -> Mesh:
     """Returns the mesh itself, or in place of DDP's one that shards parameters over all ranks."""
     if mesh.parameters.size(-1) > 1 or mesh.world.size == 1:
         return mesh
-    return dataclasses.replace(mesh, parameters=_parameter_mesh(mesh.world, dp_replicate=1))
+    return dataclasses.replace(mesh, parameters=parameter_mesh(mesh.world, dp_replicate=1))
 
 
-def _parameter_mesh(world: World, dp_replicate: int) -> DeviceMesh:
+def parameter_mesh(world: World, dp_replicate: int) -> DeviceMesh:
     if dp_replicate == 1:
         return init_device_mesh(world.device.type, (world.size,), mesh_dim_names=("shard",))
     shape = (dp_replicate, world.size // dp_replicate)

@@ -11,14 +11,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from isotrain.configs.schema import FSDPConfig, TrainConfig
-from isotrain.parallel.edges.casting import WeightCopies, uncast_parameters
+from isotrain.parallel.edges.casting import uncast_parameters
 from isotrain.parallel.edges.numerics import compute_dtype
 from isotrain.parallel.edges.tensors import local
 from isotrain.parallel.mesh import Mesh
-from isotrain.parallel.options.bitwise import OrderedGradients
-from isotrain.parallel.options.experts import find_experts, split_experts
 
-_MAX_STATE_SHARE = 0.75  # of a GPU's memory; past it, one GPU does without copies of the weights
 _MAX_GATHERED_SHARE = 0.1  # of a GPU's memory; up to this, `kept_gathered` holds all the blocks
 
 
@@ -34,17 +31,22 @@ def shard(
     Parameters that the model needs in fp32 are taken out of those, and sharded as one more group. With
     expert parallelism, each block's experts are a group too.
     """
-    fsdp, device = config.accelerator.fsdp_config, mesh.world.device
-    dtype = compute_dtype(config.precision, device)
-    split_experts(nn.ModuleList(blocks), mesh)
-    # On one rank FSDP has nothing to do but cast. Its hooks can change the order of autograd's sums, though.
-    if mesh.world.size == 1 and not fsdp.offload and not config.bitwise:
+    fsdp, world = config.accelerator.fsdp_config, mesh.world
+    dtype = compute_dtype(config.precision, world.device)
+    if world.size == 1 and not fsdp.offload and not config.bitwise and mesh.ep_size == 1:
+        # On one rank FSDP has nothing to do but cast. Its hooks can change the order of autograd's sums, though.
         uncast = uncast_parameters(model)
         if all(parameter.dtype == dtype or parameter in uncast for parameter in model.parameters()):
             return
-        if _copies_fit(model, blocks, dtype, mesh.world.device_memory):
+        from isotrain.parallel.options.weight_copies import WeightCopies, copies_fit
+
+        if copies_fit(model, blocks, dtype, world.device_memory):
             model.weight_copies = WeightCopies(model, dtype)  # type: ignore[assignment]
             return
+    if mesh.ep_size > 1:
+        from isotrain.parallel.options.experts import shard_experts, split_experts
+
+        split_experts(nn.ModuleList(blocks), mesh)
 
     dtypes = dict.fromkeys(_shard_uncast(model, mesh, fsdp), torch.float32)  # what each FSDP module computes in
     uncast = uncast_parameters(model)  # these are its shards now
@@ -56,18 +58,19 @@ def shard(
         # The backward pass begins with the head and the last block, so it never pays to reshard those in between.
         # The embedding's backward pass would gather it again, for nothing.
         reshards = fsdp.reshard_after_forward and fsdp.fsdp_mode != "ddp" and module in blocks[:-1]
-        expert_groups = []
-        ignored = uncast
-        if mesh.experts is not None and module in blocks and find_experts(module):
-            expert_groups = [_shard_experts(model, module, mesh.experts, fsdp, dtype, reshards)]
-            ignored = uncast | set(expert_groups[0].parameters())  # type: ignore[attr-defined]
-        groups[module] = [_shard_group(module, mesh.parameters, fsdp, dtype, reshards, ignored), *expert_groups]
+        experts: list[Any] = []
+        if mesh.experts is not None and module in blocks:
+            experts = shard_experts(model, module, mesh.experts, fsdp, dtype, reshards)
+        ignored = uncast.union(*(group.parameters() for group in experts))
+        groups[module] = [shard_group(module, mesh.parameters, fsdp, dtype, reshards, ignored), *experts]
         dtypes |= dict.fromkeys(groups[module], dtype)
         if reshards:
             resharding_blocks += groups[module]
     model.resharding_blocks = resharding_blocks  # type: ignore[assignment]
-    if config.bitwise and mesh.world.size > 1:
-        model.ordered_gradients = OrderedGradients(model, dtypes, mesh.world, fsdp.offload)  # type: ignore[assignment]
+    if config.bitwise and world.size > 1:
+        from isotrain.parallel.options.bitwise import OrderedGradients
+
+        model.ordered_gradients = OrderedGradients(model, dtypes, world, fsdp.offload)  # type: ignore[assignment]
 
     # Gather the next layer while this one computes. In the backward pass FSDP does so by itself, for one group.
     sharded_layers = cast(list[FSDPModule], layers)
@@ -82,7 +85,7 @@ def shard(
         layers[-2].register_forward_hook(lambda *_: sharded_layers[-1].unshard())
 
 
-def _shard_group(
+def shard_group(
     modules: nn.Module | list[nn.Module],
     mesh: DeviceMesh,
     config: FSDPConfig,
@@ -110,33 +113,6 @@ def _shard_group(
     return sharded
 
 
-class _Boundary(nn.Module):
-    """Passes its argument on. It gives FSDP's hooks a place to run."""
-
-    def forward(self, value: Any) -> Any:
-        return value
-
-
-def _shard_experts(
-    model: nn.Module, block: nn.Module, expert_mesh: DeviceMesh, config: FSDPConfig, dtype: torch.dtype, reshards: bool
-) -> FSDPModule:
-    """Shards a block's experts as a group of their own, over the ranks that hold the same ones.
-
-    The group's forward pass runs from the block's start to its end. Hooks on the experts themselves would break the
-    block's graph.
-    """
-    start, end = _Boundary(), _Boundary()
-    start.experts = nn.ModuleList(find_experts(block))  # they stay where they are in the model too
-    holders = expert_mesh[expert_mesh.mesh_dim_names[:-1]]  # type: ignore[index]
-    sharded = _shard_group([start, end], holders, config, dtype, reshards, ignored=set())
-    block.register_forward_pre_hook(lambda _, args, kwargs: start((args, kwargs)), with_kwargs=True)
-    block.register_forward_hook(lambda _, __, output: end(output))
-    if not hasattr(model, "expert_groups"):
-        model.expert_groups = nn.ModuleList()
-    model.expert_groups.extend([start, end])  # type: ignore[union-attr, operator]
-    return sharded
-
-
 def _shard_uncast(model: nn.Module, mesh: Mesh, config: FSDPConfig) -> list[FSDPModule]:
     """Shards the parameters that are never cast, if there are any, as one group: a group has only one dtype.
 
@@ -150,7 +126,7 @@ def _shard_uncast(model: nn.Module, mesh: Mesh, config: FSDPConfig) -> list[FSDP
     owners = [module for module in model.modules() if not uncast.isdisjoint(module.parameters(recurse=False))]
     group = nn.Sequential(*owners)  # it is never called, and the owners stay where they are in the model too
     others = set(group.parameters()) - uncast
-    sharded = _shard_group(group, mesh.parameters, config, dtype=None, reshards=False, ignored=others)
+    sharded = shard_group(group, mesh.parameters, config, dtype=None, reshards=False, ignored=others)
     model.add_module("uncast_group", group)
     model.register_forward_pre_hook(lambda *_: sharded.unshard())
     return [sharded]
@@ -160,23 +136,11 @@ def is_sharded(model: nn.Module) -> bool:
     return isinstance(model, FSDPModule)
 
 
-def _copies_fit(model: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype, device_memory: float) -> bool:
-    """Says whether there is room for copies of what trains, or they take less than FSDP keeps gathered, as in LoRA."""
-    weights = sum(parameter.numel() for parameter in model.parameters())
-    trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    resharded = sum(parameter.numel() for parameter in nn.ModuleList(blocks[:-1]).parameters())
-    # A weight that trains has a gradient and two moments, all in fp32, besides its copy.
-    has_room = weights * dtype.itemsize + trainable * 16 <= _MAX_STATE_SHARE * device_memory
-    return has_room or trainable < weights - resharded
-
-
 def begin_micro_batch(model: nn.Module, config: FSDPConfig, is_last: bool) -> None:
     """Tells the model what follows this backward pass. Replicas exchange gradients only after the step's last."""
-    copies: WeightCopies | None = getattr(model, "weight_copies", None)
-    if copies:
+    if copies := getattr(model, "weight_copies", None):
         copies.is_last_backward = is_last
-    ordered_gradients: OrderedGradients | None = getattr(model, "ordered_gradients", None)
-    if ordered_gradients:
+    if ordered_gradients := getattr(model, "ordered_gradients", None):
         ordered_gradients.begin_micro_batch(is_last)
     if isinstance(model, FSDPModule):
         is_ddp = config.fsdp_mode == "ddp"
@@ -187,8 +151,7 @@ def begin_micro_batch(model: nn.Module, config: FSDPConfig, is_last: bool) -> No
 
 def reshard(model: nn.Module) -> None:
     """Puts the fp32 shards back. A forward pass with no backward pass leaves parameters gathered, or cast."""
-    copies: WeightCopies | None = getattr(model, "weight_copies", None)
-    if copies:
+    if copies := getattr(model, "weight_copies", None):
         copies.swap_out()
     for module in model.modules():
         if isinstance(module, FSDPModule):

@@ -15,7 +15,6 @@ from isotrain.common.errors import UserError, reason
 from isotrain.common.hub_models import model_folder
 from isotrain.configs.schema import ModelConfig
 from isotrain.data.rows.tokenizer import load_tokenizer
-from isotrain.modeling.options.overrides import with_overrides
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +46,8 @@ def load_hf_config(config: ModelConfig, key: str | None = None) -> HFConfig:
             ) from None
         raise UserError(f"{key}: can't load {config.source}: {reason(error)}. Check its config.json.") from None
     if config.model_config:
+        from isotrain.modeling.options.overrides import with_overrides
+
         hf_config = with_overrides(hf_config, stored, config.model_config)
     if any(getattr(hf_config, name, None) for name in ("quantization_config", "compression_config", "quantization")):
         raise UserError(f"{key}: {config.source} is quantised, and can't be trained. Name its bf16 version.")
@@ -132,6 +133,10 @@ def with_vocabulary(hf_config: HFConfig, tokens: int) -> HFConfig:
 def is_classifier(hf_config: HFConfig) -> bool:
     """Says whether the stored model has a head that scores sequences, as a reward model does."""
     return any(name.endswith("ForSequenceClassification") for name in hf_config.architectures or ())
+
+
+def is_multimodal(hf_config: HFConfig) -> bool:
+    return hf_config.get_text_config() is not hf_config
 
 
 def layer_values(hf_config: HFConfig, name: str) -> list[Any]:

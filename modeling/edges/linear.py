@@ -1,9 +1,6 @@
 """Puts faster kernels in the place of a model's own: oneDNN's matmuls on the CPU, and torch's fused RMSNorm."""
 
-import functools
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
@@ -26,29 +23,11 @@ def use_onednn(module: nn.Module) -> None:
     """Makes the module's wide linear layers use oneDNN, if it is faster."""
     if not onednn_is_faster():
         return
-    for layer in _wide_layers(module):
+    for layer in wide_layers(module):
         layer.forward = MethodType(_forward, layer)  # type: ignore[method-assign]
 
 
-@contextmanager
-def prepacked(module: nn.Module) -> Iterator[None]:
-    """Within the block, the wide linear layers use copies of their weights that are in oneDNN's own layout.
-
-    It is for sampling, whose matmuls have so few tokens that reordering the weights each time would be most of the
-    work.
-    """
-    packed_layers = []
-    for layer in _wide_layers(module):
-        if layer.weight.is_cpu and layer.weight.dtype == torch.float32 and not hasattr(layer, "token_adapter"):
-            weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight)
-            layer.forward = functools.partial(_matmul, weight=weight, bias=layer.bias)  # type: ignore[method-assign]
-            packed_layers.append(layer)
-    yield
-    for layer in packed_layers:
-        del layer.forward
-
-
-def _wide_layers(module: nn.Module) -> list[nn.Linear]:
+def wide_layers(module: nn.Module) -> list[nn.Linear]:
     """Returns the layers that gain from oneDNN. Subclasses of `nn.Linear` are left out: they may compute otherwise."""
     if not torch.backends.mkldnn.is_available():
         return []
@@ -63,14 +42,14 @@ def _forward(layer: nn.Linear, x: Tensor) -> Any:
     return _linear(x, layer.weight, layer.bias)
 
 
-def _matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def onednn_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Computes what `F.linear` does, with torch's private operator for oneDNN."""
     output: Tensor = torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
     return output
 
 
 # torch's operator has no gradient, and compiles only with constant weights, so this one wraps it.
-_linear = torch.library.custom_op("isotrain::linear", _matmul, mutates_args=())
+_linear = torch.library.custom_op("isotrain::linear", onednn_matmul, mutates_args=())
 
 
 def _empty_output(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

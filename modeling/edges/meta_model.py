@@ -13,7 +13,6 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 from isotrain.common.errors import UserError, reason
 from isotrain.modeling.edges.hf_config import HFConfig, vocab_size
-from isotrain.modeling.options.experts import hold_biases_as_buffers
 
 HFModel = Any  # transformers' models get most of their attributes at run time
 
@@ -52,22 +51,14 @@ def seeded(seed: int) -> Iterator[None]:
 
 def language_model_class(hf_config: HFConfig) -> Any:
     """Returns the auto class that generates text with this config. Some multimodal ones have no causal class."""
-    if _has_class(AutoModelForImageTextToText, hf_config) and not _has_class(AutoModelForCausalLM, hf_config):
+    if has_class(AutoModelForImageTextToText, hf_config) and not has_class(AutoModelForCausalLM, hf_config):
         return AutoModelForImageTextToText
     return AutoModelForCausalLM
 
 
-def _has_class(auto_class: Any, hf_config: HFConfig) -> bool:
+def has_class(auto_class: Any, hf_config: HFConfig) -> bool:
     """Says whether an auto class has a model for this config. Its mapping is transformers' private API."""
     return type(hf_config) in auto_class._model_mapping or auto_class.__name__ in getattr(hf_config, "auto_map", ())
-
-
-def build_whole_model(hf_config: HFConfig) -> HFModel | None:
-    """Builds a multimodal model with all its parts on the meta device, if transformers has such a class."""
-    if not _has_class(AutoModelForImageTextToText, hf_config):
-        return None
-    with meta_parameters(), seeded(0):
-        return AutoModelForImageTextToText.from_config(copy.deepcopy(hf_config), trust_remote_code=False)
 
 
 def build_meta_model(hf_config: HFConfig, trust_remote_code: bool, scores: bool = False) -> HFModel:
@@ -77,7 +68,7 @@ def build_meta_model(hf_config: HFConfig, trust_remote_code: bool, scores: bool 
     if scores:
         auto_class = AutoModelForSequenceClassification
         description = "a reward model"
-        if not _has_class(auto_class, hf_config):  # a multimodal model's text model may still have a classifier
+        if not has_class(auto_class, hf_config):  # a multimodal model's text model may still have a classifier
             hf_config = copy.deepcopy(hf_config.get_text_config())
             hf_config.num_labels = 1
     try:
@@ -97,7 +88,10 @@ def build_meta_model(hf_config: HFConfig, trust_remote_code: bool, scores: bool 
     for parameter in model.parameters():
         if parameter.ndim == 0:
             parameter.data = parameter.data.reshape(1)
-    hold_biases_as_buffers(model)
+    if has_experts(model):
+        from isotrain.modeling.options.experts import hold_biases_as_buffers
+
+        hold_biases_as_buffers(model)
     return model
 
 
@@ -216,3 +210,9 @@ def owner_of(model: nn.Module, name: str) -> nn.Module:
 def assign(model: nn.Module, name: str, tensor: Tensor) -> None:
     """Replaces the parameter or buffer with this dotted name."""
     setattr(owner_of(model, name), name.rpartition(".")[2], tensor)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("build_whole_model", ""):
+        raise AttributeError(name)
+    return getattr(__import__("isotrain.modeling.options.multimodal", fromlist=[name]), name)

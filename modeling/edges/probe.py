@@ -1,37 +1,31 @@
 """The start-up probe. It compares the fast path with the model's own forward pass, and rules out what differs."""
 
-import importlib.util
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.nn.attention import activate_flash_attention_impl, current_flash_attention_impl, restore_flash_attention_impl
 
 from isotrain.common.errors import UserError, reason
 from isotrain.data.batch import Segment
 from isotrain.modeling.attention import Segments, Unsupported, flash_is_exact
 from isotrain.modeling.edges.hf_config import layer_values, vocab_size
-from isotrain.modeling.edges.path import ForwardPath
 from isotrain.modeling.edges.sdpa import Options
 from isotrain.modeling.head import mixed_matmul_works
-from isotrain.modeling.model import Model
+from isotrain.modeling.model import ForwardPath, Model
+from isotrain.parallel.edges.process import is_machine_fault
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import reshard
-from isotrain.parallel.world import World, is_machine_fault
 
 log = logging.getLogger(__name__)
 
 _FIRST, _SECOND = 7, 12  # the lengths of the two documents
 _MASKED = -1e30  # a logit below this stands for a token that the model rules out
-
-_TOLERANCE = 5e-2  # bf16 rounding gives about a tenth of this
-_REPEATS = 2  # how often a deterministic kernel must give the same bits again
 
 
 def choose_path(model: Model, mesh: Mesh, max_seq_len: int) -> None:
@@ -61,12 +55,16 @@ def _probe(model: Model, mesh: Mesh, max_seq_len: int) -> ForwardPath:
     mixed_matmul = offered.mixed_matmul and all(world.gather(mixed_matmul_works(model.device)))
     padded = ForwardPath(packs=False, chunks_head=not head_fault, mixed_matmul=mixed_matmul)
 
-    layout = _Watched([Segment(0, _FIRST), Segment(_FIRST, _FIRST + _SECOND)], model.device, flash=False)
+    layout = _Watched(model.device)
     model.use(padded)
     packing_fault = world.first(model(lambda: _check_packing(model, ids, layout, max_seq_len)))
     if not packing_fault:
-        uses_flash = _choose_attention(model, layout, offered.flash, max_seq_len)
-        return replace(padded, packs=True, flash=uses_flash, fits_flash=layout.fits_flash)
+        packed = replace(padded, packs=True, fits_flash=all(flash_is_exact(*call) for call in layout.calls))
+        if not offered.flash:
+            return packed
+        from isotrain.modeling.options.flash import flash_works
+
+        return replace(packed, flash=flash_works(model, layout.calls, max_seq_len))
     if mesh.sequence_size > 1:
         raise UserError(f"{name} can't use train.accelerator.ulysses_size: {packing_fault}. Set it to 1.")
 
@@ -79,39 +77,15 @@ def _probe(model: Model, mesh: Mesh, max_seq_len: int) -> ForwardPath:
     return replace(padded, pads=not padding_fault)
 
 
-def _choose_attention(model: Model, layout: "_Watched", has_flash: bool, max_seq_len: int) -> bool:
-    """Checks the flash kernel on the shapes that the model's layers asked for, and returns whether to use it."""
-    text_config = model.lm.config.get_text_config()
-    has_dropout = any(getattr(text_config, key, 0) for key in ("attention_dropout", "attn_pdrop"))
-    uses_flash = has_flash
-    if has_flash:
-        # A window that no sequence fills would only make the check longer.
-        shapes = [each._replace(window=None) if (each.window or 0) >= max_seq_len else each for each in layout.shapes]
-        fault = choose_flash_kernel(shapes, model.dtype, has_dropout, model.world)
-        if fault:
-            uses_flash = False
-            log.warning(f"Flash attention is not used, which is slower: {fault}.")
-    if uses_flash and has_dropout:
-        log.info("While its dropout is on, the model uses per-segment attention.")
-    return uses_flash
-
-
 class _Watched(Segments):
-    """Notes what each layer asks for."""
+    """Is the layout of the probe's two documents. It notes the queries, values and options that each layer passes."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.windows: list[int | None] = []
-        self.fits_flash = True
-        self.shapes: list[AttentionShape] = []  # of the layers that flash attention can take
+    def __init__(self, device: torch.device) -> None:
+        super().__init__([Segment(0, _FIRST), Segment(_FIRST, _FIRST + _SECOND)], device, flash=False)
+        self.calls: list[tuple[Tensor, Tensor, Options]] = []
 
     def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
-        self.windows.append(options.window)
-        shape = AttentionShape(q.shape[1], k.shape[1], q.shape[2], options.window, options.scale)
-        if not flash_is_exact(q, v, options):
-            self.fits_flash = False
-        elif shape not in self.shapes:
-            self.shapes.append(shape)
+        self.calls.append((q, v, options))
         return super().attend(module, q, k, v, options)
 
 
@@ -186,13 +160,15 @@ def _check_packing(model: Model, ids: Tensor, layout: _Watched, max_seq_len: int
         if is_machine_fault(error):
             raise
         return f"packing fails ({reason(error)})"
-    if not layout.windows:
+    if not layout.calls:
         return "its attention can't be replaced"
     if packed.isnan().any():
         return "its layers carry state from one packed document to the next"
     if not agree(model, packed, alone):
         return "packed documents give other results than separate ones"
-    return _check_long_range(lm.config.get_text_config(), layout.windows, max_seq_len)
+    return _check_long_range(
+        lm.config.get_text_config(), [options.window for _, _, options in layout.calls], max_seq_len
+    )
 
 
 def _check_padding(model: Model, ids: Tensor, max_seq_len: int) -> str | None:
@@ -259,102 +235,3 @@ def _quiet() -> Iterator[None]:
         yield
     finally:
         transformers.logging.set_verbosity(verbosity)
-
-
-class AttentionShape(NamedTuple):
-    """Describes one kind of attention layer that the model has."""
-
-    heads: int
-    kv_heads: int
-    head_dim: int
-    window: int | None
-    scale: float | None = None
-
-
-def choose_flash_kernel(
-    shapes: Sequence[AttentionShape], dtype: torch.dtype, has_dropout: bool, world: World
-) -> str | None:
-    """Activates the newest kernel that passes on every rank. If none does, returns the reason."""
-
-    def find_fault() -> str | None:
-        fault = None
-        for shape in shapes:
-            fault = _check_kernel(shape, dtype, world.device)
-            if fault:
-                break
-        return world.first(fault)
-
-    # Version 3 also takes over SDPA, and has no dropout.
-    all_have_version_3 = all(world.gather(_has_version_3(world.device)))
-    if has_dropout and current_flash_attention_impl() == "FA3":  # a teacher or a reference model has activated it
-        restore_flash_attention_impl()
-    if all_have_version_3 and shapes and not has_dropout:
-        activation_fault = world.first(_activate_version_3())
-        fault = activation_fault or find_fault()
-        if not fault:
-            log.info("Using FlashAttention 3.")
-            return None
-        restore_flash_attention_impl()
-        log.warning(f"FlashAttention 3 is installed but not used: {fault}.")
-    return find_fault()
-
-
-def _has_version_3(device: torch.device) -> bool:
-    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
-    return is_hopper and importlib.util.find_spec("flash_attn_interface") is not None
-
-
-def _activate_version_3() -> str | None:
-    """Activates FlashAttention 3, or returns why it can't."""
-    try:
-        activate_flash_attention_impl("FA3")
-    except (ImportError, OSError, RuntimeError) as error:
-        return f"it doesn't load ({reason(error)})"
-    return None
-
-
-def _check_kernel(shape: AttentionShape, dtype: torch.dtype, device: torch.device) -> str | None:
-    """Returns what is wrong with the active kernel's output or gradients on random inputs, or None if nothing is."""
-    generator = torch.Generator().manual_seed(0)
-    # A prompt, its child, and short documents, beside which the prompt gets a deterministic backward call of its own.
-    # It spans the window twice, and many of the kernel's tiles, whose order may differ from one run to the next.
-    prompt = max(2 * (shape.window or 0), 1800) + 1
-    ends = list(itertools.accumulate([0, prompt, 67, *range(1, 14)]))
-    segments = [Segment(*bounds, 0 if bounds[0] == prompt else None) for bounds in itertools.pairwise(ends)]
-
-    def random_tensor(heads: int) -> Tensor:
-        return torch.randn(ends[-1], heads, shape.head_dim, generator=generator).to(device, dtype)
-
-    q = random_tensor(shape.heads)
-    if shape.scale:  # the scores get the usual spread, for which the tolerance holds
-        q /= shape.scale * shape.head_dim**0.5
-    k = random_tensor(shape.kv_heads)
-    v = random_tensor(shape.kv_heads)
-    output_gradient = random_tensor(shape.heads)
-
-    @torch.enable_grad()
-    def output_and_gradients(flash: bool, dtype: torch.dtype = dtype) -> list[Tensor]:
-        query, key, value = (tensor.detach().to(dtype).requires_grad_() for tensor in (q, k, v))
-        layout = Segments(segments, device, flash)
-        output = layout.attend(nn.Module(), query, key, value, Options(shape.scale, window=shape.window))
-        return [output.detach(), *torch.autograd.grad(output, [query, key, value], output_gradient.to(dtype))]
-
-    # In bf16, SDPA may run the very kernel that is being checked. No flash kernel takes fp32.
-    references = output_and_gradients(flash=False, dtype=torch.float32)
-    try:
-        results = output_and_gradients(flash=True)
-        for result, reference in zip(results, references, strict=True):
-            for tokens in (slice(prompt), slice(prompt, None)):  # or the short documents' large values would hide it
-                difference = (result - reference)[tokens].norm()
-                is_close = difference <= _TOLERANCE * reference[tokens].norm()  # false for NaN too
-                if not is_close:
-                    return "it gives other results than per-segment attention"
-        if torch.are_deterministic_algorithms_enabled():
-            for _ in range(_REPEATS):
-                if not all(map(torch.equal, output_and_gradients(flash=True), results)):
-                    return "its backward pass doesn't repeat bit for bit, as a deterministic run needs"
-    except (RuntimeError, TypeError, ValueError) as error:
-        if is_machine_fault(error):
-            raise
-        return f"it fails on this device ({reason(error)})"
-    return None

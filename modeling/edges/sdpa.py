@@ -1,10 +1,8 @@
 """Attends one segment at a time, with torch's SDPA. It runs on any device, and has soft caps, sinks and dropout."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -28,16 +26,16 @@ class Options:
 def causal(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
     """Attends within one segment, whose queries belong to the last of the keys. Shapes are [T, heads, D]."""
     if not _needs_mask(len(q), len(k), options):
-        return _attend_piece(q, k, v, options)
+        return attend_piece(q, k, v, options)
     # Recomputing the pieces of a long segment keeps its memory linear.
     recomputes = len(q) > _QUERY_BLOCK and torch.is_grad_enabled()
     outputs = []
-    for queries, keys in _pieces(range(len(q)), range(len(k)), options):
+    for queries, keys in pieces(range(len(q)), range(len(k)), options):
         arguments = (q[queries], k[keys], v[keys], options)
         if recomputes:
-            outputs.append(checkpoint(_attend_piece, *arguments, use_reentrant=False))
+            outputs.append(checkpoint(attend_piece, *arguments, use_reentrant=False))
         else:
-            outputs.append(_attend_piece(*arguments))
+            outputs.append(attend_piece(*arguments))
     return torch.cat(outputs)
 
 
@@ -50,7 +48,7 @@ def _needs_mask(query_count: int, key_count: int, options: Options) -> bool:
     return query_count != key_count
 
 
-def _pieces(queries: range, keys: range, options: Options) -> Iterator[tuple[slice, slice]]:
+def pieces(queries: range, keys: range, options: Options) -> Iterator[tuple[slice, slice]]:
     """Cuts a segment's queries into pieces, and yields each with the keys that it can see."""
     piece_size = _QUERY_BLOCK
     if not _needs_mask(len(queries), len(keys), options):
@@ -63,7 +61,7 @@ def _pieces(queries: range, keys: range, options: Options) -> Iterator[tuple[sli
         yield slice(start, stop), slice(first_key, stop + shift)
 
 
-def _attend_piece(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+def attend_piece(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
     """Does what `causal` does, in one call however long the piece is."""
     mask = None
     if _needs_mask(len(q), len(k), options):
@@ -103,93 +101,3 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, optio
     weights = scores.softmax(-1)
     weights = weights[..., : k.shape[2]].to(v.dtype)  # this drops the sinks' share
     return F.dropout(weights, options.dropout) @ v
-
-
-@torch.library.custom_op("isotrain::segment_attention", mutates_args=())
-def segment_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sinks: Tensor | None,
-    query_offsets: Tensor,
-    key_offsets: Tensor,
-    scale: float | None,
-    window: int | None,
-    softcap: float | None,
-) -> Tensor:
-    """Attends within all segments as one operator, so that a compiled graph never sees their boundaries.
-
-    The offsets are on the host. There is no dropout, since the backward pass computes each piece again.
-    """
-    options = Options(scale, 0.0, window, softcap, sinks)
-    output = _empty_output(q, k, v)
-    for queries, keys in _all_pieces(query_offsets, key_offsets, options):
-        output[queries] = _attend_piece(q[queries], k[keys], v[keys], options)
-    return output
-
-
-@torch.library.custom_op("isotrain::segment_attention_backward", mutates_args=())
-def _segment_attention_backward(
-    gradient: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sinks: Tensor | None,
-    query_offsets: Tensor,
-    key_offsets: Tensor,
-    scale: float | None,
-    window: int | None,
-    softcap: float | None,
-) -> list[Tensor]:
-    """Returns the gradients of q, k, v and any sinks. It computes one piece at a time, and adds up their shares."""
-
-    def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
-        return _attend_piece(q, k, v, Options(scale, 0.0, window, softcap, sinks))
-
-    options = Options(scale, 0.0, window, softcap, sinks)
-    totals = _zero_gradients(gradient, q, k, v, sinks)
-    for queries, keys in _all_pieces(query_offsets, key_offsets, options):
-        inputs = [q[queries], k[keys], v[keys]]
-        input_slices = [queries, keys, keys]
-        if sinks is not None:
-            inputs.append(sinks[:])
-            input_slices.append(slice(None))
-        backward = torch.func.vjp(attend, *inputs)[1]
-        for total, input_slice, share in zip(totals, input_slices, backward(gradient[queries]), strict=True):
-            total[input_slice].add_(share)
-    return totals
-
-
-def _all_pieces(query_offsets: Tensor, key_offsets: Tensor, options: Options) -> Iterator[tuple[slice, slice]]:
-    """Yields the queries and the keys of each piece of each segment."""
-    query_bounds = itertools.pairwise(query_offsets.tolist())
-    key_bounds = itertools.pairwise(key_offsets.tolist())
-    for queries, keys in zip(query_bounds, key_bounds, strict=True):
-        yield from _pieces(range(*queries), range(*keys), options)
-
-
-def _empty_output(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> Tensor:
-    return q.new_empty(q.shape[0], q.shape[1], v.shape[2])
-
-
-def _zero_gradients(gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *_: Any) -> list[Tensor]:
-    return [tensor.new_zeros(tensor.shape) for tensor in (q, k, v, sinks) if tensor is not None]
-
-
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, scale, window, softcap = inputs
-    ctx.save_for_backward(*tensors)
-    ctx.settings = (scale, window, softcap)
-
-
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    gradients = _segment_attention_backward(gradient, *ctx.saved_tensors, *ctx.settings)
-    # Autograd wants an entry for every input, and the offsets and the settings have no gradient.
-    no_gradients = [None] * (len(ctx.needs_input_grad) - len(gradients))
-    return (*gradients, *no_gradients)
-
-
-# The compiler learns the shapes of the results from the fake functions.
-segment_attention.register_fake(_empty_output)
-segment_attention.register_autograd(_backward, setup_context=_setup_context)
-_segment_attention_backward.register_fake(_zero_gradients)

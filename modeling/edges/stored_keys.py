@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import conversion_mapping, core_model_loading
 
 from isotrain.modeling.edges.meta_model import HFModel
-from isotrain.modeling.edges.multimodal import text_name
+from isotrain.modeling.edges.names import text_name
 
 
 class StoredKeys:

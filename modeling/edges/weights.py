@@ -24,20 +24,16 @@ from isotrain.modeling.edges.initialize import RandomWeights, grow_embedding
 from isotrain.modeling.edges.meta_model import (
     HFModel,
     allocate,
-    outer_layers,
     owner_of,
     plain_copy,
     stored_tensors,
     tied_names,
+    unquantized_shapes,
     vocabulary_layers,
 )
-from isotrain.modeling.edges.multimodal import keys_of_other_parts, text_name, with_towers
-from isotrain.modeling.edges.names import ROWS, base_name, is_adapter, peft_name
+from isotrain.modeling.edges.names import base_name, is_adapter, keys_of_other_parts
 from isotrain.modeling.edges.stored_keys import StoredKeys, StoredStack
 from isotrain.modeling.model import Model
-from isotrain.modeling.options.adapter_files import import_bitsandbytes, unties_embeddings
-from isotrain.modeling.options.lora import fresh_adapter
-from isotrain.modeling.options.quantize import quantized_layers, unquantized_shapes
 from isotrain.parallel.edges.tensors import local, local_rows
 from isotrain.parallel.world import World
 
@@ -120,11 +116,15 @@ def load_weights(
 
     `source` names the model to load, if that is not the recipe's own.
     """
-    quantized = {f"{path}.weight": layer for path, layer in quantized_layers(model.lm).items()}
-    if quantized:
-        import_bitsandbytes()  # so that its lack shows before the weights are downloaded
-    allocate(model, world.device, config.train.accelerator.fsdp_config.offload)
     source = source or config.model
+    quantized = {}
+    if source.lora.quantize:
+        from isotrain.modeling.options.adapter_files import import_bitsandbytes
+        from isotrain.modeling.options.quantize import quantized_layers
+
+        import_bitsandbytes()  # so that its lack shows before the weights are downloaded
+        quantized = {f"{path}.weight": layer for path, layer in quantized_layers(model.lm).items()}
+    allocate(model, world.device, config.train.accelerator.fsdp_config.offload)
     tensors = stored_tensors(model.lm)
     names = [name for name in unquantized_shapes(model.lm, tensors) if not (resumes and tensors[name].requires_grad)]
     if names and source.model_path:
@@ -153,36 +153,24 @@ def _copy_own_shard(target: Tensor, value: LazyTensor) -> None:
 
 def starting_weights(lm: HFModel, config: ModelConfig, names: Collection[str], seed: int) -> dict[str, Loader]:
     """Returns a loader for each named tensor. The buffers of a random model get none: they keep their values."""
-    with with_towers(lm):
-        shapes = unquantized_shapes(lm, stored_tensors(lm))
+    shapes = unquantized_shapes(lm, stored_tensors(lm))
     plain = plain_copy(lm)
     random = RandomWeights(plain, seed)
-    adapter = {}
-    if config.lora.adapter_path:
-        adapter = _adapter_weights(config.lora.adapter_path, shapes)
-    stored = {}
-    if config.model_path and names:
-        stored = _model_weights(plain, config.model_path)
-        if config.lora.adapter_path and unties_embeddings(config.lora.adapter_path, plain):
-            _share_embedding(plain, stored)
+    stored = _model_weights(plain, config.model_path) if config.model_path and names else {}
+    adapter: dict[str, Loader] = {}
+    if config.lora.adapter_path or any(map(is_adapter, shapes)):
+        from isotrain.modeling.options.lora import adapter_weights
+
+        adapter = adapter_weights(lm, config, names, stored, seed)
 
     loaders: dict[str, Loader] = {}
     for name in names:
-        load: Loader
-        adapter_key = text_name(peft_name(name))
-        if adapter_key in adapter:
-            load = partial(adapter.get, adapter_key)
-        elif name.endswith(ROWS):  # they start as the layer's own
-            weight, ids = name.removesuffix(ROWS) + "weight", lm.get_submodule(name.rpartition(".")[0]).tokens
-            load = partial(_rows_of, starting_weights(lm, config, [weight], seed)[weight], ids)
-        elif is_adapter(name) and adapter:
-            raise _missing(config.lora.adapter_path, name)
-        elif is_adapter(name):
-            load = partial(fresh_adapter, name, shapes[name], seed)
+        if name in adapter:
+            load = adapter[name]
         elif base_name(name) in stored:
             load = stored[base_name(name)]
         elif config.model_path and not name.startswith("score."):  # a reward model's head is new
-            raise _missing(config.model_path, name)
+            raise missing_weights(config.model_path, name)
         elif base_name(name) in random.parameters:
             load = partial(random.draw, base_name(name))
         else:
@@ -191,12 +179,7 @@ def starting_weights(lm: HFModel, config: ModelConfig, names: Collection[str], s
     return loaders
 
 
-def _rows_of(load: Loader, ids: list[int]) -> Tensor:
-    weight = load()
-    return torch.cat([weight[token : token + 1] for token in ids]).float()
-
-
-def _missing(path: str | None, name: str) -> UserError:
+def missing_weights(path: str | None, name: str) -> UserError:
     return UserError(
         f"{path} has no weights for {name}. "
         "Check that it is complete and made for this architecture, and what model.model_config changes."
@@ -218,34 +201,6 @@ def _fit_shape(lm: HFModel, name: str, load: Loader, shape: torch.Size, seed: in
         f"{name} is stored with shape {list(stored_shape)}, but the model needs {list(shape)}. "
         "Check that the weights belong to this config, and what model.model_config changes."
     )
-
-
-def _adapter_weights(path: str, names: Collection[str]) -> dict[str, LazyTensor]:
-    """Returns a stored adapter's tensors by the `text_name` of their keys. `names` are those of the model's tensors."""
-    adapter = open_weights(path, "adapter_model")
-    known = {text_name(peft_name(name)) for name in names}
-    outside_text = keys_of_other_parts(adapter)
-    for key, tensor in adapter.items():
-        if text_name(key) in known:
-            continue
-        if key in outside_text:
-            # Training on text leaves a tower's adapters as they start, where B is zero and they change nothing.
-            is_needed = ".lora_A." not in key and bool(tensor[...].any())
-        else:
-            is_needed = is_adapter(key)
-        if is_needed:
-            raise UserError(
-                f"{path} holds {key}, which this model has no place for. Name the adapter's own base model in "
-                "model.model_path, or merge the adapter into that and train the result."
-            )
-    return {text_name(key): tensor for key, tensor in adapter.items()}
-
-
-def _share_embedding(plain: HFModel, loaders: dict[str, Loader]) -> None:
-    """Starts a head that an adapter has untied from the stored embedding."""
-    embedding, *heads = (f"{path}.weight" for path in outer_layers(plain))
-    if heads and embedding in loaders:
-        loaders.setdefault(heads[0], loaders[embedding])
 
 
 def _model_weights(plain: HFModel, path: str) -> dict[str, Loader]:

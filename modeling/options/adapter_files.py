@@ -19,8 +19,7 @@ from isotrain.common.errors import UserError, brief, import_extra, reason
 from isotrain.common.hub_models import model_file, model_folder
 from isotrain.modeling.edges.hf_config import HFConfig
 from isotrain.modeling.edges.meta_model import HFModel, outer_layers
-from isotrain.modeling.edges.multimodal import text_name
-from isotrain.modeling.edges.names import PEFT_PREFIX
+from isotrain.modeling.edges.names import PEFT_PREFIX, text_name
 
 # These settings are known to work. Any other must be as in plain LoRA.
 _KNOWN = re.compile(

@@ -2,9 +2,10 @@
 
 import functools
 import gc
+import itertools
 import logging
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,18 +16,19 @@ from isotrain.common.errors import UserError, reason
 from isotrain.data.batch import Batch, Sample, collate
 from isotrain.modeling.edges.hf_config import vocab_size
 from isotrain.modeling.edges.linear import fuse_norms
+from isotrain.modeling.edges.sdpa import Options, attend_piece, pieces
 from isotrain.modeling.head import Head, Score, Scored, score_logits, split_evenly
-from isotrain.modeling.model import Model
+from isotrain.modeling.model import Model, OwnTokens
 from isotrain.modeling.options.experts import (
     collected_router_logits,
     make_grouped_mm_traceable,
     run_collecting_router_logits,
 )
+from isotrain.parallel.edges.process import is_machine_fault
 from isotrain.parallel.edges.tensors import local
 from isotrain.parallel.options.bitwise import never_recompiling
 from isotrain.parallel.options.experts import find_split_experts, without_exchanges
 from isotrain.parallel.sharding import reshard
-from isotrain.parallel.world import is_machine_fault
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +62,7 @@ def compile_blocks(model: Model) -> None:
         del norm.forward
     # Blocks of one class share their graph, in which the number of tokens and the boundaries are symbolic.
     forwards = [torch.compile(block.forward, dynamic=True, options=options) for block in model.blocks]
-    if model.reads_router_logits:
+    if model.routers and model.routers.reads_logits:
         forwards = [functools.partial(run_collecting_router_logits, forward) for forward in forwards]
     score: Score = functools.partial(_score_any_rows, torch.compile(score_logits, dynamic=False))
 
@@ -139,12 +141,12 @@ def _eager_on_failure(compiled: Forward) -> Forward:
 def find_compile_fault(model: Model, forwards: Sequence[Forward], score: Score) -> str | None:
     """Gives the reason not to use these compiled blocks and this compiled softmax, the same on every rank."""
     fault = model.world.first(_check_score(model, score))
-    if model.sequence_group is not None or find_split_experts(model):
+    if model.mesh.sequence_size > 1 or find_split_experts(model):
         # A rank whose compiler fails would leave the others waiting in a block's exchanges, so this pass has none.
-        group, model.sequence_group = model.sequence_group, None
+        own_tokens, model.own_tokens = model.own_tokens, OwnTokens()
         with without_exchanges(model):
             fault = fault or model.world.first(_check_blocks(model, forwards, compares=False))
-        model.sequence_group = group
+        model.own_tokens = own_tokens
     return fault or model.world.first(_check_blocks(model, forwards))
 
 
@@ -235,12 +237,13 @@ class _Pass:
         self.gpus = [model.device] if model.device.type == "cuda" else []
         router_logits = collected_router_logits()
         router_logits.clear()
-        model.load_counter.take_choices()
+        take_choices = model.routers.take_choices if model.routers else list
+        take_choices()
         with torch.random.fork_rng(self.gpus), torch.set_grad_enabled(bool(inputs)):
             self.output = forward()
         states = self.output if isinstance(self.output, Tensor) else self.output[0]
         self.values = [states, *router_logits]
-        self.choices = [chosen.sort().values for chosen in model.load_counter.take_choices() if chosen is not None]
+        self.choices = [chosen.sort().values for chosen in take_choices() if chosen is not None]
 
     def results(self, is_rerouted: Tensor | None) -> tuple[list[Tensor], list[Tensor]]:
         """Gives the hidden states and router logits, and all gradients, without the tokens that a mask [T] names."""
@@ -269,9 +272,7 @@ def _agree(compiled: _Pass, eager: _Pass, tolerance: float) -> bool:
 
 
 def _random_batch(model: Model) -> Batch:
-    tokens = _TOKENS[model.device.type]
-    if model.sequence_group is not None:
-        tokens *= model.sequence_group.size()
+    tokens = _TOKENS[model.device.type] * model.own_tokens.ranks
     positions = getattr(model.lm.config.get_text_config(), "max_position_embeddings", None) or _LONGEST_DOCUMENT
     length = min(_LONGEST_DOCUMENT, tokens // 3 + 1, max(positions, 2))
     ids = np.random.default_rng(0).integers(vocab_size(model.lm.config), size=tokens)
@@ -295,3 +296,96 @@ def _are_close(results: Sequence[Tensor], expected: Sequence[Tensor], tolerance:
     errors = torch.stack([(ours - theirs).float().norm() for ours, theirs in zip(results, expected, strict=True)])
     limits = tolerance * (sizes + 0.01 * sizes.max())
     return bool((limits.isfinite() & (errors <= limits)).all())
+
+
+# Per-segment attention, as compiled blocks call it
+
+
+@torch.library.custom_op("isotrain::segment_attention", mutates_args=())
+def segment_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    query_offsets: Tensor,
+    key_offsets: Tensor,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+) -> Tensor:
+    """Attends within all segments as one operator, so that a compiled graph never sees their boundaries.
+
+    The offsets are on the host. There is no dropout, since the backward pass computes each piece again.
+    """
+    options = Options(scale, 0.0, window, softcap, sinks)
+    output = _empty_output(q, k, v)
+    for queries, keys in _all_pieces(query_offsets, key_offsets, options):
+        output[queries] = attend_piece(q[queries], k[keys], v[keys], options)
+    return output
+
+
+@torch.library.custom_op("isotrain::segment_attention_backward", mutates_args=())
+def _segment_attention_backward(
+    gradient: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    query_offsets: Tensor,
+    key_offsets: Tensor,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+) -> list[Tensor]:
+    """Returns the gradients of q, k, v and any sinks. It computes one piece at a time, and adds up their shares."""
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
+        return attend_piece(q, k, v, Options(scale, 0.0, window, softcap, sinks))
+
+    options = Options(scale, 0.0, window, softcap, sinks)
+    totals = _zero_gradients(gradient, q, k, v, sinks)
+    for queries, keys in _all_pieces(query_offsets, key_offsets, options):
+        inputs = [q[queries], k[keys], v[keys]]
+        input_slices = [queries, keys, keys]
+        if sinks is not None:
+            inputs.append(sinks[:])
+            input_slices.append(slice(None))
+        backward = torch.func.vjp(attend, *inputs)[1]
+        for total, input_slice, share in zip(totals, input_slices, backward(gradient[queries]), strict=True):
+            total[input_slice].add_(share)
+    return totals
+
+
+def _all_pieces(query_offsets: Tensor, key_offsets: Tensor, options: Options) -> Iterator[tuple[slice, slice]]:
+    """Yields the queries and the keys of each piece of each segment."""
+    query_bounds = itertools.pairwise(query_offsets.tolist())
+    key_bounds = itertools.pairwise(key_offsets.tolist())
+    for queries, keys in zip(query_bounds, key_bounds, strict=True):
+        yield from pieces(range(*queries), range(*keys), options)
+
+
+def _empty_output(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> Tensor:
+    return q.new_empty(q.shape[0], q.shape[1], v.shape[2])
+
+
+def _zero_gradients(gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *_: Any) -> list[Tensor]:
+    return [tensor.new_zeros(tensor.shape) for tensor in (q, k, v, sinks) if tensor is not None]
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, scale, window, softcap = inputs
+    ctx.save_for_backward(*tensors)
+    ctx.settings = (scale, window, softcap)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    gradients = _segment_attention_backward(gradient, *ctx.saved_tensors, *ctx.settings)
+    # Autograd wants an entry for every input, and the offsets and the settings have no gradient.
+    no_gradients = [None] * (len(ctx.needs_input_grad) - len(gradients))
+    return (*gradients, *no_gradients)
+
+
+# The compiler learns the shapes of the results from the fake functions.
+segment_attention.register_fake(_empty_output)
+segment_attention.register_autograd(_backward, setup_context=_setup_context)
+_segment_attention_backward.register_fake(_zero_gradients)

@@ -8,28 +8,18 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.integrations import moe
 from transformers.utils.output_capturing import _active_collector
 
 from isotrain.data.batch import Batch
-from isotrain.modeling.edges.hf_config import HFConfig
-from isotrain.parallel.collectives import sum_parts
+from isotrain.modeling.model import Balance, Model, OwnTokens
+from isotrain.modeling.options.padded import Padded
 from isotrain.parallel.options.experts import find_experts
+from isotrain.parallel.world import upload
 
 _BIAS_NAMES = ("e_score_correction_bias", "expert_bias")
-
-
-def balance_coefficient(hf_config: HFConfig) -> float | None:
-    """Returns the weight of the balancing loss, or None for a model that has no such loss."""
-    text_config = hf_config.get_text_config()
-    has_router = hasattr(text_config, "output_router_logits") and getattr(text_config, "num_experts_per_tok", None)
-    if not has_router:
-        return None
-    coefficient: float | None = getattr(text_config, "router_aux_loss_coef", None)
-    return coefficient
 
 
 def collected_router_logits() -> list[Tensor]:
@@ -76,34 +66,6 @@ def make_grouped_mm_traceable() -> None:
     )
 
 
-def balance(
-    router_logits: Sequence[Tensor], rows: Tensor, count: int, top_k: int, group: dist.ProcessGroup | None
-) -> Tensor:
-    """Computes the Switch Transformer loss as transformers does, but for each of `count` packed rows.
-
-    A packed row is the same on any layout, where a micro-batch is not. `rows` [T] gives the packed row of each token,
-    and -1 for padding. `group` holds the ranks of sequence parallelism. An even load gives a loss of `top_k`.
-    """
-    # A matmul with this sums over the tokens of each packed row.
-    membership = (rows == torch.arange(count, device=rows.device)[:, None]).float()  # [packed rows, T]
-    layer_probabilities = []
-    layer_choices = []
-    for logits in router_logits:
-        probabilities = logits.flatten(0, -2).float().softmax(-1)  # [T, experts]
-        is_chosen = torch.zeros_like(probabilities)
-        is_chosen.scatter_(1, probabilities.topk(top_k).indices, 1.0)
-        layer_probabilities.append(membership @ probabilities)
-        layer_choices.append(membership @ is_chosen)
-    probability_sums = sum_parts(torch.stack(layer_probabilities), group)  # [layers, packed rows, experts]
-    choice_counts = sum_parts(torch.stack(layer_choices), group)  # the same shape
-
-    # Normalised over the experts, the sums give a packed row's mean over its layers and tokens.
-    mean_probability = F.normalize(probability_sums.sum(0), p=1, dim=-1)
-    choice_share = F.normalize(choice_counts.sum(0), p=1, dim=-1)
-    experts = choice_share.shape[-1]
-    return (mean_probability * choice_share).sum(-1) * experts * top_k
-
-
 class _Choices:
     """Is a hook that keeps the experts which each token of the latest forward pass chose, [T, k]."""
 
@@ -114,25 +76,62 @@ class _Choices:
         self.chosen = args[1] if len(args) > 1 else kwargs.get("top_k_index")
 
 
-class LoadCounter:
+def follow_routers(model: Model) -> None:
+    model.routers = Routers(model.lm, model.device)
+    if model.routers.reads_logits:
+        model.arguments["output_router_logits"] = True
+
+
+class Routers:
     """Adds up the experts' load over forward passes, from the choices that the experts are called with.
 
     The hooks only keep a tensor, which a compiled graph can do too. Counting follows the forward pass, so recomputation
     is never counted.
     """
 
-    def __init__(self, lm: Any) -> None:
+    def __init__(self, lm: Any, device: torch.device) -> None:
+        self.lm, self.device = lm, device
         self.layers = _routed_layers(lm)
         config = lm.config.get_text_config()
         self.top_k = getattr(config, "num_experts_per_tok", None) or 0
-        self.needs_router_logits = bool(self.top_k) and hasattr(config, "output_router_logits") and not self.layers
+        has_logits = bool(self.top_k) and hasattr(config, "output_router_logits")
+        # The weight of the balancing loss, or None for a model that has no such loss.
+        self.coefficient: float | None = getattr(config, "router_aux_loss_coef", None) if has_logits else None
+        self.reads_logits = has_logits and (self.coefficient is not None or not self.layers)
         self.hooks = [_Choices() for _ in self.layers]
         for experts, hook in zip(self.layers, self.hooks, strict=True):
             experts.register_forward_pre_hook(hook, with_kwargs=True)
         self.load: Tensor | None = None
 
-    def add(self, weights: Tensor, router_logits: Sequence[Tensor]) -> None:
-        """Counts the forward pass that has just ended. `weights` [T] says how often each token counts.
+    @functools.cached_property
+    def biases(self) -> dict[int, str]:
+        """The name of each bias that chooses among a layer's experts, by that layer's row in the load."""
+        paths = {module: path for path, module in self.lm.named_modules()}
+        biases = {name: buffer for name, buffer in self.lm.named_buffers() if is_router_bias(name)}
+        names = {}
+        for index, experts in enumerate(self.layers):
+            parent = paths[experts].replace(".base_layer", "").rpartition(".")[0]
+            for name, bias in biases.items():
+                if name.startswith(f"{parent}.") and bias.numel() == experts.num_experts:
+                    names[index] = name
+        return names
+
+    def follow(self, batch: Batch, output: Any, own: OwnTokens, padded: Padded | None) -> Balance:
+        """Counts the forward pass that has just given `output`, and returns the function for its balancing loss."""
+        logits = getattr(output, "router_logits", None) or ()
+        # Evaluation and a reference's pass have no gradients, and aren't part of the load.
+        if torch.is_grad_enabled() and (self.layers or logits):
+            weights = padded.is_real.flatten().long() if padded else own.of(_token_weights(batch))
+            self._count(upload(weights, self.device), logits)
+        if not logits or self.coefficient is None:
+            return lambda: None
+        rows = own.of(batch.rows)
+        if padded:
+            rows = torch.full((padded.input_ids.numel(),), -1).scatter_(0, padded.indices, batch.rows)
+        return lambda: _balance(logits, upload(rows, self.device), batch.row_count, self.top_k, own)
+
+    def _count(self, weights: Tensor, router_logits: Sequence[Tensor]) -> None:
+        """Adds a pass to the load. `weights` [T] says how often each token counts.
 
         The router logits serve for a model whose experts aren't told of the choices, such as Llama 4.
         """
@@ -158,13 +157,39 @@ class LoadCounter:
             hook.chosen = None
         return choices
 
-    def take(self) -> Tensor | None:
+    def take_load(self) -> Tensor | None:
         """Returns the whole counts since the last call, [layers, experts], or None if there are none.
 
         A layer that has fewer experts than the others is filled up with negative numbers.
         """
         load, self.load = self.load, None
         return load
+
+
+def _balance(router_logits: Sequence[Tensor], rows: Tensor, count: int, top_k: int, own: OwnTokens) -> Tensor:
+    """Computes the Switch Transformer loss as transformers does, but for each of `count` packed rows.
+
+    A packed row is the same on any layout, where a micro-batch is not. `rows` [T] gives the packed row of each token,
+    and -1 for padding. An even load gives a loss of `top_k`.
+    """
+    # A matmul with this sums over the tokens of each packed row.
+    membership = (rows == torch.arange(count, device=rows.device)[:, None]).float()  # [packed rows, T]
+    layer_probabilities = []
+    layer_choices = []
+    for logits in router_logits:
+        probabilities = logits.flatten(0, -2).float().softmax(-1)  # [T, experts]
+        is_chosen = torch.zeros_like(probabilities)
+        is_chosen.scatter_(1, probabilities.topk(top_k).indices, 1.0)
+        layer_probabilities.append(membership @ probabilities)
+        layer_choices.append(membership @ is_chosen)
+    probability_sums = own.total(torch.stack(layer_probabilities))  # [layers, packed rows, experts]
+    choice_counts = own.total(torch.stack(layer_choices))  # the same shape
+
+    # Normalised over the experts, the sums give a packed row's mean over its layers and tokens.
+    mean_probability = F.normalize(probability_sums.sum(0), p=1, dim=-1)
+    choice_share = F.normalize(choice_counts.sum(0), p=1, dim=-1)
+    experts = choice_share.shape[-1]
+    return (mean_probability * choice_share).sum(-1) * experts * top_k
 
 
 def _routed_layers(lm: nn.Module) -> list[Any]:
@@ -176,7 +201,7 @@ def _routed_layers(lm: nn.Module) -> list[Any]:
     return find_experts(lm) or [module for module in older if hasattr(module, "num_experts")]
 
 
-def token_weights(batch: Batch) -> Tensor:
+def _token_weights(batch: Batch) -> Tensor:
     """Returns how many sequences each token is part of, [T]: none for padding, and for a prompt its children.
 
     So the counts don't depend on whether the micro-batches share a prompt or repeat it.
@@ -201,16 +226,3 @@ def hold_biases_as_buffers(lm: nn.Module) -> None:
             owner = lm.get_submodule(path)
             delattr(owner, attribute)
             owner.register_buffer(attribute, torch.zeros(parameter.shape))
-
-
-def find_router_biases(lm: nn.Module, layers: Sequence[Any]) -> dict[int, str]:
-    """Returns the name of each bias that chooses among a layer's experts, by that layer's place in `layers`."""
-    paths = {module: path for path, module in lm.named_modules()}
-    biases = {name: buffer for name, buffer in lm.named_buffers() if is_router_bias(name)}
-    names = {}
-    for index, experts in enumerate(layers):
-        parent = paths[experts].replace(".base_layer", "").rpartition(".")[0]
-        for name, bias in biases.items():
-            if name.startswith(f"{parent}.") and bias.numel() == experts.num_experts:
-                names[index] = name
-    return names

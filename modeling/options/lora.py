@@ -5,8 +5,9 @@ import logging
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,25 +15,37 @@ from torch import Tensor, nn
 
 from isotrain.common.errors import UserError, reason
 from isotrain.common.seeds import derive_seed
-from isotrain.configs.schema import LoraConfig
+from isotrain.configs.schema import LoraConfig, ModelConfig
 from isotrain.modeling.edges.layer_kinds import bypassed_layers, set_precision
 from isotrain.modeling.edges.meta_model import (
     HFModel,
     meta_parameters,
     outer_layers,
     owner_of,
+    stored_tensors,
     tied_names,
     vocabulary_layers,
 )
-from isotrain.modeling.edges.multimodal import is_within, other_parts, text_name
-from isotrain.modeling.edges.names import ADAPTER, ROWS, base_name, peft_name
+from isotrain.modeling.edges.names import (
+    ADAPTER,
+    ROWS,
+    base_name,
+    is_adapter,
+    is_within,
+    keys_of_other_parts,
+    peft_name,
+    text_name,
+)
+from isotrain.modeling.edges.weights import LazyTensor, Loader, missing_weights, open_weights, starting_weights
 from isotrain.modeling.options.adapter_files import (
     fit_to_text_model,
     import_peft,
     load_settings,
     resolve_pattern,
     stored_shapes,
+    unties_embeddings,
 )
+from isotrain.modeling.options.multimodal import other_parts, with_towers
 from isotrain.modeling.options.token_rows import add_token_rows, trained_rows
 
 log = logging.getLogger(__name__)
@@ -194,7 +207,62 @@ def check_adapters_learn(lm: HFModel) -> None:
         )
 
 
-def fresh_adapter(name: str, shape: torch.Size, seed: int) -> Tensor:
+def adapter_weights(
+    lm: HFModel, config: ModelConfig, names: Collection[str], stored: dict[str, Loader], seed: int
+) -> dict[str, Loader]:
+    """Returns a loader for each named tensor that is an adapter's, or that the stored adapter holds in full.
+
+    `stored` has the base model's loaders. A head that the adapter has untied is added there, as the embedding's copy.
+    """
+    path, held = config.lora.adapter_path, {}
+    if path:
+        with with_towers(lm):
+            held = _open_adapter(path, stored_tensors(lm))
+        embedding, *heads = (f"{layer}.weight" for layer in outer_layers(lm))
+        if heads and embedding in stored and unties_embeddings(path, lm):
+            stored.setdefault(heads[0], stored[embedding])
+    loaders: dict[str, Loader] = {}
+    for name in names:
+        key = text_name(peft_name(name))
+        if key in held:
+            loaders[name] = partial(held.get, key)
+        elif name.endswith(ROWS):  # they start as the layer's own
+            weight, ids = name.removesuffix(ROWS) + "weight", owner_of(lm, name).tokens
+            loaders[name] = partial(_rows_of, starting_weights(lm, config, [weight], seed)[weight], ids)
+        elif is_adapter(name) and held:
+            raise missing_weights(path, name)
+        elif is_adapter(name):
+            loaders[name] = partial(_fresh_adapter, name, lm.get_parameter(name).shape, seed)
+    return loaders
+
+
+def _open_adapter(path: str, names: Collection[str]) -> dict[str, LazyTensor]:
+    """Returns a stored adapter's tensors by the `text_name` of their keys. `names` are those of the model's tensors."""
+    adapter = open_weights(path, "adapter_model")
+    known = {text_name(peft_name(name)) for name in names}
+    outside_text = keys_of_other_parts(adapter)
+    for key, tensor in adapter.items():
+        if text_name(key) in known:
+            continue
+        if key in outside_text:
+            # Training on text leaves a tower's adapters as they start, where B is zero and they change nothing.
+            is_needed = ".lora_A." not in key and bool(tensor[...].any())
+        else:
+            is_needed = is_adapter(key)
+        if is_needed:
+            raise UserError(
+                f"{path} holds {key}, which this model has no place for. Name the adapter's own base model in "
+                "model.model_path, or merge the adapter into that and train the result."
+            )
+    return {text_name(key): tensor for key, tensor in adapter.items()}
+
+
+def _rows_of(load: Loader, ids: Any) -> Tensor:
+    weight = load()
+    return torch.cat([weight[token : token + 1] for token in ids]).float()
+
+
+def _fresh_adapter(name: str, shape: torch.Size, seed: int) -> Tensor:
     """Draws a factor as peft does by default: A is uniform, as a linear layer is, and B is zero."""
     if ".lora_B." in name:
         return torch.zeros(shape)

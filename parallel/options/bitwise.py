@@ -4,6 +4,7 @@ Micro-batch j of a step holds the same rows on any number of ranks W, and runs o
 the order of j. Every other sum over ranks is exact, and the update rounds alike wherever a shard begins or ends.
 """
 
+import hashlib
 import importlib.util
 import io
 import itertools
@@ -12,7 +13,7 @@ import math
 import os
 import pickle
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -31,7 +32,8 @@ from isotrain.configs.schema import Config, RLConfig, TrainConfig
 from isotrain.data.batch import Batch
 from isotrain.parallel.collectives import ObjectGatherer
 from isotrain.parallel.edges.numerics import compute_dtype, seed_everything, using_own_cores
-from isotrain.parallel.edges.tensors import local, local_matrix
+from isotrain.parallel.edges.tensors import local, local_rows
+from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.world import World, upload
 
 log = logging.getLogger(__name__)
@@ -43,6 +45,8 @@ _MOST_ADDITIONS = 8  # of blocks of ranks' gradients, so that a GPU launches no 
 _TERM_BITS = 20  # which leaves fp64 the room to add 2**33 terms without rounding
 _TERMS = 16  # together they span 2**-160 to 2**160, which holds all of fp32
 _NORM_ELEMENTS = {"cpu": 2**19, "cuda": 2**26}  # squared at once: what fits a cache, or takes few launches
+_HASHED_ELEMENTS = {"cpu": 2**18, "cuda": 2**25}  # hashed at once
+_MULTIPLIERS = (6364136223846793005, 3935559000370003845)  # odd, and known to mix well modulo 2**64
 _VECTOR_ELEMENTS = 16  # of fp32 in a cache line, which is also the widest vector
 
 
@@ -394,3 +398,42 @@ def _threads_for(tensor: Tensor) -> AbstractContextManager[None]:
     """The process has one thread. What a GPU offloads may have more, since it rounds alike on any number of them."""
     is_offloaded = isinstance(tensor, DTensor) and local(tensor).is_cpu and tensor.device_mesh.device_type != "cpu"
     return using_own_cores() if is_offloaded else nullcontext()
+
+
+# The fingerprint
+
+
+@torch.no_grad()
+def fingerprint(tensors: Mapping[str, Tensor], mesh: Mesh) -> str:
+    """Returns 16 hex digits for the bits of fp32 tensors that are sharded over all ranks. Every rank calls this.
+
+    Each row is hashed with its tensor's name and its place there, and the hashes are added modulo 2**64. Users keep
+    these values, so they must never change. docs/bitwise.md has the formula.
+    """
+    hashes = []
+    for name, tensor in tensors.items():
+        rows = local_matrix(tensor).view(torch.int32)
+        width = rows.shape[1]
+        first_row = local_rows(tensor).start * math.prod(tensor.shape[1:-1])
+        salt = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
+        factors = _mix(torch.arange(1, width + 1, device=rows.device)) | 1  # odd, so any one change alters a row's sum
+        for piece in rows.split(max(1, _HASHED_ELEMENTS[rows.device.type] // width)):
+            places = torch.arange(first_row, first_row + len(piece), device=rows.device)
+            row_sums = (piece * factors).sum(1)
+            hashes.append(_mix(row_sums + _mix(places + salt)).sum())
+            first_row += len(piece)
+    total = sum(mesh.world.gather(int(torch.stack(hashes).sum())))
+    return f"{total % 2**64:016x}"
+
+
+def _mix(x: Tensor) -> Tensor:
+    """Scrambles 64-bit integers one to one."""
+    for multiplier in _MULTIPLIERS:
+        x = x * multiplier
+        x = x ^ ((x >> 32) & 0xFFFFFFFF)
+    return x
+
+
+def local_matrix(tensor: Tensor) -> Tensor:
+    """Returns this rank's shard as rows that no sharding cuts: along the last dimension, or of a vector one by one."""
+    return local(tensor).reshape(-1, tensor.shape[-1] if tensor.ndim > 1 else 1)

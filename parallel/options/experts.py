@@ -11,11 +11,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from isotrain.common.errors import UserError
+from isotrain.configs.schema import FSDPConfig
 from isotrain.parallel.edges.casting import uncast_parameters
 from isotrain.parallel.mesh import Mesh
+from isotrain.parallel.sharding import shard_group
 
 _KEY = "train.accelerator.ep_size"
 _STACKS = {"gate_up_proj", "up_proj", "down_proj", "gate_up_proj_bias", "up_proj_bias", "down_proj_bias"}
@@ -62,7 +66,7 @@ def check_has_experts(models: list[Any], mesh: Mesh) -> None:
 def split_experts(model: nn.Module, mesh: Mesh) -> None:
     """Leaves this rank its share of each layer's experts, and has the layers send their tokens to the owners."""
     layers = find_experts(model)
-    if mesh.ep_size == 1 or not layers:
+    if not layers:
         return
     _check_size(model, mesh)
     assert mesh.experts is not None
@@ -78,6 +82,35 @@ def split_experts(model: nn.Module, mesh: Mesh) -> None:
         experts.adapters = tuple(adapter for adapter in adapters if adapter.get_base_layer() is experts)
         for adapter in experts.adapters:
             adapter.forward = MethodType(_skip_adapter, adapter)
+
+
+class _Boundary(nn.Module):
+    """Passes its argument on. It gives FSDP's hooks a place to run."""
+
+    def forward(self, value: Any) -> Any:
+        return value
+
+
+def shard_experts(
+    model: nn.Module, block: nn.Module, expert_mesh: DeviceMesh, config: FSDPConfig, dtype: torch.dtype, reshards: bool
+) -> list[FSDPModule]:
+    """Shards a block's experts, if it has any, as a group of their own, over the ranks that hold the same ones.
+
+    The group's forward pass runs from the block's start to its end. Hooks on the experts themselves would break the
+    block's graph.
+    """
+    if not find_experts(block):
+        return []
+    start, end = _Boundary(), _Boundary()
+    start.experts = nn.ModuleList(find_experts(block))  # they stay where they are in the model too
+    holders = expert_mesh[expert_mesh.mesh_dim_names[:-1]]  # type: ignore[index]
+    sharded = shard_group([start, end], holders, config, dtype, reshards, ignored=set())
+    block.register_forward_pre_hook(lambda _, args, kwargs: start((args, kwargs)), with_kwargs=True)
+    block.register_forward_hook(lambda _, __, output: end(output))
+    if not hasattr(model, "expert_groups"):
+        model.expert_groups = nn.ModuleList()
+    model.expert_groups.extend([start, end])  # type: ignore[union-attr, operator]
+    return [sharded]
 
 
 def _check_size(model: nn.Module, mesh: Mesh) -> None:

@@ -20,13 +20,12 @@ from isotrain.configs.loader import load_any_config
 from isotrain.configs.schema import Config, DistillConfig, DPOConfig, ModelConfig, RewardConfig, RLConfig
 from isotrain.data.batch import IGNORED, Batch, Sample, collate
 from isotrain.modeling.attention import Unsupported
-from isotrain.modeling.edges.blocks import transform_blocks
+from isotrain.modeling.edges.build import build_model, transform_blocks
 from isotrain.modeling.edges.hf_config import HFConfig, load_hf_config, vocab_size
 from isotrain.modeling.edges.linear import fuse_norms
 from isotrain.modeling.edges.meta_model import allocate, build_meta_model
-from isotrain.modeling.edges.path import ForwardPath
 from isotrain.modeling.head import CHUNK_TARGETS
-from isotrain.modeling.model import Model, build_model
+from isotrain.modeling.model import ForwardPath, Model
 from isotrain.parallel.edges.tensors import local
 from isotrain.parallel.mesh import Mesh, build_mesh
 from isotrain.parallel.options.experts import check_has_experts, find_experts, possible_ep_sizes

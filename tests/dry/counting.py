@@ -13,9 +13,8 @@ from dry import device, graphs, inductor, ledger
 from isotrain.configs.keys import build
 from isotrain.configs.schema import Config
 from isotrain.data.batch import Sample, collate
-from isotrain.modeling.edges.blocks import transform_blocks
+from isotrain.modeling.edges.build import build_model, transform_blocks
 from isotrain.modeling.edges.meta_model import allocate
-from isotrain.modeling.model import build_model
 from isotrain.parallel.collectives import Reducer
 from isotrain.parallel.edges.numerics import set_up_process
 from isotrain.parallel.mesh import build_mesh

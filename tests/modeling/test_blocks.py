@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from isotrain.modeling import model
-from isotrain.modeling.edges import linear
+from isotrain.modeling.edges import build, linear
 from isotrain.tasks import train_text
 from support import assert_same_curve, e2e, flags, metrics
 from support.flash import cpu_flash
@@ -52,7 +51,7 @@ def test_selective_recomputation_of_other_blocks(family, settings, tmp_path):
 
 
 def through_flash(argv):
-    model.has_flash = lambda *_: True
+    build.has_flash = lambda *_: True
     with cpu_flash() as calls:
         train_text.main(argv)
     assert calls
@@ -66,7 +65,7 @@ def test_a_whole_run_through_the_flash_call(ranks, wide, tmp_path):
 
 
 def without_the_flash_kernel(argv):
-    model.has_flash = lambda *_: True
+    build.has_flash = lambda *_: True
     train_text.main(argv)
 
 

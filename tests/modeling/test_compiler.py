@@ -8,10 +8,9 @@ import pytest
 import torch
 import transformers
 
-from isotrain.modeling import model
-from isotrain.modeling.edges import linear
-from isotrain.modeling.edges.path import ForwardPath
+from isotrain.modeling.edges import build, linear
 from isotrain.modeling.head import Scored, Transform, score_logits
+from isotrain.modeling.model import ForwardPath
 from isotrain.modeling.options import compiler
 from isotrain.tasks import train_dpo, train_text
 from isotrain.tasks.tools.meter import Meter
@@ -47,7 +46,7 @@ def trace_only(change=lambda graph: None):
 def compile_only_at_start_up(argv, generates_code, uses_flash, path):
     around_each_step(lambda *_: torch.compiler.set_stance("fail_on_recompile"))
     compiler._eager_on_failure = lambda compiled: compiled
-    model.has_flash = lambda *_: uses_flash
+    build.has_flash = lambda *_: uses_flash
     linear.onednn_is_faster, linear._MIN_WIDTH = lambda: not uses_flash, 0
     if not generates_code:
         trace_only()

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from isotrain.modeling import attention
-from isotrain.modeling.edges import probe
-from isotrain.modeling.edges.probe import AttentionShape, choose_flash_kernel
+from isotrain.modeling.options import flash
+from isotrain.modeling.options.flash import AttentionShape, choose_flash_kernel
 from isotrain.parallel.world import World
 from support.flash import cpu_flash
 
@@ -89,9 +89,9 @@ def test_only_deterministic_mode_needs_the_backward_pass_to_repeat(monkeypatch):
 )
 def test_version_3_stays_only_if_it_passes(is_right, has_dropout, stays, monkeypatch):
     active = []
-    monkeypatch.setattr(probe, "_has_version_3", lambda device: True)
-    monkeypatch.setattr(probe, "activate_flash_attention_impl", active.append)
-    monkeypatch.setattr(probe, "restore_flash_attention_impl", active.clear)
+    monkeypatch.setattr(flash, "_has_version_3", lambda device: True)
+    monkeypatch.setattr(flash, "activate_flash_attention_impl", active.append)
+    monkeypatch.setattr(flash, "restore_flash_attention_impl", active.clear)
     change_gradients(monkeypatch, lambda: 0.5 if active and not is_right else 1.0)
     assert choose(has_dropout) is None
     assert active == ["FA3"] * stays
@@ -99,19 +99,19 @@ def test_version_3_stays_only_if_it_passes(is_right, has_dropout, stays, monkeyp
 
 def test_version_3_is_never_active_unchecked_or_for_a_second_model_with_dropout(monkeypatch):
     active = []
-    monkeypatch.setattr(probe, "_has_version_3", lambda device: True)
-    monkeypatch.setattr(probe, "activate_flash_attention_impl", active.append)
-    monkeypatch.setattr(probe, "restore_flash_attention_impl", active.clear)
-    monkeypatch.setattr(probe, "current_flash_attention_impl", lambda: next(iter(active), None))
+    monkeypatch.setattr(flash, "_has_version_3", lambda device: True)
+    monkeypatch.setattr(flash, "activate_flash_attention_impl", active.append)
+    monkeypatch.setattr(flash, "restore_flash_attention_impl", active.clear)
+    monkeypatch.setattr(flash, "current_flash_attention_impl", lambda: next(iter(active), None))
     assert choose(shapes=[]) is None and not active
     assert choose() is None and active
     assert choose(has_dropout=True) is None and not active
 
 
 def test_a_version_3_that_does_not_load_leaves_version_2(monkeypatch):
-    if probe.importlib.util.find_spec("flash_attn_interface"):
+    if flash.importlib.util.find_spec("flash_attn_interface"):
         pytest.skip("FlashAttention 3 is installed")
-    monkeypatch.setattr(probe, "_has_version_3", lambda device: True)
+    monkeypatch.setattr(flash, "_has_version_3", lambda device: True)
     assert choose() is None
     assert torch.nn.attention.current_flash_attention_impl() is None
 

@@ -6,7 +6,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.fsdp import fully_shard
 
 from isotrain.modeling.edges.names import base_state_dict
-from isotrain.parallel.world import start_world
+from isotrain.parallel.edges.process import start_world
 from isotrain.tasks import cli
 from support import MODES, SAMPLE, assert_same_curve, e2e, quick_only, timeless
 from support.models import differing_files, load_plain, logits_of, save_tiny_model

@@ -10,14 +10,13 @@ from transformers import AutoModelForCausalLM
 from isotrain.configs import load_config
 from isotrain.configs.schema import Config
 from isotrain.data.batch import Sample, collate
-from isotrain.modeling.edges.blocks import transform_blocks
+from isotrain.modeling.edges.build import build_model, transform_blocks
 from isotrain.modeling.edges.hf_config import load_hf_config
 from isotrain.modeling.edges.layer_kinds import set_precision
 from isotrain.modeling.edges.meta_model import build_meta_model
 from isotrain.modeling.edges.names import base_name, is_adapter
 from isotrain.modeling.edges.probe import choose_path
 from isotrain.modeling.edges.weights import load_weights
-from isotrain.modeling.model import build_model
 from isotrain.parallel import build_mesh, shard, start_world
 from isotrain.parallel.edges.tensors import full_tensor, local
 from isotrain.parallel.sharding import begin_micro_batch, reshard

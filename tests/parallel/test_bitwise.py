@@ -14,8 +14,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from isotrain.configs.schema import AcceleratorConfig
 from isotrain.data.batch import Sample, collate
 from isotrain.parallel import build_mesh, start_world
-from isotrain.parallel.edges.tensors import fingerprint
 from isotrain.parallel.options import bitwise
+from isotrain.parallel.options.bitwise import fingerprint
 from isotrain.tasks import train_text
 from isotrain.tasks.tools.meter import Meter
 from support import flags, metrics

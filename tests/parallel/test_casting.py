@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from isotrain.parallel.edges import casting
+from isotrain.parallel.options import weight_copies
 from isotrain.parallel.sharding import shard
 from isotrain.parallel.world import World
 from isotrain.tasks import train_text
@@ -16,11 +16,11 @@ from support.ranks import spawn
 
 @pytest.mark.parametrize("flush", [1, 2**27])
 def test_gradients_add_up_in_fp32_and_the_next_step_sees_new_weights(flush, monkeypatch):
-    monkeypatch.setattr(casting, "_FLUSH_ELEMENTS", flush)
+    monkeypatch.setattr(weight_copies, "_FLUSH_ELEMENTS", flush)
     torch.manual_seed(0)
     model = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 8), nn.Linear(8, 9, bias=False))
     model[2].weight = model[0].weight
-    weights, copies = list(model.parameters()), casting.WeightCopies(model, torch.bfloat16)
+    weights, copies = list(model.parameters()), weight_copies.WeightCopies(model, torch.bfloat16)
     plain = nn.Sequential(*copy.deepcopy(list(model))).bfloat16()
     for _ in range(2):
         plain.load_state_dict(model.state_dict())

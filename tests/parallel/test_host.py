@@ -10,8 +10,7 @@ import pytest
 import torch
 
 from isotrain.configs.schema import TrainConfig
-from isotrain.parallel import world
-from isotrain.parallel.edges import numerics
+from isotrain.parallel.edges import numerics, process
 from isotrain.tasks import train_text
 from support import flags
 from support.ranks import spawn
@@ -51,7 +50,7 @@ def test_an_offloaded_update_gets_its_share_of_the_cores(offload, threads, monke
 
 
 def train_beside_a_gpu(argv, device_file, is_hidden):
-    world._GPU_DEVICE_FILES = str(device_file)
+    process._GPU_DEVICE_FILES = str(device_file)
     torch.cuda.is_available = lambda: False
     if not is_hidden:
         del os.environ["CUDA_VISIBLE_DEVICES"]
@@ -82,7 +81,7 @@ def train_as_a_large_job(argv):
     warnings.filterwarnings("error", category=DeprecationWarning, module="isotrain")
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 4, most))
-    world._MOST_RANKS_CONNECTED = 2
+    process._MOST_RANKS_CONNECTED = 2
     train_text.main(argv)
     assert os.environ["TORCH_GLOO_LAZY_INIT"] == "1"
 

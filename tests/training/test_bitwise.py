@@ -232,7 +232,7 @@ def without(ingredient, task, argv, threads):
     replacements = {
         "micro-batches from the whole step": [(loader.Batcher, "_cut_from_whole_step", cut_each_ranks_own_rows)],
         "turns for padded batches": [(bitwise.Partitioner, "in_runs", keep_padded_batches_where_they_are)],
-        "ordered gradients": [(sharding, "OrderedGradients", lambda *_: None)],
+        "ordered gradients": [(bitwise, "OrderedGradients", lambda *_: None)],
         "the exact norm": [(bitwise, "to_terms", lambda values: values.sum()[None, None])],
         "the norm's order within a row": [
             (bitwise, "_sum_squares_of_rows", lambda x: torch.cat(x).square().sum()[None])

@@ -19,7 +19,9 @@ from isotrain.modeling.edges.hf_config import vocab_size
 from isotrain.modeling.edges.probe import agree
 from isotrain.modeling.edges.sdpa import Options, causal, masked_attention
 from isotrain.modeling.model import Model
-from isotrain.parallel.world import is_machine_fault, upload
+from isotrain.modeling.options.padded import known_to_be_unpacked
+from isotrain.parallel.edges.process import is_machine_fault
+from isotrain.parallel.world import upload
 from isotrain.training.rl.rollout import Rollout, Token
 
 log = logging.getLogger(__name__)
@@ -205,6 +207,7 @@ class OwnCaches:
         """Runs the tokens that are new since the last call, and returns each rollout's last hidden state."""
         return torch.stack([self._feed_one(rollout) for rollout in rollouts])
 
+    @known_to_be_unpacked()
     def _feed_one(self, rollout: Rollout) -> Tensor:
         cache, length = self.caches[rollout]
         ids = _on_device([rollout.after(length)], self.model)
@@ -265,7 +268,8 @@ def _find_fault(model: Model, open_cache: OpenCache) -> str | None:
     texts = np.random.default_rng(0).integers(vocab_size(model.lm.config), size=(2, _CHECK_TEXT_LENGTH))
     path = model.path
     model.use(replace(path, packs=False))
-    expected = [model.run(_on_device([text], model))[0][0, _CHECK_PROMPT_LENGTH - 1 :] for text in texts.tolist()]
+    with known_to_be_unpacked():
+        expected = [model.run(_on_device([text], model))[0][0, _CHECK_PROMPT_LENGTH - 1 :] for text in texts.tolist()]
     model.use(path)
     try:
         decoded = _decode_texts(texts, open_cache)

@@ -1,0 +1,113 @@
+"""Builds the model that a recipe describes, and applies each of the recipe's options to it."""
+
+from collections.abc import Sequence
+
+import torch
+
+from isotrain.common.errors import UserError
+from isotrain.configs.schema import Config, ModelConfig, TrainConfig, parse_lr_scales
+from isotrain.modeling.attention import has_flash
+from isotrain.modeling.edges.hf_config import HFConfig, check_length, is_multimodal, vocab_size, with_vocabulary
+from isotrain.modeling.edges.layer_kinds import set_precision
+from isotrain.modeling.edges.linear import fuse_norms, use_onednn
+from isotrain.modeling.edges.meta_model import build_meta_model
+from isotrain.modeling.model import Model
+from isotrain.parallel.edges.numerics import compute_dtype
+from isotrain.parallel.mesh import Mesh
+
+
+def build_model(
+    config: Config,
+    hf_config: HFConfig,
+    mesh: Mesh,
+    tokens: int,
+    source: ModelConfig | None = None,
+    scores: bool = False,
+    new_tokens: bool = False,
+    shares_prompts: bool = False,
+    unseen_tokens: Sequence[int] = (),
+) -> Model:
+    """Builds the model on the meta device, with an embedding of at least `tokens` rows.
+
+    A `source` other than the recipe's model gives a frozen one. With `new_tokens`, some tokens have rows that were
+    never trained, even if a padded embedding already has room for them. Under LoRA, the rows of `unseen_tokens` train.
+    """
+    check_length(hf_config, config.data.max_seq_len)
+    grows = tokens > vocab_size(hf_config)
+    hf_config = with_vocabulary(hf_config, tokens)
+    lm = build_meta_model(hf_config, config.model.trust_remote_code, scores)
+    lora = (source or config.model).lora
+    if lora.adapter_path:
+        from isotrain.modeling.options.adapter_files import adapted_config, embedding_rows
+
+        hf_config = adapted_config(hf_config, lm, lora.adapter_path)
+        hf_config = with_vocabulary(hf_config, embedding_rows(lora.adapter_path, lm))
+        lm = build_meta_model(hf_config, config.model.trust_remote_code, scores)
+    if scores and not hasattr(lm, "score"):
+        raise UserError(f"transformers has no last-token classifier for {hf_config.model_type}. Choose another model.")
+
+    fuse_norms(lm)
+
+    device, is_frozen = mesh.world.device, source is not None
+    dtype = compute_dtype(config.train.precision, device)
+    model = Model(lm, mesh, dtype, has_flash(device, dtype), shares_prompts)
+    model.z_loss, model.is_bitwise = config.train.z_loss, config.train.bitwise
+    if mesh.sequence_group is not None:
+        from isotrain.modeling.options.ulysses import TokenSlice
+
+        model.own_tokens = TokenSlice(mesh.sequence_group, hf_config)
+    if model.has_experts:
+        from isotrain.modeling.options.experts import follow_routers
+
+        follow_routers(model)
+    if config.train.router_bias_rate and not is_frozen and not (model.routers and model.routers.biases):
+        raise UserError(
+            f"train.router_bias_rate needs routers with one bias for each expert, as DeepSeek-V3's have, and "
+            f"{hf_config.model_type} has no such routers. Set it to 0."
+        )
+    if lora.enable:
+        from isotrain.modeling.options.lora import add_lora, train_embeddings, train_token_rows
+
+        add_lora(lm, lora)
+        if (grows or new_tokens) and not is_frozen:
+            train_embeddings(lm, grows)
+        train_token_rows(lm, list(unseen_tokens))
+    if is_multimodal(lm.config):
+        from isotrain.modeling.options.multimodal import set_other_parts_aside
+
+        set_other_parts_aside(lm)
+    if is_frozen:
+        lm.requires_grad_(False)
+    elif config.train.optimizer.lr_scales:
+        from isotrain.modeling.options.lr_scales import freeze
+
+        freeze(lm, parse_lr_scales(config.train.optimizer.lr_scales), lora.enable, new_tokens)
+    set_precision(lm, dtype)
+    if lora.quantize:
+        from isotrain.modeling.options.quantize import quantize_blocks
+
+        quantize_blocks(lm)
+    return model
+
+
+def transform_blocks(model: Model, config: TrainConfig) -> None:
+    """Applies recomputation and compilation. Each replaces a block's `forward`, so that no wrapper gets into a name.
+
+    Call it after the probe, in the mode that the model will train in, since each mode has a graph.
+    """
+    if model.device.type == "cpu" and model.dtype == torch.float32:
+        for block in model.blocks:
+            use_onednn(block)
+    if config.gradient_checkpointing.enable:
+        from isotrain.modeling.options.recomputation import with_recomputation
+
+        for block in model.blocks:
+            block.forward = with_recomputation(block, config.gradient_checkpointing.selective, model.mesh.ep_size)
+    compiles = config.torch_compile.enable
+    if compiles is None:
+        # Layers that can't be packed often loop over the sequence in Python, and would compile anew for each length.
+        compiles = model.device.type == "cuda" and model.path.packs
+    if compiles:
+        from isotrain.modeling.options.compiler import compile_blocks
+
+        compile_blocks(model)
