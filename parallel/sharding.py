@@ -66,7 +66,7 @@ def shard(
         dtypes |= dict.fromkeys(groups[module], dtype)
         if reshards:
             resharding_blocks += groups[module]
-    model.resharding_blocks = resharding_blocks  # type: ignore[assignment]
+    model.fsdp_config, model.resharding_blocks = fsdp, resharding_blocks  # type: ignore[assignment]
     if config.bitwise and world.size > 1:
         from isotrain.parallel.options.bitwise import OrderedGradients
 
@@ -136,13 +136,14 @@ def is_sharded(model: nn.Module) -> bool:
     return isinstance(model, FSDPModule)
 
 
-def begin_micro_batch(model: nn.Module, config: FSDPConfig, is_last: bool) -> None:
+def begin_micro_batch(model: nn.Module, _: Any = None, *, is_last: bool) -> None:
     """Tells the model what follows this backward pass. Replicas exchange gradients only after the step's last."""
     if copies := getattr(model, "weight_copies", None):
         copies.is_last_backward = is_last
     if ordered_gradients := getattr(model, "ordered_gradients", None):
         ordered_gradients.begin_micro_batch(is_last)
     if isinstance(model, FSDPModule):
+        config = cast(FSDPConfig, model.fsdp_config)
         is_ddp = config.fsdp_mode == "ddp"
         model.set_requires_gradient_sync(is_last or not is_ddp)
         model.set_requires_all_reduce(is_last)

@@ -1,6 +1,7 @@
 """A transformers model on the meta device, where its parameters have shapes but no memory."""
 
 import copy
+import itertools
 import random
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -144,10 +145,11 @@ def vocabulary_layers(model: HFModel) -> list[nn.Module]:
 def group_by_block(model: HFModel, names: Iterable[str]) -> dict[str, list[str]]:
     """Groups tensors' names under their block's prefix. A tensor outside the blocks is a group under its own name."""
     paths = {module: path for path, module in model.named_modules()}
-    prefixes = [f"{paths[block]}." for block in find_blocks(model)]
+    prefixes = {f"{paths[block]}." for block in find_blocks(model)}
     groups: dict[str, list[str]] = {}
     for name in names:
-        group = next(filter(name.startswith, prefixes), name)
+        starts = itertools.accumulate(f"{part}." for part in name.split("."))
+        group = next((prefix for prefix in starts if prefix in prefixes), name)
         groups.setdefault(group, []).append(name)
     return groups
 

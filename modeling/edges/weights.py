@@ -16,7 +16,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from isotrain.common.errors import UserError, reason
-from isotrain.common.hub_models import is_hub_name, model_file, resolve_model
+from isotrain.common.hub_models import is_hub_name, model_file
 from isotrain.configs.schema import Config, ModelConfig
 from isotrain.data.files.storage import checksums, stride_for
 from isotrain.modeling.edges.hf_config import describe_hf_config
@@ -48,6 +48,8 @@ _LEFTOVERS = ("inv_freq", "attn.bias", "masked_bias", "lm_head.weight")
 def weight_files(path: str, stem: str = "model") -> list[str]:
     """Returns the safetensors files of a folder or a hub model, downloading them if need be."""
     if is_hub_name(path):
+        from isotrain.common.options.hub_models import resolve_model
+
         path = resolve_model(path, "model")  # once, so that all files are of one commit
     find: Callable[[str], Any] = partial(model_file, path)
     try:

@@ -271,7 +271,7 @@ def _fresh_adapter(name: str, shape: torch.Size, seed: int) -> Tensor:
     return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 
 
-def merging_reader(lm: HFModel, read: Callable[[str], Tensor], computes: bool) -> Callable[[str], Tensor]:
+def merging_reader(lm: HFModel, read: Callable[[str], Tensor], computes: bool = True) -> Callable[[str], Tensor]:
     """Wraps a reader of full tensors, so that it adds each weight's adapter to it.
 
     Ranks that only help to gather make the same reads, but need not compute.

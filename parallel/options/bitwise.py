@@ -28,7 +28,8 @@ from torch.optim.adamw import adamw
 from isotrain.common.errors import UserError
 from isotrain.common.seeds import derive_seed
 from isotrain.configs.keys import show
-from isotrain.configs.schema import Config, RLConfig, TrainConfig
+from isotrain.configs.options.tasks import RLConfig
+from isotrain.configs.schema import Config, TrainConfig
 from isotrain.data.batch import Batch
 from isotrain.parallel.collectives import ObjectGatherer
 from isotrain.parallel.edges.numerics import compute_dtype, seed_everything, using_own_cores

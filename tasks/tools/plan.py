@@ -17,7 +17,8 @@ from torch.utils.checkpoint import checkpoint
 from isotrain.common.errors import UserError, reason
 from isotrain.configs.keys import build, show, values_of
 from isotrain.configs.loader import load_any_config
-from isotrain.configs.schema import Config, DistillConfig, DPOConfig, ModelConfig, RewardConfig, RLConfig
+from isotrain.configs.options.tasks import DistillConfig, DPOConfig, RewardConfig, RLConfig
+from isotrain.configs.schema import Config, ModelConfig
 from isotrain.data.batch import IGNORED, Batch, Sample, collate
 from isotrain.modeling.attention import Unsupported
 from isotrain.modeling.edges.build import build_model, transform_blocks
@@ -93,7 +94,7 @@ def estimate(config: Config, hf_config: HFConfig, gpus: int, device_memory: floa
                 measured_passes = min(passes, 2)
                 for number in range(1, measured_passes + 1):
                     sent_before_last = meter.sent
-                    begin_micro_batch(model, train.accelerator.fsdp_config, is_last=number == measured_passes)
+                    begin_micro_batch(model, is_last=number == measured_passes)
                     loss(batch).backward()
                 optimizer.step(lr=1e-3, scale=1.0)
 

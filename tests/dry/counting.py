@@ -116,7 +116,7 @@ def _set_up(workload, changes):
 
     @ledger.within(ledger.MICRO_BATCH)
     def run_micro_batch(batch):
-        begin_micro_batch(model, config.train.accelerator.fsdp_config, is_last=True)
+        begin_micro_batch(model, is_last=True)
         result = language_model(model, batch)
         result.loss.backward()
         metrics.add(result.to_metrics(batch, mesh))

@@ -69,7 +69,7 @@ def compare_with_plain(argv, is_frozen):
                 losses = [plain_loss(plain, {"input_ids": ids, "labels": ids})[0] for ids in documents.tolist()]
                 sum(losses).backward()
                 ids = documents[world.rank].numpy()
-                begin_micro_batch(model, config.train.accelerator.fsdp_config, is_last=number == 1)
+                begin_micro_batch(model, is_last=number == 1)
                 loss = model.cross_entropy_sums(collate([[Sample(ids, ids)]]))[0]["loss"]
                 assert loss.item() == pytest.approx(losses[world.rank].item(), rel=1e-3)
                 if not is_frozen:

@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from isotrain.configs.schema import RLConfig, require
+from isotrain.configs.options.tasks import RLConfig
+from isotrain.configs.schema import require
 from isotrain.modeling.edges.build import build_model
 from isotrain.modeling.edges.hf_config import HFConfig, vocab_size
 from isotrain.modeling.edges.linear import onednn_matmul, wide_layers

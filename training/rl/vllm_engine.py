@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from isotrain.common.errors import UserError, import_extra, reason
 from isotrain.common.seeds import derive_seed
-from isotrain.configs.schema import RLConfig, RLOptions
+from isotrain.configs.options.tasks import RLConfig, RLOptions
 from isotrain.data.batch import Batch
 from isotrain.modeling.edges.hf_config import HFConfig
 from isotrain.modeling.edges.meta_model import group_by_block, plain_copy, stored_tensors, tied_names
