@@ -22,6 +22,7 @@ from isotrain.data.rows.values import Watched
 EVENTS = {
     "read": "rows read",
     "broken": "broken rows skipped (data.skip_bad_rows)",
+    "filtered": "rows dropped by data.transform",
     "empty": "rows dropped for having nothing to learn",
     "blank": "rows dropped for having an empty question or an empty answer",
     "bad_answer": "rows dropped for marking their answer as bad (label, kto_tag)",
