@@ -8,7 +8,7 @@ import sys
 from isotrain.configs import Config, load_config
 from isotrain.data import TextEncoder
 from isotrain.parallel import build_mesh, shard, start_world
-from isotrain.training import fit, language_model, set_up
+from isotrain.training import language_model, set_up, start, train_step
 
 
 def main(argv: list[str]) -> None:
@@ -22,8 +22,11 @@ def main(argv: list[str]) -> None:
         # The model has no memory yet. FSDP2 shards each block, the embedding and the head over the mesh.
         shard(job.model, job.model.blocks, mesh, config.train, job.model.outer_layers)
 
-        # The weights or a checkpoint load straight into the shards. Then come the loop and the export.
-        fit(job, language_model)
+        # The weights or a checkpoint load straight into the shards. The export comes as the block ends.
+        with start(job, language_model) as training:
+            for step in training.steps():
+                updates = train_step(job.model, training.optimizer, training.objective, step)
+                training.end_step(step, updates)  # saves, evaluates and logs
 
 
 if __name__ == "__main__":

@@ -1,18 +1,17 @@
 """Setting a job up and training it: the loop, its sources of steps, objectives, the optimizer, and metrics."""
 
-from isotrain.training.job import Job, fit, set_up
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from isotrain.training.job import Job, set_up
 from isotrain.training.loader import DataLoader, StepBatch, StepSource
+from isotrain.training.loop import fit, forward_backward, start, train_step
 from isotrain.training.metrics import Metric
-from isotrain.training.objectives import (
-    Objective,
-    Result,
-    bradley_terry,
-    distill,
-    dpo,
-    language_model,
-    sum_by_sequence,
-    token_loss,
-)
+from isotrain.training.objectives import Objective, Result, language_model, sum_by_sequence, token_loss
+
+if TYPE_CHECKING:
+    from isotrain.training.options.distillation import distill
+    from isotrain.training.options.preference import bradley_terry, dpo
 
 __all__ = [
     "DataLoader",
@@ -26,8 +25,19 @@ __all__ = [
     "distill",
     "dpo",
     "fit",
+    "forward_backward",
     "language_model",
     "set_up",
+    "start",
     "sum_by_sequence",
     "token_loss",
+    "train_step",
 ]
+
+_OPTIONS = {"distill": "distillation", "dpo": "preference", "bradley_terry": "preference"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _OPTIONS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.options.{_OPTIONS[name]}"), name)

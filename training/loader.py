@@ -1,7 +1,5 @@
 """The data loader, which turns the stream into each step's micro-batches, and the interface of any source of steps."""
 
-import dataclasses
-import itertools
 import logging
 import math
 import time
@@ -9,25 +7,22 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Protocol
 
 from isotrain.checkpoint.edges.format import RunState
 from isotrain.common.errors import UserError
 from isotrain.common.metrics_file import Line
-from isotrain.configs.schema import Config, RLConfig
+from isotrain.configs.schema import Config
 from isotrain.data.batch import Batch, Sample, collate, join
 from isotrain.data.edges.corpus import Corpus
 from isotrain.data.edges.decisions import LaneState
 from isotrain.data.edges.prefetch import Prefetcher
 from isotrain.data.files.manifest import Manifest
-from isotrain.data.options.balancing import balance_by_length, fill_micro_batches, group_by_length, padded_size
 from isotrain.data.order import ONE_EPOCH
 from isotrain.data.rows.encoder import EVENTS, describe_events
 from isotrain.data.stream import Pending, Step, Stream, Tail, lanes_of
 from isotrain.modeling.model import Model
-from isotrain.parallel.collectives import ObjectGatherer, Reducer
-from isotrain.parallel.options.bitwise import Item, Partitioner
+from isotrain.parallel.collectives import Reducer
 from isotrain.training.metrics import Metric, without_internal
 
 log = logging.getLogger(__name__)
@@ -50,14 +45,14 @@ class Batcher:
         self.isolates_documents = config.data.isolate_documents
         self.padded_length = longest if config.train.pad_to_length else 0
         self.reducer = Reducer(self.mesh.world)
-        self.gatherer = None
-        if self.mesh.balancing_group is not None:
-            self.gatherer = ObjectGatherer(self.mesh.balancing_group)
-        self.partitioner = Partitioner(self.mesh.world) if config.train.bitwise else None
 
     def collate(self, rows: PackedRows, sizes: Sequence[int] | None = None) -> list[Batch]:
         """Makes micro-batches of this rank's own rows, in their order. It never talks to other ranks."""
         return [self._batch(part) for part in self._lay_out(rows, sizes)]
+
+    def balance(self, rows: PackedRows, sizes: Sequence[int] | None = None, numbers: Sequence[int] = ()) -> list[Batch]:
+        """Is `collate` where ranks may first exchange rows, given each one's number in the whole step."""
+        return self.collate(rows, sizes)
 
     def _lay_out(self, rows: PackedRows, sizes: Sequence[int] | None = None) -> list[PackedRows]:
         """Returns the rows of each micro-batch."""
@@ -67,55 +62,9 @@ class Batcher:
         if self._packs():
             return parts
 
-        # A padded batch takes no more room than the largest micro-batch would, had it been packed.
-        token_budget = 0
-        if all(model.path.pads for model in self.models):
-            for part in parts:
-                token_budget = max(token_budget, sum(map(padded_size, itertools.chain(*part))))
-        groups = group_by_length(list(itertools.chain(*rows)), token_budget)
-        return [[[sample] for sample in group] for group in groups]
+        from isotrain.training.options.balancing import padded_batches
 
-    def balance(
-        self, rows: PackedRows, sizes: Sequence[int] | None = None, numbers: Sequence[int] | None = None
-    ) -> list[Batch]:
-        """Like `collate`, after ranks have pooled their rows and taken about as many tokens each.
-
-        A group of nearby ranks does so, or under `train.bitwise` all, given each row's number in the whole step.
-        """
-        if self.partitioner and numbers is not None:
-            return self._cut_from_whole_step(self.partitioner, rows, numbers, sizes or [1] * len(rows))
-        if self.gatherer is None:
-            return self.collate(rows, sizes)
-        pooled_rows: list[Sequence[Sample]] = []
-        pooled_sizes: list[int] = []
-        for rows_of_rank, sizes_of_rank in self.gatherer.gather((rows, sizes or [1] * len(rows))):
-            pooled_rows += rows_of_rank
-            pooled_sizes += sizes_of_rank
-
-        group = self.gatherer.group
-        lengths = [sum(map(len, row)) for row in pooled_rows]
-        assignments = balance_by_length(lengths, pooled_sizes, self.micro_batch_size, group.size())
-        batches = []
-        for indices in assignments[group.rank()]:
-            batches += self.collate([pooled_rows[index] for index in indices])
-        return batches
-
-    def _cut_from_whole_step(
-        self, partitioner: Partitioner, rows: PackedRows, numbers: Sequence[int], sizes: Sequence[int]
-    ) -> list[Batch]:
-        items = []
-        for row, number, size in zip(rows, numbers, sizes, strict=True):
-            items.append(Item((number,), row, sum(map(len, row)), size))
-        parts = partitioner.divide(items, partial(fill_micro_batches, room=self.micro_batch_size))
-
-        items = []
-        for number, part in parts.items():
-            items += [Item((number, index), piece) for index, piece in enumerate(self._lay_out(part))]
-        if self._packs():
-            pieces = {item.key[0]: [item.content] for item in items}
-        else:  # each part has become several padded batches, which must take their turns too
-            pieces = partitioner.in_runs(items, 1)
-        return [dataclasses.replace(self._batch(piece), number=number) for number, (piece,) in pieces.items()]
+        return padded_batches(parts, can_pad=all(model.path.pads for model in self.models))
 
     def synchronize(
         self, batches: list[Batch], counts: Mapping[str, int], at_least: int = 0, error: UserError | None = None
@@ -156,6 +105,18 @@ class Batcher:
     def _batch(self, rows: PackedRows) -> Batch:
         length = self.padded_length if self._packs() else 0
         return collate(rows, length, multiple=self.mesh.sequence_size)
+
+
+def batcher_for(config: Config, models: Sequence[Model], longest: int) -> Batcher:
+    if config.train.bitwise:
+        from isotrain.training.options.bitwise import WholeStepBatcher
+
+        return WholeStepBatcher(config, models, longest)
+    if models[0].mesh.balancing_group is not None:
+        from isotrain.training.options.balancing import BalancingBatcher
+
+        return BalancingBatcher(config, models, longest)
+    return Batcher(config, models, longest)
 
 
 @dataclass
@@ -204,7 +165,10 @@ class DataLoader:
         self.config, self.corpus, self.models, self.collates = config, corpus, models, collates
         mesh, train = models[0].mesh, config.train
         self.lanes = lanes_of(mesh.data_rank, mesh.data_size, train.global_batch_size)
-        _warn_of_idle_ranks(config, mesh.data_size)
+        if collates and train.bitwise:  # which makes as many micro-batches on any number of ranks
+            warn_of_idle_ranks(train.global_batch_size, train.micro_batch_size, "micro-batch(es)", mesh.data_size)
+        elif not train.bitwise:
+            warn_of_idle_ranks(train.global_batch_size, 1, "row(s)", mesh.data_size)
 
         # Rows that are packed full are all about as long, so balancing them would gain nothing.
         rows_are_full = config.data.packing and corpus.encoder.packs
@@ -214,7 +178,7 @@ class DataLoader:
             most_rows = min(most_rows, train.global_batch_size)
         elif not self.balances:
             most_rows = min(most_rows, math.ceil(train.global_batch_size / mesh.data_size))
-        self.batcher = Batcher(config, models, longest=most_rows * corpus.encoder.sequences * config.data.max_seq_len)
+        self.batcher = batcher_for(config, models, most_rows * corpus.encoder.sequences * config.data.max_seq_len)
         self.batcher.micro_batch_size = most_rows  # so that a topped-up step needs no more memory than those before
 
         for eval_set in corpus.eval_sets.values():
@@ -345,14 +309,9 @@ class DataLoader:
         }
 
 
-def _warn_of_idle_ranks(config: Config, ranks: int) -> None:
-    """A bitwise step has as many parts on any number of ranks. In RL, only those of sampling are known in advance."""
-    name, size = "row(s)", 1
-    if config.train.bitwise and isinstance(config, RLConfig):
-        name, size = "batch(es) of rl.sampling_batch_size", config.rl.groups_at_once
-    elif config.train.bitwise:
-        name, size = "micro-batch(es)", config.train.micro_batch_size
-    parts = math.ceil(config.train.global_batch_size / size)
+def warn_of_idle_ranks(rows: int, size: int, name: str, ranks: int) -> None:
+    """A step's rows come in parts of `size`, which the ranks share out."""
+    parts = math.ceil(rows / size)
     above = math.ceil(parts / ranks) * ranks
     if parts < above:
         log.warning(

@@ -1,183 +1,157 @@
-"""The training loop. Every task runs this one."""
+"""The parts of the training loop. `tasks/train_text.py` puts them together, and so does `fit` for the other tasks."""
 
 import itertools
-import logging
 import math
-import statistics
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, nullcontext
-from functools import partial
-from typing import Any
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 
 import numpy as np
+from torch import nn
 from torch.profiler import record_function
 
-from isotrain.checkpoint.edges.format import RunState
-from isotrain.checkpoint.edges.run import Run
-from isotrain.common.metrics_file import Line
 from isotrain.common.seeds import derive_seed
-from isotrain.configs.schema import parse_lr_scales
-from isotrain.data.edges.corpus import Corpus
-from isotrain.data.order import ONE_EPOCH
-from isotrain.data.rows.encoder import describe_events
+from isotrain.data.batch import Batch
 from isotrain.modeling.edges.hf_config import vocab_size
 from isotrain.modeling.model import Model
-from isotrain.modeling.options.lora import check_adapters_learn
-from isotrain.modeling.options.lr_scales import log_scales
 from isotrain.parallel.edges.numerics import scheduled_garbage_collection, seed_everything
-from isotrain.parallel.options.bitwise import seed_each_micro_batch
 from isotrain.parallel.sharding import begin_micro_batch
-from isotrain.training.edges.monitor import Monitor
-from isotrain.training.edges.step_end import Checkpointer, StepEnd
-from isotrain.training.edges.stopping import must_stop, report_end, stop_requests
+from isotrain.training.edges.step_end import StepEnd
 from isotrain.training.edges.terminal import log_summary
-from isotrain.training.edges.throughput import Speedometer, profiling
+from isotrain.training.job import Job
 from isotrain.training.loader import DataLoader, StepBatch, Steps, StepSource
-from isotrain.training.metrics import WEIGHT, Metric, Metrics, without_internal
+from isotrain.training.metrics import WEIGHT, Metrics, Update, metrics_for
 from isotrain.training.objectives import Objective, language_model
 from isotrain.training.optimizer import Optimizer
-from isotrain.training.options.evaluation import Evaluator
-from isotrain.training.options.expert_load import (
-    balance_routers,
-    describe_expert_load,
-    measure_expert_load,
-    warn_if_unbalanced,
-)
-from isotrain.training.schedule import is_over, next_learning_rate, warn_of_few_steps, warn_of_jump
-
-log = logging.getLogger(__name__)
+from isotrain.training.schedule import is_over, next_learning_rate
 
 
-def run_loop(
-    run: Run, model: Model, optimizer: Optimizer, objective: Objective, source: StepSource, corpus: Corpus
-) -> bool:
-    """Trains until the run ends or is asked to stop, and returns whether there is a finished model to export."""
-    config, state, mesh = run.config.train, run.state, model.mesh
-    first_step = state.step
-    log_scales(model.lm, parse_lr_scales(config.optimizer.lr_scales))
-    warn_of_jump(run.checkpoint, state, config)
-    warn_if_unbalanced(run.config, model, corpus)
-    floor = _floor_of_divergence(run, model, objective, source)
-    objective = seed_each_micro_batch(objective, config, lambda: state.step)
+@dataclass
+class Step:
+    """One step, as the loop gets it."""
 
-    with ExitStack() as stack:
-        monitor = stack.enter_context(Monitor(run))
-        reason_to_stop = stack.enter_context(stop_requests(mesh.world, config.time_limit_minutes))
-        advance_profiler = stack.enter_context(profiling(config.profile, run.folder / "trace.json", mesh.world))
-        stack.callback(run.saver.wait)
-        checkpointer = Checkpointer(run, model, optimizer, monitor)
-        evaluator = Evaluator(run, model, objective, source, corpus, partial(must_stop, mesh.world, reason_to_stop))
-        ending = stack.enter_context(StepEnd(run, monitor, evaluator, checkpointer, reason_to_stop))
-        ending.resume()
-        speedometer = Speedometer(model)
-        metrics = Metrics(mesh.world, is_exact=config.bitwise)
-
-        # The first step's data tells how long the run will be.
-        steps: Iterator[StepBatch] = stack.enter_context(closing(_steps(source, run, checkpointer)))
-        first = next(steps, None)
-        log_summary(run, model, corpus, first)
-        with speedometer.paused():
-            if evaluator.wants_baseline:
-                ending.evaluate_baseline()
-        if first:
-            steps = itertools.chain([first], steps)
-            monitor.start_training()
-
-        for step in steps:
-            warn_of_few_steps(state, run.config, step)
-            lr = next_learning_rate(state, config, step.is_last, step.epoch_share, step.totals["tokens"])
-            updates: list[dict[str, Any]] = []
-            for micro_batches in step.updates:
-                for number, batch in enumerate(micro_batches, 1):
-                    guard = nullcontext() if updates else checkpointer.saving_on_error(may_be_alone=True)
-                    with guard, record_function("micro-batch"):  # its name in a profile
-                        begin_micro_batch(model, config.accelerator.fsdp_config, is_last=number == len(micro_batches))
-                        result = objective(model, batch)
-                        metrics.add(result.to_metrics(batch, mesh))
-                        result.loss.backward()
-                step.read_ahead()  # every kernel is queued, so the host is free until the device catches up
-                if state.step == 0 and not run.config.model.lora.adapter_path:
-                    check_adapters_learn(model.lm)
-
-                # One collective carries the metrics, the gradient's norm, and whether any rank needs to stop.
-                needs_stop = bool(reason_to_stop()) or run.saver.has_failed or bool(monitor.failure)
-                metrics.add(
-                    step.metrics, *step.more_metrics, speedometer.measure(micro_batches), measure_expert_load(model)
-                )
-                metrics.add({"_squared_norm": Metric(optimizer.squared_gradient_norm(), reduction="sum")})
-                metrics.add({"_needs_stop": Metric.sum(needs_stop)})
-                update = metrics.reduce()
-
-                # The gradients are sums so far. The step divides them once, by the weight of the whole global batch.
-                weight = update[WEIGHT] or 1.0
-                update["grad_norm"] = math.sqrt(np.sum(update["_squared_norm"])) / weight
-                optimizer.clip_and_step(lr, update["grad_norm"], weight)
-                balance_routers(model, update, config.router_bias_rate)
-                updates.append(update)
-
-            run.take_over()  # only now that a step has worked does an earlier run give way
-            _advance(state, step, updates)
-            line = _line(state, step, updates, lr) | speedometer.lap(step, updates)
-            state.health.note(line, floor)
-            checkpointer.note_finished(step)
-            advance_profiler()
-            with speedometer.paused():
-                ending.end_step(line, step.completions, step.is_last, bool(update["_needs_stop"]))
-        ending.end_run()
-
-    report_end(run, first_step, ending.stop_reason)
-    return not ending.stop_reason and not config.only_evaluates
+    number: int  # from 1
+    lr: float
+    data: StepBatch
+    metrics: Metrics  # adds up an update's metrics over micro-batches, and then over ranks
+    end: StepEnd
 
 
-def _floor_of_divergence(run: Run, model: Model, objective: Objective, source: StepSource) -> float | None:
-    """A model that has diverged knows at best how common each token is. Data in a fixed order may just get harder."""
-    if objective is language_model and run.config.data.shuffle and type(source) is DataLoader:
-        return math.log(vocab_size(model.lm.config)) / 2
-    return None
+def train_step(model: Model, optimizer: Optimizer, objective: Objective, step: Step) -> list[Update]:
+    """Trains on a step's data, and returns the metrics of each update. Only RL makes more than one a step."""
+    updates = []
+    for micro_batches in step.data.updates:
+        update = forward_backward(model, optimizer, objective, step, micro_batches)
+        optimizer.clip_and_step(step.lr, update)
+        updates.append(update)
+    return updates
 
 
-def _steps(source: StepSource, run: Run, checkpointer: Checkpointer) -> Steps:
-    """Yields the source's steps until a limit of the recipe, and prepares the process for each."""
-    with closing(source.steps(run.state)) as steps, scheduled_garbage_collection() as collect_garbage:
-        while not is_over(run.state, run.config):
-            collect_garbage()
-            # A seed for each step leaves no random state to save.
-            seed_everything(derive_seed(run.config.train.seed, "step", run.state.step, run.world.rank))
-            with checkpointer.saving_on_error():
-                step = next(steps, None)
-            if step is None:
+def forward_backward(
+    model: Model, optimizer: Optimizer, objective: Objective, step: Step, micro_batches: Sequence[Batch]
+) -> Update:
+    """Adds up the gradients of an update's micro-batches, and returns its metrics over all ranks."""
+    for number, batch in enumerate(micro_batches, 1):
+        with record_function("micro-batch"):  # its name in a profile
+            begin_micro_batch(model, step.end.config.accelerator.fsdp_config, is_last=number == len(micro_batches))
+            result = objective(model, batch)
+            step.metrics.add(result.to_metrics(batch, model.mesh))
+            result.loss.backward()
+    step.data.read_ahead()  # every kernel is queued, so the host is free until the device catches up
+
+    # One collective carries the metrics, the gradient's norm, the speed, and whether any rank needs to stop.
+    step.metrics.add(optimizer.measure(), *step.end.measure(step.data, micro_batches))
+    update = step.metrics.reduce()
+
+    # The gradients are still sums. The optimizer divides them once, by the weight of the whole global batch.
+    update["grad_norm"] = math.sqrt(np.sum(update["_squared_norm"])) / (update[WEIGHT] or 1.0)
+    return update
+
+
+@contextmanager
+def start(
+    job: Job, objective: Objective, source: StepSource | None = None, *, dropout: bool = True
+) -> Iterator["Training"]:
+    """Loads the weights or the checkpoint into the shards, and exports the model once the block has trained it.
+
+    Steps come from the data loader, unless another `source` is given.
+    """
+    run = job.run
+    with closing(run):
+        source = source or job.data_loader()
+        optimizer = job.load(dropout)
+        run.begin(job.model, job.hf_config, job.corpus)  # nothing in the folder changes before this
+        with Training(job, optimizer, objective, source) as training:
+            yield training
+        if training.end.has_result:
+            run.finish(job.model.lm)
+
+
+def fit(job: Job, objective: Objective, source: StepSource | None = None, *, dropout: bool = True) -> None:
+    """Is the loop of `tasks/train_text.py`, for a script that doesn't change it."""
+    with start(job, objective, source, dropout=dropout) as training:
+        for step in training.steps():
+            updates = train_step(job.model, training.optimizer, training.objective, step)
+            training.end_step(step, updates)
+
+
+class Training(ExitStack):
+    """A run whose weights are loaded. Every rank calls its methods."""
+
+    def __init__(self, job: Job, optimizer: Optimizer, objective: Objective, source: StepSource) -> None:
+        super().__init__()
+        self.job, self.optimizer, self.objective, self.source = job, optimizer, objective, source
+        if job.model.is_bitwise:
+            from isotrain.parallel.options.bitwise import seed_each_micro_batch
+
+            self.objective = seed_each_micro_batch(objective, job.config.train, lambda: job.run.state.step)
+
+        # A model that has diverged knows at best how common each token is. Data in a fixed order may just get harder.
+        loss_floor = None
+        if objective is language_model and job.config.data.shuffle and type(source) is DataLoader:
+            loss_floor = math.log(vocab_size(job.model.lm.config)) / 2
+        self.end = self.enter_context(StepEnd(job, optimizer, self.objective, source, loss_floor))
+
+    def steps(self) -> Iterator[Step]:
+        """Yields the steps that are left, until a limit of the recipe, the end of the data or a request to stop."""
+        return self.enter_context(closing(self._steps()))
+
+    def end_step(self, step: Step, updates: Sequence[Update]) -> None:
+        """Counts the step, and saves, evaluates and logs as is due. Numbers that you add to an update are logged."""
+        self.end.end_step(step.data, step.lr, updates)
+
+    def gradient_norms(self, modules: Sequence[nn.Module], update: Update) -> list[float]:
+        """Returns the part of an update's `grad_norm` that each module has. Call it before the optimizer's step."""
+        metrics = metrics_for(self.job.model)
+        for index, module in enumerate(modules):
+            metrics.add({str(index): self.optimizer.squared_gradient_norm(module.parameters())})
+        squares = metrics.reduce()
+        return [math.sqrt(np.sum(squares[str(index)])) / (update[WEIGHT] or 1.0) for index in range(len(modules))]
+
+    def _steps(self) -> Generator[Step, None, None]:
+        state, metrics = self.job.run.state, metrics_for(self.job.model)
+        with closing(self._read()) as batches:
+            first = next(batches, None)  # it tells how long the run will be
+            log_summary(self.job, first)
+            self.end.begin(has_steps=first is not None)
+            if first is None or self.end.is_stopping:
                 return
-            yield step
+            for data in itertools.chain([first], batches):
+                with self.end.saving_on_error():
+                    lr = next_learning_rate(state, self.job.config.train, data)
+                self.end.phase = "computing"
+                yield Step(state.step + 1, lr, data, metrics, self.end)
+                self.end.check_step_has_ended()
 
-
-def _advance(state: RunState, step: StepBatch, updates: list[dict[str, Any]]) -> None:
-    """Counts a finished step in the state that checkpoints store."""
-    first_occurrences = {event: count for event, count in step.events.items() if not state.counts[event]}
-    first_occurrences["read"] = state.counts["read"] + step.events["read"]
-    for event in describe_events(first_occurrences):
-        log.info(f"Data, so far: {event}.")
-    state.step += 1
-    state.epoch_progress += step.epoch_progress
-    state.total_tokens += step.totals["tokens"]
-    state.counts += step.events
-    if all(math.isfinite(update["grad_norm"]) for update in updates):
-        state.skipped = 0
-    else:
-        state.skipped += 1
-
-
-def _line(state: RunState, step: StepBatch, updates: list[dict[str, Any]], lr: float) -> Line:
-    """Makes the step's line of metrics.jsonl. A step of several updates logs the mean of their metrics."""
-    values = [without_internal(update) | describe_expert_load(update) for update in updates]
-    line: Line = {"step": state.step, "epoch": state.epoch_progress / ONE_EPOCH}
-    for name in values[0]:
-        line[name] = statistics.fmean(update[name] for update in values if name in update)
-    line["lr"] = lr
-    for name in ("samples", "tokens", "target_tokens"):
-        line[name] = step.totals[name]
-    line["total_tokens"] = state.total_tokens
-    for source, tokens in step.tokens_by_source.items():
-        line[f"tokens/{source}"] = tokens
-    if state.skipped:
-        line["skipped"] = True
-    return line
+    def _read(self) -> Steps:
+        config, run = self.job.config, self.job.run
+        with closing(self.source.steps(run.state)) as batches, scheduled_garbage_collection() as collect_garbage:
+            while not is_over(run.state, config) and not self.end.is_stopping:
+                collect_garbage()
+                # A seed for each step leaves no random state to save.
+                seed_everything(derive_seed(config.train.seed, "step", run.state.step, run.world.rank))
+                with self.end.saving_on_error():
+                    data = next(batches, None)
+                if data is None:
+                    return
+                yield data

@@ -6,17 +6,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from isotrain.common.errors import UserError
+from isotrain.modeling.model import Model
 from isotrain.parallel.collectives import Reducer
-from isotrain.parallel.options.bitwise import from_terms, to_terms
-from isotrain.parallel.world import World, upload
+from isotrain.parallel.world import World
 
 T = TypeVar("T")
 Number = float | Tensor
+Update = dict[str, Any]  # the metrics of one optimizer update, over all ranks
 Reduction = Literal["mean", "sum", "max", "min"]
 
 WEIGHT = "_weight"  # the sum that a mean with no count of its own is divided by
@@ -59,13 +59,9 @@ class Metric:
 
 
 class Metrics:
-    """Accumulates metrics by name. Tensors stay on their device, so the host never waits for a micro-batch.
+    """Accumulates metrics by name. Tensors stay on their device, so the host never waits for a micro-batch."""
 
-    With `is_exact`, sums don't round until the end, so it doesn't matter which rank adds which part, or when.
-    """
-
-    def __init__(self, world: World, is_exact: bool = False) -> None:
-        self.device, self.is_exact = world.device, is_exact
+    def __init__(self, world: World) -> None:
         self.reducer = Reducer(world)
         # The keys are a metric's name, and which part of it this is.
         self.sums: dict[tuple[str, str], Number] = {}
@@ -88,10 +84,8 @@ class Metrics:
 
     def reduce(self) -> dict[str, Any]:
         """Returns the metrics over all ranks, and starts afresh. Every rank must call this, with whatever it has."""
-        totals = self.reducer.reduce(self.sums, self.maxima)
+        totals = self._exchange()
         self.sums, self.maxima = {}, {}
-        if self.is_exact:  # sums have come back as arrays of terms, and maxima as numbers
-            totals |= {key: from_terms(total) for key, total in totals.items() if isinstance(total, np.ndarray)}
         weight = totals.get((WEIGHT, "sum")) or 1.0
         values = {}
         for (name, part), total in totals.items():
@@ -110,9 +104,10 @@ class Metrics:
                 values[name] = total
         return values
 
+    def _exchange(self) -> dict[tuple[str, str], Any]:
+        return self.reducer.reduce(self.sums, self.maxima)
+
     def _add_to(self, key: tuple[str, str], value: Number) -> None:
-        if self.is_exact:
-            value = upload(to_terms(torch.as_tensor(value, dtype=torch.float64)), self.device)
         self.sums[key] = self.sums[key] + value if key in self.sums else value
 
     def _keep_larger(self, key: tuple[str, str], value: Number) -> None:
@@ -123,6 +118,14 @@ class Metrics:
             self.maxima[key] = before.clamp(min=value)
         else:
             self.maxima[key] = max(value, before)
+
+
+def metrics_for(model: Model) -> Metrics:
+    if model.is_bitwise:
+        from isotrain.training.options.bitwise import ExactMetrics
+
+        return ExactMetrics(model.world)
+    return Metrics(model.world)
 
 
 def without_internal(values: Mapping[str, T]) -> dict[str, T]:

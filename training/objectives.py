@@ -1,18 +1,13 @@
-"""Objectives. Each is a function from the model and a micro-batch to sums, which the step divides once.
-
-In a batch of preference pairs, sequence 2i is pair i's chosen answer and 2i + 1 its rejected one.
-"""
+"""Objectives. Each is a function from the model and a micro-batch to sums, which the step divides once."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from isotrain.common.errors import UserError
-from isotrain.configs.schema import DistillOptions, DPOOptions, RewardOptions
 from isotrain.data.batch import Batch
 from isotrain.modeling.head import TargetLogits, TokenLoss, check_token_values, cross_entropy
 from isotrain.modeling.model import Model
@@ -93,33 +88,6 @@ def token_loss(model: Model, batch: Batch, loss: TokenLoss, *inputs: Tensor | Ta
     return _result(model, batch, sums, balance)
 
 
-def distill(options: DistillOptions, teacher: Model, model: Model, batch: Batch) -> Result:
-    """The student learns the teacher's whole distribution over each target.
-
-    The loss is KL(teacher, student) times the temperature squared, plus a multiple of the cross-entropy on the data.
-    """
-    return token_loss(model, batch, partial(_kl_losses, options), teacher.target_logits(batch))
-
-
-def _kl_losses(options: DistillOptions, logits: Tensor, targets: Tensor, teacher_logits: Tensor) -> dict[str, Tensor]:
-    # Models with one tokenizer may still pad their vocabularies to different sizes. The teacher's distribution is over
-    # the tokens that both have, and the student's over all of its own.
-    shared = min(logits.shape[-1], teacher_logits.shape[-1])
-    teacher_logprobs = F.log_softmax(teacher_logits[:, :shared] / options.temperature, dim=-1)
-    logprobs = F.log_softmax(logits / options.temperature, dim=-1)[:, :shared]
-    kl = torch.linalg.vecdot(teacher_logprobs.exp(), teacher_logprobs - logprobs)
-
-    # The temperature shrinks the gradient by its square, which this factor undoes.
-    loss = kl * options.temperature**2
-    if options.sft_weight:
-        cross_entropy = F.cross_entropy(logits, targets, reduction="none")
-        loss = loss + options.sft_weight * cross_entropy
-    else:  # only to log it
-        cross_entropy = F.cross_entropy(logits.detach(), targets, reduction="none")
-    is_likeliest = logits.argmax(-1) == targets
-    return {"loss": loss, "teacher_kl": kl, "cross_entropy": cross_entropy, "token_accuracy": is_likeliest}
-
-
 def _with_z_loss(weight: float, loss: TokenLoss, logits: Tensor, targets: Tensor, *inputs: Tensor) -> dict[str, Tensor]:
     """Adds a pull of the softmax's normaliser towards one, which keeps the logits from drifting."""
     values = loss(logits, targets, *inputs)
@@ -141,56 +109,3 @@ def _result(model: Model, batch: Batch, sums: dict[str, Tensor], balance: Tensor
     balance_loss = (balance * upload(targets_in_row, model.device)).sum()
     loss = sums["loss"] + (model.balance_coefficient or 0.0) * balance_loss
     return Result(loss, len(batch.targets), {"loss": sums["loss"], **metrics, "balance_loss": balance_loss})
-
-
-def dpo(options: DPOOptions, reference: Callable[[Batch], Tensor] | None, model: Model, batch: Batch) -> Result:
-    """DPO and its variants. `reference` gives the starting policy's log-probability of each target."""
-    ones = torch.ones(len(batch.targets), device=model.device)
-    reference_logprobs = reference(batch) if reference else torch.zeros_like(ones)
-    policy = _sum_by_answer(model.logprobs(batch), batch)
-    lengths = _sum_by_answer(ones, batch)
-    losses, margins = dpo_losses(policy, _sum_by_answer(reference_logprobs, batch), lengths, options)
-    if options.sft_weight:
-        # This term is a mean over the step's chosen tokens, where the rest is a mean over its pairs.
-        chosen = policy[:, 0]
-        losses = losses - options.sft_weight * chosen * batch.totals["samples"] / batch.totals["chosen_tokens"]
-    return _pair_result(losses, margins)
-
-
-def dpo_losses(policy: Tensor, reference: Tensor, lengths: Tensor, options: DPOOptions) -> tuple[Tensor, Tensor]:
-    """Returns each pair's loss and its margin in reward, from summed log-probabilities and lengths, each [pairs, 2]."""
-    beta = options.beta
-    log_ratios = policy - reference
-    lead = log_ratios[:, 0] - log_ratios[:, 1]
-    mean_log_ratios = log_ratios / lengths
-    lead_per_token = mean_log_ratios[:, 0] - mean_log_ratios[:, 1]
-
-    if options.loss_type == "simpo":
-        margins = beta * lead_per_token
-        return -F.logsigmoid(margins - options.simpo_gamma), margins
-    margins = beta * lead
-    if options.loss_type == "ipo":
-        return (lead_per_token - 1 / (2 * beta)).square(), margins
-    if options.loss_type == "hinge":
-        return F.relu(1 - margins), margins
-    noise = options.label_smoothing  # zero unless the loss is the robust one
-    losses = noise * F.logsigmoid(-margins) - (1 - noise) * F.logsigmoid(margins)
-    return losses / (1 - 2 * noise), margins
-
-
-def bradley_terry(options: RewardOptions, model: Model, batch: Batch) -> Result:
-    """The reward model's loss: the chosen answer's score should lead the rejected one's by a margin."""
-    chosen, rejected = model.scores(batch).view(-1, 2).unbind(1)
-    margins_of_rows = upload(torch.tensor([sample.extra for sample in batch.samples]), model.device)
-    losses = -F.logsigmoid(chosen - rejected - options.margin - margins_of_rows)
-    losses = losses + options.center_coefficient * (chosen + rejected).square()
-    return _pair_result(losses, chosen - rejected)
-
-
-def _sum_by_answer(values: Tensor, batch: Batch) -> Tensor:
-    """Returns [pairs, 2] in fp64, since a margin is a small difference of large sums."""
-    return sum_by_sequence(values.double(), batch).view(-1, 2)
-
-
-def _pair_result(losses: Tensor, margins: Tensor) -> Result:
-    return Result(losses.sum(), len(losses), {"accuracy": (margins > 0).sum(), "margin": margins.sum()})

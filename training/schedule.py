@@ -12,7 +12,6 @@ from isotrain.training.loader import StepBatch
 log = logging.getLogger(__name__)
 
 _LARGE_STEP = 0.08  # of a run's tokens: a tenth, less a margin, since a step's share is an estimate
-_FEW_STEPS = 15
 _JUMP = 0.1  # a relative change of the rate that is worth a warning
 _BEGINNING = Position()
 
@@ -60,27 +59,23 @@ def is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
-def next_learning_rate(
-    state: RunState, config: TrainConfig, is_last_of_data: bool, epoch_share: float = 0.0, tokens: int = 0
-) -> float:
-    """Returns the rate for the step that follows `state`, which has `tokens`, and that share of an epoch's.
-
-    A warm-up starts at zero, unless that would waste much of the run.
-    """
+def next_learning_rate(state: RunState, config: TrainConfig, step: StepBatch) -> float:
+    """Returns the rate for the step that follows `state`. A warm-up starts at zero, unless that wastes the run."""
     optimizer = config.optimizer
     lr = _scheduled_rate(state, config)
-    if lr > 0 or optimizer.lr == 0 or progress_of(state, config, state.schedule_start) > 0:
+    warms_up = optimizer.lr and (optimizer.lr_warmup_steps or optimizer.lr_warmup_ratio)
+    if lr > 0 or not warms_up or progress_of(state, config, state.schedule_start) > 0:
         return lr
 
-    if is_last_of_data:
+    if step.is_last:
         log.warning("All the data fits one step, which gets no warm-up. Lower train.global_batch_size for more steps.")
         return optimizer.lr
-    share = _share_of_epochs(state, config, epoch_share)
+    share = _share_of_epochs(state, config, step.epoch_share)
     if share > _LARGE_STEP and not config.max_steps:  # it gets the rate that the warm-up reaches by its end
         if optimizer.lr_warmup_steps:
             return optimizer.lr / optimizer.lr_warmup_steps
         return optimizer.lr * min(1.0, share / optimizer.lr_warmup_ratio)
-    spends_the_budget = state.total_tokens + tokens >= (config.max_tokens or math.inf)
+    spends_the_budget = state.total_tokens + step.totals["tokens"] >= (config.max_tokens or math.inf)
     if spends_the_budget or config.max_steps == state.step + 1:
         log.warning("The only step is the warm-up's first, with a learning rate of 0, so the model won't change.")
     return lr
@@ -105,6 +100,10 @@ def learning_rate(config: OptimizerConfig, step: int, progress: float) -> float:
     if warmup_end < 1:
         decayed = min(1.0, (progress - warmup_end) / (1 - warmup_end))
 
+    if ":" in config.lr_decay_style:
+        from isotrain.training.options.own_schedule import factor_at
+
+        return config.lr * factor_at(config.lr_decay_style, decayed)
     height = 1.0
     if config.lr_decay_style == "linear":
         height = 1 - decayed
@@ -123,24 +122,14 @@ def _share_of_epochs(state: RunState, config: TrainConfig, epoch_share: float) -
     return min(1.0, epoch_share * ONE_EPOCH / max(span, 1))
 
 
-def warn_of_few_steps(state: RunState, config: Config, step: StepBatch) -> None:
-    """Warns before the first step if the epochs will be over in a few."""
-    train = config.train
-    share = _share_of_epochs(state, train, step.epoch_share)
-    if state.epoch_progress != state.schedule_start.epoch_progress or share * _FEW_STEPS <= 1:
-        return
-    steps = math.ceil(1 / share - 0.01)
-    ends_sooner = state.total_tokens + steps * step.totals["tokens"] >= (train.max_tokens or math.inf)
-    if ends_sooner or state.step + steps >= (train.max_steps or math.inf):
-        return
-    log.warning(f"This run will have only about {steps} step(s), too few to learn much. Lower train.global_batch_size.")
-
-
 def warn_of_jump(checkpoint: Checkpoint | None, state: RunState, config: TrainConfig) -> None:
     """Warns if a resumed run goes on at another rate than the checkpoint's own recipe would have."""
     if checkpoint is None or config.only_evaluates:
         return
-    before = _scheduled_rate(checkpoint.state, build(TrainConfig, checkpoint.recipe, "train."))
+    earlier = build(TrainConfig, checkpoint.recipe, "train.")
+    if ":" in earlier.optimizer.lr_decay_style and earlier.optimizer.lr_decay_style != config.optimizer.lr_decay_style:
+        return  # only code that this recipe names is run
+    before = _scheduled_rate(checkpoint.state, earlier)
     after = _scheduled_rate(state, config)
     progress = progress_of(state, config, state.schedule_start)
     if progress >= 1 or math.isclose(before, after, rel_tol=_JUMP):

@@ -1,15 +1,15 @@
 """A way into the steps of the real loop, for tests that measure one. It patches, so it needs a process of its own."""
 
-from isotrain.training import loop
+from isotrain.training.loop import Training
 
 
 def around_each_step(context):
     """Runs each step, from its first micro-batch to its log, inside `context(model, optimizer, step)`."""
-    steps = loop._steps
+    steps = Training.steps
 
-    def wrapped(source, run, checkpointer):
-        for step in steps(source, run, checkpointer):
-            with context(checkpointer.model, checkpointer.optimizer, step):
+    def wrapped(training):
+        for step in steps(training):
+            with context(training.job.model, training.optimizer, step.data):
                 yield step
 
-    loop._steps = wrapped
+    Training.steps = wrapped

@@ -7,10 +7,10 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from isotrain.configs.schema import DistillOptions
+from isotrain.configs.options.tasks import DistillOptions
 from isotrain.modeling.head import Head, TargetLogits, Transform
 from isotrain.tasks.tools.meter import Meter
-from isotrain.training import objectives
+from isotrain.training.options import distillation
 from support import FSDP, MODES, assert_same_curve, column, write_jsonl
 from support.models import load_plain, save_tiny_model
 from support.ranks import attempt, train
@@ -141,7 +141,7 @@ def test_tensors_of_the_vocabularys_width_do_not_grow_with_the_targets():
         taught = TargetLogits(torch.randn(count, width), Head(weight.detach(), None, Transform(), chunk_targets=32))
 
         def loss(*arguments):
-            return objectives._kl_losses(DistillOptions("teacher"), *arguments)
+            return distillation._kl_losses(DistillOptions("teacher"), *arguments)
 
         with Meter([]) as meter:
             head.token_loss_sums(hidden, targets, loss, [taught])["loss"].backward()

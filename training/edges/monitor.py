@@ -7,7 +7,7 @@ import os
 import statistics
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from isotrain.checkpoint.edges.files import replace_file
 from isotrain.checkpoint.edges.folder import COMPLETIONS, METRICS, SAMPLES
@@ -15,7 +15,9 @@ from isotrain.checkpoint.edges.run import Run
 from isotrain.common.errors import UserError, writing
 from isotrain.common.metrics_file import Line, is_evaluated, read_metrics, to_json
 from isotrain.training.edges.terminal import Terminal
-from isotrain.training.options.dashboards import Dashboards
+
+if TYPE_CHECKING:
+    from isotrain.training.options.dashboards import Dashboards
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +40,7 @@ class Monitor(ExitStack):
         self.stored = run.state.unlogged
         self.first_step = self.last_step = -1 if run.starts_folder else run.state.step  # that are logged
         self.last_kept_step: int | None = self.last_step  # until the files are cut back
+        self.dashboards: Dashboards | None = None
         self.files: dict[str, BinaryIO] = {}
         self.write_error: UserError | None = None
         self.failure: UserError | None = None
@@ -53,7 +56,10 @@ class Monitor(ExitStack):
             waiting = run.state.step if run.state.awaits_evaluation else None
             sent = [line["step"] for line in self._read(METRICS) if line["step"] != waiting or is_evaluated(line)]
             self.furthest_step = max([run.record.get("furthest_step", -1), *sent])
-        self.dashboards = self.enter_context(Dashboards(run, self.furthest_step))
+        if run.config.train.tensorboard.enable or run.config.train.wandb.enable:
+            from isotrain.training.options.dashboards import Dashboards
+
+            self.dashboards = self.enter_context(Dashboards(run, self.furthest_step))
         self.terminal = self.enter_context(Terminal(run))
         self.callback(self._close)
         self._write_out()
@@ -94,12 +100,16 @@ class Monitor(ExitStack):
         self._queue(METRICS, [line])
         is_sent = self.first_step < self.last_step == line["step"]
         news = {name: line[name] for name in line if name.startswith("eval_") or name == "step" or not is_sent}
-        self.unsent.append((news, samples))
+        if self.dashboards:
+            self.unsent.append((news, samples))
         self.last_step = line["step"]
         self._write_out()
         with suppress(OSError):  # the terminal has gone
             self.terminal.show(news, is_last)
-            self.terminal.show_samples(samples)
+            if samples:
+                from isotrain.training.options.samples import show_samples
+
+                show_samples(samples)
 
     def _queue(self, name: str, lines: Sequence[Line]) -> None:
         step = {"step": self.run.state.step}  # it comes first, and no column of a user's can take its place
@@ -129,7 +139,7 @@ class Monitor(ExitStack):
             self.write_error = error
             if len(self.unwritten[METRICS]) > _MOST_UNWRITTEN_STEPS:
                 self.failure = error
-        while self.unsent:
+        while self.dashboards and self.unsent:
             self.dashboards.write(*self.unsent.pop(0))
 
     def _cut_back(self) -> None:
@@ -171,7 +181,7 @@ class Monitor(ExitStack):
     def flush(self) -> dict[str, list[Line]]:
         """Puts the lines on disk, and returns those that aren't there, by their file, for a checkpoint to hold."""
         self._write_out(syncs=True)
-        if self.run.world.is_main:
+        if self.dashboards:
             self.dashboards.flush()
         held = [json.loads(to_json(self.held))] if self.held else []
         unlogged = self.unwritten | {METRICS: self.unwritten[METRICS] + held}
@@ -182,7 +192,7 @@ class Monitor(ExitStack):
         with self.run.world.sync_errors():
             if error := self.failure or self.write_error:
                 raise error
-            if has_ended and self.run.world.is_main and self.dashboards.workers and self.run.has_taken_over:
+            if has_ended and self.dashboards and self.run.has_taken_over:
                 losses = [line["loss"] for line in self._read(METRICS) if line.get("loss") is not None]
                 if losses:
                     self.dashboards.write_mean_loss(statistics.fmean(losses), self.run.state.step)

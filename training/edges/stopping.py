@@ -1,6 +1,5 @@
-"""Why a run stops before its end: a signal, the time limit, the launcher's death, or gradients that aren't finite."""
+"""Why a run stops before its end: a signal, the time limit, or the launcher's death."""
 
-import logging
 import os
 import signal
 import time
@@ -8,15 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from isotrain.checkpoint.edges.format import list_checkpoints
-from isotrain.checkpoint.edges.run import Run
 from isotrain.common.errors import UserError
-from isotrain.data.rows.encoder import describe_events
 from isotrain.parallel.world import World
 
-log = logging.getLogger(__name__)
-
-MAX_SKIPPED_STEPS = 3
 _SIGNAL_SECONDS = 3.0  # a signal to the whole job reaches its ranks within this time of each other
 _TIME_LIMIT = "train.time_limit_minutes"
 
@@ -24,7 +17,7 @@ MustStop = Callable[[], bool]
 
 
 class Stopped(Exception):
-    """Raised on every rank when the launch is to stop: after a step, or for a signal within an evaluation."""
+    """Raised on every rank when a signal cuts an evaluation short."""
 
 
 def must_stop(world: World, reason_to_stop: Callable[[], str | None]) -> bool:
@@ -75,49 +68,3 @@ def check_all_were_asked(world: World, reason_to_stop: Callable[[], str | None],
     if world.max(not reason_to_stop()):
         cause = world.first(own_reason and f"for {own_reason}, which reached {world.node}")
         raise UserError(f"Stopped at step {step}, {cause}. It didn't reach all ranks, so the job counts as failed.")
-
-
-def check_skipped_steps(run: Run, is_last: bool) -> None:
-    """Warns of a skipped step, and ends a run that has skipped several in a row, or all that it had."""
-    state = run.state
-    if state.skipped:
-        log.warning(f"Step {state.step} was skipped: its gradient is not finite.")
-    if state.skipped >= MAX_SKIPPED_STEPS or (is_last and state.skipped == state.step):
-        raise UserError(
-            f"The gradient was not finite in {state.skipped} step(s) in a row, up to step {state.step}. "
-            + state.health.advice(list_checkpoints(run.saver.parent))
-        )
-    if state.skipped and is_last:
-        log.warning("The run ends on a skipped step, so check its final model before you rely on it.")
-
-
-def report_end(run: Run, first_step: int, stop_reason: str | None) -> None:
-    """Says what happened to the data's rows, which step was the best, and how to go on if the run was stopped."""
-    step, max_steps = run.state.step, run.config.train.max_steps
-    best, patience = run.state.best, run.config.train.early_stopping_patience
-    stops_early = run.state.has_run_out_of(patience)
-    if run.config.train.only_evaluates:
-        return
-    if step == first_step and run.is_explicit and (run.starts_folder or not run.has_taken_over) and not stop_reason:
-        advice = "Raise train.max_steps, num_train_epochs or max_tokens: all count from the start of the first run"
-        if stops_early:
-            advice = "It has stopped early, so raise train.early_stopping_patience"
-        raise UserError(f"The checkpoint, at step {step}, leaves nothing to train. {advice}.")
-    if step == first_step and run.has_taken_over and max_steps and step > max_steps:
-        log.warning(f"The checkpoint is at step {step}, already past train.max_steps, so the run ends there.")
-    for event in describe_events(run.state.counts):
-        log.info(f"Data: {event}.")
-    if stops_early:
-        log.info(f"Stopped early at step {step}, after {patience} evaluation(s) with no new best.")
-    if best and run.config.goal:
-        log.info(f"The best step is {best.step}, with {best.metric} {best.value:.4f}.")
-    if stop_reason is None:
-        return
-
-    if not run.options.saves:
-        advice = "save_steps is 0, so nothing was saved"
-    elif run.options.overwrite:
-        advice = "Run it without train.checkpoint.overwrite to go on"
-    else:
-        advice = "Run the same command to go on"
-    log.info(f"Stopped at step {step}, for {stop_reason}. {advice}.")

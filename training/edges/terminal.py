@@ -1,10 +1,9 @@
-"""What a run prints: its summary, its progress, its evaluations and its samples."""
+"""What a run prints: its summary, its progress, its evaluations and how it ended."""
 
 import logging
 import math
 import sys
 import time
-from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,11 +12,14 @@ from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from isotrain.checkpoint.edges.run import Run
+from isotrain.common.errors import UserError
 from isotrain.common.metrics_file import Line, MovingAverage
 from isotrain.configs.schema import Config
 from isotrain.data.edges.corpus import Corpus
+from isotrain.data.rows.encoder import describe_events
+from isotrain.modeling.edges.meta_model import count_parameters
 from isotrain.modeling.model import Model
-from isotrain.modeling.options.quantize import count_parameters
+from isotrain.training.job import Job
 from isotrain.training.loader import StepBatch
 from isotrain.training.schedule import expected_steps, progress_of
 
@@ -25,8 +27,6 @@ log = logging.getLogger(__name__)
 
 _LOGGED_METRICS = ("loss", "reward", "teacher_kl", "accuracy", "grad_norm")
 _SMOOTHING = 0.9
-_SHOWN_SAMPLES = 4  # samples.jsonl has them all, in full
-_SHOWN_CHARACTERS = 200
 
 
 class Terminal(ExitStack):
@@ -98,30 +98,17 @@ class Terminal(ExitStack):
             return " (the best so far)"
         return f" (the best is step {best.step})"
 
-    def show_samples(self, samples: Sequence[Line]) -> None:
-        for sample in samples[:_SHOWN_SAMPLES]:
-            prompt, answer = _one_line(sample["prompt"]), _one_line(sample["answer"])
-            if len(prompt) > _SHOWN_CHARACTERS:
-                prompt = "..." + prompt[-_SHOWN_CHARACTERS:]
-            if len(answer) > _SHOWN_CHARACTERS or sample["is_cut"]:
-                answer = answer[:_SHOWN_CHARACTERS] + "..."
-            log.info(f"  Prompt: {prompt}\n  Answer: {answer}")
 
-
-def _one_line(text: str) -> str:
-    return " ".join(text.split())
-
-
-def log_summary(run: Run, model: Model, corpus: Corpus, first_step: StepBatch | None) -> None:
+def log_summary(job: Job, first_step: StepBatch | None) -> None:
     """`first_step` is None if there is nothing to train."""
-    config = run.config
+    config, run, model = job.config, job.run, job.model
     lines = {
         "Model": _describe_model(config, model),
         "Parameters": _describe_parameters(config, model),
         "Device": _describe_device(model),
         "Layout": _describe_layout(config, model),
         "Attention": model.path.describe_attention(),
-        "Data": _describe_data(corpus),
+        "Data": _describe_data(job.corpus),
     }
     if first_step:
         lines["Steps"] = _describe_steps(run, first_step)
@@ -204,3 +191,33 @@ def _describe_steps(run: Run, step: StepBatch) -> str:
     if run.state.step:
         length += f" ({run.state.step:,} are done)"
     return f"{length}, of about {step.totals['tokens']:,} tokens in {train.global_batch_size:,} rows each"
+
+
+def log_end(run: Run, first_step: int, stop_reason: str | None) -> None:
+    """Says what happened to the data's rows, which step was the best, and how to go on if the run was stopped."""
+    step, max_steps = run.state.step, run.config.train.max_steps
+    best, patience = run.state.best, run.config.train.early_stopping_patience
+    stops_early = run.state.has_run_out_of(patience)
+    if step == first_step and run.is_explicit and (run.starts_folder or not run.has_taken_over) and not stop_reason:
+        advice = "Raise train.max_steps, num_train_epochs or max_tokens: all count from the start of the first run"
+        if stops_early:
+            advice = "It has stopped early, so raise train.early_stopping_patience"
+        raise UserError(f"The checkpoint, at step {step}, leaves nothing to train. {advice}.")
+    if step == first_step and run.has_taken_over and max_steps and step > max_steps:
+        log.warning(f"The checkpoint is at step {step}, already past train.max_steps, so the run ends there.")
+    for event in describe_events(run.state.counts):
+        log.info(f"Data: {event}.")
+    if stops_early:
+        log.info(f"Stopped early at step {step}, after {patience} evaluation(s) with no new best.")
+    if best and run.config.goal:
+        log.info(f"The best step is {best.step}, with {best.metric} {best.value:.4f}.")
+    if stop_reason is None:
+        return
+
+    if not run.options.saves:
+        advice = "save_steps is 0, so nothing was saved"
+    elif run.options.overwrite:
+        advice = "Run it without train.checkpoint.overwrite to go on"
+    else:
+        advice = "Run the same command to go on"
+    log.info(f"Stopped at step {step}, for {stop_reason}. {advice}.")

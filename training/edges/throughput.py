@@ -1,30 +1,24 @@
 """Speed and memory figures. Only needed arithmetic counts: no padding, no recomputation, no head without a target."""
 
 import itertools
-import logging
 import re
 import resource
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from isotrain.configs.schema import ProfileConfig
 from isotrain.data.batch import Batch
 from isotrain.modeling.edges.hf_config import layer_values
+from isotrain.modeling.edges.meta_model import unquantized_shapes
 from isotrain.modeling.model import Model
-from isotrain.modeling.options.quantize import unquantized_shapes
-from isotrain.parallel.world import World
 from isotrain.training.loader import StepBatch
 from isotrain.training.metrics import Metric
-
-log = logging.getLogger(__name__)
 
 # Dense bf16 TFLOP/s, from the makers' data sheets. The first entry whose words are all in a device's name applies.
 _PEAKS = {
@@ -71,24 +65,6 @@ def peak_memory_gib(device: torch.device) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_count / 2**30
 
 
-@contextmanager
-def profiling(config: ProfileConfig, path: Path, world: World) -> Iterator[Callable[[], None]]:
-    """Writes a trace of the steps that the recipe names. It gives a function to call after each step."""
-    if not config.enable or not world.is_main:
-        yield lambda: None
-        return
-    warmup = min(1, config.start_step - 1)
-    schedule = torch.profiler.schedule(
-        wait=config.start_step - 1 - warmup, warmup=warmup, active=config.steps, repeat=1
-    )
-    with torch.profiler.profile(
-        schedule=schedule, on_trace_ready=lambda trace: trace.export_chrome_trace(str(path))
-    ) as profiler:
-        yield profiler.step
-    if not path.exists():
-        log.warning("The run ended before train.profile.start_step, so there is no trace.")
-
-
 class Speedometer:
     """Measures the wall time between the ends of steps, and what follows from it."""
 
@@ -105,7 +81,7 @@ class Speedometer:
         yield
         self.last_lap += time.perf_counter() - began
 
-    def measure(self, micro_batches: list[Batch]) -> dict[str, Metric]:
+    def measure(self, micro_batches: Sequence[Batch]) -> dict[str, Metric]:
         """Returns this rank's part of the figures that `lap` needs from all ranks."""
         figures = {"_peak_memory_gib": Metric.max(peak_memory_gib(self.model.device))}
         if self.peak and self.model.mesh.is_first_in_sequence_group:

@@ -17,11 +17,10 @@ from isotrain.modeling.edges.meta_model import HFModel, seeded
 from isotrain.modeling.model import Model
 from isotrain.parallel.sharding import reshard
 from isotrain.training.edges.stopping import MustStop, Stopped
+from isotrain.training.job import Job
 from isotrain.training.loader import StepSource
-from isotrain.training.metrics import Metrics, without_internal
+from isotrain.training.metrics import metrics_for, without_internal
 from isotrain.training.objectives import Objective
-from isotrain.training.options.samples import SampleWriter
-from isotrain.training.schedule import is_due
 
 log = logging.getLogger(__name__)
 
@@ -90,20 +89,14 @@ class BestTracker:
 class Evaluator:
     """Does all that is due at an evaluation. Every rank calls its methods."""
 
-    def __init__(
-        self, run: Run, model: Model, objective: Objective, source: StepSource, corpus: Corpus, must_stop: MustStop
-    ) -> None:
-        self.state, self.config = run.state, run.config.train
-        self.model, self.objective, self.source, self.must_stop = model, objective, source, must_stop
-        self.best = BestTracker(run, corpus)
+    def __init__(self, job: Job, objective: Objective, source: StepSource, must_stop: MustStop) -> None:
+        self.model, self.objective, self.source, self.must_stop = job.model, objective, source, must_stop
+        self.best = BestTracker(job.run, job.corpus)
         self.sample_writer = None
-        if self.config.writes_samples:
-            self.sample_writer = SampleWriter(run.config, corpus, model)
-        self.wants_baseline = self.config.only_evaluates or (self.config.eval_at_start and run.starts_folder)
+        if job.config.train.writes_samples:
+            from isotrain.training.options.samples import SampleWriter
 
-    def is_due(self, is_last: bool) -> bool:
-        has_work = bool(self.source.eval_sets or self.sample_writer)
-        return has_work and (is_last or is_due(self.state.step, self.config.eval_steps))
+            self.sample_writer = SampleWriter(job.config, job.corpus, job.model)
 
     def resume(self) -> None:
         def of_loaded_weights() -> Line:
@@ -134,8 +127,8 @@ class Evaluator:
 @torch.no_grad()
 def evaluate(model: Model, objective: Objective, source: StepSource, must_stop: MustStop) -> dict[str, float]:
     """Returns each metric as `eval_NAME` over all sets and, if there are several, as `eval_NAME/SET` too."""
-    overall = Metrics(model.world, model.is_bitwise)
-    by_set = {name: Metrics(model.world, model.is_bitwise) for name in source.eval_sets}
+    overall = metrics_for(model)
+    by_set = {name: metrics_for(model) for name in source.eval_sets}
     for name, of_set in by_set.items():
         for step in source.eval_steps(name):
             if must_stop():

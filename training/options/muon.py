@@ -3,17 +3,24 @@
 That takes the full matrix, so each sharded matrix is sent to one rank and back.
 """
 
+import logging
 import math
+from collections.abc import Collection
 from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from isotrain.configs.schema import OptimizerConfig
+from isotrain.modeling.edges.layer_kinds import matrices
+from isotrain.modeling.model import Model
 from isotrain.parallel.edges.tensors import local
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.options.bitwise import one_matrix_at_a_time
 from isotrain.parallel.world import upload
+
+log = logging.getLogger(__name__)
 
 MOMENTUM = 0.95
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # of the quintic Newton-Schulz iteration of Jordan et al.
@@ -21,6 +28,43 @@ _ITERATIONS = 5
 _ADAM_RMS = 0.2  # updates are scaled to the size of AdamW's (Liu et al., 2025), so one learning rate serves both
 
 _Pair = tuple[nn.Parameter, Tensor]  # a parameter and its momentum
+
+
+class Muon:
+    """Updates the blocks' matrices, and leaves the `others` that train to AdamW.
+
+    A parameter keeps the kind of state that it has among the `stored` names of a checkpoint's tensors.
+    """
+
+    def __init__(
+        self, model: Model, config: OptimizerConfig, factors: dict[str, float], stored: Collection[str]
+    ) -> None:
+        self.model, self.weight_decay = model, config.weight_decay
+        self.state: dict[str, Tensor] = {}
+        self.pairs: dict[float, list[_Pair]] = {}  # by their factor of the learning rate
+        self.others: dict[str, nn.Parameter] = {}
+        in_blocks = set(nn.ModuleList(model.blocks).parameters())
+        is_hidden = matrices(model.lm)
+        for name, factor in factors.items():
+            parameter = model.lm.get_parameter(name)
+            suits = parameter in in_blocks and is_hidden.get(name)
+            if f"optimizer.{name}.momentum" in stored or (suits and f"optimizer.{name}.step" not in stored):
+                momentum = self.state[f"{name}.momentum"] = torch.zeros_like(parameter)
+                self.pairs.setdefault(factor, []).append((parameter, momentum))
+            else:
+                self.others[name] = parameter
+
+        defaults = OptimizerConfig()
+        if not self.others and (config.betas, config.eps) != (defaults.betas, defaults.eps):
+            log.warning("train.optimizer.betas and eps do nothing here, since Muon updates all that trains.")
+
+    def step(self, lr: float, scale: float) -> None:
+        model = self.model
+        for factor, pairs in self.pairs.items():
+            gradients = [local(parameter.grad) for parameter, _ in pairs if parameter.grad is not None]
+            if gradients:
+                torch._foreach_mul_(gradients, scale)
+                muon_step(pairs, lr * factor, self.weight_decay, model.mesh, model.dtype, model.is_bitwise)
 
 
 def orthogonalize(matrix: Tensor, dtype: torch.dtype) -> Tensor:

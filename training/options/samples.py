@@ -4,7 +4,9 @@ All ranks decode the same prompts in step, through the sharded model itself, so 
 """
 
 import itertools
+import logging
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -27,6 +29,10 @@ from isotrain.training.edges.stopping import MustStop, Stopped
 from isotrain.training.rl.cache import OpenCache, choose_cache
 from isotrain.training.rl.rollout import Rollout, Token
 
+log = logging.getLogger(__name__)
+
+_SHOWN_SAMPLES = 4  # samples.jsonl has them all, in full
+_SHOWN_CHARACTERS = 200
 _AT_ONCE = 8  # prompts, which bounds the cache's memory
 _DOCUMENT_START = 32  # tokens of plain text that serve as its prompt
 
@@ -143,3 +149,17 @@ def _split(sample: Sample) -> tuple[Ints, Ints]:
     start = max(start, 1)
     length = int(np.append(is_target[start:], False).argmin())
     return sample.ids[:start], sample.ids[start : start + length]
+
+
+def show_samples(samples: Sequence[Line]) -> None:
+    for sample in samples[:_SHOWN_SAMPLES]:
+        prompt, answer = _one_line(sample["prompt"]), _one_line(sample["answer"])
+        if len(prompt) > _SHOWN_CHARACTERS:
+            prompt = "..." + prompt[-_SHOWN_CHARACTERS:]
+        if len(answer) > _SHOWN_CHARACTERS or sample["is_cut"]:
+            answer = answer[:_SHOWN_CHARACTERS] + "..."
+        log.info(f"  Prompt: {prompt}\n  Answer: {answer}")
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())

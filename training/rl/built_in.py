@@ -17,8 +17,8 @@ from typing import Any, Literal, NamedTuple
 
 from isotrain.common.errors import RowError, UserError, brief, import_extra
 from isotrain.data.files.container import Row
+from isotrain.data.rows.formats import structured
 from isotrain.data.rows.messages import Message
-from isotrain.data.rows.values import structured
 
 log = logging.getLogger(__name__)
 

@@ -18,14 +18,15 @@ import torch
 from isotrain.checkpoint.edges.format import RunState
 from isotrain.common.metrics_file import Line
 from isotrain.common.seeds import derive_seed
-from isotrain.configs.schema import RLConfig, RLOptions
+from isotrain.configs.options.tasks import RLConfig, RLOptions
 from isotrain.data.batch import Batch
 from isotrain.data.order import ONE_EPOCH
 from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.parallel.options.bitwise import Item
-from isotrain.training.loader import Batcher, DataLoader, StepBatch, Steps
+from isotrain.training.loader import DataLoader, StepBatch, Steps, batcher_for, warn_of_idle_ranks
 from isotrain.training.metrics import Metric
 from isotrain.training.objectives import sum_by_sequence
+from isotrain.training.options.bitwise import WholeStepBatcher
 from isotrain.training.options.frozen import Reference
 from isotrain.training.rl.built_in import check_row
 from isotrain.training.rl.groups import (
@@ -75,7 +76,10 @@ class RolloutCollector:
         self.sampling_seconds = 0.0  # of the last batch
         self.is_engine_unchecked = self.options.engine == "vllm"  # the built-in one checks its cache by itself
         size = config.train.micro_batch_size
-        self.batcher = Batcher(config, prompts.models, longest=size * config.data.max_seq_len)
+        self.batcher = batcher_for(config, prompts.models, longest=size * config.data.max_seq_len)
+        if config.train.bitwise:
+            name = "batch(es) of rl.sampling_batch_size"
+            warn_of_idle_ranks(config.train.global_batch_size, config.rl.groups_at_once, name, self.mesh.data_size)
         if size < self.options.num_generations:
             log.info(
                 f"train.micro_batch_size ({size}) is below rl.num_generations ({self.options.num_generations}), so the "
@@ -137,7 +141,7 @@ class RolloutCollector:
 
     def _own_batches(self, groups: list[Group]) -> list[list[Group]]:
         """The ranks of a sequence group each take a part. `train.bitwise` cuts the sampler's batches from the step."""
-        if self.batcher.partitioner is None:
+        if not isinstance(self.batcher, WholeStepBatcher):
             return [groups[self.mesh.world.rank % self.mesh.sequence_size :: self.mesh.sequence_size]]
         items = [Item((group.lane,), group) for group in groups]
         return list(self.batcher.partitioner.in_runs(items, self.options.groups_at_once).values()) or [[]]

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 
 from isotrain.common.errors import RowError, UserError, brief
+from isotrain.common.options.named_code import Function, describe, load_function
 from isotrain.common.seeds import derive_seed
-from isotrain.common.user_code import Function, describe, load_function
 from isotrain.data.files.container import Row
-from isotrain.data.rows.messages import read_parts
+from isotrain.data.options.message_dialects import read_parts
 from isotrain.training.rl.functions import schedule, taken_by
 from isotrain.training.rl.rollout import Rollout
 

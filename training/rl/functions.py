@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-from isotrain.common.user_code import Function
+from isotrain.common.options.named_code import Function
 
 
 class OutOfTime(BaseException):

@@ -11,7 +11,7 @@ import numpy as np
 
 from isotrain.common.errors import RowError, UserError, brief
 from isotrain.common.metrics_file import Line
-from isotrain.configs.schema import RLConfig, RLOptions
+from isotrain.configs.options.tasks import RLConfig, RLOptions
 from isotrain.data.batch import Sample
 from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.training.metrics import Metric

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from isotrain.configs.schema import RLOptions, require
+from isotrain.configs.options.tasks import RLOptions
+from isotrain.configs.schema import require
 from isotrain.data.batch import Batch
 from isotrain.modeling.model import Model
 from isotrain.parallel.world import upload

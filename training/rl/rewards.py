@@ -21,11 +21,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from isotrain.common.errors import UserError, brief, reason, suggestion
 from isotrain.common.hub_models import model_folder
-from isotrain.common.user_code import Function, describe, load_function, names_a_function, split_entry
-from isotrain.configs.schema import ModelConfig, RLConfig
+from isotrain.common.options.named_code import Function, describe, load_function, names_a_function, split_entry
+from isotrain.configs.options.tasks import RLConfig
+from isotrain.configs.schema import ModelConfig
+from isotrain.data.rows.formats import structured
 from isotrain.data.rows.messages import Message
 from isotrain.data.rows.tokenizer import load_tokenizer
-from isotrain.data.rows.values import structured
 from isotrain.modeling.edges.hf_config import HFConfig, load_hf_config
 from isotrain.modeling.edges.weights import weight_files
 from isotrain.parallel.edges.numerics import compute_dtype

@@ -7,7 +7,7 @@ from typing import Any
 from transformers.utils.chat_template_utils import get_json_schema
 
 from isotrain.common.errors import UserError, brief, reason
-from isotrain.common.user_code import Function
+from isotrain.common.options.named_code import Function
 from isotrain.training.rl.rollout import Call
 
 Schema = dict[str, Any]

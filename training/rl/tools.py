@@ -11,8 +11,8 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 from isotrain.common.errors import UserError, brief, reason
-from isotrain.common.user_code import Function, load_function, names_a_function, split_entry
-from isotrain.configs.schema import RLOptions
+from isotrain.common.options.named_code import Function, load_function, names_a_function, split_entry
+from isotrain.configs.options.tasks import RLOptions
 from isotrain.training.rl.built_in import calculator
 from isotrain.training.rl.calls import Result
 from isotrain.training.rl.environments import Environment, load_environment

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoTokenizer
 from transformers.utils import get_json_schema
 
-from isotrain.configs.schema import RLOptions
+from isotrain.configs.options.tasks import RLOptions
 from isotrain.training.rl.environments import load_environment, open_environments
 from isotrain.training.rl.rollout import Call, Rollout
 from isotrain.training.rl.tools import Tools

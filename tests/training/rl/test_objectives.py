@@ -9,7 +9,7 @@ import torch
 import trl
 from transformers import AutoTokenizer
 
-from isotrain.configs.schema import RLOptions
+from isotrain.configs.options.tasks import RLOptions
 from isotrain.training.rl.objectives import advantages_of
 from support import MODES, SAMPLE, assert_same_curve, column, e2e, functions, metrics, timeless
 from support.models import load_plain, save_tiny_model

@@ -8,7 +8,8 @@ from transformers import AutoTokenizer
 from trl.chat_template_utils import add_response_schema
 
 from isotrain.common.errors import UserError
-from isotrain.configs.schema import DataConfig, RLOptions
+from isotrain.configs.options.tasks import RLOptions
+from isotrain.configs.schema import DataConfig
 from isotrain.data.rows.messages import Chat
 from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.training.rl.built_in import exact_match, matches_format

@@ -8,7 +8,8 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from isotrain.configs.schema import DataConfig, RLOptions
+from isotrain.configs.options.tasks import RLOptions
+from isotrain.configs.schema import DataConfig
 from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.training.rl.calls import CallSyntax
 from isotrain.training.rl.rollout import Rollout, Token

@@ -1,0 +1,117 @@
+"""A loop of one's own, from `start`, `train_step` and `forward_backward`."""
+
+import copy
+
+import pytest
+import torch
+
+from isotrain.configs import Config, load_config
+from isotrain.data import TextEncoder
+from isotrain.parallel import build_mesh, shard, start_world
+from isotrain.training import forward_backward, language_model, set_up, start, train_step
+from support import ROOT, SAMPLE, assert_same_curve, column, e2e, flags, metrics, timeless, write_jsonl
+from support.models import differing_files, load_plain
+from support.ranks import Job, spawn, train
+from support.reference import LR, loss_sum, streamed_rows, token_rows
+
+EXAMPLE = ROOT / "docs" / "examples" / "own_loop.py"
+OUT = "train.checkpoint.output_dir"
+
+
+@pytest.mark.parametrize(("ranks", "changes"), [(2, {}), e2e(1, {}), e2e(3, {"train.bitwise": True})])
+def test_the_example_skips_a_spike_and_logs_each_blocks_norm_as_plain_torch_would(
+    ranks, changes, tiny, settings, tmp_path
+):
+    assert len(EXAMPLE.read_text().splitlines()) < 60
+    rows = [{"input_ids": row["input_ids"] * 2} for row in token_rows(32, longest=30)]
+    rows[24:28] = [{"input_ids": [7, 9]}] * 4  # so few targets, all alike, give step 7 a large gradient
+    settings = (
+        settings | changes | {"data.train_path": write_jsonl(tmp_path / "rows.jsonl", rows), "data.packing": False}
+    )
+    settings |= {"data.shuffle": False, "train.max_steps": 8, "train.optimizer.lr_decay_style": "constant"}
+    outcome = Job(ranks, (str(EXAMPLE), "main"), flags(settings | {OUT: tmp_path / "run"})).wait()
+    assert outcome.status == 0, outcome.output
+
+    model, expected = load_plain(tiny).train(), []
+    optimizer = torch.optim.AdamW(model.parameters(), lr=LR, betas=(0.9, 0.95), weight_decay=0)
+    for number, step in enumerate(streamed_rows(settings, 8), 1):
+        sums, counts = zip(*(loss_sum(model, document) for row in step for document in row), strict=True)
+        (loss := sum(sums) / sum(counts)).backward()
+        line = {"loss": loss.item(), "spike": number == 7}
+        for index, block in enumerate(model.model.layers):
+            line[f"grad_norm/block_{index}"] = torch.cat([x.grad.flatten() for x in block.parameters()]).norm().item()
+        expected.append(line | {"grad_norm": torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()})
+        if number != 7:
+            optimizer.step()
+        optimizer.zero_grad()
+    assert column(metrics(tmp_path / "run"), "spike") == column(expected, "spike")
+    assert_same_curve(metrics(tmp_path / "run"), expected, names=expected[0].keys() - {"spike"})
+
+
+def own_loop(argv, third_step):
+    with start_world() as world:
+        config = load_config(Config, argv)
+        loaded = copy.deepcopy(config)
+        mesh = build_mesh(config.train.accelerator, world)
+        job = set_up(config, mesh, TextEncoder)
+        shard(job.model, job.model.blocks, mesh, config.train, job.model.outer_layers)
+        with start(job, language_model) as training:
+            for step in training.steps():
+                how = third_step if step.number == 3 else None
+                if how == "breaks before it":
+                    break
+                if how == "fails before it":
+                    raise ValueError("A fault of the script's.")
+                if how == "has its own optimizer":
+                    updates = [
+                        forward_backward(job.model, training.optimizer, language_model, step, *step.data.updates)
+                    ]
+                    torch.optim.SGD(job.model.parameters(), lr=0.1).step()
+                    job.model.zero_grad()
+                else:
+                    updates = train_step(job.model, training.optimizer, training.objective, step)
+                if how == "fails within it":
+                    raise ValueError("A fault of the script's.")
+                if how == "breaks within it":
+                    break
+                if how != "doesn't end it":
+                    training.end_step(step, updates)
+        assert config == loaded
+
+
+def run(settings, folder, third_step=None):
+    return spawn(1, own_loop, flags(settings | {OUT: folder, "train.checkpoint.save_steps": 9}), third_step)
+
+
+def saved(folder):
+    return [path.name for path in folder.glob("checkpoints/global_step_*")]
+
+
+@pytest.mark.parametrize(
+    ("third_step", "words"),
+    [("doesn't end it", "end_step"), ("breaks within it", "end_step"), ("has its own optimizer", "optimizer.type")],
+)
+def test_a_loop_that_would_lose_track_of_its_weights_is_refused(third_step, words, settings, tmp_path):
+    run(settings, tmp_path, third_step).assert_refused(words)
+    assert not saved(tmp_path) and not (tmp_path / "model").exists()
+
+
+@pytest.mark.parametrize(("third_step", "expected"), [("fails before it", ["global_step_2"]), ("fails within it", [])])
+def test_a_fault_saves_the_last_step_only_while_the_weights_are_still_its(third_step, expected, settings, tmp_path):
+    assert "A fault of the script's" in run(settings, tmp_path, third_step).output and saved(tmp_path) == expected
+
+
+def test_a_loop_that_breaks_between_steps_ends_as_a_shorter_run_does(settings, tmp_path):
+    settings = settings | {"train.optimizer.lr_decay_style": "constant", "data.eval_path": settings["data.train_path"]}
+    outcome = run(settings, tmp_path / "run", "breaks before it")
+    assert outcome.status == 0 and saved(tmp_path / "run") == ["global_step_2"], outcome.output
+    assert timeless(metrics(tmp_path / "run")) == timeless(train(settings | {"train.max_steps": 2}, tmp_path / "short"))
+    assert not set(differing_files(tmp_path / "run/model", tmp_path / "short/model")) - {"README.md"}
+
+
+def test_the_config_stays_as_it_was_loaded_in_a_new_a_resumed_and_a_finished_run(settings, tmp_path):
+    settings = settings | {"data.train_path": SAMPLE / "train.jsonl", "data.max_seq_len": 128}
+    for changes in [{"data.chat_template": "chatml", "train.time_limit_minutes": 1e-9}, {}, {"train.max_steps": 2}]:
+        outcome = run(settings | {"data.chat_template": "auto"} | changes, tmp_path)
+        assert outcome.status == 0, outcome.output
+    assert len(metrics(tmp_path)) == 4
