@@ -65,10 +65,8 @@ def test_sigterm_to_every_process_saves(ranks, settings, tmp_path):
 
 def launch(settings, **streams):
     """Starts an interpreter of its own, which unlike a forked rank runs its exit hooks."""
-    code = (
-        "from isotrain.training.options import dashboards as d; d.CLOSE_SECONDS = 3; d.START_SECONDS = 60; "
+    code = "from isotrain.training.options import dashboards as d; d.CLOSE_SECONDS = 3; d.START_SECONDS = 60; "
     code += "import sys; "
-    )
     code += "from isotrain.tasks.train_text import main; main(sys.argv[1:])"
     environment = os.environ | {"WANDB_MODE": "offline", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     environment["OMP_NUM_THREADS"] = "1"

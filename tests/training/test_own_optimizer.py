@@ -63,7 +63,10 @@ def negative(progress):
 def broken(progress):
     return 1 / (0.5 - progress)
 '''
-ADAM = {"betas": (0.9, 0.95)}
+ADAM = {"betas": [0.9, 0.95]}
+DECAY = {"weight_decay": 0.1}
+# Decay that is added to a gradient may cancel it. What is left is rounding, which a tiny eps would turn into a step.
+COUPLED = DECAY | {"eps": 1e-5}
 THREE_THEN_TWO = [(3, {}), (3, {}), (2, {}), (1, {})]
 MANY = [
     (2, {FSDP + "fsdp_mode": "ddp"}),
@@ -81,8 +84,7 @@ def own(tmp_path):
 def plain_torch(source, settings, kind, **options):
     model = load_plain(source).train()
     groups = [{"params": [x for x in model.parameters() if (x.ndim > 1) == y]} for y in (True, False)]
-    if decay := settings.get("train.optimizer.weight_decay"):
-        groups[0]["weight_decay"], groups[1]["weight_decay"] = decay, 0
+    groups[1]["weight_decay"] = 0
     optimizer = kind(groups, lr=settings["train.optimizer.lr"], **options)
     steps = settings["train.max_steps"]
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: (1 + math.cos(math.pi * step / steps)) / 2)
@@ -103,13 +105,13 @@ def plain_torch(source, settings, kind, **options):
     ("name", "lr", "options", "layouts"),
     [
         ("NAdam", 2e-3, ADAM, THREE_THEN_TWO),
-        ("SGD", 0.3, {}, [(1, {}), (2, {})]),
+        ("SGD", 0.3, DECAY, [(1, {}), (2, {})]),
         ("Counting", 0.3, {}, [(1, {}), (2, {}), (1, {})]),
-        e2e("NAdam", 2e-3, ADAM, MANY),
-        e2e("with_momentum", 0.3, {}, MANY),
-        *(e2e(name, 2e-3, ADAM, THREE_THEN_TWO) for name in ("Adam", "AdamW", "Adamax", "RAdam")),
-        *(e2e(name, 2e-3, {"eps": 1e-8}, THREE_THEN_TWO) for name in ("Adagrad", "Adadelta", "RMSprop")),
-        e2e("ASGD", 0.3, {}, THREE_THEN_TWO),
+        e2e("NAdam", 2e-3, ADAM | COUPLED, MANY),
+        e2e("with_momentum", 0.3, DECAY, MANY),
+        *(e2e(name, 2e-3, ADAM | COUPLED, THREE_THEN_TWO) for name in ("Adam", "AdamW", "Adamax", "RAdam")),
+        *(e2e(name, 2e-3, COUPLED, THREE_THEN_TWO) for name in ("Adagrad", "Adadelta", "RMSprop")),
+        e2e("ASGD", 0.3, DECAY, THREE_THEN_TWO),
         e2e("Rprop", 1e-4, {}, THREE_THEN_TWO),
     ],
 )
@@ -117,8 +119,7 @@ def test_a_class_follows_plain_torch_with_clipping_through_resumes(name, lr, opt
     """Each layout takes one step of the run."""
     kinds, run = runpy.run_path(own), own.parent / "run"
     settings = settings | {"train.optimizer.lr": lr, "train.max_steps": len(layouts)}
-    if name not in ("Counting", "Rprop"):
-        settings["train.optimizer.weight_decay"] = 0.1
+    settings |= {f"train.optimizer.{key}": value for key, value in options.items() if options is not ADAM}
     model, expected = plain_torch(tiny, settings, kinds.get(name) or getattr(torch.optim, name), **options)
     assert min(column(expected, "grad_norm")) > 1.5
 

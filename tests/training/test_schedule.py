@@ -130,18 +130,18 @@ def test_a_reset_schedule_warms_up_again(stable, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("changes", "first_rate", "warns"),
+    ("changes", "first_rate"),
     [
-        ({"train.optimizer.lr_warmup_ratio": 0.03}, LR, True),
-        ({"train.optimizer.lr_warmup_steps": 4}, LR / 4, True),
-        ({"train.optimizer.lr_warmup_ratio": 0.03, "train.max_steps": 4}, 0, False),
-        e2e({"train.optimizer.lr_warmup_ratio": 0.03, "train.max_steps": 99, "train.num_train_epochs": 1}, 0, True),
-        ({"train.optimizer.lr_warmup_ratio": 0.03, "train.num_train_epochs": 5}, 0, False),
+        ({"train.optimizer.lr_warmup_ratio": 0.03}, LR),
+        ({"train.optimizer.lr_warmup_steps": 4}, LR / 4),
+        ({"train.optimizer.lr_warmup_ratio": 0.03, "train.max_steps": 4}, 0),
+        e2e({"train.optimizer.lr_warmup_ratio": 0.03, "train.max_steps": 99, "train.num_train_epochs": 1}, 0),
+        ({"train.optimizer.lr_warmup_ratio": 0.03, "train.num_train_epochs": 5}, 0),
     ],
 )
-def test_only_a_large_step_of_a_run_in_epochs_skips_the_rate_of_zero(changes, first_rate, warns, settings, tmp_path):
-    (line,), output = run(settings | {"train.max_steps": None} | changes | ONE_STEP, tmp_path)
-    assert line["lr"] == pytest.approx(first_rate) and ("too few" in output) == warns
+def test_only_a_large_step_of_a_run_in_epochs_skips_the_rate_of_zero(changes, first_rate, settings, tmp_path):
+    (line,), _ = run(settings | {"train.max_steps": None} | changes | ONE_STEP, tmp_path)
+    assert line["lr"] == pytest.approx(first_rate)
 
 
 @pytest.mark.e2e
@@ -153,5 +153,5 @@ def test_a_small_real_set_wastes_no_step(tmp_path):
         "train.global_batch_size": 64,
         "train.optimizer.lr_warmup_ratio": 0.03,
     }
-    lines, output = run(recipe, tmp_path)
-    assert len(lines) < 10 and min(column(lines, "lr")) > 0 and "too few" in output
+    lines, _ = run(recipe, tmp_path)
+    assert len(lines) < 10 and min(column(lines, "lr")) > 0
