@@ -11,13 +11,13 @@ import torch
 from isotrain.configs.loader import load_config
 from isotrain.configs.schema import Config
 from isotrain.data.batch import Sample, collate
+from isotrain.modeling.edges.build import build_model
 from isotrain.modeling.edges.hf_config import load_hf_config
 from isotrain.modeling.edges.probe import choose_path
 from isotrain.modeling.edges.weights import load_weights
-from isotrain.modeling.model import build_model
 from isotrain.parallel.edges.numerics import set_up_process
+from isotrain.parallel.edges.process import start_world
 from isotrain.parallel.mesh import build_mesh
-from isotrain.parallel.world import start_world
 from isotrain.tasks.tools.meter import Meter
 
 SHAPE = {"vocab_size": 151_936, "hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4, "head_dim": 32}

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from isotrain.common.errors import UserError
-from isotrain.parallel.world import start_world
+from isotrain.parallel.edges.process import start_world
 from support.ranks import run_pooled
 
 

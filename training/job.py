@@ -16,11 +16,11 @@ from isotrain.configs.schema import Config, ModelConfig
 from isotrain.data.edges.corpus import Corpus
 from isotrain.data.rows.encoder import Encoder
 from isotrain.data.rows.tokenizer import TextTokenizer
-from isotrain.modeling.edges.blocks import transform_blocks
+from isotrain.modeling.edges.build import build_model, transform_blocks
 from isotrain.modeling.edges.hf_config import HFConfig, load_hf_config, vocab_size, with_vocabulary
 from isotrain.modeling.edges.probe import choose_path
 from isotrain.modeling.edges.weights import load_weights
-from isotrain.modeling.model import Model, build_model
+from isotrain.modeling.model import Model
 from isotrain.parallel.edges.numerics import set_up_process
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import is_sharded

@@ -182,7 +182,9 @@ class DataLoader:
         self.batcher.micro_batch_size = most_rows  # so that a topped-up step needs no more memory than those before
 
         for eval_set in corpus.eval_sets.values():
-            self._check_eval_set(eval_set)
+            from isotrain.training.options.evaluation import check_eval_set
+
+            check_eval_set(eval_set.name, self._read(collates=False, eval_set=eval_set))
 
     @property
     def eval_sets(self) -> Sequence[str]:
@@ -210,21 +212,6 @@ class DataLoader:
 
     def eval_steps(self, name: str) -> Steps:
         return self._read(self.collates, eval_set=self.corpus.eval_sets[name])
-
-    def _check_eval_set(self, eval_set: Manifest) -> None:
-        """Reads the set once before training, so that a broken row doesn't show only at the end."""
-        samples, events = 0, Counter[str]()
-        for step in self._read(collates=False, eval_set=eval_set):
-            samples += step.totals["samples"]
-            events += step.events
-        summary = "; ".join(describe_events(events))
-        if not samples:
-            raise UserError(
-                f"{eval_set.name} has nothing to evaluate ({summary}). "
-                "Check data.max_seq_len, and data.eval_path or data.eval_fraction."
-            )
-        if summary:
-            log.info(f"Evaluation data, {eval_set.name}: {summary}.")
 
     def _read(
         self, collates: bool, lanes: Sequence[LaneState] | None = None, eval_set: Manifest | None = None

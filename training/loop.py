@@ -53,7 +53,7 @@ def forward_backward(
     """Adds up the gradients of an update's micro-batches, and returns its metrics over all ranks."""
     for number, batch in enumerate(micro_batches, 1):
         with record_function("micro-batch"):  # its name in a profile
-            begin_micro_batch(model, step.end.config.accelerator.fsdp_config, is_last=number == len(micro_batches))
+            begin_micro_batch(model, is_last=number == len(micro_batches))
             result = objective(model, batch)
             step.metrics.add(result.to_metrics(batch, model.mesh))
             result.loss.backward()

@@ -101,11 +101,11 @@ def _result(model: Model, batch: Batch, sums: dict[str, Tensor], balance: Tensor
     metrics = {name: total for name, total in sums.items() if name != "loss"}
     if _WITHOUT_Z_LOSS in metrics:
         metrics["loss"] = metrics.pop(_WITHOUT_Z_LOSS)
-    if balance is None:
+    if balance is None or model.routers is None:
         return Result(sums["loss"], len(batch.targets), metrics)
     # A packed row's balancing loss counts as often as the row has targets, so it is averaged as the main loss is.
     row_of_target = batch.rows[batch.predicted_from]
     targets_in_row = torch.zeros(batch.row_count).index_add(0, row_of_target, torch.ones(len(row_of_target)))
     balance_loss = (balance * upload(targets_in_row, model.device)).sum()
-    loss = sums["loss"] + (model.balance_coefficient or 0.0) * balance_loss
+    loss = sums["loss"] + (model.routers.coefficient or 0.0) * balance_loss
     return Result(loss, len(batch.targets), {"loss": sums["loss"], **metrics, "balance_loss": balance_loss})

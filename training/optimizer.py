@@ -63,10 +63,10 @@ class Optimizer:
             self.rules.append(AdamW(groups, self.config, model.is_bitwise))
 
         self.experts: ExpertLoad | None = None
-        if model.load_counter.layers or model.reads_router_logits:
+        if model.routers:
             from isotrain.training.options import expert_load
 
-            self.experts = expert_load.ExpertLoad(model, train.router_bias_rate)
+            self.experts = expert_load.ExpertLoad(model, model.routers, train.router_bias_rate)
 
     @property
     def state(self) -> dict[str, Tensor]:

@@ -131,14 +131,5 @@ def warn_of_jump(checkpoint: Checkpoint | None, state: RunState, config: TrainCo
         return  # only code that this recipe names is run
     before = _scheduled_rate(checkpoint.state, earlier)
     after = _scheduled_rate(state, config)
-    progress = progress_of(state, config, state.schedule_start)
-    if progress >= 1 or math.isclose(before, after, rel_tol=_JUMP):
-        return
-    if progress > 0:
-        cause = (
-            f"That is this recipe's schedule at {progress:.0%} of its length. For one that spans only the rest of the "
-            "run, as in an anneal, set train.checkpoint.reset_schedule with load_path."
-        )
-    else:
-        cause = "The schedule starts anew there, with the recipe's train.optimizer.lr and any warm-up."
-    log.warning(f"The learning rate jumps from {before:.3g} to {after:.3g} after step {state.step}. {cause}")
+    if progress_of(state, config, state.schedule_start) < 1 and not math.isclose(before, after, rel_tol=_JUMP):
+        log.warning(f"The learning rate jumps from {before:.3g} to {after:.3g} after step {state.step}.")

@@ -12,8 +12,7 @@ from isotrain.configs.schema import Config, TrainConfig
 from isotrain.data.batch import Batch
 from isotrain.data.options.balancing import fill_micro_batches
 from isotrain.modeling.model import Model
-from isotrain.parallel.edges.tensors import fingerprint
-from isotrain.parallel.options.bitwise import Item, Partitioner, from_terms, to_terms
+from isotrain.parallel.options.bitwise import Item, Partitioner, fingerprint, from_terms, to_terms
 from isotrain.parallel.sharding import reshard
 from isotrain.parallel.world import World, upload
 from isotrain.training.loader import Batcher, PackedRows
@@ -62,6 +61,6 @@ def fingerprint_weights(model: Model, config: TrainConfig) -> str:
     """Hashes all that trains. Every rank calls this."""
     reshard(model)
     trained = {name: weight for name, weight in model.lm.named_parameters() if weight.requires_grad}
-    if config.router_bias_rate and model.world.is_main:  # every rank has all of each bias
-        trained |= {name: model.lm.get_buffer(name) for name in model.router_biases.values()}
+    if model.routers and config.router_bias_rate and model.world.is_main:  # every rank has all of each bias
+        trained |= {name: model.lm.get_buffer(name) for name in model.routers.biases.values()}
     return fingerprint(trained, model.mesh)

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -13,12 +14,13 @@ from isotrain.checkpoint.edges.run import Run
 from isotrain.common.errors import UserError, suggestion
 from isotrain.common.metrics_file import Line
 from isotrain.data.edges.corpus import Corpus
+from isotrain.data.rows.encoder import describe_events
 from isotrain.modeling.edges.meta_model import HFModel, seeded
 from isotrain.modeling.model import Model
 from isotrain.parallel.sharding import reshard
 from isotrain.training.edges.stopping import MustStop, Stopped
 from isotrain.training.job import Job
-from isotrain.training.loader import StepSource
+from isotrain.training.loader import Steps, StepSource
 from isotrain.training.metrics import metrics_for, without_internal
 from isotrain.training.objectives import Objective
 
@@ -144,3 +146,19 @@ def evaluate(model: Model, objective: Objective, source: StepSource, must_stop: 
         for name, of_set in by_set.items():
             line |= {f"eval_{metric}/{name}": value for metric, value in without_internal(of_set.reduce()).items()}
     return line
+
+
+def check_eval_set(name: str, steps: Steps) -> None:
+    """Reads a set once before training, so that a broken row doesn't show only at the end."""
+    samples, events = 0, Counter[str]()
+    for step in steps:
+        samples += step.totals["samples"]
+        events += step.events
+    summary = "; ".join(describe_events(events))
+    if not samples:
+        raise UserError(
+            f"{name} has nothing to evaluate ({summary}). "
+            "Check data.max_seq_len, and data.eval_path or data.eval_fraction."
+        )
+    if summary:
+        log.info(f"Evaluation data, {name}: {summary}.")

@@ -11,6 +11,7 @@ import torch
 from isotrain.configs.schema import Config
 from isotrain.data.edges.corpus import Corpus
 from isotrain.modeling.model import Model
+from isotrain.modeling.options.experts import Routers
 from isotrain.parallel.world import upload
 from isotrain.training.metrics import Metric
 
@@ -24,11 +25,12 @@ class ExpertLoad:
     """The optimizer of a mixture has one. `rate` is train.router_bias_rate."""
 
     model: Model
+    routers: Routers
     rate: float
 
     def measure(self) -> dict[str, Metric]:
         """Returns this rank's counts since the last update."""
-        load = self.model.load_counter.take()
+        load = self.routers.take_load()
         return {} if load is None else {_LOAD: Metric(load, reduction="sum")}
 
     def describe(self, values: Mapping[str, Any]) -> dict[str, float]:
@@ -53,22 +55,21 @@ class ExpertLoad:
         load = update[_LOAD]
         directions = np.sign(load.mean(-1, keepdims=True, where=load >= 0) - load)
         steps = upload(torch.from_numpy(self.rate * directions).float(), self.model.device)
-        for layer, name in self.model.router_biases.items():
+        for layer, name in self.routers.biases.items():
             bias = self.model.lm.get_buffer(name)
             bias += steps[layer, : bias.numel()].view_as(bias)
 
     def warn_if_unbalanced(self, config: Config, corpus: Corpus) -> None:
         """Warns of pretraining a mixture with neither kind of balancing, which lets a few experts take all tokens."""
-        model = self.model
         is_pretraining = not config.model.model_path or corpus.trains_on_documents
         trains_routers = not config.model.lora.enable and not config.train.only_evaluates
-        if not (is_pretraining and trains_routers) or model.shares_prompts:
+        if not (is_pretraining and trains_routers) or self.model.shares_prompts:
             return
-        if model.balance_coefficient or config.train.router_bias_rate:
+        if self.routers.coefficient or config.train.router_bias_rate:
             return
-        if model.router_biases:
+        if self.routers.biases:
             remedy = "Set train.router_bias_rate, for example to 1e-3"
-        elif model.balance_coefficient is not None:
+        elif self.routers.coefficient is not None:
             remedy = "Set model.model_config.router_aux_loss_coef, for example to 1e-3"
         else:
             remedy = "This model has no balancing loss and no bias that isotrain knows, so watch expert_load_max"

@@ -13,13 +13,13 @@ from isotrain.configs.schema import Config, ModelConfig
 from isotrain.data.batch import Batch
 from isotrain.data.edges.corpus import Corpus
 from isotrain.data.rows.tokenizer import load_tokenizer
-from isotrain.modeling.edges.blocks import transform_blocks
+from isotrain.modeling.edges.build import build_model, transform_blocks
 from isotrain.modeling.edges.hf_config import load_hf_config
 from isotrain.modeling.edges.probe import choose_path
 from isotrain.modeling.edges.weights import load_weights
-from isotrain.modeling.model import Model, build_model
+from isotrain.modeling.model import Model
 from isotrain.modeling.options.lora import as_it_started, keep_starting_adapter
-from isotrain.parallel.mesh import Mesh, fully_sharded
+from isotrain.parallel.mesh import Mesh, parameter_mesh
 from isotrain.parallel.sharding import shard
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,9 @@ def teacher_layout(config: Config, mesh: Mesh) -> tuple[Config, Mesh]:
     fsdp = dataclasses.replace(config.train.accelerator.fsdp_config, fsdp_mode="fsdp2", reshard_after_forward=True)
     accelerator = dataclasses.replace(config.train.accelerator, fsdp_config=fsdp)
     config = dataclasses.replace(config, train=dataclasses.replace(config.train, accelerator=accelerator))
-    return config, fully_sharded(mesh)
+    if mesh.parameters.size(-1) == 1 and mesh.world.size > 1:  # in place of DDP's, one that shards over all ranks
+        mesh = dataclasses.replace(mesh, parameters=parameter_mesh(mesh.world, dp_replicate=1))
+    return config, mesh
 
 
 def _check_teacher_tokenizer(teacher_config: ModelConfig, corpus: Corpus) -> None:

@@ -6,12 +6,14 @@ All ranks decode the same prompts in step, through the sharded model itself, so 
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
+from torch import nn
 
 from isotrain.checkpoint.edges.config_files import stop_ids_of
 from isotrain.common.errors import RowError, UserError, brief
@@ -22,9 +24,8 @@ from isotrain.data.edges.corpus import Corpus
 from isotrain.data.files.manifest import Manifest
 from isotrain.data.rows.messages import Chat
 from isotrain.data.rows.template import RenderedText
-from isotrain.modeling.edges.path import ForwardPath
-from isotrain.modeling.model import Model
-from isotrain.parallel.sharding import kept_gathered
+from isotrain.modeling.model import ForwardPath, Model
+from isotrain.parallel.sharding import reshard
 from isotrain.training.edges.stopping import MustStop, Stopped
 from isotrain.training.rl.cache import OpenCache, choose_cache
 from isotrain.training.rl.rollout import Rollout, Token
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 
 _SHOWN_SAMPLES = 4  # samples.jsonl has them all, in full
 _SHOWN_CHARACTERS = 200
+_MAX_GATHERED_SHARE = 0.1  # of a GPU's memory; up to this, `kept_gathered` holds all the blocks
 _AT_ONCE = 8  # prompts, which bounds the cache's memory
 _DOCUMENT_START = 32  # tokens of plain text that serve as its prompt
 
@@ -149,6 +151,23 @@ def _split(sample: Sample) -> tuple[Ints, Ints]:
     start = max(start, 1)
     length = int(np.append(is_target[start:], False).argmin())
     return sample.ids[:start], sample.ids[start : start + length]
+
+
+@contextmanager
+def kept_gathered(model: nn.Module, dtype: torch.dtype, device_memory: float) -> Iterator[None]:
+    """Gathers a small model once for all the forward passes in the block, as when it decodes token by token."""
+    blocks = getattr(model, "resharding_blocks", [])
+    weights = sum(parameter.numel() for parameter in nn.ModuleList(blocks).parameters())
+    if weights * dtype.itemsize > _MAX_GATHERED_SHARE * device_memory:
+        blocks = []
+    for block in blocks:
+        block.set_reshard_after_forward(False, recurse=False)
+    try:
+        yield
+    finally:
+        for block in blocks:
+            block.set_reshard_after_forward(True, recurse=False)
+        reshard(model)
 
 
 def show_samples(samples: Sequence[Line]) -> None:

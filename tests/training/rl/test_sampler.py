@@ -11,8 +11,7 @@ from transformers import AutoTokenizer
 
 from isotrain.configs import RLConfig, load_config
 from isotrain.modeling.edges.hf_config import load_hf_config
-from isotrain.modeling.edges.path import ForwardPath
-from isotrain.modeling.model import Model
+from isotrain.modeling.model import ForwardPath, Model
 from isotrain.tasks import train_rl
 from isotrain.training.optimizer import Optimizer
 from isotrain.training.rl import cache, sampler
