@@ -72,7 +72,11 @@ def build_mesh(config: AcceleratorConfig, world: World) -> Mesh:
     balancing_size = max(size for size in range(1, _MAX_BALANCING_RANKS + 1) if data_size % size == 0)
     sequence_group = _group(world, config.ulysses_size, stride=1)
     balancing_group = _group(world, balancing_size, stride=config.ulysses_size)
-    experts = _expert_mesh(parameters, config.ep_size)
+    experts = None
+    if config.ep_size > 1:
+        from isotrain.parallel.options.experts import expert_mesh
+
+        experts = expert_mesh(parameters, config.ep_size)
     return Mesh(world, parameters, sequence_group, config.ulysses_size, balancing_group, config.ep_size, experts)
 
 
@@ -88,19 +92,6 @@ def parameter_mesh(world: World, dp_replicate: int) -> DeviceMesh:
         return init_device_mesh(world.device.type, (world.size,), mesh_dim_names=("shard",))
     shape = (dp_replicate, world.size // dp_replicate)
     return init_device_mesh(world.device.type, shape, mesh_dim_names=("replicate", "shard"))
-
-
-def _expert_mesh(parameters: DeviceMesh, ep_size: int) -> DeviceMesh | None:
-    """Neighbouring ranks share out the experts, so that tokens stay within a node if they can.
-
-    A size that doesn't divide gets no mesh. It is refused with the model, which tells what sizes would work.
-    """
-    *replicas, shard_size = parameters.shape
-    if ep_size == 1 or shard_size % ep_size:
-        return None
-    shape = (*replicas, shard_size // ep_size, ep_size)
-    names = (*parameters.mesh_dim_names, "expert")  # type: ignore[misc]
-    return init_device_mesh(parameters.device_type, shape, mesh_dim_names=names)
 
 
 def _group(world: World, size: int, stride: int) -> dist.ProcessGroup | None:

@@ -11,9 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from isotrain.configs.schema import FSDPConfig, TrainConfig
-from isotrain.parallel.edges.casting import uncast_parameters
 from isotrain.parallel.edges.numerics import compute_dtype
-from isotrain.parallel.edges.tensors import local
+from isotrain.parallel.edges.tensors import local, uncast_parameters
 from isotrain.parallel.mesh import Mesh
 
 _MAX_GATHERED_SHARE = 0.1  # of a GPU's memory; up to this, `kept_gathered` holds all the blocks

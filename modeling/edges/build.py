@@ -9,8 +9,8 @@ from isotrain.configs.schema import Config, ModelConfig, TrainConfig, parse_lr_s
 from isotrain.modeling.attention import has_flash
 from isotrain.modeling.edges.hf_config import HFConfig, check_length, is_multimodal, vocab_size, with_vocabulary
 from isotrain.modeling.edges.layer_kinds import set_precision
-from isotrain.modeling.edges.linear import fuse_norms, use_onednn
 from isotrain.modeling.edges.meta_model import build_meta_model
+from isotrain.modeling.edges.norms import fuse_norms
 from isotrain.modeling.model import Model
 from isotrain.parallel.edges.numerics import compute_dtype
 from isotrain.parallel.mesh import Mesh
@@ -95,7 +95,9 @@ def transform_blocks(model: Model, config: TrainConfig) -> None:
 
     Call it after the probe, in the mode that the model will train in, since each mode has a graph.
     """
-    if model.device.type == "cpu" and model.dtype == torch.float32:
+    if model.device.type == "cpu" and model.dtype == torch.float32 and onednn_is_faster():
+        from isotrain.modeling.options.onednn import use_onednn
+
         for block in model.blocks:
             use_onednn(block)
     if config.gradient_checkpointing.enable:
@@ -111,3 +113,11 @@ def transform_blocks(model: Model, config: TrainConfig) -> None:
         from isotrain.modeling.options.compiler import compile_blocks
 
         compile_blocks(model)
+
+
+def onednn_is_faster() -> bool:
+    """Tells whether oneDNN beats MKL on this CPU. It goes by the instruction set, since a timing would not repeat.
+
+    On AMD, MKL leaves AVX-512 unused. With only AVX2, MKL is slightly ahead.
+    """
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"

@@ -1,7 +1,6 @@
 """A transformers model's config: loading it, and reading its fields."""
 
 import copy
-import json
 import logging
 import os
 from contextlib import suppress
@@ -33,7 +32,10 @@ def load_hf_config(config: ModelConfig, key: str | None = None) -> HFConfig:
     if not os.path.exists(path):
         raise UserError(f"{key}: there is no folder {path}. Name a model's folder, or a hub model as owner/name.")
     if os.path.isdir(path) and not os.path.exists(os.path.join(path, "config.json")):
-        raise UserError(f"{key}: {config.source} has no config.json. {_what_to_name(path, key)}")
+        raise UserError(
+            f"{key}: {config.source} has no config.json. Name a model's folder, such as model/ in a run's. An adapter "
+            "goes in model.lora.adapter_path, and a checkpoint in train.checkpoint.load_path."
+        )
     try:
         stored, _ = PreTrainedConfig.get_config_dict(path)
         if config.trust_remote_code and stored.get("auto_map"):
@@ -93,27 +95,6 @@ def _cache_own_code(path: str, auto_map: dict[str, Any]) -> None:
         lock.release()
 
 
-def _what_to_name(path: str, key: str) -> str:
-    """Returns advice for a folder that has no config.json, from what it holds instead."""
-    if os.path.exists(os.path.join(path, "adapter_config.json")):
-        if not key.startswith("model."):
-            return "It is an adapter: name the merged model, which is beside it in a run's folder."
-        return "It is an adapter: name its base model here, and the adapter in model.lora.adapter_path."
-    if os.path.exists(os.path.join(path, "state.json")):
-        return "It is a checkpoint: name it in train.checkpoint.load_path, or run `isotrain export` on it."
-    if os.path.isdir(os.path.join(path, "model")):
-        return f"Did you mean {os.path.join(path, 'model')}?"
-    return "Name a model's folder."
-
-
-def describe_hf_config(config: ModelConfig) -> str:
-    """Returns the config as stored, which unlike the loaded one doesn't change with the version of transformers."""
-    stored, _ = PreTrainedConfig.get_config_dict(model_folder(config.source))
-    stored.pop("transformers_version", None)
-    fields = {name: value for name, value in stored.items() if not name.startswith("_")}
-    return json.dumps(fields, sort_keys=True)
-
-
 def vocab_size(hf_config: HFConfig) -> int:
     return int(getattr(hf_config.get_text_config(), "vocab_size", 0))
 
@@ -155,4 +136,4 @@ def check_length(hf_config: HFConfig, max_seq_len: int) -> None:
         message = f"data.max_seq_len is {max_seq_len}, but the model was made for {limit} positions"
         if not getattr(text, "rope_parameters", None):
             raise UserError(f"{message}. Lower it to {limit}.")
-        log.warning(f"{message}. To extend it, raise model.model_config.max_position_embeddings.")
+        log.warning(f"{message} (max_position_embeddings).")

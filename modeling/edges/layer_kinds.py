@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from isotrain.modeling.edges.meta_model import HFModel, owner_of
-from isotrain.parallel.edges.casting import never_cast
+from isotrain.parallel.edges.tensors import never_cast
 
 # In these, a fused kernel takes more of the mixer's weights, and peft refuses an adapter on `out_proj`.
 _FUSED_MIXERS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")

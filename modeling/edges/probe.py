@@ -21,6 +21,7 @@ from isotrain.modeling.model import ForwardPath, Model
 from isotrain.parallel.edges.process import is_machine_fault
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import reshard
+from isotrain.parallel.world import World
 
 log = logging.getLogger(__name__)
 
@@ -30,20 +31,20 @@ _MASKED = -1e30  # a logit below this stands for a token that the model rules ou
 
 def choose_path(model: Model, mesh: Mesh, max_seq_len: int) -> None:
     """Probes the model, and sets it on the path that it passed. It is left in evaluation mode."""
-    if model.is_bitwise and _check_rope(model.lm.config.get_text_config(), max_seq_len, kinds=("dynamic",)):
+    if model.is_bitwise and check_rope(model.lm.config.get_text_config(), max_seq_len, kinds=("dynamic",)):
         raise UserError(
             "train.bitwise can't hold for dynamic rope scaling, whose tables depend on what a rank has seen before. "
             "Keep data.max_seq_len within the model's own length, or choose a fixed scaling such as yarn."
         )
     model.eval()
     with torch.no_grad(), _quiet():
-        model.use(_probe(model, mesh, max_seq_len))
+        model.use(_probe(model, mesh.world, max_seq_len))
     reshard(model)
 
 
-def _probe(model: Model, mesh: Mesh, max_seq_len: int) -> ForwardPath:
+def _probe(model: Model, world: World, max_seq_len: int) -> ForwardPath:
     """Tries each path on the same few tokens on every rank, so that sharded layers stay in step."""
-    name, world, offered = model.lm.config.model_type, mesh.world, model.path
+    name, offered = model.lm.config.model_type, model.path
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(vocab_size(model.lm.config), (1, _FIRST + _SECOND), generator=generator).to(model.device)
 
@@ -65,16 +66,10 @@ def _probe(model: Model, mesh: Mesh, max_seq_len: int) -> ForwardPath:
         from isotrain.modeling.options.flash import flash_works
 
         return replace(packed, flash=flash_works(model, layout.calls, max_seq_len))
-    if mesh.sequence_size > 1:
-        raise UserError(f"{name} can't use train.accelerator.ulysses_size: {packing_fault}. Set it to 1.")
+    from isotrain.modeling.options.padded import can_pad
 
     model.use(padded)
-    padding_fault = world.first(model(lambda: _check_padding(model, ids, max_seq_len)))
-    if padding_fault and model.shares_prompts:  # a prompt's answers run side by side
-        raise UserError(f"{name} can't score several answers to a prompt: {padding_fault}. Lower data.max_seq_len.")
-    how = "one sample at a time" if padding_fault else "samples of like length side by side"
-    log.warning(f"{name} can't be packed, so it runs {how}, which is slower: {packing_fault}.")
-    return replace(padded, pads=not padding_fault)
+    return replace(padded, pads=can_pad(model, ids, _FIRST, packing_fault, max_seq_len))
 
 
 class _Watched(Segments):
@@ -132,16 +127,15 @@ def _own_forward(model: Model, module: nn.Module, ids: Tensor) -> Any:
     except Exception as error:
         if is_machine_fault(error):
             raise
-        advice = "The model's config.json or model.model_config may be at fault."
-        if model.device.type == "cuda":
-            advice = f"On a GPU, even eager code needs gcc and Python.h: install them if they are missing. {advice}"
-        raise UserError(f"{model.lm.config.model_type} fails on plain token ids ({reason(error)}). {advice}") from None
+        raise UserError(
+            f"{model.lm.config.model_type} fails on plain token ids ({reason(error)}). Its config.json or "
+            "model.model_config may be at fault, or on a GPU the lack of gcc or Python.h."
+        ) from None
 
 
 def _check_packing(model: Model, ids: Tensor, layout: _Watched, max_seq_len: int) -> str | None:
     """Compares a document that is packed behind another with the same one alone, under the model's own attention."""
     lm = model.lm
-    _own_forward(model, model.body if model.path.chunks_head else lm, ids)
     alone, _ = model.run(ids[:, _FIRST:])
     start, _ = model.run(ids[:, _FIRST : _FIRST + 4])
     if not agree(model, start, alone[:, :4]):
@@ -171,16 +165,6 @@ def _check_packing(model: Model, ids: Tensor, layout: _Watched, max_seq_len: int
     )
 
 
-def _check_padding(model: Model, ids: Tensor, max_seq_len: int) -> str | None:
-    """Compares two documents as the rows of a batch, the shorter padded on the right, with each on its own."""
-    together, _ = model.run(torch.cat([ids[:, :_SECOND], ids[:, _FIRST:]]))
-    first, _ = model.run(ids[:, :_FIRST])
-    second, _ = model.run(ids[:, _FIRST:])
-    if not agree(model, together[:1, :_FIRST], first) or not agree(model, together[1:], second):
-        return "samples side by side give other results than separate ones"
-    return _check_rope(model.lm.config.get_text_config(), max_seq_len)
-
-
 def _check_long_range(config: Any, windows: list[int | None], max_seq_len: int) -> str | None:
     """Reads from the config what would only show on more tokens than the probe has."""
     kinds = list(getattr(config, "layer_types", None) or [])
@@ -193,10 +177,10 @@ def _check_long_range(config: Any, windows: list[int | None], max_seq_len: int) 
         expected_windows = [size if kind == "sliding_attention" else None for kind, size in layers]
         if windows != expected_windows:
             return "only its own masks know its sliding window"
-    return _check_rope(config, max_seq_len)
+    return check_rope(config, max_seq_len)
 
 
-def _check_rope(config: Any, max_seq_len: int, kinds: tuple[str, ...] = ("dynamic", "longrope")) -> str | None:
+def check_rope(config: Any, max_seq_len: int, kinds: tuple[str, ...] = ("dynamic", "longrope")) -> str | None:
     rope = getattr(config, "rope_parameters", None) or {}
     by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
     for parameters in [rope, *by_layer_type]:

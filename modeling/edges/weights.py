@@ -14,12 +14,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from tqdm import tqdm
+from transformers import PreTrainedConfig
 
 from isotrain.common.errors import UserError, reason
-from isotrain.common.hub_models import is_hub_name, model_file
+from isotrain.common.hub_models import is_hub_name, model_file, model_folder
 from isotrain.configs.schema import Config, ModelConfig
 from isotrain.data.files.storage import checksums, stride_for
-from isotrain.modeling.edges.hf_config import describe_hf_config
 from isotrain.modeling.edges.initialize import RandomWeights, grow_embedding
 from isotrain.modeling.edges.meta_model import (
     HFModel,
@@ -32,7 +32,7 @@ from isotrain.modeling.edges.meta_model import (
     vocabulary_layers,
 )
 from isotrain.modeling.edges.names import base_name, is_adapter, keys_of_other_parts
-from isotrain.modeling.edges.stored_keys import StoredKeys, StoredStack
+from isotrain.modeling.edges.stored_keys import StoredKeys
 from isotrain.modeling.model import Model
 from isotrain.parallel.edges.tensors import local, local_rows
 from isotrain.parallel.world import World
@@ -88,7 +88,9 @@ def fingerprint_model(config: ModelConfig) -> str:
 
     The first part is all that earlier releases stored. The second covers every tensor, and a large one by its ends.
     """
-    digest = hashlib.sha256(describe_hf_config(config).encode())
+    stored, _ = PreTrainedConfig.get_config_dict(model_folder(config.source))  # the loaded one varies with transformers
+    fields = {name: value for name, value in stored.items() if name[:1] != "_" and name != "transformers_version"}
+    digest = hashlib.sha256(json.dumps(fields, sort_keys=True).encode())
     files = []
     if config.model_path:
         files += weight_files(config.model_path)
@@ -217,7 +219,10 @@ def _model_weights(plain: HFModel, path: str) -> dict[str, Loader]:
                 f"{path} is quantised, and can't be trained: {key} is {tensor.get_dtype()}. Name its bf16 version."
             )
     loaders: dict[str, Loader] = {name: partial(stored.get, key) for name, key in keys.renamed.items()}
-    loaders |= {name: partial(_assemble, keys, name, stored) for name in keys.converted}
+    if keys.converted:
+        from isotrain.modeling.options.converted import Converted
+
+        loaders |= {name: partial(Converted, keys, name, stored) for name in keys.converted}
     for name, first in tied_names(plain).items():
         if name not in loaders:
             continue
@@ -239,12 +244,3 @@ def _model_weights(plain: HFModel, path: str) -> dict[str, Loader]:
 def is_leftover(key: str) -> bool:
     """Says whether a stored tensor that the model doesn't load is one that no loader needs, such as a mask."""
     return key.endswith(_LEFTOVERS)
-
-
-def _assemble(keys: StoredKeys, name: str, stored: dict[str, LazyTensor]) -> LazyTensor:
-    try:
-        if keys.is_stack(name):
-            return StoredStack(keys, name, stored)
-        return keys.convert(name, stored)
-    except (RuntimeError, ValueError, KeyError) as error:
-        raise UserError(f"Can't assemble {name} from the stored weights: {reason(error)}.") from None

@@ -5,7 +5,7 @@ import inspect
 from collections import Counter
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -15,9 +15,11 @@ from transformers.utils.output_capturing import _active_collector
 
 from isotrain.data.batch import Batch
 from isotrain.modeling.model import Balance, Model, OwnTokens
-from isotrain.modeling.options.padded import Padded
 from isotrain.parallel.options.experts import find_experts
 from isotrain.parallel.world import upload
+
+if TYPE_CHECKING:
+    from isotrain.modeling.options.padded import Padded
 
 _BIAS_NAMES = ("e_score_correction_bias", "expert_bias")
 
@@ -116,7 +118,7 @@ class Routers:
                     names[index] = name
         return names
 
-    def follow(self, batch: Batch, output: Any, own: OwnTokens, padded: Padded | None) -> Balance:
+    def follow(self, batch: Batch, output: Any, own: OwnTokens, padded: "Padded | None") -> Balance:
         """Counts the forward pass that has just given `output`, and returns the function for its balancing loss."""
         logits = getattr(output, "router_logits", None) or ()
         # Evaluation and a reference's pass have no gradients, and aren't part of the load.

@@ -1,24 +1,27 @@
 """Applies `model.model_config` to a transformers model's config, and checks that it did just what was asked."""
 
 import copy
+import dataclasses
 import itertools
 import json
 import logging
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from transformers import PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from isotrain.common.errors import Mistakes, UserError, brief, suggestion
-from isotrain.modeling.options.rope_overrides import OLD_ROPE_FIELDS, Rope, is_rope_override
 
 log = logging.getLogger(__name__)
 
 Fields = dict[str, Any]
 
 _KEY = "model.model_config"
-
+_OLD_ROPE_FIELDS = ("rope_scaling", "rope_theta", "rope_local_base_freq", "partial_rotary_factor")
+_NOT_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_")  # how the names begin that a new scaling leaves alone
 _NAME = re.compile("layer|block")
 _FEW_LAYERS = 8  # up to here, a list may have their number by chance, so its name must tell
 
@@ -75,7 +78,7 @@ def _sort_by_part(hf_config: Any, overrides: Fields) -> tuple[Fields, dict[str, 
 
 
 def _has_field(hf_config: Any, name: str) -> bool:
-    return _real_name(hf_config, name.partition(".")[0]) in _fields_of(hf_config) or is_rope_override(name, hf_config)
+    return _real_name(hf_config, name.partition(".")[0]) in _fields_of(hf_config) or _is_of_rope(name, hf_config)
 
 
 def _real_name(hf_config: Any, name: str) -> str:
@@ -88,7 +91,7 @@ def _wanted_fields(hf_config: Any, stored: Fields, overrides: Fields) -> Fields:
     known = stored | _fields_of(hf_config)
     if "rope_scaling" in stored:  # in a model's own code
         known["rope_scaling"] = getattr(hf_config, "rope_scaling", None)
-    of_rope = {name: value for name, value in overrides.items() if is_rope_override(name, hf_config)}
+    of_rope = {name: value for name, value in overrides.items() if _is_of_rope(name, hf_config)}
     wanted: Fields = {}
     with Mistakes() as mistakes:
         for name, value in overrides.items():
@@ -128,18 +131,6 @@ def _set_field(wanted: Fields, name: str, value: Any, hf_config: Any, known: Fie
     section[last] = value
 
 
-def _rope_fields(hf_config: Any, overrides: Fields) -> Fields:
-    rope = Rope(hf_config)
-    for name, value in overrides.items():
-        rope.override(name, value)
-    rope.check(hf_config)
-    fields = {"rope_parameters": rope.parameters}
-    for name, before in _fields_of(hf_config).items():  # some configs keep a copy, which transformers may prefer
-        if name in rope.parameters and rope.parameters[name] != hf_config.rope_parameters.get(name, before):
-            fields[name] = rope.parameters[name]
-    return fields
-
-
 def _following_fields(hf_config: Any, stored: Fields, wanted: Fields) -> Fields:
     """Returns the stored fields with an entry for each layer, as they must be for the wanted ones to take effect."""
     depth = _real_name(hf_config, "num_hidden_layers")
@@ -152,14 +143,14 @@ def _following_fields(hf_config: Any, stored: Fields, wanted: Fields) -> Fields:
     for name, value in stored.items():
         has_entry_for_each_layer = isinstance(value, list) and len(value) == layers
         if has_entry_for_each_layer and (_NAME.search(name) or layers > _FEW_LAYERS) and name not in wanted:
-            following[name] = resized(_derived_again(hf_config, stored, others, name), new_layers)
+            following[name] = _resized(_derived_again(hf_config, stored, others, name), new_layers)
 
     has_same_types = (stored | following | wanted).get("layer_types") == stored.get("layer_types")
     if stored.get("per_layer_config") and not (has_same_types and new_layers == layers):
         uniform = _build(hf_config, stored | following | {"per_layer_config": None}, wanted)
         old_types = getattr(hf_config, "layer_types", None) or [None] * layers
         new_types = getattr(uniform, "layer_types", None) or [None] * new_layers
-        following["per_layer_config"] = per_layer_config(stored["per_layer_config"], old_types, new_types)
+        following["per_layer_config"] = _per_layer_config(stored["per_layer_config"], old_types, new_types)
     return following
 
 
@@ -181,9 +172,9 @@ def _derived_again(hf_config: Any, stored: Fields, wanted: Fields, name: str) ->
 def _build(hf_config: Any, stored: Fields, wanted: Fields) -> Any:
     """Leaves out the other spellings of the wanted fields, which a constructor may prefer."""
     fields = {name: value for name, value in stored.items() if _real_name(hf_config, name) not in wanted}
-    if "rope_parameters" in wanted and is_rope_override("rope_parameters", hf_config):
+    if "rope_parameters" in wanted and _is_of_rope("rope_parameters", hf_config):
         kept = _fields_of(hf_config)
-        fields = {name: value for name, value in fields.items() if name not in OLD_ROPE_FIELDS or name in kept}
+        fields = {name: value for name, value in fields.items() if name not in _OLD_ROPE_FIELDS or name in kept}
     try:
         changed = type(hf_config).from_dict(copy.deepcopy(fields | wanted))
     except Exception as error:
@@ -245,14 +236,14 @@ def _as_json(value: Any) -> Any:
     return json.loads(json.dumps(value, default=str))
 
 
-def resized(entries: list[Any], layers: int) -> list[Any]:
+def _resized(entries: list[Any], layers: int) -> list[Any]:
     """Returns a list for another depth. The first layers stay as they are, and further ones repeat them."""
     if entries == list(range(len(entries))):  # it holds the numbers of some layers, which happen to be all
         return list(range(layers))
     return list(itertools.islice(itertools.cycle(entries), layers))
 
 
-def per_layer_config(stored: dict[str, Any], old_types: list[Any], new_types: list[Any]) -> dict[int, Any]:
+def _per_layer_config(stored: dict[str, Any], old_types: list[Any], new_types: list[Any]) -> dict[int, Any]:
     """Returns the new layers' own fields: those of the layer that each repeats, or else of one of its type."""
     by_number = {int(number): fields for number, fields in stored.items()}
     changed = {}
@@ -263,3 +254,101 @@ def per_layer_config(stored: dict[str, Any], old_types: list[Any], new_types: li
         if original in by_number:
             changed[number] = by_number[original]
     return changed
+
+
+# The rotary embedding, in the spellings of transformers 4 and 5
+
+
+def _is_of_rope(name: str, hf_config: Any) -> bool:
+    """A model's own code may still keep transformers 4's fields, which are then like any others."""
+    if _is_own_code(hf_config) and "rope_parameters" not in [field.name for field in dataclasses.fields(hf_config)]:
+        return False
+    has_rope = bool(getattr(hf_config, "rope_parameters", None))
+    return has_rope and name.partition(".")[0] in ("rope_parameters", *_OLD_ROPE_FIELDS)
+
+
+def _is_own_code(hf_config: Any) -> bool:
+    return not type(hf_config).__module__.startswith("transformers.")
+
+
+def _rope_fields(hf_config: Any, overrides: Fields) -> Fields:
+    """Applies the overrides to `rope_parameters`, and refuses those that are replaced, or that the rope never reads."""
+    rope = copy.deepcopy(hf_config.rope_parameters)
+    written = []
+    for name, value in overrides.items():
+        for parameters, fields in _rope_changes(rope, name, value):
+            for field, item in fields.items():
+                field = "rope_type" if field == "type" else field  # its older name
+                if field == "rope_type" and "type" in parameters:
+                    parameters["type"] = item
+                parameters[field] = item
+                written.append((name, parameters, field, item))
+
+    kinds = ["default", *ROPE_INIT_FUNCTIONS]
+    for name, parameters, field, value in written:
+        if parameters.get(field) != value:
+            raise UserError(f"{name} is {brief(value)}, but another override replaces that. Keep one.")
+        kind = parameters.get("rope_type", "default")
+        if field == "rope_type" and kind not in kinds and not _is_own_code(hf_config):
+            raise UserError(f"{name}: rope_type must be one of {', '.join(kinds)}, not {brief(kind)}.")
+        usable = _usable_fields(hf_config, parameters)
+        if usable and field not in usable and not field.startswith(_NOT_SCALING):
+            hint = suggestion(field, usable) or " Set its rope_type too, or leave it out."
+            raise UserError(f"{name}: the rope_type {kind} has no field {field}.{hint}")
+
+    wanted = {"rope_parameters": rope}
+    for name, before in _fields_of(hf_config).items():  # some configs keep a copy, which transformers may prefer
+        if name in rope and rope[name] != hf_config.rope_parameters.get(name, before):
+            wanted[name] = rope[name]
+    return wanted
+
+
+def _rope_changes(rope: Fields, name: str, value: Any) -> list[tuple[Fields, Fields]]:
+    """Returns each set of parameters that an override applies to, with its new fields. Each type of layer may have one.
+
+    A whole new scaling takes the old one out, as `rope_scaling` did in transformers 4.
+    """
+    by_type = {kind: parameters for kind, parameters in rope.items() if isinstance(parameters, dict)}
+    sets = list(by_type.values()) or [rope]
+    parameters = by_type.get("full_attention") if len(sets) > 1 else sets[0]  # which transformers 4's fields describe
+    first, *path = name.split(".")
+    if first == "rope_parameters" and by_type:
+        if not path and isinstance(value, dict):
+            return [change for kind in value for change in _rope_changes(rope, f"{name}.{kind}", value[kind])]
+        parameters = by_type.get(path.pop(0)) if path else None
+    elif first == "rope_local_base_freq":
+        parameters, path = by_type.get("sliding_attention"), ["rope_theta", *path]
+    elif first not in ("rope_parameters", "rope_scaling"):
+        path = [first, *path]
+
+    if parameters is None or len(path) > 1 or not (path or isinstance(value, dict | None)):
+        places = " or ".join(f"rope_parameters.{kind}" for kind in by_type) or "rope_parameters"
+        raise UserError(f"{name} doesn't fit this model's rope. Set a field of {places}.")
+    if path == [first]:  # it stands for all the layers that have had the same value
+        return [(each, {first: value}) for each in sets if each.get(first) == parameters.get(first)]
+    if path:
+        return [(parameters, {path[0]: value})]
+    for field in [field for field in parameters if not field.startswith(_NOT_SCALING)]:
+        del parameters[field]
+    parameters["rope_type"] = "default"
+    return [(parameters, value or {})]
+
+
+def _usable_fields(hf_config: Any, parameters: dict[str, Any]) -> set[str]:
+    """Returns the fields of a kind of scaling, or none if transformers doesn't know it.
+
+    Its validation has the list, but only logs a field that is not on it.
+    """
+    usable: set[str] = set()
+
+    def record(kind: str, received: set[str], *known: set[str] | None, **more: set[str] | None) -> None:
+        for names in (*known, *more.values()):
+            usable.update(names or ())
+
+    config = copy.copy(hf_config)
+    config._check_received_keys = record
+    validate = getattr(config, f"_validate_{parameters.get('rope_type')}_rope_parameters", None)
+    if validate:
+        with suppress(Exception):  # a field is missing, which building the config reports
+            validate(dict(parameters), ignore_keys=config.ignore_keys_at_rope_validation)
+    return usable

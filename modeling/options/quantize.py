@@ -6,7 +6,6 @@ bitsandbytes gives the whole weight. The codes are typed as the compute dtype, s
 """
 
 import functools
-import logging
 import math
 from collections.abc import Callable
 from typing import Any
@@ -20,10 +19,7 @@ from isotrain.common.errors import UserError
 from isotrain.modeling.edges.layer_kinds import bypassed_layers
 from isotrain.modeling.edges.meta_model import HFModel, count_parameters, find_blocks, unquantized_shapes  # noqa: F401
 from isotrain.modeling.options.adapter_files import import_bitsandbytes
-from isotrain.parallel.edges.casting import uncast_parameters
-from isotrain.parallel.edges.tensors import local, local_rows
-
-log = logging.getLogger(__name__)
+from isotrain.parallel.edges.tensors import local, local_rows, uncast_parameters
 
 _BLOCK = 64
 _BLOCKS_AT_ONCE = 2**18  # quantising takes several fp32 copies of what it is given
@@ -83,15 +79,8 @@ def quantize_blocks(lm: HFModel) -> None:
         if is_linear and not layer.weight.requires_grad and layer.weight not in uncast:
             blocks.set_submodule(path, QuantizedLinear(layer))
 
-    quantized = sum(layer.unquantized_shape.numel() for layer in quantized_layers(blocks).values())
-    if not quantized:
+    if not quantized_layers(blocks):
         raise UserError(f"model.lora.quantize: {lm.config.model_type} has no plain linear layer. Leave it out.")
-    experts = sum(parameter.numel() for parameter in blocks.parameters() if parameter.ndim == 3)
-    if experts > quantized:
-        log.warning(
-            f"model.lora.quantize saves little here. It covers linear layers, and {experts / (experts + quantized):.0%}"
-            " of the blocks' weights are in stacks of experts, which stay as they are."
-        )
 
 
 @functools.cache

@@ -32,7 +32,7 @@ def set_up_process(config: TrainConfig, device: torch.device) -> None:
     else:
         expand_segments(True)
         if config.accelerator.fsdp_config.offload:  # the update runs on the host, where torchrun allows one thread
-            torch.set_num_threads(_own_cores())
+            torch.set_num_threads(own_cores())
     if config.bitwise:  # threads divide sums between them, and torchrun chooses their number by that of the ranks
         torch.set_num_threads(1)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length, and ours keep changing
@@ -47,21 +47,11 @@ def expand_segments(expands: bool) -> None:
         torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{expands}")
 
 
-def _own_cores() -> int:
+def own_cores() -> int:
+    """Returns this rank's share of the host's cores."""
     cores = len(os.sched_getaffinity(0))
     ranks_on_host = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return max(cores // ranks_on_host, torch.get_num_threads())
-
-
-@contextmanager
-def using_own_cores() -> Iterator[None]:
-    """Gives torch this rank's share of the host's cores for the time being."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(_own_cores())
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 def keep_freed_memory() -> None:
@@ -107,15 +97,10 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
         if precision == "bf16" and not bf16_is_fast:
             raise UserError("This GPU has no bf16 arithmetic: set train.precision to fp32.")
     else:
-        bf16_is_fast = _has_matrix_unit()
+        bf16_is_fast = torch.cpu._is_amx_tile_supported()  # Intel's matrix unit. The function is private to torch
     if precision == "bf16" or (precision == "auto" and bf16_is_fast):
         return torch.bfloat16
     return torch.float32
-
-
-def _has_matrix_unit() -> bool:
-    """Tells whether the CPU has Intel's AMX. The function for that is private to torch."""
-    return bool(torch.cpu._is_amx_tile_supported())
 
 
 def seed_everything(seed: int) -> None:

@@ -1,13 +1,14 @@
-"""Access to sharded tensors. No rank sees more than its own shards unless it asks."""
+"""Access to a rank's shards of tensors, and the mark on those parameters that mixed precision leaves alone."""
 
 import math
 from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
-from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Shard
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Placement
+
+_NEVER_CAST = "_never_cast"  # the attribute of a module that names its parameters of that kind
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -53,21 +54,26 @@ def full_tensor(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
     if not isinstance(tensor, DTensor):
         return tensor
-    mesh = tensor.device_mesh
-    tensor = cast(DTensor, tensor.to(mesh.device_type))  # offloaded ones are on the host
+    tensor = cast(DTensor, tensor.to(tensor.device_mesh.device_type))  # offloaded ones are on the host
     if not any(map(_is_strided, tensor.placements)):
         return tensor.full_tensor()
-    # The cuts are undone one at a time, which needs nothing of torch's private code for uneven strided shards.
-    first, second = cutting_dimensions(tensor)
-    part = _gather_rows(tensor.to_local(), len(tensor) // mesh.size(first), mesh, second)
-    return _gather_rows(part, len(tensor), mesh, first)
+    from isotrain.parallel.options.experts import gather_stack
+
+    return gather_stack(tensor)
 
 
-def _gather_rows(shard: Tensor, rows: int, mesh: DeviceMesh, dimension: int) -> Tensor:
-    assert mesh.mesh_dim_names is not None
-    line = mesh[mesh.mesh_dim_names[dimension]]
-    whole = torch.empty(rows, *shard.shape[1:], device="meta")
-    return DTensor.from_local(shard, line, [Shard(0)], shape=whole.shape, stride=whole.stride()).full_tensor()
+def never_cast(module: nn.Module, name: str) -> None:
+    """Makes a parameter compute in its own dtype. The mark is on its module, since sharding replaces parameters."""
+    setattr(module, _NEVER_CAST, {name, *getattr(module, _NEVER_CAST, ())})
+
+
+def uncast_parameters(model: nn.Module) -> set[nn.Parameter]:
+    """Returns the parameters that `never_cast` has marked."""
+    parameters = set()
+    for module in model.modules():
+        for name in getattr(module, _NEVER_CAST, ()):
+            parameters.add(getattr(module, name))
+    return parameters
 
 
 def _is_strided(placement: Placement) -> bool:

@@ -14,7 +14,7 @@ import os
 import pickle
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -32,7 +32,7 @@ from isotrain.configs.options.tasks import RLConfig
 from isotrain.configs.schema import Config, TrainConfig
 from isotrain.data.batch import Batch
 from isotrain.parallel.collectives import ObjectGatherer
-from isotrain.parallel.edges.numerics import compute_dtype, seed_everything, using_own_cores
+from isotrain.parallel.edges.numerics import compute_dtype, own_cores, seed_everything
 from isotrain.parallel.edges.tensors import local, local_rows
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.world import World, upload
@@ -395,10 +395,18 @@ def one_matrix_at_a_time(function: Callable[[Tensor], Tensor], stack: Tensor) ->
     return results
 
 
-def _threads_for(tensor: Tensor) -> AbstractContextManager[None]:
+@contextmanager
+def _threads_for(tensor: Tensor) -> Iterator[None]:
     """The process has one thread. What a GPU offloads may have more, since it rounds alike on any number of them."""
-    is_offloaded = isinstance(tensor, DTensor) and local(tensor).is_cpu and tensor.device_mesh.device_type != "cpu"
-    return using_own_cores() if is_offloaded else nullcontext()
+    if not (isinstance(tensor, DTensor) and local(tensor).is_cpu and tensor.device_mesh.device_type != "cpu"):
+        yield
+        return
+    threads = torch.get_num_threads()
+    torch.set_num_threads(own_cores())
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 # The fingerprint

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from isotrain.common.errors import UserError
 from isotrain.configs.schema import FSDPConfig
-from isotrain.parallel.edges.casting import uncast_parameters
+from isotrain.parallel.edges.tensors import cutting_dimensions, uncast_parameters
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import shard_group
 
@@ -63,6 +63,19 @@ def check_has_experts(models: list[Any], mesh: Mesh) -> None:
         )
 
 
+def expert_mesh(parameters: DeviceMesh, ep_size: int) -> DeviceMesh | None:
+    """Neighbouring ranks share out the experts, so that tokens stay within a node if they can.
+
+    A size that doesn't divide gets no mesh. It is refused with the model, which tells what sizes would work.
+    """
+    *replicas, shard_size = parameters.shape
+    if shard_size % ep_size:
+        return None
+    shape = (*replicas, shard_size // ep_size, ep_size)
+    names = (*parameters.mesh_dim_names, "expert")  # type: ignore[misc]
+    return init_device_mesh(parameters.device_type, shape, mesh_dim_names=names)
+
+
 def split_experts(model: nn.Module, mesh: Mesh) -> None:
     """Leaves this rank its share of each layer's experts, and has the layers send their tokens to the owners."""
     layers = find_experts(model)
@@ -92,7 +105,7 @@ class _Boundary(nn.Module):
 
 
 def shard_experts(
-    model: nn.Module, block: nn.Module, expert_mesh: DeviceMesh, config: FSDPConfig, dtype: torch.dtype, reshards: bool
+    model: nn.Module, block: nn.Module, mesh: DeviceMesh, config: FSDPConfig, dtype: torch.dtype, reshards: bool
 ) -> list[FSDPModule]:
     """Shards a block's experts, if it has any, as a group of their own, over the ranks that hold the same ones.
 
@@ -103,7 +116,7 @@ def shard_experts(
         return []
     start, end = _Boundary(), _Boundary()
     start.experts = nn.ModuleList(find_experts(block))  # they stay where they are in the model too
-    holders = expert_mesh[expert_mesh.mesh_dim_names[:-1]]  # type: ignore[index]
+    holders = mesh[mesh.mesh_dim_names[:-1]]  # type: ignore[index]
     sharded = shard_group([start, end], holders, config, dtype, reshards, ignored=set())
     block.register_forward_pre_hook(lambda _, args, kwargs: start((args, kwargs)), with_kwargs=True)
     block.register_forward_hook(lambda _, __, output: end(output))
@@ -130,6 +143,22 @@ def _check_size(model: nn.Module, mesh: Mesh) -> None:
         f"{_KEY} ({mesh.ep_size}) must divide both the model's {counts} experts and the {shard_size} rank(s) that "
         f"share a copy of the model. Sizes that work: {', '.join(map(str, sizes))}."
     )
+
+
+def gather_stack(tensor: DTensor) -> Tensor:
+    """Gathers a stack that is cut twice: between the ranks of a group, and by FSDP."""
+    mesh = tensor.device_mesh
+    # The cuts are undone one at a time, which needs nothing of torch's private code for uneven strided shards.
+    first, second = cutting_dimensions(tensor)
+    part = _gather_rows(tensor.to_local(), len(tensor) // mesh.size(first), mesh, second)
+    return _gather_rows(part, len(tensor), mesh, first)
+
+
+def _gather_rows(shard: Tensor, rows: int, mesh: DeviceMesh, dimension: int) -> Tensor:
+    assert mesh.mesh_dim_names is not None
+    line = mesh[mesh.mesh_dim_names[dimension]]
+    whole = torch.empty(rows, *shard.shape[1:], device="meta")
+    return DTensor.from_local(shard, line, [Shard(0)], shape=whole.shape, stride=whole.stride()).full_tensor()
 
 
 @contextmanager

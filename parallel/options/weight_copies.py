@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from isotrain.parallel.edges.casting import uncast_parameters
+from isotrain.parallel.edges.tensors import uncast_parameters
 
 _MAX_STATE_SHARE = 0.75  # of a GPU's memory; past it, one GPU does without copies of the weights
 _FLUSH_ELEMENTS = 2**27  # gradients move to fp32 in batches of about this size, which takes few calls and little memory

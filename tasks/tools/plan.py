@@ -23,8 +23,8 @@ from isotrain.data.batch import IGNORED, Batch, Sample, collate
 from isotrain.modeling.attention import Unsupported
 from isotrain.modeling.edges.build import build_model, transform_blocks
 from isotrain.modeling.edges.hf_config import HFConfig, load_hf_config, vocab_size
-from isotrain.modeling.edges.linear import fuse_norms
 from isotrain.modeling.edges.meta_model import allocate, build_meta_model
+from isotrain.modeling.edges.norms import fuse_norms
 from isotrain.modeling.head import CHUNK_TARGETS
 from isotrain.modeling.model import ForwardPath, Model
 from isotrain.parallel.edges.tensors import local

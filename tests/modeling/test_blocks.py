@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from isotrain.modeling.edges import build, linear
+from isotrain.modeling.edges import build
 from isotrain.tasks import train_text
 from support import assert_same_curve, e2e, flags, metrics
 from support.flash import cpu_flash
@@ -32,7 +32,7 @@ def test_recomputation(ranks, changes, wide, tmp_path):
 
 
 def with_onednn(argv):
-    linear.onednn_is_faster = lambda: True
+    build.onednn_is_faster = lambda: True
     train_text.main(argv)
 
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 import transformers
 
-from isotrain.modeling.edges import build, linear
+from isotrain.modeling.edges import build
 from isotrain.modeling.head import Scored, Transform, score_logits
 from isotrain.modeling.model import ForwardPath
-from isotrain.modeling.options import compiler
+from isotrain.modeling.options import compiler, onednn
 from isotrain.tasks import train_dpo, train_text
 from isotrain.tasks.tools.meter import Meter
 from support import SAMPLE, assert_same_curve, e2e, flags, metrics
@@ -47,7 +47,7 @@ def compile_only_at_start_up(argv, generates_code, uses_flash, path):
     around_each_step(lambda *_: torch.compiler.set_stance("fail_on_recompile"))
     compiler._eager_on_failure = lambda compiled: compiled
     build.has_flash = lambda *_: uses_flash
-    linear.onednn_is_faster, linear._MIN_WIDTH = lambda: not uses_flash, 0
+    build.onednn_is_faster, onednn._MIN_WIDTH = lambda: not uses_flash, 0
     if not generates_code:
         trace_only()
     with cpu_flash():

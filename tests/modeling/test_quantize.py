@@ -153,9 +153,9 @@ def test_the_layers_take_under_a_third_of_bf16(ranks, settings, tmp_path):
         assert layers == 2 * 7 and held * ranks / in_bf16 == 34 / 128
 
 
-def test_experts_get_a_warning_and_the_key_needs_lora(settings, tmp_path):
+def test_a_mixture_trains_and_the_key_needs_lora(settings, tmp_path):
     source = save_tiny_model(tmp_path / "source", "mixtral")
     settings = settings | QLORA | {"model.model_path": source, "train.checkpoint.output_dir": tmp_path / "run"}
     attempt(settings | {"model.lora.enable": False}).assert_refused("model.lora.quantize needs model.lora.enable")
     outcome = attempt(settings | {"train.max_steps": 1})
-    assert outcome.status == 0 and "stacks of experts, which stay as they are" in outcome.output, outcome.output
+    assert outcome.status == 0, outcome.output

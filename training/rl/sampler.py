@@ -1,6 +1,5 @@
 """The engine that needs only torch: each rank samples alone, from a whole copy of the policy's weights."""
 
-import functools
 import itertools
 import math
 from collections import defaultdict, deque
@@ -16,11 +15,10 @@ from isotrain.configs.options.tasks import RLConfig
 from isotrain.configs.schema import require
 from isotrain.modeling.edges.build import build_model
 from isotrain.modeling.edges.hf_config import HFConfig, vocab_size
-from isotrain.modeling.edges.linear import onednn_matmul, wide_layers
 from isotrain.modeling.edges.meta_model import assign, tied_names
 from isotrain.modeling.model import Model
-from isotrain.parallel.edges.casting import uncast_parameters
-from isotrain.parallel.edges.tensors import full_tensor
+from isotrain.modeling.options.onednn import prepacked
+from isotrain.parallel.edges.tensors import full_tensor, uncast_parameters
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import reshard
 from isotrain.parallel.world import upload
@@ -41,7 +39,7 @@ class Sampler:
     def __init__(
         self, config: RLConfig, hf_config: HFConfig, policy: Model, mesh: Mesh, stop_ids: Collection[int]
     ) -> None:
-        require(config.rl.engine == "torch", "This script has only the torch engine: copy tasks/train_rl.py anew.")
+        require(config.rl.engine == "torch", f"rl.engine is {config.rl.engine}, but this script samples with torch.")
         self.options, self.policy, self.stop_ids = config.rl, policy, stop_ids
         self.model = build_model(config, hf_config, mesh, vocab_size(policy.lm.config)).eval()
         self.open_cache: OpenCache | None = None
@@ -56,7 +54,7 @@ class Sampler:
             if self.open_cache is None:  # only now are the policy's path and weights sure to be there
                 self.model.use(self.policy.path)
                 self.open_cache = choose_cache(self.model)
-            with _prepacked(self.model):
+            with prepacked(self.model):
                 for batch in self._batches(groups):
                     self._sample(batch, respond, self.open_cache)
 
@@ -193,21 +191,3 @@ def draw(probabilities: Tensor, generators: Sequence[np.random.Generator]) -> Te
     blocks = F.pad(probabilities, (0, side * side - size)).view(count, side, side)
     block = (blocks.sum(-1) / first).argmax(-1)
     return block * side + (blocks[torch.arange(count, device=block.device), block] / second).argmax(-1)
-
-
-@contextmanager
-def _prepacked(module: nn.Module) -> Iterator[None]:
-    """Within the block, the wide linear layers use copies of their weights that are in oneDNN's own layout.
-
-    It is for sampling, whose matmuls have so few tokens that reordering the weights each time would be most of the
-    work.
-    """
-    packed_layers = []
-    for layer in wide_layers(module):
-        if layer.weight.is_cpu and layer.weight.dtype == torch.float32 and not hasattr(layer, "token_adapter"):
-            weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight)
-            layer.forward = functools.partial(onednn_matmul, weight=weight, bias=layer.bias)  # type: ignore[method-assign]
-            packed_layers.append(layer)
-    yield
-    for layer in packed_layers:
-        del layer.forward

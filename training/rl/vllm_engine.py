@@ -21,10 +21,9 @@ from isotrain.modeling.edges.names import base_name, is_adapter
 from isotrain.modeling.edges.stored_keys import as_stored
 from isotrain.modeling.model import Model
 from isotrain.modeling.options.lora import merging_reader
-from isotrain.parallel.edges.casting import uncast_parameters
 from isotrain.parallel.edges.numerics import expand_segments
 from isotrain.parallel.edges.process import is_machine_fault
-from isotrain.parallel.edges.tensors import full_tensor
+from isotrain.parallel.edges.tensors import full_tensor, uncast_parameters
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import reshard
 from isotrain.training.rl.objectives import outcomes_of

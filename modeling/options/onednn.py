@@ -1,0 +1,89 @@
+"""Runs a CPU's fp32 matmuls through oneDNN, whose kernels can be faster than those that torch picks."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_MIN_WIDTH = 128  # below this, as in an adapter, preparing the matmul costs more than it saves
+
+
+def use_onednn(module: nn.Module) -> None:
+    """Makes the module's wide linear layers use oneDNN."""
+    for layer in _wide_layers(module):
+        layer.forward = MethodType(_forward, layer)  # type: ignore[method-assign]
+
+
+@contextmanager
+def prepacked(module: nn.Module) -> Iterator[None]:
+    """Within the block, the wide linear layers use copies of their weights that are in oneDNN's own layout.
+
+    It is for sampling, whose matmuls have so few tokens that reordering the weights each time would be most of the
+    work.
+    """
+    packed_layers = []
+    for layer in _wide_layers(module):
+        if layer.weight.is_cpu and layer.weight.dtype == torch.float32 and not hasattr(layer, "token_adapter"):
+            weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight)
+            layer.forward = functools.partial(_matmul, weight=weight, bias=layer.bias)  # type: ignore[method-assign]
+            packed_layers.append(layer)
+    yield
+    for layer in packed_layers:
+        del layer.forward
+
+
+def _wide_layers(module: nn.Module) -> list[nn.Linear]:
+    """Returns the layers that gain from oneDNN. Subclasses of `nn.Linear` are left out: they may compute otherwise."""
+    if not torch.backends.mkldnn.is_available():
+        return []
+    layers = []
+    for layer in module.modules():
+        if type(layer) is nn.Linear and min(layer.in_features, layer.out_features) >= _MIN_WIDTH:
+            layers.append(layer)
+    return layers
+
+
+def _forward(layer: nn.Linear, x: Tensor) -> Any:
+    return _linear(x, layer.weight, layer.bias)
+
+
+def _matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Computes what `F.linear` does, with torch's private operator for oneDNN."""
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+    return output
+
+
+# torch's operator has no gradient, and compiles only with constant weights, so this one wraps it.
+_linear = torch.library.custom_op("isotrain::linear", _matmul, mutates_args=())
+
+
+def _empty_output(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return x.new_empty(*x.shape[:-1], weight.shape[0])
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, _ = inputs
+    if not weight.requires_grad:  # only the weight's gradient needs the input
+        x = None
+    ctx.save_for_backward(x, weight)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
+    flat_gradient = gradient.reshape(-1, gradient.shape[-1])
+    x_gradient = weight_gradient = bias_gradient = None
+    if ctx.needs_input_grad[0]:
+        x_gradient = _linear(gradient, weight.T, None)
+    if ctx.needs_input_grad[1]:
+        weight_gradient = flat_gradient.T @ x.reshape(-1, x.shape[-1])
+    if ctx.needs_input_grad[2]:
+        bias_gradient = flat_gradient.sum(0)
+    return x_gradient, weight_gradient, bias_gradient
+
+
+_linear.register_fake(_empty_output)
+_linear.register_autograd(_backward, setup_context=_setup_context)
