@@ -3,7 +3,6 @@
 import functools
 import importlib
 import json
-import math
 import os
 import runpy
 import signal
@@ -46,35 +45,27 @@ class Turns:
 
 
 def run_isotrain(job: dict[str, Any], turns: Turns) -> None:
-    """Ends a turn where the loop measures and logs a step. Every release has those two places, for `--beside`."""
-    from isotrain.training.edges.monitor import Monitor
-    from isotrain.training.edges.throughput import Speedometer
+    """Ends a turn where the loop has logged a step."""
+    from isotrain.training.loop import Training
 
-    lap, write, replay = Speedometer.lap, Monitor.write, torch.cuda.CUDAGraph.replay
+    end_step, replay = Training.end_step, torch.cuda.CUDAGraph.replay
     notes = {"graph_replays": 0}
 
     def counted_replay(graph: torch.cuda.CUDAGraph) -> None:
         notes["graph_replays"] += 1
         replay(graph)
 
-    def counted_lap(speedometer: Any, step: Any, *arguments: Any) -> Any:
-        figures = lap(speedometer, step, *arguments)
-        batches = step.updates[0] if hasattr(step, "updates") else step.batches
-        flops = torch.tensor(sum(map(speedometer.flops.of, batches)), dtype=torch.float64)
+    def reported_end(training: Any, step: Any, updates: list[dict[str, Any]]) -> None:
+        end_step(training, step, updates)
+        data = step.data
+        flops = torch.tensor(sum(map(training.end.speedometer.flops.of, data.updates[0])), dtype=torch.float64)
         dist.all_reduce(flops)
         notes["flops"] = flops.item()
-        if not IS_MAIN:
-            turns.end(math.nan)
-        return figures
+        loss, length = updates[0]["loss"], updates[0].get("completion_length", 0)
+        turns.end(loss, tokens=data.totals["tokens"], waited=data.waited_seconds, length=length, **notes)
+        notes["graph_replays"] = 0
 
-    def reported_write(monitor: Any, line: dict[str, Any], *arguments: Any) -> None:
-        write(monitor, line, *arguments)
-        if IS_MAIN:
-            length = line.get("completion_length", 0)
-            turns.end(line["loss"], tokens=line["tokens"], waited=line["data_seconds"], length=length, **notes)
-            notes["graph_replays"] = 0
-
-    Speedometer.lap, Monitor.write = counted_lap, reported_write
+    Training.end_step = reported_end
     torch.cuda.CUDAGraph.replay = counted_replay  # asked for CUDA graphs, the compiler may still go without
     settings = {
         "model.model_path": job["model"],

@@ -40,6 +40,7 @@ class Contender:
     ranks: int = 1
     threads: int = os.cpu_count() or 1
     environment: dict[str, str] = field(default_factory=dict)
+    script: Path = Path(__file__).with_name("contender.py")
 
     @property
     def trainer(self) -> str:
@@ -150,7 +151,8 @@ def other_checkout(tree: Path, like: Contender, scratch: Path) -> Contender:
     answer = subprocess.run(question, env=os.environ | path, capture_output=True, text=True).stdout.strip()
     if Path(answer).resolve() != (tree / "training").resolve():
         raise SystemExit(f"--beside takes a checkout of isotrain, and none can be imported from {tree}.")
-    return replace(like, name=f"{like.name} (in {tree})", environment=like.environment | path)
+    script = tree / "benchmarks" / "contender.py"  # its own, which knows its loop
+    return replace(like, name=f"{like.name} (in {tree})", environment=like.environment | path, script=script)
 
 
 class Running:
@@ -165,7 +167,7 @@ class Running:
             probe.bind(("127.0.0.1", 0))
             shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1], "WORLD_SIZE": contender.ranks}
         shared |= {"OMP_NUM_THREADS": contender.threads, "LOCAL_WORLD_SIZE": contender.ranks}
-        words = [sys.executable, str(Path(__file__).with_name("contender.py")), json.dumps(job)]
+        words = [sys.executable, str(contender.script), json.dumps(job)]
         self.processes = []
         for rank in range(contender.ranks):
             own = os.environ | {name: str(x) for name, x in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}

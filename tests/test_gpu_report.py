@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from support import ROOT
+from support import ROOT, metrics
 
 
 @pytest.fixture
@@ -115,3 +115,17 @@ def test_only_missing_packages_are_installed(load, tmp_path):
     gpu_setup.make_site(tmp_path, site)
     assert gpu_setup.version_of("isotrain-test-wheel", site) == "0.1"
     assert gpu_setup.version_of("pytest", site) == pytest.__version__
+
+
+def test_the_benchmark_gets_a_turn_for_each_step_of_the_real_loop(load, tiny, tokens, tmp_path):
+    trainers = load("trainers")
+    job = {"task": "text", "model": str(tiny), "data": str(tokens), "batch": 4, "length": 64, "lora": False, "lr": 1e-3}
+    running = trainers.Running(trainers.ONE_THREAD, job, tmp_path)
+    try:
+        for _ in range(3):
+            running.take_turn()
+    finally:
+        running.stop()
+    logged = metrics(running.folder)[:3]
+    assert [(x["loss"], x["tokens"]) for x in running.results] == [(x["loss"], x["tokens"]) for x in logged]
+    assert all(result["flops"] > 0 for result in running.results)

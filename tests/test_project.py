@@ -1,11 +1,14 @@
 """Rules for the source as a whole."""
 
 import ast
+import re
 import runpy
+import sys
 
 import pytest
 
-from support import ROOT
+from support import ROOT, SAMPLE, flags
+from support.ranks import command
 
 LAYERS = ["common", "configs", "data", "parallel", "modeling", "checkpoint", "training", "tasks"]
 PEERS = ("accelerate", "trl", "deepspeed", "datasets", "transformers.Trainer", "transformers.trainer")
@@ -77,6 +80,42 @@ def test_a_folder_imports_only_from_those_below_it_and_never_a_peer(folder):
 )
 def test_the_import_check_finds_a_planted_use(source, name):
     assert name in forbidden_names(source, "modeling")
+
+
+def is_option(module):
+    return ".options" in module or module.startswith("isotrain.training.rl")
+
+
+def imported_at_once(source):
+    """Returns the full names that a module imports as it loads, and not within a function or an `if`."""
+    imports = [node for node in ast.parse(source).body if isinstance(node, ast.Import | ast.ImportFrom)]
+    return names_used("\n".join(map(ast.unparse, imports)))
+
+
+def test_the_core_imports_no_option():
+    paths = [ROOT / "tasks/train_text.py", *(path for folder in LAYERS[:-1] for path in (ROOT / folder).rglob("*.py"))]
+    modules = {".".join(["isotrain", *path.relative_to(ROOT).parts]): path.read_text() for path in paths}
+    found = {name: sorted(filter(is_option, imported_at_once(source))) for name, source in modules.items()}
+    assert found["isotrain.training.rl.collector.py"]
+    assert not {name: options for name, options in found.items() if options and not is_option(name)}
+
+
+def test_plain_sft_imports_no_option(tmp_path):
+    settings = {"model.config_path": SAMPLE, "data.train_path": SAMPLE / "train.jsonl", "data.max_seq_len": 128}
+    settings |= {"train.max_steps": 2, "train.checkpoint.output_dir": tmp_path}
+    code = "import sys; from isotrain.tasks.train_text import main; main(sys.argv[1:]); print(*sys.modules)"
+    outcome = command([sys.executable, "-c", code, *flags(settings)], CUDA_VISIBLE_DEVICES="")
+    modules = [word for word in outcome.output.split() if word.startswith("isotrain.")]
+    assert outcome.status == 0 and "isotrain.training.loop" in modules, outcome.output
+    assert not list(filter(is_option, modules))
+
+
+def test_the_architecture_page_lists_the_whole_spine_and_it_stays_short():
+    section = (ROOT / "docs/architecture.md").read_text().partition("## The spine")[2].partition("\n## ")[0]
+    listed = re.findall(r"^\| \d+ \| `(\S+)`", section, re.MULTILINE)
+    spine = [path for folder in LAYERS[2:-1] for path in (ROOT / folder).glob("[!_]*.py")]
+    assert sorted(ROOT / name for name in listed) == sorted([*spine, ROOT / "tasks/train_text.py"])
+    assert sum(len((ROOT / name).read_text().splitlines()) for name in listed) <= 4500
 
 
 @pytest.mark.parametrize("name", ["write_config_reference.py"])
