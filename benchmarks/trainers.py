@@ -40,7 +40,7 @@ class Contender:
     ranks: int = 1
     threads: int = os.cpu_count() or 1
     environment: dict[str, str] = field(default_factory=dict)
-    script: Path = Path(__file__).with_name("contender.py")
+    script: Path = Path(__file__).parent / "contender.py"
 
     @property
     def trainer(self) -> str:
