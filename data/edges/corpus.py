@@ -19,7 +19,7 @@ from isotrain.data.edges.decisions import Decisions, SourceState
 from isotrain.data.edges.key_checks import check_data_keys
 from isotrain.data.edges.ranks import OneRank, Ranks
 from isotrain.data.files.container import Record, Row, check_value
-from isotrain.data.files.discovery import find_files
+from isotrain.data.options.folders import find_files
 from isotrain.data.files.manifest import Manifest, build_manifest, fingerprint_content, fingerprint_remote_content
 from isotrain.data.files.storage import File
 from isotrain.data.options.holdout import HoldOut, hold_out, is_held_out

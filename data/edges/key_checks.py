@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from isotrain.common.errors import Mistakes, UserError
 from isotrain.common.secrets import redact
-from isotrain.data.files.discovery import names_split, usual_split
+from isotrain.data.options.folders import names_split, usual_split
 from isotrain.data.files.manifest import Manifest
 from isotrain.data.files.textual import Passages
 

@@ -22,11 +22,11 @@ from huggingface_hub import constants
 from isotrain.common.errors import RowError, UserError, reason
 from isotrain.configs.schema import DataConfig
 from isotrain.data.edges.ranks import Ranks
-from isotrain.data.files.columnar import Arrow, Parquet
+from isotrain.data.options.columnar import Arrow, Parquet
 from isotrain.data.files.container import Chunk, Container, Record, Select, Selection
 from isotrain.data.files.ranges import open_unbuffered
 from isotrain.data.files.storage import File, checksums, stride_for
-from isotrain.data.files.tables import Table
+from isotrain.data.options.tables import Table
 from isotrain.data.files.textual import (
     BLANKS,
     END_OF_TEXT,

@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 from isotrain.common.errors import UserError
-from isotrain.data.files.discovery import find_files
+from isotrain.data.options.folders import find_files
 from isotrain.data.options import long_text
 from isotrain.data.rows import tokenizer
 from support import SAMPLE, e2e, write_jsonl
