@@ -29,11 +29,11 @@ from isotrain.configs.schema import Config
 from isotrain.data.edges.corpus import Corpus
 from isotrain.data.edges.decisions import LaneState
 from isotrain.data.edges.ranks import OneRank
-from isotrain.data.files.ranges import fetcher
-from isotrain.data.files.storage import File
+from isotrain.data.edges.tail import full_steps
+from isotrain.data.files.storage import File, traffic
 from isotrain.data.order import ONE_EPOCH
 from isotrain.data.rows.encoder import TextEncoder
-from isotrain.data.stream import Stream, full_steps, lanes_of
+from isotrain.data.stream import Stream, lanes_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MIB = 1 << 20
@@ -89,12 +89,12 @@ def reading(texts: list[str], scratch: Path, steps: int) -> None:
 def read_as_one_rank(folder: Path, batch: int, ranks: int, steps: int) -> None:
     config, corpus = open_data(folder, batch, f"train.max_steps={steps}")  # which may take several epochs
     lanes = lanes_of(0, ranks, batch)
-    bytes_before, began, epoch_progress = fetcher.bytes_read, time.perf_counter(), 0
+    bytes_before, began, epoch_progress = traffic.bytes_read, time.perf_counter(), 0
     with closing(Stream(corpus, config.train, lanes)) as stream:
         for number, step in enumerate(itertools.islice(stream, steps), 1):
             epoch_progress += step.epoch_progress
             if number in (steps // 10, steps // 2, steps):
-                ratio = (fetcher.bytes_read - bytes_before) / stored_bytes(corpus, epoch_progress)
+                ratio = (traffic.bytes_read - bytes_before) / stored_bytes(corpus, epoch_progress)
                 print(
                     f"  to step {number}: reads {ratio:.2f} times what it trains on, "
                     f"{1000 * (time.perf_counter() - began) / number:.0f} ms a step, "

@@ -10,8 +10,7 @@ import functools
 import heapq
 import itertools
 import math
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -19,6 +18,7 @@ import numpy as np
 import numpy.typing as npt
 
 from isotrain.common.seeds import derive_seed
+from isotrain.data.batch import Ints
 from isotrain.data.edges.decisions import SourceState, lane_of
 from isotrain.data.files.container import Record
 from isotrain.data.files.manifest import Manifest, read_chunk
@@ -29,13 +29,12 @@ RECORD_OVERHEAD = 256  # bytes that a row counts for in a window, besides its co
 _FEW_LANES = 64  # up to here, a few readers are enough for files that can be cut
 _MAX_FEW_READERS = 32
 _MIN_CHUNKS_PER_READER = 32  # of those few, so that their shares are even
+MAX_READERS = 1024
 
-_MAX_READERS = 1024
-_MIN_FILES_AT_ONCE = 64  # a small batch has several readers for each lane, so that it still mixes this many files
-_MAX_READERS_PER_LANE = 8
-_COST_OF_HALVING = 0.05  # half the readers is as bad as this share of the data coming too early or too late
-_SAMPLED_FILES = 4
-_SAMPLED_BYTES = 256 << 10  # stored bytes of each
+# Epoch progress is a whole number, so that its sum over ranks is exact in any order. This much is one epoch.
+ONE_EPOCH = 1 << 44
+
+_MAX_QUEUED_BYTES = 16 << 20  # a lane that falls further behind reads its rows again when it asks for them
 
 
 class Place(NamedTuple):
@@ -47,72 +46,12 @@ class Place(NamedTuple):
     turn: int = 0  # decides which lane gets the first row; the turns go on from the window before
 
 
-def most_merged_bytes(total_bytes: int, lanes: int) -> int:
-    """Returns how large small row groups may grow by joining. That leaves enough chunks to share out evenly."""
-    if lanes <= _FEW_LANES or total_bytes < 2 * WINDOW_BYTES:
-        return 0
-    return total_bytes // (8 * min(lanes, _MAX_READERS))
-
-
-def choose_readers(manifest: Manifest, lanes: int) -> int:
-    """Chooses the readers of a shuffled source. It may read the beginnings of a few files."""
-    has_sequential_files = any(container.is_sequential for container in manifest.containers)
-    if len(manifest.sizes) > 1 and (lanes > _FEW_LANES or has_sequential_files) and not _may_fit_window(manifest):
-        return _count_even_readers(manifest, lanes)
-    return count_few_readers(manifest, lanes)
-
-
-def count_few_readers(manifest: Manifest, lanes: int) -> int:
-    """Returns one for small or coarsely cut data, and more for large data. It is always a divisor of `lanes`."""
-    most_with_even_shares = manifest.size // (_MIN_CHUNKS_PER_READER * int(manifest.sizes.max()))
-    most = min(_MAX_FEW_READERS, manifest.size // WINDOW_BYTES, most_with_even_shares)
-    for count in range(most, 1, -1):
-        if lanes % count == 0:
-            return count
-    return 1
-
-
-def _may_fit_window(manifest: Manifest) -> bool:
-    """Scales up from the beginning of the sampled file that expands least, so it errs towards yes."""
-    expansions = []
-    for chunk in manifest.spread_chunks(_SAMPLED_FILES):
-        content, stored = 0, chunk.size
-        for record in read_chunk(chunk):
-            if record.offset > _SAMPLED_BYTES or (record.offset and content > WINDOW_BYTES):
-                stored = record.offset
-                break
-            content += record.size + RECORD_OVERHEAD
-        if content:
-            expansions.append(content / stored)
-    return min(expansions, default=1) * manifest.size < 1.1 * WINDOW_BYTES
-
-
-def _count_even_readers(manifest: Manifest, lanes: int) -> int:
-    """Returns as many readers as can have about equal shares of the bytes.
-
-    All readers go at one pace, so one with a small share would repeat its rows before others had seen theirs.
-    """
-    wanted = max(lanes, min(_MIN_FILES_AT_ONCE, _MAX_READERS_PER_LANE * lanes))
-    most = min(wanted, _MAX_READERS, len(manifest.sizes), 3 * manifest.size // (2 * int(manifest.sizes.max())))
-    sizes = manifest.sizes[permutation(len(manifest.sizes), 0, "trial")]
-    best_count, best_cost = 1, _COST_OF_HALVING * math.log2(most)
-    count = most
-    while _COST_OF_HALVING * math.log2(most / count) < best_cost:
-        _, loads = _share_out(sizes, count)
-        misplaced = sum(abs(load * count - manifest.size) for load in loads) / (2 * count * manifest.size)
-        cost = misplaced + _COST_OF_HALVING * math.log2(most / count)
-        if cost < best_cost:
-            best_count, best_cost = count, cost
-        count -= max(1, count // 64)
-    return best_count
-
-
-def permutation(count: int, seed: int, *purpose: int | str) -> npt.NDArray[np.int64]:
+def permutation(count: int, seed: int, *purpose: int | str) -> Ints:
     # numpy promises never to change RandomState's output, and makes no such promise for Generator.
     return np.random.RandomState(derive_seed(seed, *purpose)).permutation(count)
 
 
-def _share_out(sizes: npt.NDArray[np.int64], count: int) -> tuple[npt.NDArray[np.int16], list[int]]:
+def share_out(sizes: Ints, count: int) -> tuple[npt.NDArray[np.int16], list[int]]:
     """Gives each chunk in turn to the reader with the fewest bytes so far. Returns their readers, and those bytes."""
     readers = np.zeros(len(sizes), np.int16)
     if count == 1:
@@ -127,7 +66,7 @@ def _share_out(sizes: npt.NDArray[np.int64], count: int) -> tuple[npt.NDArray[np
 class Assignment(NamedTuple):
     """What one reader reads in one epoch."""
 
-    chunks: npt.NDArray[np.int64]  # their numbers in the manifest
+    chunks: Ints  # their numbers in the manifest
     bytes_before: int  # the stored bytes of the readers before this one
     size: int  # and its own
 
@@ -144,14 +83,13 @@ class SourceOrder:
         self.period = math.lcm(*(count // math.gcd(count, state.readers) for count in counts))
         self._epoch = functools.lru_cache(maxsize=2)(self._share_epoch)  # once for all of this rank's readers
 
-        self.starts = [Place()] * state.readers  # of each reader's first window with a row that is left
-        self._learned = []
-        for stage in state.stages:
-            cursors = {(reader, lane): (*window, taken) for reader, lane, *window, _, taken in stage.cursors}
-            waiting = {(*window, taken) for *window, _, taken in stage.waiting}
-            self._learned.append((stage.lanes, max(cursors.values())[0], cursors, waiting))
-            for reader, _, *place, _ in sorted(stage.cursors + stage.waiting, key=lambda row: row[2:], reverse=True):
-                self.starts[reader] = Place(*place)
+        self.starts = [Place()] * state.readers  # of each reader's first window
+        self._learned = None
+        if state.stages:
+            from isotrain.data.options.stages import Learned
+
+            self._learned = Learned(state)
+            self.starts = self._learned.starts
 
     def epoch_after(self, epochs: int) -> int:
         """Returns the first epoch that isn't needed for so many. After earlier stages, the first is only a part."""
@@ -159,43 +97,23 @@ class SourceOrder:
 
     def deal(self, reader: int, place: Place, rows: int) -> dict[int, list[int]]:
         """Returns the rows that each lane gets of a shuffled window, by their numbers in it."""
-        readers = self.state.readers
-        indices: Sequence[int] = range(rows)
-        for lanes, last_epoch, cursors, waiting in self._learned:
-            if place.epoch > last_epoch:
-                continue
-            left = []
-            dealt: Counter[int] = Counter()
-            for index in indices:
-                lane = lane_of(reader, place.turn + index, lanes, readers)
-                position = (place.epoch, place.chunk, place.row, dealt[lane])
-                dealt[lane] += 1
-                if position >= cursors[reader, lane] or (reader, lane, *position) in waiting:
-                    left.append(index)
-            indices = left
+        indices = self._learned.rows_left(reader, place, range(rows)) if self._learned else range(rows)
         shares: dict[int, list[int]] = {}
         for index in indices:
-            shares.setdefault(lane_of(reader, place.turn + index, self.lanes, readers), []).append(index)
+            shares.setdefault(lane_of(reader, place.turn + index, self.lanes, self.state.readers), []).append(index)
         return shares
 
     def assignment(self, reader: int, epoch: int) -> Assignment:
         chunks, readers, loads = self._epoch(epoch)
         return Assignment(chunks[readers == reader], sum(loads[:reader]), loads[reader])
 
-    def _share_epoch(self, epoch: int) -> tuple[npt.NDArray[np.int64], npt.NDArray[np.int16], list[int]]:
+    def _share_epoch(self, epoch: int) -> tuple[Ints, npt.NDArray[np.int16], list[int]]:
         sizes = self.manifest.sizes
         if self.state.seed is None:
             chunks = np.arange(len(sizes))
         else:
             chunks = permutation(len(sizes), self.state.seed, "units", epoch)  # the word is part of the seed
-        return chunks, *_share_out(sizes[chunks], self.state.readers)
-
-
-# Epoch progress is a whole number, so that its sum over ranks is exact in any order. This much is one epoch.
-ONE_EPOCH = 1 << 44
-
-_MAX_SMOOTHED_BYTES = 4 << 20
-_MAX_QUEUED_BYTES = 16 << 20  # a lane that falls further behind reads its rows again when it asks for them
+        return chunks, *share_out(sizes[chunks], self.state.readers)
 
 
 @dataclass(frozen=True)
@@ -307,33 +225,14 @@ class Reader:
             chunk = manifest.chunk(number)
             records = read_chunk(chunk)
             if self.source.state.smooths and chunk.container.is_sequential:
-                records = _smooth_offsets(records)
+                from isotrain.data.options.many_readers import smooth_offsets
+
+                records = smooth_offsets(records)
             skipped = start.row if position == start.chunk else 0
             for row, record in itertools.islice(enumerate(records), skipped, None):
                 yield _ScannedRow(position, row, number, offset + min(record.offset, chunk.size), record)
             offset += chunk.size
         yield _ScannedRow(len(assignment.chunks), 0, -1, offset, None)
-
-
-def _smooth_offsets(records: Iterable[Record]) -> Iterator[Record]:
-    """Spreads rows over the stored bytes that they came from.
-
-    A text file is read in blocks, and its rows only know where their block ended. With many readers a window is no
-    larger than a block, so the epoch progress, and with it the schedule, would run far ahead of the data.
-    """
-    start = 0
-    for stop, block in itertools.groupby(records, key=lambda record: record.offset):
-        held = []
-        size = 0
-        for record in block:
-            held.append(record)
-            size += record.size + RECORD_OVERHEAD
-            if size > _MAX_SMOOTHED_BYTES:
-                break
-        for index, record in enumerate(held):
-            yield record._replace(offset=start + (stop - start) * index // len(held))
-        yield from block  # noqa: B031  # the rest of a block that was too large to hold
-        start = stop
 
 
 class Row(NamedTuple):
@@ -342,6 +241,10 @@ class Row(NamedTuple):
     record: Record | None  # None only carries the epoch progress of chunks that hold no row
     epoch_progress: int  # the share of an epoch that it stands for
     epochs_before: float  # how far its reader had come
+
+    @property
+    def size(self) -> int:
+        return self.record.size if self.record else 0
 
 
 class _Share(NamedTuple):
@@ -439,3 +342,31 @@ def _make_share(
         progress = even_share(window.epoch_progress, index, len(records))
         rows.append(Row(record, progress, place.epoch + start + (stop - start) * index / len(records)))
     return _Share(place, rows, size)
+
+
+def most_merged_bytes(total_bytes: int, lanes: int) -> int:
+    """Returns how large small row groups may grow by joining. That leaves enough chunks to share out evenly."""
+    if lanes <= _FEW_LANES or total_bytes < 2 * WINDOW_BYTES:
+        return 0
+    return total_bytes // (8 * min(lanes, MAX_READERS))
+
+
+def choose_readers(manifest: Manifest, lanes: int) -> int:
+    """Chooses the readers of a shuffled source. It may read the beginnings of a few files."""
+    has_sequential_files = any(container.is_sequential for container in manifest.containers)
+    if len(manifest.sizes) > 1 and (lanes > _FEW_LANES or has_sequential_files):
+        from isotrain.data.options.many_readers import count_even_readers, may_fit_window
+
+        if not may_fit_window(manifest):
+            return count_even_readers(manifest, lanes)
+    return count_few_readers(manifest, lanes)
+
+
+def count_few_readers(manifest: Manifest, lanes: int) -> int:
+    """Returns one for small or coarsely cut data, and more for large data. It is always a divisor of `lanes`."""
+    most_with_even_shares = manifest.size // (_MIN_CHUNKS_PER_READER * int(manifest.sizes.max()))
+    most = min(_MAX_FEW_READERS, manifest.size // WINDOW_BYTES, most_with_even_shares)
+    for count in range(most, 1, -1):
+        if lanes % count == 0:
+            return count
+    return 1

@@ -9,20 +9,18 @@ import bisect
 import itertools
 import math
 import zlib
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from isotrain.common.errors import UserError
 from isotrain.configs.schema import TrainConfig
 from isotrain.data.batch import Sample
 from isotrain.data.edges.corpus import Corpus
 from isotrain.data.edges.decisions import LaneState, SourceState, readers_of
-from isotrain.data.edges.ranks import OneRank, Ranks
 from isotrain.data.files.manifest import Manifest
 from isotrain.data.files.storage import File
-from isotrain.data.options.mix import Mix, Waiting
 from isotrain.data.order import ONE_EPOCH, Feed, Place, Reader, Row, SourceOrder, Splitter, even_share
 
 _MIN_PENDING = 48  # samples that packing can choose from
@@ -74,8 +72,8 @@ class Snapshot(NamedTuple):
     cursors: tuple[Cursor, ...]  # the next row to draw from each feed
     pending: tuple[Pending, ...]
     begun: tuple[int, ...]  # the latest epoch of each source that it has packed a row of
-    amounts: tuple[int, ...]  # these two are its `Mix`
-    misses: tuple[int, ...]
+    amounts: tuple[int, ...] = ()  # these two are a `MixedLane`'s
+    misses: tuple[int, ...] = ()
 
     def to_json(self) -> LaneState:
         """Stores where the pending samples came from, not their tokens. Resuming reads them again."""
@@ -95,6 +93,19 @@ def _checksum(samples: Sequence[Pending]) -> int:
     for pending in samples:
         checksum = zlib.crc32(pending.sample.ids.astype("<i8").tobytes(), checksum)
     return checksum
+
+
+class Turn(NamedTuple):
+    """What a lane gives when it is asked for a packed row."""
+
+    lane: int
+    taken: list[Pending]  # the packed row's samples; none if the lane has run dry
+    epoch_progress: int
+    counts: Counter[str]
+    has_more: bool
+    before: Snapshot
+    snapshot: Snapshot
+    begins: dict[int, int]  # by source, the epoch that the lane enters with it, if that must wait for other lanes
 
 
 class LaneContext:
@@ -134,6 +145,8 @@ class LaneContext:
 class Lane:
     """A lane draws, tokenises and packs its rows without regard to any other lane, or to the rank that runs it."""
 
+    last_paced_epoch = math.inf  # after this one, it begins an epoch without waiting for the other lanes
+
     def __init__(self, context: LaneContext, number: int) -> None:
         self.context = context
         self.number = number
@@ -148,7 +161,6 @@ class Lane:
         self.cursors = [Cursor(index, feed.next_place) for index, feed in enumerate(self.feeds)]
         self.pending: list[Pending] = []  # oldest first
         self.begun = [0] * len(context.sources)
-        self.mix = Mix(context.corpus.config, len(context.sources), number, context.lane_count, context.packs)
         self.counts: Counter[str] = Counter()  # what has happened to rows since the lane's last turn
         self.dropped: Counter[int] = Counter()  # by source, epoch progress that no pending sample carries
 
@@ -156,25 +168,35 @@ class Lane:
         self._expected: list[Cursor] = []
         self._encoded_ahead: Future[_EncodedRows] | None = None
 
+    def take_turn(self) -> Turn:
+        """Gives the lane's next packed row."""
+        before = self.snapshot()
+        self.refill()
+        packed_row = self.pack()
+        self.refill()  # again now, to know whether this turn is the last
+        epoch_progress = sum(pending.epoch_progress for pending in packed_row) + self.dropped.total()
+        counts, self.counts, self.dropped = self.counts, Counter(), Counter()
+        has_more = self.context.epoch_limit == math.inf or bool(self.pending)
+        begins = {}
+        for source in {pending.source for pending in packed_row}:
+            if before.begun[source] < min(self.begun[source], self.last_paced_epoch):
+                begins[source] = self.begun[source]
+        return Turn(self.number, packed_row, epoch_progress, counts, has_more, before, self.snapshot(), begins)
+
     def refill(self) -> None:
         """Tops up the pending samples."""
-        context = self.context
         pending_before = len(self.pending)
         progress_without_sample = 0
-        while len(self.pending) < (_MIN_PENDING if context.packs else 1) or self.mix.lags(self._waiting()):
-            rows = self._draw_rows()
-            if not rows:
-                break
-            are_kept = self._enqueue(rows, self.counts)
-            for (cursor, _), is_kept in zip(rows, are_kept, strict=True):
-                self.mix.count_drawn(self.source_of_feed[cursor.feed], is_kept)
+        while self._needs_rows() and (rows := self._draw_rows()):
+            are_kept = self._take(rows)
             self.encode_ahead()
 
             # With no limit on epochs, data that gives no sample would keep this loop going for ever.
             progress_without_sample += sum(row.epoch_progress for _, row in rows)
             if any(are_kept):
                 progress_without_sample = 0
-            if context.epoch_limit == math.inf and progress_without_sample * context.lane_count > 2 * ONE_EPOCH:
+            has_seen_all = progress_without_sample * self.context.lane_count > 2 * ONE_EPOCH
+            if has_seen_all and self.context.epoch_limit == math.inf:
                 break
         self._pass_on_progress(range(pending_before, len(self.pending)))
 
@@ -182,15 +204,11 @@ class Lane:
         """Takes the samples of the next packed row from the queue. Without packing, that is one sample."""
         if not self.pending:
             return []
-        if self.mix.by_tokens:
-            due = self.mix.due_to_pack(self._waiting())
-            self.pending = [self.pending[index] for index in sorted(range(len(due)), key=due.__getitem__)]
         chosen = self._choose_samples() if self.context.packs else {0}
         packed_row = [self.pending[index] for index in sorted(chosen)]
         self.pending = [pending for index, pending in enumerate(self.pending) if index not in chosen]
         for pending in packed_row:
             self.begun[pending.source] = max(self.begun[pending.source], pending.cursor.place.epoch)
-            self.mix.count_packed(pending.source, len(pending.sample))
         return packed_row
 
     def encode_ahead(self) -> None:
@@ -208,49 +226,6 @@ class Lane:
         self._expected = [row.cursor for row in rows]
         self._encoded_ahead = self.context.workers.submit(self._encode, rows)
 
-    def snapshot(self) -> Snapshot:
-        amounts, misses = tuple(self.mix.amounts), tuple(self.mix.misses)
-        return Snapshot(tuple(self.cursors), tuple(self.pending), tuple(self.begun), amounts, misses)
-
-    def oldest_epochs(self, snapshot: Snapshot) -> dict[int, int]:
-        """Returns the earliest epoch of each source in which the lane had a row left, at one of its snapshots."""
-        cursors = [*snapshot.cursors, *(pending.cursor for pending in snapshot.pending)]
-        cursors.sort(key=lambda cursor: -cursor.place.epoch)
-        return {self.source_of_feed[cursor.feed]: cursor.place.epoch for cursor in cursors}
-
-    def seek(self, state: LaneState) -> None:
-        """Points the feeds at the first rows that `restore` needs. All of a rank's lanes do so before any reads."""
-        self.cursors = [Cursor.from_json(numbers) for numbers in state["cursors"]]
-        self.begun, self.mix.amounts, self.mix.misses = (list(state[name]) for name in ("begun", "amounts", "misses"))
-        if len(self.cursors) != len(self.feeds):
-            raise self._changed_data()
-        pending = [Cursor.from_json(numbers[:-3]) for numbers in state["pending"]]
-        for cursor in sorted([*self.cursors, *pending], reverse=True):
-            self.feeds[cursor.feed].next_place = cursor.place
-
-    def restore(self, state: LaneState) -> None:
-        """Goes back to a saved snapshot, by reading and tokenising its pending samples again."""
-        wanted = {(Cursor.from_json(numbers), piece): progress for *numbers, piece, _, progress in state["pending"]}
-        rows = [self._read(cursor, cursor.place.epoch + 1) for cursor in sorted({cursor for cursor, _ in wanted})]
-        self._enqueue([row for row in rows if row], Counter())  # their events were counted before the snapshot
-
-        # Some pieces of a split document may have been packed already, and the queue had an order of its own.
-        found = {(pending.cursor, pending.piece): pending for pending in self.pending}
-        self.pending = []
-        for key, progress in wanted.items():
-            if key in found:
-                own_progress = int(found[key].epoch_progress * state.get("stretch", 1))
-                self.pending.append(found[key]._replace(epoch_progress=progress or own_progress))
-        self._pass_on_progress(range(len(self.pending)))
-        checksum = _checksum(self.pending)
-        if len(self.pending) == len(wanted) and state.get("checksum", checksum) == checksum:
-            return
-        # Other rules may have read a row in another way, but they split a document alike, up to its last piece.
-        lacks_a_piece = any(piece > 1 and (cursor, piece - 1) not in found for cursor, piece in wanted)
-        if state.get("reading") == _READING or lacks_a_piece:
-            raise self._changed_data()
-        self.counts["reread"] += 1
-
     def _pass_on_progress(self, new: range) -> None:
         """Lets samples carry the epoch progress of the rows that were dropped, if possible `new` ones of their source.
 
@@ -262,19 +237,6 @@ class Lane:
             for number, index in enumerate(heirs):
                 total = self.pending[index].epoch_progress + even_share(progress, number, len(heirs))
                 self.pending[index] = self.pending[index]._replace(epoch_progress=total)
-
-    def _changed_data(self) -> UserError:
-        names = ", ".join(source.name for source in self.context.sources)
-        return UserError(
-            f"The rows of {names} are not those that the checkpoint was reading: a file was changed or reordered, or "
-            "is now tokenised in another way. Put it back. Or, to go on with the data as it is now, name the "
-            "checkpoint in train.checkpoint.load_path and set train.checkpoint.reset_data."
-        )
-
-    def _waiting(self) -> Waiting:
-        if not self.mix.by_tokens:
-            return ()
-        return [(pending.source, len(pending.sample)) for pending in self.pending]
 
     def _choose_samples(self) -> set[int]:
         """Returns the positions in the queue of the samples that make the next packed row.
@@ -304,28 +266,26 @@ class Lane:
                 return chosen
             oldest = range(first, first + 1)
 
+    def _needs_rows(self) -> bool:
+        return len(self.pending) < (_MIN_PENDING if self.context.packs else 1)
+
     def _draw_rows(self) -> list[Drawn]:
         """Draws the rows that are tokenised together."""
-        rows: list[Drawn] = []
+        rows = []
         size = 0
-        due = self.mix.due_to_draw(self._waiting())
-        while len(rows) < _REFILL_ROWS and size < _REFILL_BYTES:
-            source = self.mix.first(due)
-            drawn = self._draw(source, self._epoch_limit(rows))
-            if drawn is None:
-                break
+        for drawn in self._upcoming():
             rows.append(drawn)
-            row_bytes = drawn.row.record.size if drawn.row.record else 0
-            size += row_bytes
-            due[source] += self.mix.delay(source, row_bytes)
+            size += drawn.row.size
+            if len(rows) == _REFILL_ROWS or size >= _REFILL_BYTES:
+                break
         return rows
 
-    def _epoch_limit(self, drawn: list[Drawn]) -> float:
-        """Returns the first epoch that may not be drawn from now."""
-        waiting = self.pending or drawn
-        if waiting and not self.context.is_mix:  # or a packed row could hold a tiny data set many times over
-            return min(self.context.epoch_limit, waiting[0].cursor.place.epoch + 2)
-        return self.context.epoch_limit
+    def _upcoming(self) -> Iterator[Drawn]:
+        """Draws rows one by one, of two epochs at most, or a packed row could hold a tiny data set many times over."""
+        oldest = self.pending[0].cursor if self.pending else None
+        while drawn := self._draw(0, min(self.context.epoch_limit, oldest.place.epoch + 2 if oldest else math.inf)):
+            oldest = oldest or drawn.cursor
+            yield drawn
 
     def _draw(self, source: int, epoch_limit: float) -> Drawn | None:
         """Takes the lane's next row of a source, unless that lies in `epoch_limit` or later."""
@@ -357,14 +317,16 @@ class Lane:
                 counts["read"] += is_new
         return self.context.corpus.encode_rows(records, counters, self.context.for_training), counts
 
-    def _enqueue(self, rows: list[Drawn], counts: Counter[str]) -> list[bool]:
-        """Adds the rows' samples to the queue, and says of each row whether it gave any."""
+    def _take(self, rows: list[Drawn]) -> list[bool]:
+        """Adds the samples of rows that were just drawn to the queue, and says of each row whether it gave any."""
         if self._encoded_ahead is not None and self._expected == [row.cursor for row in rows]:
-            samples_by_row, events = self._encoded_ahead.result()
+            samples_by_row, counts = self._encoded_ahead.result()
         else:
-            samples_by_row, events = self._encode(rows)
-        counts += events
+            samples_by_row, counts = self._encode(rows)
+        self.counts += counts
+        return self._enqueue(rows, samples_by_row)
 
+    def _enqueue(self, rows: list[Drawn], samples_by_row: list[list[Sample]]) -> list[bool]:
         are_kept = []
         encoded = iter(samples_by_row)
         for cursor, (record, row_progress, _) in rows:
@@ -374,30 +336,54 @@ class Lane:
                 for piece, sample in enumerate(samples):
                     progress, file = even_share(row_progress, piece, len(samples)), record.container.file
                     self.pending.append(Pending(cursor, piece, len(samples), progress, sample, source, file))
-            elif not (self.context.is_mix and source in self.context.corpus.barren_sources):
+            else:
                 self.dropped[source] += row_progress
         return are_kept
 
+    def snapshot(self) -> Snapshot:
+        return Snapshot(tuple(self.cursors), tuple(self.pending), tuple(self.begun))
 
-# A step may lack one row in this many. Topping it up would cost some ranks a micro-batch more, for little gain.
-_SLACK = 32
-# Waiting for other lanes leaves ranks idle, and a mix may end an epoch of some source in every step. So above this
-# many lanes, they wait only at the end of a source's first, and only in a mix by rows, where they reach it together.
-_FEW_LANES = 32
-_MOST_WAITING = 8  # a lane rests while this many of its turns wait
+    def seek(self, state: LaneState) -> None:
+        """Points the feeds at the first rows that `restore` needs. All of a rank's lanes do so before any reads."""
+        self.cursors = [Cursor.from_json(numbers) for numbers in state["cursors"]]
+        self.begun = list(state["begun"])
+        if len(self.cursors) != len(self.feeds):
+            raise self._changed_data()
+        pending = [Cursor.from_json(numbers[:-3]) for numbers in state["pending"]]
+        for cursor in sorted([*self.cursors, *pending], reverse=True):
+            self.feeds[cursor.feed].next_place = cursor.place
 
+    def restore(self, state: LaneState) -> None:
+        """Goes back to a saved snapshot, by reading and tokenising its pending samples again."""
+        wanted = {(Cursor.from_json(numbers), piece): progress for *numbers, piece, _, progress in state["pending"]}
+        cursors = sorted({cursor for cursor, _ in wanted})
+        rows = [row for cursor in cursors if (row := self._read(cursor, cursor.place.epoch + 1))]
+        self._enqueue(rows, self._encode(rows)[0])  # their events were counted before the snapshot
 
-class Turn(NamedTuple):
-    """What a lane gives when it is asked for a packed row."""
+        # Some pieces of a split document may have been packed already, and the queue had an order of its own.
+        found = {(pending.cursor, pending.piece): pending for pending in self.pending}
+        self.pending = []
+        for key, progress in wanted.items():
+            if key in found:
+                own_progress = int(found[key].epoch_progress * state.get("stretch", 1))
+                self.pending.append(found[key]._replace(epoch_progress=progress or own_progress))
+        self._pass_on_progress(range(len(self.pending)))
+        checksum = _checksum(self.pending)
+        if len(self.pending) == len(wanted) and state.get("checksum", checksum) == checksum:
+            return
+        # Other rules may have read a row in another way, but they split a document alike, up to its last piece.
+        lacks_a_piece = any(piece > 1 and (cursor, piece - 1) not in found for cursor, piece in wanted)
+        if state.get("reading") == _READING or lacks_a_piece:
+            raise self._changed_data()
+        self.counts["reread"] += 1
 
-    lane: int
-    taken: list[Pending]  # the packed row's samples; none if the lane has run dry
-    epoch_progress: int
-    counts: Counter[str]
-    has_more: bool
-    before: Snapshot
-    snapshot: Snapshot
-    begins: dict[int, int]  # by source, the epoch that the lane enters with it, if that must wait for other lanes
+    def _changed_data(self) -> UserError:
+        names = ", ".join(source.name for source in self.context.sources)
+        return UserError(
+            f"The rows of {names} are not those that the checkpoint was reading: a file was changed or reordered, or "
+            "is now transformed or tokenised in another way. Put it back. Or, to go on with the data as it is now, "
+            "name the checkpoint in train.checkpoint.load_path and set train.checkpoint.reset_data."
+        )
 
 
 class Step:
@@ -407,7 +393,7 @@ class Step:
         self.rows: list[list[Sample]] = []  # the samples of each packed row
         self.lanes: list[int] = []  # each packed row's number in the step, which for a lane's first is the lane's
         self.taken: list[Pending] = []  # the same samples in one list, with where they came from
-        self.epoch_progress = 0  # the data consumed, dropped rows included; reader.ONE_EPOCH of it make an epoch
+        self.epoch_progress = 0  # the data consumed, dropped rows included; ONE_EPOCH of it make an epoch
         self.counts: Counter[str] = Counter()  # how often each of encoder.EVENTS happened
         self.last_turns: dict[int, Turn] = {}  # by lane
         for turn in turns:
@@ -459,18 +445,20 @@ class Stream(Iterator[Step]):
         """
         self.context = LaneContext(corpus, train, eval_set)
         self.mine = mine
-        self.lanes = [Lane(self.context, number) for number in mine]
+        kind = Lane
+        if self.context.is_mix:
+            from isotrain.data.options.mix import MixedLane
+
+            kind = MixedLane
+        self.lanes = [kind(self.context, number) for number in mine]
         self.resting: Collection[int] = ()  # the lanes that the next step leaves out
         self._saved_state = state
         self._has_begun = False
-        self._last_paced_epoch = math.inf
-        if self.context.is_mix and train.global_batch_size > _FEW_LANES:
-            self._last_paced_epoch = 1 if corpus.config.weights_by == "rows" else 0
 
     def __next__(self) -> Step:
         if not self._has_begun:
             self._begin()
-        return Step(self._take_turn(lane) for lane in self.lanes if lane.number not in self.resting)
+        return Step(lane.take_turn() for lane in self.lanes if lane.number not in self.resting)
 
     def close(self) -> None:
         """Stops the tokenising threads, and frees the rows and the open files."""
@@ -494,131 +482,10 @@ class Stream(Iterator[Step]):
             lane.encode_ahead()
         self._has_begun = True
 
-    def _take_turn(self, lane: Lane) -> Turn:
-        before = lane.snapshot()
-        lane.refill()
-        packed_row = lane.pack()
-        lane.refill()  # again now, to know whether this turn is the last
-        epoch_progress = sum(pending.epoch_progress for pending in packed_row) + lane.dropped.total()
-        counts, lane.counts, lane.dropped = lane.counts, Counter(), Counter()
-        has_more = self.context.epoch_limit == math.inf or bool(lane.pending)
-        begins = {}
-        for source in {pending.source for pending in packed_row}:
-            if before.begun[source] < min(lane.begun[source], self._last_paced_epoch):
-                begins[source] = lane.begun[source]
-        return Turn(lane.number, packed_row, epoch_progress, counts, has_more, before, lane.snapshot(), begins)
 
+def __getattr__(name: str) -> Any:
+    if name not in ("Tail", "full_steps"):
+        raise AttributeError(name)
+    from isotrain.data.edges import tail
 
-class _Offer(NamedTuple):
-    """What all ranks are told of a lane's next turn. Each dict has an epoch by source."""
-
-    samples: int
-    begins: dict[int, int]
-    oldest_before: dict[int, int]
-    oldest_after: dict[int, int]
-
-
-class Tail:
-    """Makes lanes wait at the end of an epoch, and fills their places with further packed rows of the others.
-
-    No rule here depends on who runs a lane. `rounds` are the stream's steps, which may be made ahead.
-    """
-
-    def __init__(self, stream: Stream, rounds: Iterator[Step], ranks: Ranks) -> None:
-        self.stream = stream
-        self.lane_count = stream.context.lane_count
-        self.rounds = rounds
-        self.ranks = ranks
-        self.waiting: dict[int, deque[Turn]] = {lane: deque() for lane in stream.mine}
-        self.has_begun = False
-
-    def next_round(self) -> Step:
-        """Returns one turn of each lane. Once the tail has begun, every step must start from this."""
-        return Step(self._queue(lane).popleft() for lane in self.stream.mine)
-
-    def is_needed(self, rows: int, has_more: bool, begins_epoch: bool) -> bool:
-        """Says whether a round is to be rearranged, given these facts about it over all ranks."""
-        return self.stream.context.for_training and (begins_epoch or (has_more and 0 < rows < self._enough_rows))
-
-    def rearrange(self, first_round: Step) -> Step:
-        """Returns the step to train on in the place of a round. Every rank calls this."""
-        self.has_begun = True
-        step = Step()
-        for lane, turn in first_round.last_turns.items():
-            if turn.taken:
-                self.waiting[lane].appendleft(turn)
-                turn = Turn(lane, [], 0, Counter(), True, turn.before, turn.before, {})
-            step.add(turn, lane)
-
-        given: Counter[int] = Counter()  # by lane
-        rows = samples = 0
-        while rows < self._enough_rows:
-            with self.ranks.sync_errors():
-                own = {
-                    lane.number: self._offer(lane)
-                    for lane in self.stream.lanes
-                    if step.last_turns[lane.number].has_more
-                }
-            offers = dict(itertools.chain(*(part.items() for part in self.ranks.gather(own))))
-            ready = _ready_lanes(offers)
-            if not ready:
-                break
-
-            # The missing rows are spread evenly over those lanes, from a start that differs from step to step.
-            with self.ranks.sync_errors():
-                for index, lane in enumerate(ready, samples):
-                    wanted = even_share(self.lane_count - rows, index % len(ready), len(ready)) if rows else 1
-                    for count in range(wanted if lane in self.waiting else 0):
-                        queue = self._queue(lane)
-                        if not queue[0].taken or (count and queue[0].begins):
-                            break
-                        step.add(queue.popleft(), number=lane + given[lane] * self.lane_count)
-                        given[lane] += 1
-            rows, samples = self.count(step)
-        return step
-
-    def count(self, step: Step) -> tuple[int, int]:
-        """Returns the packed rows and the samples of all ranks. Those of a sequence group have the same lanes."""
-        parts = set(self.ranks.gather((self.stream.mine.start, len(step.rows), len(step.taken))))
-        return sum(part[1] for part in parts), sum(part[2] for part in parts)
-
-    @property
-    def _enough_rows(self) -> int:
-        return self.lane_count - self.lane_count // _SLACK
-
-    def _offer(self, lane: Lane) -> _Offer:
-        turn = self._queue(lane.number)[0]
-        return _Offer(len(turn.taken), turn.begins, lane.oldest_epochs(turn.before), lane.oldest_epochs(turn.snapshot))
-
-    def _queue(self, lane: int) -> deque[Turn]:
-        """Returns a lane's turns that have been made and not used, of which there is at least one."""
-        while not self.waiting[lane]:
-            for turn in next(self.rounds).last_turns.values():
-                self.waiting[turn.lane].append(turn)
-            self.stream.resting = {lane for lane, turns in self.waiting.items() if len(turns) >= _MOST_WAITING}
-        return self.waiting[lane]
-
-
-def _ready_lanes(offers: dict[int, _Offer]) -> list[int]:
-    """Returns the lanes whose next turn begins no epoch that another lane needs more than one turn to reach."""
-    offers = {lane: offer for lane, offer in sorted(offers.items()) if offer.samples}
-    sources = {source for offer in offers.values() for source in offer.begins}
-    reached = {source: min(offer.oldest_after[source] for offer in offers.values()) for source in sources}
-    ready, behind = [], []
-    for lane, offer in offers.items():
-        # A turn may span several epochs of a tiny source. It can't wait if it has rows of one that others are leaving.
-        if all(epoch <= reached[s] or offer.oldest_before[s] < reached[s] for s, epoch in offer.begins.items()):
-            ready.append(lane)
-        if all(offer.oldest_before[s] <= reached[s] for s in offer.begins):
-            behind.append(lane)
-    return ready or behind or list(offers)  # lanes may wait for each other on different sources
-
-
-def full_steps(stream: Stream, ranks: Ranks | None = None) -> Iterator[Step]:
-    """Yields the steps that training would take, with no prefetching. Without `ranks`, the stream has every lane."""
-    ranks = ranks or OneRank()
-    tail = Tail(stream, stream, ranks)
-    while True:
-        step = tail.next_round()
-        has_more, begins_epoch = map(any, zip(*ranks.gather((step.has_more, step.begins_epoch)), strict=True))
-        yield tail.rearrange(step) if tail.is_needed(tail.count(step)[0], has_more, begins_epoch) else step
+    return getattr(tail, name)

@@ -1,7 +1,5 @@
 """What a run has decided about its data, and how far earlier recipes got in each source. Checkpoints store this."""
 
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -62,23 +60,7 @@ def lane_of(reader: int, turn: int, lanes: int, readers: int) -> int:
     return (reader * lanes + turn * readers % lanes) // readers
 
 
-def end_stage(sources: Sequence[SourceState], lanes: Sequence[LaneState]) -> int:
-    """Adds to each source what the lanes have learned of it. Returns how many rows they leave partly learned."""
-    for source in sources:
-        source.stages.append(Stage(len(lanes)))
-    partly_learned = 0
-    for lane, state in enumerate(lanes):
-        feeds = []
-        for source in sources:
-            feeds += [(source.stages[-1], reader) for reader in readers_of(lane, len(lanes), source.readers)]
-        for (stage, reader), (_, *position) in zip(feeds, state["cursors"], strict=True):
-            stage.cursors.append([reader, lane, *position])
+def end_stage(sources: Any, lanes: Any) -> int:
+    from isotrain.data.options import stages
 
-        pieces_left = Counter((*cursor, pieces) for *cursor, _, pieces, _ in state["pending"])
-        for (feed, *position, pieces), left in pieces_left.items():
-            if left < pieces:
-                partly_learned += 1
-            else:
-                stage, reader = feeds[feed]
-                stage.waiting.append([reader, lane, *position])
-    return partly_learned
+    return stages.end_stage(sources, lanes)

@@ -1,6 +1,6 @@
 """What the data code needs of the job's ranks, to do a piece of work once for all of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol, TypeVar
 
@@ -37,3 +37,8 @@ class OneRank:
 
     def sync_errors(self) -> AbstractContextManager[None]:
         return nullcontext()
+
+
+def share_of(items: Sequence[T], ranks: Ranks) -> Sequence[T]:
+    """Returns this rank's run of the items."""
+    return items[len(items) * ranks.rank // ranks.size : len(items) * (ranks.rank + 1) // ranks.size]

@@ -31,6 +31,10 @@ class Selection(NamedTuple):
 Select = Callable[[Sequence[str]], Selection]
 
 
+class Dropped(RowError):
+    """`data.transform` has dropped a row, which is no fault. Code that passes over broken rows passes over it too."""
+
+
 class Record(NamedTuple):
     """A record is a row as its file stores it. Only the rank that trains on the row decodes it."""
 
@@ -45,10 +49,12 @@ class Record(NamedTuple):
             raise self.raw
         row = self.container.decode(self.raw)
         if isinstance(row, list) and row and isinstance(row[0], dict):  # a chat that is only the list of its messages
-            return {"messages": row}
+            row = {"messages": row}
         if not isinstance(row, dict):
             raise RowError(f"a row must be an object with named columns, not {type(row).__name__}")
-        return dict(self.container.file.partition) | row if self.container.file.partition else row
+        if self.container.file.partition:
+            row = dict(self.container.file.partition) | row
+        return self.container.transform(row, self) if self.container.transform else row
 
     def __str__(self) -> str:
         return f"{self.container.file}, {self.container.describe(self.where)}"
@@ -72,6 +78,7 @@ class Container:
     is_sequential = False  # whether it is text that can only be read from the top
     footer_bytes = 0  # what must be read before any chunk can be
     unread_columns: Sequence[str] = ()  # those that the file has, and its rows come without
+    transform: Callable[[Row, Record], Row] | None = None  # for `data.transform`
 
     def __init__(self, file: File) -> None:
         self.file = file
@@ -85,8 +92,8 @@ class Container:
         raise NotImplementedError
 
     def decode(self, raw: Any) -> Any:
-        """Turns a record's `raw` value into a row."""
-        return raw
+        """Turns a record's `raw` value into a row, which is a new object each time."""
+        raise NotImplementedError
 
     def detach(self, record: Record) -> Record:
         """Returns the record in a form that keeps no other row in memory."""
@@ -95,6 +102,14 @@ class Container:
     def describe(self, where: int) -> str:
         """Says where in the file a record is, for messages."""
         return f"line {where}"
+
+
+class Outline(NamedTuple):
+    """What start-up learns of a file."""
+
+    container: Container | None  # None for a blank file
+    sizes: dict[int, int]  # see `Container.cut`
+    digest: bytes  # of those sizes, and of its first and last bytes
 
 
 def parse_json(text: str) -> Any:

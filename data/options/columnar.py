@@ -9,10 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from isotrain.common.errors import RowError
+from isotrain.common.errors import RowError, reason
 from isotrain.data.files.container import MAX_ROW_BYTES, TOO_LARGE, Chunk, Container, Record, Select, parse_json
-from isotrain.data.files.ranges import fetcher, open_unbuffered
-from isotrain.data.files.storage import File
+from isotrain.data.files.storage import File, traffic
 
 _BATCH_ROWS = 128
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
@@ -52,6 +51,8 @@ class _Columnar(Container):
             row = batch.slice(index, 1).to_pylist(maps_as_pydicts="lossy")[0]
         except UnicodeDecodeError:
             raise RowError("the text is not valid UTF-8") from None
+        except (ValueError, OverflowError) as error:  # such as a date that Python can't hold
+            raise RowError(f"a value can't be read ({reason(error)})") from None
         row = {name: _without_null_fields(value) for name, value in row.items()}
         for name, kind in _json_columns(batch.schema):
             row[name] = _parse_json_values(row[name], kind, name)
@@ -90,7 +91,7 @@ class Parquet(_Columnar):
         if outline is None:
             footer = _footer(file)
             # `footer.schema` would make a cycle, and thousands of footers would wait for the garbage collector.
-            outline = pq.ParquetFile(open_unbuffered(file), metadata=footer).schema_arrow.names, footer.serialized_size
+            outline = pq.ParquetFile(file.open_unbuffered(), metadata=footer).schema_arrow.names, footer.serialized_size
         self.names, self.footer_bytes = outline
         self.select_columns(self.names, select)
 
@@ -127,7 +128,7 @@ class Parquet(_Columnar):
         leaves = [leaf for leaf in leaves if f"{leaf.path_in_schema}.".startswith(prefixes)]
         _check_expansion(leaves, number)
         reader = pq.ParquetFile(
-            open_unbuffered(self.file),
+            self.file.open_unbuffered(),
             metadata=footer,
             read_dictionary=[leaf.path_in_schema for leaf in leaves if _repeats_long_text(leaf, group.num_rows)],
             buffer_size=1 << 20,  # without one, Arrow reads all of a row group's column at once
@@ -139,7 +140,7 @@ class Parquet(_Columnar):
 
 @functools.lru_cache(maxsize=64)
 def _footer(file: File) -> pq.FileMetaData:
-    return pq.read_metadata(open_unbuffered(file))
+    return pq.read_metadata(file.open_unbuffered())
 
 
 def _check_expansion(leaves: list[pq.ColumnChunkMetaData], number: int) -> None:
@@ -206,7 +207,7 @@ class Arrow(_Columnar):
         self._check_size()
         part = pa.concat_batches([super().part(batch, start)])
         if self.file.is_local:
-            fetcher.bytes_read += part.nbytes
+            traffic.bytes_read += part.nbytes
         return part
 
     def _check_size(self) -> None:
@@ -218,7 +219,7 @@ class Arrow(_Columnar):
         self._check_size()
         if self.file.is_local:
             return pa.memory_map(self.file.url)
-        return open_unbuffered(self.file) if self.has_footer else self.file.open()
+        return self.file.open_unbuffered() if self.has_footer else self.file.open()
 
     def _reader(self, stream: Any) -> Any:
         return pa.ipc.open_file(stream) if self.has_footer else pa.ipc.open_stream(stream)

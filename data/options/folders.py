@@ -1,5 +1,10 @@
-"""Finds the files that an entry of `train_path` or `eval_path` means: data files only, of one subset and one split."""
+"""Finds the files that a folder, a glob or a URL means: data files only, of one subset and one split.
 
+It refuses a folder whose files are not simply its data, such as one with shards that are missing, stale or doubled.
+"""
+
+import fnmatch
+import glob
 import itertools
 import json
 import logging
@@ -8,18 +13,19 @@ import posixpath
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from glob import has_magic
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
 import yaml
 from fsspec.utils import glob_translate
 
-from isotrain.common.errors import UserError, suggestion
+from isotrain.common.errors import UserError, reason, suggestion
 from isotrain.common.paths import locate
+from isotrain.common.secrets import redact
 from isotrain.configs.recipes import count_uses
-from isotrain.data.files.shards import check_not_a_table, check_shards
-from isotrain.data.files.storage import File, list_files
+from isotrain.configs.schema import DataConfig
+from isotrain.data.files.storage import File
 
 T = TypeVar("T")
 
@@ -46,6 +52,9 @@ _SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(_SPLIT_ALIASES)})(?:set|data)?(
 _MAX_HEADER_BYTES = 4 << 20
 _MAX_ALIAS_GROWTH = 100  # how many times longer a README's header may become, once its aliases are written out
 _HUB_SHARD = re.compile(r"(?:^|/)(\w*(?:train|val|test)\w*)-\d{5}-of-\d{5}")
+_NUMBERED = re.compile(r"(?P<prefix>.*?)(?<!\d)(?P<number>\d{1,6})[-_]of[-_](?P<total>\d{1,6})(?!\d)[^/]*")
+_ENDING = re.compile(r"( ?\(\d+\)| copy| - copy)?\.\w+(\.gz|\.zstd?)?$", re.IGNORECASE)  # which copies differ in
+_TABLE_LOGS = ("_delta_log", ".hoodie", "metadata/*.metadata.json")
 
 
 def find_files(key: str, entry: str, subset: str | None, split: str | None) -> list[File]:
@@ -57,29 +66,84 @@ def find_files(key: str, entry: str, subset: str | None, split: str | None) -> l
     if not files:
         raise UserError(f"{key}: there are no files at {entry}. Check the path.{_hint_for_missing(entry)}")
 
-    check_not_a_table(entry, files)
+    _check_not_a_table(entry, files)
     files = {path: _with_partition(path, file) for path, file in _without_runs(files).items()}
     chosen = _card_files(key, entry, files, subset, split)
     if chosen is None:
         in_subset = _subset_files(entry, files, subset)
         splits = _saved_splits(in_subset) or _named_splits(entry, in_subset)
         chosen = sorted(_choose_split(key, entry, splits, split), key=str)
-        check_shards(entry, chosen, [entry if has_magic(posixpath.basename(entry)) else "*"])
+        _check_shards(entry, chosen, [entry if glob.has_magic(posixpath.basename(entry)) else "*"])
     if not chosen:
         raise UserError(f"{key}: {entry} holds no Parquet, Arrow, JSON, CSV, TSV or .txt file. Check the path.")
     return chosen
 
 
-def usual_split(split: str) -> str | None:
-    """Returns train, validation or test, if `split` is a word for one of them."""
-    return _SPLIT_ALIASES.get(split.lower())
+def list_files(location: str) -> tuple[dict[str, File], bool]:
+    """Returns the files at a path, folder, glob or URL, and whether it named a single file.
+
+    The files are keyed and sorted by their path below the location.
+    """
+    if "://" in location:
+        from isotrain.data.options.remote import list_url
+
+        files, root = list_url(location)
+    else:
+        files, root = _list_local(location), location
+    if list(files) == [root]:
+        return {posixpath.basename(root): files[root]}, True
+    if glob.has_magic(root) and not all(path.startswith(root) for path in files):
+        before_wildcard = re.split(r"[*?\[]", root)[0]
+        root = posixpath.dirname(before_wildcard)
+    return {path.removeprefix(root).lstrip("/"): files[path] for path in sorted(files)}, False
 
 
-def names_split(path: str, split: str) -> bool:
+def _list_local(location: str) -> dict[str, File]:
+    """Returns the files that a local path or glob matches, and those inside the folders that it matches."""
+    matches = [location]
+    if not os.path.exists(location):
+        matches = glob.glob(location, recursive=True)
+    files = {}
+    try:
+        for match in matches:
+            paths = [match]
+            if os.path.isdir(match):
+                paths = glob.glob(os.path.join(glob.escape(match), "**"), recursive=True)
+            for path in paths:
+                if not os.path.isdir(path):
+                    files[path] = File(path, os.path.getsize(path))
+    except OSError as error:
+        raise UserError(f"Can't read {error.filename}: {reason(error)}. Mend or remove it.") from None
+    return files
+
+
+def check_splits(config: DataConfig, trained: list[File], evaluated: list[File]) -> None:
+    """Refuses a split where each entry is one file, and none is of it. Beside a folder, a file is read whole."""
+
+    def has_no_choice(entries: list[str], files: list[File], split: str) -> bool:
+        names = {file.name for file in files}
+        is_single = [posixpath.basename(entry) in names and not _names_split(entry, split) for entry in redact(entries)]
+        return bool(entries) and all(is_single)
+
+    def refusal(key: str, path_key: str, split: str, default: str) -> UserError:
+        return UserError(
+            f"{key} is {split}, but {path_key} names only single files, which have no splits and are read whole. "
+            f"Name the folder that holds the splits, or set {key} to {default}."
+        )
+
+    if _SPLIT_ALIASES.get(config.split.lower()) != "train" and has_no_choice(config.train_path, trained, config.split):
+        raise refusal("data.split", "data.train_path", config.split, "train")
+    if config.eval_split and has_no_choice(config.eval_path, evaluated, config.eval_split):
+        if config.eval_split.lower() not in _SPLIT_ALIASES:  # such a word may just say what the file is
+            raise refusal("data.eval_split", "data.eval_path", config.eval_split, "null")
+        log.warning("data.eval_split does nothing here, since data.eval_path names only single files.")
+
+
+def _names_split(path: str, split: str) -> bool:
     """Says whether the name of a file or of its own folder has a split's name in it, or another word for that split."""
     names = "/".join(path.lower().split("/")[-2:])
     is_spelled_out = re.search(rf"(?<![a-z]){re.escape(split.lower())}(?![a-z])", names)
-    return bool(is_spelled_out) or _split_in_path(names)[0] == usual_split(split)
+    return bool(is_spelled_out) or _split_in_path(names)[0] == _SPLIT_ALIASES.get(split.lower())
 
 
 def _warn_of_unused_subset(subset: str | None, entry: str, cause: str) -> None:
@@ -145,7 +209,7 @@ def _choose_split(key: str, entry: str, splits: dict[str, list[T]], split: str |
     else:
         split_key, default_split = "data.split", "train"
     names = sorted(splits.keys() - {""})
-    if split == default_split and (len(splits) <= 1 or (names == [split] and has_magic(entry))):
+    if split == default_split and (len(splits) <= 1 or (names == [split] and glob.has_magic(entry))):
         return list(itertools.chain(*splits.values()))
     if "" in splits and names:
         raise UserError(
@@ -182,8 +246,9 @@ def _card_files(key: str, entry: str, files: _Files, subset: str | None, split: 
         patterns = _choose_split(key, entry, globs, split) if config.get("data_files") else ["**"]
         matched: dict[str, File] = {}
         for pattern in patterns:
-            glob = re.compile(glob_translate(posixpath.normpath(posixpath.join(config.get("data_dir") or "", pattern))))
-            found = {path: files[path] for path in filter(glob.match, files)}
+            full_pattern = posixpath.normpath(posixpath.join(config.get("data_dir") or "", pattern))
+            regex = re.compile(glob_translate(full_pattern))
+            found = {path: files[path] for path in filter(regex.match, files)}
             if not found:
                 raise UserError(
                     f"The README of {entry} lists {pattern}, which is missing. Fetch it, or name the files."
@@ -196,7 +261,7 @@ def _card_files(key: str, entry: str, files: _Files, subset: str | None, split: 
         chosen = sorted(_data_files(entry, matched).values(), key=str)
     else:
         chosen = sorted(_choose_split(key, entry, _named_splits(entry, matched), split), key=str)
-    check_shards(entry, chosen, patterns)
+    _check_shards(entry, chosen, patterns)
     return chosen
 
 
@@ -305,3 +370,50 @@ def _data_files(entry: str, files: _Files) -> _Files:
         names = ", ".join(others[:3])
         log.warning(f"{entry}: passing over {len(others)} file(s) whose names aren't those of data, such as {names}.")
     return data_files
+
+
+def _check_not_a_table(entry: str, files: _Files) -> None:
+    """Such a table keeps the files of rows that it has deleted. A local entry may also lie inside one."""
+    first = next(iter(files.values()))
+    has_log = any(re.search(r"(^|/)(_delta_log/|\.hoodie/|metadata/.*\.metadata\.json$)", path) for path in files)
+    folders = Path(first.url).absolute().parents if first.is_local else []
+    if has_log or any(glob.glob(name, root_dir=folder) for folder in folders for name in _TABLE_LOGS):
+        raise UserError(
+            f"{entry} is a Delta, Iceberg or Hudi table, whose files hold deleted rows too. Export it to Parquet in "
+            "another folder, as with DeltaTable(path).to_pyarrow_dataset() or table.scan().to_arrow() and pyarrow."
+        )
+
+
+def _check_shards(entry: str, files: list[File], patterns: list[str]) -> None:
+    """A numbered shard is missing only if one of the `patterns` that chose the files would have matched it."""
+    by_name: dict[tuple[str, ...], File] = {}
+    sets: dict[str, list[re.Match[str]]] = {}
+    for file in files:
+        identity: tuple[str, ...] = (_ENDING.sub("", str(file)),)
+        if match := _NUMBERED.fullmatch(str(file)):
+            identity = match.groups()
+            sets.setdefault(match["prefix"], []).append(match)
+        if by_name.setdefault(identity, file) != file:
+            raise _mixed(entry, by_name[identity].name, file.name, "two copies of one file")
+
+    for first, *others in sets.values():
+        total, numbers = int(first["total"]), {int(match["number"]) for match in (first, *others)}
+        for other in others:
+            if int(other["total"]) != total:
+                raise _mixed(entry, os.path.basename(first[0]), os.path.basename(other[0]), "from different writes")
+        start = int(total in numbers)  # they may be numbered from 0 or from 1
+        for number in sorted(set(range(start, start + total)) - numbers):
+            name = os.path.basename(first["prefix"]) + f"{number:0{len(first['number'])}}{first[0][first.end(2) :]}"
+            if any(fnmatch.fnmatchcase(name, posixpath.basename(pattern)) for pattern in patterns):
+                raise UserError(
+                    f"{entry} has {len(numbers)} of {total} shards, and {name} is missing. Fetch the "
+                    "rest. To train on a part, list its files, or give a glob that matches only their numbers."
+                )
+
+    texts = [file for file in files if re.search(r"\.txt(\.\w+)?$", file.name, re.IGNORECASE)]
+    if 0 < len(texts) < len(files):
+        raise _mixed(entry, texts[0].name, next(file.name for file in files if file not in texts), "of unlike kinds")
+
+
+def _mixed(entry: str, first: str, second: str, fault: str) -> UserError:
+    return UserError(f"{entry} holds {first} and {second}, which are {fault}. Remove one, or list the files to use.")

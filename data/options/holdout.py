@@ -5,34 +5,91 @@ A row's side follows from a hash of its text alone, so it is the same for any la
 
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import logging
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from isotrain.common.errors import RowError, UserError
 from isotrain.data.batch import IGNORED
-from isotrain.data.edges.ranks import Ranks
+from isotrain.data.edges.corpus import Corpus
+from isotrain.data.edges.ranks import Ranks, share_of
 from isotrain.data.files.container import Chunk, Container, Record
 from isotrain.data.files.manifest import Manifest, read_chunk
 from isotrain.data.rows.formats import Document, Tokens
 from isotrain.data.rows.messages import Chat
+
+log = logging.getLogger(__name__)
 
 # Start-up reads all of the data once, and every rank then holds the rows that it found. Both are in stored bytes.
 MOST_SCANNED_BYTES = 32 << 30
 MOST_HELD_BYTES = 128 << 20
 
 
-class HoldOut(NamedTuple):
-    """The held-out rows of one source."""
+class HoldOut:
+    """Finds each source's held-out rows. The ranks share the reading, and all get the result."""
 
-    manifest: Manifest
-    rows: int
-    source_rows: int
+    def __init__(self, corpus: Corpus, ranks: Ranks) -> None:
+        self.fraction = fraction = corpus.config.eval_fraction
+        self.by_prompt = corpus.decisions.holds_out_prompts
+        self.eval_sets: dict[str, Manifest] = {}
+        self.held_rows = self.rows = 0
+        _check_size(sum(source.size for source in corpus.sources), fraction)
+        log.info("Reading the data once, for the rows to hold out.")
+        for source, source_name in zip(corpus.sources, corpus.source_names, strict=False):
+            held, rows = self._scan(corpus, source, ranks)
+            self.held_rows += len(held)
+            self.rows += rows
+            if rows and len(held) == rows:
+                raise UserError(f"data.eval_fraction {fraction:g} holds out every row of {source.name}. Lower it.")
+            name = "held_out" if len(corpus.sources) == 1 else f"held_out_{source_name}"
+            while name in corpus.eval_sets | self.eval_sets:
+                name += "_"
+            if held:
+                self.eval_sets[name] = self._manifest(source, held)
+            elif len(corpus.sources) > 1:
+                log.warning(f"data.eval_fraction holds out none of the {rows:,} rows of {source_name}.")
+        if not self.held_rows:
+            raise UserError(
+                f"data.eval_fraction {fraction:g} holds out none of the data's {self.rows:,} readable rows. "
+                "Raise it, or set it to 0 and name a file in data.eval_path."
+            )
+
+    def __str__(self) -> str:
+        return f"{self.held_rows:,} of {self.rows:,} rows held out"
+
+    def holds(self, texts: Sequence[Document | Chat], extra: Any) -> bool:
+        return _is_held_out(texts, extra, self.fraction, self.by_prompt)
+
+    def _scan(self, corpus: Corpus, source: Manifest, ranks: Ranks) -> tuple[list[Record], int]:
+        """Returns the held-out records, and the number of all that are readable."""
+        held = []
+        rows = 0
+        with ranks.sync_errors():
+            for number in share_of(range(len(source.sizes)), ranks):
+                for record in read_chunk(source.chunk(number)):
+                    with suppress(RowError):  # training reports a broken row when it meets it
+                        _, texts, extra = corpus.parse(record)
+                        if self.holds(texts, extra):
+                            held.append(record.container.detach(record))
+                        rows += 1
+        shares, row_counts = zip(*ranks.gather((held, rows)), strict=True)
+        return list(itertools.chain(*shares)), sum(row_counts)
+
+    def _manifest(self, source: Manifest, records: list[Record]) -> Manifest:
+        return Manifest(
+            f"the held-out part of {source.name}",
+            containers=[_Records(source, records)],
+            first_chunks=np.array([0, 1]),
+            starts=np.array([0]),
+            sizes=np.array([len(records)]),
+            fingerprint=f"{self.fraction} of {source.fingerprint}",
+        )
 
 
-def is_held_out(texts: Sequence[Document | Chat], extra: Any, fraction: float, by_prompt: bool) -> bool:
+def _is_held_out(texts: Sequence[Document | Chat], extra: Any, fraction: float, by_prompt: bool) -> bool:
     """Says on which side a parsed row lies. Checkpoints depend on the answer, so it must never change.
 
     Only the words count, and `by_prompt` only the prompt's, if the row has one. White space, a pair's order and a
@@ -58,24 +115,6 @@ def _words(text: Document | Chat, only_prompt: bool) -> str:
     return " ".join(" ".join(parts).split())
 
 
-def hold_out(
-    sources: list[Manifest], fraction: float, belongs: Callable[[Record], bool], ranks: Ranks
-) -> list[HoldOut]:
-    """Finds the records of each source that `belongs` picks. The ranks share the reading, and all get the result."""
-    _check_size(sum(source.size for source in sources), fraction)
-    hold_outs = [_scan(source, fraction, belongs, ranks) for source in sources]
-    for source, found in zip(sources, hold_outs, strict=True):
-        if found.source_rows and found.rows == found.source_rows:
-            raise UserError(f"data.eval_fraction {fraction:g} holds out every row of {source.name}. Lower it.")
-    rows = sum(found.source_rows for found in hold_outs)
-    if not any(found.rows for found in hold_outs):
-        raise UserError(
-            f"data.eval_fraction {fraction:g} holds out none of the data's {rows:,} readable rows. "
-            "Raise it, or set it to 0 and name a file in data.eval_path."
-        )
-    return hold_outs
-
-
 def _check_size(size: int, fraction: float) -> None:
     if size > MOST_SCANNED_BYTES:
         raise UserError(
@@ -87,31 +126,6 @@ def _check_size(size: int, fraction: float) -> None:
             f"data.eval_fraction {fraction:g} would hold about {int(size * fraction) >> 20:,} MiB in every rank's "
             f"memory, and the limit is {MOST_HELD_BYTES >> 20}. Try {MOST_HELD_BYTES / size / 2:.1g}."
         )
-
-
-def _scan(source: Manifest, fraction: float, belongs: Callable[[Record], bool], ranks: Ranks) -> HoldOut:
-    chunks = len(source.sizes)
-    found = []
-    readable_rows = 0
-    with ranks.sync_errors():
-        for number in range(chunks * ranks.rank // ranks.size, chunks * (ranks.rank + 1) // ranks.size):
-            for record in read_chunk(source.chunk(number)):
-                with suppress(RowError):  # training reports a broken row when it meets it
-                    if belongs(record):
-                        found.append(record.container.detach(record))
-                    readable_rows += 1
-    shares, row_counts = zip(*ranks.gather((found, readable_rows)), strict=True)
-    records = list(itertools.chain(*shares))
-
-    manifest = Manifest(
-        f"the held-out part of {source.name}",
-        containers=[_Records(source, records)],
-        first_chunks=np.array([0, 1]),
-        starts=np.array([0]),
-        sizes=np.array([len(records)]),
-        fingerprint=f"{fraction} of {source.fingerprint}",
-    )
-    return HoldOut(manifest, len(records), sum(row_counts))
 
 
 class _Records(Container):

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 from isotrain.common.errors import RowError, UserError
+from isotrain.configs.schema import DataConfig
 from isotrain.data.files.container import MAX_ROW_BYTES, TOO_LARGE, Select
-from isotrain.data.files.textual import BLANKS, RawRows, SequentialContainer, TextFile, read_lines
+from isotrain.data.files.textual import BLANKS, TextFile, read_lines
+from isotrain.data.options.sequential import RawRows, SequentialContainer
 
 _MAX_HEADER_LINE = 20
 
@@ -17,7 +19,8 @@ class _Header(NamedTuple):
 
     line_number: int
     delimiter: str
-    names: list[str]
+    names: list[str]  # in lower case, or as `data.text_keys` spells them
+    cells: list[str]  # as the file spells them
 
     @property
     def filled_cells(self) -> int:
@@ -27,12 +30,13 @@ class _Header(NamedTuple):
 class Table(SequentialContainer):
     """Reads a table. Its header is the first line with known columns under some delimiter; titles may precede it."""
 
-    def __init__(self, text: TextFile, select: Select, wanted: list[str], is_tsv: bool) -> None:
-        """Column names are put in lower case, except that those in `wanted` take the spelling that they have there."""
+    def __init__(self, text: TextFile, head: str, select: Select, config: DataConfig, is_tsv: bool) -> None:
+        """`head` is the beginning of the text. A transform gets the columns' names as the file spells them."""
         super().__init__(text)
-        delimiters = "\t,;|" if is_tsv else ",;\t|"
-        self.header = _choose_header(_possible_headers(text.head, delimiters, wanted), select)
-        for name in select(self.header.names).names:
+        candidates = _possible_headers(head, "\t,;|" if is_tsv else ",;\t|", config.text_keys)
+        header = _known_header(candidates, select) or _first_after_titles(candidates)
+        self.header = header._replace(names=header.cells) if config.transform else header
+        for name in header.cells if config.transform else select(header.names).names:
             if name and self.header.names.count(name) > 1:
                 raise UserError(f"{self.file} has two columns named {name}. Rename one.")
 
@@ -68,7 +72,7 @@ class Table(SequentialContainer):
                 f"the row has {len(raw)} values and the header has {len(names)}. "
                 f"Put quotes around values that hold {self.header.delimiter!r} or a line break"
             )
-        return dict(zip(names, raw, strict=False))
+        return {name: value for name, value in zip(names, raw, strict=False) if name}
 
 
 def _possible_headers(head: str, delimiters: str, wanted: list[str]) -> list[_Header]:
@@ -78,15 +82,13 @@ def _possible_headers(head: str, delimiters: str, wanted: list[str]) -> list[_He
     headers = []
     for line_number, line in enumerate(lines, 1):
         for delimiter in delimiters:
-            names = []
-            for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)):
-                name = cell.strip().lower()
-                names.append(spellings.get(name, name))
-            headers.append(_Header(line_number, delimiter, names))
+            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+            names = [spellings.get(cell.lower(), cell.lower()) for cell in cells]
+            headers.append(_Header(line_number, delimiter, names, cells))
     return sorted(headers, key=lambda header: (header.line_number, -len(header.names)))
 
 
-def _choose_header(candidates: list[_Header], select: Select) -> _Header:
+def _known_header(candidates: list[_Header], select: Select) -> _Header | None:
     """Returns the first candidate that has known columns, and isn't a line of data."""
     known: list[tuple[_Header, int]] = []  # each with its number of known columns
     for header in candidates:
@@ -96,15 +98,17 @@ def _choose_header(candidates: list[_Header], select: Select) -> _Header:
             continue
         if len(used) == len(header.names) or not _is_data(header, candidates):
             known.append((header, len(used)))
-    if known:
-        first, _ = known[0]
-        wider = [header for header, used_count in known if used_count > 1]
-        if first.filled_cells == 1 and wider:  # a title may spell a column's name, as History does
-            return wider[0]
-        return first
-    # Raise the error of the first line that has any text, which lists the columns found there.
-    select(next((header.names for header in candidates if header.filled_cells), []))
-    return candidates[-1]
+    wider = [header for header, used_count in known if used_count > 1]
+    if wider and known[0][0].filled_cells == 1:  # a title may spell a column's name, as History does
+        return wider[0]
+    return known[0][0] if known else None
+
+
+def _first_after_titles(candidates: list[_Header]) -> _Header:
+    """Without known columns, only a lone cell with empty ones beside it, as spreadsheets write it, is a title."""
+    titles = {header.line_number for header in candidates if len(header.names) > 1 or not header.filled_cells}
+    titles -= {header.line_number for header in candidates if header.filled_cells > 1}
+    return next((header for header in candidates if header.line_number not in titles), candidates[0])
 
 
 def _is_data(header: _Header, candidates: list[_Header]) -> bool:

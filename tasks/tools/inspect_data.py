@@ -20,17 +20,18 @@ import numpy as np
 
 from isotrain.common.errors import UserError, printable
 from isotrain.configs.loader import load_any_config, load_tool_config
-from isotrain.configs.schema import Config, DPOConfig, RLConfig, TrainConfig
+from isotrain.configs.options.tasks import DPOConfig, RLConfig
+from isotrain.configs.schema import Config, TrainConfig
 from isotrain.data.batch import IGNORED, Sample
 from isotrain.data.edges.corpus import Corpus
+from isotrain.data.edges.tail import full_steps
 from isotrain.data.files.container import Record
-from isotrain.data.files.ranges import fetcher
-from isotrain.data.files.storage import File
+from isotrain.data.files.storage import File, traffic
 from isotrain.data.options.pairs import PairEncoder, RewardEncoder
 from isotrain.data.order import ONE_EPOCH
 from isotrain.data.rows.encoder import Encoder, TextEncoder, describe_events
 from isotrain.data.rows.formats import IS_A_PAIR
-from isotrain.data.stream import Step, Stream, full_steps, lanes_of
+from isotrain.data.stream import Step, Stream, lanes_of
 from isotrain.modeling.edges.hf_config import load_hf_config, vocab_size
 from isotrain.training.rl.collector import prompt_encoder
 from isotrain.training.rl.tools import Tools
@@ -102,10 +103,11 @@ def _inspect_samples(config: Config, as_json: bool, limit: int | None) -> None:
         _print_json(corpus, limit)
         return
     limit = limit or _DEFAULT_LIMIT
-    corpus.watches_all_rows = True
     _print_samples(corpus, min(limit, _SHOWN_SAMPLES))
     few_lanes = max(_FEW_LANES, math.ceil(limit / _SAMPLES_PER_LANE))
     totals = _read_epoch(config, corpus, limit, min(few_lanes, config.train.global_batch_size))
+    for source in corpus.sources:
+        corpus.survey.add(corpus, itertools.islice(source.records(), limit))
     print()
     for line in _summary(config, corpus, totals):
         print(printable(line))
@@ -247,8 +249,8 @@ def _summary(config: Config, corpus: Corpus, totals: _Totals) -> Iterator[str]:
     yield f"  steps per epoch  {steps} of {config.train.global_batch_size} rows"
     for event in describe_events(totals.counts) or ["no rows dropped, cut or changed"]:
         yield f"  {event}"
-    if corpus.hold_outs:
-        yield f"  {corpus.describe_hold_out()} (data.eval_fraction)"
+    if corpus.hold_out:
+        yield f"  {corpus.hold_out} (data.eval_fraction)"
     for phrase in corpus.unused():
         yield f"  {phrase}"
     if len(corpus.sources) == 1:
@@ -264,7 +266,7 @@ def _summary(config: Config, corpus: Corpus, totals: _Totals) -> Iterator[str]:
 
 def _describe_steps(corpus: Corpus, train: TrainConfig, count: int, ranks: int) -> Iterator[str]:
     """Yields the lines of a report on the steps."""
-    bytes_before = fetcher.bytes_read
+    bytes_before = traffic.bytes_read
     clock = [time.process_time()]
     files_by_step = []
     files: set[File] = set()
@@ -277,7 +279,7 @@ def _describe_steps(corpus: Corpus, train: TrainConfig, count: int, ranks: int) 
         epoch_progress += step.epoch_progress
 
     steps = len(files_by_step)
-    read = fetcher.bytes_read - bytes_before
+    read = traffic.bytes_read - bytes_before
     trained = epoch_progress / ONE_EPOCH * sum(source.size for source in corpus.sources)
     peak_mebibytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     all_files = sum(len(source.containers) for source in corpus.sources)

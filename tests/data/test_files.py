@@ -7,7 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from isotrain.common.errors import UserError
-from isotrain.data.files import columnar, manifest, textual
+from isotrain.data.files import manifest
+from isotrain.data.options import columnar, sequential
 from support import write_jsonl
 from support.data import CONTAINERS, corpus_of, samples_of, texts_of, write
 
@@ -85,7 +86,7 @@ def test_each_line_belongs_to_one_chunk_and_a_row_may_span_buffers(size, tmp_pat
     monkeypatch.setattr(manifest, "LINE_CHUNK_BYTES", size)
     assert texts_of(write(tmp_path, "jsonl", ROWS)) == TEXTS
     path = write(tmp_path, "json", [row | {"n": -1.5e10, "b": False} for row in ROWS])
-    monkeypatch.setattr(textual, "HEAD_BYTES", size)
+    monkeypatch.setattr(sequential, "HEAD_BYTES", size)
     assert texts_of(path) == TEXTS
 
 

@@ -16,9 +16,10 @@ from isotrain.common.errors import UserError
 from isotrain.common.options import retries
 from isotrain.configs.schema import DataConfig
 from isotrain.data.edges.ranks import OneRank
-from isotrain.data.files import columnar, ranges
+from isotrain.data.files.container import Selection
 from isotrain.data.files.manifest import build_manifest
-from isotrain.data.files.storage import list_files
+from isotrain.data.options import columnar, remote
+from isotrain.data.options.folders import list_files
 from support import SAMPLE
 from support.data import texts_of, write
 from support.hub import MockHub
@@ -84,7 +85,7 @@ def test_a_listed_file_is_read_at_its_commit_with_one_request_and_no_byte_more(b
     push_bytes(hub, tmp_path / "second", content[::-1], branch)
     HfFileSystem.clear_instance_cache()  # another rank has nothing of the listing
     hub.reset_counts()
-    assert file.read(1000, 3000) == content[1000:3000]
+    assert file.download(1000, 3000) == content[1000:3000]
     assert (hub.api_calls, hub.file_requests, hub.bytes_served) == (0, 1, 2000)
 
 
@@ -107,7 +108,7 @@ def test_rate_limits_are_waited_out_with_one_notice(headers, hub, waits, monkeyp
 
     hub.limits, hub.limit_headers = refuses_seven_times, headers
     (file,) = list_files(f"hf://{SET}/README.md")[0].values()
-    assert file.read(0, 3) == b"---"
+    assert file.download(0, 3) == b"---"
     assert len(waits) == 7 * len(set(refused)) and all(30 <= seconds <= 33 for seconds in waits)
     assert len(notices) == 1 and "HF_TOKEN" in notices[0]
 
@@ -130,10 +131,11 @@ def test_a_second_launch_asks_for_no_parquet_footer_and_cuts_alike(hub, tmp_path
 
     def launch():
         columnar._footer.cache_clear()
-        ranges.fetcher._recent.clear()
+        remote._recent.clear()
         files = list(list_files(f"hf://{SET}/large-*")[0].values())
         hub.reset_counts()
-        manifest = build_manifest("large", files, DataConfig(train_path=["large"]), list, OneRank())
+        config = DataConfig(train_path=["large"])
+        manifest = build_manifest("large", files, config, lambda names: Selection(names, []), OneRank())
         asked = {path.rpartition("/")[2] for _, path in hub.requests}
         return asked, (manifest.fingerprint, manifest.sizes.tolist(), [row.decode() for row in manifest.records()])
 
@@ -150,4 +152,4 @@ def test_a_second_launch_asks_for_no_parquet_footer_and_cuts_alike(hub, tmp_path
 def test_a_listed_file_outlasts_an_outage_of_minutes(hub, waits):
     (file,) = list_files(f"hf://{SET}/README.md")[0].values()
     hub.drops = lambda path: sum(waits) < 240
-    assert file.read(0, 3) == b"---"
+    assert file.download(0, 3) == b"---"

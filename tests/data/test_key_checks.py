@@ -6,8 +6,6 @@ import pytest
 
 from isotrain.common.errors import UserError
 from isotrain.configs.schema import DataConfig
-from isotrain.data.edges import key_checks
-from isotrain.data.files import discovery
 from support import write_jsonl
 from support.data import corpus_of, texts_of
 from support.streams import documents, flat, run
@@ -18,14 +16,6 @@ ROWS = [{"text": "one"}, {"text": "two"}]
 @pytest.fixture
 def file(tmp_path):
     return write_jsonl(tmp_path / "data" / "rows.jsonl", ROWS)
-
-
-@pytest.fixture
-def warnings(monkeypatch):
-    found = []
-    for module in (key_checks, discovery):
-        monkeypatch.setattr(module.log, "warning", found.append)
-    return found
 
 
 @pytest.mark.parametrize(
@@ -67,9 +57,10 @@ def test_train_on_is_refused_for_rows_with_labels_of_their_own(tokens):
         ("train_on", "last_turn"),
     ],
 )
-def test_a_key_with_nothing_to_apply_to_gets_a_warning(name, value, file, warnings):
-    assert texts_of(file, data__eval_path=file) == ["one", "two"] and not warnings
+def test_a_key_with_nothing_to_apply_to_gets_a_warning(name, value, file, caplog):
+    assert texts_of(file, data__eval_path=file) == ["one", "two"] and "does nothing" not in caplog.text
     assert texts_of(file, data__eval_path=file, **{f"data__{name}": value}) == ["one", "two"]
+    warnings = [record.message for record in caplog.records if "does nothing" in record.message]
     assert warnings and all(text.startswith(f"data.{name.partition('.')[0]} does nothing") for text in warnings)
 
 

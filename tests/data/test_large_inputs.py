@@ -7,8 +7,8 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 from isotrain.common.errors import UserError
-from isotrain.data.options.folders import find_files
 from isotrain.data.options import long_text
+from isotrain.data.options.folders import find_files
 from isotrain.data.rows import tokenizer
 from support import SAMPLE, e2e, write_jsonl
 from support.data import samples_of

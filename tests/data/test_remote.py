@@ -9,7 +9,7 @@ import pytest
 
 from isotrain.common.errors import UserError
 from isotrain.common.options import retries, web
-from isotrain.data.files.storage import list_files
+from isotrain.data.options.folders import list_files
 from support.data import texts_of, write
 
 TEXTS = [f"row {number} " * 20 for number in range(50)]
@@ -126,7 +126,7 @@ def test_s3_with_dropped_connections(tmp_path, monkeypatch):
             for content in (b"x" * file.size, b"x"):
                 client.put_object(Bucket="bucket", Key="set/train-0.parquet", Body=content)
                 with pytest.raises(UserError, match="cut or replaced"):
-                    file.read(100, 200)
+                    file.download(100, 200)
     finally:
         moto.stop()
 
@@ -149,7 +149,7 @@ def test_a_file_that_is_cut_or_replaced_after_the_listing(content, etag, ranges,
         path.write_bytes(content)
         tags.append(etag or 'W/"1"')
         with pytest.raises(UserError, match=r"rows\.txt was cut or replaced"):
-            file.read(100, 200)
+            file.download(100, 200)
     assert len(sent) == 1
 
 
@@ -161,6 +161,6 @@ def test_only_the_latest_whole_files_are_kept_from_a_server_that_ignores_ranges(
         files = {name: list_files(f"{url}/{name}")[0][name] for name in "abc"}
         downloads = []
         for name in "abacab":
-            assert files[name].read(10, 12) == name.encode() * 2
+            assert files[name].download(10, 12) == name.encode() * 2
             downloads.append(len(sent))
     assert downloads == [1, 2, 2, 3, 3, 4]

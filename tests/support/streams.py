@@ -9,8 +9,10 @@ from contextlib import closing, nullcontext
 from isotrain.configs.loader import load_config
 from isotrain.configs.schema import Config
 from isotrain.data import Corpus, TextEncoder
-from isotrain.data.edges.decisions import Decisions, end_stage
-from isotrain.data.stream import Stream, full_steps, lanes_of
+from isotrain.data.edges.decisions import Decisions
+from isotrain.data.edges.tail import full_steps
+from isotrain.data.options.stages import end_stage
+from isotrain.data.stream import Stream, lanes_of
 from support import flags
 
 

@@ -1,0 +1,138 @@
+"""Keeps steps full at the end of an epoch, which the lanes reach at different steps."""
+
+import itertools
+from collections import Counter, deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from isotrain.data.edges.ranks import OneRank, Ranks
+from isotrain.data.order import even_share
+from isotrain.data.stream import Lane, Snapshot, Step, Stream, Turn
+
+# A step may lack one row in this many. Topping it up would cost some ranks a micro-batch more, for little gain.
+_SLACK = 32
+_MOST_WAITING = 8  # a lane rests while this many of its turns wait
+
+
+class _Offer(NamedTuple):
+    """What all ranks are told of a lane's next turn. Each dict has an epoch by source."""
+
+    samples: int
+    begins: dict[int, int]
+    oldest_before: dict[int, int]
+    oldest_after: dict[int, int]
+
+
+class Tail:
+    """Makes lanes wait at the end of an epoch, and fills their places with further packed rows of the others.
+
+    No rule here depends on who runs a lane. `rounds` are the stream's steps, which may be made ahead.
+    """
+
+    def __init__(self, stream: Stream, rounds: Iterator[Step], ranks: Ranks) -> None:
+        self.stream = stream
+        self.lane_count = stream.context.lane_count
+        self.rounds = rounds
+        self.ranks = ranks
+        self.waiting: dict[int, deque[Turn]] = {lane: deque() for lane in stream.mine}
+        self.has_begun = False
+
+    def next_round(self) -> Step:
+        """Returns one turn of each lane. Once the tail has begun, every step must start from this."""
+        return Step(self._queue(lane).popleft() for lane in self.stream.mine)
+
+    def is_needed(self, rows: int, has_more: bool, begins_epoch: bool) -> bool:
+        """Says whether a round is to be rearranged, given these facts about it over all ranks."""
+        return self.stream.context.for_training and (begins_epoch or (has_more and 0 < rows < self._enough_rows))
+
+    def rearrange(self, first_round: Step) -> Step:
+        """Returns the step to train on in the place of a round. Every rank calls this."""
+        self.has_begun = True
+        step = Step()
+        for lane, turn in first_round.last_turns.items():
+            if turn.taken:
+                self.waiting[lane].appendleft(turn)
+                turn = Turn(lane, [], 0, Counter(), True, turn.before, turn.before, {})
+            step.add(turn, lane)
+
+        given: Counter[int] = Counter()  # by lane
+        rows = samples = 0
+        while rows < self._enough_rows:
+            with self.ranks.sync_errors():
+                own = {
+                    lane.number: self._offer(lane)
+                    for lane in self.stream.lanes
+                    if step.last_turns[lane.number].has_more
+                }
+            offers = dict(itertools.chain(*(part.items() for part in self.ranks.gather(own))))
+            ready = _ready_lanes(offers)
+            if not ready:
+                break
+
+            # The missing rows are spread evenly over those lanes, from a start that differs from step to step.
+            with self.ranks.sync_errors():
+                for index, lane in enumerate(ready, samples):
+                    wanted = even_share(self.lane_count - rows, index % len(ready), len(ready)) if rows else 1
+                    for count in range(wanted if lane in self.waiting else 0):
+                        queue = self._queue(lane)
+                        if not queue[0].taken or (count and queue[0].begins):
+                            break
+                        step.add(queue.popleft(), number=lane + given[lane] * self.lane_count)
+                        given[lane] += 1
+            rows, samples = self.count(step)
+        return step
+
+    def count(self, step: Step) -> tuple[int, int]:
+        """Returns the packed rows and the samples of all ranks. Those of a sequence group have the same lanes."""
+        parts = set(self.ranks.gather((self.stream.mine.start, len(step.rows), len(step.taken))))
+        return sum(part[1] for part in parts), sum(part[2] for part in parts)
+
+    @property
+    def _enough_rows(self) -> int:
+        return self.lane_count - self.lane_count // _SLACK
+
+    def _offer(self, lane: Lane) -> _Offer:
+        turn = self._queue(lane.number)[0]
+        return _Offer(
+            len(turn.taken), turn.begins, _oldest_epochs(lane, turn.before), _oldest_epochs(lane, turn.snapshot)
+        )
+
+    def _queue(self, lane: int) -> deque[Turn]:
+        """Returns a lane's turns that have been made and not used, of which there is at least one."""
+        while not self.waiting[lane]:
+            for turn in next(self.rounds).last_turns.values():
+                self.waiting[turn.lane].append(turn)
+            self.stream.resting = {lane for lane, turns in self.waiting.items() if len(turns) >= _MOST_WAITING}
+        return self.waiting[lane]
+
+
+def _oldest_epochs(lane: Lane, snapshot: Snapshot) -> dict[int, int]:
+    """Returns the earliest epoch of each source in which a lane had a row left, at one of its snapshots."""
+    cursors = [*snapshot.cursors, *(pending.cursor for pending in snapshot.pending)]
+    cursors.sort(key=lambda cursor: -cursor.place.epoch)
+    return {lane.source_of_feed[cursor.feed]: cursor.place.epoch for cursor in cursors}
+
+
+def _ready_lanes(offers: dict[int, _Offer]) -> list[int]:
+    """Returns the lanes whose next turn begins no epoch that another lane needs more than one turn to reach."""
+    offers = {lane: offer for lane, offer in sorted(offers.items()) if offer.samples}
+    sources = {source for offer in offers.values() for source in offer.begins}
+    reached = {source: min(offer.oldest_after[source] for offer in offers.values()) for source in sources}
+    ready, behind = [], []
+    for lane, offer in offers.items():
+        # A turn may span several epochs of a tiny source. It can't wait if it has rows of one that others are leaving.
+        if all(epoch <= reached[s] or offer.oldest_before[s] < reached[s] for s, epoch in offer.begins.items()):
+            ready.append(lane)
+        if all(offer.oldest_before[s] <= reached[s] for s in offer.begins):
+            behind.append(lane)
+    return ready or behind or list(offers)  # lanes may wait for each other on different sources
+
+
+def full_steps(stream: Stream, ranks: Ranks | None = None) -> Iterator[Step]:
+    """Yields the steps that training would take, with no prefetching. Without `ranks`, the stream has every lane."""
+    ranks = ranks or OneRank()
+    tail = Tail(stream, stream, ranks)
+    while True:
+        step = tail.next_round()
+        has_more, begins_epoch = map(any, zip(*ranks.gather((step.has_more, step.begins_epoch)), strict=True))
+        yield tail.rearrange(step) if tail.is_needed(tail.count(step)[0], has_more, begins_epoch) else step

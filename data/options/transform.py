@@ -1,0 +1,89 @@
+"""`data.transform`: the user's function, which every row goes through as soon as it is decoded."""
+
+import itertools
+import math
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from isotrain.common.errors import RowError, UserError, brief
+from isotrain.common.options.named_code import describe, load_function
+from isotrain.data.files.container import Dropped, Record, Row
+from isotrain.data.files.manifest import PEEKED_BYTES, PEEKED_FILES, PEEKED_ROWS, Manifest, read_chunk
+
+_SEARCHED_ROWS = 1 << 20  # in each of start-up's three searches for rows that are kept
+_ROWS_OF_EACH_CHUNK = 1 << 12  # in the second
+
+
+class Transform:
+    """Its faults always stop the run, since `data.skip_bad_rows` would hide a mistake in the code."""
+
+    def __init__(self, entry: str) -> None:
+        self.entry = entry
+        self.function = load_function("data.transform", entry)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Transform, (self.entry,)  # another rank loads the function for itself
+
+    def __call__(self, row: Row, record: Record) -> Row:
+        columns = list(row)
+        try:
+            result = self.function(row)
+        except (Exception, SystemExit) as error:
+            raise UserError(
+                f"{record}: data.transform raised {describe(error)}. The row has the columns {brief(columns, 300)}."
+            ) from None
+        if result is None:
+            raise Dropped("data.transform drops the row")
+        if not isinstance(result, dict) or not all(isinstance(name, str) for name in result):
+            raise UserError(
+                f"{record}: data.transform returned {brief(result)}. It must return a dict of named columns, or None."
+            )
+        return result
+
+    def first_kept(self, manifest: Manifest) -> Iterator[Record]:
+        """Is `Manifest.peek` for the rows that the transform keeps, however few they are. None is an error."""
+        found = False
+        for records in _searches(manifest):
+            for record in records:
+                found = True
+                yield record
+            if found:
+                return
+        first = next(manifest.records())
+        try:
+            with suppress(Dropped):
+                first.decode()
+        except RowError as error:  # all may be broken, and none have reached the function
+            raise UserError(f"{first}: {error}.") from None
+        raise UserError(
+            f"data.transform keeps no row of {manifest.name}: it returned None for all, or for over a million from all "
+            "over the data. Check the function, and that it returns the rows to keep."
+        )
+
+
+def _searches(manifest: Manifest) -> Iterator[Iterator[Record]]:
+    """Looks in the files that `peek` does, then in the first rows of any chunks, and then in whole chunks."""
+
+    def records_of(chunks: Iterable[int], rows_of_each: int | None = None) -> Iterator[Record]:
+        for number in chunks:
+            yield from itertools.islice(read_chunk(manifest.chunk(number)), rows_of_each)
+
+    files = list(itertools.pairwise(manifest.first_chunks.tolist()))
+    files = files[:: math.ceil(len(files) / PEEKED_FILES)]
+    yield itertools.chain(*(_kept(records_of(range(*file)), _SEARCHED_ROWS // len(files)) for file in files))
+    chunks = random.Random(0).sample(range(len(manifest.sizes)), len(manifest.sizes))
+    yield _kept(records_of(chunks, _ROWS_OF_EACH_CHUNK), _SEARCHED_ROWS)
+    yield _kept(records_of(chunks), _SEARCHED_ROWS)
+
+
+def _kept(records: Iterator[Record], searched_rows: int) -> Iterator[Record]:
+    rows = size = 0
+    for record in itertools.islice(records, searched_rows):
+        with suppress(RowError):  # the stream reports a broken row
+            record.decode()
+            yield record
+            rows, size = rows + 1, size + record.size
+        if rows == PEEKED_ROWS or size > PEEKED_BYTES:
+            return
