@@ -13,7 +13,7 @@ from isotrain.common.errors import UserError
 from isotrain.data.batch import Batch
 from isotrain.modeling import attention
 from isotrain.modeling.attention import Layout, Segments
-from isotrain.modeling.edges.meta_model import HFModel, find_blocks, has_experts, outer_layers, tied_names
+from isotrain.modeling.edges.meta_model import HFModel, find_blocks, outer_layers, tied_names
 from isotrain.modeling.head import (
     CHUNK_TARGETS,
     Head,
@@ -109,7 +109,6 @@ class Model(nn.Module):
         super().__init__()
         self.lm: HFModel = lm
         self.blocks = find_blocks(lm)
-        self.has_experts = has_experts(lm)
         self.mesh, self.world, self.device, self.dtype = mesh, mesh.world, mesh.world.device, dtype
         self.own_tokens = OwnTokens()
         self.shares_prompts = shares_prompts  # whether its batches have prompts with children
@@ -141,25 +140,6 @@ class Model(nn.Module):
         if self.lm.base_model is self.lm and self.lm.config.model_type == "llama4_text":
             return self.lm.model
         return self.lm.base_model
-
-    @property
-    def router_biases(self) -> dict[int, str]:
-        return self.routers.biases if self.routers else {}
-
-    @property
-    def balance_coefficient(self) -> float | None:
-        return self.routers.coefficient if self.routers else None
-
-    @property
-    def reads_router_logits(self) -> bool:
-        return bool(self.arguments)
-
-    @property
-    def load_counter(self) -> Any:
-        from types import SimpleNamespace
-
-        routers = self.routers
-        return SimpleNamespace(take=lambda: routers and routers.take_load(), layers=routers and routers.layers)
 
     def use(self, path: ForwardPath) -> None:
         """Takes this path from now on."""

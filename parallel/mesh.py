@@ -1,6 +1,5 @@
 """The device mesh: how ranks are arranged for parameters, and how for data."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -78,13 +77,6 @@ def build_mesh(config: AcceleratorConfig, world: World) -> Mesh:
 
         experts = expert_mesh(parameters, config.ep_size)
     return Mesh(world, parameters, sequence_group, config.ulysses_size, balancing_group, config.ep_size, experts)
-
-
-def fully_sharded(mesh: Mesh) -> Mesh:
-    """Returns the mesh itself, or in place of DDP's one that shards parameters over all ranks."""
-    if mesh.parameters.size(-1) > 1 or mesh.world.size == 1:
-        return mesh
-    return dataclasses.replace(mesh, parameters=parameter_mesh(mesh.world, dp_replicate=1))
 
 
 def parameter_mesh(world: World, dp_replicate: int) -> DeviceMesh:

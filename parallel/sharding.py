@@ -1,8 +1,7 @@
 """FSDP2 over a model's blocks. DDP is a mesh whose shard dimension is one."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import torch
@@ -14,8 +13,6 @@ from isotrain.configs.schema import FSDPConfig, TrainConfig
 from isotrain.parallel.edges.numerics import compute_dtype
 from isotrain.parallel.edges.tensors import local, uncast_parameters
 from isotrain.parallel.mesh import Mesh
-
-_MAX_GATHERED_SHARE = 0.1  # of a GPU's memory; up to this, `kept_gathered` holds all the blocks
 
 
 def shard(
@@ -135,7 +132,7 @@ def is_sharded(model: nn.Module) -> bool:
     return isinstance(model, FSDPModule)
 
 
-def begin_micro_batch(model: nn.Module, _: Any = None, *, is_last: bool) -> None:
+def begin_micro_batch(model: nn.Module, is_last: bool) -> None:
     """Tells the model what follows this backward pass. Replicas exchange gradients only after the step's last."""
     if copies := getattr(model, "weight_copies", None):
         copies.is_last_backward = is_last
@@ -156,23 +153,6 @@ def reshard(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
-
-
-@contextmanager
-def kept_gathered(model: nn.Module, dtype: torch.dtype, device_memory: float) -> Iterator[None]:
-    """Gathers a small model once for all the forward passes in the block, as when it decodes token by token."""
-    blocks = getattr(model, "resharding_blocks", [])
-    weights = sum(parameter.numel() for parameter in nn.ModuleList(blocks).parameters())
-    if weights * dtype.itemsize > _MAX_GATHERED_SHARE * device_memory:
-        blocks = []
-    for block in blocks:
-        block.set_reshard_after_forward(False, recurse=False)
-    try:
-        yield
-    finally:
-        for block in blocks:
-            block.set_reshard_after_forward(True, recurse=False)
-        reshard(model)
 
 
 def squared_norm(tensors: Iterable[Tensor], mesh: Mesh) -> Tensor:

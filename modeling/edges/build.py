@@ -9,7 +9,7 @@ from isotrain.configs.schema import Config, ModelConfig, TrainConfig, parse_lr_s
 from isotrain.modeling.attention import has_flash
 from isotrain.modeling.edges.hf_config import HFConfig, check_length, is_multimodal, vocab_size, with_vocabulary
 from isotrain.modeling.edges.layer_kinds import set_precision
-from isotrain.modeling.edges.meta_model import build_meta_model
+from isotrain.modeling.edges.meta_model import build_meta_model, has_experts
 from isotrain.modeling.edges.norms import fuse_norms
 from isotrain.modeling.model import Model
 from isotrain.parallel.edges.numerics import compute_dtype
@@ -56,7 +56,7 @@ def build_model(
         from isotrain.modeling.options.ulysses import TokenSlice
 
         model.own_tokens = TokenSlice(mesh.sequence_group, hf_config)
-    if model.has_experts:
+    if has_experts(lm):
         from isotrain.modeling.options.experts import follow_routers
 
         follow_routers(model)

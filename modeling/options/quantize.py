@@ -96,6 +96,7 @@ def _make_fsdp_copy_bits() -> None:
         own_part, _ = copy_in([shard.view(bits) for shard in shards], buffer.view(bits), *places)
         return own_part.view(buffer.dtype), buffer
 
+    vars(copy_bits)["default"] = copy_in.default  # a dispatch mode, as in `isotrain plan`, looks it up by this name
     torch.ops.fsdp.all_gather_copy_in = copy_bits  # type: ignore[attr-defined]
 
 

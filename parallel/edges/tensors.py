@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -79,9 +79,3 @@ def uncast_parameters(model: nn.Module) -> set[nn.Parameter]:
 def _is_strided(placement: Placement) -> bool:
     """The class of such placements is private to torch."""
     return hasattr(placement, "split_factor")
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("fingerprint", ""):
-        raise AttributeError(name)
-    return getattr(__import__("isotrain.parallel.options.bitwise", fromlist=[name]), name)

@@ -1,6 +1,7 @@
 """Counts the bytes that tensors hold and that collectives send, on real tensors or fake ones."""
 
 import weakref
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -22,10 +23,15 @@ class Meter(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.sizes: dict[int, int] = {}  # the bytes of each live storage, by its id
         self.held = 0  # the bytes that are held now
-        self.peak = 0  # the most that were held at once
+        self.phase = "start"  # the caller may name each part of its work
+        self.peaks: Counter[str] = Counter()  # the most bytes that were held at once, in each phase
         self.sent = 0.0  # the bytes that this rank has sent
         for tensor in existing:
             self._track(tensor.untyped_storage())
+
+    @property
+    def peak(self) -> int:
+        return max(self.peaks.values(), default=0)
 
     def _track(self, storage: Any) -> None:
         """Counts a storage at its present size, until it is freed."""
@@ -36,7 +42,7 @@ class Meter(TorchDispatchMode):
         new_size = storage.nbytes()
         self.sizes[storage_id] = new_size
         self.held += new_size - old_size
-        self.peak = max(self.peak, self.held)
+        self.peaks[self.phase] = max(self.peaks[self.phase], self.held)
 
     def _forget(self, storage_id: int) -> None:
         self.held -= self.sizes.pop(storage_id)

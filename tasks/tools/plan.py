@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -23,7 +23,7 @@ from isotrain.data.batch import IGNORED, Batch, Sample, collate
 from isotrain.modeling.attention import Unsupported
 from isotrain.modeling.edges.build import build_model, transform_blocks
 from isotrain.modeling.edges.hf_config import HFConfig, load_hf_config, vocab_size
-from isotrain.modeling.edges.meta_model import allocate, build_meta_model
+from isotrain.modeling.edges.meta_model import allocate, build_meta_model, find_blocks
 from isotrain.modeling.edges.norms import fuse_norms
 from isotrain.modeling.head import CHUNK_TARGETS
 from isotrain.modeling.model import ForwardPath, Model
@@ -33,8 +33,10 @@ from isotrain.parallel.options.experts import check_has_experts, find_experts, p
 from isotrain.parallel.sharding import begin_micro_batch, shard
 from isotrain.parallel.world import World
 from isotrain.tasks.tools.meter import Meter
-from isotrain.training.objectives import distill, language_model
+from isotrain.training.metrics import WEIGHT
+from isotrain.training.objectives import language_model
 from isotrain.training.optimizer import Optimizer
+from isotrain.training.options.distillation import distill
 from isotrain.training.options.frozen import Reference, teacher_layout
 from isotrain.training.rl.cache import SlotCache
 from isotrain.training.rl.rollout import Rollout
@@ -42,6 +44,8 @@ from isotrain.training.rl.sampler import Sampler
 
 Loss = Callable[[Batch], Tensor]
 
+_DEPTHS = (3, 4)  # of the models that stand in for a deep one
+_UPDATE = {"grad_norm": 1.0, WEIGHT: 1.0}
 _GPUS_PER_NODE = 8
 _MOST_GPUS = 2**17
 _USABLE = 0.9  # the rest goes to the CUDA context, NCCL's buffers and fragmentation
@@ -62,11 +66,48 @@ class Estimate:
     """What the first rank holds and sends, in bytes."""
 
     state: int  # weights and optimizer state, any frozen model, and the weights that RL's sampler keeps
-    peak: int
+    peaks: dict[str, int]  # in each phase of the step
     sent: float  # in a step
+
+    @property
+    def peak(self) -> int:
+        return max(self.peaks.values())
 
 
 def estimate(config: Config, hf_config: HFConfig, gpus: int, device_memory: float = math.inf) -> Estimate:
+    """Measures a step. Where each further block adds the same to every figure, two shallow models stand in."""
+    depth = len(blocks := find_blocks(build_meta_model(hf_config, config.model.trust_remote_code)))
+    kinds = {tuple((name, weight.shape) for name, weight in block.named_parameters()) for block in blocks}
+    # One GPU and RL's sampler choose what to keep by the model's size, and the other two may tell layers apart.
+    is_linear = gpus > 1 and not isinstance(config, RLConfig)
+    is_linear &= len(kinds) == 1 and not (config.train.optimizer.lr_scales or config.model.lora.adapter_path)
+    shallow = _shallow_configs(config) if is_linear and depth > sum(_DEPTHS) else []
+    if not shallow:
+        return measure(config, hf_config, gpus, device_memory)
+    first, second = (measure(each, load_hf_config(each.model), gpus, device_memory) for each in shallow)
+
+    def extended(smaller: float, larger: float) -> int:
+        return round(larger + (larger - smaller) * (depth - _DEPTHS[1]))
+
+    peaks = {phase: extended(peak, second.peaks[phase]) for phase, peak in first.peaks.items()}
+    return Estimate(extended(first.state, second.state), peaks, extended(first.sent, second.sent))
+
+
+def _shallow_configs(config: Config) -> list[Config]:
+    """Returns the recipe at each of `_DEPTHS`, or nothing if its model's depth can't be set."""
+    configs = []
+    for depth in _DEPTHS:
+        model = dataclasses.replace(config.model, model_config=config.model.model_config | {"num_hidden_layers": depth})
+        try:
+            if len(find_blocks(build_meta_model(load_hf_config(model), model.trust_remote_code))) != depth:
+                return []
+        except UserError:
+            return []
+        configs.append(dataclasses.replace(config, model=model))
+    return configs
+
+
+def measure(config: Config, hf_config: HFConfig, gpus: int, device_memory: float = math.inf) -> Estimate:
     """Measures the first rank's step, with the longest samples that the recipe allows, and as many targets."""
     train = config.train
     if train.precision == "auto":
@@ -81,7 +122,11 @@ def estimate(config: Config, hf_config: HFConfig, gpus: int, device_memory: floa
         with fake_tensors:
             for each in (model, *frozen_models):
                 allocate(each, world.device)
-            optimizer = Optimizer(model, mesh, train.optimizer)
+            optimizer = Optimizer(model, train)
+            if not optimizer.state:  # a class of torch.optim makes it in its first step
+                for parameter in optimizer.parameters:
+                    parameter.grad = torch.zeros_like(parameter)
+                optimizer.clip_and_step(1e-3, _UPDATE)
             sample()
 
             weights = [parameter for each in (model, *frozen_models) for parameter in each.parameters()]
@@ -95,8 +140,10 @@ def estimate(config: Config, hf_config: HFConfig, gpus: int, device_memory: floa
                 for number in range(1, measured_passes + 1):
                     sent_before_last = meter.sent
                     begin_micro_batch(model, is_last=number == measured_passes)
-                    loss(batch).backward()
-                optimizer.step(lr=1e-3, scale=1.0)
+                    with _in_phases(meter, model.blocks, f"pass {number}"):
+                        loss(batch).backward()
+                meter.phase = "update"
+                optimizer.clip_and_step(1e-3, _UPDATE)
 
     # A pass in the middle is like the first, but gathers no more than the last if the weights stay gathered.
     sent_in_middle_pass = sent_before_last
@@ -104,7 +151,29 @@ def estimate(config: Config, hf_config: HFConfig, gpus: int, device_memory: floa
         sent_in_middle_pass = min(sent_in_middle_pass, meter.sent - sent_before_last)
     sent_in_update = meter.sent + (passes - measured_passes) * sent_in_middle_pass
     updates = config.rl.num_iterations if isinstance(config, RLConfig) else 1
-    return Estimate(state, meter.peak, sent_in_sampling + updates * sent_in_update)
+    return Estimate(state, meter.peaks, sent_in_sampling + updates * sent_in_update)
+
+
+@contextmanager
+def _in_phases(meter: Meter, blocks: list[nn.Module], name: str) -> Iterator[None]:
+    """Has the meter tell apart the parts of a pass, whose peaks grow with the depth at different rates."""
+
+    def begin(phase: str, *_: Any) -> None:
+        meter.phase = f"{name}, {phase}"
+
+    def after_forward(index: int, block: nn.Module, inputs: Any, output: Any) -> None:
+        states = output if isinstance(output, Tensor) else output[0]
+        if states.requires_grad:
+            if block is blocks[-1]:
+                begin("head")
+            place = "first" if index == 0 else index - len(blocks)  # which is the same at any depth
+            states.register_hook(functools.partial(begin, f"backward of block {place}"))
+
+    begin("forward")
+    with ExitStack() as hooks:
+        for index, block in enumerate(blocks):
+            hooks.enter_context(block.register_forward_hook(functools.partial(after_forward, index)))
+        yield
 
 
 def mixtures_of(config: Config, hf_config: HFConfig) -> list[nn.Module]:
@@ -320,7 +389,7 @@ def plan(argv: list[str], gpus: int, gpu_memory: float, only_recipe: bool) -> bo
         if fits:
             traffic_of_fitting[name] = result.sent
     if not traffic_of_fitting:
-        print(f"\nNone fits. Try {', '.join(_remedies(config))}, more GPUs, or offload.")
+        print("\nNone fits. docs/parallelism.md lists the keys that save memory.")
         return False
 
     best = _choose(layouts, traffic_of_fitting, gpus)
@@ -344,25 +413,6 @@ def _choose(layouts: Layouts, traffic: dict[str, float], gpus: int) -> str:
 def _describe_row(config: Config) -> str:
     tokens = f"{config.data.max_seq_len} tokens"
     return f"2 x {tokens}" if config.task in ("dpo", "reward") else tokens
-
-
-def _remedies(config: Config) -> list[str]:
-    lora = config.model.lora
-    remedies = []
-    if config.train.micro_batch_size > 1:
-        remedies.append("a smaller train.micro_batch_size")
-    if isinstance(config, RLConfig):
-        remedies.append("a smaller rl.sampling_batch_size")
-    if not lora.enable:
-        remedies.append("model.lora.enable")
-    if lora.quantize:
-        remedies.append("a lower model.lora.rank")
-    else:
-        remedies.append("model.lora.quantize nf4")
-    remedies.append("a lower data.max_seq_len")
-    if not config.train.bitwise:
-        remedies.append("ulysses_size")
-    return remedies
 
 
 def _layouts(gpus: int, accumulates: bool) -> Layouts:

@@ -20,10 +20,9 @@ from isotrain.parallel.edges.numerics import set_up_process
 from isotrain.parallel.mesh import build_mesh
 from isotrain.parallel.sharding import begin_micro_batch, shard
 from isotrain.parallel.world import World
-from isotrain.training.metrics import Metric, Metrics
+from isotrain.training.metrics import WEIGHT, metrics_for
 from isotrain.training.objectives import language_model
 from isotrain.training.optimizer import Optimizer
-from isotrain.training.options.expert_load import measure_expert_load
 
 # Batches that must not need new graphs: other boundaries, one document, and both sides of 5,120 tokens, where
 # Inductor would choose other reductions.
@@ -83,14 +82,14 @@ def _set_up(workload, changes):
     model = build_model(config, workload.hf_config, mesh, workload.hf_config.vocab_size)
     shard(model, model.blocks, mesh, config.train, model.outer_layers)
     allocate(model, world.device)
-    optimizer = Optimizer(model, mesh, config.train.optimizer)
+    optimizer = Optimizer(model, config.train)
     # The start-up checks compare values, so they are taken to pass.
     model.use(model.path)
     # Those checks also make the graphs, which here the first step does.
     mock.patch("isotrain.modeling.options.compiler.never_recompiling", lambda compiled: compiled).start()
     with mock.patch("isotrain.modeling.options.compiler.find_compile_fault", return_value=None):
         transform_blocks(model.train(), config.train)
-    metrics = Metrics(world, is_exact=config.train.bitwise)
+    metrics = metrics_for(model)
     # A fake group can't exchange the metrics' names, so the others are taken to have the same ones.
     mock.patch.object(World, "gather", lambda self, value: [value]).start()
     # What is read back here has no real values, so the flag for new names is passed through.
@@ -127,9 +126,8 @@ def _set_up(workload, changes):
         tokens = sum(documents)
         samples = [Sample(np.zeros(length, np.int64), np.zeros(length, np.int64)) for length in documents]
         run_micro_batch(collate([samples]))
-        metrics.add({"_squared_norm": Metric(optimizer.squared_gradient_norm(), reduction="sum")})
-        metrics.add(measure_expert_load(model))
+        metrics.add(optimizer.measure())
         metrics.reduce()
-        optimizer.clip_and_step(1e-5, norm=1.0, weight=sum(documents))
+        optimizer.clip_and_step(1e-5, {"grad_norm": 1.0, WEIGHT: sum(documents)})
 
     return take_step

@@ -173,8 +173,8 @@ class OwnSource:
 
 
 def train_on_own_source(argv):
-    fit = train_text.fit
-    train_text.fit = lambda job, objective: fit(job, objective, OwnSource(job.data_loader()))
+    start = train_text.start
+    train_text.start = lambda job, objective: start(job, objective, OwnSource(job.data_loader()))
     train_text.main(argv)
 
 

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 import pytest
 import torch
 
+from isotrain.configs import Config
 from isotrain.configs.loader import load_config
-from isotrain.configs.schema import TASKS
+from isotrain.configs.options.tasks import TASKS
 from isotrain.modeling.edges.hf_config import load_hf_config
 from isotrain.modeling.model import Model
 from isotrain.parallel.edges.tensors import local
@@ -96,6 +97,31 @@ def test_the_estimate_is_within_15_percent_of_measured_tensor_memory(task, ranks
     assert estimated == pytest.approx(measured, rel=0.15)
 
 
+def estimate_and_measure(argv):
+    config = load_config(Config, argv)
+    estimated, measured = (way(config, load_hf_config(config.model), 8) for way in (plan.estimate, plan.measure))
+    assert len(estimated.peaks) < len(measured.peaks), "the whole depth was run"
+    for figure in ("state", "peak", "sent"):
+        assert getattr(estimated, figure) == pytest.approx(getattr(measured, figure), rel=0.01), figure
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("qwen3_8b", {"train.global_batch_size": 8}),
+        e2e("qwen3_8b", {"train.global_batch_size": 8, "data.max_seq_len": 64, FSDP + "fsdp_mode": "ddp"}),
+        e2e("qwen3_8b", {"train.global_batch_size": 24, FSDP + "reshard_after_forward": True} | QLORA),
+        e2e("qwen3_30b_a3b", {"train.global_batch_size": 64}),
+        e2e("qwen3_30b_a3b", {"train.global_batch_size": 8, "train.accelerator.ep_size": 1}),
+    ],
+)
+def test_shallow_models_give_a_deep_ones_figures(name, changes, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3 | SHAPES[name] | {"num_hidden_layers": 12}))
+    argv = [f"configs/text/{name}.yaml", *flags(changes | {"model.config_path": tmp_path})]
+    outcome = spawn(1, estimate_and_measure, argv)
+    assert outcome.status == 0, outcome.output
+
+
 def run_plan(folder, name, *arguments, **changes):
     (folder / "config.json").write_text(json.dumps(QWEN3 | SHAPES[name] | changes))
     outcome = spawn(
@@ -174,6 +200,13 @@ def test_rl_counts_the_samplers_cache(tmp_path):
     ]
     cache = 2048 * 2048 * 2 * (2 * 8 * 128) * 2  # further slots, tokens, layers, keys and values, bytes
     assert peaks[1] - peaks[0] == pytest.approx(cache / 2**30, rel=0.02)
+
+
+def test_an_optimizer_of_torch_is_counted_with_its_state(tmp_path):
+    arguments = ["--gpu-memory", 80, "--data.max_seq_len", 64, "--train.optimizer.type"]
+    kinds = ("adamw", "torch.optim:NAdam")
+    adamw, nadam = (planned(tmp_path, "text/qwen3_8b", *arguments, kind, num_hidden_layers=1)[0] for kind in kinds)
+    assert nadam == adamw
 
 
 def test_experts_with_ulysses_that_fit_nowhere(tmp_path):

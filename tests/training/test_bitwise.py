@@ -16,8 +16,9 @@ from isotrain.modeling.options import compiler
 from isotrain.parallel import sharding
 from isotrain.parallel.options import bitwise
 from isotrain.tasks import cli, train_text
-from isotrain.training import job, loader, loop, metrics, optimizer
+from isotrain.training import job, loop, metrics
 from isotrain.training.options import muon
+from isotrain.training.options.bitwise import WholeStepBatcher
 from isotrain.training.rl.collector import RolloutCollector
 from support import FSDP, ROOT, SAMPLE, assert_same_curve, e2e, flags, quick_only, write_jsonl
 from support import metrics as logged
@@ -213,7 +214,7 @@ def test_dashboards_and_plots_pass_over_the_fingerprint(settings, tmp_path, caps
     assert "No run has the metric" in capsys.readouterr().err
 
 
-def cut_each_ranks_own_rows(batcher, partitioner, rows, numbers, sizes):
+def cut_each_ranks_own_rows(batcher, rows, sizes=None, numbers=()):
     return [dataclasses.replace(batch, number=0) for batch in batcher.collate(rows, sizes)]
 
 
@@ -230,17 +231,17 @@ def without(ingredient, task, argv, threads):
     script = importlib.import_module(f"isotrain.tasks.train_{task}")
     torch.set_num_threads(threads)
     replacements = {
-        "micro-batches from the whole step": [(loader.Batcher, "_cut_from_whole_step", cut_each_ranks_own_rows)],
+        "micro-batches from the whole step": [(WholeStepBatcher, "balance", cut_each_ranks_own_rows)],
         "turns for padded batches": [(bitwise.Partitioner, "in_runs", keep_padded_batches_where_they_are)],
         "ordered gradients": [(bitwise, "OrderedGradients", lambda *_: None)],
         "the exact norm": [(bitwise, "to_terms", lambda values: values.sum()[None, None])],
         "the norm's order within a row": [
             (bitwise, "_sum_squares_of_rows", lambda x: torch.cat(x).square().sum()[None])
         ],
-        "the aligned update": [(optimizer, "AlignedAdamW", torch.optim.AdamW)],
+        "the aligned update": [(bitwise, "AlignedAdamW", torch.optim.AdamW)],
         "one expert at a time": [(muon, "one_matrix_at_a_time", lambda function, stack: function(stack))],
-        "seeds by micro-batch": [(loop, "seed_each_micro_batch", lambda objective, *_: objective)],
-        "exact metrics": [(loop, "Metrics", lambda world, is_exact: metrics.Metrics(world))],
+        "seeds by micro-batch": [(bitwise, "seed_each_micro_batch", lambda objective, *_: objective)],
+        "exact metrics": [(loop, "metrics_for", lambda model: metrics.Metrics(model.world))],
         "fixed sampling batches": [(RolloutCollector, "_own_batches", lambda self, groups: [groups])],
         "FSDP on one rank": [
             (script, "shard", shard_one_rank_as_usual),
@@ -354,17 +355,16 @@ def test_compilation_is_not_dropped_unasked(settings, tmp_path):
 
 
 def counting_graphs(argv):
-    run_loop, counters = job.run_loop, torch._dynamo.utils.counters
+    steps, counters = loop.Training.steps, torch._dynamo.utils.counters
 
-    def counted(*arguments):
+    def counted(training):
         before = counters["stats"]["unique_graphs"]
         with torch.profiler.profile() as profile:
-            has_ended = run_loop(*arguments)
+            yield from steps(training)
         calls = sum(event.name == "CompiledFunctionBackward" for event in profile.events())
         print(f"{counters['stats']['unique_graphs'] - before} late graphs, {calls} compiled backward passes")
-        return has_ended
 
-    job.run_loop = counted
+    loop.Training.steps = counted
     train_text.main(argv)
 
 

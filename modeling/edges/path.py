@@ -1,3 +1,0 @@
-from isotrain.modeling.model import ForwardPath
-
-__all__ = ["ForwardPath"]
