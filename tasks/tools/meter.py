@@ -23,7 +23,7 @@ class Meter(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.sizes: dict[int, int] = {}  # the bytes of each live storage, by its id
         self.held = 0  # the bytes that are held now
-        self.phase = "start"  # the caller may name each part of its work
+        self.phases = ["start"]  # the caller may name each part of its work, in one or more ways
         self.peaks: Counter[str] = Counter()  # the most bytes that were held at once, in each phase
         self.sent = 0.0  # the bytes that this rank has sent
         for tensor in existing:
@@ -42,7 +42,8 @@ class Meter(TorchDispatchMode):
         new_size = storage.nbytes()
         self.sizes[storage_id] = new_size
         self.held += new_size - old_size
-        self.peaks[self.phase] = max(self.peaks[self.phase], self.held)
+        for phase in self.phases:
+            self.peaks[phase] = max(self.peaks[phase], self.held)
 
     def _forget(self, storage_id: int) -> None:
         self.held -= self.sizes.pop(storage_id)

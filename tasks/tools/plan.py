@@ -142,7 +142,7 @@ def measure(config: Config, hf_config: HFConfig, gpus: int, device_memory: float
                     begin_micro_batch(model, is_last=number == measured_passes)
                     with _in_phases(meter, model.blocks, f"pass {number}"):
                         loss(batch).backward()
-                meter.phase = "update"
+                meter.phases = ["update"]
                 optimizer.clip_and_step(1e-3, _UPDATE)
 
     # A pass in the middle is like the first, but gathers no more than the last if the weights stay gathered.
@@ -158,16 +158,17 @@ def measure(config: Config, hf_config: HFConfig, gpus: int, device_memory: float
 def _in_phases(meter: Meter, blocks: list[nn.Module], name: str) -> Iterator[None]:
     """Has the meter tell apart the parts of a pass, whose peaks grow with the depth at different rates."""
 
-    def begin(phase: str, *_: Any) -> None:
-        meter.phase = f"{name}, {phase}"
+    def begin(*phases: str) -> None:
+        meter.phases = [f"{name}, {phase}" for phase in phases]
 
     def after_forward(index: int, block: nn.Module, inputs: Any, output: Any) -> None:
         states = output if isinstance(output, Tensor) else output[0]
         if states.requires_grad:
             if block is blocks[-1]:
                 begin("head")
-            place = "first" if index == 0 else index - len(blocks)  # which is the same at any depth
-            states.register_hook(functools.partial(begin, f"backward of block {place}"))
+            # The two blocks at each end have their like at any depth. The peaks of all others lie between theirs.
+            places = [place for place in (index, index - len(blocks)) if -2 <= place < 2] or [index]
+            states.register_hook(lambda _: begin(*(f"backward of block {place}" for place in places)))
 
     begin("forward")
     with ExitStack() as hooks:
