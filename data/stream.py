@@ -200,72 +200,6 @@ class Lane:
                 break
         self._pass_on_progress(range(pending_before, len(self.pending)))
 
-    def pack(self) -> list[Pending]:
-        """Takes the samples of the next packed row from the queue. Without packing, that is one sample."""
-        if not self.pending:
-            return []
-        chosen = self._choose_samples() if self.context.packs else {0}
-        packed_row = [self.pending[index] for index in sorted(chosen)]
-        self.pending = [pending for index, pending in enumerate(self.pending) if index not in chosen]
-        for pending in packed_row:
-            self.begun[pending.source] = max(self.begun[pending.source], pending.cursor.place.epoch)
-        return packed_row
-
-    def encode_ahead(self) -> None:
-        """Starts on the likely next rows, so that one lane's templating overlaps another's tokenising.
-
-        It first moves each cursor on to its row, where that lies in a later window, and frees the windows before it.
-        """
-        for index, (feed, cursor) in enumerate(zip(self.feeds, self.cursors, strict=True)):
-            place, taken, _ = feed.find(cursor.place, cursor.taken, self.context.epoch_limit)
-            self.cursors[index] = Cursor(index, place, taken)
-            feed.forget(before=place)
-        cursors = list(self.cursors)
-        rows = self._draw_rows()
-        self.cursors = cursors
-        self._expected = [row.cursor for row in rows]
-        self._encoded_ahead = self.context.workers.submit(self._encode, rows)
-
-    def _pass_on_progress(self, new: range) -> None:
-        """Lets samples carry the epoch progress of the rows that were dropped, if possible `new` ones of their source.
-
-        A lane draws well ahead of what it packs. If those rows counted at once, a small run would skip its warm-up.
-        """
-        while self.dropped and self.pending:
-            source, progress = self.dropped.popitem()
-            heirs = [index for index in new if self.pending[index].source == source] or range(len(self.pending))
-            for number, index in enumerate(heirs):
-                total = self.pending[index].epoch_progress + even_share(progress, number, len(heirs))
-                self.pending[index] = self.pending[index]._replace(epoch_progress=total)
-
-    def _choose_samples(self) -> set[int]:
-        """Returns the positions in the queue of the samples that make the next packed row.
-
-        The oldest are taken while they fit half of it, and then the longest that fit, which saves short ones for gaps.
-        A mix takes the oldest for all of it, which holds its shares. Only the oldest sample may begin an epoch of its
-        source, so that no row comes again while others wait.
-        """
-        room = self.context.corpus.config.max_seq_len
-        lengths = [len(pending.sample.ids) for pending in self.pending]
-        share = room if self.context.is_mix else room // 2
-        oldest = range(max(1, bisect.bisect_right(list(itertools.accumulate(lengths)), share)))
-        others = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
-        begun = list(self.begun)
-        chosen: set[int] = set()
-        while True:
-            for index in [*oldest, *others]:
-                if lengths[index] > room or index in chosen:
-                    continue
-                source, epoch = self.pending[index].source, self.pending[index].cursor.place.epoch
-                if index in oldest or epoch <= begun[source]:
-                    begun[source] = max(begun[source], epoch)
-                    chosen.add(index)
-                    room -= lengths[index]
-            first = next((index for index in range(len(lengths)) if index not in chosen), None)
-            if first is None or lengths[first] > room:
-                return chosen
-            oldest = range(first, first + 1)
-
     def _needs_rows(self) -> bool:
         return len(self.pending) < (_MIN_PENDING if self.context.packs else 1)
 
@@ -305,6 +239,21 @@ class Lane:
         place, taken, row = self.feeds[cursor.feed].find(cursor.place, cursor.taken, epoch_limit)
         return None if row is None else Drawn(Cursor(cursor.feed, place, taken), row)
 
+    def encode_ahead(self) -> None:
+        """Starts on the likely next rows, so that one lane's templating overlaps another's tokenising.
+
+        It first moves each cursor on to its row, where that lies in a later window, and frees the windows before it.
+        """
+        for index, (feed, cursor) in enumerate(zip(self.feeds, self.cursors, strict=True)):
+            place, taken, _ = feed.find(cursor.place, cursor.taken, self.context.epoch_limit)
+            self.cursors[index] = Cursor(index, place, taken)
+            feed.forget(before=place)
+        cursors = list(self.cursors)
+        rows = self._draw_rows()
+        self.cursors = cursors
+        self._expected = [row.cursor for row in rows]
+        self._encoded_ahead = self.context.workers.submit(self._encode, rows)
+
     def _encode(self, rows: list[Drawn]) -> _EncodedRows:
         """Returns the samples of the rows that have a record, and what happened to those that are new to the run."""
         counts: Counter[str] = Counter()
@@ -339,6 +288,57 @@ class Lane:
             else:
                 self.dropped[source] += row_progress
         return are_kept
+
+    def _pass_on_progress(self, new: range) -> None:
+        """Lets samples carry the epoch progress of the rows that were dropped, if possible `new` ones of their source.
+
+        A lane draws well ahead of what it packs. If those rows counted at once, a small run would skip its warm-up.
+        """
+        while self.dropped and self.pending:
+            source, progress = self.dropped.popitem()
+            heirs = [index for index in new if self.pending[index].source == source] or range(len(self.pending))
+            for number, index in enumerate(heirs):
+                total = self.pending[index].epoch_progress + even_share(progress, number, len(heirs))
+                self.pending[index] = self.pending[index]._replace(epoch_progress=total)
+
+    def pack(self) -> list[Pending]:
+        """Takes the samples of the next packed row from the queue. Without packing, that is one sample."""
+        if not self.pending:
+            return []
+        chosen = self._choose_samples() if self.context.packs else {0}
+        packed_row = [self.pending[index] for index in sorted(chosen)]
+        self.pending = [pending for index, pending in enumerate(self.pending) if index not in chosen]
+        for pending in packed_row:
+            self.begun[pending.source] = max(self.begun[pending.source], pending.cursor.place.epoch)
+        return packed_row
+
+    def _choose_samples(self) -> set[int]:
+        """Returns the positions in the queue of the samples that make the next packed row.
+
+        The oldest are taken while they fit half of it, and then the longest that fit, which saves short ones for gaps.
+        A mix takes the oldest for all of it, which holds its shares. Only the oldest sample may begin an epoch of its
+        source, so that no row comes again while others wait.
+        """
+        room = self.context.corpus.config.max_seq_len
+        lengths = [len(pending.sample.ids) for pending in self.pending]
+        share = room if self.context.is_mix else room // 2
+        oldest = range(max(1, bisect.bisect_right(list(itertools.accumulate(lengths)), share)))
+        others = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
+        begun = list(self.begun)
+        chosen: set[int] = set()
+        while True:
+            for index in [*oldest, *others]:
+                if lengths[index] > room or index in chosen:
+                    continue
+                source, epoch = self.pending[index].source, self.pending[index].cursor.place.epoch
+                if index in oldest or epoch <= begun[source]:
+                    begun[source] = max(begun[source], epoch)
+                    chosen.add(index)
+                    room -= lengths[index]
+            first = next((index for index in range(len(lengths)) if index not in chosen), None)
+            if first is None or lengths[first] > room:
+                return chosen
+            oldest = range(first, first + 1)
 
     def snapshot(self) -> Snapshot:
         return Snapshot(tuple(self.cursors), tuple(self.pending), tuple(self.begun))

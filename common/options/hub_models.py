@@ -16,8 +16,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, Revi
 
 from isotrain.common.errors import UserError, reason
 from isotrain.common.hub_models import is_hub_name, is_settings_file, is_tokenizer_file, revision_of
-from isotrain.common.options.retries import wait_out_rate_limit
-from isotrain.common.options.web import raising_rate_limits
+from isotrain.common.options.retries import raising_rate_limits, wait_out_rate_limit
 
 log = logging.getLogger(__name__)
 

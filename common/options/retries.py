@@ -6,8 +6,11 @@ import random
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
+
+from huggingface_hub import get_session
 
 from isotrain.common.errors import UserError, reason
 
@@ -80,13 +83,9 @@ def _notice(what: object) -> None:
 
 def _asked_wait(headers: Any) -> int:
     """Returns the seconds that the server asks for, in the standard header or in the hub's, or else 0."""
-    retry_after = headers.get("Retry-After", "")
-    if retry_after.isdecimal():
-        return int(retry_after)
-    reset = re.search(r"\bt=(\d+)", headers.get("RateLimit", ""))
-    if reset:
-        return int(reset[1])
-    return 0
+    asked = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
+    asked = asked or re.search(r"\bt=(\d+)", headers.get("RateLimit", ""))
+    return int(asked[1]) if asked else 0
 
 
 def _response_of(error: BaseException | None) -> tuple[int, Any]:
@@ -111,3 +110,28 @@ def _diagnose(error: Exception) -> tuple[str, bool]:
     if status == 404 or (is_missing and status == 0):
         return "not found", True
     return reason(cause), is_missing or isinstance(error, PermissionError) or status in (401, 403)
+
+
+class _RateLimited(Exception):
+    def __init__(self, response: Any) -> None:
+        super().__init__("too many requests")
+        self.response = response
+
+
+@contextmanager
+def raising_rate_limits() -> Iterator[None]:
+    """Makes the hub's client raise at a 429, so that the caller waits it out.
+
+    Left alone, some of its calls give up at once, some warn at every try, and some answer from a stale cache.
+    """
+
+    def check(response: Any) -> None:
+        if response.status_code == 429:
+            raise _RateLimited(response)
+
+    hooks = get_session().event_hooks["response"]
+    hooks.append(check)
+    try:
+        yield
+    finally:
+        hooks.remove(check)

@@ -62,10 +62,20 @@ def inspect_data(
         raise UserError("--limit counts samples, and --steps counts steps. Give only one of them.")
 
     def inspect(config: Config) -> None:
-        if steps:
-            _inspect_steps(config, as_json, steps, ranks or 1)
+        began = time.perf_counter()
+        corpus = _open_corpus(config)
+        if steps and as_json:
+            for number, step in enumerate(_first_steps(corpus, config.train, steps, ranks or 1), 1):
+                line = {"step": number, "rows": len(step.rows), "tokens": _tokens(step), "files": _files(step)}
+                print(json.dumps(line))
+        elif steps:
+            print(f"Opening the data took {time.perf_counter() - began:.1f} s. A job's ranks share that work.")
+            print(*_describe_steps(corpus, config.train, steps, ranks or 1), sep="\n")
+        elif as_json:
+            _print_json(corpus, limit)
         else:
-            _inspect_samples(config, as_json, limit)
+            _print_samples(corpus, min(limit or _DEFAULT_LIMIT, _SHOWN_SAMPLES))
+            print("", *map(printable, _summary(config, corpus, limit or _DEFAULT_LIMIT)), sep="\n")
 
     config = load_any_config(argv)
     try:
@@ -83,34 +93,6 @@ def _open_corpus(config: Config) -> Corpus:
         vocabulary = vocab_size(load_hf_config(config.model))
     encoder = prompt_encoder(config.rl, Tools(config.rl)) if isinstance(config, RLConfig) else _ENCODERS[config.task]
     return Corpus(config, encoder, vocabulary)
-
-
-def _inspect_steps(config: Config, as_json: bool, steps: int, ranks: int) -> None:
-    began = time.perf_counter()
-    corpus = _open_corpus(config)
-    if as_json:
-        for number, step in enumerate(_first_steps(corpus, config.train, steps, ranks), 1):
-            print(json.dumps({"step": number, "rows": len(step.rows), "tokens": _tokens(step), "files": _files(step)}))
-        return
-    print(f"Opening the data took {time.perf_counter() - began:.1f} s. A job's ranks share that work.", flush=True)
-    for line in _describe_steps(corpus, config.train, steps, ranks):
-        print(line)
-
-
-def _inspect_samples(config: Config, as_json: bool, limit: int | None) -> None:
-    corpus = _open_corpus(config)
-    if as_json:
-        _print_json(corpus, limit)
-        return
-    limit = limit or _DEFAULT_LIMIT
-    _print_samples(corpus, min(limit, _SHOWN_SAMPLES))
-    few_lanes = max(_FEW_LANES, math.ceil(limit / _SAMPLES_PER_LANE))
-    totals = _read_epoch(config, corpus, limit, min(few_lanes, config.train.global_batch_size))
-    for source in corpus.sources:
-        corpus.survey.add(corpus, itertools.islice(source.records(), limit))
-    print()
-    for line in _summary(config, corpus, totals):
-        print(printable(line))
 
 
 def _print_json(corpus: Corpus, limit: int | None) -> None:
@@ -188,13 +170,9 @@ class _Totals:
     is_whole_epoch: bool = False
     steps: int = 0
     epoch_progress: int = 0
-    targets: int = 0
-    sample_lengths: list[int] = dataclasses.field(default_factory=list)
-    packed_row_lengths: list[int] = dataclasses.field(default_factory=list)
+    packed_rows: int = 0
+    samples: list[tuple[int, ...]] = dataclasses.field(default_factory=list)  # source, length, targets and progress
     counts: Counter[str] = dataclasses.field(default_factory=Counter)
-    samples_by_source: Counter[int] = dataclasses.field(default_factory=Counter)
-    tokens_by_source: Counter[int] = dataclasses.field(default_factory=Counter)
-    progress_by_source: Counter[int] = dataclasses.field(default_factory=Counter)
 
 
 def _read_epoch(config: Config, corpus: Corpus, limit: int, lanes: int) -> _Totals:
@@ -204,63 +182,59 @@ def _read_epoch(config: Config, corpus: Corpus, limit: int, lanes: int) -> _Tota
     stream = Stream(corpus, train, range(lanes))
     has_all_lanes = lanes == train.global_batch_size
     for step in full_steps(stream) if has_all_lanes else stream:
-        if step.rows:
-            totals.steps += 1
+        totals.steps += bool(step.rows)
         totals.epoch_progress += step.epoch_progress
+        totals.packed_rows += len(step.rows)
+        totals.samples += [(x.source, len(x.sample), x.sample.target_count, x.epoch_progress) for x in step.taken]
         totals.counts += step.counts
-        for packed_row in step.rows:
-            totals.packed_row_lengths.append(sum(map(len, packed_row)))
-        for item in step.taken:
-            totals.sample_lengths.append(len(item.sample))
-            totals.targets += item.sample.target_count
-            totals.samples_by_source[item.source] += 1
-            totals.tokens_by_source[item.source] += len(item.sample)
-            totals.progress_by_source[item.source] += item.epoch_progress
         mix_is_through = len(corpus.sources) > 1 and totals.epoch_progress >= ONE_EPOCH
         totals.is_whole_epoch = has_all_lanes and (not step.has_more or mix_is_through)
-        if totals.is_whole_epoch or not step.has_more or len(totals.sample_lengths) >= limit:
+        if totals.is_whole_epoch or not step.has_more or len(totals.samples) >= limit:
             break
-    if totals.sample_lengths:
+    if totals.samples:
         return totals
     if has_all_lanes:
         raise _nothing_to_learn(totals.counts)
     return _read_epoch(config, corpus, limit, train.global_batch_size)
 
 
-def _summary(config: Config, corpus: Corpus, totals: _Totals) -> Iterator[str]:
-    """Yields the lines of figures. Where only part of an epoch was read, the steps are scaled up from it."""
-    samples = len(totals.sample_lengths)
-    tokens = sum(totals.sample_lengths)
+def _summary(config: Config, corpus: Corpus, limit: int) -> Iterator[str]:
+    """Yields the lines of figures. Where only part of an epoch is read, the steps are scaled up from it."""
+    few_lanes = max(_FEW_LANES, math.ceil(limit / _SAMPLES_PER_LANE))
+    totals = _read_epoch(config, corpus, limit, min(few_lanes, config.train.global_batch_size))
+    sources, lengths, targets, progress = np.array(totals.samples).T
+    tokens = lengths.sum()
     epoch_progress = max(totals.epoch_progress, 1)
     if totals.is_whole_epoch:
         steps = f"{totals.steps:,}"
         yield "One epoch:"
     else:
         share = epoch_progress / ONE_EPOCH
-        steps = f"about {math.ceil(len(totals.packed_row_lengths) / config.train.global_batch_size / share):,}"
+        steps = f"about {math.ceil(totals.packed_rows / config.train.global_batch_size / share):,}"
         yield f"The first {share:.2%} of an epoch (--limit reads more):"
-    yield f"  samples          {samples:,}"
-    yield f"  tokens           {tokens:,}, of which {totals.targets:,} are learned ({totals.targets / tokens:.0%})"
-    shortest, median, high, longest = np.percentile(totals.sample_lengths, [0, 50, 95, 100], method="nearest")
+    yield f"  samples          {len(lengths):,}"
+    yield f"  tokens           {tokens:,}, of which {targets.sum():,} are learned ({targets.sum() / tokens:.0%})"
+    shortest, median, high, longest = np.percentile(lengths, [0, 50, 95, 100], method="nearest")
     yield f"  lengths          shortest {shortest}, median {median}, 95th percentile {high}, longest {longest}"
     if corpus.encoder.packs:
         max_seq_len = config.data.max_seq_len
-        yield f"  fill             {np.mean(totals.packed_row_lengths) / max_seq_len:.1%} of {max_seq_len} tokens a row"
+        yield f"  fill             {tokens / totals.packed_rows / max_seq_len:.1%} of {max_seq_len} tokens a row"
     yield f"  steps per epoch  {steps} of {config.train.global_batch_size} rows"
     for event in describe_events(totals.counts) or ["no rows dropped, cut or changed"]:
         yield f"  {event}"
     if corpus.hold_out:
         yield f"  {corpus.hold_out} (data.eval_fraction)"
+    for source in corpus.sources:
+        corpus.survey.add(corpus, itertools.islice(source.records(), limit))
     for phrase in corpus.unused():
         yield f"  {phrase}"
-    if len(corpus.sources) == 1:
-        return
     total_size = sum(source.size for source in corpus.sources)
-    for number, source in enumerate(corpus.sources):
-        repeats = totals.progress_by_source[number] / epoch_progress * total_size / source.size
+    for number, source in enumerate(corpus.sources if len(corpus.sources) > 1 else []):
+        is_its = sources == number
+        repeats = progress[is_its].sum() / epoch_progress * total_size / source.size
         yield (
-            f"  {source.name}: {totals.samples_by_source[number] / samples:.1%} of samples, "
-            f"{totals.tokens_by_source[number] / tokens:.1%} of tokens, repeated {repeats:.2f} times an epoch"
+            f"  {source.name}: {is_its.mean():.1%} of samples, {lengths[is_its].sum() / tokens:.1%} of tokens, "
+            f"repeated {repeats:.2f} times an epoch"
         )
 
 

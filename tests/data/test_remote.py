@@ -8,7 +8,8 @@ from contextlib import contextmanager
 import pytest
 
 from isotrain.common.errors import UserError
-from isotrain.common.options import retries, web
+from isotrain.common.options import retries
+from isotrain.data.options import remote
 from isotrain.data.options.folders import list_files
 from support.data import texts_of, write
 
@@ -154,7 +155,7 @@ def test_a_file_that_is_cut_or_replaced_after_the_listing(content, etag, ranges,
 
 
 def test_only_the_latest_whole_files_are_kept_from_a_server_that_ignores_ranges(tmp_path, monkeypatch):
-    monkeypatch.setattr(web, "MAX_DOWNLOADED_BYTES", 250)
+    monkeypatch.setattr(remote, "MAX_COPIED_BYTES", 250)
     for name in "abc":
         (tmp_path / name).write_text(name * 100)
     with serve(lambda request: file_response(request, tmp_path / request.path[1:], ranges=False)) as (url, sent):
