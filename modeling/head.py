@@ -201,17 +201,6 @@ def split_evenly(length: int, most: int) -> list[slice]:
     return [slice(start, stop) for start, stop in itertools.pairwise([*edges, length])]
 
 
-def mixed_matmul_works(device: torch.device) -> bool:
-    """Only some builds of torch can add a bf16 matmul into an fp32 tensor. Small whole numbers make the test exact."""
-    matrix = (torch.arange(64 * 64, device=device).view(64, 64) % 7).bfloat16()
-    try:
-        total = torch.mm(matrix.T, matrix, out_dtype=torch.float32)
-        torch.addmm(total, matrix.T, matrix, out_dtype=torch.float32, out=total)
-    except RuntimeError:
-        return False
-    return torch.equal(total, 2 * matrix.T.float() @ matrix.float())
-
-
 class _HeadGradients:
     """Sums the gradients of the head's weight and bias over chunks, in fp32."""
 

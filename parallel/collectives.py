@@ -1,11 +1,10 @@
 """The exchanges that every step makes, at one collective each, and gathering for an export at the first rank's pace."""
 
 import math
-import pickle
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,12 +14,8 @@ from torch import Tensor
 from isotrain.parallel.edges.tensors import full_tensor
 from isotrain.parallel.world import World, upload
 
-T = TypeVar("T")
 Values = Mapping[Any, float | Tensor]  # by any name that can be hashed and pickled
 
-_LENGTH_BYTES = 8
-_HOST = torch.device("cpu")
-_all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # its name before torch 2.13
 
 _SIGNS_IN_TIMEOUT = 60  # so often that the watchdog sees no stall either
 _BUSY, _GATHER, _DONE = "busy", "gather", "done"
@@ -112,35 +107,6 @@ class Reducer:
         return buffer.cpu().numpy()
 
 
-class ObjectGatherer:
-    """Gathers a Python object from each rank of a group, on the host or through the device's faster network.
-
-    torch's `all_gather_object` exchanges the sizes first. This keeps a size that was large enough before, and gathers
-    again only when an object has outgrown it.
-    """
-
-    def __init__(self, group: dist.ProcessGroup, device: torch.device = _HOST) -> None:
-        self.group = group
-        self.device = device
-        self.capacity = 0
-
-    def gather(self, value: T) -> list[T]:
-        payload = pickle.dumps(value)
-        messages = self._exchange(payload)
-        longest = max(int.from_bytes(message[:_LENGTH_BYTES]) for message in messages)
-        if longest > self.capacity:
-            self.capacity = longest * 3 // 2
-            messages = self._exchange(payload)
-        return [pickle.loads(message[_LENGTH_BYTES:]) for message in messages]  # which ignores the padding
-
-    def _exchange(self, payload: bytes) -> list[memoryview]:
-        message = len(payload).to_bytes(_LENGTH_BYTES) + payload[: self.capacity].ljust(self.capacity)
-        sent = upload(torch.frombuffer(bytearray(message), dtype=torch.uint8), self.device)
-        received = sent.new_empty(self.group.size() * len(message))
-        _all_gather_single(received, sent, self.group)
-        return [row.data for row in received.cpu().numpy().reshape(-1, len(message))]
-
-
 class _Done(Exception):
     """The first rank has left the block."""
 
@@ -199,3 +165,9 @@ def _following(world: World) -> Iterator[Gather]:
     with suppress(_Done):
         yield gather
         wait_for_turn()
+
+
+def __getattr__(name: str) -> Any:
+    if name != "ObjectGatherer":
+        raise AttributeError(name)
+    return getattr(__import__("isotrain.parallel.options.gatherer", fromlist=[name]), name)

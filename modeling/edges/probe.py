@@ -16,7 +16,6 @@ from isotrain.data.batch import Segment
 from isotrain.modeling.attention import Segments, Unsupported, flash_is_exact
 from isotrain.modeling.edges.hf_config import layer_values, vocab_size
 from isotrain.modeling.edges.sdpa import Options
-from isotrain.modeling.head import mixed_matmul_works
 from isotrain.modeling.model import ForwardPath, Model
 from isotrain.parallel.edges.process import is_machine_fault
 from isotrain.parallel.mesh import Mesh
@@ -188,6 +187,17 @@ def check_rope(config: Any, max_seq_len: int, kinds: tuple[str, ...] = ("dynamic
         if parameters.get("rope_type") in kinds and native < max_seq_len:
             return f"beyond {native} tokens, its rotary tables depend on the longest document in a batch"
     return None
+
+
+def mixed_matmul_works(device: torch.device) -> bool:
+    """Only some builds of torch can add a bf16 matmul into an fp32 tensor. Small whole numbers make the test exact."""
+    matrix = (torch.arange(64 * 64, device=device).view(64, 64) % 7).bfloat16()
+    try:
+        total = torch.mm(matrix.T, matrix, out_dtype=torch.float32)
+        torch.addmm(total, matrix.T, matrix, out_dtype=torch.float32, out=total)
+    except RuntimeError:
+        return False
+    return torch.equal(total, 2 * matrix.T.float() @ matrix.float())
 
 
 def agree(model: Model, ours: Tensor, theirs: Tensor, exact: bool = False) -> bool:

@@ -44,10 +44,8 @@ _OUT_OF_HOST_MEMORY = (
     "rl.max_completion_length and rl.sampling_batch_size."
 )
 _OUT_OF_MEMORY = (
-    "Out of device memory. In this order, try: a smaller train.micro_batch_size; train.gradient_checkpointing.enable; "
-    "train.accelerator.fsdp_config.fsdp_mode fsdp2 with both reshard keys true; more GPUs; "
-    "train.accelerator.ulysses_size for long rows; model.lora.enable; train.accelerator.fsdp_config.offload. "
-    "In RL, try a smaller rl.sampling_batch_size first."
+    "Out of device memory. A smaller train.micro_batch_size needs less, as does a smaller rl.sampling_batch_size in "
+    "RL. docs/parallelism.md lists the other keys that save memory."
 )
 
 # torch has no class of error for these. They are the words of its allocators, of CUDA's libraries and of gloo.

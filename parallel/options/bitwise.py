@@ -31,10 +31,10 @@ from isotrain.configs.keys import show
 from isotrain.configs.options.tasks import RLConfig
 from isotrain.configs.schema import Config, TrainConfig
 from isotrain.data.batch import Batch
-from isotrain.parallel.collectives import ObjectGatherer
 from isotrain.parallel.edges.numerics import compute_dtype, own_cores, seed_everything
 from isotrain.parallel.edges.tensors import local, local_rows
 from isotrain.parallel.mesh import Mesh
+from isotrain.parallel.options.gatherer import ObjectGatherer
 from isotrain.parallel.world import World, upload
 
 log = logging.getLogger(__name__)

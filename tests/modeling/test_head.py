@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from isotrain.modeling.head import Head, Transform, cross_entropy, mixed_matmul_works
+from isotrain.modeling.edges.probe import mixed_matmul_works
+from isotrain.modeling.head import Head, Transform, cross_entropy
 
 
 @pytest.mark.parametrize("count", [0, 3, 11])

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from isotrain.common.errors import UserError
 from isotrain.data.batch import Sample, collate
 from isotrain.modeling.attention import Segments
-from isotrain.modeling.edges.probe import agree, choose_path
-from isotrain.modeling.head import mixed_matmul_works, score_logits
+from isotrain.modeling.edges.probe import agree, choose_path, mixed_matmul_works
+from isotrain.modeling.head import score_logits
 from isotrain.modeling.options.compiler import find_compile_fault
 from support.in_process import wrap
 from support.models import load_plain, save_tiny_model
