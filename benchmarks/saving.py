@@ -24,20 +24,20 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from isotrain.checkpoint.edges.files import move_into_place, remove, staging
-from isotrain.checkpoint.edges.format import STATE, SavedLanes, _read_checksums, _share_out, saved_tensors
-from isotrain.checkpoint.saver import Saver, write_rank, write_summary
-from isotrain.checkpoint.shards import Tensors, build_index
+from isotrain.checkpoint.edges.state import SavedLanes, saved_tensors
+from isotrain.checkpoint.store import STATE, Saver, Tensors, build_index, share_checksums, write_rank, write_summary
 from isotrain.configs.loader import load_config
 from isotrain.configs.schema import Config
 from isotrain.data.batch import Sample, collate
+from isotrain.modeling.edges.build import build_model
 from isotrain.modeling.edges.hf_config import load_hf_config
 from isotrain.modeling.edges.probe import choose_path
 from isotrain.modeling.edges.weights import load_weights
-from isotrain.modeling.model import build_model
 from isotrain.parallel.edges.numerics import set_up_process
+from isotrain.parallel.edges.process import start_world
 from isotrain.parallel.mesh import build_mesh
 from isotrain.parallel.sharding import shard
-from isotrain.parallel.world import start_world
+from isotrain.training.metrics import WEIGHT
 from isotrain.training.objectives import language_model
 from isotrain.training.optimizer import Optimizer
 
@@ -54,7 +54,7 @@ def measure_stall() -> None:
         shard(model, model.blocks, mesh, config.train)
         load_weights(model, config, world)
         choose_path(model, mesh, config.data.max_seq_len)
-        optimizer, folder = Optimizer(model, mesh, config.train.optimizer), Path(world.gather(scratch)[0])
+        optimizer, folder = Optimizer(model, config.train), Path(world.gather(scratch)[0])
         batch = collate([[Sample(np.arange(64), np.arange(64))]])
         savers = {
             name: Saver(folder, dataclasses.replace(config.train.checkpoint, save_async=value, keep_last=1), world)
@@ -67,7 +67,7 @@ def measure_stall() -> None:
                 savers[name].save(step, saved_tensors(model.lm, optimizer.state), {})
             stall = world.max(time.perf_counter() - began)
             language_model(model, batch).loss.backward()
-            optimizer.clip_and_step(1e-5, norm=1.0, weight=len(batch.targets))
+            optimizer.clip_and_step(1e-5, {"grad_norm": 1.0, WEIGHT: len(batch.targets)})
             times[name].append((stall, world.max(time.perf_counter() - began)))
             savers["background"].wait()
         for name, results in times.items() if world.is_main else ():
@@ -98,18 +98,20 @@ def measure_growth(ranks: int, folder: Path) -> None:
         seconds[name].append(time.process_time() - began)
 
     partial = staging(folder)
-    index = build_index(tensors)
-    written = [(write_rank(partial, rank, shards, index, lanes), len(lanes)) for rank in range(ranks)]
+    index, _ = build_index(tensors, ranks - 1)
+    written = [
+        (write_rank(partial, rank, shards, dict.fromkeys(shards, rank), lanes), len(lanes)) for rank in range(ranks)
+    ]
     for _ in range(5):
         with timing("a rank saves"):
-            write_rank(partial, ranks - 1, shards, build_index(tensors), lanes)
+            write_rank(partial, ranks - 1, shards, build_index(tensors, ranks - 1)[1], lanes)
     gathered = pickle.dumps(written)
     with timing("the first rank publishes"):
         write_summary(partial, pickle.loads(gathered), index, {STATE: b"{}"})
-        move_into_place(partial, folder)
+        move_into_place(folder)
     for _ in range(5):
         with timing("the first rank lists the files"):
-            _share_out(_read_checksums(folder), ranks)
+            share_checksums(folder, ranks)
         with timing("a rank resumes"):
             Tensors(folder).restore(tensors)
             assert SavedLanes(folder, [LANES_PER_RANK] * ranks)[-1] == lanes[-1]

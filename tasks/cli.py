@@ -25,7 +25,7 @@ def _inspect(options: argparse.Namespace) -> int:
 
 
 def _export(options: argparse.Namespace) -> int:
-    from isotrain.checkpoint.edges.export import export_checkpoint
+    from isotrain.checkpoint.options.export_command import export_checkpoint
 
     export_checkpoint(
         options.checkpoint,

@@ -1,69 +1,51 @@
-"""Assets are an export's small files and a note of its source, from which it takes its form. Checkpoints hold them."""
+"""Assets are an export's small files and a note of its source, from which it takes its form. Checkpoints hold them.
+
+They are the source's own config, generation config and tokenizer, with only what the run has changed written in.
+"""
 
 import copy
-import dataclasses
 import json
 import logging
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 import yaml
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.dynamic_module_utils import custom_object_save
 
-from isotrain.checkpoint.edges.config_files import (
-    CONFIG,
-    GENERATION_CONFIG,
-    config_file,
-    generation_file,
-    tokenizer_files,
-    with_defaults,
-)
-from isotrain.checkpoint.edges.provenance import is_same
-from isotrain.checkpoint.edges.tensor_files import METADATA, Header, read_header
+from isotrain.checkpoint.edges.files import METADATA, Files, Header, read_files, read_header, write_files
+from isotrain.common import hub_models
 from isotrain.common.errors import UserError, writing
-from isotrain.common.hub_models import (
-    files_that_may_leave,
-    is_hub_name,
-    is_licence,
-    is_tokenizer_file,
-    list_model_files,
-    model_file,
-    model_folder,
-    resolve_model,
-)
+from isotrain.common.hub_models import files_that_may_leave, is_tokenizer_file, list_model_files, model_file
 from isotrain.configs.schema import ModelConfig
 from isotrain.data.edges.corpus import Corpus
-from isotrain.modeling.edges.hf_config import HFConfig, is_classifier, load_hf_config, vocab_size, with_vocabulary
-from isotrain.modeling.edges.meta_model import HFModel, build_meta_model, build_whole_model, plain_copy
-from isotrain.modeling.edges.multimodal import other_parts, prefixes_in_whole, replace_prefix
-from isotrain.modeling.edges.names import ADAPTER
+from isotrain.data.rows.tokenizer import load_tokenizer
+from isotrain.modeling.edges.hf_config import TOKEN_IDS, HFConfig, is_classifier, vocab_size, with_vocabulary
+from isotrain.modeling.edges.meta_model import HFModel, plain_copy
 from isotrain.modeling.edges.stored_keys import StoredKeys
-from isotrain.modeling.edges.weights import fingerprint_model, open_weights, weight_files
-from isotrain.modeling.options.adapter_files import adapted_config, load_settings, rename_layers
-from isotrain.modeling.options.lora import exclude_parts
-from isotrain.modeling.options.token_rows import trained_rows
+from isotrain.modeling.edges.weights import open_weights, weight_files
 
 log = logging.getLogger(__name__)
 
 SOURCE = "isotrain_source.json"  # among a checkpoint's assets, and never in an export
-ADAPTER_CONFIG = "adapter_config.json"
-WEIGHTS = "model.safetensors"
-WEIGHTS_INDEX = "model.safetensors.index.json"
+CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG = "config.json", "generation_config.json", "adapter_config.json"
+WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+TOKENIZER, TOKENIZER_CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+_PROBE = " The Caf\u00e9's 1234.5\n\n\tcaf\u0065\u0301  x_y"  # on which tokenizers that normalise or split differ
 
-CARD = "README.md"
-
-Assets = dict[str, bytes]  # by file name
+Fields = dict[str, Any]  # of a JSON file
 
 
 @dataclass
 class Source:
-    """It is empty for random weights, and in the checkpoints of releases that had no such note."""
+    """What an export needs to know of the starting model. It is empty for random weights."""
 
-    headers: dict[str, Header] = field(default_factory=dict)  # by the name of each file of weights
+    headers: dict[str, Header] = field(default_factory=dict)  # by the name of each file of weights, without offsets
     unused_keys: list[str] = field(default_factory=list)  # tensors that the model doesn't load
     dropped_keys: list[str] = field(default_factory=list)  # those that the recipe or the task took out of the model
     # If the text model trains alone, its names' prefixes map to those in the whole model, which an adapter must have.
@@ -73,190 +55,241 @@ class Source:
     compute_dtype: str = ""  # of the run
 
     @classmethod
-    def from_assets(cls, assets: dict[str, bytes]) -> Self:
+    def from_assets(cls, assets: Files) -> Self:
         stored = json.loads(assets.get(SOURCE, "{}"))
         return cls(**{name: value for name, value in stored.items() if name in cls.__dataclass_fields__})
 
-    def to_bytes(self) -> bytes:
-        return json.dumps(vars(self), separators=(",", ":"), default=str).encode()
+    def to_assets(self) -> Files:
+        return {SOURCE: json.dumps(vars(self), separators=(",", ":"), default=str).encode()}
+
+    def card_for(self, library: str, task: str, step: int) -> Files:
+        header = yaml.safe_dump(self.card | {"library_name": library, "tags": ["isotrain"]})
+        what = "LoRA adapter" if library == "peft" else "model"
+        start = f", from {self.card['base_model']}" if "base_model" in self.card else ""
+        text = f"This {what} was trained with isotrain's {task} task for {step:,} steps{start}."
+        return {"README.md": f"---\n{header}---\n\n{text}\n".encode()}
 
 
-def note_weights(source: Source, lm: HFModel, hf_config: HFConfig, config: ModelConfig) -> dict[str, bytes]:
-    """Notes how the weights are stored, and which of them the model doesn't load. Returns their index, if any."""
-    names = [WEIGHTS]
-    files = {}
-    if not model_file(config.source, WEIGHTS):
-        files[WEIGHTS_INDEX] = Path(model_file(config.source, WEIGHTS_INDEX) or "").read_bytes()
-        names = sorted(set(json.loads(files[WEIGHTS_INDEX])["weight_map"].values()))
-    source.headers = dict(zip(names, map(read_header, weight_files(config.source)), strict=True))
-    source.card = card_fields(config.source)
-    matrices = [tensor for tensor in open_weights(config.source).values() if len(tensor.get_shape()) == 2]
-    sample = torch.cat([tensor[-1:].flatten().float() for tensor in matrices[:64]])
-    dtypes = ("bfloat16", "float16")
-    source.narrow_dtypes = [
-        name for name in dtypes if sample.to(getattr(torch, name)).float().allclose(sample, 0, 1e-7)
-    ]
-
-    keys = [key for header in source.headers.values() for key in header if key != METADATA]
-    unused = StoredKeys(plain_copy(lm), keys).unused
-    source.unused_keys = unused
-    if unused and (config.model_config or is_classifier(hf_config) != hasattr(lm, "score")):
-        source.unused_keys = _never_used(unused, config)
-        source.dropped_keys = sorted(set(unused) - set(source.unused_keys))
-    return files
-
-
-def _never_used(keys: list[str], config: ModelConfig) -> list[str]:
-    """Returns those keys that the source's own model doesn't load either, without overrides and with its own head."""
-    with suppress(UserError):  # it may not build without the overrides
-        hf_config = load_hf_config(dataclasses.replace(config, model_config={}))
-        own_model = build_meta_model(hf_config, config.trust_remote_code, is_classifier(hf_config))
-        return StoredKeys(own_model, keys).unused
-    return keys
-
-
-def read_other_files(config: ModelConfig, has_its_weights: bool) -> dict[str, bytes]:
-    """Returns the source's settings and code, and with its weights their licences."""
-    names = [name for name in list_model_files(config.source) if not is_tokenizer_file(name)]
-    names = [name for name in names if name != ADAPTER_CONFIG and (has_its_weights or not is_licence(name))]
-    return files_that_may_leave(names, lambda name: Path(model_file(config.source, name) or name).read_bytes())
-
-
-def check_source(config: ModelConfig, fingerprint: str) -> None:
-    """Makes sure that the weights which training didn't hold can still be had from the model that it began from."""
-    if not (config.model_path or config.lora.adapter_path):  # they are drawn from the seed
-        return
-    remedy = "Name that model's place in --model-path of `isotrain export`."
-    try:
-        is_the_source = is_same(fingerprint_model(config), fingerprint)
-    except (UserError, OSError):
-        raise UserError(f"What didn't train is in {config.source}, which can't be read. {remedy}") from None
-    if not is_the_source:
-        raise UserError(f"{config.source} is not the model that was adapted. {remedy}")
-
-
-def card_fields(model: str) -> dict[str, Any]:
-    """Returns what a card says of the starting model. A local path is nobody else's business."""
-    fields = {"base_model": str(model)} if is_hub_name(model) else {}
-    with suppress(UserError, OSError, ValueError, LookupError, AttributeError, yaml.YAMLError):  # it has no such card
-        stored = yaml.safe_load(Path(model_file(model, CARD) or "").read_text("utf-8-sig").split("---")[1])
-        fields |= {name: stored[name] for name in ("license", "license_name", "license_link") if stored.get(name)}
-    return fields
-
-
-def card(fields: dict[str, Any], library: str, task: str, step: int) -> bytes:
-    header = yaml.safe_dump(fields | {"library_name": library, "tags": ["isotrain"]})
-    what = "LoRA adapter" if library == "peft" else "model"
-    start = f", from {fields['base_model']}" if "base_model" in fields else ""
-    return (
-        f"---\n{header}---\n\nThis {what} was trained with isotrain's {task} task for {step:,} steps{start}.\n".encode()
-    )
-
-
-def build_assets(lm: HFModel, hf_config: HFConfig, config: ModelConfig, corpus: Corpus, dtype: torch.dtype) -> Assets:
+def build_assets(lm: HFModel, hf_config: HFConfig, config: ModelConfig, corpus: Corpus, dtype: torch.dtype) -> Files:
     """Returns the source's files as training leaves them, with the tokenizer's, and any code or adapter settings."""
-    is_text_model_alone = type(lm.config) is not type(hf_config)
-    # Without weights for its other parts, or a class for it as a reward model, there is no whole model to export.
-    stays_alone = is_text_model_alone and (not config.model_path or hasattr(lm, "score"))
+    # A multimodal model may be built as its text model alone. Without weights for its other parts, or a class for it as
+    # a reward model, there is then no whole model to export.
+    stays_alone = type(lm.config) is not type(hf_config) and (not config.model_path or hasattr(lm, "score"))
     has_its_weights = bool(config.model_path) and not stays_alone
+    source, tokenizer = Source(compute_dtype=str(dtype).removeprefix("torch.")), corpus.tokenizer
+    if corpus.trains_on_chats and corpus.config.chat_template_kwargs:
+        from isotrain.checkpoint.options.rewrites import with_defaults
 
-    source = Source(compute_dtype=str(dtype).removeprefix("torch."))
-    variables = corpus.config.chat_template_kwargs if corpus.trains_on_chats else {}
-    tokenizer = with_defaults(corpus.tokenizer, variables)
+        tokenizer = with_defaults(tokenizer, corpus.config.chat_template_kwargs)
+
+    names = [name for name in list_model_files(config.source) if not is_tokenizer_file(name) and name != ADAPTER_CONFIG]
+    names = [name for name in names if has_its_weights or not hub_models.is_licence(name)]
+    assets = files_that_may_leave(names, lambda name: Path(model_file(config.source, name) or name).read_bytes())
     with writing(tempfile.gettempdir()), tempfile.TemporaryDirectory() as folder:
-        for part in (lm, tokenizer):
-            if type(part).__module__.startswith("transformers_modules"):  # it came with its own code
-                custom_object_save(part, folder)
+        for part in filter(_has_own_code, (lm, tokenizer)):
+            custom_object_save(part, folder)
         if config.lora.enable:
-            settings = _adapter_settings(lm, config)
-            if is_text_model_alone and not stays_alone:
-                _address_whole_model(settings, source, lm, hf_config)
-            settings.save_pretrained(folder)
-        assets = read_other_files(config, has_its_weights) | read_assets(Path(folder))
+            from isotrain.checkpoint.options.adapters import adapter_settings
 
-        trained = _trained_config(lm, hf_config, config)
+            adapter_settings(lm, lm.config if stays_alone else hf_config, config, source).save_pretrained(folder)
+        assets |= read_files(Path(folder))
+
         if stays_alone:
-            trained = _text_config(lm, hf_config)
+            trained = copy.deepcopy(lm.config)
+            trained.architectures = [type(lm).__name__]
+            trained.dtype = hf_config.dtype or hf_config.get_text_config().dtype
             assets = {name: content for name, content in assets.items() if "processor" not in name}
             assets[CONFIG] = trained.to_json_string().encode()
         else:
-            stored = assets.get(CONFIG) or Path(model_folder(config.source)).read_bytes()  # a path may name the file
-            assets[CONFIG] = config_file(stored, trained)
+            trained = _write_config(assets, lm, hf_config, config)
         assets |= tokenizer_files(tokenizer, config, trained)
 
     if has_its_weights:
-        assets |= note_weights(source, lm, hf_config, config)
-    _add_stop_ids(assets, lm, hf_config, config, corpus.stop_ids)
-    return assets | {SOURCE: source.to_bytes()}
+        assets |= _note_weights(source, lm, hf_config, config)
+    if lm.can_generate():
+        _write_stop_ids(assets, config, hf_config, corpus.stop_ids)
+    else:
+        assets.pop(GENERATION_CONFIG, None)
+    return assets | source.to_assets()
 
 
-def read_assets(folder: Path) -> Assets:
-    assets = {}
-    for path in folder.rglob("*"):
-        if path.is_file():
-            assets[str(path.relative_to(folder))] = path.read_bytes()
-    return assets
+def _has_own_code(part: object) -> bool:
+    return type(part).__module__.startswith("transformers_modules")
 
 
-def _trained_config(lm: HFModel, hf_config: HFConfig, config: ModelConfig) -> HFConfig:
-    """Returns the source's config, which has the recipe's overrides, with what building the model has changed."""
+def _note_weights(source: Source, lm: HFModel, hf_config: HFConfig, config: ModelConfig) -> Files:
+    """Notes how the weights are stored, and which of them the model doesn't load. Returns their index, if any."""
+    names, index = [WEIGHTS], {}
+    if not model_file(config.source, WEIGHTS):
+        index[WEIGHTS_INDEX] = Path(model_file(config.source, WEIGHTS_INDEX) or "").read_bytes()
+        names = sorted(set(json.loads(index[WEIGHTS_INDEX])["weight_map"].values()))
+    for name, path in zip(names, weight_files(config.source), strict=True):
+        header, _ = read_header(path)
+        source.headers[name] = {METADATA: header.pop(METADATA, None)}
+        for key in sorted(header, key=lambda key: header[key]["data_offsets"]):
+            source.headers[name][key] = {"dtype": header[key]["dtype"], "shape": header[key]["shape"]}
+
+    if hub_models.is_hub_name(config.source):  # a local path is nobody else's business
+        source.card["base_model"] = str(config.source)
+    with suppress(UserError, OSError, ValueError, LookupError, AttributeError, yaml.YAMLError):  # it has no such card
+        card = yaml.safe_load(Path(model_file(config.source, "README.md") or "").read_text("utf-8-sig").split("---")[1])
+        source.card |= {name: card[name] for name in ("license", "license_name", "license_link") if card.get(name)}
+
+    weights = open_weights(config.source)
+    matrices = [tensor for tensor in weights.values() if len(tensor.get_shape()) == 2]
+    sample = torch.cat([tensor[-1:].flatten().float() for tensor in matrices[:64]])
+    for name in ("bfloat16", "float16"):
+        if sample.to(getattr(torch, name)).float().allclose(sample, 0, 1e-7):
+            source.narrow_dtypes.append(name)
+
+    source.unused_keys = StoredKeys(plain_copy(lm), weights).unused
+    if source.unused_keys and (config.model_config or is_classifier(hf_config) != hasattr(lm, "score")):
+        from isotrain.checkpoint.options.from_source import note_dropped_keys
+
+        note_dropped_keys(source, config)
+    return index
+
+
+def json_file(fields: Fields) -> bytes:
+    return (json.dumps(fields, indent=2, ensure_ascii=False) + "\n").encode()
+
+
+@contextmanager
+def editing(files: Files, name: str, creates: bool = False) -> Iterator[Fields]:
+    """Gives a JSON file's fields, and writes them back if they have changed. A missing file stays so by default."""
+    fields = json.loads(files.get(name, "{}"))
+    yield fields
+    if fields != json.loads(files.get(name, "{}")) and (creates or name in files):
+        files[name] = json_file(fields)
+
+
+def _write_config(assets: Files, lm: HFModel, hf_config: HFConfig, config: ModelConfig) -> HFConfig:
+    """Writes in what the recipe and building the model have changed, and returns the config that the export has."""
+    folder = hub_models.model_folder(config.source)
+    assets[CONFIG] = assets.get(CONFIG) or Path(folder).read_bytes()  # a path may name the file
     trained = copy.deepcopy(hf_config)
     if config.lora.adapter_path:
+        from isotrain.modeling.options.adapter_files import adapted_config
+
         trained = adapted_config(trained, lm, config.lora.adapter_path)
     trained = with_vocabulary(trained, vocab_size(lm.config))
-    has_another_head = is_classifier(hf_config) != hasattr(lm, "score")
-    if has_another_head or not (hf_config.architectures or config.model_path):
-        trained.architectures = [type(lm).__name__]
+    original = AutoConfig.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
+    if is_classifier(hf_config) != hasattr(lm, "score") or not (hf_config.architectures or config.model_path):
+        with editing(assets, CONFIG) as fields:
+            fields["architectures"] = trained.architectures = original.architectures = [type(lm).__name__]
+    if trained.to_dict() != original.to_dict():
+        from isotrain.checkpoint.options.rewrites import config_file
+
+        assets[CONFIG] = config_file(assets[CONFIG], trained)
     return trained
 
 
-def _text_config(lm: HFModel, hf_config: HFConfig) -> HFConfig:
-    text_config = copy.deepcopy(lm.config)
-    text_config.architectures = [type(lm).__name__]
-    text_config.dtype = hf_config.dtype or hf_config.get_text_config().dtype
-    return text_config
+def write_dtype(fields: Fields, name: str) -> None:
+    is_old = str(fields.get("transformers_version")).startswith("4.")
+    for spelling in fields.keys() & {"dtype", "torch_dtype"} or ["torch_dtype" if is_old else "dtype"]:
+        fields[spelling] = name
 
 
-def _add_stop_ids(assets: Assets, lm: HFModel, hf_config: HFConfig, config: ModelConfig, taught: list[int]) -> None:
-    """Makes the export stop at the tokens that the data ends its answers on."""
-    if not lm.can_generate():
-        assets.pop(GENERATION_CONFIG, None)
-        return
-    settings = generation_file(assets.get(GENERATION_CONFIG), config, hf_config, taught)
-    if settings:
-        assets[GENERATION_CONFIG] = settings
+def with_dtype(content: bytes, dtype: torch.dtype) -> bytes:
+    """Returns config.json with another type, which the configs of a model's parts may repeat."""
+    fields = json.loads(content)
+    for part in [fields, *fields.values()]:
+        if part is fields or (isinstance(part, dict) and (part.get("dtype") or part.get("torch_dtype"))):
+            write_dtype(part, str(dtype).removeprefix("torch."))
+    return content if fields == json.loads(content) else json_file(fields)
 
 
-def _adapter_settings(lm: HFModel, config: ModelConfig) -> Any:
-    """Returns the settings with which peft loads the exported adapter."""
-    settings = copy.deepcopy(lm.peft_config[ADAPTER])
-    settings.base_model_name_or_path = config.model_path
-    if config.revision:
-        settings.revision = resolve_model(config.source, "model").commit
-    settings.inference_mode = True
-    settings.trainable_token_indices = trained_rows(lm) or None
-    in_full = []
-    if config.lora.adapter_path:
-        stored = load_settings(config.lora.adapter_path).modules_to_save or ()
-        in_full = [name for name in stored if name not in ("score", "classifier")]
-    if hasattr(lm, "score"):
-        in_full.append("score")
-    settings.modules_to_save = in_full or None
+def stop_ids_of(config: ModelConfig, hf_config: HFConfig, taught: list[int]) -> set[int]:
+    """Returns every token that ends an answer: those of the starting model, and those that the data ends on."""
+    return {*_stop_ids(_starting_settings(config, hf_config)), *taught}
+
+
+def _write_stop_ids(assets: Files, config: ModelConfig, hf_config: HFConfig, taught: list[int]) -> None:
+    """Makes the export stop at the `taught` tokens too."""
+    settings = _starting_settings(config, hf_config)
+    fields = json.loads(settings.to_json_string())
+    with suppress(KeyError, ValueError):
+        fields = json.loads(assets[GENERATION_CONFIG])
+    ids = {name: getattr(settings, name) for name in TOKEN_IDS}
+    if new_ids := [token for token in dict.fromkeys(taught) if token not in _stop_ids(settings)]:
+        ids["eos_token_id"] = _stop_ids(settings) + new_ids
+    if changed := {name: value for name, value in ids.items() if fields.get(name) != value}:
+        fields.pop("_from_model_config", None)  # or loading would derive the settings from the config again
+        assets[GENERATION_CONFIG] = json_file(fields | changed)
+
+
+def _starting_settings(config: ModelConfig, hf_config: HFConfig) -> Any:
+    """Random weights have learned none of the ids in a stored file, which may be another tokenizer's."""
+    derived = GenerationConfig.from_model_config(copy.deepcopy(hf_config))
+    try:
+        settings = GenerationConfig.from_pretrained(hub_models.model_folder(config.source))
+    except (OSError, ValueError):
+        return derived
+    for name in () if config.model_path else TOKEN_IDS:
+        setattr(settings, name, getattr(derived, name))
     return settings
 
 
-def _address_whole_model(settings: Any, source: Source, lm: HFModel, hf_config: HFConfig) -> None:
-    """Makes an adapter of the text model one that peft loads on the source's own class."""
-    if hf_config.architectures == [type(lm).__name__]:
+def _stop_ids(settings: Any) -> list[int]:
+    ids = settings.eos_token_id
+    return [ids] if isinstance(ids, int) else list(ids or [])
+
+
+def tokenizer_files(tokenizer: Any, config: ModelConfig, hf_config: HFConfig) -> Files:
+    """Returns files from which `AutoTokenizer` loads `tokenizer` as it is now, in a folder with this model's config."""
+    folder = Path(tokenizer.name_or_path).absolute()
+    names = [name for name in list_model_files(str(folder)) if is_tokenizer_file(name) or name.endswith(".py")]
+    files = files_that_may_leave(names, lambda name: (folder / name).read_bytes())
+    original = load_tokenizer(config)
+    if any(getattr(tokenizer, x) != getattr(original, x) for x in ("added_tokens_decoder", "special_tokens_map")):
+        from isotrain.checkpoint.options.rewrites import write_tokens
+
+        write_tokens(files, tokenizer, original)
+    if tokenizer.chat_template != original.chat_template:
+        _write_template(files, tokenizer.chat_template)
+    if _has_own_code(tokenizer) or _loads_as(files, tokenizer, hf_config):
+        return files
+
+    # transformers also goes by a model's type and its name on the hub, so the same files may load differently here.
+    # This spells the whole tokenizer out, for the class that takes tokenizer.json as it is in any version.
+    files[TOKENIZER] = tokenizer.backend_tokenizer.to_str(pretty=True).encode()
+    with editing(files, TOKENIZER_CONFIG, creates=True) as fields:
+        fields |= tokenizer.special_tokens_map | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    if not _loads_as(files, tokenizer, hf_config):
+        log.warning(
+            f"Beside a {hf_config.model_type} model, AutoTokenizer reads this tokenizer's files in another way than "
+            "training does. Load the export's tokenizer with PreTrainedTokenizerFast."
+        )
+    return files
+
+
+def _write_template(files: Files, template: str | dict[str, str]) -> None:
+    """Puts the template wherever the source has one. If it has none, that is where its transformers would look."""
+    for name in [name for name in files if name.startswith("additional_chat_templates/")]:
+        del files[name]
+    if isinstance(template, dict):  # only files can hold several, and they take precedence
+        for name, text in template.items():
+            files[_TEMPLATE if name == "default" else f"additional_chat_templates/{name}.jinja"] = text.encode()
         return
-    whole = build_whole_model(hf_config)
-    if whole is None:
-        return
-    log.info(f"The adapter will be for {type(whole).__name__}: load its base with AutoModelForImageTextToText.")
-    if isinstance(settings.target_modules, str):  # a pattern can't be renamed, so its matches take its place
-        layers = dict(lm.named_modules())
-        adapted = [path for path, layer in layers.items() if hasattr(layer, "lora_A")]
-        settings.target_modules = {path for path in adapted if not hasattr(layers[path], "parameter_name")}
-    source.adapter_prefixes = prefixes_in_whole(lm, whole)
-    rename_layers(settings, lambda name: replace_prefix(name, source.adapter_prefixes))
-    exclude_parts(settings, other_parts(whole))
+    with editing(files, "chat_template.json") as fields:  # a processor's
+        fields["chat_template"] = template
+    with editing(files, TOKENIZER_CONFIG) as fields:
+        if "chat_template" in fields or ("added_tokens_decoder" in fields and _TEMPLATE not in files):
+            fields["chat_template"] = template
+    if _TEMPLATE in files or "chat_template" not in fields:
+        files[_TEMPLATE] = template.encode()
+
+
+def _loads_as(files: Files, tokenizer: Any, hf_config: HFConfig) -> bool:
+    def behaviour(tokenizer: Any) -> list[Any]:
+        ids = tokenizer.encode(_PROBE + " a".join(sorted(tokenizer.get_added_vocab())), verbose=False)
+        return [tokenizer.get_vocab(), ids, tokenizer.chat_template, tokenizer.eos_token_id]
+
+    with tempfile.TemporaryDirectory() as folder:
+        write_files(Path(folder), files)
+        hf_config = copy.deepcopy(hf_config)
+        hf_config.name_or_path = folder
+        with suppress(Exception):  # transformers raises a dozen kinds
+            loaded = AutoTokenizer.from_pretrained(folder, config=hf_config, trust_remote_code=False)
+            return behaviour(loaded) == behaviour(tokenizer)
+    return False

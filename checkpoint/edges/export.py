@@ -1,425 +1,386 @@
-"""Hugging Face folders, from a run or a checkpoint: the merged model in its source's form, and any adapter.
+"""The export: a Hugging Face folder that is the run's source with new weights, under its keys, types and files.
 
-In a job of several ranks, the first one writes. The others only help to gather the tensors.
+One process writes it, and holds about one block at a time. In a job, the other ranks only help to gather the tensors.
 """
 
-import dataclasses
 import json
 import logging
+import math
+import threading
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoConfig
 
-from isotrain.checkpoint.edges.assets import (
-    ADAPTER_CONFIG,
-    CARD,
-    SOURCE,
-    WEIGHTS_INDEX,
-    Assets,
-    Source,
-    card,
-    check_source,
-    read_assets,
-)
-from isotrain.checkpoint.edges.config_files import CONFIG, stated_dtype, with_dtype
-from isotrain.checkpoint.edges.files import flush, is_finite, move_into_place, remove, staging
-from isotrain.checkpoint.edges.folder import note_export, read_record
-from isotrain.checkpoint.edges.format import (
-    ASSETS,
-    STATE,
-    Checkpoint,
-    folder_name,
-    list_checkpoints,
-    newest_intact,
-    read_checkpoint,
-)
-from isotrain.checkpoint.edges.layout import Layout, round_stochastically
-from isotrain.checkpoint.edges.tensor_files import Entry, TensorFiles, place_in
-from isotrain.checkpoint.shards import Tensors
-from isotrain.common.errors import UserError, reason, refuse_url, writing
-from isotrain.common.hub_models import files_that_may_leave, is_settings_file
+from isotrain.checkpoint.edges import files
+from isotrain.checkpoint.edges.assets import ADAPTER_CONFIG, CONFIG, WEIGHTS, WEIGHTS_INDEX, Source, with_dtype
+from isotrain.checkpoint.edges.files import DTYPES, METADATA, Entry, Files, is_finite
+from isotrain.checkpoint.edges.folder import note_export
+from isotrain.checkpoint.edges.state import saved_tensors
+from isotrain.common.errors import UserError, writing
+from isotrain.common.hub_models import files_that_may_leave
 from isotrain.common.seeds import derive_seed
-from isotrain.configs.keys import build
 from isotrain.configs.schema import Config, ModelConfig
-from isotrain.modeling.edges.hf_config import is_classifier
-from isotrain.modeling.edges.initialize import grow_embedding
+from isotrain.modeling.edges.hf_config import is_multimodal
+from isotrain.modeling.edges.layer_kinds import set_precision
 from isotrain.modeling.edges.meta_model import (
     HFModel,
-    build_meta_model,
-    frozen_names,
     group_by_block,
     plain_copy,
     stored_tensors,
     tied_names,
+    unquantized_shapes,
 )
-from isotrain.modeling.edges.multimodal import is_within, other_parts, replace_prefix, with_towers
-from isotrain.modeling.edges.names import ADAPTER, PEFT_PREFIX, ROWS, base_name, is_adapter, peft_name
-from isotrain.modeling.edges.weights import is_leftover, open_weights, starting_weights
-from isotrain.modeling.options.adapter_files import import_peft
-from isotrain.modeling.options.lora import inject, merging_reader
-from isotrain.modeling.options.quantize import unquantized_shapes
-from isotrain.parallel.collectives import paced_gathering
+from isotrain.modeling.edges.names import base_name, is_adapter, is_within
+from isotrain.modeling.edges.stored_keys import StoredKeys, as_stored
+from isotrain.parallel.edges.tensors import full_tensor
 from isotrain.parallel.world import World
 
 log = logging.getLogger(__name__)
 
+SHARD_BYTES = 2 * 2**30  # of a model that has no source's files to follow
+_BATCH_BYTES = 2**25  # of small blocks are converted at once, since transformers searches the whole model each time
+_ROUNDED_AT_ONCE = 2**18  # elements, so that the temporaries stay in the processor's cache
 _EXPORT_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
-Reader = Callable[[str], Tensor]  # returns a full tensor, given its name in the model
+Reader = Callable[[str], Tensor]  # returns a full tensor, given its name
+Writer = Callable[[str, Tensor], None]  # writes a tensor, given its key
 
 
 @dataclass
-class Weights:
-    """A model's full tensors. Those that training holds come from `read_held`, and the rest from the starting model.
-
-    A checkpoint has no frozen weights, and those in memory may be rounded to bf16, or quantised.
-    """
+class Trained:
+    """A run's result. `lm` gives only its structure, and `read` the `held` tensors, by their names in a checkpoint."""
 
     lm: HFModel
     config: ModelConfig
-    fingerprints: dict[str, str]  # of the run
+    assets: Files
+    fingerprints: dict[str, str]
     seed: int
     step: int
     held: Collection[str]
-    read_held: Reader
-    is_of_run: bool = False  # whether they are for the run's own folder
-    _is_source_checked: bool = False
-
-    def check_source(self) -> None:
-        """That may read gigabytes, so it is done once."""
-        if not self._is_source_checked:
-            check_source(self.config, self.fingerprints["model"])
-            self._is_source_checked = True
+    read: Reader
+    is_of_run: bool = False  # whether it is exported into the run's own folder
+    is_source_checked: bool = False
 
     def reader(self, names: Iterable[str]) -> Reader:
-        frozen = [name for name in names if name not in self.held]
+        """Reads the model's tensors. Frozen ones come from the source: in memory they may be rounded, or quantised."""
         loaders = {}
-        if frozen:
-            self.check_source()
-            loaders = starting_weights(self.lm, self.config, frozen, self.seed)
+        if frozen := [name for name in names if f"model.{name}" not in self.held]:
+            from isotrain.checkpoint.options.from_source import frozen_weights
 
-        def read(name: str) -> Tensor:
-            if name in self.held:
-                return self.read_held(name)
-            if name not in loaders:  # a random model's buffer keeps the value that it was built with
-                return stored_tensors(self.lm)[name]
-            tensor: Tensor = loaders[name]()[...]
-            return tensor
+            loaders = frozen_weights(self, frozen)
+        return lambda name: loaders[name]()[...] if name in loaders else self.read(f"model.{name}")
 
-        return read
+    def small_files(self, library: str) -> Files:
+        """Returns those of the assets that loaders read, and a card."""
+        card = Source.from_assets(self.assets).card_for(library, self.fingerprints["task"], self.step)
+        return files_that_may_leave(self.assets, self.assets.__getitem__) | card
 
 
 def export_run(
-    folder: Path, lm: HFModel, assets: Assets, config: Config, fingerprints: dict[str, str], step: int, world: World
+    folder: Path, lm: HFModel, assets: Files, config: Config, fingerprints: dict[str, str], step: int, world: World
 ) -> None:
     """Writes `model/`, and with LoRA `adapter/`, into a run's folder. Every rank calls this."""
-    timeout_seconds = 60 * config.train.timeout_minutes
-    with with_towers(lm), world.sync_errors(), paced_gathering(world, timeout_seconds) as gather:
-        tensors = stored_tensors(lm)
-        others = other_parts(lm)
-        held = {name for name in tensors if not is_within(name, others)} - set(frozen_names(lm))
-        weights = Weights(
-            lm, config.model, fingerprints, config.train.seed, step, held, lambda name: gather(tensors[name]), True
-        )
-        if world.is_main:
+    tensors = saved_tensors(lm, {})
+    with world.sync_errors():
+        if not world.is_main:
+            while (name := world.broadcast("")) is not None:
+                if name:
+                    full_tensor(tensors[name])
+            return
+        with _gathering(tensors, world, config.train.timeout_minutes) as gather:
+            trained = Trained(lm, config.model, assets, fingerprints, config.train.seed, step, tensors, gather, True)
             if config.model.lora.enable:
-                export_adapter(folder / "adapter", weights, assets)
+                from isotrain.checkpoint.options.adapters import export_adapter
+
+                export_adapter(folder / "adapter", trained)
             # The run may have no checkpoint, so its work must not be lost for want of a part that it never used.
-            export_model(folder / "model", weights, assets, config.train.checkpoint.export_dtype, may_leave_out=True)
-        else:
-            _help_to_gather(weights)
+            export_model(folder / "model", trained, config.train.checkpoint.export_dtype, may_leave_out=True)
     log.info(f"Exported the model to {folder / 'model'}.")
 
 
-def _help_to_gather(weights: Weights) -> None:
-    """Reads the held tensors in the order in which the first rank does."""
+@contextmanager
+def _gathering(tensors: dict[str, Tensor], world: World, timeout_minutes: float) -> Iterator[Reader]:
+    """Lets the first rank ask the others for each tensor by name. None tells them that it is done.
 
-    def read(name: str) -> Tensor:
-        return weights.read_held(name) if name in weights.held else torch.empty(0)
+    Sixty times in a time-out it sends an empty name, so that they give up only if it dies or freezes.
+    """
+    turn, has_ended = threading.Lock(), threading.Event()  # the two threads' collectives must not interleave
 
-    if weights.config.lora.enable:
-        for name in _adapter_names(weights.lm, modules_to_save=[]).values():
-            read(name)
-    read_merged = merging_reader(weights.lm, read, computes=False)
-    for block in _blocks(weights.lm, _names(weights.lm)):
-        for name in block:
-            read_merged(name)
+    def show_life() -> None:
+        with suppress(RuntimeError):  # a rank has gone, which the main thread is about to find too
+            while not has_ended.wait(timeout_minutes):
+                with turn:
+                    world.broadcast("")
+
+    def gather(name: str) -> Tensor:
+        with turn:
+            return full_tensor(tensors[world.broadcast(name)])
+
+    thread = threading.Thread(target=show_life, name="export", daemon=True)
+    thread.start()
+    try:
+        yield gather
+    finally:
+        has_ended.set()
+        thread.join()
+        with suppress(RuntimeError):  # it would hide the error that is leaving the block
+            world.broadcast(None)
 
 
-def export_model(folder: Path, weights: Weights, assets: Assets, dtype_name: str, may_leave_out: bool) -> None:
-    """Writes the model with its adapters merged in, under the source's keys and in its files.
+def export_model(folder: Path, trained: Trained, dtype_name: str, may_leave_out: bool) -> None:
+    """Writes the model with its adapters merged in.
 
     If the source has gone, the export fails, unless it `may_leave_out` the tensors that training never used.
     """
-    lm = weights.lm
-    source = Source.from_assets(assets)
-    names = _names(lm)
-    if source.headers and not weights.config.lora.adapter_path:  # a stored adapter may change a tower too
-        others = other_parts(lm)
-        names = [name for name in names if not is_within(name, others)]
-    read_merged = merging_reader(lm, weights.reader(names), computes=True)
-    blocks = _blocks(lm, names)
+    lm, source, new_dtype = trained.lm, Source.from_assets(trained.assets), _EXPORT_DTYPES.get(dtype_name)
+    with ExitStack() as stack:
+        towers = []
+        if is_multimodal(lm.config):
+            from isotrain.modeling.options.multimodal import other_parts, with_towers
 
-    new_dtype = _EXPORT_DTYPES.get(dtype_name)
-    base_names = {base_name(name) for block in blocks for name in block}
-    layout = Layout(plain_copy(lm), base_names, source, stated_dtype(assets[CONFIG]), new_dtype)
-    if layout.carried and not _can_carry(layout.carried, weights, may_leave_out):
-        layout.leave_out_carried()
+            stack.enter_context(with_towers(lm))
+            towers = other_parts(lm)
+        names = list(unquantized_shapes(lm, stored_tensors(lm)))
+        if source.headers and not trained.config.lora.adapter_path:  # a stored adapter may change a tower too
+            names = [name for name in names if not is_within(name, towers)]
+        read = trained.reader(names)
+        if trained.config.lora.enable:
+            from isotrain.modeling.options.lora import merging_reader
 
-    files = _small_files(assets, weights, "transformers")
-    files.pop(ADAPTER_CONFIG, None)
-    if new_dtype:
-        files[CONFIG] = with_dtype(files[CONFIG], new_dtype)
-    index = layout.index_file(assets.get(WEIGHTS_INDEX))
-    if index:
-        files[WEIGHTS_INDEX] = index
+            read = merging_reader(lm, read)
+        names = [name for name in names if not is_adapter(name)]
 
-    would_round_back = _keys_that_would_round_back(layout, weights, source)
-    with _new_folder(folder, files, weights.is_of_run) as partial:
-        tensor_files = TensorFiles(partial, layout.entries, source.headers)
-        for block in blocks:
-            tensors = {base_name(name): read_merged(name).cpu() for name in block}
-            first_keys: dict[int, str] = {}  # a tied tensor must round alike under each of its keys
-            for key, tensor in layout.as_stored(tensors).items():
-                seed = derive_seed(weights.seed, "rounding", first_keys.setdefault(id(tensor), key))
-                if key in would_round_back and tensor.dtype == torch.float32 and is_finite(tensor):
-                    tensor = round_stochastically(tensor, layout.entries[key].dtype, seed)
-                _write_finite(tensor_files, key, tensor)
-            del tensors, tensor  # before the next block is read
-        _carry_tensors(tensor_files, layout.carried, weights)
-        assert not tensor_files.places, f"{min(tensor_files.places)} was never written"
+        fields = json.loads(trained.assets[CONFIG])
+        stated_dtype = getattr(torch, fields.get("dtype") or fields.get("torch_dtype") or "float32")
+        layout = Layout(plain_copy(lm), set(map(base_name, names)), source, stated_dtype, new_dtype)
+        carried: Iterable[tuple[str, Tensor]] = ()
+        if layout.carried:
+            from isotrain.checkpoint.options.from_source import carry
+
+            carried = carry(layout, trained, may_leave_out)
+        small = trained.small_files("transformers") | layout.index_file(trained.assets.get(WEIGHTS_INDEX))
+        small.pop(ADAPTER_CONFIG, None)
+        if new_dtype:
+            small[CONFIG] = with_dtype(small[CONFIG], new_dtype)
+
+        would_round_back = layout.keys_that_would_round_back(trained.held)
+        with new_folder(folder, small, layout.entries, source, trained.is_of_run) as write:
+            for batch in _batches(lm, names, towers, layout):
+                first_keys: dict[int, str] = {}  # a tied tensor must round alike under each of its keys
+                for key, tensor in layout.as_stored({base_name(name): read(name).cpu() for name in batch}).items():
+                    seed = derive_seed(trained.seed, "rounding", first_keys.setdefault(id(tensor), key))
+                    if key in would_round_back and tensor.dtype == torch.float32 and is_finite(tensor):
+                        tensor = round_stochastically(tensor, layout.entries[key].dtype, seed)
+                    write(key, converted(key, tensor, layout.entries[key].dtype))
+                del tensor  # before the next batch is read
+            for key, tensor in carried:
+                write(key, tensor)
 
 
-def _keys_that_would_round_back(layout: Layout, weights: Weights, source: Source) -> set[str]:
-    """Where the export's type holds the source's values exactly, rounding to nearest would undo every small update.
+def _batches(lm: HFModel, names: list[str], towers: list[str], layout: "Layout") -> Iterator[list[str]]:
+    """Yields the names of whole blocks, since transformers may fuse several tensors of one block on disk."""
+    in_towers = [name for name in names if is_within(name, towers)]  # their layers are no blocks, and they are small
+    blocks = group_by_block(lm, [name for name in names if not is_within(name, towers)])
+    batch: list[str] = []
+    size = 0
+    for block in [*blocks.values(), in_towers]:
+        block_size = sum(layout.tensors[base_name(name)].nbytes for name in block)
+        if batch and size + block_size > _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+        batch, size = batch + block, size + block_size
+    if batch:
+        yield batch
 
-    Only what the run itself rounded so, for each pass in bf16, is evaluated that way.
+
+class Layout:
+    """Decides the key, file and type of the tensors `names` of `plain`, a model as transformers builds it.
+
+    `stated_dtype` is for a model that has no stored weights. `new_dtype` converts the model.
     """
-    held = {name: tensor for name, tensor in layout.tensors.items() if name in weights.held}
-    computed_in_bf16 = set() if source.compute_dtype == "float32" else layout.as_stored(held).keys() - layout.exact_keys
-    keys = set()
-    for key in layout.stored.keys() & layout.entries.keys():
-        dtype = layout.entries[key].dtype
-        holds_source = dtype == layout.stored[key].dtype or str(dtype).removeprefix("torch.") in source.narrow_dtypes
-        if (dtype == torch.float16 or (dtype == torch.bfloat16 and key not in computed_in_bf16)) and holds_source:
-            keys.add(key)
-    return keys
+
+    def __init__(
+        self,
+        plain: HFModel,
+        names: Collection[str],
+        source: Source,
+        stated_dtype: torch.dtype,
+        new_dtype: torch.dtype | None,
+    ) -> None:
+        self.plain, self.source, self.new_dtype = plain, source, new_dtype
+        self.of_source = {
+            key: Entry(file, DTYPES[header[key]["dtype"]], tuple(header[key]["shape"]))
+            for file, header in source.headers.items()
+            for key in header
+            if key != METADATA
+        }
+        self.stored = dict(self.of_source)  # under the keys that the export has for them
+        counts: Counter[torch.dtype] = Counter()
+        for entry in self.stored.values():
+            counts[entry.dtype] += math.prod(entry.shape) * entry.dtype.is_floating_point
+        self.usual_dtype = max(+counts, key=counts.__getitem__, default=stated_dtype)  # which a config can misstate
+        self.tensors = {x: tensor.detach().to("meta") for x, tensor in stored_tensors(plain).items() if x in names}
+
+        self.keys_by_name: dict[str, list[str]] = {}  # of those stored as they are held; a tied one may have two
+        self.source_keys: dict[str, str] = {}  # of the others, by the key that transformers would give them
+        left_out = self._match_keys() | set(source.dropped_keys)
+        self.carried = [key for key in self.stored if key not in left_out]  # which training never held
+
+        set_precision(plain.requires_grad_(False), torch.bfloat16)  # this leaves what must be exact, and the buffers
+        rounded = {name for name, parameter in plain.named_parameters() if parameter.dtype == torch.bfloat16}
+        self.exact_keys = self.as_stored({x: self.tensors[x] for x in self.tensors if x not in rounded}).keys()
+        self.entries = self._make_entries()
+
+    def _match_keys(self) -> set[str]:
+        """Finds the source's keys for the model's tensors, and returns all those that these tensors replace."""
+        theirs, ties = StoredKeys(self.plain, self.stored), tied_names(self.plain)
+        for name, key in theirs.renamed.items():
+            if ties.get(name, name) in self.tensors:
+                self.keys_by_name.setdefault(ties.get(name, name), []).append(key)
+
+        others = {name: tensor for name, tensor in self.tensors.items() if name not in self.keys_by_name}
+        ours = StoredKeys(self.plain, as_stored(self.plain, others))
+        if ours.renamed:  # there is a new head, which transformers 4 finds only if the other keys have their prefix
+            for name, keys in self.keys_by_name.items():
+                if keys == [name.removeprefix(f"{self.plain.base_model_prefix}.")]:
+                    self.stored[name], self.keys_by_name[name] = self.stored.pop(keys[0]), [name]
+        replaced = {key for keys in self.keys_by_name.values() for key in keys}
+        for first in theirs.parts.keys() & self.tensors.keys():
+            parts, our_parts = theirs.parts[first], ours.parts.get(first, [])
+            replaced.update(key for key, _ in parts)
+            if [pattern for _, pattern in our_parts] == [pattern for _, pattern in parts]:
+                self.source_keys |= {our_key: key for (our_key, _), (key, _) in zip(our_parts, parts, strict=True)}
+        return replaced
+
+    def as_stored(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Returns tensors by their keys, given those of one or more whole blocks by their names."""
+        tensors = {name: x.reshape(self.tensors[name].shape) for name, x in tensors.items()}  # FSDP held no scalars
+        stored = {key: tensor for name, tensor in tensors.items() for key in self.keys_by_name.get(name, ())}
+        for key, tensor in as_stored(
+            self.plain, {x: tensors[x] for x in tensors if x not in self.keys_by_name}
+        ).items():
+            key = self.source_keys.get(key, key)
+            # transformers loads some experts in either orientation, and always saves them in its own.
+            is_transposed = key in self.stored and tensor.ndim == 3 and self.stored[key].shape != tensor.shape
+            stored[key] = tensor.mT if is_transposed else tensor
+        return stored
+
+    def _make_entries(self) -> dict[str, Entry]:
+        own, carried = self.as_stored(self.tensors), set(self.carried)
+        entries = {}
+        for key, (file, dtype, shape) in self.stored.items():
+            # What the source or the model keeps more exact than the rest stays so, whatever type is asked for.
+            is_exact = key in self.exact_keys or dtype != self.usual_dtype
+            if self.new_dtype and dtype.is_floating_point:
+                dtype = dtype if is_exact and dtype.itemsize > self.new_dtype.itemsize else self.new_dtype
+            if key in own or key in carried:
+                entries[key] = Entry(file, dtype, tuple(own[key].shape) if key in own else shape)
+        last_file = max((entry.file for entry in self.stored.values()), default=WEIGHTS)
+        for key in sorted(own.keys() - entries.keys()):
+            is_exact = key in self.exact_keys or not own[key].is_floating_point()
+            dtype = own[key].dtype if is_exact else self.new_dtype or self.usual_dtype
+            entries[key] = Entry(last_file, dtype, tuple(own[key].shape))
+        return entries if self.stored else _in_shards(entries)
+
+    def keys_that_would_round_back(self, held: Collection[str]) -> set[str]:
+        """Where the export's type holds the source's values exactly, rounding to nearest would undo each small update.
+
+        Only what the run itself rounded so, for each pass in bf16, was evaluated that way.
+        """
+        computed_in_bf16 = set()
+        if self.source.compute_dtype != "float32":
+            tensors = {name: tensor for name, tensor in self.tensors.items() if f"model.{name}" in held}
+            computed_in_bf16 = self.as_stored(tensors).keys() - self.exact_keys
+        keys = set()
+        for key in self.stored.keys() & self.entries.keys():
+            dtype = self.entries[key].dtype
+            holds_source = dtype == self.stored[key].dtype or str(dtype).split(".")[1] in self.source.narrow_dtypes
+            if (dtype == torch.float16 or (dtype == torch.bfloat16 and key not in computed_in_bf16)) and holds_source:
+                keys.add(key)
+        return keys
+
+    def index_file(self, source_index: bytes | None) -> Files:
+        """Returns the index of the files, which is the source's own if it still holds. A single file has none."""
+        if source_index and self.entries == self.of_source:
+            return {WEIGHTS_INDEX: source_index}
+        if all(entry.file == WEIGHTS for entry in self.entries.values()):
+            return {}
+        index = json.loads(source_index or "{}")
+        metadata = index.setdefault("metadata", {})
+        metadata["total_size"] = sum(entry.nbytes for entry in self.entries.values())
+        if "total_parameters" in metadata:
+            now, before = (sum(math.prod(entry.shape) for entry in x.values()) for x in (self.entries, self.stored))
+            metadata["total_parameters"] += now - before
+        index["weight_map"] = {key: self.entries[key].file for key in sorted(self.entries)}
+        return {WEIGHTS_INDEX: (json.dumps(index, indent=2) + "\n").encode()}
 
 
-def _small_files(assets: Assets, weights: Weights, library: str) -> Assets:
-    """Chooses among the assets, which in a checkpoint of an earlier release are all that lay beside the source."""
-    fields = Source.from_assets(assets).card
-    files = files_that_may_leave(assets, assets.__getitem__)
-    return files | {CARD: card(fields, library, weights.fingerprints["task"], weights.step)}
+def _in_shards(entries: dict[str, Entry]) -> dict[str, Entry]:
+    """Spreads the tensors over files of at most `SHARD_BYTES`. A larger tensor gets a file of its own."""
+    numbers, count, held_bytes = {}, 1, 0
+    for key, entry in entries.items():
+        if held_bytes and held_bytes + entry.nbytes > SHARD_BYTES:
+            count, held_bytes = count + 1, 0
+        numbers[key] = count
+        held_bytes += entry.nbytes
+    if count == 1:
+        return entries
+    return {key: x._replace(file=f"model-{numbers[key]:05}-of-{count:05}.safetensors") for key, x in entries.items()}
 
 
-def _names(lm: HFModel) -> list[str]:
-    return list(unquantized_shapes(lm, stored_tensors(lm)))
+def round_stochastically(tensor: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
+    """Rounds a finite tensor up or down, by chances that make it right on average. What `dtype` can hold is kept.
+
+    Random bits are added to those that are then dropped. They depend only on the seed and the element's place.
+    """
+    dropped = int(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps) - 1
+    generator = np.random.PCG64(seed)
+    rounded = torch.empty(tensor.shape, dtype=dtype)
+    for values, target in zip(*(x.flatten().split(_ROUNDED_AT_ONCE) for x in (tensor, rounded)), strict=True):
+        noise = generator.random_raw(len(values) // 4 + 1).view(np.uint16)[: len(values)] & dropped
+        bits = values.view(torch.int32) + torch.from_numpy(noise.astype(np.int32))
+        target.copy_((bits & ~dropped).view(torch.float32))
+    return rounded
 
 
-def _blocks(lm: HFModel, names: Iterable[str]) -> list[list[str]]:
-    """The tensors go block by block, since transformers may fuse several tensors of one block on disk."""
-    groups = group_by_block(lm, [name for name in names if not is_adapter(name)])
-    towers: list[str] = []  # their layers are no blocks, and they are small
-    others = other_parts(lm)
-    blocks = []
-    for prefix, block in sorted(groups.items()):
-        if is_within(prefix, others):
-            towers += block
-        else:
-            blocks.append(block)
-    return [*blocks, towers] if towers else blocks
-
-
-def _can_carry(keys: list[str], weights: Weights, may_leave_out: bool) -> bool:
-    """Says whether the source still has these tensors. If not, it raises or warns."""
-    try:
-        weights.check_source()
-    except UserError as error:
-        needed = [key for key in keys if not is_leftover(key)]
-        lacking = f"{len(keys)} tensor(s) that training never used, such as {min(needed or keys)}"
-        if needed and not may_leave_out:
-            raise UserError(f"{error} If it is lost, --without-source leaves out {lacking}.") from None
-        log.warning(f"The export goes without {lacking}. {error}")
-        return False
-    return True
-
-
-def _carry_tensors(tensor_files: TensorFiles, keys: list[str], weights: Weights) -> None:
-    """Copies the source's tensors that training never held."""
-    if not keys:
-        return
-    stored = open_weights(weights.config.source)
-    for key in keys:
-        entry = tensor_files.entries[key]
-        tensor = stored[key][...]
-        if tensor.shape != entry.shape:
-            tensor = grow_embedding(tensor, entry.shape[0], weights.seed, key)
-        if tensor.dtype == entry.dtype or not is_finite(tensor.float()):  # a stored mask may hold infinities
-            tensor_files.write(key, tensor.to(entry.dtype))
-        else:
-            _write_finite(tensor_files, key, tensor)
-
-
-def export_adapter(folder: Path, weights: Weights, assets: Assets) -> None:
-    """Writes what was trained, in fp32, under the names that peft gives it on the source's class."""
-    names = _adapter_names(weights.lm, json.loads(assets[ADAPTER_CONFIG])["modules_to_save"] or [])
-    read = weights.reader(names.values())
-    prefixes = Source.from_assets(assets).adapter_prefixes
-    peft_prefixes = {PEFT_PREFIX + old: PEFT_PREFIX + new for old, new in prefixes.items()}
-    names_by_key = {replace_prefix(peft_name(name), peft_prefixes): first for name, first in names.items()}
-    entries = {}
-    for key, name in names_by_key.items():
-        entries[key] = Entry("adapter_model.safetensors", torch.float32, tuple(weights.lm.get_parameter(name).shape))
-
-    files = {name: data for name, data in _small_files(assets, weights, "peft").items() if not is_settings_file(name)}
-    with _new_folder(folder, files | {ADAPTER_CONFIG: assets[ADAPTER_CONFIG]}, weights.is_of_run) as partial:
-        tensor_files = TensorFiles(partial, entries, {})
-        for key, name in names_by_key.items():
-            _write_finite(tensor_files, key, read(name))
-
-
-def _adapter_names(lm: HFModel, modules_to_save: list[str]) -> dict[str, str]:
-    """Returns the names of what an adapter holds, each with the name to read it by, which differs for a tied one."""
-    ties = tied_names(lm)
-    names = {}
-    for name, parameter in lm.named_parameters(remove_duplicate=False):
-        if name.endswith(ROWS):
-            belongs = name not in ties  # peft ties them again
-        elif is_adapter(name):
-            belongs = f".{ADAPTER}." in name  # not the frozen twin that serves as a reference
-        else:
-            belongs = parameter.requires_grad or any(f"{module}." in name for module in modules_to_save)
-        if belongs:
-            names[name] = ties.get(name, name)
-    return names
-
-
-def _write_finite(tensor_files: TensorFiles, key: str, tensor: Tensor) -> None:
-    tensor = tensor.to("cpu", tensor_files.entries[key].dtype)
+def converted(key: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    tensor = tensor.to("cpu", dtype)
     if not is_finite(tensor):
-        raise UserError(f"{key} is not finite as {tensor.dtype}, so it was not exported. Try export_dtype fp32.")
-    tensor_files.write(key, tensor)
+        raise UserError(f"{key} is not finite as {dtype}, so it was not exported. Try export_dtype fp32.")
+    return tensor
 
 
 @contextmanager
-def _new_folder(folder: Path, files: Assets, is_of_run: bool) -> Iterator[Path]:
-    """Gives a folder with `files` in it to fill. It then appears complete."""
-    with writing(folder):
-        partial = staging(folder)
-        try:
-            for name, content in files.items():
-                place_in(partial, name).write_bytes(content)
-            yield partial
-            for path in [*partial.rglob("*"), partial]:
-                flush(path)
-            if is_of_run:
-                note_export(partial)
-            move_into_place(partial, folder)
-        finally:
-            remove(partial)
+def new_folder(
+    folder: Path, small: Files, entries: dict[str, Entry], source: Source, is_of_run: bool
+) -> Iterator[Writer]:
+    """Starts a folder with the `small` files. Once the block has written each of the `entries`, it appears complete."""
+    entries_by_file: dict[str, dict[str, Entry]] = defaultdict(dict)
+    for key, entry in entries.items():
+        entries_by_file[entry.file][key] = entry
+    with writing(folder), ExitStack() as stack:
+        partial = files.staging(folder)
+        stack.callback(files.remove, partial)
+        files.write_files(partial, small)
+        tensor_files = {}
+        for name, its_entries in entries_by_file.items():
+            metadata = source.headers.get(name, {METADATA: {"format": "pt"}})[METADATA]
+            tensor_files[name] = files.TensorFile(files.place_in(partial, name), its_entries, metadata)
 
+        def write(key: str, tensor: Tensor) -> None:
+            file = tensor_files[entries[key].file]
+            with open(file.path, "r+b") as stream:
+                file.write(stream, key, tensor)
 
-def export_checkpoint(
-    folder: Path,
-    out: Path,
-    dtype: str | None,
-    adapter_only: bool,
-    model_path: str | None,
-    trust_remote_code: bool,
-    without_source: bool = False,
-) -> None:
-    """Exports the checkpoint in `folder`, or if that is a run's folder, its best or else its newest one."""
-    refuse_url(folder, "The checkpoint", is_output=False)
-    refuse_url(out, "The export's folder", is_output=True)
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} already exists. Name a new or empty folder.")
-    if out.resolve() == Path.cwd():
-        raise UserError("An export takes its folder's place, so that can't be the working directory. Name a new one.")
-    checkpoint = _choose_checkpoint(folder)
-    folder = checkpoint.folder
-    config = _model_config(checkpoint, model_path, trust_remote_code)
-    if adapter_only and not config.lora.enable:
-        raise UserError(f"{folder} is not from a LoRA run, so --adapter doesn't apply.")
-
-    assets = read_assets(folder / ASSETS)
-    tensors = Tensors(folder)
-    lm = _trained_model(folder / ASSETS, config, tensors)
-
-    source = Source.from_assets(assets)
-    if checkpoint.recipe["train.precision"] == "fp32":  # which earlier releases didn't note
-        assets[SOURCE] = dataclasses.replace(source, compute_dtype="float32").to_bytes()
-    if model_path and not (frozen_names(lm) or source.unused_keys):
-        raise UserError(f"{folder} has no frozen weights, as a LoRA run has, so --model-path doesn't apply.")
-
-    def read_held(name: str) -> Tensor:
-        return tensors.read(f"model.{name}")
-
-    held = {name for name in stored_tensors(lm) if f"model.{name}" in tensors.shapes}
-    seed, step = checkpoint.recipe["train.seed"], checkpoint.state.step
-    weights = Weights(lm, config, checkpoint.fingerprints, seed, step, held, read_held)
-    if adapter_only:
-        export_adapter(out, weights, assets)
-    else:
-        export_model(out, weights, assets, dtype or checkpoint.recipe["train.checkpoint.export_dtype"], without_source)
-    log.info(f"Exported step {step} to {out}.")
-
-
-def _choose_checkpoint(folder: Path) -> Checkpoint:
-    world = World(0, 1, torch.device("cpu"))
-    if (folder / STATE).exists():
-        return read_checkpoint(folder, world)
-    parent = folder / "checkpoints" if (folder / "checkpoints").is_dir() else folder
-    newest, damaged = newest_intact(parent, world)
-    if damaged and not newest:
-        raise UserError(f"Every checkpoint in {folder} is damaged.")
-    if newest is None:
-        raise UserError(f"{folder} is not a checkpoint. Name a folder like output/checkpoints/global_step_500.")
-
-    newest.state.take_evaluation(read_record(parent.absolute().parent))
-    if not (newest.recipe.get("train.checkpoint.keep_best") and newest.state.best):
-        newest.state.health.check(list_checkpoints(parent))
-        return newest
-    best_step = newest.state.best.step
-    if best_step == 0:
-        raise UserError(f"No step in {folder} beat the model that it began from. For the last, name {newest.folder}.")
-    log.info(f"Step {best_step} is the run's best. To export another, name its checkpoint.")
-    return newest if best_step == newest.state.step else read_checkpoint(parent / folder_name(best_step), world)
-
-
-def _model_config(checkpoint: Checkpoint, model_path: str | None, trust_remote_code: bool) -> ModelConfig:
-    """Returns the `model` section of the checkpoint's recipe, with what the command line changes."""
-    # Whether to run a model's own code is for whoever exports to say, not for the checkpoint.
-    if checkpoint.recipe["model.trust_remote_code"] and not trust_remote_code:
-        raise UserError("This model runs its own Python code. If you trust the checkpoint, add --trust-remote-code.")
-    changes: dict[str, Any] = {"model.trust_remote_code": trust_remote_code}
-    if model_path:
-        changes |= {"model.model_path": model_path, "model.revision": None}
-    config: ModelConfig = build(ModelConfig, checkpoint.recipe | changes, "model.")
-    return config
-
-
-def _trained_model(assets_folder: Path, config: ModelConfig, tensors: Tensors) -> HFModel:
-    """Builds the run's model on the meta device, with its adapters. What the checkpoint lacks is marked as frozen."""
-    try:
-        hf_config = AutoConfig.from_pretrained(assets_folder, trust_remote_code=config.trust_remote_code)
-    except ValueError as error:
-        raise UserError(
-            f"Can't load the config in {assets_folder}: {reason(error)}. If the training script registered this "
-            "architecture, register it in a script that then calls isotrain.tasks.cli.main with this command's words."
-        ) from None
-    scores = any(name.startswith("model.score.") for name in tensors.shapes)
-    scores |= is_classifier(hf_config)  # if its head is frozen
-    lm = build_meta_model(hf_config, config.trust_remote_code, scores)
-    if config.lora.enable:
-        peft = import_peft("A LoRA checkpoint")
-        inject(lm, peft.LoraConfig.from_pretrained(str(assets_folder)), ADAPTER)
-    for name, parameter in lm.named_parameters():
-        parameter.requires_grad_(f"model.{name}" in tensors.shapes)
-    return lm
+        yield write
+        assert not any(file.unwritten for file in tensor_files.values()), "a tensor was never written"
+        files.flush(*partial.rglob("*"))
+        if is_of_run:
+            note_export(partial)
+        files.move_into_place(folder)

@@ -5,35 +5,49 @@ import logging
 import statistics
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
+from transformers import AutoConfig
 
+from isotrain.checkpoint.edges.assets import Source
+from isotrain.checkpoint.edges.files import METADATA, Files, read_header
 from isotrain.checkpoint.edges.folder import METRICS
-from isotrain.checkpoint.edges.format import ASSETS, Checkpoint, RunState, saved_tensors
-from isotrain.checkpoint.shards import Tensors
+from isotrain.checkpoint.edges.state import ASSETS, Checkpoint, RunState
+from isotrain.checkpoint.store import Index, Tensors
 from isotrain.common.errors import UserError
 from isotrain.common.metrics_file import read_metrics
 from isotrain.common.seeds import derive_seed
+from isotrain.configs.schema import Config, ModelConfig
 from isotrain.data.edges.corpus import TRAIN_FILES, Corpus
 from isotrain.data.edges.decisions import Decisions, LaneState, SourceState
 from isotrain.data.files.manifest import Manifest
 from isotrain.data.order import choose_readers, count_few_readers, most_merged_bytes
+from isotrain.modeling.edges.hf_config import load_hf_config
 from isotrain.modeling.edges.layer_kinds import bypassed_layers
 from isotrain.modeling.edges.meta_model import HFModel
-from isotrain.modeling.edges.multimodal import is_within, other_parts, with_towers
+from isotrain.modeling.edges.names import is_within
 from isotrain.modeling.options.experts import is_router_bias
+from isotrain.modeling.options.multimodal import other_parts, with_towers
 from isotrain.parallel.world import World
 
 log = logging.getLogger(__name__)
 
+# What a stored state may lack. `upgrade` works the decisions out, once the data is open.
+OLD_DEFAULTS = {"decisions": {}, "schedule_start": {}, "best": None, "health": {"has_learned": True}}
 
-def upgrade(state: RunState, checkpoint: Checkpoint, corpus: Corpus, world: World) -> None:
+
+def upgrade(state: RunState, checkpoint: Checkpoint, config: Config, corpus: Corpus, world: World) -> None:
     """Gives the state of a checkpoint of format 1 or 2 what format 3 stores. Every rank calls this.
 
     Those formats had a version of the data's order in the place of decisions, which follow from it and the files.
     """
     recipe = checkpoint.recipe
+    if config.model.model_config == recipe["model.model_config"]:
+        _warn_of_other_rope(config.model, checkpoint)
     if not state.total_tokens:
         state.total_tokens = checkpoint.state.total_tokens = world.on_main(lambda: _count_tokens(checkpoint))
 
@@ -118,14 +132,51 @@ def _count_tokens(checkpoint: Checkpoint) -> int:
     return estimate
 
 
-def restore_tensors(stored: Tensors, lm: HFModel, optimizer_state: dict[str, Tensor]) -> None:
-    """Earlier releases kept optimizer state for a model's other parts and for `dt_proj`, which never trained.
+def _warn_of_other_rope(config: ModelConfig, checkpoint: Checkpoint) -> None:
+    """Earlier releases lost a model's theta when its scaling was overridden, so the same recipe gave another rope."""
+    if not any("rope" in name for name in config.model_config) or config.trust_remote_code:
+        return
+    configs = (AutoConfig.from_pretrained(checkpoint.folder / ASSETS), load_hf_config(config))
+    trained, current = (getattr(each.get_text_config(), "rope_parameters", None) for each in configs)
+    if trained != current:
+        log.warning(
+            f"The checkpoint was trained with the rope {trained}, and this run goes on with {current}. To keep the "
+            "first, set its fields in model.model_config.rope_parameters, and name the checkpoint in "
+            "train.checkpoint.load_path."
+        )
 
-    They also left out a router's bias if the model calls it a parameter. It is then still the source's.
-    """
+
+def index_from_headers(folder: Path) -> Index:
+    """Format 1 has no index, so this lists each tensor's shards from the headers of all files."""
+    index: Index = {}
+    for path in folder.glob("*.safetensors"):
+        header, _ = read_header(path)
+        for name, sharding in json.loads(header[METADATA]["DCP_SHARDING_INFO"]).items():
+            shape = header[name]["shape"]
+            entry = index.setdefault(name, {"shape": list(shape), "dtype": header[name]["dtype"], "shards": []})
+            start, rows = (sharding["saved_offsets"][0], shape[0]) if shape else (0, 1)
+            entry["shards"].append((path.name, start, start + rows))
+            if shape:
+                entry["shape"][0] = max(entry["shape"][0], start + rows)
+    return index
+
+
+def match_tensors(stored: Tensors, tensors: dict[str, Tensor], lm: HFModel) -> None:
+    """Makes what an earlier release has `stored` and a run's `tensors` agree, where only the releases differ."""
+    # They kept optimizer state for a model's other parts and for `dt_proj`, which never trained.
     with with_towers(lm):
         paths = [f"optimizer.{path}" for path in other_parts(lm)]
     paths += [f"optimizer.{path}.lora_{factor}" for path in bypassed_layers(lm) for factor in "AB"]
     stored.shapes = {name: shape for name, shape in stored.shapes.items() if not is_within(name, paths)}
-    wanted = saved_tensors(lm, optimizer_state)
-    stored.restore({name: wanted[name] for name in wanted if name in stored.shapes or not is_router_bias(name)})
+    for name, tensor in list(tensors.items()):
+        if name not in stored.shapes and is_router_bias(name):  # they left it out if it is a parameter
+            del tensors[name]
+        elif stored.shapes.get(name) == () and tensor.shape == (1,):  # the first one gave scalars no dimension
+            stored.shapes[name] = torch.Size([1])
+
+
+def upgrade_assets(assets: Files, recipe: dict[str, Any]) -> Files:
+    """Earlier releases didn't note the type that a run computed in."""
+    if recipe["train.precision"] != "fp32":
+        return {}
+    return replace(Source.from_assets(assets), compute_dtype="float32").to_assets()

@@ -48,13 +48,14 @@ def load_function(key: str, entry: str, kind: str = "function") -> Function:
     return function
 
 
-def fingerprint_code(key: str, entry: str) -> str:
-    """Hashes the file that an entry names, and those in its folder that it imports."""
-    digest = hashlib.sha256()
-    _, files = _import(key, entry)
-    for path in files:
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
+def fingerprint_named(entries_by_key: dict[str, list[str]]) -> dict[str, str]:
+    """By each file or module that an entry names, hashes that and the files in its folder that it imports."""
+    digests = {}
+    for key, entries in entries_by_key.items():
+        for entry in filter(names_a_function, entries):
+            (place, _), (_, files) = split_entry(entry), _import(key, entry)
+            digests[place] = hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+    return digests
 
 
 def describe(error: BaseException) -> str:

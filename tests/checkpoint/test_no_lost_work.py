@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from isotrain.checkpoint.edges import files
-from isotrain.checkpoint.edges.format import list_checkpoints
+from isotrain.checkpoint.store import list_checkpoints
 from isotrain.tasks import cli, train_text
 from isotrain.training import DataLoader
 from isotrain.training.edges import monitor
@@ -230,8 +230,8 @@ def with_no_last_step(argv):
             for step in super().steps(state):
                 yield replace(step, is_last=False)
 
-    fit = train_text.fit
-    train_text.fit = lambda job, objective: fit(job, objective, Unmarked(job.config, job.corpus, [job.model]))
+    start = train_text.start
+    train_text.start = lambda job, objective: start(job, objective, Unmarked(job.config, job.corpus, [job.model]))
     train_text.main(argv)
 
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from isotrain.checkpoint.edges.format import list_checkpoints
+from isotrain.checkpoint.store import list_checkpoints
 from support import ROOT, column, e2e, metrics, quick_only, write_jsonl
 from support.models import files_of
 from support.ranks import attempt, train

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from isotrain.checkpoint.edges import run
+from isotrain.checkpoint.edges import folder as run_folder
 from isotrain.tasks import cli, train_text
 from support import FSDP, ROOT, assert_same_curve, column, e2e, flags, metrics, quick_only, timeless, write_jsonl
 from support.models import load_plain, logits_of, save_tiny_model
@@ -228,7 +228,7 @@ def test_a_used_folder_without_checkpoints_is_protected(settings, tmp_path):
 
 
 def impatient(argv):
-    run.LOCK_WAIT_SECONDS = 0.1
+    run_folder.WAIT_SECONDS = 0.1
     train_text.main(argv)
 
 

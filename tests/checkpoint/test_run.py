@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import json
 import os
 import threading
 from contextlib import closing
@@ -11,8 +12,6 @@ import torch
 import torch.distributed as dist
 
 from isotrain.checkpoint import Run
-from isotrain.checkpoint.edges import run as run_module
-from isotrain.checkpoint.shards import Tensors
 from isotrain.configs import Config, UserError, load_config
 from isotrain.configs.schema import ModelConfig
 from isotrain.modeling.edges.hf_config import load_hf_config
@@ -20,6 +19,7 @@ from isotrain.parallel.world import World
 from support import flags
 from support.in_process import wrap
 from support.models import load_plain, save_tiny_model
+from support.ranks import attempt, train
 from support.reference import open_corpus
 
 
@@ -29,7 +29,7 @@ def open_run(settings, tmp_path, monkeypatch):
         recipe = settings | {"train.checkpoint.output_dir": tmp_path / "run"} | changes
         return Run(load_config(Config, flags(recipe)), World(0, 1, torch.device("cpu")))
 
-    monkeypatch.setattr(run_module, "LOCK_WAIT_SECONDS", 0)
+    monkeypatch.setattr("isotrain.checkpoint.edges.folder.WAIT_SECONDS", 0)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     yield open_run
@@ -78,8 +78,8 @@ def test_a_file_system_that_cannot_lock_gives_a_warning_and_still_keeps_a_live_j
 
     warnings = []
     monkeypatch.setattr(fcntl, "flock", flock)
-    monkeypatch.setattr("isotrain.checkpoint.edges.lock.log.warning", warnings.append)
-    monkeypatch.setattr("isotrain.checkpoint.edges.lock.HEARTBEAT_SECONDS", 0.1)
+    monkeypatch.setattr("isotrain.checkpoint.edges.folder.log.warning", warnings.append)
+    monkeypatch.setattr("isotrain.checkpoint.edges.folder.HEARTBEAT_SECONDS", 0.1)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # a busy disk would delay so quick a heartbeat
     with closing(open_run()), pytest.raises(UserError, match="Another job is running"):
         open_run()
@@ -102,9 +102,25 @@ def test_a_changed_teacher_is_refused(open_run, settings, tiny, tmp_path):
             run.check(corpus, other)
 
 
-def test_a_scalar_parameter_that_the_first_release_stored_is_restored(open_run):
+def test_a_scalar_parameter_that_the_first_release_stored_is_restored(open_run, tiny):
+    lm = load_plain(tiny)
+    lm.gain = torch.nn.Parameter(torch.tensor(3.0))
+    state = {"step": 1, "ticks": 0, "skipped": 0, "counts": {}}
+    recipe = {"train.checkpoint.load_path": "auto"}
+    stored = json.dumps({"format_version": 1, "recipe": recipe, "fingerprints": {}, "state": state})
     with closing(open_run()) as run:
-        run.saver.save(1, {"model.gain": torch.tensor(3.0)}, {})
-    gain = torch.zeros(1)
-    Tensors(run.folder / "checkpoints" / "global_step_1").restore({"model.gain": gain})
-    assert gain.tolist() == [3.0]
+        run.saver.save(
+            1, {f"model.{name}": x.detach() for name, x in lm.named_parameters()}, {"state.json": stored.encode()}
+        )
+    lm.gain = torch.nn.Parameter(torch.zeros(1))
+    with closing(open_run()) as run:
+        run.restore(lm, {})
+    assert lm.gain.tolist() == [3.0]
+
+
+def test_a_model_with_fewer_layers_is_refused_even_if_the_optimizer_has_no_state(settings, tmp_path):
+    settings = settings | {"train.optimizer.type": "torch.optim:SGD", "train.checkpoint.save_steps": 4}
+    train(settings, tmp_path / "run")
+    changes = {"train.checkpoint.load_path": tmp_path / "run/checkpoints/global_step_4", "train.max_steps": 5}
+    changes |= {"train.checkpoint.output_dir": tmp_path / "next", "model.model_config.num_hidden_layers": 1}
+    attempt(settings | changes).assert_refused("no place for", "layers.1")

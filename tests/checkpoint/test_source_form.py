@@ -14,8 +14,7 @@ from transformers import (
     GenerationConfig,
 )
 
-from isotrain.checkpoint.edges import layout
-from isotrain.checkpoint.edges.config_files import config_file
+from isotrain.checkpoint.options.rewrites import config_file
 from isotrain.common.hub_models import files_that_may_leave
 from isotrain.tasks import cli, train_text
 from support import SAMPLE, e2e, flags, quick_only
@@ -279,7 +278,7 @@ def test_random_weights_keep_the_config_and_another_paths_tokenizer(settings, tm
     expected |= {name: (SAMPLE / name).read_bytes() for name in ("tokenizer.json", "tokenizer_config.json")}
     assert exported == expected
 
-    monkeypatch.setattr(layout, "SHARD_BYTES", 30_000)
+    monkeypatch.setattr("isotrain.checkpoint.edges.export.SHARD_BYTES", 30_000)
     assert export(tmp_path / "run", tmp_path / "shards") == 0
     assert len(list((tmp_path / "shards").glob("model-0000?-of-0000?.safetensors"))) > 2
     assert torch.equal(logits_of(load_plain(tmp_path / "shards")), logits_of(load_plain(tmp_path / "run/model")))

@@ -4,11 +4,12 @@ import os
 import shutil
 import signal
 import socket
+import threading
 
 import pytest
 
-from isotrain.checkpoint.edges import lock, run
-from isotrain.checkpoint.edges.format import list_checkpoints
+from isotrain.checkpoint.edges import folder as lock
+from isotrain.checkpoint.store import list_checkpoints
 from isotrain.common.errors import UserError
 from isotrain.tasks import cli, train_text
 from support import column, e2e, flags, metrics
@@ -19,7 +20,7 @@ ENDLESS = {"train.max_steps": 10**6, "train.optimizer.lr_decay_style": "constant
 
 
 def with_quick_locks(argv):
-    run.LOCK_WAIT_SECONDS, lock.HEARTBEAT_SECONDS, lock.STALE_SECONDS = 0.1, 0.02, 1.5
+    lock.WAIT_SECONDS, lock.HEARTBEAT_SECONDS, lock.STALE_SECONDS = 0.1, 0.02, 1.5
     train_text.main(argv)
 
 
@@ -78,15 +79,16 @@ def test_a_live_job_on_a_node_that_this_ones_locks_do_not_reach_is_refused(tmp_p
     monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.1)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     monkeypatch.setattr(lock.fcntl, "flock", lambda file, operation: None)  # as with Lustre's localflock
-    monkeypatch.setattr(socket, "gethostname", lambda: "first" if not second else "second")
-    second = None
+    monkeypatch.setattr(socket, "gethostname", lambda: "first")
     first = lock.FolderLock(tmp_path)
-    first.acquire(0)
-    second = lock.FolderLock(tmp_path)
+    monkeypatch.setattr(lock, "WAIT_SECONDS", 0)
+    monkeypatch.setattr(
+        socket, "gethostname", lambda: "first" if threading.current_thread().name == "lock" else "second"
+    )
     with pytest.raises(UserError, match="on first"):
-        second.acquire(0)
+        lock.FolderLock(tmp_path)
     assert not first.is_taken_over()
-    first.release()
+    first.close()
 
 
 @pytest.mark.parametrize(

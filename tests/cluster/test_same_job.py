@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from isotrain.checkpoint.edges import nodes
+from isotrain.checkpoint.options import nodes
 from support import ROOT, assert_same_curve, e2e, flags, metrics, write_jsonl
 from support.models import edit_json, save_tiny_model
 from support.nodes import Cluster

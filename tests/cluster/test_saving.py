@@ -12,13 +12,13 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
-from isotrain.checkpoint import shards
-from isotrain.checkpoint.edges.format import RunState, SavedLanes, read_checkpoint, saved_files
-from isotrain.checkpoint.saver import Saver
+from isotrain.checkpoint.edges import files
+from isotrain.checkpoint.edges.state import RunState, SavedLanes, read_checkpoint, saved_files
+from isotrain.checkpoint.store import Saver, Tensors
 from isotrain.configs.schema import AcceleratorConfig, CheckpointConfig
 from isotrain.parallel import build_mesh, start_world
+from isotrain.parallel.edges.process import _attempt_name
 from isotrain.parallel.edges.tensors import full_tensor
-from isotrain.parallel.world import _attempt_name
 from support import e2e
 from support.ranks import run_pooled
 
@@ -50,17 +50,17 @@ def restore(folder, replicas, is_same_layout):
     with start_world() as world:
         tensors = sharded({name: torch.zeros(shape) for name, shape in SHAPES.items()}, world, replicas)
         with (
-            mock.patch.object(shards, "safe_open", wraps=shards.safe_open) as safe_open,
+            mock.patch.object(files, "read_header", wraps=files.read_header) as read_header,
             mock.patch.object(Path, "read_bytes", autospec=True, side_effect=Path.read_bytes) as read_bytes,
         ):
             lanes = read_checkpoint(folder, world).state.lanes
-            shards.Tensors(folder).restore(tensors)
+            Tensors(folder).restore(tensors)
             assert lanes[-1]["lane"] == 1
         torch.testing.assert_close(
             {name: full_tensor(x) for name, x in tensors.items()}, full_tensors(), atol=0, rtol=0
         )
         if is_same_layout:
-            assert [call.args[0].name for call in safe_open.call_args_list] == [f"rank-{world.rank:05}.safetensors"]
+            assert [call.args[0].name for call in read_header.call_args_list] == [f"rank-{world.rank:05}.safetensors"]
         if not world.is_main:
             assert [call.args[0].name[:5] for call in read_bytes.call_args_list] == ["index", "lanes"]
 

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from isotrain.checkpoint.edges.format import list_checkpoints
+from isotrain.checkpoint.store import list_checkpoints
 from support import flags, metrics
 from support.bits import bits_of, differing
 from support.nodes import ENVIRONMENT, Cluster, Node

@@ -13,7 +13,7 @@ from contextlib import nullcontext, suppress
 import pytest
 import torch
 
-from isotrain.checkpoint.edges.format import list_checkpoints
+from isotrain.checkpoint.store import list_checkpoints
 from isotrain.common.metrics_file import read_metrics
 from isotrain.configs import UserError
 from isotrain.tasks import train_text
@@ -88,10 +88,10 @@ PLACES = {
     "evaluation on one rank": ("isotrain.training.options.evaluation.reshard", torch.OutOfMemoryError()),
     "logging": ("isotrain.training.edges.monitor.Monitor._append", OSError(errno.EIO, "Input/output error")),
     "a dashboard": ("isotrain.training.options.dashboards.Dashboards.write", RuntimeError("It broke.")),
-    "pruning": ("isotrain.checkpoint.saver.discard_checkpoint", OSError(errno.EBUSY, "Device or resource busy")),
+    "pruning": ("isotrain.checkpoint.store.discard_checkpoint", OSError(errno.EBUSY, "Device or resource busy")),
     "deleting": ("isotrain.checkpoint.edges.files.shutil.rmtree", OSError(errno.EBUSY, "Device or resource busy")),
     "run.json": ("isotrain.checkpoint.edges.folder.replace_file", OSError(errno.EIO, "Input/output error")),
-    "export": ("isotrain.checkpoint.edges.export._write_finite", OSError(errno.EIO, "Input/output error")),
+    "export": ("isotrain.checkpoint.edges.export.converted", OSError(errno.EIO, "Input/output error")),
 }
 
 

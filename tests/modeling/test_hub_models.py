@@ -14,7 +14,7 @@ from huggingface_hub import ModelCard, constants
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, GPT2Config, dynamic_module_utils
 from transformers.models.auto import tokenization_auto
 
-from isotrain.checkpoint.edges.config_files import tokenizer_files
+from isotrain.checkpoint.edges.assets import tokenizer_files
 from isotrain.common.errors import UserError
 from isotrain.common.options import retries
 from isotrain.configs.schema import ModelConfig

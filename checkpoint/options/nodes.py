@@ -4,7 +4,6 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from isotrain.checkpoint.edges.lock import FolderLock
 from isotrain.checkpoint.edges.provenance import versions
 from isotrain.common.hub_models import is_tokenizer_file
 from isotrain.common.paths import locate
@@ -14,7 +13,8 @@ from isotrain.configs.keys import keys_of, values_of
 from isotrain.configs.schema import Config
 from isotrain.data.files.storage import checksums, stride_for
 from isotrain.parallel.edges.numerics import compute_dtype
-from isotrain.parallel.world import World, leads_node
+from isotrain.parallel.edges.process import leads_node
+from isotrain.parallel.world import World
 
 _MOST_BYTES = 1 << 30  # that a node reads of the models, and again of the data
 _MOST_BYTES_IF_SHARED = 1 << 24  # of files that all nodes seem to share, since one server would deliver them to each
@@ -24,8 +24,6 @@ _LOADED = (".safetensors", ".py", "config.json", "index.json", "checksums.json")
 
 def check_same_job(config: Config, world: World) -> None:
     """Compares the libraries, the code, the recipe and the models that it names, wherever a node keeps those."""
-    if world.nodes == 1:
-        return
     recipe = {key: redact(value) for key, value in values_of(config).items() if not key.startswith("train.wandb.")}
     del recipe["train.checkpoint.output_dir"]  # which `check_shared_folder` compares
     files: dict[str, str] = {}
@@ -49,7 +47,7 @@ def check_same_job(config: Config, world: World) -> None:
 def _model_entries(config: Config) -> dict[str, str]:
     """Returns what may be the folder of a model, a tokenizer, an adapter or a checkpoint, by its key or a label."""
     values = values_of(config)
-    entries = {f"the reward {entry}": entry for entry in config.named_code().get("rl.rewards", [])}
+    entries = {f"{entry} of {key}": entry for key, named in config.named_code().items() for entry in named}
     entries["the checkpoint to load"] = config.train.checkpoint.load_path
     for name, key in keys_of(type(config)).items():
         if key.change == "content" and name.endswith("_path") and not key.is_list and values[name]:
@@ -59,8 +57,6 @@ def _model_entries(config: Config) -> dict[str, str]:
 
 def check_same_files(files: dict[str, str], world: World) -> None:
     """Compares local files, given by what a message calls them: in full, or past a limit by samples from all over."""
-    if world.nodes == 1:
-        return
     files = dict(list(files.items())[:: len(files) // _MOST_FILES + 1]) if leads_node() else {}
     stats = {name: os.stat(path) for name, path in files.items() if os.access(path, os.R_OK)}
     world.check_same({name: f"{stats[name].st_size:,} bytes" if name in stats else "no such file" for name in files})
@@ -79,8 +75,8 @@ def _checksums(files: dict[str, str], most_bytes: int) -> dict[str, str]:
 def check_shared_folder(folder: Path, world: World) -> None:
     """Has every node read the lock that the first rank has just taken."""
     holder = {}
-    if world.nodes > 1 and leads_node():
-        lock = FolderLock(folder).path
+    if leads_node():
+        lock = folder.absolute() / ".lock"
         for parent in reversed(lock.parents):
             with suppress(OSError):  # opening a folder makes NFS forget what it didn't find there a moment ago
                 os.close(os.open(parent, os.O_RDONLY))

@@ -1,0 +1,247 @@
+"""What a checkpoint holds besides its tensors: the run's state, recipe and fingerprints. None of it is a pickle."""
+
+import bisect
+import itertools
+import json
+import logging
+import math
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from torch import Tensor
+
+from isotrain.checkpoint.edges.files import Files
+from isotrain.checkpoint.store import INDEX, STATE, Damaged, check_intact, folder_name, lane_file, list_checkpoints
+from isotrain.common.errors import UserError, reason
+from isotrain.common.metrics_file import Line
+from isotrain.data.edges.decisions import Decisions
+from isotrain.modeling.edges.meta_model import HFModel, stored_tensors
+from isotrain.parallel.world import World
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 3
+ASSETS = "assets"
+
+
+@dataclass
+class Health:
+    """Whether the run learns or diverges. Only its end is judged, so a spike that passes never stops one."""
+
+    recent: list[float] = field(default_factory=list)  # the last five losses
+    first: float = 0.0
+    lowest: float = 0.0  # of their medians
+    steps_over: int = 0  # in a row, whose loss was past the limit
+    has_diverged: bool = False
+    has_learned: bool = False
+    good_step: int | None = None  # of the newest checkpoint whose weights gave a usual loss
+    good_loss: float = 0.0  # that loss, or else the first
+
+    def note(self, line: Line, floor: float | None) -> None:
+        """A cross-entropy has a `floor`, which no working model's exceeds. Another loss has only its first value."""
+        has_advantages = line.get("flat_share") != 1 or "teacher_kl" in line
+        self.has_learned |= 0 < line["grad_norm"] < math.inf and has_advantages
+        loss = line["loss"]
+        if not math.isfinite(loss) or "completion_length" in line:  # the loss of RL says nothing of the model
+            return
+        if not self.recent:
+            self.first = self.lowest = self.good_loss = loss
+        self.recent = [*self.recent[-4:], loss]
+        self.lowest = min(self.lowest, statistics.median(self.recent))
+        limit = 10 * max(abs(self.first), 1) if floor is None else max(floor, 1.5 * self.lowest)
+        self.steps_over = self.steps_over + 1 if loss > limit else 0
+        self.has_diverged = self.steps_over >= (3 if loss > self.first else 20) or loss > 5 * limit
+
+    def judge_checkpoint(self, step: int) -> None:
+        """It is good if the latest loss is near the lowest, or below that of the good one before it."""
+        loss = self.recent[-1] if self.recent else 0.0
+        if loss <= max(self.good_loss, self.lowest + max(1, abs(self.lowest) / 4)):
+            self.good_step, self.good_loss = step, loss
+
+    def advice(self, checkpoints: dict[int, Path]) -> str:
+        good = [path for step, path in checkpoints.items() if step <= (self.good_step or 0)]
+        if not good:
+            return "It has no checkpoint from before that. Start afresh with a lower train.optimizer.lr."
+        return f"The last good checkpoint is {good[-1]}. Export it, or go on from it with a lower train.optimizer.lr."
+
+
+class Position(NamedTuple):
+    """A point in a run, in the units of each of its three limits."""
+
+    step: int = 0
+    epoch_progress: int = 0
+    total_tokens: int = 0
+
+
+@dataclass
+class Best:
+    """The best of the steps that have been evaluated."""
+
+    metric: str
+    value: float
+    step: int
+    fingerprint: str  # of what was measured: the metric, its direction, and the evaluation data
+    evaluations_since: int = 0
+
+
+@dataclass
+class RunState:
+    """All that a run needs to go on, besides its tensors. Random state is derived from the seed and the step."""
+
+    step: int = 0
+    epoch_progress: int = 0  # the data consumed, in units of which ONE_EPOCH make an epoch
+    skipped: int = 0  # steps in a row with a non-finite gradient
+    counts: Counter[str] = field(default_factory=Counter)
+    lanes: Sequence[dict[str, Any]] | None = None
+    decisions: Decisions = field(default_factory=Decisions)
+    total_tokens: int = 0  # trained on in all steps
+    schedule_start: Position = field(default_factory=Position)  # where `reset_schedule` last restarted the schedule
+    best: Best | None = None
+    kept_steps: list[int] = field(default_factory=list)  # that were the best under another recipe, and are never pruned
+    health: Health = field(default_factory=Health)
+    awaits_evaluation: bool = False  # a step is saved before it is evaluated
+    unlogged: dict[str, list[Line]] = field(default_factory=dict)  # by file, the lines that weren't on disk at a save
+
+    @property
+    def position(self) -> Position:
+        return Position(self.step, self.epoch_progress, self.total_tokens)
+
+    def has_run_out_of(self, patience: int | None) -> bool:
+        """Says whether so many evaluations have passed with no new best."""
+        return bool(patience and self.best and self.best.evaluations_since >= patience)
+
+    def take_evaluation(self, record: dict[str, Any]) -> None:
+        """Takes what run.json has noted of the evaluation that followed this state's save, if it has."""
+        if str(self.step) in record.get("evaluated", {}):
+            best = record["evaluated"][str(self.step)]
+            self.best, self.awaits_evaluation = Best(**best) if best else None, False
+
+    def step_to_export(self, keeps_best: bool, checkpoints: Path) -> int:
+        """Returns the last step or the best, and raises if the run has no result. A best step outlasts a divergence."""
+        best, health = self.best if keeps_best else None, self.health
+        if best and best.step == 0:
+            raise UserError(
+                "No step evaluated better than the model that the run began from, so it has no export. "
+                f"The last step is {checkpoints / folder_name(self.step)}."
+            )
+        if health.has_diverged and not best:
+            raise UserError(
+                f"The run has diverged: its loss went from {health.lowest:.3g} to {health.recent[-1]:.3g}, so it has "
+                f"no export. {health.advice(list_checkpoints(checkpoints))}"
+            )
+        if not health.has_learned:
+            raise UserError(
+                "The run has learned nothing, since no step had a gradient to follow. In RL, that is so when every "
+                "reward is None, or the completions of each prompt all get the same one: see completions.jsonl."
+            )
+        return best.step if best else self.step
+
+    def to_json(self) -> dict[str, Any]:
+        """Each rank stores its lanes itself."""
+        stored = asdict(replace(self, lanes=None))
+        del stored["lanes"], stored["epoch_progress"]
+        start = self.schedule_start._asdict()
+        return stored | {"ticks": self.epoch_progress, "counts": self.counts, "schedule_start": start}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        return replace(
+            cls(**{name: value for name, value in stored.items() if name in cls.__dataclass_fields__}),
+            epoch_progress=stored["ticks"],
+            counts=Counter(stored["counts"]),
+            decisions=Decisions.from_json(stored["decisions"]),
+            schedule_start=Position(**stored["schedule_start"]),
+            best=stored["best"] and Best(**stored["best"]),
+            health=Health(**stored["health"]),
+        )
+
+
+class SavedLanes(Sequence[Any]):
+    """The states of a checkpoint's lanes. A file is read when one of its lanes is first asked for."""
+
+    def __init__(self, folder: Path, lanes_per_rank: list[int]) -> None:
+        self.folder = folder.absolute()
+        self.starts = [0, *itertools.accumulate(lanes_per_rank)]
+        self.by_rank: dict[int, list[Any]] = {}
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def __getitem__(self, number: Any) -> Any:
+        if isinstance(number, slice):
+            return [self[lane] for lane in range(len(self))[number]]
+        lane = range(len(self))[number]
+        rank = bisect.bisect_right(self.starts, lane) - 1
+        if rank not in self.by_rank:
+            self.by_rank[rank] = _read_json(self.folder / lane_file(rank))
+        return self.by_rank[rank][lane - self.starts[rank]]
+
+
+@dataclass
+class Checkpoint:
+    """A checkpoint that has been found intact, with all that it holds besides its tensors and assets."""
+
+    folder: Path
+    state: RunState
+    recipe: dict[str, Any]  # by dotted key
+    fingerprints: dict[str, str]
+    has_older_format: bool
+
+
+def read_checkpoint(folder: Path, world: World) -> Checkpoint:
+    """Checks a checkpoint, and reads its state. Every rank calls this."""
+    check_intact(folder, world)
+
+    def read() -> tuple[dict[str, Any], list[int]]:
+        lanes_per_rank = _read_json(folder / INDEX)["lanes_per_rank"] if (folder / INDEX).exists() else []
+        return _read_json(folder / STATE), lanes_per_rank
+
+    stored, lanes_per_rank = world.on_main(read)
+    version = stored["format_version"]
+    if version > FORMAT_VERSION:
+        raise UserError(f"{folder} has format {version}, from a newer isotrain. Upgrade to read it.")
+    if version < FORMAT_VERSION:
+        from isotrain.checkpoint.options.migrate import OLD_DEFAULTS
+
+        stored["state"] = OLD_DEFAULTS | stored["state"]
+    state = RunState.from_json(stored["state"])
+    if lanes_per_rank:
+        state.lanes = SavedLanes(folder, lanes_per_rank)
+    return Checkpoint(folder, state, stored["recipe"], stored["fingerprints"], version < FORMAT_VERSION)
+
+
+def newest_intact(parent: Path, world: World) -> tuple[Checkpoint | None, list[Path]]:
+    """Returns the newest intact checkpoint in a folder of them, and the damaged ones that are newer."""
+    damaged: list[Path] = []
+    for path in reversed(world.on_main(lambda: list_checkpoints(parent)).values()):
+        try:
+            return read_checkpoint(path, world), damaged
+        except Damaged as damage:
+            log.warning(f"{damage} Falling back to the one before.")
+            damaged.append(path)
+    return None, damaged
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Can't read {path}: {reason(error)}.") from None
+
+
+def saved_files(state: RunState, recipe: dict[str, Any], fingerprints: dict[str, str], assets: Files) -> Files:
+    """Returns the small files of a checkpoint."""
+    stored = {"format_version": FORMAT_VERSION, "recipe": recipe, "fingerprints": fingerprints}
+    files = {f"{ASSETS}/{name}": content for name, content in assets.items()}
+    return files | {STATE: json.dumps(stored | {"state": state.to_json()}).encode()}
+
+
+def saved_tensors(lm: HFModel, optimizer_state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Returns the tensors that a checkpoint holds. Frozen weights are left out, since they can be loaded again."""
+    frozen = {name for name, parameter in lm.named_parameters() if not parameter.requires_grad}
+    weights = {f"model.{name}": tensor.detach() for name, tensor in stored_tensors(lm).items() if name not in frozen}
+    return weights | {f"optimizer.{name}": tensor for name, tensor in optimizer_state.items()}
