@@ -11,32 +11,26 @@ from isotrain.common.errors import RowError, brief
 from isotrain.configs.schema import DataConfig
 from isotrain.data.batch import IGNORED, Ints, Sample
 from isotrain.data.files.container import Row
-from isotrain.data.rows.columns import (
-    CHAT_EXTRAS,
-    CHAT_SIDE_COLUMNS,
+from isotrain.data.options.column_dialects import (
     as_messages,
-    as_text,
-    format_of,
-    formats_among,
+    comparable,
     holds_messages,
     lead_in,
-    match_format,
     plain_prompt,
     prompt_messages,
     to_chat,
-    unknown_format,
-    without_weights,
 )
-from isotrain.data.rows.encoder import Encoded, Encoder, contents, has_blank_answer, has_blank_question
-from isotrain.data.rows.formats import Document
-from isotrain.data.rows.marks import MEDIA, ROW_WEIGHTS, has_no_weight, refuse_row_media
-from isotrain.data.rows.messages import Chat, Message, to_messages
+from isotrain.data.options.marks import has_no_weight, refuse_row_media
+from isotrain.data.options.message_dialects import to_messages
+from isotrain.data.rows import formats
+from isotrain.data.rows.encoder import Encoded, Encoder
+from isotrain.data.rows.formats import Document, Format, Watched, as_text, maybe_structured, peek, structured
+from isotrain.data.rows.messages import Chat, Message
 from isotrain.data.rows.tokenizer import TextTokenizer
-from isotrain.data.rows.values import Watched, maybe_structured, peek, structured
 
 # A format is the names of the chosen and the rejected side's columns, or of one that holds both.
-_USUAL: list[tuple[str, ...]] = [("chosen", "rejected"), ("preferred_output", "non_preferred_output")]
-_OTHERS: list[tuple[str, ...]] = [
+_USUAL: list[Format] = [("chosen", "rejected"), ("preferred_output", "non_preferred_output")]
+_OTHERS: list[Format] = [
     ("chosen_messages", "rejected_messages"),
     ("chosen_response", "rejected_response"),
     ("messages", "rejected_messages"),
@@ -47,19 +41,12 @@ _OTHERS: list[tuple[str, ...]] = [
 _PROMPTS = ("prompt", "conversations", "question", "instruction", "input", "messages")
 _SIDE_PROMPTS = ("conversation", "contents", "query", "problem")
 _QUESTIONS = ("question", "instruction", "input", "query", "problem")  # text in these goes through the chat template
-_EXTRAS = (*_PROMPTS, *CHAT_EXTRAS, "context", "history", "margin")
-SIDE_COLUMNS = (*_SIDE_PROMPTS, *CHAT_SIDE_COLUMNS, *ROW_WEIGHTS, *MEDIA)
-
-
-def select_columns(names: Sequence[str], config: DataConfig) -> list[str]:
-    """Returns the columns of a file that hold what `parse_pair` reads."""
-    needed = set(_EXTRAS).union(*_matching_formats(names, config))
-    return [name for name in names if name in needed]
+_EXTRAS = (*_PROMPTS, *formats.CHAT_EXTRAS, "context", "history", "margin")
 
 
 def parse_pair(row: Row, config: DataConfig) -> list[Document | Chat]:
     """Returns the chosen and the rejected side, each with the prompt."""
-    columns = format_of(row, lambda names: _matching_formats(names, config))
+    columns = formats.format_of(row, lambda names: _matching_formats(names, config))
     prompt_column = _prompt_column(row, columns)
     if len(columns) == 1:
         return _to_chats(row, prompt_column, *_scored_answers(row))
@@ -73,26 +60,20 @@ def parse_pair(row: Row, config: DataConfig) -> list[Document | Chat]:
             rejected_messages = _in_place_of_answer(chosen_messages, rejected_messages)
         return _to_chats(row, prompt_column, chosen_messages, rejected_messages)
 
-    prompt = ""
-    if prompt_column:
-        prompt = plain_prompt(row, prompt_column, config.data_type, columns)
+    prompt = plain_prompt(row, prompt_column, config.data_type, columns) if prompt_column else ""
     first, second = as_text(row, chosen), as_text(row, rejected)
     if first.startswith(prompt) and second.startswith(prompt):
         first, second = first.removeprefix(prompt), second.removeprefix(prompt)
     return [Document(first, prompt), Document(second, prompt)]
 
 
-def _matching_formats(names: Collection[str], config: DataConfig) -> list[tuple[str, ...]]:
+def _matching_formats(names: Collection[str], config: DataConfig) -> list[Format]:
     if config.text_keys:
-        return match_format(names, [tuple(config.text_keys)])
-    for formats in (_USUAL, _OTHERS):
-        matches = formats_among(names, formats)
-        if matches:
-            return matches
-    raise unknown_format(names, _USUAL)
+        return formats.match_format(names, [tuple(config.text_keys)])
+    return formats.formats_among(names, _USUAL) or formats.match_format(names, _USUAL + _OTHERS)
 
 
-def _prompt_column(row: Row, columns: tuple[str, ...]) -> str | None:
+def _prompt_column(row: Row, columns: Format) -> str | None:
     """Returns None if only the sides hold the prompt."""
     side_prompts = [name for name in _SIDE_PROMPTS if _adds_to_sides(row, name, columns)]
     candidates = [name for name in (*_PROMPTS, *side_prompts) if name not in columns]
@@ -107,7 +88,7 @@ def _prompt_column(row: Row, columns: tuple[str, ...]) -> str | None:
     return None
 
 
-def _adds_to_sides(row: Row, name: str, columns: tuple[str, ...]) -> bool:
+def _adds_to_sides(row: Row, name: str, columns: Format) -> bool:
     """Says whether a column holds anything but text that both sides already have, as whole transcripts do."""
     value = peek(row, name)
     if maybe_structured(value) in (None, []):
@@ -131,11 +112,14 @@ def _scored_answers(row: Row) -> tuple[list[Message], list[Message]]:
     try:
         worse, better = sorted(completions, key=lambda item: float(item["score"]))
         if worse["score"] != better["score"]:
-            chosen, rejected = (to_messages(item["completion"], "completions", "assistant") for item in (better, worse))
-            return chosen, rejected
+            return _as_answer(better["completion"]), _as_answer(worse["completion"])
     except (KeyError, TypeError, ValueError):
         pass
     raise RowError(f"completions must be two objects, with a completion and unequal scores, not {brief(completions)}")
+
+
+def _as_answer(value: Any) -> list[Message]:
+    return [{"role": "assistant", "content": value}] if isinstance(value, str) else to_messages(value, "completions")
 
 
 def _in_place_of_answer(chosen: list[Message], rejected: list[Message]) -> list[Message]:
@@ -162,7 +146,7 @@ def _to_chats(
 
     prompt_length = len(earlier)
     if sides_hold_prompt:  # then it is the messages that they have in common, short of their last
-        for first, second in zip(without_weights(chosen[:-1]), without_weights(rejected[:-1]), strict=False):
+        for first, second in zip(comparable(chosen[:-1]), comparable(rejected[:-1]), strict=False):
             if first != second:
                 break
             prompt_length += 1
@@ -186,9 +170,7 @@ def shared_length(first: Ints, second: Ints) -> int:
     """Returns the length of the prefix that two sequences have in common."""
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
-    if len(differences):
-        return int(differences[0])
-    return length
+    return int(differences[0]) if len(differences) else length
 
 
 class PairEncoder(Encoder):
@@ -199,31 +181,29 @@ class PairEncoder(Encoder):
     uses_margin = False  # whether the objective that goes with this encoder does
 
     def select(self, names: Sequence[str]) -> list[str]:
-        return select_columns(names, self.config)
+        needed = set(_EXTRAS).union(*_matching_formats(names, self.config))
+        return [name for name in names if name in needed]
 
     def side_columns(self, names: Sequence[str]) -> Collection[str]:
-        return SIDE_COLUMNS
+        return (*_SIDE_PROMPTS, *formats.CHAT_SIDE_COLUMNS, *formats.ROW_WEIGHTS, *formats.MEDIA)
 
     def parse(self, row: Row) -> tuple[list[Document | Chat], Any]:
         """Returns the two sides, with the margin and whether plain text has a prompt. The latter is None for chats."""
         chosen, rejected = parse_pair(row, self.config)
-        if isinstance(chosen, Chat):
-            return [chosen, rejected], (_margin(row), None)
-        return [chosen, rejected], (_margin(row), bool(chosen.prompt))
+        return [chosen, rejected], (_margin(row), None if isinstance(chosen, Chat) else bool(chosen.prompt))
 
     def screen(self, row: Watched, texts: list[Document | Chat], counts: Counter[str]) -> bool:
         chosen, rejected = texts
-        refuse_row_media(row, contents(texts))
-        if has_no_weight(row, row.used):
+        refuse_row_media(row, texts)
+        if has_no_weight(row):
             counts["no_weight"] += 1
             return False
         if chosen == rejected:  # `finish` drops and counts these, empty or not
             return True
-        keys = self.text_tokenizer.message_keys
-        if any(has_blank_question(text, keys) for text in texts) or has_blank_answer(chosen, keys):
+        if any(map(self.has_blank_question, texts)) or self.has_blank_answer(chosen):
             counts["blank"] += 1
             return False
-        if has_blank_answer(rejected, keys):
+        if self.has_blank_answer(rejected):
             counts["blank_rejected"] += 1
         return True
 

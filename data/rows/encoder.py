@@ -1,8 +1,9 @@
 """Turns rows into samples. Each task has an encoder; this file has their base class, and the one for text and SFT."""
 
+import functools
 import itertools
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,10 @@ from isotrain.common.errors import RowError
 from isotrain.data.batch import IGNORED, Ints, Sample
 from isotrain.data.files.container import Row
 from isotrain.data.rows.delimiters import Span
-from isotrain.data.rows.formats import Document, Tokens, parse_row, select_columns, side_columns
-from isotrain.data.rows.marks import has_no_weight, is_bad_answer, refuse_row_media, refuse_unused_masks
-from isotrain.data.rows.messages import Chat, Message, other_keys
+from isotrain.data.rows.formats import Document, Tokens, Watched, parse_row, select_columns, side_columns
+from isotrain.data.rows.messages import Chat, is_silent
 from isotrain.data.rows.template import RenderedText
 from isotrain.data.rows.tokenizer import TextTokenizer
-from isotrain.data.rows.values import Watched
 
 # These can happen to a row on its way. Nothing is changed or left out without being counted here.
 EVENTS = {
@@ -124,14 +123,9 @@ class Encoder:
 
     def learned_spans(self, chat: Chat, rendered: RenderedText, counts: Counter[str]) -> list[Span]:
         """Returns the spans of the assistant's turns after the prompt, less those that have no weight."""
-        turn_numbers = [number for number, message in enumerate(chat.messages) if message["role"] == "assistant"]
-        spans = []
-        for number, span in zip(turn_numbers, rendered.spans, strict=True):
-            if number >= chat.prompt_length and _is_learned(chat.messages[number]):
-                spans.append(span)
         if any(message.get("weight") for message in chat.messages if message["role"] != "assistant"):
             counts["marked_prompt"] += 1
-        return spans
+        return [span for span, has_weight in _turns(chat, rendered, chat.prompt_length) if has_weight]
 
     def render(self, chat: Chat, counts: Counter[str], prompt: bool = False) -> RenderedText:
         """Puts a chat through the template. With `prompt`, the text ends by opening a turn for the assistant."""
@@ -143,75 +137,22 @@ class Encoder:
     def enclose(self, text: Encoded, learn_bos: bool = False) -> Encoded:
         """Gives text that went through no template one EOS, and one BOS if the tokenizer uses it."""
         ids, labels = text
-        bos = self.text_tokenizer.bos
-        if ids[: len(bos)].tolist() == bos:
-            bos = []
-        eos = [self.text_tokenizer.eos]
-        if ids[-1:].tolist() == eos:
-            eos = []
+        bos = self.text_tokenizer.missing_bos(ids)
+        eos = [] if ids[-1:].tolist() == [self.text_tokenizer.eos] else [self.text_tokenizer.eos]
         bos_labels = bos if learn_bos else [IGNORED] * len(bos)
         return _concatenate(bos, ids, eos), _concatenate(bos_labels, labels, eos)
 
+    def has_blank_question(self, text: Document | Chat) -> bool:
+        """Says whether a chat has a user's message that says nothing. Plain text may well have no prompt."""
+        questions = [each for each in text.messages if each["role"] == "user"] if isinstance(text, Chat) else []
+        return any(is_silent(question, self.text_tokenizer.message_keys) for question in questions)
 
-def has_blank_question(text: Document | Chat, read_keys: Collection[str]) -> bool:
-    """Says whether a chat has a user's message with no text. Plain text may well have no prompt."""
-    return isinstance(text, Chat) and any(
-        each["role"] == "user" and _is_silent(each, read_keys) for each in text.messages
-    )
-
-
-def has_blank_answer(text: Document | Chat, read_keys: Collection[str]) -> bool:
-    """Says whether an answer that would be learned says nothing."""
-    if isinstance(text, Document):
-        return text.prompt is not None and not text.text
-    answers = [message for message in text.messages[text.prompt_length :] if message["role"] == "assistant"]
-    return any(answer.get("weight", 1) and _is_silent(answer, read_keys) for answer in answers)
-
-
-def _is_silent(message: Message, read_keys: Collection[str]) -> bool:
-    """`read_keys` are those that the template looks up, in which a message may say something too."""
-    if message["content"].strip() or message.keys() & {"tool_calls", "reasoning_content", "lacks_content"}:
-        return False
-    return not any(name in read_keys for name in other_keys(message))
-
-
-def contents(texts: list[Document | Chat]) -> list[str]:
-    """Returns the prompts of plain texts, and the content of each message."""
-    parts = []
-    for text in texts:
-        parts += [text.prompt or ""] if isinstance(text, Document) else [each["content"] for each in text.messages]
-    return parts
-
-
-def _is_learned(message: Message) -> bool:
-    weight = message.get("weight", 1)
-    if weight not in (0, 1):
-        raise RowError(
-            "a message is marked to be learned in part, or with a weight other than 0 or 1, but a turn is learned in "
-            "full or not at all. Give the whole turn a weight of 0 or 1, or tokenise the row and give it labels"
-        )
-    return bool(weight)
-
-
-def _all_but_unlearned(chat: Chat, rendered: RenderedText, counts: Counter[str]) -> list[Span]:
-    """Returns the spans of all of a chat's text, less the assistant's turns that have no weight."""
-    turns = iter(rendered.spans)
-    spans = []
-    start = 0
-    for message in chat.messages:
-        if message["role"] == "assistant":
-            turn_start, turn_stop = next(turns)
-            if not _is_learned(message):
-                spans.append((start, turn_start))
-                start = turn_stop
-    if any(message.get("weight", 1) != 1 for message in chat.messages if message["role"] != "assistant"):
-        counts["marked_prompt"] += 1
-    spans.append((start, len(rendered.text)))
-    return [(start, stop) for start, stop in spans if start < stop]
-
-
-def _concatenate(before: list[int], middle: Ints, after: list[int]) -> Ints:
-    return np.concatenate([before, middle, after], dtype=np.int64, casting="unsafe")  # an empty list counts as floats
+    def has_blank_answer(self, text: Document | Chat) -> bool:
+        """Says whether an answer that would be learned says nothing."""
+        if isinstance(text, Document):
+            return text.prompt is not None and not text.text
+        answers = [message for number, message in enumerate(text.messages) if text.is_learned(number)]
+        return any(is_silent(answer, self.text_tokenizer.message_keys) for answer in answers)
 
 
 class TextEncoder(Encoder):
@@ -226,27 +167,17 @@ class TextEncoder(Encoder):
         return side_columns(names, self.config)
 
     def parse(self, row: Row) -> tuple[list[Document | Chat], Any]:
-        example = parse_row(row, self.config)
-        if not isinstance(example, Tokens):
-            return [example], example
-        self._check_vocabulary(example.ids)
-        self._check_vocabulary(example.targets)
-        return [], example
+        example = parse_row(row, self.config, self.vocab_size)
+        return [] if isinstance(example, Tokens) else [example], example
 
     def screen(self, row: Watched, texts: list[Document | Chat], counts: Counter[str]) -> bool:
         # Beside a document, a label is its class, an image its illustration, and a weight may be in kilograms.
         if any(isinstance(text, Document) and text.prompt is None for text in texts):
             return True
-        refuse_row_media(row, contents(texts))
-        refuse_unused_masks(row, row.unused())
-        if is_bad_answer(row, row.used, self.zero_label):
-            counts["bad_answer"] += 1
+        if row.has_marks() and (event := _mark_reader()(row, texts, self.zero_label)):
+            counts[event] += 1
             return False
-        if has_no_weight(row, row.used):
-            counts["no_weight"] += 1
-            return False
-        keys = self.text_tokenizer.message_keys
-        if any(has_blank_question(text, keys) or has_blank_answer(text, keys) for text in texts):
+        if any(self.has_blank_question(text) or self.has_blank_answer(text) for text in texts):
             counts["blank"] += 1
             return False
         return True
@@ -258,61 +189,41 @@ class TextEncoder(Encoder):
         return rendered
 
     def learned_spans(self, chat: Chat, rendered: RenderedText, counts: Counter[str]) -> list[Span]:
-        if self.config.train_on == "all":
-            return _all_but_unlearned(chat, rendered, counts)
-        spans = super().learned_spans(chat, rendered, counts)
-        if self.config.train_on == "last_turn":
-            return spans[-1:]
-        return spans
+        if self.config.train_on != "all":
+            spans = super().learned_spans(chat, rendered, counts)
+            return spans[-1:] if self.config.train_on == "last_turn" else spans
+        if any(message.get("weight", 1) != 1 for message in chat.messages if message["role"] != "assistant"):
+            counts["marked_prompt"] += 1
+        gaps = [(0, 0), *(span for span, has_weight in _turns(chat, rendered, 0) if not has_weight)]
+        gaps.append((len(rendered.text), len(rendered.text)))
+        return [(start, stop) for (_, start), (stop, _) in itertools.pairwise(gaps) if start < stop]
 
     def finish(self, texts: list[Encoded], extra: Document | Chat | Tokens, counts: Counter[str]) -> list[Sample]:
         if isinstance(extra, Tokens):
-            return self._finish_tokens(extra, counts)
-        ids, labels = texts[0]
-        # Raw text has no prompt, so any piece of it can be learned on its own.
-        is_raw_text = isinstance(extra, Document) and extra.prompt is None
-        if isinstance(extra, Document) and (extra.text or extra.prompt):
-            ids, labels = self.enclose(texts[0], is_raw_text)
-        return self._fit(Sample(ids, labels), is_raw_text, counts)
+            documents = extra.documents()
+        elif isinstance(extra, Document) and (extra.text or extra.prompt):
+            documents = [Sample(*self.enclose(texts[0], learn_bos=extra.prompt is None))]
+        else:
+            documents = [Sample(*texts[0])]
 
-    def _finish_tokens(self, tokens: Tokens, counts: Counter[str]) -> list[Sample]:
-        """Makes a sample of each document in the row, so that none attends to another."""
-        labels = tokens.ids if tokens.labels is None else tokens.labels
-        documents = []
-        for start, stop in itertools.pairwise([0, *tokens.starts, len(tokens.ids)]):
-            documents.append(Sample(tokens.ids[start:stop], labels[start:stop]))
         documents = [document for document in documents if document.target_count]
         if not documents:
             counts["empty"] += 1
         samples = []
         for document in documents:
-            is_raw_text = np.array_equal(document.ids[1:], document.labels[1:])
-            samples += self._fit(document, is_raw_text, counts)
+            fits = len(document) <= self.config.max_seq_len
+            samples += [document] if fits else self._shorten(document, extra, counts)
         return samples
 
-    def _fit(self, sample: Sample, is_raw_text: bool, counts: Counter[str]) -> list[Sample]:
-        if not sample.target_count:
-            counts["empty"] += 1
-            return []
-        if len(sample) <= self.config.max_seq_len:
-            return [sample]
-        return self._shorten(sample, is_raw_text, counts)
-
-    def _check_vocabulary(self, ids: Ints) -> None:
-        outside = ids[(ids < 0) | (ids >= self.vocab_size)]
-        if len(outside):
-            raise RowError(
-                f"the token id {outside[0]} is outside the model's vocabulary of {self.vocab_size}. "
-                "Tokenise the data with this model's tokenizer"
-            )
-
-    def _shorten(self, sample: Sample, is_raw_text: bool, counts: Counter[str]) -> list[Sample]:
+    def _shorten(self, sample: Sample, example: Document | Chat | Tokens, counts: Counter[str]) -> list[Sample]:
         """Splits raw text that is too long into pieces. Anything else is cut, or dropped if no target is left."""
         limit = self.config.max_seq_len
         pieces = []
         for start in range(0, len(sample), limit):
             pieces.append(Sample(sample.ids[start : start + limit], sample.labels[start : start + limit]))
-        if is_raw_text:
+        # Raw text has no prompt, so any piece of it can be learned on its own.
+        is_raw_text = isinstance(example, Document) and example.prompt is None
+        if is_raw_text or (isinstance(example, Tokens) and np.array_equal(sample.ids[1:], sample.labels[1:])):
             counts["split"] += 1
             return [piece for piece in pieces if piece.target_count]  # nothing predicts a piece's first token
         # The tail of a chat would be an answer with no prompt, so only its start is kept.
@@ -321,3 +232,31 @@ class TextEncoder(Encoder):
             return pieces[:1]
         counts.update(too_long=1, lost_tokens=len(sample))
         return []
+
+
+def _turns(chat: Chat, rendered: RenderedText, first: int) -> list[tuple[Span, bool]]:
+    """Returns the span of each assistant message from the number `first` on, and whether it has a weight."""
+    numbers = [number for number, message in enumerate(chat.messages) if message["role"] == "assistant"]
+    turns = []
+    for number, span in zip(numbers, rendered.spans, strict=True):
+        if number < first:
+            continue
+        weight = chat.messages[number].get("weight", 1)
+        if weight not in (0, 1):
+            raise RowError(
+                "a message is marked to be learned in part, or with a weight other than 0 or 1, but a turn is learned "
+                "in full or not at all. Give the whole turn a weight of 0 or 1, or tokenise the row and give it labels"
+            )
+        turns.append((span, bool(weight)))
+    return turns
+
+
+def _concatenate(before: list[int], middle: Ints, after: list[int]) -> Ints:
+    return np.concatenate([before, middle, after], dtype=np.int64, casting="unsafe")  # an empty list counts as floats
+
+
+@functools.cache
+def _mark_reader() -> Callable[[Watched, list[Document | Chat], str], str | None]:
+    from isotrain.data.options.marks import reason_to_drop
+
+    return reason_to_drop

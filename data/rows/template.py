@@ -1,28 +1,49 @@
-"""Renders chats with a stock template, and finds the assistant's turns in the one final text.
+"""Renders chats with a stock template, finds the assistant's turns in the one final text, and checks that it is whole.
 
 `delimiters.py` learns which text opens an assistant turn and which tokens end one, and searches for them.
 Message text that spells either is blanked out before the search, so those that are found all come from the template.
 """
 
-import dataclasses
+import datetime
 import functools
+import inspect
+import itertools
 import json
 import re
+import string
 from collections import Counter
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from isotrain.common.errors import RowError, UserError, brief
-from isotrain.data.rows import probes
-from isotrain.data.rows.delimiters import TAG, Span, Splitter, TurnFinder, any_of, check_complete, learn_delimiters
-from isotrain.data.rows.messages import Chat, other_keys
-from isotrain.data.rows.probes import TOOL_PROBE, choose_spellings, wants_reasoning_apart, with_reasoning_apart
-from isotrain.data.rows.renderer import Renderer as Renderer
-from isotrain.data.rows.renderer import check_variables
+from transformers import PreTrainedTokenizerBase
+
+from isotrain.common.errors import RowError, UserError, brief, reason
+from isotrain.data.rows import delimiters as probes
+from isotrain.data.rows.delimiters import (
+    ASKED,
+    CONVERSATION,
+    USE_CHATML,
+    Delimiters,
+    Span,
+    Splitter,
+    after,
+    any_of,
+    assistant,
+    find_end,
+    left_out,
+)
+from isotrain.data.rows.messages import Chat, Message, other_keys
 
 MAX_MESSAGES = 10_000  # many templates take time that grows with the square of this
 _LOOKS_SPECIAL = re.compile(r"<\|\w+\|?>|<\w+\|>|<\uff5c[^\uff5c\s]+\uff5c>|<(?:start|end)_of_\w+>")
+# The opening tag is missing from what a model wrote after a prompt that held it.
+_INLINE_REASONING = re.compile(r"(?:\s*<think>|(?!.*<think>))(?P<reasoning>.*?)</think>(?P<answer>.*)", re.DOTALL)
+# These are arguments of `apply_chat_template` itself. Through them, a row could bring a template of its own.
+_RESERVED = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "messages", "conversations"}
+_RESERVED -= {"documents"}
+
+Spelling = Callable[[list[Message]], list[Message]]  # rewrites messages into a form that some templates need
 
 
 @dataclass
@@ -35,45 +56,99 @@ class RenderedText:
     trusted: str | None = None
 
 
+@dataclass(frozen=True)
+class Renderer:
+    """A renderer runs a template, which is told that today is `date`, so that a chat gives the same text on any day."""
+
+    tokenizer: Any
+    source: str | None  # of the template; None means the tokenizer's own
+    date: datetime.date
+    variables: dict[str, Any] = field(default_factory=dict)  # for the template; a chat's own override them
+    spellings: tuple[Spelling, ...] = ()
+
+    def render(self, chat: Chat, prompt: bool = False) -> str:
+        """With `prompt`, the text ends by opening a turn for the assistant."""
+        arguments = self.arguments(chat)
+        try:
+            text: str = self.tokenizer.apply_chat_template(
+                self.respell(chat.messages), tokenize=False, add_generation_prompt=prompt, **arguments
+            )
+        except Exception as error:  # a template is a program, and can raise anything
+            raise RowError(f"the chat template fails ({reason(error)}). {USE_CHATML}") from None
+        return text
+
+    def attempt(self, *messages: Message, prompt: bool = False) -> str:
+        """Renders a probe. The text is empty if the template refuses it."""
+        try:
+            return self.render(probes.probe(*messages), prompt)
+        except RowError:
+            return ""
+
+    def arguments(self, chat: Chat) -> dict[str, Any]:
+        """Returns what `apply_chat_template` needs besides the messages."""
+        variables = self.variables | chat.template_kwargs
+        check_variables(variables)
+        template = _with_date(self.tokenizer.get_chat_template(self.source, chat.tools or None), self.date)
+        return variables | {"tools": chat.tools or None, "chat_template": template}
+
+    def respell(self, messages: list[Message]) -> list[Message]:
+        """A role that the template has a name of its own for goes to it as it was given."""
+        for spelling in self.spellings:
+            messages = spelling(messages)
+        return [
+            each | {"role": each["given_role"]} if each.get("given_role") in self.words else each for each in messages
+        ]
+
+    @functools.cached_property
+    def words(self) -> frozenset[str]:
+        return frozenset(re.findall(r"\w+", self._text))
+
+    @functools.cached_property
+    def message_keys(self) -> frozenset[str]:
+        """The keys that the template looks up in a message."""
+        return frozenset(re.findall(r"""\b(?:\w*(?:message|msg|turn)|m)(?:\.get\(['"]|\[['"]|\.)(\w+)""", self._text))
+
+    @property
+    def _text(self) -> str:
+        sources = self.source or self.tokenizer.chat_template
+        return " ".join(sources.values()) if isinstance(sources, dict) else str(sources)  # it may have one for tools
+
+
 class ChatTemplate:
     """A chat template renders a chat, finds the assistant's turns, and checks that nothing was left out."""
 
     def __init__(self, renderer: Renderer, added_before: Collection[str] = ()) -> None:
         """Learns the renderer's template. This leaves the tokenizer as it is, even if it lacks `needed_tokens`."""
         _check_recipe_variables(renderer)
-        self.renderer = choose_spellings(renderer)
-        self._wants_reasoning_apart = wants_reasoning_apart(self.renderer)
+        self.renderer = _choose_spellings(renderer)
+        self._wants_reasoning_apart = _wants_reasoning_apart(self.renderer)
         self.needed_tokens = _find_needed_tokens(self.renderer, added_before)
-        self._splitter = Splitter([*renderer.tokenizer.get_added_vocab(), *self.needed_tokens])
-        try:
-            self._finder = TurnFinder(learn_delimiters(self.renderer, self._splitter))
-        except RowError as error:
-            raise UserError(f"On a plain conversation, {error}.") from None
-        self._finder_for = functools.lru_cache(self._learn_finder)
-
-        learned = self._finder.delimiters
-        self.header = learned.after_user.text
-        self.ends = learned.ends
-        self.stops = learned.stops
-        self.delimiters = self._find_delimiter_tokens()  # message text must never be encoded as one of these
         vocabulary = renderer.tokenizer.get_vocab()
         self.added_tokens = [token for token in self.needed_tokens if token not in vocabulary]
 
-        forgeable = list(self.delimiters)
-        if not self._splitter.tokens_in(self.header):  # a header of plain text can be spelled too
-            forgeable.append(self.header.strip())
-        self._forgery = re.compile(any_of(forgeable))
+        self._splitter = Splitter([*renderer.tokenizer.get_added_vocab(), *self.needed_tokens])
+        self._delimiters_for = functools.lru_cache(self._learn)
+        try:
+            self._learned = self._learn("{}")
+        except RowError as error:
+            raise UserError(f"On a plain conversation, {error}.") from None
+        self.ends = self._learned.ends
+        self.stops = self._learned.stops
+        self.delimiters = self._find_delimiter_tokens()  # message text must never be encoded as one of these
+
+        header = self._learned.after_user.text
+        plain_header = [] if self._splitter.tokens_in(header) else [header.strip()]  # which can be spelled too
+        self._forgery = re.compile(any_of([*self.delimiters, *plain_header]))
 
     def render(self, chat: Chat, counts: Counter[str], prompt: bool = False) -> RenderedText:
         """Returns the template's text with one span for each assistant message. `prompt` opens a further turn."""
         if len(chat.messages) > MAX_MESSAGES:
-            raise RowError(f"the chat has over {MAX_MESSAGES:,} messages. Split it into shorter ones")
+            raise RowError(f"the chat has over {MAX_MESSAGES:,} messages")
         for message in chat.messages:
             if "lacks_content" in message and self.renderer.message_keys.isdisjoint(others := other_keys(message)):
                 raise RowError(f"a message has no content, but has {brief(others[0])}. Name its text content")
         chat = self.prepare(chat)
-        text = self.renderer.render(chat, prompt)
-        trusted = text
+        text = trusted = self.renderer.render(chat, prompt)
         blanked = self._blank_forgeries(chat)
         is_forged = blanked != chat
         if is_forged:
@@ -82,54 +157,53 @@ class ChatTemplate:
             if len(trusted) != len(text):
                 raise RowError("a message spells one of the chat template's delimiters, which changes its layout")
 
-        finder = self._finder
-        if chat.template_kwargs:  # which may change what stands around a turn
-            finder = self._finder_for(json.dumps(blanked.template_kwargs, sort_keys=True, default=str))
-            if self.renderer.unread(chat.template_kwargs):
-                counts["unread_kwargs"] += 1
-        spans = finder.find(trusted, blanked.messages)
-
+        learned = self._delimiters_of(blanked, counts)
+        spans = learned.find_turns(trusted, blanked.messages)
         # Some templates leave the last turn for the next speaker's token to end.
         if not prompt and spans and spans[-1][1] == len(text) and not trusted.endswith(tuple(self.ends)):
-            end = finder.delimiters.answer_end
-            if chat.messages[-1].get("tool_calls"):
-                end = finder.delimiters.call_end
-            length = max(len(trusted.removesuffix(self.header)), spans[-1][0])
-            text = text[:length] + end
-            trusted = trusted[:length] + end
+            end = learned.call_end if chat.messages[-1].get("tool_calls") else learned.answer_end
+            length = max(len(trusted.removesuffix(self._learned.after_user.text)), spans[-1][0])
+            text, trusted = text[:length] + end, trusted[:length] + end
             spans[-1] = (spans[-1][0], len(text))
-        check_complete(trusted, spans, blanked, counts, prompt)
+        _check_complete(trusted, spans, blanked, counts, prompt)
         return RenderedText(text, spans, trusted if is_forged else None)
 
     def prepare(self, chat: Chat) -> Chat:
+        """Moves the reasoning that an answer begins with, in think tags, to its field, if the template needs that."""
         if not self._wants_reasoning_apart:
             return chat
-        return dataclasses.replace(chat, messages=with_reasoning_apart(chat.messages))
+        return replace(chat, messages=list(map(_with_reasoning_apart, chat.messages)))
 
-    def _learn_finder(self, variables_as_json: str) -> TurnFinder:
-        variables = self.renderer.variables | json.loads(variables_as_json)
-        learned = learn_delimiters(dataclasses.replace(self.renderer, variables=variables), self._splitter)
-        for end in learned.ends:
-            if end not in self.ends:
-                raise RowError(
-                    f"with its chat_template_kwargs a turn can end in {end}, which the export would not stop at. "
-                    "Set them in data.chat_template_kwargs"
-                )
-        return TurnFinder(learned)
+    def _delimiters_of(self, chat: Chat, counts: Counter[str]) -> Delimiters:
+        """A chat's own variables may change what stands around a turn."""
+        if not chat.template_kwargs:
+            return self._learned
+        learned = self._delimiters_for(json.dumps(chat.template_kwargs, sort_keys=True, default=str))
+        if new_ends := [end for end in learned.ends if end not in self.ends]:
+            raise RowError(
+                f"with its chat_template_kwargs a turn can end in {new_ends[0]}, which the export would not stop at. "
+                "Set them in data.chat_template_kwargs"
+            )
+        if not self.renderer.words.issuperset(chat.template_kwargs):
+            counts["unread_kwargs"] += 1
+        return learned
+
+    def _learn(self, variables_as_json: str) -> Delimiters:
+        renderer = replace(self.renderer, variables=self.renderer.variables | json.loads(variables_as_json))
+        if not _shows_conversation(renderer.render(probes.probe(*CONVERSATION))):
+            raise left_out("the content of messages")
+        return Delimiters(renderer.attempt, self._splitter)
 
     def _find_delimiter_tokens(self) -> list[str]:
-        tokenizer = self.renderer.tokenizer
+        tokenizer, tokens_in = self.renderer.tokenizer, self._splitter.tokens_in
         added = tokenizer.added_tokens_decoder.values()
         special = {token.content for token in added if token.special}
         special.update(set(self.needed_tokens) - {token.content for token in added})
 
-        tokens = set(self.ends)
-        conversations = self.renderer.attempt(probes.CONVERSATION) + self.renderer.attempt(probes.SYSTEM_PROBE)
-        for token in self._splitter.tokens_in(conversations):
-            if token in special and "think" not in token:
-                tokens.add(token)
+        conversations = self.renderer.attempt(*CONVERSATION) + self.renderer.attempt(probes.INSTRUCTED, *CONVERSATION)
+        tokens = {token for token in tokens_in(conversations) if token in special and "think" not in token}
         tokens |= self._splitter.tokens & {tokenizer.bos_token, tokenizer.eos_token}
-        tokens.update(self._splitter.tokens_in(self.header + self._finder.delimiters.after_tool.text))
+        tokens.update(self.ends, tokens_in(self._learned.after_user.text + self._learned.after_tool.text))
         return sorted(tokens)
 
     def _blank_forgeries(self, chat: Chat) -> Chat:
@@ -138,12 +212,8 @@ class ChatTemplate:
         is_plain = not chat.tools and not chat.template_kwargs and all(len(message) == 2 for message in chat.messages)
         if is_plain and not any(self._forgery.search(message["content"]) for message in chat.messages):
             return chat
-        return dataclasses.replace(
-            chat,
-            messages=self._blank(chat.messages),
-            tools=self._blank(chat.tools),
-            template_kwargs=self._blank(chat.template_kwargs),
-        )
+        messages, tools, template_kwargs = self._blank([chat.messages, chat.tools, chat.template_kwargs])
+        return replace(chat, messages=messages, tools=tools, template_kwargs=template_kwargs)
 
     def _blank(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -155,33 +225,181 @@ class ChatTemplate:
         return value
 
 
+def check_variables(names: Iterable[str]) -> None:
+    for name in names:
+        if name in _RESERVED:
+            raise RowError(f"chat_template_kwargs can't set {brief(name)}, which isotrain sets itself")
+
+
 def _check_recipe_variables(renderer: Renderer) -> None:
     try:
         check_variables(renderer.variables)
     except RowError as error:
         raise UserError(f"data.{error}.") from None
-    unread = renderer.unread(renderer.variables)
-    if unread:
-        raise UserError(
-            f"data.chat_template_kwargs: the chat template never reads {', '.join(map(brief, unread))}. "
-            "Check the spelling against the template, or remove it."
-        )
+    if unread := [name for name in renderer.variables if name not in renderer.words]:
+        raise UserError(f"data.chat_template_kwargs: the chat template never reads {', '.join(map(brief, unread))}.")
+
+
+@functools.lru_cache
+def _with_date(template: str, date: datetime.date) -> str:
+    """Gives the template a `strftime_now` of its own, or the data would change at midnight."""
+    if "strftime_now" not in template:
+        return template
+    codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in string.ascii_letters if letter not in "EOs"]
+    filters = "".join(f"|replace('{code}', {json.dumps(date.strftime(code))})" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}{{ '' }}" + template
 
 
 def _find_needed_tokens(renderer: Renderer, added_before: Collection[str]) -> list[str]:
     """Returns what the template writes that should be a special token. Its order decides the ids of new ones."""
     # Stored runs have the vocabulary that these probes give, in this order.
-    conversation = renderer.attempt(probes.CONVERSATION)
-    text = conversation + renderer.attempt(probes.probe(probes.ASKED), prompt=True)
-    text += renderer.attempt(probes.SYSTEM_PROBE) + renderer.attempt(TOOL_PROBE)
+    conversation = renderer.attempt(*CONVERSATION)
+    text = conversation + renderer.attempt(ASKED, prompt=True) + renderer.attempt(probes.INSTRUCTED, *CONVERSATION)
+    text += renderer.attempt(*probes.ONE_RESULT, assistant(probes.ANSWER))
     needed = _LOOKS_SPECIAL.findall(text)
 
-    last_ending = probes.after(conversation, probes.LAST_ANSWER)
+    last_ending = after(conversation, probes.LAST_ANSWER)
     endings = probes.between(conversation, probes.ANSWER, probes.FOLLOW_UP) + last_ending
     known = list(renderer.tokenizer.get_added_vocab())
     if renderer.source is None and Splitter(known).tokens_in(endings):
         # The model has learned its own template as its tokenizer spells it, which may be as plain text.
         needed = [token for token in needed if token in known or token in added_before]
     elif not Splitter(known + needed).tokens_in(endings):
-        needed += re.findall(TAG, last_ending)[-1:]  # a tag of any other look, since nothing else could end a turn
+        needed += re.findall(probes.TAG, last_ending)[-1:]  # a tag of any other look, as nothing else could end a turn
     return list(dict.fromkeys(needed))
+
+
+def _choose_spellings(renderer: Renderer) -> Renderer:
+    """Returns a renderer that respells messages wherever the template would otherwise lose or garble them."""
+
+    def respelling(spelling: Spelling) -> Renderer:
+        return replace(renderer, spellings=(*renderer.spellings, spelling))
+
+    def shows_content(renderer: Renderer) -> bool:
+        return _shows_conversation(renderer.attempt(*CONVERSATION))
+
+    def shows_arguments(renderer: Renderer) -> bool:
+        text = renderer.attempt(ASKED, assistant("", calls=1))
+        is_python_dict = f"{{'{probes.PARAMETER}'" in text
+        return probes.ARGUMENTS[0] in text and not is_python_dict
+
+    for shows, spelling in ((shows_content, _with_content_parts), (shows_arguments, _with_text_arguments)):
+        if not shows(renderer) and shows(respelling(spelling)):
+            renderer = respelling(spelling)
+
+    # For want of ids, some templates refuse calls, or give a result to the wrong one.
+    calls = [{"type": "function", "function": call["function"]} for call in assistant("", calls=2)["tool_calls"]]
+    results = [{"role": "tool", "content": content} for content in probes.RESULTS]
+    bare = [ASKED, assistant("") | {"tool_calls": calls}, *results]
+    with_ids = respelling(_with_call_ids).attempt(*bare)
+    if with_ids and probes.PLACEHOLDER.findall(with_ids) != probes.PLACEHOLDER.findall(renderer.attempt(*bare)):
+        return respelling(_with_call_ids)
+    return renderer
+
+
+def _shows_conversation(text: str) -> bool:
+    return all(message["content"] in text for message in CONVERSATION)
+
+
+def _with_content_parts(messages: list[Message]) -> list[Message]:
+    return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
+
+
+def _with_text_arguments(messages: list[Message]) -> list[Message]:
+    respelled = []
+    for message in messages:
+        calls = []
+        for call in message.get("tool_calls", ()):
+            arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+            calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+        respelled.append(message | {"tool_calls": calls} if calls else message)
+    return respelled
+
+
+def _with_call_ids(messages: list[Message]) -> list[Message]:
+    """Numbers the calls that have no id. A result that has none answers the first open call, of its name if any."""
+    respelled = []
+    call_count = 0
+    open_calls: list[Message] = []
+    for message in messages:
+        if message.get("tool_calls"):
+            numbered = enumerate(message["tool_calls"], call_count)
+            open_calls = [{"id": f"call{number:05}"} | call for number, call in numbered]
+            call_count += len(open_calls)
+            message = message | {"tool_calls": list(open_calls)}
+        elif message["role"] == "tool":
+            for call in open_calls:
+                name = call["function"]["name"]
+                if message.get("name", name) == name and message.get("tool_call_id", call["id"]) == call["id"]:
+                    message = message | {"tool_call_id": call["id"], "name": name}
+                    open_calls.remove(call)
+                    break
+        respelled.append(message)
+    return respelled
+
+
+def _wants_reasoning_apart(renderer: Renderer) -> bool:
+    """Says whether the template has a place for reasoning, and doesn't move inline reasoning there by itself."""
+    apart = renderer.attempt(ASKED, assistant(probes.ANSWER, probes.REASONING))
+    inline = renderer.attempt(ASKED, assistant(f"<think>\n{probes.REASONING}\n</think>\n\n{probes.ANSWER}"))
+    has_place = probes.REASONING in apart or "</think>" in after(apart, probes.QUESTION)
+    return has_place and inline != apart
+
+
+def _with_reasoning_apart(message: Message) -> Message:
+    is_inline = message["role"] == "assistant" and "</think>" in message["content"]
+    if is_inline and "reasoning_content" not in message and (match := _INLINE_REASONING.match(message["content"])):
+        return message | assistant(match["answer"].lstrip("\n"), match["reasoning"].strip())
+    return message
+
+
+def _check_complete(text: str, spans: list[Span], chat: Chat, counts: Counter[str], prompt: bool) -> None:
+    """Refuses a chat if the text lacks a part of it. Many templates silently leave out what they don't know."""
+    edges = [0, *itertools.chain(*spans), len(text)]
+    pieces = [text[start:stop] for start, stop in itertools.pairwise(edges)]
+    context, turns = "".join(pieces[::2]), pieces[1::2]
+    lost = []
+    if not all(tool["function"]["name"] in context for tool in chat.tools):
+        lost.append("the list of tools")
+    for message in chat.messages:
+        if message["role"] != "assistant" and not _shows(context, message["content"]):
+            lost.append(f"the {message['role']} message")
+
+    numbers = [number for number, message in enumerate(chat.messages) if message["role"] == "assistant"]
+    lost_reasoning = False
+    for index, number in enumerate(numbers):
+        message, turn = chat.messages[number], turns[index]
+        calls = message.get("tool_calls", ())
+        if not all(call["function"]["name"] in turn for call in calls):
+            lost.append("tool calls")
+        # Gemma 4 writes the text of a message after its calls' results, where the next turn begins.
+        place = text if prompt else turn
+        if calls and number != numbers[-1] and chat.is_learned(number) == chat.is_learned(numbers[index + 1]):
+            place += turns[index + 1]
+        reasoning, answer = _reasoning_and_answer(message)
+        lost += [f"the assistant's text {brief(part, 40)}" for part in answer if not _shows(place, part)]
+        if not all(_shows(turn, part) for part in reasoning):
+            lost_reasoning = True  # which reasoning models do to earlier turns on purpose, as they do in use
+            if message is chat.messages[-1]:
+                lost.append("the reasoning")
+
+    if lost:
+        raise left_out(*lost)
+    if lost_reasoning:
+        counts["lost_reasoning"] += 1
+
+
+def _reasoning_and_answer(message: Message) -> tuple[list[str], list[str]]:
+    """Returns the parts of an assistant message. Its reasoning is in a field of its own, or in tags in its content."""
+    reasoning = [message.get("reasoning_content", "")]
+    *closed_parts, last_part = message["content"].split("</think>")
+    answer = [last_part]
+    for part in closed_parts:
+        before_tag, _, thought = part.rpartition("<think>")
+        answer.append(before_tag)
+        reasoning.append(thought)
+    return reasoning, answer
+
+
+def _shows(text: str, part: str) -> bool:
+    return part.strip() in text or find_end(text, part) is not None

@@ -22,8 +22,7 @@ from isotrain.configs.schema import DataConfig, ModelConfig
 from isotrain.data.batch import IGNORED, Ints
 from isotrain.data.rows.delimiters import Span
 from isotrain.data.rows.messages import Chat
-from isotrain.data.rows.renderer import Renderer
-from isotrain.data.rows.template import ChatTemplate, RenderedText
+from isotrain.data.rows.template import ChatTemplate, RenderedText, Renderer
 
 if TYPE_CHECKING:
     from isotrain.data.options.escaping import EscapingTokenizer
@@ -107,6 +106,10 @@ class TextTokenizer:
             raise UserError("The tokenizer has no EOS token to end text with. Set eos_token in tokenizer_config.json.")
         return int(self.tokenizer.eos_token_id)
 
+    def missing_bos(self, ids: Ints) -> list[int]:
+        """Returns the tokens that must go before text that went through no template."""
+        return [] if ids[: len(self.bos)].tolist() == self.bos else self.bos
+
     def add_special_tokens(self, tokens: list[str]) -> None:
         """Makes each a token that is never split. One that the vocabulary already has keeps its id."""
         if not tokens:
@@ -123,20 +126,14 @@ class TextTokenizer:
 
         If only evaluation has chats, the tokenizer stays as it is, and what tokens it lacks are spelled as text.
         """
-        choice = self.template_choice
-        if choice is None and not self.tokenizer.chat_template:
+        if self.template_choice is None and not self.tokenizer.chat_template:
             log.info("The tokenizer has no chat template, so chats use ChatML (data.chat_template chooses).")
-            choice = "chatml"
-        self.template_choice = choice
-        source = None
-        if choice is not None:
-            source = _read_template(choice)
+            self.template_choice = "chatml"
+        source = None if self.template_choice is None else _read_template(self.template_choice)
         if source == self.tokenizer.chat_template:
             source = None
 
-        date = datetime.date.today()
-        if self.config.template_date:
-            date = datetime.date.fromisoformat(self.config.template_date)
+        date = datetime.date.fromisoformat(self.config.template_date or str(datetime.date.today()))
         renderer = Renderer(self.tokenizer, source, date, self.config.chat_template_kwargs)
         self.template = ChatTemplate(renderer, self.template_tokens)
         new_tokens = " ".join(self.template.added_tokens)
@@ -172,11 +169,6 @@ class TextTokenizer:
         for_template = self.has_template_tokens and self.template and self.template.added_tokens
         return bool(for_template or self.new_special_tokens)
 
-    def choose_padding(self, fixed_id: int | None = None) -> int:
-        from isotrain.data.options.pairs import choose_padding
-
-        return choose_padding(self, fixed_id)
-
     def fingerprints(self, with_template: bool) -> dict[str, str]:
         """Returns hashes of how the tokenizer behaves. Its files differ with the library version that wrote them."""
         vocabulary = sorted(self.tokenizer.get_vocab().items())
@@ -190,17 +182,13 @@ class TextTokenizer:
 
     def tokenize(self, texts: list[RenderedText]) -> list[tuple[Ints, Ints]]:
         """Returns each text's ids and labels."""
-        results = []
-        for batch in _batches(texts):
-            results += self._tokenize_batch(batch)
-        return results
+        return [encoded for batch in _batches(texts) for encoded in self._tokenize_batch(batch)]
 
     def _tokenize_batch(self, texts: list[RenderedText]) -> list[tuple[Ints, Ints]]:
         strings = [rendered.text for rendered in texts if _is_ordinary(rendered)]
-        if any(map(_is_partly_learned, texts)):
-            encodings = iter(self.backend.encode_batch(strings, add_special_tokens=False))
-        else:  # this gives no offsets
-            encodings = iter(self.backend.encode_batch_fast(strings, add_special_tokens=False))
+        with_offsets = any(map(_is_partly_learned, texts))
+        encode = self.backend.encode_batch if with_offsets else self.backend.encode_batch_fast
+        encodings = iter(encode(strings, add_special_tokens=False))
 
         results = []
         for rendered in texts:
@@ -218,10 +206,8 @@ class TextTokenizer:
                 ids, offsets = self._escaping_tokenizer.encode(rendered.text, rendered.trusted)
             if needs_offsets:
                 labels = self._label_spans(ids, offsets, rendered.spans)
-            elif rendered.spans:
-                labels = ids
             else:
-                labels = np.full_like(ids, IGNORED)
+                labels = ids if rendered.spans else np.full_like(ids, IGNORED)
             results.append((ids, labels))
         return results
 
@@ -284,9 +270,7 @@ def _is_partly_learned(rendered: RenderedText) -> bool:
 def _token_start(offset: Span) -> int:
     """Returns where a token starts. One whose offsets were trimmed to nothing is the white space just before them."""
     start, stop = offset
-    if start == stop:
-        return start - 1
-    return start
+    return start - 1 if start == stop else start
 
 
 def _hash_json(value: Any) -> str:

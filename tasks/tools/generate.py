@@ -11,17 +11,16 @@ from typing import Any
 import torch
 import transformers
 
-from isotrain.checkpoint.edges.config_files import stop_ids_of
+from isotrain.checkpoint import stop_ids_of
 from isotrain.checkpoint.edges.folder import read_record
 from isotrain.common.errors import RowError, UserError, brief, reason
 from isotrain.common.hub_models import model_file, model_folder, revision_of
 from isotrain.common.paths import locate
 from isotrain.configs.schema import LoraConfig, ModelConfig
 from isotrain.data.files.container import parse_json
+from isotrain.data.options.message_dialects import to_tools
 from isotrain.data.rows.messages import Message
-from isotrain.data.rows.renderer import Renderer, check_variables
-from isotrain.data.rows.spellings import to_tools
-from isotrain.data.rows.template import ChatTemplate
+from isotrain.data.rows.template import ChatTemplate, Renderer, check_variables
 from isotrain.data.rows.tokenizer import load_tokenizer
 from isotrain.modeling.edges.hf_config import HFConfig, is_classifier, load_hf_config, vocab_size
 from isotrain.modeling.edges.meta_model import HFModel, language_model_class

@@ -14,10 +14,10 @@ from isotrain.common.errors import UserError
 from isotrain.data.batch import collate
 from isotrain.data.files import manifest
 from isotrain.data.files.textual import HEAD_BYTES
+from isotrain.data.options.message_dialects import to_messages
 from isotrain.data.options.pairs import PairEncoder, RewardEncoder
 from isotrain.data.order import ONE_EPOCH
 from isotrain.data.rows.encoder import EVENTS, TextEncoder
-from isotrain.data.rows.messages import to_messages
 from isotrain.data.stream import Stream
 from isotrain.tasks.cli import main
 from isotrain.training.rl.prompts import PromptEncoder
@@ -344,8 +344,11 @@ def answered(**answer):
         ({"input": [ASKED], "output": [{"type": "web_search_call"}]}, "type 'web_search_call' has no role"),
         ({"contents": [gemini("user", "On?")], "completions": [{"score": 1}]}, "this is preference data"),
         ({"chosen_messages": FERRY, "rejected_messages": [ASKED, NO]}, "this is preference data"),
-        ({"prompt": "1+1", "completions": ["3"], "labels": [False]}, "this is stepwise data"),
-        ({"segments": [{"label": False, "text": "On?"}]}, "segments can't be read"),
+        (
+            {"prompt": "1+1", "completions": ["3"], "labels": [False]},
+            "(prompt, completions, labels) make no known format",
+        ),
+        ({"segments": [{"label": False, "text": "On?"}]}, "(segments) make no known format"),
         ({"query": "Sure?", "response": None, "history": [["On?", "Yes."]]}, "the row's response is null"),
         ({"question": "On?", "answer": None}, "the row's answer is null"),
         ({"title": "On?", "answer": None}, "make no known format"),

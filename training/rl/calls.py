@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from isotrain.common.errors import RowError, UserError, reason
 from isotrain.data.batch import IGNORED
+from isotrain.data.options.message_dialects import to_calls
+from isotrain.data.rows.delimiters import ARGUMENTS, NAMES, ONE_RESULT, PARAMETER, QUESTION, probe, user
 from isotrain.data.rows.messages import Chat, Message
-from isotrain.data.rows.probes import ARGUMENTS, NAMES, PARAMETER, QUESTION, TOOL_PROBE, user
-from isotrain.data.rows.spellings import to_calls
 from isotrain.data.rows.template import RenderedText
 from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.training.rl.rollout import Call
@@ -28,6 +28,7 @@ _DEEPSEEK = "<\uff5ctool\u2581{}\uff5c>"
 _DSML = "\uff5cDSML\uff5c ?"
 _GEMMA_QUOTE = '<|"|>'
 
+PROBE_TOOLS = probe(*ONE_RESULT).tools
 # Its argument shows whether a template escapes backslashes and line breaks.
 PROBE_CALL = Call(NAMES[0], {PARAMETER: f"{ARGUMENTS[0]}\\n\n{ARGUMENTS[1]}"})
 _JSON_PROBE = re.compile(rf'\{{\s*"name":\s*"{NAMES[0]}",\s*"(?:arguments|parameters)":\s*\{{\s*"{PARAMETER}":\s*"')
@@ -217,7 +218,7 @@ class CallSyntax:
         self.template = text_tokenizer.template
         self.schemas = schemas or {}
         try:
-            self.probe = self._render_probe([PROBE_CALL], TOOL_PROBE.messages[2:3])
+            self.probe = self._render_probe([PROBE_CALL], ONE_RESULT[2:])
         except RowError as error:
             raise UserError(f"The model can't call tools: {error}.") from None
 
@@ -283,7 +284,7 @@ class CallSyntax:
             call_id = f"Xq2{number:06}"
             calling_turn["tool_calls"].append({"id": call_id} | as_tool_call(call))
             messages.append({"role": "tool", "name": call.name} | result | {"tool_call_id": call_id})
-        chat = Chat(messages, TOOL_PROBE.tools, template_kwargs=template_kwargs or {})
+        chat = Chat(messages, PROBE_TOOLS, template_kwargs=template_kwargs or {})
         return self.template.render(chat, Counter(), prompt=True)
 
 

@@ -9,27 +9,23 @@ import numpy as np
 from isotrain.common.errors import RowError
 from isotrain.data.batch import IGNORED, Sample
 from isotrain.data.files.container import Row
-from isotrain.data.rows.columns import (
+from isotrain.data.options.column_dialects import (
     BEFORE_AN_INPUT,
-    CHATS,
-    format_of,
-    formats_among,
+    CHAT_COLUMNS,
     holds_messages,
-    match_format,
     plain_prompt,
     prompt_messages,
     to_chat,
 )
-from isotrain.data.rows.encoder import Encoded, Encoder, contents, has_blank_question
-from isotrain.data.rows.formats import Document
-from isotrain.data.rows.marks import refuse_row_media
+from isotrain.data.options.marks import refuse_row_media
+from isotrain.data.rows.encoder import Encoded, Encoder
+from isotrain.data.rows.formats import Document, Format, Watched, format_of, formats_among, match_format
 from isotrain.data.rows.messages import Chat, Message
 from isotrain.data.rows.template import RenderedText
 from isotrain.data.rows.tokenizer import TextTokenizer
-from isotrain.data.rows.values import Watched
 
 _QUESTIONS = ("question", "problem", "instruction", "query", "input")  # text that goes through the chat template
-_CHATS = (*CHATS, "chosen")  # these may end with an answer, which is left off
+_CHATS = (*CHAT_COLUMNS, "chosen")  # these may end with an answer, which is left off
 # The prompt is in the first of these columns that a row has.
 _COLUMNS = ("prompt", "messages", "conversations", "conversation", *_QUESTIONS, "chosen", "text", "contents", "history")
 
@@ -64,7 +60,7 @@ class PromptEncoder(Encoder):
         self.tools = list(tools)
         self.check = check
         self.has_environment = has_environment
-        self.formats: list[tuple[str, ...]] = [(name,) for name in self.config.text_keys or _COLUMNS]
+        self.formats: list[Format] = [(name,) for name in self.config.text_keys or _COLUMNS]
 
     def select(self, names: Sequence[str]) -> list[str]:
         if not self._lacks_prompt(names):
@@ -119,8 +115,8 @@ class PromptEncoder(Encoder):
 
     def screen(self, row: Watched, texts: list[Document | Chat], counts: Counter[str]) -> bool:
         """A label or a weight is left to the rewards here, like every other column."""
-        refuse_row_media(row, contents(texts))
-        if has_blank_question(texts[0], self.text_tokenizer.message_keys) and not self.has_environment:
+        refuse_row_media(row, texts)
+        if self.has_blank_question(texts[0]) and not self.has_environment:
             counts["blank"] += 1
             return False
         return True
@@ -136,9 +132,8 @@ class PromptEncoder(Encoder):
         if not len(ids):
             counts["empty"] += 1
             return []
-        bos = self.text_tokenizer.bos
-        if isinstance(extra.content, str) and ids[: len(bos)].tolist() != bos:
-            ids = np.concatenate([np.array(bos, np.int64), ids])
+        if isinstance(extra.content, str):
+            ids = np.concatenate([np.array(self.text_tokenizer.missing_bos(ids), np.int64), ids])
         if len(ids) >= self.config.max_seq_len:
             counts.update(too_long=1, lost_tokens=len(ids))
             return []

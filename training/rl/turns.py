@@ -8,13 +8,19 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from isotrain.common.errors import UserError
-from isotrain.data.rows.delimiters import any_of
+from isotrain.data.rows.delimiters import ANSWER, ASKED, USE_CHATML, any_of, assistant, probe
 from isotrain.data.rows.messages import Message
-from isotrain.data.rows.probes import ANSWER, ASKED, TOOL_PROBE, assistant, probe
-from isotrain.data.rows.renderer import USE_CHATML
 from isotrain.data.rows.template import RenderedText
 from isotrain.data.rows.tokenizer import TextTokenizer
-from isotrain.training.rl.calls import PROBE_CALL, CallSyntax, Result, as_tool_call, to_call, unreadable_call
+from isotrain.training.rl.calls import (
+    PROBE_CALL,
+    PROBE_TOOLS,
+    CallSyntax,
+    Result,
+    as_tool_call,
+    to_call,
+    unreadable_call,
+)
 from isotrain.training.rl.rollout import Call, Rollout, Token
 from isotrain.training.rl.tool_schemas import Schema
 from isotrain.training.rl.tools import Tools
@@ -66,9 +72,7 @@ class Turns:
         rollout.is_cut = rollout.is_truncated = stop is None
         reply = self.reader.read(context_ids, turn_ids, stop, rollout.is_chat)
 
-        message: Message = {"role": "assistant", "content": reply.content}
-        if reply.reasoning:
-            message["reasoning_content"] = message["thinking"] = reply.reasoning  # templates differ in which they read
+        message = assistant(reply.content, reply.reasoning)
         rollout.messages.append(message)
         calls = list(reply.calls)
         if not calls:
@@ -234,7 +238,7 @@ class ReplyReader:
         start, stop = rendered.spans[-1]
         context = self.tokenizer.encode(rendered.text[:start], add_special_tokens=False)
         turn = self.tokenizer.encode(rendered.text[start:stop], add_special_tokens=False)
-        return self._parse(context, turn, TOOL_PROBE.tools)
+        return self._parse(context, turn, PROBE_TOOLS)
 
     def _opened_reasoning(self, context: list[int]) -> str:
         """Returns the mark with which the template opened the reasoning for the model, or "" if it didn't.
