@@ -267,9 +267,3 @@ class Model(nn.Module):
             raise UserError(f"An input of a token loss has shape {list(values.shape)}, not one entry for each target.")
         values = self._upload(values.detach())
         return values if isinstance(own, slice) else values.index_select(0, self._upload(own))
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("build_model", ""):
-        raise AttributeError(name)
-    return getattr(__import__("isotrain.modeling.edges.build", fromlist=[name]), name)

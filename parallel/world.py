@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -145,9 +145,3 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if tensor.device.type == device.type:
         return tensor
     return tensor.contiguous().pin_memory().to(device, non_blocking=True)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("start_world", "Finished", "Failed", "leads_node", "is_machine_fault", "_attempt_name", ""):
-        raise AttributeError(name)
-    return getattr(__import__("isotrain.parallel.edges.process", fromlist=[name]), name)

@@ -110,14 +110,7 @@ def plain_copy(model: HFModel, real: Collection[type[nn.Module]] = ()) -> HFMode
 def find_blocks(model: HFModel) -> list[nn.Module]:
     """Returns the repeated layers, each of which is sharded, recomputed and compiled on its own."""
     stacks = [module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
-    if not stacks:
-        return []
-    largest = max(stacks, key=_parameter_count)
-    return list(largest)
-
-
-def _parameter_count(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())
+    return list(max(stacks, key=count_parameters)) if stacks else []
 
 
 def has_experts(lm: HFModel) -> bool:
@@ -178,10 +171,6 @@ def count_parameters(module: nn.Module) -> int:
     return sum(shape.numel() for shape in unquantized_shapes(module, dict(module.named_parameters())).values())
 
 
-def frozen_names(model: nn.Module) -> list[str]:
-    return [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
-
-
 def tied_names(model: nn.Module) -> dict[str, str]:
     """Maps each further name of a tied parameter to its first name."""
     first_names: dict[int, str] = {}
@@ -212,9 +201,3 @@ def owner_of(model: nn.Module, name: str) -> nn.Module:
 def assign(model: nn.Module, name: str, tensor: Tensor) -> None:
     """Replaces the parameter or buffer with this dotted name."""
     setattr(owner_of(model, name), name.rpartition(".")[2], tensor)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("build_whole_model", ""):
-        raise AttributeError(name)
-    return getattr(__import__("isotrain.modeling.options.multimodal", fromlist=[name]), name)

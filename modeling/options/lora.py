@@ -106,10 +106,8 @@ def _new_settings(peft: Any, lm: HFModel, config: LoraConfig) -> Any:
         r=config.rank, lora_alpha=config.alpha, lora_dropout=config.dropout, target_modules=targets
     )
     # Some routers pass for linear layers, but return more than a matmul's result.
-    routers = []
-    for name, module in lm.named_modules():
-        if isinstance(module, nn.Linear) and "Router" in type(module).__name__:
-            routers.append(name)
+    linear = {name: layer for name, layer in lm.named_modules() if isinstance(layer, nn.Linear)}
+    routers = [name for name, layer in linear.items() if "Router" in type(layer).__name__]
     settings.exclude_modules = routers + (bypassed_layers(lm) if targets == "all-linear" else []) or None
     exclude_parts(settings, other_parts(lm))
     return settings
@@ -184,15 +182,9 @@ def _check_targets(lm: HFModel, targets: list[str]) -> None:
         names += ["gate_proj", "up_proj", "w1", "w2", "w3"]  # the names on disk, which peft translates
     for target in targets:
         if not any(f".{name}".endswith(f".{target}") for name in names):
-            raise UserError(f"model.lora.target_modules: the model has no {target}. It has {_linear_names(lm)}.")
-
-
-def _linear_names(lm: HFModel) -> str:
-    names = set()
-    for path, module in lm.get_decoder().named_modules():
-        if isinstance(module, nn.Linear):
-            names.add(path.rpartition(".")[2])
-    return ", ".join(sorted(names))
+            layers = [path for path, layer in lm.get_decoder().named_modules() if isinstance(layer, nn.Linear)]
+            known = ", ".join(sorted({path.rpartition(".")[2] for path in layers}))
+            raise UserError(f"model.lora.target_modules: the model has no {target}. It has {known}.")
 
 
 def check_adapters_learn(lm: HFModel) -> None:
@@ -271,11 +263,8 @@ def _fresh_adapter(name: str, shape: torch.Size, seed: int) -> Tensor:
     return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 
 
-def merging_reader(lm: HFModel, read: Callable[[str], Tensor], computes: bool = True) -> Callable[[str], Tensor]:
-    """Wraps a reader of full tensors, so that it adds each weight's adapter to it.
-
-    Ranks that only help to gather make the same reads, but need not compute.
-    """
+def merging_reader(lm: HFModel, read: Callable[[str], Tensor]) -> Callable[[str], Tensor]:
+    """Wraps a reader of full tensors, so that it adds each weight's adapter to it."""
     adapted = {}  # the path of each adapted layer, by the base name of its weight
     for path, layer in lm.named_modules():
         if ADAPTER in getattr(layer, "lora_A", ()):
@@ -289,14 +278,12 @@ def merging_reader(lm: HFModel, read: Callable[[str], Tensor], computes: bool = 
         if name.endswith(".weight") and hasattr(owner_of(lm, name), "token_adapter"):
             rows_name = name.removesuffix("weight") + ROWS
             rows, ids = read(ties.get(rows_name, rows_name)), lm.get_submodule(rows_name.rpartition(".")[0]).ids
-            return weight.to(rows).index_copy(0, ids.to(rows.device), rows) if computes else weight
+            return weight.to(rows).index_copy(0, ids.to(rows.device), rows)
         path = adapted.get(base_name(name))
         if path is None:
             return weight
         factor_a = read(f"{path}.lora_A.{ADAPTER}.weight")
         factor_b = read(f"{path}.lora_B.{ADAPTER}.weight")
-        if not computes:
-            return weight
         layer = lm.get_submodule(path)
         weight = weight.to(factor_a.device, torch.float32)
         with (

@@ -21,7 +21,7 @@ def _all_parameters(lm: HFModel) -> dict[str, nn.Parameter]:
         return dict(lm.named_parameters(remove_duplicate=False))
 
 
-def match_scales(lm: HFModel, scales: list[LrScale]) -> dict[str, LrScale]:
+def _match_scales(lm: HFModel, scales: list[LrScale]) -> dict[str, LrScale]:
     """Returns the last entry that matches each parameter, by its name. A tied one goes by any of its names."""
     names = list(_all_parameters(lm))
     ties = tied_names(lm)
@@ -47,7 +47,7 @@ def match_scales(lm: HFModel, scales: list[LrScale]) -> dict[str, LrScale]:
 def freeze(lm: HFModel, scales: list[LrScale], has_lora: bool, new_tokens: bool) -> None:
     """Freezes the parameters whose factor is 0. It comes before sharding, which notes what trains."""
     parameters = _all_parameters(lm)
-    for name, scale in match_scales(lm, scales).items():
+    for name, scale in _match_scales(lm, scales).items():
         parameter = parameters[name]
         if scale.factor or not parameter.requires_grad:
             continue
@@ -62,32 +62,22 @@ def freeze(lm: HFModel, scales: list[LrScale], has_lora: bool, new_tokens: bool)
 
 
 def lr_factors(lm: HFModel, scales: list[LrScale]) -> dict[str, float]:
-    """Returns the factor of each parameter that trains, by its name."""
+    """Returns the factor of each parameter that trains. It logs what each entry matches, as that may surprise."""
     factors = {name: 1.0 for name, parameter in lm.named_parameters() if parameter.requires_grad}
     if not factors:
         raise UserError(f"{_KEY} freezes every parameter. An entry matches any name that holds its text.")
-    for scale, names in _names_by_scale(lm, scales).items():
+    parameters, matches, ties = _all_parameters(lm), _match_scales(lm, scales), tied_names(lm)
+    for scale in scales:
+        names = [name for name in matches if matches[name] == scale and (name in factors or not scale.factor)]
         if not names:
             raise UserError(f"{_KEY}: {scale} matches only frozen weights. With LoRA, name adapters, as in lora_B=4.")
         if scale.factor:
             factors |= dict.fromkeys(names, scale.factor)
+        size = sum(parameters[name].numel() for name in names)
+        tied = "".join(f", with the tied {name}" for name, first in ties.items() if first in names)
+        log.info(f"{_KEY}: {scale} applies to {size:,} parameters in {len(names)} tensor(s), from {names[0]}{tied}.")
     return factors
 
 
-def _names_by_scale(lm: HFModel, scales: list[LrScale]) -> dict[LrScale, list[str]]:
-    """Returns the parameters that each entry freezes, or else those that train with its factor."""
-    names: dict[LrScale, list[str]] = {scale: [] for scale in scales}
-    parameters = _all_parameters(lm)
-    for name, scale in match_scales(lm, scales).items():
-        if scale.factor == 0 or parameters[name].requires_grad:
-            names[scale].append(name)
-    return names
-
-
-def log_scales(lm: HFModel, scales: list[LrScale]) -> None:
-    """Says what each entry applies to, since a text can match more than was meant."""
-    parameters = _all_parameters(lm)
-    for scale, names in _names_by_scale(lm, scales).items():
-        size = sum(parameters[name].numel() for name in names)
-        tied = "".join(f", with the tied {name}" for name, first in tied_names(lm).items() if first in names)
-        log.info(f"{_KEY}: {scale} applies to {size:,} parameters in {len(names)} tensor(s), from {names[0]}{tied}.")
+def log_scales(*_: object) -> None:
+    pass

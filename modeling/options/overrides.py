@@ -14,6 +14,8 @@ from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from isotrain.common.errors import Mistakes, UserError, brief, suggestion
+from isotrain.configs.schema import ModelConfig
+from isotrain.data.rows.tokenizer import load_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,13 @@ _OLD_ROPE_FIELDS = ("rope_scaling", "rope_theta", "rope_local_base_freq", "parti
 _NOT_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_")  # how the names begin that a new scaling leaves alone
 _NAME = re.compile("layer|block")
 _FEW_LAYERS = 8  # up to here, a list may have their number by chance, so its name must tell
+
+# These are the fields that setting a run up may change, each with the reason.
+_SET_BY_THE_RUN = {
+    "vocab_size": "the embedding needs a row for each of the tokenizer's tokens",
+    "pad_token_id": "a reward model pads with a token of the tokenizer that never ends a text",
+    "tie_word_embeddings": "the adapter holds the embedding and the output layer apart",
+}
 
 
 def with_overrides(hf_config: Any, stored: Fields, overrides: Fields) -> Any:
@@ -352,3 +361,36 @@ def _usable_fields(hf_config: Any, parameters: dict[str, Any]) -> set[str]:
         with suppress(Exception):  # a field is missing, which building the config reports
             validate(dict(parameters), ignore_keys=config.ignore_keys_at_rope_validation)
     return usable
+
+
+# What the run makes of them
+
+
+def check_overrides_kept(config: ModelConfig, built: Any) -> None:
+    """Refuses an override that the built model's config has lost. The tokens that a run adds may grow its embedding."""
+    with Mistakes() as mistakes:
+        for field, cause in _SET_BY_THE_RUN.items():
+            asked = _text_override(config, field)
+            found = getattr(built.get_text_config(), field, asked)
+            if asked is None or asked == found:
+                continue
+            mistakes.require(
+                field == "vocab_size" and isinstance(asked, int) and asked >= len(load_tokenizer(config)),
+                f"model.model_config.{field} is {brief(asked)}, but the model gets {brief(found)}, since {cause}. "
+                "Leave it out.",
+            )
+
+
+def overridden_stop_ids(config: ModelConfig) -> list[int]:
+    """Returns the ids that the recipe gives as `eos_token_id`. The source's generation config would hide them."""
+    ids = _text_override(config, "eos_token_id")
+    if isinstance(ids, int):
+        return [ids]
+    if isinstance(ids, list):
+        return ids
+    return []
+
+
+def _text_override(config: ModelConfig, field: str) -> object:
+    overrides = config.model_config
+    return overrides.get(field, overrides.get(f"text_config.{field}"))

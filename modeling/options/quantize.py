@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from isotrain.common.errors import UserError
 from isotrain.modeling.edges.layer_kinds import bypassed_layers
-from isotrain.modeling.edges.meta_model import HFModel, count_parameters, find_blocks, unquantized_shapes  # noqa: F401
+from isotrain.modeling.edges.meta_model import HFModel, find_blocks
 from isotrain.modeling.options.adapter_files import import_bitsandbytes
 from isotrain.parallel.edges.tensors import local, local_rows, uncast_parameters
 

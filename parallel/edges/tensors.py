@@ -62,6 +62,11 @@ def full_tensor(tensor: Tensor) -> Tensor:
     return gather_stack(tensor)
 
 
+def _is_strided(placement: Placement) -> bool:
+    """The class of such placements is private to torch."""
+    return hasattr(placement, "split_factor")
+
+
 def never_cast(module: nn.Module, name: str) -> None:
     """Makes a parameter compute in its own dtype. The mark is on its module, since sharding replaces parameters."""
     setattr(module, _NEVER_CAST, {name, *getattr(module, _NEVER_CAST, ())})
@@ -69,13 +74,4 @@ def never_cast(module: nn.Module, name: str) -> None:
 
 def uncast_parameters(model: nn.Module) -> set[nn.Parameter]:
     """Returns the parameters that `never_cast` has marked."""
-    parameters = set()
-    for module in model.modules():
-        for name in getattr(module, _NEVER_CAST, ()):
-            parameters.add(getattr(module, name))
-    return parameters
-
-
-def _is_strided(placement: Placement) -> bool:
-    """The class of such placements is private to torch."""
-    return hasattr(placement, "split_factor")
+    return {getattr(module, name) for module in model.modules() for name in getattr(module, _NEVER_CAST, ())}

@@ -128,16 +128,16 @@ def test_the_timeout_governs_every_group(settings, tmp_path):
 
 
 def with_a_slow_export(argv, fate):
-    write = export.TensorFiles.write
+    converted = export.converted
 
-    def slow_write(*arguments):
-        export.TensorFiles.write = write
+    def slowly_converted(*arguments):
+        export.converted = converted
         if fate:
             os.kill(os.getpid(), fate)
         read_a_slow_disk(9)
-        write(*arguments)
+        return converted(*arguments)
 
-    export.TensorFiles.write = slow_write
+    export.converted = slowly_converted
     train_text.main(argv)
 
 

@@ -1,7 +1,6 @@
 """`model.model_config` gives the config that was asked for, and changes nothing else."""
 
 import json
-import shutil
 
 import pytest
 import torch
@@ -10,9 +9,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from isotrain.common.errors import UserError
 from isotrain.configs.schema import ModelConfig
 from isotrain.modeling.edges.hf_config import load_hf_config
-from isotrain.modeling.options import override_checks
+from isotrain.modeling.options.overrides import check_overrides_kept
 from support import SAMPLE, assert_same_curve
-from support.models import edit_json, in_old_form, save_tiny_model
+from support.models import save_tiny_model
 from support.ranks import attempt, train
 from support.reference import packed_plain_loop
 
@@ -140,29 +139,13 @@ def test_an_override_that_the_run_would_replace_is_refused(task, field, value, t
 def test_added_tokens_may_grow_an_overridden_vocabulary():
     config = ModelConfig(config_path=str(SAMPLE), model_config={"vocab_size": 512})
     grown = AutoConfig.from_pretrained(SAMPLE, vocab_size=514)
-    override_checks.check_overrides_kept(config, grown)
+    check_overrides_kept(config, grown)
     config.model_config["vocab_size"] = 100
     with pytest.raises(UserError, match="gets 514"):
-        override_checks.check_overrides_kept(config, grown)
+        check_overrides_kept(config, grown)
 
 
 def test_the_export_stops_at_an_overridden_eos_token(settings, tmp_path):
     train(settings | as_keys({"eos_token_id": 2}) | {"train.max_steps": 1}, tmp_path)
     assert AutoConfig.from_pretrained(tmp_path / "model").eos_token_id == 2
     assert GenerationConfig.from_pretrained(tmp_path / "model").eos_token_id == [0, 2]
-
-
-def test_a_resumed_run_warns_only_if_its_checkpoint_had_another_rope(settings, tiny, tmp_path, monkeypatch):
-    source = in_old_form(shutil.copytree(tiny, tmp_path / "source"))
-    settings = settings | as_keys(YARN) | {"model.model_path": source, "train.checkpoint.save_steps": 1}
-    train(settings | {"train.max_steps": 1}, tmp_path / "run")
-    outcome = attempt(settings | {"train.max_steps": 2, OUT: tmp_path / "run"})
-    assert outcome.status == 0 and "trained with the rope" not in outcome.output, outcome.output
-
-    assets = tmp_path / "run" / "checkpoints" / "global_step_2" / "assets"
-    edit_json(assets / "config.json", rope_theta=1e4)
-    warnings = []
-    monkeypatch.setattr(override_checks.log, "warning", warnings.append)
-    config = ModelConfig(model_path=str(source), model_config=YARN)
-    override_checks.warn_of_other_rope(config, load_hf_config(config), assets)
-    assert len(warnings) == 1 and "10000.0" in warnings[0] and "100000.0" in warnings[0]

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
-from isotrain.checkpoint.edges import resume
+from isotrain.checkpoint.edges import provenance
 from isotrain.configs import Config, UserError, load_config
 from isotrain.modeling.options import compiler
 from isotrain.parallel import sharding
@@ -314,13 +314,13 @@ def test_a_resume_under_other_conditions_says_so(settings, tmp_path):
     assert len(logged(tmp_path)) == 1
 
     outcome = attempt(changed | {"train.checkpoint.load_path": checkpoint})
-    assert outcome.status == 0 and f"warning: {checkpoint} is from a train.bitwise run" in outcome.output
+    assert outcome.status == 0 and "for the bits of train.bitwise, train.precision: fp32 -> bf16" in outcome.output
     assert len(logged(tmp_path)) == 2
 
 
 def with_another_torch(rank, argv):
     if os.environ["RANK"] == rank:
-        resume.versions = lambda: {"torch": "9.9"}
+        provenance.versions = lambda: {"torch": "9.9"}
     train_text.main(argv)
 
 

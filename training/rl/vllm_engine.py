@@ -127,7 +127,7 @@ class VLLMEngine:
                 tensor = tensor.to(policy.dtype)  # before it travels
             return full_tensor(tensor).to(policy.device)
 
-        read = merging_reader(lm, gather, computes=True)
+        read = merging_reader(lm, gather)
         for names in group_by_block(lm, [name for name in tensors if not is_adapter(name)]).values():
             block = {base_name(name): read(name).reshape(shapes[base_name(name)]) for name in names}
             yield from as_stored(self.plain, block).items()
