@@ -110,7 +110,8 @@ def plain_copy(model: HFModel, real: Collection[type[nn.Module]] = ()) -> HFMode
 def find_blocks(model: HFModel) -> list[nn.Module]:
     """Returns the repeated layers, each of which is sharded, recomputed and compiled on its own."""
     stacks = [module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
-    return list(max(stacks, key=count_parameters)) if stacks else []
+    largest = max(stacks, key=count_parameters, default=nn.ModuleList())
+    return list(largest)
 
 
 def has_experts(lm: HFModel) -> bool:
