@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
-from isotrain.checkpoint.edges.config_files import CONFIG
-from isotrain.checkpoint.edges.format import ASSETS
+from isotrain.checkpoint.edges.assets import CONFIG
 from isotrain.checkpoint.edges.run import Run
-from isotrain.checkpoint.shards import Tensors
+from isotrain.checkpoint.store import Tensors
 from isotrain.common.errors import UserError
 from isotrain.configs.schema import Config, ModelConfig
 from isotrain.data.edges.corpus import Corpus
@@ -124,7 +123,7 @@ def set_up(
         log.info("Opening the tokenizer and the data.")
         corpus = Corpus(config, encoder, vocab_size(hf_config), mesh.world, run.recall)
         if config.model.model_config:
-            from isotrain.modeling.options.override_checks import overridden_stop_ids
+            from isotrain.modeling.options.overrides import overridden_stop_ids
 
             corpus.stop_ids += overridden_stop_ids(config.model)
         if scores:
@@ -158,12 +157,9 @@ def set_up(
             shares_prompts=not corpus.encoder.packs,  # samples that aren't packed are prompts with their answers
             unseen_tokens=unseen,
         )
-        if config.model.model_config:
-            from isotrain.modeling.options.override_checks import check_overrides_kept, warn_of_other_rope
+        if config.model.model_config and run.checkpoint is None:  # a run that has begun must be able to go on
+            from isotrain.modeling.options.overrides import check_overrides_kept
 
-            if run.checkpoint is None:  # a run that has begun must be able to go on
-                check_overrides_kept(config.model, model.lm.config)
-            elif not run.is_explicit:
-                warn_of_other_rope(config.model, hf_config, run.checkpoint.folder / ASSETS)
+            check_overrides_kept(config.model, model.lm.config)
         on_failure.pop_all()
     return Job(config, run, corpus, hf_config, model, frozen_config, frozen_models=[])

@@ -9,7 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from isotrain.checkpoint.edges.format import RunState
+from isotrain.checkpoint.edges.state import RunState
 from isotrain.common.errors import UserError
 from isotrain.common.metrics_file import Line
 from isotrain.configs.schema import Config
@@ -17,10 +17,11 @@ from isotrain.data.batch import Batch, Sample, collate, join
 from isotrain.data.edges.corpus import Corpus
 from isotrain.data.edges.decisions import LaneState
 from isotrain.data.edges.prefetch import Prefetcher
+from isotrain.data.edges.tail import Tail
 from isotrain.data.files.manifest import Manifest
 from isotrain.data.order import ONE_EPOCH
 from isotrain.data.rows.encoder import EVENTS, describe_events
-from isotrain.data.stream import Pending, Step, Stream, Tail, lanes_of
+from isotrain.data.stream import Pending, Step, Stream, lanes_of
 from isotrain.modeling.model import Model
 from isotrain.parallel.collectives import Reducer
 from isotrain.training.metrics import Metric, without_internal

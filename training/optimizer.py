@@ -41,11 +41,9 @@ class Optimizer:
         self.parameters = list(trained.values())
         factors = dict.fromkeys(trained, 1.0)
         if self.config.lr_scales:
-            from isotrain.modeling.options.lr_scales import log_scales, lr_factors
+            from isotrain.modeling.options.lr_scales import lr_factors
 
-            scales = parse_lr_scales(self.config.lr_scales)
-            factors = lr_factors(model.lm, scales)
-            log_scales(model.lm, scales)
+            factors = lr_factors(model.lm, parse_lr_scales(self.config.lr_scales))
 
         self.rules: list[Rule] = []
         if self.config.type == "muon":

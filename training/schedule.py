@@ -3,7 +3,7 @@
 import logging
 import math
 
-from isotrain.checkpoint.edges.format import Checkpoint, Position, RunState
+from isotrain.checkpoint.edges.state import Checkpoint, Position, RunState
 from isotrain.configs.keys import build
 from isotrain.configs.schema import Config, OptimizerConfig, TrainConfig
 from isotrain.data.order import ONE_EPOCH

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from isotrain.checkpoint.edges.format import list_checkpoints
+from isotrain.checkpoint.store import list_checkpoints
 from isotrain.tasks import train_text
 from isotrain.training.options import dashboards
 from support import ROOT, e2e, flags, metrics

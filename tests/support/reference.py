@@ -8,8 +8,9 @@ from transformers import get_cosine_schedule_with_warmup
 from isotrain.configs.loader import load_config
 from isotrain.configs.schema import Config
 from isotrain.data.edges.corpus import Corpus
+from isotrain.data.edges.tail import full_steps
 from isotrain.data.rows.encoder import TextEncoder
-from isotrain.data.stream import Stream, full_steps
+from isotrain.data.stream import Stream
 from support import flags
 
 LR = 2e-3

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from isotrain.common.logs import start_logging
-from isotrain.data.stream import Stream, full_steps
+from isotrain.data.edges.tail import full_steps
+from isotrain.data.stream import Stream
 from isotrain.tasks import train_text
 from support import SAMPLE, column, e2e, flags, hub_model, metrics, real_data, write_jsonl
 from support.data import samples_of

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 
-from isotrain.checkpoint.edges.format import list_checkpoints
+from isotrain.checkpoint.store import list_checkpoints
 from isotrain.common.errors import UserError
 from isotrain.common.metrics_file import parse_goal
 from isotrain.tasks import cli

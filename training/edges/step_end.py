@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from isotrain.checkpoint.edges.format import list_checkpoints
+from isotrain.checkpoint.store import list_checkpoints
 from isotrain.common.errors import UserError
 from isotrain.common.metrics_file import FINGERPRINT, Line
 from isotrain.data.batch import Batch

@@ -169,13 +169,13 @@ def _describe_layout(config: Config, model: Model) -> str:
 
 
 def _describe_data(corpus: Corpus) -> str:
-    parts = [corpus.describe_format()]
+    parts = [corpus.survey.format]
     if corpus.trains_on_chats and corpus.text_tokenizer.template_choice:
         parts.append(f"template {corpus.text_tokenizer.template_choice}")
     elif corpus.trains_on_chats:
         parts.append("the tokenizer's template")
-    if corpus.hold_outs:
-        parts.append(corpus.describe_hold_out())
+    if corpus.hold_out:
+        parts.append(str(corpus.hold_out))
     return "; ".join(parts)
 
 

@@ -7,7 +7,7 @@ from isotrain.configs.schema import Config
 from isotrain.data.batch import Batch, Sample
 from isotrain.data.options.balancing import balance_by_length, group_by_length, padded_size
 from isotrain.modeling.model import Model
-from isotrain.parallel.collectives import ObjectGatherer
+from isotrain.parallel.options.gatherer import ObjectGatherer
 from isotrain.training.loader import Batcher, PackedRows
 
 

@@ -9,8 +9,9 @@ from contextlib import contextmanager
 
 import torch
 
-from isotrain.checkpoint.edges.format import Best, Damaged, folder_name, read_checkpoint
 from isotrain.checkpoint.edges.run import Run
+from isotrain.checkpoint.edges.state import Best, read_checkpoint
+from isotrain.checkpoint.store import Damaged, folder_name
 from isotrain.common.errors import UserError, suggestion
 from isotrain.common.metrics_file import Line
 from isotrain.data.edges.corpus import Corpus

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from isotrain.checkpoint.edges.config_files import stop_ids_of
+from isotrain.checkpoint.edges.assets import stop_ids_of
 from isotrain.common.errors import RowError, UserError, brief
 from isotrain.common.metrics_file import Line
 from isotrain.configs.schema import Config

@@ -15,7 +15,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from isotrain.checkpoint.edges.format import RunState
+from isotrain.checkpoint.edges.state import RunState
 from isotrain.common.metrics_file import Line
 from isotrain.common.seeds import derive_seed
 from isotrain.configs.options.tasks import RLConfig, RLOptions
