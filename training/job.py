@@ -109,7 +109,6 @@ def set_up(
     set_up_process(config.train, mesh.world.device)
     with ExitStack() as on_failure:
         run = on_failure.enter_context(closing(Run(config, mesh.world, frozen_model_key)))
-        mesh.world.on_exit.callback(run.close)  # the script may fail before it calls `start`
         config = run.config  # with what a resume keeps of the earlier run, such as the date in its template
         if ":" in config.train.optimizer.type:
             from isotrain.training.options.torch_optimizer import check_optimizer
@@ -127,13 +126,9 @@ def set_up(
 
             corpus.stop_ids += overridden_stop_ids(config.model)
         if scores:
-            from isotrain.data.options.pairs import choose_padding
+            from isotrain.training.options.preference import give_one_score
 
-            hf_config.num_labels = 1
-            text = hf_config.get_text_config()  # an adapter is loaded with its base's padding token
-            own_id = getattr(text, "pad_token_id", None)
-            is_fixed = config.model.lora.enable and stored.get("pad_token_id", own_id) == own_id
-            text.pad_token_id = choose_padding(corpus.text_tokenizer, own_id if is_fixed else None)
+            give_one_score(hf_config, config, corpus, stored)
         frozen_config = None
         if frozen_model_key:
             from isotrain.training.options.frozen import frozen_model_config

@@ -191,7 +191,7 @@ def test_pretraining_without_any_balancing_gets_a_warning(family, changes, remed
     ("family", "changes", "words"),
     [
         ("qwen3", {}, "qwen3 has no such routers"),
-        ("mixtral", {}, "router_aux_loss_coef"),
+        ("mixtral", {}, "mixtral has no such routers"),
         ("glm4_moe", {"model.lora.enable": True}, "an adapter can't hold"),
     ],
 )

@@ -1,13 +1,18 @@
 """Objectives on preference pairs. Sequence 2i of a batch is pair i's chosen answer, and 2i + 1 its rejected one."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from isotrain.configs.options.tasks import DPOOptions, RewardOptions
+from isotrain.configs.schema import Config
 from isotrain.data.batch import Batch
+from isotrain.data.edges.corpus import Corpus
+from isotrain.data.options.pairs import choose_padding
+from isotrain.modeling.edges.hf_config import HFConfig
 from isotrain.modeling.model import Model
 from isotrain.parallel.world import upload
 from isotrain.training.objectives import Result, sum_by_sequence
@@ -64,3 +69,12 @@ def _sum_by_answer(values: Tensor, batch: Batch) -> Tensor:
 
 def _pair_result(losses: Tensor, margins: Tensor) -> Result:
     return Result(losses.sum(), len(losses), {"accuracy": (margins > 0).sum(), "margin": margins.sum()})
+
+
+def give_one_score(hf_config: HFConfig, config: Config, corpus: Corpus, stored: dict[str, Any]) -> None:
+    """Makes it the config of a reward model. `stored` is that of the checkpoint, if there is one."""
+    hf_config.num_labels = 1
+    text = hf_config.get_text_config()  # an adapter is loaded with its base's padding token
+    own_id = getattr(text, "pad_token_id", None)
+    is_fixed = config.model.lora.enable and stored.get("pad_token_id", own_id) == own_id
+    text.pad_token_id = choose_padding(corpus.text_tokenizer, own_id if is_fixed else None)
