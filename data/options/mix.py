@@ -51,7 +51,7 @@ class MixedLane(Lane):
         self.pending = [self.pending[index] for index in sorted(range(len(due)), key=due.__getitem__)]
         packed_row = super().pack()
         for pending in packed_row:
-            self.amounts[pending.source] += len(pending.sample)
+            self.amounts[pending.source] += len(pending.sample.ids)
         return packed_row
 
     def snapshot(self) -> Snapshot:
@@ -96,7 +96,7 @@ class MixedLane(Lane):
         """Returns the point in the run at which each source's next row is due."""
         amounts = [amount + self._offset for amount in self.amounts]
         for pending in self.pending if self.by_tokens else ():
-            amounts[pending.source] += len(pending.sample)
+            amounts[pending.source] += len(pending.sample.ids)
         return [amount / weight for amount, weight in zip(amounts, self.weights, strict=True)]
 
     def _due_to_pack(self) -> list[float]:
@@ -105,7 +105,7 @@ class MixedLane(Lane):
         latest = [-math.inf] * len(amounts)
         times = []
         for pending in self.pending:
-            source, length = pending.source, len(pending.sample)
+            source, length = pending.source, len(pending.sample.ids)
             head_start = length if self.context.packs else 0  # since a long sample fits no gap
             time = (amounts[source] + self._phases[source] * length) / self.weights[source] - head_start
             latest[source] = max(latest[source], time)

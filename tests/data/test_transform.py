@@ -9,7 +9,7 @@ import pytest
 
 from isotrain.common.errors import UserError
 from isotrain.tasks import cli
-from support import SAMPLE, assert_same_curve, column, e2e, flags, write_jsonl
+from support import SAMPLE, assert_same_curve, column, e2e, flags, metrics, write_jsonl
 from support.data import CONTAINERS, corpus_of, samples_of, texts_of, write
 from support.models import save_tiny_model
 from support.ranks import attempt, train
@@ -160,6 +160,15 @@ def test_a_mix_by_tokens_gives_a_filtered_source_its_share(code, tmp_path):
         }
     names = flat(run(config, corpus, limit=30))
     assert sum(lengths[n] for n in names if n >= 1000) / sum(map(lengths.get, names)) == pytest.approx(0.1, abs=0.02)
+
+
+@pytest.mark.parametrize("limit", [{"train.max_steps": 3}, {"train.num_train_epochs": 3}])
+def test_fewer_rows_than_a_batch_has_are_enough_to_train(limit, code, tiny, tmp_path):
+    settings = base_settings(tiny, write(tmp_path, "jsonl", reviews(6000)), data__transform=f"{code}:rare")
+    outcome = attempt(settings | limit | {"train.checkpoint.output_dir": tmp_path / "run"})
+    assert outcome.status == 0 and "5,998 rows dropped by data.transform" in outcome.output, outcome.output
+    samples = column(metrics(tmp_path / "run"), "samples")
+    assert all(samples) and (len(samples) == 3 if "train.max_steps" in limit else sum(samples) == 6)
 
 
 @pytest.mark.parametrize(("task", "name"), [("text", "chat"), ("dpo", "pair"), e2e("reward", "pair")])
