@@ -96,14 +96,14 @@ def write_large(source: Path, path: Path, megabytes: int, one_group: bool) -> No
 def state_at(share: float, config: Config, corpus: Corpus) -> list[dict[str, Any]]:
     """The lanes' state at about that share of an epoch, reached by reading windows without tokenising them."""
     stream = Stream(corpus, config.train, range(LANES))
-    for splitter in stream.context.splitters.values():
+    for reader in stream.context.readers.values():
         place = Place()
         while True:
-            window = splitter.reader.read(place)
+            window = reader.read(place)
             if window.span[1] >= share:
                 break
             place = window.next
-        for lane, feed in splitter.feeds.items():
+        for lane, feed in reader.feeds.items():
             feed.next_place = place
             stream.lanes[lane].cursors = [Cursor(0, place)]
     return [lane.to_json() for lane in next(stream).snapshots]

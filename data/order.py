@@ -36,6 +36,8 @@ ONE_EPOCH = 1 << 44
 
 _MAX_QUEUED_BYTES = 16 << 20  # a lane that falls further behind reads its rows again when it asks for them
 
+_Records = list[Record | None]
+
 
 class Place(NamedTuple):
     """A place says where in a reader's data a window starts. Earlier places compare as smaller."""
@@ -49,6 +51,11 @@ class Place(NamedTuple):
 def permutation(count: int, seed: int, *purpose: int | str) -> Ints:
     # numpy promises never to change RandomState's output, and makes no such promise for Generator.
     return np.random.RandomState(derive_seed(seed, *purpose)).permutation(count)
+
+
+def even_share(total: int, index: int, count: int) -> int:
+    """Returns part `index` of `total`, when that is cut into `count` whole parts that add up to it exactly."""
+    return total * (index + 1) // count - total * index // count
 
 
 def share_out(sizes: Ints, count: int) -> tuple[npt.NDArray[np.int16], list[int]]:
@@ -120,7 +127,7 @@ class SourceOrder:
 class Window:
     """A window holds the rows that are shuffled together."""
 
-    records: list[Record | None]  # in file order; a lone None stands for an epoch in which the reader has no row
+    records: _Records  # in file order; a lone None stands for an epoch in which the reader has no row
     epoch_progress: int  # the share of an epoch that it holds
     span: tuple[float, float]  # the shares of the reader's epoch that lie before its start, and before its end
     next: Place  # where the following window starts
@@ -134,105 +141,6 @@ class _ScannedRow(NamedTuple):
     number: int  # of the chunk in the manifest
     offset: int  # the reader's stored bytes before it in this epoch
     record: Record | None  # None marks the end of the epoch
-
-
-class _Scan(NamedTuple):
-    """A scan stays open where a window ended, so that the next window needs no seek."""
-
-    assignment: Assignment
-    first: _ScannedRow
-    rest: Iterator[_ScannedRow]
-
-
-def even_share(total: int, index: int, count: int) -> int:
-    """Returns part `index` of `total`, when that is cut into `count` whole parts that add up to it exactly."""
-    return total * (index + 1) // count - total * index // count
-
-
-class Reader:
-    """Reader number `index` of a source. `epoch_bytes` are the stored bytes that make an epoch."""
-
-    def __init__(self, source: SourceOrder, index: int, epoch_bytes: int) -> None:
-        self.source = source
-        self.index = index
-        self.epoch_bytes = epoch_bytes
-        self.window_bytes = WINDOW_BYTES // source.state.readers
-        self._scans: dict[Place, _Scan] = {}
-        self._whole_source: Window | None = None  # one that fits a window is read only once, however often it repeats
-
-    def read(self, place: Place) -> Window:
-        """Returns the window that starts at `place`."""
-        if self._whole_source:
-            turn = self._turn_after(place, self._whole_source.records)
-            return replace(self._whole_source, next=Place(place.epoch + 1, turn=turn))
-
-        if place not in self._scans:
-            self._scans[place] = self._open_scan(place)
-        assignment, first, rest = self._scans.pop(place)
-        taken = []
-        size = 0
-        for scanned in itertools.chain([first], rest):
-            if scanned.record is None or size >= self.window_bytes:
-                break
-            taken.append(scanned)
-            size += scanned.record.size + RECORD_OVERHEAD
-        # Starting from file order, data that fits one window is shuffled alike however it is cut into chunks.
-        records = [row.record for row in sorted(taken, key=lambda row: row.number)] or [None]
-
-        # `scanned` is now the first row that the window doesn't hold.
-        next_place = Place(place.epoch + 1, turn=self._turn_after(place, records))
-        if scanned.record is not None:
-            next_place = Place(place.epoch, scanned.chunk, scanned.row, next_place.turn)
-            self._scans[next_place] = _Scan(assignment, scanned, rest)
-
-        starts_epoch = place.chunk == 0 and place.row == 0
-        start = 0 if starts_epoch else first.offset
-        before = assignment.bytes_before
-        progress = self._progress_at(before + scanned.offset) - self._progress_at(before + start)
-        window = Window(records, progress, (start / assignment.size, scanned.offset / assignment.size), next_place)
-        if self.source.state.readers == 1 and starts_epoch and size < self.window_bytes:
-            self._whole_source = window
-        return window
-
-    def shuffled(self, window: Window, place: Place) -> list[Record | None]:
-        """Returns a window's rows in the order in which they are given out."""
-        seed = self.source.state.seed
-        if seed is None:
-            return window.records
-        indices = permutation(len(window.records), seed, "rows", self.index, place.epoch, place.chunk, place.row)
-        return [window.records[index] for index in indices.tolist()]
-
-    def close_scans(self, except_at: set[Place]) -> None:
-        self._scans = {place: scan for place, scan in self._scans.items() if place in except_at}
-
-    def _turn_after(self, place: Place, records: list[Record | None]) -> int:
-        return (place.turn + len(records)) % self.source.period
-
-    def _progress_at(self, stored_bytes: int) -> int:
-        return ONE_EPOCH * stored_bytes // self.epoch_bytes
-
-    def _open_scan(self, place: Place) -> _Scan:
-        assignment = self.source.assignment(self.index, place.epoch)
-        rows = self._scan_rows(assignment, place)
-        return _Scan(assignment, next(rows), rows)
-
-    def _scan_rows(self, assignment: Assignment, start: Place) -> Iterator[_ScannedRow]:
-        """Yields this reader's rows from `start` on, and then a mark for the end of the epoch."""
-        manifest = self.source.manifest
-        offset = int(manifest.sizes[assignment.chunks[: start.chunk]].sum())
-        for position in range(start.chunk, len(assignment.chunks)):
-            number = int(assignment.chunks[position])
-            chunk = manifest.chunk(number)
-            records = read_chunk(chunk)
-            if self.source.state.smooths and chunk.container.is_sequential:
-                from isotrain.data.options.many_readers import smooth_offsets
-
-                records = smooth_offsets(records)
-            skipped = start.row if position == start.chunk else 0
-            for row, record in itertools.islice(enumerate(records), skipped, None):
-                yield _ScannedRow(position, row, number, offset + min(record.offset, chunk.size), record)
-            offset += chunk.size
-        yield _ScannedRow(len(assignment.chunks), 0, -1, offset, None)
 
 
 class Row(NamedTuple):
@@ -255,19 +163,133 @@ class _Share(NamedTuple):
     size: int  # about their bytes in memory
 
 
+class Reader:
+    """Reader number `index` of a source keeps only the rows that go to this rank's feeds."""
+
+    def __init__(self, source: SourceOrder, index: int, epoch_bytes: int) -> None:
+        self.source = source
+        self.index = index
+        self.epoch_bytes = epoch_bytes  # the stored bytes that make an epoch
+        self.window_bytes = WINDOW_BYTES // source.state.readers
+        self.feeds: dict[int, Feed] = {}  # by lane
+        # A scan stays open where a window ended, with its next row, so that the next window needs no seek.
+        self._scans: dict[Place, tuple[Assignment, _ScannedRow, Iterator[_ScannedRow]]] = {}
+        self._whole_source: Window | None = None  # one that fits a window is read only once, however often it repeats
+
+    def _scan_rows(self, assignment: Assignment, start: Place) -> Iterator[_ScannedRow]:
+        """Yields this reader's rows from `start` on, and then a mark for the end of the epoch."""
+        manifest = self.source.manifest
+        offset = int(manifest.sizes[assignment.chunks[: start.chunk]].sum())
+        for position in range(start.chunk, len(assignment.chunks)):
+            number = int(assignment.chunks[position])
+            chunk = manifest.chunk(number)
+            records = read_chunk(chunk)
+            if self.source.state.smooths and chunk.container.is_sequential:
+                from isotrain.data.options.many_readers import smooth_offsets
+
+                records = smooth_offsets(records)
+            skipped = start.row if position == start.chunk else 0
+            for row, record in itertools.islice(enumerate(records), skipped, None):
+                yield _ScannedRow(position, row, number, offset + min(record.offset, chunk.size), record)
+            offset += chunk.size
+        yield _ScannedRow(len(assignment.chunks), 0, -1, offset, None)
+
+    def read(self, place: Place) -> Window:
+        """Returns the window that starts at `place`."""
+        if self._whole_source:
+            turn = (place.turn + len(self._whole_source.records)) % self.source.period
+            return replace(self._whole_source, next=Place(place.epoch + 1, turn=turn))
+
+        if place not in self._scans:
+            assignment = self.source.assignment(self.index, place.epoch)
+            rest = self._scan_rows(assignment, place)
+            self._scans[place] = assignment, next(rest), rest
+        assignment, first, rest = self._scans.pop(place)
+        taken = []
+        size = 0
+        for scanned in itertools.chain([first], rest):
+            if scanned.record is None or size >= self.window_bytes:
+                break
+            taken.append(scanned)
+            size += scanned.record.size + RECORD_OVERHEAD
+        # Starting from file order, data that fits one window is shuffled alike however it is cut into chunks.
+        records = [row.record for row in sorted(taken, key=lambda row: row.number)] or [None]
+
+        # `scanned` is now the first row that the window doesn't hold.
+        next_place = Place(place.epoch + 1, turn=(place.turn + len(records)) % self.source.period)
+        if scanned.record is not None:
+            next_place = Place(place.epoch, scanned.chunk, scanned.row, next_place.turn)
+            self._scans[next_place] = assignment, scanned, rest
+
+        starts_epoch = place.chunk == 0 and place.row == 0
+        start, stop = 0 if starts_epoch else first.offset, scanned.offset
+        before, after = (ONE_EPOCH * (assignment.bytes_before + at) // self.epoch_bytes for at in (start, stop))
+        span = (start / assignment.size, stop / assignment.size)
+        window = Window(records, after - before, span, next_place)
+        if self.source.state.readers == 1 and starts_epoch and size < self.window_bytes:
+            self._whole_source = window
+        return window
+
+    def split(self, place: Place, asking: "Feed | None" = None) -> Place:
+        """Reads and shuffles a window, and gives each feed that waits for it its share. Returns the next's place."""
+        window = self.read(place)
+        indices_by_lane = self.source.deal(self.index, place, len(window.records))
+        keeps_all = indices_by_lane.keys() <= self.feeds.keys()
+
+        records = None  # a tiny source has many windows with no row for this rank, and those aren't shuffled
+        for lane, feed in self.feeds.items():
+            if feed.next_place != place or not (feed.has_room or feed is asking):
+                continue
+            feed.next_place = window.next
+            if lane in indices_by_lane:
+                records = records or self._shuffled(window.records, place)
+                feed.add(window, place, records, indices_by_lane[lane], detaches=not keeps_all)
+        wanted = {window.next, *(feed.next_place for feed in self.feeds.values())}
+        self._scans = {place: scan for place, scan in self._scans.items() if place in wanted}
+        return window.next
+
+    def catch_up(self) -> None:
+        """Reads in one pass from the earliest feed's place to the latest's, as they are when a run resumes."""
+        places = [feed.next_place for feed in self.feeds.values()]
+        place, last = min(places), max(places)
+        while place < last:
+            place = self.split(place)
+
+    def _shuffled(self, records: _Records, place: Place) -> _Records:
+        seed = self.source.state.seed
+        if seed is None:
+            return records
+        indices = permutation(len(records), seed, "rows", self.index, place.epoch, place.chunk, place.row)
+        return [records[index] for index in indices.tolist()]
+
+
 class Feed:
     """A feed is the queue of rows from one reader to one lane."""
 
-    def __init__(self, splitter: "Splitter", lane: int) -> None:
-        self.splitter = splitter
+    def __init__(self, reader: Reader, lane: int) -> None:
+        self.reader = reader
         self.shares: list[_Share] = []  # oldest first, and none of them empty
         self.size = 0
-        self.next_place = splitter.start  # of the first window that it hasn't had
-        splitter.feeds[lane] = self
+        self.next_place = reader.source.starts[reader.index]  # of the first window that it hasn't had
+        reader.feeds[lane] = self
 
     @property
     def has_room(self) -> bool:
         return len(self.shares) <= 2 or self.size < _MAX_QUEUED_BYTES
+
+    def add(self, window: Window, place: Place, records: _Records, indices: list[int], detaches: bool) -> None:
+        """Queues these of a window's shuffled records."""
+        start, stop = window.span
+        rows = []
+        for index in indices:
+            record = records[index]
+            if record and detaches:
+                record = record.container.detach(record)
+            progress = even_share(window.epoch_progress, index, len(records))
+            rows.append(Row(record, progress, place.epoch + start + (stop - start) * index / len(records)))
+        size = sum(row.size + RECORD_OVERHEAD for row in rows if row.record)
+        self.shares.append(_Share(place, rows, size))
+        self.size += size
 
     def find(self, place: Place, taken: int, epoch_limit: float) -> tuple[Place, int, Row | None]:
         """Returns the row after the first `taken` from the window at `place`, with its own window and number in that.
@@ -279,7 +301,7 @@ class Feed:
             while position == len(self.shares):
                 if self.next_place.epoch >= epoch_limit:
                     return *max((place, taken), (self.next_place, 0)), None
-                self.splitter.split(self.next_place, asking=self)
+                self.reader.split(self.next_place, asking=self)
             share = self.shares[position]
             index = taken if share.place == place else 0
             if share.place >= place and index < len(share.rows):
@@ -290,58 +312,6 @@ class Feed:
         """Frees the rows of the windows before a place."""
         while self.shares and self.shares[0].place < before:
             self.size -= self.shares.pop(0).size
-
-
-class Splitter:
-    """A splitter reads one reader's windows, and keeps only the rows that go to this rank's feeds."""
-
-    def __init__(self, reader: Reader) -> None:
-        self.reader = reader
-        self.start = reader.source.starts[reader.index]
-        self.feeds: dict[int, Feed] = {}  # by lane
-
-    def split(self, place: Place, asking: Feed | None = None) -> Place:
-        """Reads a window, and gives each feed that waits for it its share. Returns the next window's place."""
-        window = self.reader.read(place)
-        indices_by_lane = self.reader.source.deal(self.reader.index, place, len(window.records))
-        keeps_all = indices_by_lane.keys() <= self.feeds.keys()
-
-        records = None  # a tiny source has many windows with no row for this rank, and those aren't shuffled
-        for lane, feed in self.feeds.items():
-            if feed.next_place != place or not (feed.has_room or feed is asking):
-                continue
-            feed.next_place = window.next
-            if lane in indices_by_lane:
-                records = records or self.reader.shuffled(window, place)
-                share = _make_share(window, place, records, indices_by_lane[lane], detaches=not keeps_all)
-                feed.shares.append(share)
-                feed.size += share.size
-        self.reader.close_scans(except_at={window.next, *(feed.next_place for feed in self.feeds.values())})
-        return window.next
-
-    def catch_up(self) -> None:
-        """Reads in one pass from the earliest feed's place to the latest's, as they are when a run resumes."""
-        places = [feed.next_place for feed in self.feeds.values()]
-        place, last = min(places), max(places)
-        while place < last:
-            place = self.split(place)
-
-
-def _make_share(
-    window: Window, place: Place, records: list[Record | None], indices: list[int], detaches: bool
-) -> _Share:
-    start, stop = window.span
-    rows = []
-    size = 0
-    for index in indices:
-        record = records[index]
-        if record is not None:
-            size += record.size + RECORD_OVERHEAD
-            if detaches:
-                record = record.container.detach(record)
-        progress = even_share(window.epoch_progress, index, len(records))
-        rows.append(Row(record, progress, place.epoch + start + (stop - start) * index / len(records)))
-    return _Share(place, rows, size)
 
 
 def most_merged_bytes(total_bytes: int, lanes: int) -> int:

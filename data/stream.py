@@ -21,7 +21,7 @@ from isotrain.data.edges.corpus import Corpus
 from isotrain.data.edges.decisions import LaneState, SourceState, readers_of
 from isotrain.data.files.manifest import Manifest
 from isotrain.data.files.storage import File
-from isotrain.data.order import ONE_EPOCH, Feed, Place, Reader, Row, SourceOrder, Splitter, even_share
+from isotrain.data.order import ONE_EPOCH, Feed, Place, Reader, Row, SourceOrder, even_share
 
 _MIN_PENDING = 48  # samples that packing can choose from
 _REFILL_ROWS = 32  # a lane draws this many rows at a time,
@@ -129,16 +129,16 @@ class LaneContext:
             self.epoch_limit = 1
         elif train.epochs and not self.is_mix:
             self.epoch_limit = self.orders[0].epoch_after(math.ceil(train.epochs))
-        self.splitters: dict[tuple[int, int], Splitter] = {}  # by the number of the source, and the reader's in it
+        self.readers: dict[tuple[int, int], Reader] = {}  # by the number of the source, and the reader's in it
         self.workers = ThreadPoolExecutor(3, "encode")
 
     def open_feeds(self, source: int, lane: int) -> list[Feed]:
         """Connects a lane to its readers of a source. A rank makes only the readers that its own lanes use."""
         feeds = []
         for index in readers_of(lane, self.lane_count, self.orders[source].state.readers):
-            if (source, index) not in self.splitters:
-                self.splitters[source, index] = Splitter(Reader(self.orders[source], index, self.epoch_bytes))
-            feeds.append(Feed(self.splitters[source, index], lane))
+            if (source, index) not in self.readers:
+                self.readers[source, index] = Reader(self.orders[source], index, self.epoch_bytes)
+            feeds.append(Feed(self.readers[source, index], lane))
         return feeds
 
 
@@ -463,9 +463,9 @@ class Stream(Iterator[Step]):
     def close(self) -> None:
         """Stops the tokenising threads, and frees the rows and the open files."""
         self.context.workers.shutdown(cancel_futures=True)
-        for splitter in self.context.splitters.values():
-            splitter.feeds.clear()
-        self.context.splitters.clear()
+        for reader in self.context.readers.values():
+            reader.feeds.clear()
+        self.context.readers.clear()
         self.lanes = []
 
     def _begin(self) -> None:
@@ -474,8 +474,8 @@ class Stream(Iterator[Step]):
             states = [self._saved_state[lane.number] for lane in self.lanes]
             for lane, state in zip(self.lanes, states, strict=True):
                 lane.seek(state)
-            for splitter in self.context.splitters.values():
-                splitter.catch_up()
+            for reader in self.context.readers.values():
+                reader.catch_up()
             for lane, state in zip(self.lanes, states, strict=True):
                 lane.restore(state)
         for lane in self.lanes:
