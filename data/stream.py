@@ -12,7 +12,7 @@ import zlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from isotrain.common.errors import UserError
 from isotrain.configs.schema import TrainConfig
@@ -481,11 +481,3 @@ class Stream(Iterator[Step]):
         for lane in self.lanes:
             lane.encode_ahead()
         self._has_begun = True
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("Tail", "full_steps"):
-        raise AttributeError(name)
-    from isotrain.data.edges import tail
-
-    return getattr(tail, name)

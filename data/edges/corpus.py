@@ -150,16 +150,6 @@ class Corpus:
         """Returns phrases that name the columns and the message keys in those rows that training makes no use of."""
         return self.survey.describe_unused(self.encoder)
 
-    def describe_format(self) -> str:
-        return self.survey.format
-
-    @property
-    def hold_outs(self) -> bool:
-        return self.hold_out is not None
-
-    def describe_hold_out(self) -> str:
-        return str(self.hold_out)
-
     def fingerprints(self) -> dict[str, str]:
         """Returns hashes of what decides the data, by which a resumed run notices a change. Every rank calls this."""
         trained = _files_of(self.sources)
