@@ -3,8 +3,8 @@ from collections import Counter
 import pytest
 
 from isotrain.common.errors import UserError
-from isotrain.configs.schema import DPOConfig
-from isotrain.data.options.pairs import PairEncoder
+from isotrain.configs import DPOConfig
+from isotrain.data import PairEncoder
 from isotrain.tasks.cli import main
 from support import SAMPLE, real_data, write_jsonl
 from support.data import learned, write

@@ -11,13 +11,12 @@ import pytest
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from isotrain.common.errors import UserError
+from isotrain.data import PairEncoder, RewardEncoder, TextEncoder
 from isotrain.data.batch import collate
 from isotrain.data.files import manifest
 from isotrain.data.files.textual import HEAD_BYTES
-from isotrain.data.options.message_dialects import to_messages
-from isotrain.data.options.pairs import PairEncoder, RewardEncoder
 from isotrain.data.order import ONE_EPOCH
-from isotrain.data.rows.encoder import EVENTS, TextEncoder
+from isotrain.data.rows.encoder import EVENTS
 from isotrain.data.stream import Stream
 from isotrain.tasks.cli import main
 from isotrain.training.rl.prompts import PromptEncoder
@@ -159,15 +158,39 @@ def test_parallel_calls_are_one_turn_in_every_spelling(spelling, kind, read):
     assert not data.counts and not data.unused
 
 
-def test_results_keep_the_ids_of_their_calls():
-    calls, *results, _ = to_messages(RESPONSES, "output")
-    assert [x["id"] for x in calls["tool_calls"]] == [x["tool_call_id"] for x in results] == PORTS
+def test_results_keep_the_ids_of_their_calls(read, tmp_path):
+    (tmp_path / "ids.jinja").write_text(
+        "{% for m in messages %}<|{{ m.role }}|>{{ m.reasoning_content }}{{ m.content }}"
+        "{% for c in m.tool_calls %}[call {{ c.id }}]{{ c.function | tojson }}{% endfor %}"
+        "{% if m.role == 'tool' %}[result {{ m.tool_call_id }}]{% endif %}<|end|>{% endfor %}"
+    )
+    (text,) = read({"input": "Is the ferry on?", "output": RESPONSES}, chat_template=tmp_path / "ids.jinja").texts
+    assert re.findall(r"\[call (\w+)\]", text) == re.findall(r"\[result (\w+)\]", text) == PORTS
 
 
-def test_calls_with_a_result_between_them_stay_apart():
+def test_calls_with_a_result_between_them_stay_apart(read):
     first, second = (turn("assistant", "", tool_calls=[call(port)]) for port in PORTS)
     messages = [ASKED, first, RESULTS[0], second, RESULTS[1], YES, NO]
-    assert to_messages(messages, "messages") == messages
+    data = read({"messages": messages})
+    assert data.texts == [data.rendered(messages)] and len(data.learned[0]) == 4
+
+
+FURTHER_COLUMNS = {
+    **dict.fromkeys(["system", "system_prompt", "system_instruction", "prompt", "input", "context"], "Be brief"),
+    **dict.fromkeys(["tools", "functions"], TOOLS),
+    "completion": "No.",
+    "history": [["Hello?", "Hello."]],
+    "chat_template_kwargs": {"effort": "low"},
+    "id": 7,
+}
+
+
+@pytest.mark.parametrize("row", [{"messages": FERRY}, {"messages": [ASKED]}, {"prompt": "On?", "completion": "Yes."}])
+def test_a_further_column_means_the_same_whether_or_not_the_recipe_names_the_format(row, read):
+    """The usual formats have a short way of their own, which must pass over nothing."""
+    rows = [row] + [{name: value} | row for name, value in FURTHER_COLUMNS.items()]
+    found, named = (read(*rows, skip_bad_rows=True, **more) for more in ({}, {"text_keys": list(row)}))
+    assert found.texts and (found.texts, found.learned, found.counts) == (named.texts, named.learned, named.counts)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -9,8 +9,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from isotrain.common.errors import UserError
-from isotrain.data.options.pairs import PairEncoder
-from isotrain.data.rows.encoder import TextEncoder
+from isotrain.data import PairEncoder, TextEncoder
 from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.tasks import train_reward, train_text
 from isotrain.training.rl.calls import CallSyntax

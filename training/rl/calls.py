@@ -26,6 +26,7 @@ _NAME = r"(?P<name>[\w.-]+)"
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 _DEEPSEEK = "<\uff5ctool\u2581{}\uff5c>"
 _DSML = "\uff5cDSML\uff5c ?"
+_UNREADABLE = "the call can't be read: {}"
 _GEMMA_QUOTE = '<|"|>'
 
 PROBE_TOOLS = probe(*ONE_RESULT).tools
@@ -39,6 +40,7 @@ class Syntax(NamedTuple):
 
     opening: str  # a regular expression for what starts a call, or a list of calls
     read: Reader
+    fault: str = _UNREADABLE  # what the model is told of one that `read` refuses
 
 
 def read_literal(text: str) -> Any:
@@ -65,6 +67,12 @@ def _match(pattern: str, text: str) -> re.Match[str]:
     if match is None:
         raise ValueError("it is not spelled as a call, or is unfinished")
     return match
+
+
+def _read_json_call(text: str, schemas: dict[str, Schema]) -> list[tuple[str, Any]]:
+    """Reads a call in any spelling that a row's may have. What follows it, such as a closing tag, is ignored."""
+    value, _ = json.JSONDecoder().raw_decode(text.lstrip())
+    return [(call["function"]["name"], call["function"]["arguments"]) for call in to_calls([json.dumps(value)])]
 
 
 def _read_json_object(text: str, schemas: dict[str, Schema]) -> list[tuple[str, Any]]:
@@ -150,6 +158,12 @@ def _named_json(opening: str, header: str) -> Syntax:
     return Syntax(opening, partial(_read_named_json, header))
 
 
+def _json_after(marker: str) -> Syntax:
+    """With no marker, a call is the whole answer. Llama writes a tag before that, though its template doesn't."""
+    opening = re.escape(marker) or r"^\s*(?:<\|python_tag\|>)?(?=\s*\{)"
+    return Syntax(opening, _read_json_call, "the call is not a JSON object with a name and arguments ({})")
+
+
 def _invoke_tags(prefix: str, wrapper: str) -> Syntax:
     call = rf'\s*name="{_NAME}">(?P<body>.*?)</{prefix}invoke>'
     argument = rf'<{prefix}parameter name="(?P<key>[^"]+)"[^>]*>(?P<value>.*?)</{prefix}parameter>'
@@ -224,24 +238,18 @@ class CallSyntax:
 
         start, stop = self.probe.spans[-1]
         turn = self.probe.text[start:stop].rpartition("</think>")[2]
-        as_json = _JSON_PROBE.search(turn)
-        self.marker = turn[: as_json.start()].strip() if as_json else None  # such as <tool_call>; it may be empty
-        self.syntax = None
-        if not as_json:
-            self.syntax = next((each for each in SYNTAXES if self._read_as(each, turn)[1] == [PROBE_CALL]), None)
-        self.is_known = self.marker is not None or self.syntax is not None
+        self.syntax = next((each for each in SYNTAXES if self._read_as(each, turn)[1] == [PROBE_CALL]), None)
+        if as_json := _JSON_PROBE.search(turn):
+            self.syntax = _json_after(turn[: as_json.start()].strip())
+        self.is_known = self.syntax is not None
 
     def read(self, turn: str) -> tuple[str, list[Call]]:
         """Returns the text of a turn before its calls, and the calls. A call inside the reasoning doesn't count."""
         reasoning, closing_tag, answer = turn.rpartition("</think>")
-        if "<think>" in answer:  # the reasoning never ended
+        is_still_reasoning = "<think>" in answer
+        if self.syntax is None or is_still_reasoning:
             return turn, []
-        calls: list[Call] = []
-        if self.syntax:
-            answer, calls = self._read_as(self.syntax, answer)
-        elif self.marker is not None:
-            answer, call_texts = _split_json_calls(self.marker, answer)
-            calls = list(map(_parse_json_call, call_texts))
+        answer, calls = self._read_as(self.syntax, answer)
         return reasoning + closing_tag + answer, calls
 
     def encode_results(self, results: Sequence[Message], template_kwargs: dict[str, Any] | None = None) -> list[int]:
@@ -269,8 +277,8 @@ class CallSyntax:
         for call_text in call_texts:
             try:
                 calls += [to_call(name, arguments) for name, arguments in syntax.read(call_text, self.schemas)]
-            except (ValueError, RecursionError) as error:
-                calls.append(unreadable_call(error))
+            except (ValueError, RecursionError, RowError) as error:
+                calls.append(Call("", {}, syntax.fault.format(reason(error))))
         return text, calls
 
     def _render_probe(
@@ -298,30 +306,9 @@ def to_call(name: Any, arguments: Any) -> Call:
 
 
 def unreadable_call(error: Exception) -> Call:
-    return Call("", {}, f"the call can't be read: {reason(error)}")
+    return Call("", {}, _UNREADABLE.format(reason(error)))
 
 
 def as_tool_call(call: Call) -> Message:
     """Returns the call in the form that chat templates take."""
     return {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-
-
-def _split_json_calls(marker: str, answer: str) -> tuple[str, list[str]]:
-    """Returns the text before the first call, and the text of each call."""
-    if marker:
-        text, *call_texts = answer.split(marker)
-        return text, call_texts
-    untagged = answer.lstrip().removeprefix("<|python_tag|>")  # Llama writes this tag, though its template doesn't
-    if untagged.lstrip().startswith("{"):
-        return "", [untagged]
-    return answer, []
-
-
-def _parse_json_call(text: str) -> Call:
-    """Reads the JSON object at the start of the text. What follows it, such as a closing tag, is ignored."""
-    try:
-        value, _ = json.JSONDecoder().raw_decode(text.lstrip())
-        (call,) = to_calls([json.dumps(value)])
-    except (ValueError, RecursionError, RowError) as error:
-        return Call("", {}, f"the call is not a JSON object with a name and arguments ({reason(error)})")
-    return Call(call["function"]["name"], call["function"]["arguments"])
