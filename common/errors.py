@@ -14,9 +14,7 @@ from isotrain.common.secrets import redact
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _CLOSE = 0.75  # the share of letters that two spellings have in common, as when two of four are swapped
 _MOST_HINTS = 3
-
 _MOST_SHOWN = 30
-
 _SCHEME = re.compile(r"\s*([A-Za-z][\w+.:-]+):/")  # one slash, since `Path` drops the second
 _SYNC_COMMANDS = {"s3": "aws s3 sync", "gs": "gcloud storage rsync -r", "gcs": "gcloud storage rsync -r"}
 
@@ -60,13 +58,8 @@ def reason(error: BaseException) -> str:
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     """Returns " Did you mean ...?" with the known names that are close, or nothing if none is."""
-    return did_you_mean(close_names(name, known))
-
-
-def did_you_mean(names: list[str]) -> str:
-    if not names:
-        return ""
-    return f" Did you mean {' or '.join(names)}?"
+    names = close_names(name, known)
+    return f" Did you mean {' or '.join(names)}?" if names else ""
 
 
 def close_names(name: str, known: Iterable[str]) -> list[str]:

@@ -1,105 +1,220 @@
 """Makes a checked config from a recipe and command-line overrides, and writes a config back as a recipe."""
 
-import copy
-import dataclasses
+import json
 import logging
 import os
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
-from operator import attrgetter
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
 
-from isotrain.common.errors import Mistakes, SeveralMistakes, UserError, brief
+from isotrain.common.errors import Mistakes, UserError, close_names
 from isotrain.common.paths import locate
 from isotrain.common.secrets import redact
-from isotrain.configs.keys import Key, find_key, instantiate, keys_of, map_leaves, show, tree_of
-from isotrain.configs.layers import Layers, OtherTask
-from isotrain.configs.options.tasks import TASKS
-from isotrain.configs.options.veomni import expand_sources
-from isotrain.configs.recipes import ADDED_KEYS, read_recipes
-from isotrain.configs.references import escape
+from isotrain.configs.keys import Key, build, find_key, keys_of, members_of, show, values_of
+from isotrain.configs.recipes import ADDED_KEYS, Layer, read_overrides, read_recipe
 from isotrain.configs.schema import Config
-from isotrain.configs.values import protect_text
+from isotrain.configs.values import Setting, final_value, guess_type, map_leaves
 
 log = logging.getLogger(__name__)
 
 ConfigT = TypeVar("ConfigT", bound=Config)
 
+_TASK_SECTIONS = ("distill", "dpo", "reward", "rl")
+_MOST_UNKNOWN = 100  # a file of data in a recipe's place has too many names to find hints for
+# Each entry is two keys and the text that unsets them. Setting one unsets what an earlier layer gave the other.
+_ALTERNATIVES = [
+    ("model.model_path", "model.config_path", "null"),
+    ("train.optimizer.lr_warmup_ratio", "train.optimizer.lr_warmup_steps", "0"),
+]
+
+
+class _OtherTask(UserError):
+    """A key is in the section of another task."""
+
+    def __init__(self, name: str) -> None:
+        self.task = name.partition(".")[0]
+        super().__init__(f"{name} belongs to another task. Run tasks/train_{self.task}.py, or remove it.")
+
 
 def load_config(schema: type[ConfigT], argv: Sequence[str]) -> ConfigT:
     """Reads `[RECIPE] [overrides]`: the schema's defaults, then the recipe's bases, the recipe, and the overrides."""
-    return _load(schema, argv, skips_added_keys=False)
+    return _load(schema, argv, is_tool=False)
 
 
 def load_tool_config(schema: type[ConfigT], argv: Sequence[str]) -> ConfigT:
     """Is `load_config` for the tools, which don't know a user's own class and so skip the recipe's `added_keys`."""
-    return _load(schema, argv, skips_added_keys=True)
+    return _load(schema, argv, is_tool=True)
 
 
 def load_any_config(argv: Sequence[str]) -> Config:
     """Loads a recipe for a tool, with the schema of the task whose section it has."""
     try:
         return load_tool_config(Config, argv)
-    except OtherTask as error:
+    except _OtherTask as error:
+        from isotrain.configs.options.tasks import TASKS
+
         return load_tool_config(TASKS[error.task], argv)
-    except SeveralMistakes as several:
-        for mistake in several.errors:
-            if isinstance(mistake, OtherTask):
-                return load_tool_config(TASKS[mistake.task], argv)
-        raise
 
 
-def _load(schema: type[ConfigT], argv: Sequence[str], skips_added_keys: bool) -> ConfigT:
+def _load(schema: type[ConfigT], argv: Sequence[str], is_tool: bool) -> ConfigT:
+    keys = keys_of(schema)
     if "--help" in argv or "-h" in argv:
         if os.environ.get("RANK", "0") == "0":
-            print(help_text(keys_of(schema)))
+            _print_help(keys)
         raise SystemExit(0)
     if not argv:
         raise UserError("Name a recipe, such as configs/text/qwen3.yaml. --help lists the keys.")
 
-    with Mistakes() as mistakes:
-        layers = Layers(keys_of(schema), mistakes, skips_added_keys)
-        path = locate(argv[0])
-        starts_with_override = path.startswith("-") or "=" in path
-        overrides = argv
-        if os.path.isfile(path) or not starts_with_override:
-            overrides = argv[1:]
-            for recipe in read_recipes(Path(path), mistakes):
-                layers.apply_recipe(recipe)
-        layers.apply(read_overrides(overrides, layers.keys, mistakes))
-        values = layers.values()
-        expand_sources(values, mistakes)
-        if not layers.other_task:  # whose recipe this task's checks would misjudge
-            config: ConfigT = _build(schema, values, layers)
-    config.recipe_path = path
-    layers.veomni.report()
-    _warn_of_switched_off(config, values, layers.keys)
-    return config
+    mistakes = Mistakes()
+    layers = _read_layers(argv, keys, mistakes, is_tool)
+    with mistakes:
+        in_doubt = _refuse_unknown(layers, keys, mistakes, is_tool)  # the keys that the user failed to set
+        values = _final_values(_stack(layers, keys), keys, mistakes, in_doubt)
+        checks = Mistakes()
+        try:
+            with checks.catching():
+                config: ConfigT = build(schema, values)
+        except Exception:
+            if not mistakes.errors:  # or else a user's own check has tripped over a value that is already reported
+                raise
+        for error in checks.errors:
+            if not any(_mentions(str(error), name) for name in in_doubt):  # such a check saw the wrong value
+                mistakes.add(error)
+    config.recipe_path = locate(argv[0])
 
-
-def _warn_of_switched_off(config: Config, values: dict[str, Any], keys: dict[str, Key]) -> None:
     changed = [name for name, value in values.items() if value != keys[name].default]
     changed += [f"model.model_config.{field}" for field in config.model.model_config]
     for start, cause in config.switched_off().items():
         for name in changed:
             if name.startswith(start):
                 log.warning(f"{name} does nothing here, since {cause}.")
-
-
-def _build(schema: type, values: dict[str, Any], layers: Layers) -> Any:
-    """Builds the config, and notes what its checks find. A key that the user failed to set is left at its default."""
-    found = Mistakes()
-    for error in layers.mistakes.errors:
-        found.add(error)
-    config = instantiate(tree_of(schema, values), found)
-    for error in found.errors:
-        if not any(_mentions(str(error), name) for name in layers.in_doubt):  # such a check saw the wrong value
-            layers.mistakes.add(error)
     return config
+
+
+def _read_layers(argv: Sequence[str], keys: dict[str, Key], mistakes: Mistakes, is_tool: bool) -> list[Layer]:
+    """Returns the settings of each recipe and of the command line, less those that a user's own script added."""
+    layers: list[Layer] = []
+    added_keys: list[str] = []
+    path = locate(argv[0])
+    if os.path.isfile(path) or not (path.startswith("-") or "=" in path):
+        layers, added_keys = read_recipe(Path(path), keys, mistakes)
+        argv = argv[1:]
+    layers.append(list(read_overrides(argv, keys, mistakes)))
+
+    undeclared = tuple(f"{name}." for name in added_keys if name not in keys and not members_of(name, keys))
+    is_foreign = False
+    for layer in layers:
+        for setting in list(layer):
+            section, dot, _ = setting.name.partition(".")
+            if find_key(setting.name, keys):
+                is_foreign |= setting.typed == "fsdp1"
+            elif f"{setting.name}.".startswith(undeclared):
+                layer.remove(setting)
+                if not is_tool:
+                    message = f"{setting.name} was added by another script. Run that script, or remove the key."
+                    mistakes.add(setting.mistake(message))
+            elif section in _TASK_SECTIONS and not members_of(section, keys) and (dot or not setting.typed):
+                raise _OtherTask(setting.name)
+            elif setting.holds_anchors and not members_of(section, keys):
+                layer.remove(setting)
+            else:
+                is_foreign = True
+    if is_foreign:
+        from isotrain.configs.options.veomni import translate
+
+        return translate(layers, keys, mistakes)
+    return layers
+
+
+def _refuse_unknown(layers: list[Layer], keys: dict[str, Key], mistakes: Mistakes, is_tool: bool) -> set[str]:
+    """Notes each name that is no key, and returns the keys that were likely meant."""
+    meant = set()
+    unknown = [setting for layer in layers for setting in layer if not find_key(setting.name, keys)]
+    for setting in unknown[:_MOST_UNKNOWN]:
+        name = setting.name
+        if members := members_of(name, keys):
+            example = min(members, key=lambda member: keys[member].dangerous)
+            mistakes.add(setting.mistake(f"{name} is a section, not a key. Set a key in it, such as {example}."))
+            continue
+        likely = [known for known in _close_keys(name, keys) if not keys[known].dangerous]
+        meant.update(likely)
+        hint = f"Did you mean {' or '.join(likely)}?" if likely else "--help lists the keys."
+        if is_tool and setting.recipe and not likely:
+            hint += f" If your own script declares it, list it or its section under {ADDED_KEYS} in the recipe."
+        mistakes.add(setting.mistake(f"Unknown key {name}. {hint}"))
+    return meant
+
+
+def _close_keys(name: str, keys: dict[str, Key]) -> list[str]:
+    """Looks for a misspelt key, then for a key in the wrong section, and then for a misspelt dict before its field."""
+    section, _, last = name.rpartition(".")
+    in_reach = [known for known in keys if known.startswith(section) or "_" in last]  # one word says too little
+    misplaced = [known for known in in_reach if known.rpartition(".")[2] in (last, last + "s")]
+    dicts = [known for known, key in keys.items() if key.is_dict]
+    return close_names(name, keys) or (misplaced if len(misplaced) == 1 else close_names(section, dicts))
+
+
+def _stack(layers: list[Layer], keys: dict[str, Key]) -> dict[str, list[Setting]]:
+    """Returns each key's settings that no later one replaces: one, or for a dict one for each field."""
+    stack: dict[str, list[Setting]] = {}
+
+    def is_on(name: str) -> bool:
+        try:
+            return name in stack and bool(final_value(keys[name], stack[name]))
+        except UserError:  # it is a reference, or a mistake that is reported later
+            return True
+
+    for layer in layers:
+        given = set()
+        for setting in layer:
+            if not (key := find_key(setting.name, keys)):
+                continue
+            if setting.recipe and setting.name in given:
+                log.warning(f"{setting.recipe} sets {setting.name} twice, and only the last counts.")
+            given.add(setting.name)
+            is_whole_dict = key.is_dict and setting.name == key.name
+            kept = [earlier for earlier in stack.get(key.name, []) if is_whole_dict or earlier.name != setting.name]
+            stack[key.name] = [*kept, setting]
+        for first, second, unset in _ALTERNATIVES:
+            for name, other in [(first, second), (second, first)]:
+                if name in given and other not in given and is_on(name):
+                    stack[other] = [Setting(other, unset)]
+                elif name in given and other not in given and unset == "0" and is_on(other):
+                    log.warning(f"{name} 0 does nothing here, since {other} is set.")
+    return stack
+
+
+def _final_values(
+    stack: dict[str, list[Setting]], keys: dict[str, Key], mistakes: Mistakes, in_doubt: set[str]
+) -> dict[str, Any]:
+    """Returns the value of each key that is set. Those with a mistake go into `in_doubt` instead."""
+    references = None
+    if any(setting.recipe and "${" in str(setting.typed) for settings in stack.values() for setting in settings):
+        from isotrain.configs.options.references import References
+
+        references = References(keys, stack)
+    values = {}
+    for name in stack:
+        try:
+            values[name] = references.value_of(name) if references else final_value(keys[name], stack[name])
+        except UserError as error:
+            mistakes.add(error)
+            in_doubt.add(name)
+    for first, second, _ in _ALTERNATIVES:
+        is_both = values.get(first) and values.get(second)
+        mistakes.require(not is_both, f"{first} and {second} are alternatives: set only one.")
+
+    paths = values.get("data.train_path", [])
+    if len(paths) == 1 and re.search(r",|\.ya?ml$", paths[0], re.IGNORECASE):
+        from isotrain.configs.options.veomni import expand_sources
+
+        values |= expand_sources(paths[0], values, mistakes)
+    return values
 
 
 def _mentions(message: str, name: str) -> bool:
@@ -109,11 +224,13 @@ def _mentions(message: str, name: str) -> bool:
     return section in first_sentence and last in re.findall(r"\w+", first_sentence)
 
 
-class _Dumper(yaml.SafeDumper):
-    """Writes subclasses of `str` as text, since OmegaConf gives `???` back as one."""
-
-
-_Dumper.add_multi_representer(str, _Dumper.represent_str)
+def _print_help(keys: dict[str, Key]) -> None:
+    print("usage: SCRIPT RECIPE.yaml [--key value | --key=value | key=value]...\n")
+    print("A list is [a,b], null unsets a key, and a boolean flag alone means true.\n")
+    for key in keys.values():
+        print(f"  --{key.name}  ({'required' if key.required else f'default: {show(key.default)}'})")
+        for line in textwrap.wrap(key.description, 94):
+            print(f"      {line}")
 
 
 def dump_config(config: Config, already_there: str = "") -> str:
@@ -121,77 +238,31 @@ def dump_config(config: Config, already_there: str = "") -> str:
 
     A value with a secret is left to an environment variable, unless it is in the text that is `already_there`.
     """
+    keys = keys_of(type(config))
     variables: dict[str, str] = {}  # by the value that each stands for
 
-    def hide(value: Any) -> Any:
-        if redact(value) == value or value in already_there:
+    def as_typed(value: Any, is_untyped: bool) -> Any:
+        if not isinstance(value, str):
             return value
-        name = next((name for name in os.environ if os.environ[name] == value), f"HIDDEN_{len(variables) + 1}")
-        return f"${{oc.env:{variables.setdefault(value, name)}}}"
+        text = json.dumps(value) if is_untyped and guess_type(value) != value else str(value)
+        if redact(text) != text and text not in already_there:
+            name = next((name for name in os.environ if os.environ[name] == text), f"HIDDEN_{len(variables) + 1}")
+            return f"${{oc.env:{variables.setdefault(text, name)}}}"
+        if "${" in text:
+            from isotrain.configs.options.references import escape
 
-    keys = keys_of(type(config))
-    config = copy.deepcopy(config)
-    for name, key in keys.items():
-        fields = attrgetter(name)(config)
-        if key.item_type is Any and fields:
-            fields.update(map_leaves(protect_text, fields))
-    sections = map_leaves(lambda value: hide(escape(value, keys)), dataclasses.asdict(config))
-    sections["train"]["checkpoint"]["overwrite"] = False
-    added_keys = _added_keys(type(config))
-    if added_keys:
-        sections[ADDED_KEYS] = added_keys
+            return escape(text, keys)
+        return text
+
+    recipe: dict[str, Any] = {}
+    for name, value in (values_of(config) | {"train.checkpoint.overwrite": False}).items():
+        *sections, last = name.split(".")
+        branch = recipe
+        for section in sections:
+            branch = branch.setdefault(section, {})
+        branch[last] = map_leaves(partial(as_typed, is_untyped=keys[name].item_type is Any), value)
+    stock_keys = keys_of(next(base for base in type(config).__mro__ if base.__module__.startswith("isotrain.configs")))
+    if added_keys := [name for name in keys if name not in stock_keys]:
+        recipe[ADDED_KEYS] = added_keys
     notes = "".join(f"# {name} stands for {redact(value)!r}, with its secret.\n" for value, name in variables.items())
-    return notes + yaml.dump(sections, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-
-
-def _added_keys(schema: type[Config]) -> list[str]:
-    """Returns the keys that a user's class adds to the task's schema that it derives from."""
-    stock_schema = next(base for base in schema.__mro__ if base in TASKS.values())
-    stock_keys = keys_of(stock_schema)
-    return [name for name in keys_of(schema) if name not in stock_keys]
-
-
-def read_overrides(argv: Sequence[str], keys: dict[str, Key], mistakes: Mistakes) -> Iterator[tuple[str, str]]:
-    """Yields the name and the text of each `--a.b value`, `--a.b=value`, `a.b=value` and bare `--a.b`.
-
-    OmegaConf's dot lists have only the third form, and read the value as YAML.
-    """
-    words = [word for word in argv if word != "--"]
-    while words:
-        word = words.pop(0)
-        name, equals, value = word.removeprefix("--").partition("=")
-        if equals:
-            yield name, value
-        elif not word.startswith("--"):
-            advice = "The recipe comes first, an override is `--a.b value`, a list is `[a,b]`, and a glob needs quotes."
-            mistakes.add(UserError(f"Unexpected argument {brief(word)}. {advice}"))
-            while words and not _starts_an_override(words[0], keys):  # the rest of what a glob matched
-                words.pop(0)
-        elif words and not _starts_an_override(words[0], keys):
-            yield name, words.pop(0)
-        elif name in keys and keys[name].type is not bool:
-            mistakes.add(UserError(f"--{name} needs a value."))
-        else:
-            yield name, "true"
-
-
-def _starts_an_override(word: str, keys: dict[str, Key]) -> bool:
-    if word.startswith("--"):
-        return True
-    name, equals, _ = word.partition("=")
-    return bool(equals) and find_key(name, keys) is not None
-
-
-def help_text(keys: dict[str, Key]) -> str:
-    lines = [
-        "usage: SCRIPT RECIPE.yaml [--key value | --key=value | key=value]...",
-        "",
-        "A list is [a,b], null unsets a key, and a boolean flag alone means true.",
-        "",
-    ]
-    indent = " " * 6
-    for key in keys.values():
-        default = "required" if key.required else f"default: {show(key.default)}"
-        lines.append(f"  --{key.name}  ({default})")
-        lines += textwrap.wrap(key.description, 100, initial_indent=indent, subsequent_indent=indent)
-    return "\n".join(lines)
+    return notes + yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)

@@ -1,101 +1,92 @@
-"""Finds recipes and reads them with their bases. Scalars stay text: `OmegaConf.load` would make 7 of `007`."""
+"""Reads recipes and overrides as layers of settings. Scalars stay text: `OmegaConf.load` would make 7 of `007`."""
 
 import json
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from isotrain.common.errors import Mistakes, UserError, reason, suggestion
+from isotrain.common.errors import Mistakes, UserError, brief, reason, suggestion
 from isotrain.common.paths import BUNDLED, locate
-from isotrain.common.secrets import redact
-from isotrain.configs.keys import Key, members_of
-from isotrain.configs.references import References
-from isotrain.configs.values import MOST_LEVELS, Quoted
+from isotrain.configs.keys import Key, find_key, members_of
+from isotrain.configs.options.anchors import count_uses as count_uses
+from isotrain.configs.values import MOST_LEVELS, Quoted, Setting
 
 ADDED_KEYS = "added_keys"  # under this name, a recipe lists the keys or sections that a user's own script declares
-
-
-_UTF32_MARKS = (b"\xff\xfe\0\0", b"\0\0\xfe\xff")  # YAML's reader knows the other byte order marks
 _MOST_BYTES = 4 * 2**20
-_MOST_REPEATED = 100_000  # characters that aliases may add
+
+Layer = list[Setting]
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """Holds one recipe file, with its scalars still as text."""
+def read_overrides(argv: Sequence[str], keys: dict[str, Key], mistakes: Mistakes) -> Iterator[Setting]:
+    """Reads `--a.b value`, `--a.b=value`, `a.b=value` and a bare `--a.b`."""
 
-    path: Path
-    sections: dict[str, Any]
-    added_keys: list[str]
-    anchor_holders: list[str]  # the top-level names that may be there only to hold anchors
-    recorded_texts: set[str]  # see `_recorded_texts`
+    def is_value(word: str) -> bool:
+        return not word.startswith("--") and not ("=" in word and find_key(word.partition("=")[0], keys))
+
+    words = [word for word in argv if word != "--"]
+    while words:
+        word = words.pop(0)
+        name, equals, value = word.removeprefix("--").partition("=")
+        if equals:
+            yield Setting(name, value)
+        elif not word.startswith("--"):
+            usage = "The recipe comes first, an override is `--a.b value`, a list is `[a,b]`, and a glob needs quotes."
+            mistakes.add(UserError(f"Unexpected argument {brief(word)}. {usage}"))
+            while words and is_value(words[0]):  # the rest of what a glob matched
+                words.pop(0)
+        elif words and is_value(words[0]):
+            yield Setting(name, words.pop(0))
+        elif name in keys and (keys[name].item_type is not bool or keys[name].is_list):
+            mistakes.add(UserError(f"--{name} needs a value."))
+        else:
+            yield Setting(name, "true")
 
 
-def read_recipes(path: Path, mistakes: Mistakes, children: tuple[Path, ...] = ()) -> list[Recipe]:
-    """Returns the bases of a recipe, and then the recipe itself. `children` are the recipes that extend it."""
+def read_recipe(
+    path: Path, keys: dict[str, Key], mistakes: Mistakes, children: tuple[Path, ...] = ()
+) -> tuple[list[Layer], list[str]]:
+    """Returns the layers of a recipe's bases and its own, and their `added_keys`. `children` extend the recipe."""
     if path.resolve() in children:
-        raise UserError(f"{path} extends itself, directly or through another recipe. Remove one `extends`.")
-    try:
-        sections, anchor_holders = read_yaml(path, mistakes)
-    except OSError as error:
-        bundled = [f"configs/{recipe.relative_to(BUNDLED)}" for recipe in sorted(BUNDLED.rglob("*.yaml"))]
-        raise UserError(f"Can't read the recipe {path}: {reason(error)}.{suggestion(str(path), bundled)}") from None
+        raise UserError(f"{path} extends itself, directly or through another recipe.")
+    sections, anchor_holders = read_yaml(path, mistakes)
     data = sections.get("data")
     if isinstance(data, dict) and (path.name == "config.yaml" or "template_date" in data):
         data.pop("order", None)  # a run of format 2 stored it with its recipe
     added_keys = sections.pop(ADDED_KEYS, [])
     if not isinstance(added_keys, list) or not all(isinstance(name, str) for name in added_keys):
         raise UserError(f"{path}: {ADDED_KEYS} takes a list of keys or sections, such as [my.smoothing].")
-    try:
-        base = References({}, lambda name: None).resolve(sections.pop("extends", None))  # no key has its value yet
-    except UserError as error:
-        raise UserError(f"{path}: extends: {error}") from None
-    recipe = Recipe(path, sections, added_keys, anchor_holders, _recorded_texts(path))
+    base = sections.pop("extends", None)
+    layer = [
+        Setting(name, typed, path, holds_anchors=section in anchor_holders)
+        for section, value in sections.items()
+        for name, typed in _flatten(section, value, keys)
+    ]
+
+    if "${" in str(base):
+        from isotrain.configs.options.references import References
+
+        base = References({}, {}).resolve(Setting("extends", base, path)).typed  # no key has its value yet
     if base is None:
-        return [recipe]
+        return [layer], added_keys
     if not isinstance(base, str):
         raise UserError(f"{path}: extends takes the path of one recipe.")
-    base_path = path.parent / base
-    if not base_path.exists():
-        base_path = Path(locate(base))
-    return [*read_recipes(base_path, mistakes, (*children, path.resolve())), recipe]
+    base_path = path.parent / base if (path.parent / base).exists() else Path(locate(base))
+    layers, added_by_bases = read_recipe(base_path, keys, mistakes, (*children, path.resolve()))
+    return [*layers, layer], added_by_bases + added_keys
 
 
-def _recorded_texts(path: Path) -> set[str]:
-    """For a run's config.yaml, returns the texts that the run itself had as values, by the run.json beside it.
-
-    Earlier releases resolved nothing, and so escaped nothing in that file.
-    """
-    if path.name != "config.yaml":
-        return set()
-    try:
-        waiting = [json.loads(path.with_name("run.json").read_bytes())["recipe"]]
-    except (OSError, ValueError, LookupError, TypeError):
-        return set()
-    texts = set()
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, dict):
-            waiting += value.values()
-        elif isinstance(value, list):
-            waiting += value
-        elif isinstance(value, str):
-            texts.add(redact(value))
-    return texts
-
-
-def flatten(sections: dict[str, Any], keys: dict[str, Key], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yields each dotted name that a recipe sets, with its value. An empty section sets nothing."""
-    for short_name, value in sections.items():
-        name = prefix + short_name
-        if isinstance(value, dict) and value and name not in keys:
-            yield from flatten(value, keys, name + ".")
-        elif value or not members_of(name, keys):
-            yield name, value
+def _flatten(name: str, value: Any, keys: dict[str, Key]) -> Iterator[tuple[str, Any]]:
+    """Yields the dotted name and the value of each key, and of each field of a dict. An empty section sets nothing."""
+    has_fields = isinstance(value, dict) and value
+    if has_fields and name not in keys:
+        for member, item in value.items():
+            yield from _flatten(f"{name}.{member}", item, keys)
+    elif has_fields and keys[name].is_dict:
+        yield from ((f"{name}.{field}", item) for field, item in value.items())
+    elif value or not members_of(name, keys):
+        yield name, value
 
 
 def read_yaml(path: Path, mistakes: Mistakes) -> tuple[dict[str, Any], list[str]]:
@@ -104,117 +95,61 @@ def read_yaml(path: Path, mistakes: Mistakes) -> tuple[dict[str, Any], list[str]
         with open(path, "rb") as file:
             content = file.read(_MOST_BYTES + 1)
         if len(content) > _MOST_BYTES:
-            raise UserError(
-                f"{path} is too large for a recipe, at over {_MOST_BYTES >> 20} MiB. Data goes in data.train_path, "
-                "where a folder or a glob can stand for many files."
-            )
-        stream = content.decode("utf-32") if content.startswith(_UTF32_MARKS) else content
-        root, anchored = _compose(stream)
+            raise UserError(f"{path} is too large for a recipe, at over {_MOST_BYTES >> 20} MiB.")
+        text = content.decode(json.detect_encoding(content))
+        loader = yaml.SafeLoader(text)
+        anchors = loader.anchors  # which it forgets at the end of the document
+        root = loader.get_single_node()
+    except OSError as error:
+        bundled = [f"configs/{recipe.relative_to(BUNDLED)}" for recipe in sorted(BUNDLED.rglob("*.yaml"))]
+        raise UserError(f"Can't read the recipe {path}: {reason(error)}.{suggestion(str(path), bundled)}") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        advice = "Indent with spaces, and put quotes around values that hold *, :, # or {."
-        if "\xa0".encode() in content:
-            advice = "The file has no-break spaces, which YAML takes for text. Type them as spaces."
-        raise UserError(f"{path}, line {line}: not valid YAML ({error.problem}). {advice}") from None
+        cause = "Indent with spaces, and put quotes around values that hold *, :, # or {."
+        if "\xa0" in text:
+            cause = "The file has no-break spaces, which YAML takes for text."
+        raise UserError(f"{path}, line {line}: not valid YAML ({error.problem}). {cause}") from None
     except (yaml.YAMLError, UnicodeError) as error:
-        raise UserError(f"{path} is not YAML text ({reason(error)}). Save it as UTF-8.") from None
+        raise UserError(f"{path} is not YAML text in UTF-8: {reason(error)}.") from None
     except RecursionError:
-        raise _too_deep(path) from None
+        raise UserError(f"{path} is nested more than {MOST_LEVELS} levels deep.") from None
     if root is None or root.tag.endswith(":null"):
         return {}, []
-    uses = count_uses(root, len(content) + _MOST_REPEATED, path)
-    sections = _as_text(root, path, mistakes)
-    if not isinstance(sections, dict):
+    if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path} is not a recipe: it should hold sections such as `model:`, `data:` and `train:`.")
 
-    # One of its anchors must be in use, or a misspelt section that has an anchor would pass for a holder.
-    holders = []
-    for name, value in root.value:
-        own = {node for node in anchored if node.start_mark.index > name.start_mark.index}  # and not aliases
-        anchors = _outer_anchors(value, own) or []
-        if name.value.startswith("x-") or any(uses[anchor] > 1 for anchor in anchors):
-            holders.append(name.value)
-    return sections, holders
+    holders = [name.value for name, _ in root.value if str(name.value).startswith("x-")]
+    if anchors:
+        from isotrain.configs.options.anchors import anchor_holders
+
+        holders += anchor_holders(root, set(anchors.values()), len(text), path)
+    return _as_text(root, path, mistakes), holders
 
 
-def _compose(stream: str | bytes) -> tuple[yaml.Node | None, set[yaml.Node]]:
-    """Returns the root, and the nodes that have an anchor. `yaml.compose` doesn't tell which those are."""
-    loader = yaml.SafeLoader(stream)
-    anchors = loader.anchors
-    return loader.get_single_node(), set(anchors.values())
-
-
-def _outer_anchors(node: yaml.Node, anchored: set[yaml.Node]) -> list[yaml.Node] | None:
-    """Returns the anchored nodes that between them hold all of a node's values, or None if a value is in none."""
-    if node in anchored:
-        return [node]
-    if isinstance(node, yaml.ScalarNode):
-        return None
-    children = node.value
-    if isinstance(node, yaml.MappingNode):
-        children = [value for _, value in node.value]
-    anchors = []
-    for child in children:
-        found = _outer_anchors(child, anchored)
-        if found is None:
-            return None
-        anchors += found
-    return anchors
-
-
-def count_uses(root: yaml.Node, most: int, path: object, remedy: str = "Write the values out.") -> Counter[yaml.Node]:
-    """Walks the tree with its aliases written out, which ten lines can make billions of values, and gives up early."""
-    uses: Counter[yaml.Node] = Counter()
-    size = 0
-    waiting = [(root, 0)]
-    while waiting:
-        node, level = waiting.pop()
-        uses[node] += 1
-        size += len(node.value)  # a scalar's characters, or a collection's entries
-        if level > MOST_LEVELS:
-            raise _too_deep(path, remedy)
-        if size > most:
-            raise UserError(f"{path} repeats too much through its aliases (*name). {remedy}")
-        if isinstance(node, yaml.SequenceNode):
-            waiting += [(item, level + 1) for item in node.value]
-        elif isinstance(node, yaml.MappingNode):
-            for name, value in node.value:
-                waiting += [(name, level + 1), (value, level + 1)]
-    return uses
-
-
-def _too_deep(path: object, remedy: str = "Flatten it.") -> UserError:
-    return UserError(f"{path} is nested more than {MOST_LEVELS} levels deep, or an alias holds itself. {remedy}")
-
-
-def _as_text(node: yaml.Node, path: Path, mistakes: Mistakes) -> Any:
+def _as_text(node: yaml.Node, path: Path, mistakes: Mistakes, level: int = 0) -> Any:
     """Turns a YAML node into dicts, lists, text and None."""
+    if level > MOST_LEVELS:
+        raise UserError(f"{path} is nested more than {MOST_LEVELS} levels deep.")
     if node.tag.endswith(":null"):
         return None
     if isinstance(node, yaml.SequenceNode):
-        return [_as_text(item, path, mistakes) for item in node.value]
-    if isinstance(node, yaml.MappingNode):
-        return _as_mapping(node, path, mistakes)
-    if getattr(node, "style", None):
-        return Quoted(node.value)
-    if ":\xa0" in node.value:  # pasted from a page; YAML takes it for text
-        raise UserError(f"{path}, line {node.start_mark.line + 1}: a no-break space follows a colon. Type a space.")
-    return node.value
+        return [_as_text(item, path, mistakes, level + 1) for item in node.value]
+    if isinstance(node, yaml.ScalarNode):
+        if not node.style and ":\xa0" in node.value:  # pasted from a page; YAML takes it for text
+            raise UserError(f"{path}, line {node.start_mark.line + 1}: a no-break space follows a colon.")
+        return Quoted(node.value) if node.style else node.value
 
-
-def _as_mapping(node: yaml.MappingNode, path: Path, mistakes: Mistakes) -> dict[str, Any]:
-    """As YAML has it, a mapping's own keys win over those that `<<` merges in, and a list's first over its later."""
+    # As YAML has it, a mapping's own keys win over those that `<<` merges in, and a list's first over its later.
     merged: dict[str, Any] = {}
     own: dict[str, Any] = {}
-    for name_node, value_node in node.value:
-        name = name_node.value
-        place = f"{path}, line {name_node.start_mark.line + 1}"
-        if not isinstance(name, str):
+    for name, value_node in node.value:
+        place = f"{path}, line {name.start_mark.line + 1}"
+        if not isinstance(name, yaml.ScalarNode):
             raise UserError(f"{place}: a key's name must be text. Put quotes around a value that starts with {{ or [.")
-        value = _as_text(value_node, path, mistakes)
-        if not name_node.tag.endswith(":merge"):
-            mistakes.require(name not in own, f"{place}: {name} is set twice. Keep one.")
-            own[name] = value
+        value = _as_text(value_node, path, mistakes, level + 1)
+        if not name.tag.endswith(":merge"):
+            mistakes.require(name.value not in own, f"{place}: {name.value} is set twice.")
+            own[name.value] = value
             continue
         for base in reversed(value) if isinstance(value, list) else [value]:
             if not isinstance(base, dict):

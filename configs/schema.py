@@ -5,11 +5,13 @@ import math
 import re
 import sys
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from isotrain.common.errors import Mistakes, UserError, brief, suggestion
-from isotrain.common.metrics_file import Goal, parse_goal
 from isotrain.configs.keys import key
+
+if TYPE_CHECKING:
+    from isotrain.configs.options.goals import Goal
 
 # These limits are far above any real run's sizes. They turn a slip of the hand into a message.
 _MOST_ROWS = 2**17
@@ -188,9 +190,8 @@ class DataConfig:
             for name, split in [("data.split", self.split), ("data.eval_split", self.eval_split)]:
                 mistakes.require(
                     not re.search(r"[\[+]", split or ""),
-                    f"{name} takes one split's name, so {brief(split)} can't slice or join. Name the split alone. To "
-                    "train on a part, set train.num_train_epochs to a fraction, or train.max_steps. To join splits, "
-                    "list their files.",
+                    f"{name} takes one split's name, so {brief(split)} can't slice or join. To train on a part, "
+                    "set train.num_train_epochs to a fraction.",
                 )
             try:
                 datetime.date.fromisoformat(self.template_date or "2000-01-01")
@@ -381,6 +382,8 @@ class CheckpointConfig:
     def __post_init__(self) -> None:
         with Mistakes() as mistakes:
             if self.keep_best:
+                from isotrain.configs.options.goals import parse_goal
+
                 with mistakes.catching():
                     parse_goal(self.keep_best)
             for name in ("reset_data", "reset_schedule"):
@@ -470,32 +473,22 @@ class TrainConfig:
     )
 
     def __post_init__(self) -> None:
-        """With `bitwise`, refuses the layouts that add through an all-reduce, whose order can't be chosen."""
+        """With `bitwise`, refuses the layouts whose sums have an order that can't be chosen."""
         if not self.bitwise:
             return
-        accelerator, fsdp = self.accelerator, "train.accelerator.fsdp_config"
+        accelerator, fsdp = self.accelerator, "--train.accelerator.fsdp_config"
         with Mistakes() as mistakes:
             mistakes.require(
                 accelerator.fsdp_config.fsdp_mode != "ddp",
-                f"train.bitwise can't fix the order of the all-reduce of {fsdp}.fsdp_mode ddp. The nearest layout "
-                f"keeps the weights gathered: --{fsdp}.fsdp_mode fsdp2 --{fsdp}.reshard_after_forward false "
-                f"--{fsdp}.reshard_after_backward false",
+                f"train.bitwise can't fix the order of ddp's sums. The nearest layout is: {fsdp}.fsdp_mode fsdp2 "
+                f"{fsdp}.reshard_after_forward false {fsdp}.reshard_after_backward false",
             )
-            mistakes.require(
-                accelerator.dp_replicate_size == 1,
-                "train.bitwise can't fix the order of the all-reduce of train.accelerator.dp_replicate_size. The "
-                "nearest layout shards over all ranks: --train.accelerator.dp_replicate_size 1",
-            )
-            mistakes.require(
-                accelerator.ulysses_size == 1,
-                "train.bitwise can't fix the rounding of rows that train.accelerator.ulysses_size cuts. The nearest "
-                "layout recomputes instead: --train.accelerator.ulysses_size 1 --train.gradient_checkpointing.enable",
-            )
-            mistakes.require(
-                accelerator.ep_size == 1,
-                "train.bitwise can't fix the rounding of train.accelerator.ep_size, where one matmul sums over the "
-                "tokens of several ranks. The nearest layout gathers the experts: --train.accelerator.ep_size 1",
-            )
+            for size in ("dp_replicate_size", "ulysses_size", "ep_size"):
+                mistakes.require(
+                    getattr(accelerator, size) == 1,
+                    f"train.bitwise can't fix the order of the sums that train.accelerator.{size} splits. "
+                    f"The nearest layout is: --train.accelerator.{size} 1",
+                )
 
     @property
     def writes_samples(self) -> bool:
@@ -547,13 +540,13 @@ class Config:
         return "loss"
 
     @property
-    def goal(self) -> Goal | None:
+    def goal(self) -> "Goal | None":
         """The metric by which the run tells its best step, if it needs to."""
-        if self.train.checkpoint.keep_best:
-            return parse_goal(self.train.checkpoint.keep_best)
-        if self.train.early_stopping_patience:
-            return parse_goal(f"eval_{self.watched_metric}")
-        return None
+        if not self.train.checkpoint.keep_best and not self.train.early_stopping_patience:
+            return None
+        from isotrain.configs.options.goals import parse_goal
+
+        return parse_goal(self.train.checkpoint.keep_best or f"eval_{self.watched_metric}")
 
     def _check_evaluation(self, mistakes: Mistakes) -> None:
         """Refuses the keys that need something to evaluate, if there is nothing."""
@@ -582,48 +575,38 @@ class Config:
             named["data.transform"] = [self.data.transform]
         return named
 
+    def bitwise_conditions(self) -> dict[str, object]:
+        """Returns the task's own settings that decide a bitwise run's bits."""
+        return {}
+
     def switched_off(self) -> dict[str, str]:
         """Returns the keys that do nothing in this recipe, by the start of their names, each with the reason."""
-        reasons = {}
-        lora, data, optimizer = self.model.lora, self.data, self.train.optimizer
-        if not lora.enable:
-            reasons["model.lora."] = "model.lora.enable is false"
-        if lora.adapter_path:
-            for name in ("rank", "alpha", "target_modules"):
-                reasons[f"model.lora.{name}"] = "the adapter in model.lora.adapter_path has its own"
-        if not data.weights:
-            reasons["data.weights_by"] = "data.weights is empty"
-        elif len(data.weights) == 1:
-            reasons["data.weights"] = "data.train_path has one entry"
-        if not data.eval_path:
-            reasons["data.eval_split"] = "data.eval_path is empty"
-        if not data.packing:
-            reasons["data.isolate_documents"] = "data.packing is false"
-        if optimizer.lr_decay_style != "wsd":
-            reasons["train.optimizer.lr_decay_ratio"] = "train.optimizer.lr_decay_style is not wsd"
-        elif not optimizer.lr_decay_ratio:
-            reasons["train.optimizer.lr_min"] = "train.optimizer.lr_decay_ratio is 0"
-        if optimizer.lr_decay_style == "constant" or ":" in optimizer.lr_decay_style:
-            reasons["train.optimizer.lr_min"] = f"train.optimizer.lr_decay_style is {optimizer.lr_decay_style}"
-        if not self.train.checkpoint.saves:
-            for name in ("keep_last", "save_async"):
-                reasons[f"train.checkpoint.{name}"] = "train.checkpoint.save_steps is 0"
-        if not self.train.eval_steps:
-            reasons["train.early_stopping_patience"] = "train.eval_steps is 0"
-        if not self.train.eval_steps and not self.train.eval_at_start:
-            reasons["train.checkpoint.keep_best"] = "train.eval_steps is 0, so only the last step is evaluated"
-        if not self.train.writes_samples:
-            reasons["train.sample_max_new_tokens"] = "train.sample_prompts and train.sample_eval_rows are unset"
-        if not self.train.wandb.enable:
-            reasons["train.wandb."] = "train.wandb.enable is false"
-        if not self.train.profile.enable:
-            reasons["train.profile."] = "train.profile.enable is false"
-        if not self.train.gradient_checkpointing.enable:
-            reasons["train.gradient_checkpointing.selective"] = "train.gradient_checkpointing.enable is false"
-        if self.train.accelerator.fsdp_config.fsdp_mode == "ddp":
-            reasons["train.accelerator.fsdp_config.reshard"] = "fsdp_mode is ddp"
-            reasons["train.accelerator.dp_replicate_size"] = "fsdp_mode is ddp"
-        return reasons
+        lora, data, train, optimizer = self.model.lora, self.data, self.train, self.train.optimizer
+        style = optimizer.lr_decay_style
+        rules: list[tuple[object, str, str]] = [  # when, which keys, and why
+            (not lora.enable, "model.lora.", "model.lora.enable is false"),
+            (lora.adapter_path, "model.lora.rank model.lora.alpha model.lora.target", "the adapter has its own"),
+            (not data.weights, "data.weights_by", "data.weights is empty"),
+            (len(data.weights) == 1, "data.weights", "data.train_path has one entry"),
+            (not data.eval_path, "data.eval_split", "data.eval_path is empty"),
+            (not data.packing, "data.isolate_documents", "data.packing is false"),
+            (style != "wsd", "train.optimizer.lr_decay_ratio", "train.optimizer.lr_decay_style is not wsd"),
+            (style == "wsd" and not optimizer.lr_decay_ratio, "train.optimizer.lr_min", "lr_decay_ratio is 0"),
+            (style == "constant" or ":" in style, "train.optimizer.lr_min", f"lr_decay_style is {style}"),
+            (not train.checkpoint.saves, "train.checkpoint.keep_last train.checkpoint.save_async", "save_steps is 0"),
+            (not train.eval_steps, "train.early_stopping_patience", "train.eval_steps is 0"),
+            (not (train.eval_steps or train.eval_at_start), "train.checkpoint.keep_best", "train.eval_steps is 0"),
+            (not train.writes_samples, "train.sample_max_new_tokens", "no samples are written"),
+            (not train.wandb.enable, "train.wandb.", "train.wandb.enable is false"),
+            (not train.profile.enable, "train.profile.", "train.profile.enable is false"),
+            (not train.gradient_checkpointing.enable, "train.gradient_checkpointing.selective", "enable is false"),
+            (
+                train.accelerator.fsdp_config.fsdp_mode == "ddp",
+                "train.accelerator.fsdp_config.reshard train.accelerator.dp_replicate_size",
+                "fsdp_mode is ddp",
+            ),
+        ]
+        return {start: cause for holds, starts, cause in rules if holds for start in starts.split()}
 
     def check_task(self, mistakes: Mistakes) -> None:
         """Refuses values of the shared keys that this task can't use."""

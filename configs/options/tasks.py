@@ -259,6 +259,9 @@ class RLConfig(_AlignmentConfig):
         named = {"rl.rewards": self.rl.rewards, "rl.tools": self.rl.tools, "rl.environment": environments}
         return super().named_code() | named
 
+    def bitwise_conditions(self) -> dict[str, object]:
+        return {"rl.sampling_batch_size": self.rl.groups_at_once * self.rl.num_generations}
+
     def switched_off(self) -> dict[str, str]:
         reasons = super().switched_off()
         if self.rl.num_iterations == 1:

@@ -4,17 +4,15 @@ import glob
 import logging
 import math
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from isotrain.common.errors import Mistakes, UserError, brief
-from isotrain.configs.keys import Key, find_key, members_of
-from isotrain.configs.recipes import Recipe, read_yaml
+from isotrain.configs.keys import Key, find_key, members_of, show
+from isotrain.configs.recipes import Layer, read_yaml
+from isotrain.configs.values import Setting
 
 log = logging.getLogger(__name__)
-
-Layer = list[tuple[str, Any]]
 
 _FSDP = "train.accelerator.fsdp_config."
 # A name that ends in a dot is a whole section.
@@ -22,6 +20,11 @@ _RENAMED = {
     "train.train_architecture": "model.lora.enable",
     "model.lora_rank": "model.lora.rank",
     "model.lora_alpha": "model.lora.alpha",
+    "model.lora_config.rank": "model.lora.rank",
+    "model.lora_config.alpha": "model.lora.alpha",
+    "model.lora_config.lora_modules": "model.lora.target_modules",
+    "model.lora_config.lora_adapter": "model.lora.adapter_path",
+    "model.chat_template": "data.chat_template",
     "train.dyn_bsz": "data.packing",
     f"{_FSDP}mixed_precision.enable": "train.precision",
     "train.enable_mixed_precision": "train.precision",
@@ -69,6 +72,8 @@ _UNNEEDED = """
     train.accelerator.offload. train.accelerator.offload_config. train.enable_activation_offload
     train.empty_cache_steps train.gc_steps train.gradient_checkpointing.enable_reentrant train.checkpoint.manager
     train.checkpoint.save_epochs train.ckpt_manager train.save_epochs
+    train.broadcast_model_weights_from_rank0 train.ep_sharded_stream_load
+    train.optimizer.muon_ns_implementation train.optimizer.muon_expert_zero_comm
 """.split()  # noqa: SIM905
 # These are passed over with a warning.
 _DIFFERING = {
@@ -76,143 +81,119 @@ _DIFFERING = {
     "train.bsz_warmup_init_mbtoken": "the batch has its full size from the first step",
     "data.train_size": "an epoch is all of the data; to end after so many tokens, set train.max_tokens",
 }
-# These would change the result.
+# These would change the result, unless they are empty or have the value here, which is what isotrain does.
 _REFUSED = {
-    "train.accelerator.tp_size": "there is no tensor or pipeline parallelism",
-    "train.accelerator.pp_size": "there is no tensor or pipeline parallelism",
-    "train.tensor_parallel_size": "there is no tensor or pipeline parallelism",
-    "train.pipeline_parallel_size": "there is no tensor or pipeline parallelism",
-    "train.accelerator.cp_size": "set train.accelerator.ulysses_size instead",
-    "train.context_parallel_size": "set train.accelerator.ulysses_size instead",
-    "train.optimizer.lr_start": "a warm-up starts at zero",
-    "train.lr_start": "a warm-up starts at zero",
-    "train.optimizer.no_decay_modules": "only matrices get weight decay",
-    "train.optimizer.no_decay_params": "only matrices get weight decay",
-    f"{_FSDP}mixed_precision.": "set train.precision instead; gradients are reduced in fp32",
-    "model.lora_config.": "set model.lora.enable, and its rank, alpha and target_modules",
-    "model.lora_target_modules": "set model.lora.enable, and its rank, alpha and target_modules",
+    "train.accelerator.tp_size": ("1", "there is no tensor or pipeline parallelism"),
+    "train.accelerator.pp_size": ("1", "there is no tensor or pipeline parallelism"),
+    "train.tensor_parallel_size": ("1", "there is no tensor or pipeline parallelism"),
+    "train.pipeline_parallel_size": ("1", "there is no tensor or pipeline parallelism"),
+    "train.accelerator.cp_size": ("1", "set train.accelerator.ulysses_size instead"),
+    "train.context_parallel_size": ("1", "set train.accelerator.ulysses_size instead"),
+    "train.optimizer.lr_start": ("0", "a warm-up starts at zero"),
+    "train.lr_start": ("0", "a warm-up starts at zero"),
+    "train.optimizer.no_decay_modules": ("", "only matrices get weight decay"),
+    "train.optimizer.no_decay_params": ("", "only matrices get weight decay"),
+    f"{_FSDP}mixed_precision.param_dtype": ("bfloat16", "set train.precision instead"),
+    f"{_FSDP}mixed_precision.reduce_dtype": ("float32", "gradients are reduced in fp32"),
+    f"{_FSDP}mixed_precision.": ("0", "set train.precision instead"),
+    "model.lora_config.": ("false", "adapters are plain LoRA, on linear layers"),
+    "model.lora_target_modules": ("", "set model.lora.enable, and its rank, alpha and target_modules"),
+    "train.optimizer.muon_momentum": ("0.95", "Muon's momentum is 0.95"),
+    "train.optimizer.muon_nesterov": ("true", "Muon's momentum is Nesterov's"),
+    "train.optimizer.muon_ns_steps": ("5", "Muon takes five Newton-Schulz steps"),
+    "train.optimizer.muon_adjust_lr_fn": ("match_rms_adamw", "Muon's updates have the size of AdamW's"),
 }
-_KNOWN = {*_RENAMED, *_UNNEEDED, *_DIFFERING, *_REFUSED}
+# Muon and AdamW share these, so VeOmni's key for Muon must have the value of ours.
+_SHARED = {
+    "train.optimizer.muon_lr": "train.optimizer.lr",
+    "train.optimizer.muon_weight_decay": "train.optimizer.weight_decay",
+}
+_KNOWN = {*_RENAMED, *_UNNEEDED, *_DIFFERING, *_REFUSED, *_SHARED}
 
 
-def refuse_flat_recipe(recipe: Recipe, keys: dict[str, Key]) -> None:
-    if {"model_name_or_path", "dataset_name", "base_model"} & (recipe.sections.keys() - keys.keys()):
-        raise UserError(
-            f"{recipe.path} is a recipe for TRL or axolotl. Start from configs/text/finetune.yaml: docs/migrating.md "
-            "has isotrain's name for each of its keys."
-        )
-
-
-def expand_sources(values: dict[str, Any], mistakes: Mistakes) -> None:
-    """Reads VeOmni's two ways to name several sources in one text: with commas, or in a YAML file with weights."""
-    entry, *others = values.get("data.train_path") or [""]
-    if others:
-        return
-    if entry.lower().endswith((".yaml", ".yml")):
-        listing, _ = read_yaml(Path(entry).expanduser(), mistakes)
-        try:
-            (schedule,) = listing["schedule"]
-            weights = [float(weight) for weight in schedule["weights"]]
-            sources = [source for source, _ in zip(listing["sources"], weights, strict=True) if isinstance(source, str)]
-        except (KeyError, TypeError, ValueError):
-            weights, sources = [0], []
-        if (
-            not all(0 < weight < math.inf for weight in weights)
-            or len(sources) != len(weights)
-            or values.get("data.weights")
-        ):
+def translate(layers: list[Layer], keys: dict[str, Key], mistakes: Mistakes) -> list[Layer]:
+    """Returns the layers in our keys, and logs what it did. Names that aren't VeOmni's either stay as they are."""
+    foreign = {setting.name: setting for layer in layers for setting in layer if not find_key(setting.name, keys)}
+    for name in ("model_name_or_path", "dataset_name", "base_model"):
+        if name in foreign and foreign[name].recipe:
             raise UserError(
-                f"{entry} must list VeOmni's sources, with one schedule that has a weight above 0 for each. Or list "
-                "them in data.train_path, with data.weights."
+                f"{foreign[name].recipe} is a recipe for TRL or axolotl. Start from configs/text/finetune.yaml: "
+                "docs/migrating.md has isotrain's name for each of its keys."
             )
-        values |= {"data.train_path": sources, "data.weights": weights}
-        values.setdefault("data.weights_by", "tokens" if listing.get("level") == "token" else "rows")
-    elif not os.path.exists(entry) and all("://" in part or glob.glob(part) for part in entry.split(",")):
-        values["data.train_path"] = entry.split(",")
+    has_fsdp1 = any(setting[:2] == (f"{_FSDP}fsdp_mode", "fsdp1") for layer in layers for setting in layer)
+    if not has_fsdp1 and not any(_is_only_veomnis(name, keys) for name in foreign):
+        return layers
+
+    translated: list[Layer] = []
+    changes = []
+    without_equivalent = {}
+    for layer in layers:
+        own_names = {setting.name for setting in layer}
+        translated.append([])
+        for setting in layer:
+            name, typed = _our_name(setting.name, keys), setting.typed
+            if name != setting.name and name in own_names:  # in one layer, our key wins
+                changes.append(f"{name} in place of {setting.name}")
+            elif find_key(name, keys):
+                typed = _VALUES.get(name, {}).get(str(typed).lower(), typed)
+                translated[-1].append(setting._replace(name=name, typed=typed))
+                if (name, typed) != setting[:2]:
+                    changes.append(f"{setting.name} as {name}" + f" {typed}" * (typed != setting.typed))
+            elif _find_entry(name):
+                without_equivalent[name] = setting
+            else:
+                translated[-1].append(setting)
+        if any(setting.name.startswith("model.lora_config.") and setting.typed for setting in layer):
+            translated[-1].insert(0, Setting("model.lora.enable", "true"))
+    if changes:
+        log.info(f"Read from VeOmni's keys: {'; '.join(dict.fromkeys(changes))}.")
+    ours = {name: show(key.default) for name, key in keys.items()}
+    ours |= {setting.name: setting.typed for layer in translated for setting in layer}
+    _pass_over(without_equivalent, ours, mistakes)
+    return translated
 
 
-class VeOmniKeys:
-    """Translates the layers of one config, and then says what it did."""
-
-    def __init__(self, keys: dict[str, Key], mistakes: Mistakes) -> None:
-        self.keys, self.mistakes = keys, mistakes
-        self.is_veomnis = False  # whether any key so far could only be VeOmni's
-        self.translated: list[str] = []
-        self.unneeded: list[str] = []
-        self.differences: dict[str, str] = {}  # by key
-
-    def translate(self, settings: Iterable[tuple[str, Any]], users_own: Iterable[str]) -> Layer:
-        """Returns a layer in our keys. Where it has both a key of ours and VeOmni's for the same, ours counts."""
-        layer = list(settings)
-        kept = tuple(f"{name}." for name in users_own)
-        foreign = {name for name, _ in layer if not find_key(name, self.keys) and not f"{name}.".startswith(kept)}
-        self.is_veomnis = self.is_veomnis or any(map(self._is_only_veomnis, foreign))
-
-        own_names = {name for name, _ in layer} - foreign
-        translated: Layer = []
-        for name, typed in layer:
-            ours: str | None = name
-            if name in foreign and self.is_veomnis:
-                ours = self._our_name(name, typed)
-            if ours != name and ours in own_names:
-                self.unneeded.append(name)
-            elif ours:
-                translated.append((ours, self._our_value(name, ours, typed)))
-        return translated
-
-    def _is_only_veomnis(self, name: str) -> bool:
-        """Some of VeOmni's older keys, such as train.lr, are also what a slip in a recipe of ours looks like."""
-        entry = _find_entry(name)
-        if entry is None or members_of(name, self.keys):
-            return False
-        is_misplaced = _RENAMED.get(entry, "").endswith("." + name.rpartition(".")[2])
-        return not is_misplaced
-
-    def _our_name(self, name: str, typed: Any) -> str | None:
-        """Returns None for a key that sets nothing, and the name itself if it isn't VeOmni's either."""
-        current = name
-        entry = _find_entry(current)
-        while entry in _RENAMED and entry.endswith("."):  # a section that has moved
-            current = _RENAMED[entry] + current.removeprefix(entry)
-            if find_key(current, self.keys):
-                return current
-            entry = _find_entry(current)
-        if entry is None:
-            return name
-        if entry in _RENAMED:
-            return _RENAMED[entry]
-
-        self.differences.pop(name, None)
-        is_idle = typed == "1" if entry in _REFUSED and entry.endswith("_size") else typed in ("0", "0.0")
-        if entry in _UNNEEDED or not typed or is_idle:
-            self.unneeded.append(name)
+def _pass_over(settings: dict[str, Setting], ours: dict[str, Any], mistakes: Mistakes) -> None:
+    """Accounts for the keys that have no equivalent. `ours` is what was typed for each of our keys."""
+    unneeded, differences = [], []
+    for name, setting in settings.items():
+        entry = _find_entry(name) or ""
+        idle, cause = _REFUSED.get(entry, ("0", ""))
+        if entry in _SHARED:
+            idle, cause = ours[_SHARED[entry]], f"Muon takes {_SHARED[entry]}, as AdamW does"
+        if entry in _UNNEEDED or not setting.typed or _is_same(setting.typed, idle):
+            unneeded.append(setting.name)
         elif entry in _DIFFERING:
-            self.differences[name] = _DIFFERING[entry]
+            differences.append(f"Without {setting.name}, {_DIFFERING[entry]}.")
         else:
-            self.mistakes.add(UserError(f"{name} is {brief(typed)}, which isotrain can't follow: {_REFUSED[entry]}."))
-        return None
+            mistakes.add(UserError(f"{setting.name} is {brief(setting.typed)}, which isotrain can't follow: {cause}."))
+    if unneeded:
+        log.info(f"Passed over, since they can't change the result: {', '.join(unneeded)}.")
+    if differences:
+        log.warning(f"This run differs from VeOmni's. {' '.join(differences)}")
 
-    def _our_value(self, name: str, ours: str, typed: Any) -> Any:
-        value = typed
-        is_theirs = name != ours or self.is_veomnis or typed == "fsdp1"
-        if is_theirs and ours in _VALUES and isinstance(typed, str):
-            value = _VALUES[ours].get(typed.lower(), typed)
-        if value != typed and name == ours:
-            self.translated.append(f"{name} {typed} as {value}")
-        elif value != typed:
-            self.translated.append(f"{name} {typed} as {ours} {value}")
-        elif name != ours:
-            self.translated.append(f"{name} as {ours}")
-        return value
 
-    def report(self) -> None:
-        if self.translated:
-            log.info(f"Read from VeOmni's keys: {'; '.join(dict.fromkeys(self.translated))}.")
-        if self.unneeded:
-            log.info(f"Passed over, since they can't change the result: {', '.join(dict.fromkeys(self.unneeded))}.")
-        if self.differences:
-            notes = [f"Without {name}, {note}." for name, note in self.differences.items()]
-            log.warning(f"This run differs from VeOmni's. {' '.join(notes)}")
+def _is_same(typed: Any, other: Any) -> bool:
+    try:
+        return float(typed) == float(other)
+    except (TypeError, ValueError):
+        return str(typed).lower() == str(other).lower()
+
+
+def _is_only_veomnis(name: str, keys: dict[str, Key]) -> bool:
+    """Some of VeOmni's older keys, such as train.lr, are also what a slip in a recipe of ours looks like."""
+    entry = _find_entry(name)
+    if entry is None or members_of(name, keys):
+        return False
+    is_misplaced = entry.count(".") == 1 and _RENAMED.get(entry, "").endswith("." + name.rpartition(".")[2])
+    return not is_misplaced
+
+
+def _our_name(name: str, keys: dict[str, Key]) -> str:
+    """Follows a key of VeOmni's through its renamings, which may end at a name that has no equivalent."""
+    while not find_key(name, keys) and (entry := _find_entry(name)) in _RENAMED:
+        name = _RENAMED[entry] + name.removeprefix(entry)
+    return name
 
 
 def _find_entry(name: str) -> str | None:
@@ -220,3 +201,26 @@ def _find_entry(name: str) -> str | None:
     parts = name.split(".")
     sections = [".".join(parts[:length]) + "." for length in range(len(parts), 0, -1)]
     return next((candidate for candidate in [name, *sections] if candidate in _KNOWN), None)
+
+
+def expand_sources(entry: str, values: dict[str, Any], mistakes: Mistakes) -> dict[str, Any]:
+    """Reads VeOmni's two ways to name several sources in one entry: with commas, or in a YAML file with weights."""
+    if not entry.lower().endswith((".yaml", ".yml")):
+        is_list = not os.path.exists(entry) and all("://" in part or glob.glob(part) for part in entry.split(","))
+        return {"data.train_path": entry.split(",")} if is_list else {}
+    listing, _ = read_yaml(Path(entry).expanduser(), mistakes)
+    try:
+        (schedule,) = listing["schedule"]
+        weights = [float(weight) for weight in schedule["weights"]]
+        pairs = list(zip(listing["sources"], weights, strict=True))
+        is_valid = all(isinstance(source, str) and 0 < weight < math.inf for source, weight in pairs)
+    except (KeyError, TypeError, ValueError):
+        is_valid = False
+    if not is_valid or values.get("data.weights"):
+        raise UserError(
+            f"{entry} must list VeOmni's sources, with one schedule that has a weight above 0 for each. Or list "
+            "them in data.train_path, with data.weights."
+        )
+    weights_by = values.get("data.weights_by", "tokens" if listing.get("level") == "token" else "rows")
+    sources = [str(source) for source, _ in pairs]
+    return {"data.train_path": sources, "data.weights": weights, "data.weights_by": weights_by}

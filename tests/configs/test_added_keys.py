@@ -207,7 +207,7 @@ def test_inspect_says_how_to_read_a_handwritten_recipe(tmp_path, capsys):
     text = f"extends: {DEMO}\nmy:\n  label: a\n"
     recipe.write_text(text)
     assert main(["inspect", str(recipe)]) == 2
-    assert "add `added_keys: [my]` to the recipe" in capsys.readouterr().err
+    assert "list it or its section under added_keys" in capsys.readouterr().err
     recipe.write_text(f"added_keys: [my]\n{text}")
     assert main(["inspect", str(recipe), "--limit", "1"]) == 0
     assert load_config(MyConfig, [str(recipe)]).my.label == "a"

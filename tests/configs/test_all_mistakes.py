@@ -2,15 +2,11 @@
 
 import pytest
 
-from isotrain.common.errors import UserError
-from isotrain.configs import loader
-from isotrain.configs.keys import keys_of
-from isotrain.configs.layers import unknown
-from isotrain.configs.loader import load_any_config, load_config
-from isotrain.configs.schema import TASKS, Config, RLConfig
+from isotrain.configs import Config, RLConfig, UserError, load_config
+from isotrain.configs.loader import load_any_config
+from isotrain.configs.options.tasks import TASKS
 
 REQUIRED = ["--model.model_path", "m", "--data.train_path", "d"]
-KEYS = keys_of(RLConfig)
 DESTRUCTIVE = [
     "model.trust_remote_code",
     "data.skip_bad_rows",
@@ -22,6 +18,10 @@ def message_of(argv, schema=Config):
     with pytest.raises(UserError) as error:
         load_config(schema, argv)
     return str(error.value)
+
+
+def unknown(name):
+    return message_of([*REQUIRED, "rl.rewards=exact_match", f"--{name}=1"], RLConfig)
 
 
 def test_mistakes_of_every_sort_in_every_layer_are_reported_at_once(tmp_path):
@@ -75,37 +75,38 @@ def test_a_tool_reports_the_mistakes_of_the_recipes_own_task():
         ("output_dir", "train.checkpoint.output_dir"),
         ("checkpoint.save_step", "train.checkpoint.save_steps"),
         ("data.eval_steps", "train.eval_steps"),
-        ("model.lora_rank", "model.lora.rank"),
+        ("model.lora_dropout", "model.lora.dropout"),
         ("model.model_confg.rope_theta", "model.model_config"),
     ],
 )
 def test_a_close_name_gets_a_hint(name, meant):
-    assert str(unknown(name, KEYS)).endswith(f"Did you mean {meant}?")
+    assert unknown(name).endswith(f"Did you mean {meant}?")
 
 
 @pytest.mark.parametrize(
     "name",
     [
         "checkpoint.manager",
-        "train.checkpoint.manager",
-        "train.checkpoint.save_epochs",
-        "train.accelerator.tp_size",
+        "train.checkpoint.backend",
+        "train.checkpoint.keep_epochs",
+        "train.accelerator.tpu_size",
+        "dpo_config.beta",
         "train.wandb.entity",
-        "data.num_workers",
+        "data.num_proc",
         "data.max_length",
-        "model.attn_implementation",
+        "model.attn_backend",
         "rl.top_p",
     ],
 )
 def test_another_trainers_key_gets_none(name):
-    assert "Did you mean" not in str(unknown(name, KEYS))
+    assert "Did you mean" not in unknown(name)
 
 
 @pytest.mark.parametrize("destructive", DESTRUCTIVE)
 def test_no_misspelling_points_at_a_destructive_key(destructive):
     section, _, last = destructive.rpartition(".")
     for name in [destructive[:-1], destructive + "s", last, f"train.{last}", section, destructive.upper()]:
-        hint = str(unknown(name, KEYS)).partition(". ")[2]
+        hint = unknown(name).partition(". ")[2]
         assert not any(key in hint for key in DESTRUCTIVE), hint
 
 
@@ -125,8 +126,6 @@ def test_no_misspelling_points_at_a_destructive_key(destructive):
         ("rl", "rl.max_completion_length", "4096", "rl.rewards=exact_match"),
     ],
 )
-def test_a_key_that_the_recipe_switches_off_gets_a_warning(task, name, typed, switch, monkeypatch):
-    warnings = []
-    monkeypatch.setattr(loader.log, "warning", warnings.append)
+def test_a_key_that_the_recipe_switches_off_gets_a_warning(task, name, typed, switch, warnings):
     load_config(TASKS[task], [*REQUIRED, *switch.split(), f"{name}={typed}"])
     assert len(warnings) == 1 and warnings[0].startswith(f"{name} does nothing here")

@@ -4,9 +4,7 @@ import resource
 
 import pytest
 
-from isotrain.common.errors import UserError
-from isotrain.configs.loader import load_config
-from isotrain.configs.schema import Config, RLConfig
+from isotrain.configs import Config, RLConfig, UserError, load_config
 from isotrain.tasks import cli, train_text
 from support import flags
 from support.ranks import attempt, spawn

@@ -2,10 +2,9 @@ import json
 
 import pytest
 
-from isotrain.common.errors import UserError
+from isotrain.configs import Config, DistillConfig, UserError, load_config
 from isotrain.configs.keys import build, keys_of, values_of
-from isotrain.configs.loader import dump_config, load_any_config, load_config
-from isotrain.configs.schema import Config, DistillConfig
+from isotrain.configs.loader import dump_config, load_any_config
 
 REQUIRED = ["--model.model_path", "m", "--data.train_path", "d"]
 RECIPE = "model:\n  model_path: 007\ndata:\n  train_path: [a, b]\n  split: no\ntrain:\n  optimizer:\n    lr: 1e-4\n"
@@ -34,7 +33,7 @@ def test_text_stays_text_from_the_command_line_and_back_through_a_recipe(text, t
 @pytest.mark.parametrize(
     "text", ["???", r"\???", r"\\???", "${x}", r"\${x}", r"\\${x}", "${x.y}\\", "$${a${b}}", "${\n"]
 )
-def test_omegaconf_never_reads_its_own_syntax_in_users_text(text, tmp_path):
+def test_omegaconfs_syntax_in_users_text_stays_text(text, tmp_path):
     fields = {text: [text, {"inner": text}]}
     recipe = {"model": {"model_config": fields}, "data": {"split": text, "eval_path": [text]}}
     (tmp_path / "r.yaml").write_text(json.dumps(recipe))

@@ -1,7 +1,6 @@
 """Recipes for VeOmni, TRL and axolotl."""
 
 import dataclasses
-import logging
 import re
 
 import pytest
@@ -12,7 +11,7 @@ from trl.scripts.grpo import GRPOScriptArguments
 from isotrain.configs import Config, UserError, load_config
 from isotrain.configs.keys import keys_of, members_of, values_of
 from isotrain.configs.options import veomni
-from isotrain.configs.schema import TASKS
+from isotrain.configs.options.tasks import TASKS
 from support import FSDP, ROOT, SAMPLE, flags
 from support.ranks import attempt
 
@@ -104,12 +103,11 @@ def test_it_trains_with_one_notice_and_one_warning(tiny, tmp_path):
     assert "init_device" not in (tmp_path / "run/config.yaml").read_text()
 
 
-def test_an_override_wins_in_either_spelling(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("isotrain"), "propagate", True)
+def test_an_override_wins_in_either_spelling(tmp_path, warnings):
     recipe = write_recipe(tmp_path, SHARED | FLAT | {"train.bsz_warmup_ratio": 0.1})
     config = load_config(Config, [recipe, "--train.lr", "1e-3", "--train.precision=bf16", "--train.bsz_warmup_ratio=0"])
     assert (config.train.optimizer.lr, config.train.precision) == (1e-3, "bf16")
-    assert "differs" not in caplog.text
+    assert warnings == []
 
 
 def test_in_one_layer_our_key_wins(tmp_path):
@@ -117,11 +115,31 @@ def test_in_one_layer_our_key_wins(tmp_path):
     assert not load_config(Config, [recipe]).train.accelerator.fsdp_config.reshard_after_forward
 
 
+def test_veomnis_lora_recipe(tmp_path):
+    theirs = {"rank": 8, "alpha": 4, "lora_modules": ["q_proj", "v_proj"], "use_rslora": False}
+    lora = load_config(Config, [write_recipe(tmp_path, SHARED | {"model.lora_config": theirs})]).model.lora
+    assert (lora.enable, lora.rank, lora.alpha, lora.target_modules) == (True, 8, 4, ["q_proj", "v_proj"])
+
+
+MUON = {"type": "muon", "lr": 1e-3, "weight_decay": 0.1}
+MUON_AS_OURS = {"muon_lr": "1e-3", "muon_weight_decay": 0.1, "muon_momentum": 0.95, "muon_nesterov": True}
+
+
+@pytest.mark.parametrize("section", ["train.optimizer", "model.optimizer"])
+def test_veomnis_muon_recipe_runs_where_its_muon_is_ours(section, tmp_path):
+    ours = load_config(Config, [write_recipe(tmp_path, SHARED | {"train.optimizer": MUON})])
+    recipe = write_recipe(tmp_path, SHARED | {section: MUON | MUON_AS_OURS})
+    assert load_config(Config, [recipe]) == ours
+    for name in MUON_AS_OURS:
+        with pytest.raises(UserError, match=f"{name} is '0', which isotrain can't follow"):
+            load_config(Config, [recipe, f"--{section}.{name}=0"])
+
+
 def test_keys_that_would_change_the_result_are_listed_together(tmp_path):
-    refused = {"train.optimizer.lr_start": 1e-5, "train.accelerator.cp_size": 2, "model.lora_config.rank": 8}
+    refused = {"train.optimizer.lr_start": 1e-5, "train.accelerator.cp_size": 2, "model.lora_config.use_rslora": True}
     with pytest.raises(UserError) as caught:
         load_config(Config, [write_recipe(tmp_path, SHARED | NESTED | refused | {"train.nonsense": 1})])
-    for words in ("4 mistakes", *refused, "ulysses_size instead", "model.lora.enable", "Unknown key train.nonsense"):
+    for words in ("4 mistakes", *refused, "ulysses_size instead", "plain LoRA", "Unknown key train.nonsense"):
         assert words in str(caught.value)
 
 

@@ -6,11 +6,9 @@ import pytest
 import yaml
 from omegaconf import OmegaConf
 
-from isotrain.common.errors import UserError
-from isotrain.configs import layers
+from isotrain.configs import Config, UserError, load_config
 from isotrain.configs.keys import values_of
-from isotrain.configs.loader import dump_config, load_config
-from isotrain.configs.schema import Config
+from isotrain.configs.loader import dump_config
 
 REQUIRED = ["--model.model_path", "owner/name", "--data.train_path", "d"]
 
@@ -76,6 +74,17 @@ def test_a_reference_is_to_the_final_value_and_takes_its_keys_type(load, tmp_pat
     assert load(text, "--train.max_steps", "5").train.eval_steps == 5
 
 
+def test_a_default_stays_text_and_a_number_is_written_as_its_key_holds_it(load):
+    config = load("train.optimizer.lr: 1e-4\ntrain.checkpoint.output_dir: ${oc.env:UNSET,1.10}/${train.optimizer.lr}")
+    assert config.train.checkpoint.output_dir == "1.10/0.0001"
+
+
+def test_a_field_and_a_base_may_be_references(load, tmp_path, monkeypatch):
+    monkeypatch.setenv("BASE", "base.yaml")
+    (tmp_path / "base.yaml").write_text("model.model_config:\n  a: 4\n  b: ${model.model_config.a}\n")
+    assert load("extends: ${oc.env:BASE}", "--model.model_config.a", "5").model.model_config == {"a": 5, "b": 5}
+
+
 def test_a_variable_that_is_unset_matters_only_if_its_value_is_used(load):
     text = "train.checkpoint.output_dir: ${oc.env:UNSET}/run"
     with pytest.raises(UserError, match=r"r\.yaml: train\.checkpoint\.output_dir: .* UNSET is not set"):
@@ -103,9 +112,7 @@ def test_a_mistake_is_named(text, words, load):
 @pytest.mark.parametrize(
     ("text", "hint"), [("${train.sede}", "Did you mean train.seed?"), ("${PLACE}", "Did you mean ${oc.env:PLACE}?")]
 )
-def test_text_that_was_likely_meant_as_a_reference_gets_a_warning(text, hint, load, monkeypatch):
-    warnings = []
-    monkeypatch.setattr(layers.log, "warning", warnings.append)
+def test_text_that_was_likely_meant_as_a_reference_gets_a_warning(text, hint, load, warnings):
     assert load(named(text)).train.wandb.name == text
     assert len(warnings) == 1 and hint in warnings[0]
 
