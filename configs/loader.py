@@ -155,7 +155,7 @@ def _close_keys(name: str, keys: dict[str, Key]) -> list[str]:
     section, _, last = name.rpartition(".")
     in_reach = [known for known in keys if known.startswith(section) or "_" in last]  # one word says too little
     misplaced = [known for known in in_reach if known.rpartition(".")[2] in (last, last + "s")]
-    dicts = [known for known, key in keys.items() if key.is_dict]
+    dicts = [known for known, key in keys.items() if key.is_dict and not members_of(section, keys)]
     return close_names(name, keys) or (misplaced if len(misplaced) == 1 else close_names(section, dicts))
 
 

@@ -50,7 +50,7 @@ def read_recipe(
     """Returns the layers of a recipe's bases and its own, and their `added_keys`. `children` extend the recipe."""
     if path.resolve() in children:
         raise UserError(f"{path} extends itself, directly or through another recipe.")
-    sections, anchor_holders = read_yaml(path, mistakes)
+    sections, holders = read_yaml(path, mistakes)
     data = sections.get("data")
     if isinstance(data, dict) and (path.name == "config.yaml" or "template_date" in data):
         data.pop("order", None)  # a run of format 2 stored it with its recipe
@@ -59,7 +59,7 @@ def read_recipe(
         raise UserError(f"{path}: {ADDED_KEYS} takes a list of keys or sections, such as [my.smoothing].")
     base = sections.pop("extends", None)
     layer = [
-        Setting(name, typed, path, holds_anchors=section in anchor_holders)
+        Setting(name, typed, path, holds_anchors=section in holders or section.startswith("x-"))
         for section, value in sections.items()
         for name, typed in _flatten(section, value, keys)
     ]
@@ -90,7 +90,7 @@ def _flatten(name: str, value: Any, keys: dict[str, Key]) -> Iterator[tuple[str,
 
 
 def read_yaml(path: Path, mistakes: Mistakes) -> tuple[dict[str, Any], list[str]]:
-    """Returns the file's top-level mapping, and the names in it that may be there only to hold anchors."""
+    """Returns the file's top-level mapping, and the names in it that hold only anchors."""
     try:
         with open(path, "rb") as file:
             content = file.read(_MOST_BYTES + 1)
@@ -118,11 +118,11 @@ def read_yaml(path: Path, mistakes: Mistakes) -> tuple[dict[str, Any], list[str]
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path} is not a recipe: it should hold sections such as `model:`, `data:` and `train:`.")
 
-    holders = [name.value for name, _ in root.value if str(name.value).startswith("x-")]
+    holders = []
     if anchors:
         from isotrain.configs.options.anchors import anchor_holders
 
-        holders += anchor_holders(root, set(anchors.values()), len(text), path)
+        holders = anchor_holders(root, set(anchors.values()), len(text), path)
     return _as_text(root, path, mistakes), holders
 
 

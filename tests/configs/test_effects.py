@@ -79,9 +79,9 @@ CHANGES = {
 NEED_INPUTS = """
     model.model_path model.config_path model.tokenizer_path model.lora.adapter_path data.train_path data.subset
     data.split data.weights data.weights_by data.data_type data.text_keys data.text_unit data.chat_template
-    data.chat_template_kwargs data.template_date data.transform data.skip_bad_rows distill.teacher_path dpo.ref_model_path
+    data.chat_template_kwargs data.template_date data.skip_bad_rows distill.teacher_path dpo.ref_model_path
     model.revision rl.format_pattern rl.tools rl.max_tool_turns rl.tool_timeout_seconds train.router_bias_rate
-    rl.environment rl.teacher_path rl.teacher_weight rl.engine rl.vllm_importance_sampling_clip_max
+    rl.environment rl.teacher_path rl.teacher_weight rl.engine rl.vllm_importance_sampling_clip_max data.transform
 """
 TEXT_ONLY = ("model.lora.dropout", "data.isolate_documents", "data.train_on", "train.z_loss")
 CASES = [(task, name) for task, schema in TASKS.items() for name in keys_of(schema) if name in CHANGES]
