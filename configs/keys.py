@@ -60,10 +60,10 @@ def keys_of(schema: Any, prefix: str = "") -> dict[str, Key]:
     """Returns the keys of a dataclass and of its sections, by dotted name, in the order of their declaration."""
     annotations = _annotations(schema)
     keys: dict[str, Key] = {}
-    defaults = {}
+    defaults: dict[str, Any] = {}
     for field in dataclasses.fields(schema):
         name, annotation = prefix + field.name, annotations[field.name]
-        if not dataclasses.is_dataclass(annotation):
+        if not dataclasses.is_dataclass(annotations[field.name]):
             keys[name] = _describe(name, annotation, field)
             continue
         keys |= keys_of(annotation, name + ".")

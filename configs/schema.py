@@ -250,9 +250,11 @@ class OptimizerConfig:
     )
     lr_warmup_ratio: float = key(0.0, "Share of the run spent warming up.", least=0, most=1)
     lr_warmup_steps: int = key(0, "Instead of lr_warmup_ratio: steps spent warming up.", least=0, most=_MOST_STEPS)
-    weight_decay: float = key(0.0, "Decoupled weight decay, of matrices only.", least=0)
-    betas: list[float] = key([0.9, 0.95], "Adam's two decay rates.", least=0, below=1)
-    eps: float = key(1e-8, "Adam's epsilon.", above=0)
+    weight_decay: float = key(
+        0.0, "Weight decay of matrices only: decoupled, or as a class in `type` applies it.", least=0
+    )
+    betas: list[float] = key([0.9, 0.95], "Adam's two decay rates, also for a class that takes them.", least=0, below=1)
+    eps: float = key(1e-8, "Adam's epsilon, also for a class that takes it.", above=0)
     max_grad_norm: float = key(1.0, "Gradients are clipped to this norm; 0 turns clipping off.", least=0)
     lr_scales: list[str] = key(
         [],
@@ -574,6 +576,10 @@ class Config:
         if self.data.transform:
             named["data.transform"] = [self.data.transform]
         return named
+
+    def named_models(self) -> dict[str, list[str]]:
+        """Returns the entries, besides the `_path` keys, that may name a model, by their key."""
+        return {}
 
     def bitwise_conditions(self) -> dict[str, object]:
         """Returns the task's own settings that decide a bitwise run's bits."""

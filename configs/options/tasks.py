@@ -259,6 +259,9 @@ class RLConfig(_AlignmentConfig):
         named = {"rl.rewards": self.rl.rewards, "rl.tools": self.rl.tools, "rl.environment": environments}
         return super().named_code() | named
 
+    def named_models(self) -> dict[str, list[str]]:
+        return {"rl.rewards": self.rl.rewards}
+
     def bitwise_conditions(self) -> dict[str, object]:
         return {"rl.sampling_batch_size": self.rl.groups_at_once * self.rl.num_generations}
 

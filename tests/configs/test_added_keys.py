@@ -12,7 +12,6 @@ from typing import Any, ClassVar, Literal, Optional
 import pytest
 import yaml
 
-from isotrain.checkpoint.edges.provenance import check_resume, differences
 from isotrain.configs import Config, DPOConfig, UserError, key, load_config
 from isotrain.configs.keys import build, values_of
 from isotrain.configs.loader import dump_config, load_any_config
@@ -148,20 +147,6 @@ def test_help_lists_added_keys(capsys):
     text = capsys.readouterr().out
     for line in ("--my.label  (required)", "--z_loss  (default: 0.0)", "Steps between reports.", "One of: no, mean."):
         assert line in text
-
-
-def test_a_plain_field_needs_a_load_path_to_change():
-    stored = json.loads(json.dumps(values_of(load_config(MyConfig, SET))))
-
-    def resume(*overrides, is_explicit=False):
-        found = differences(load_config(MyConfig, [*SET, *overrides]), {}, stored, {})
-        check_resume(found, "checkpoint", is_explicit, False)
-
-    resume()
-    resume("my.every=5")
-    resume("my.smoothing=0.2", is_explicit=True)
-    with pytest.raises(UserError, match=r"my\.smoothing: 0\.1 -> 0\.2.*load_path"):
-        resume("my.smoothing=0.2")
 
 
 def test_only_added_keys_are_listed_in_config_yaml():

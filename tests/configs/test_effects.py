@@ -131,6 +131,30 @@ def test_adams_settings_get_a_warning_where_muon_updates_everything(run):
     assert "eps do nothing here" in run("text", (*muon, *LORA.items()))[1].output
 
 
+def halved(progress):
+    return 0.5
+
+
+def shortened(row):
+    return row | {"prompt": row["prompt"][:4]}
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        (OPTIMIZER + "type", "torch.optim:SGD"),
+        (OPTIMIZER + "lr_decay_style", f"{__file__}:halved"),
+        ("data.transform", f"{__file__}:shortened"),
+    ],
+    ids=["optimizer", "schedule", "transform"],
+)
+def test_code_that_a_key_names_changes_the_run(task, name, value, run):
+    changed, outcome = run(task, ((name, value),))
+    assert changed and changed != run(task, ())[0], outcome.output
+
+
 @pytest.mark.e2e
 @pytest.mark.parametrize(("task", "name"), CASES)
 def test_a_key_changes_the_run_or_is_named_as_having_no_place_in_it(task, name, run):
