@@ -165,7 +165,7 @@ class Mistakes:
             raise errors[0]
 
 
-def refuse_url(path: str | Path, name: str, is_output: bool) -> None:
+def refuse_url(path: str | Path, name: str, is_output: bool = False) -> None:
     """Raises if `path` is a URL, which would pass for a folder named `s3:`. `name` is the key or the argument."""
     match = _SCHEME.match(str(path))
     if not match:
