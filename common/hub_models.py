@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
 
 from isotrain.common.errors import UserError
 from isotrain.common.paths import locate
@@ -89,11 +88,3 @@ def files_that_may_leave(names: Collection[str], read: Callable[[str], bytes]) -
                 files[name] = read(name)
                 waiting.append(files[name])
     return files
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("HubModel", "resolve_model"):
-        raise AttributeError(name)
-    from isotrain.common.options import hub_models
-
-    return getattr(hub_models, name)

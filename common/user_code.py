@@ -7,9 +7,8 @@ import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-# These are isotrain, what torch generates, Python's own hooks, and the files that `fingerprint_code` covers.
+# These are isotrain, what torch generates, Python's own hooks, and the files that `fingerprint_named` covers.
 _NOT_THE_USERS = (
     "isotrain.",
     "torch.",
@@ -54,11 +53,3 @@ def is_installed(path: Path) -> bool:
     return path.is_relative_to(Path(os.__file__).parent) or not {"site-packages", "dist-packages"}.isdisjoint(
         path.parts
     )
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("Function", "describe", "load_function", "names_a_function", "split_entry", "fingerprint_code"):
-        raise AttributeError(name)
-    from isotrain.common.options import named_code
-
-    return getattr(named_code, name)

@@ -95,11 +95,9 @@ def build_assets(lm: HFModel, hf_config: HFConfig, config: ModelConfig, corpus: 
         assets |= read_files(Path(folder))
 
         if stays_alone:
-            trained = copy.deepcopy(lm.config)
-            trained.architectures = [type(lm).__name__]
-            trained.dtype = hf_config.dtype or hf_config.get_text_config().dtype
-            assets = {name: content for name, content in assets.items() if "processor" not in name}
-            assets[CONFIG] = trained.to_json_string().encode()
+            from isotrain.checkpoint.options.rewrites import write_text_config
+
+            trained = write_text_config(assets, lm, hf_config)
         else:
             trained = _write_config(assets, lm, hf_config, config)
         assets |= tokenizer_files(tokenizer, config, trained)
@@ -182,21 +180,6 @@ def _write_config(assets: Files, lm: HFModel, hf_config: HFConfig, config: Model
 
         assets[CONFIG] = config_file(assets[CONFIG], trained)
     return trained
-
-
-def write_dtype(fields: Fields, name: str) -> None:
-    is_old = str(fields.get("transformers_version")).startswith("4.")
-    for spelling in fields.keys() & {"dtype", "torch_dtype"} or ["torch_dtype" if is_old else "dtype"]:
-        fields[spelling] = name
-
-
-def with_dtype(content: bytes, dtype: torch.dtype) -> bytes:
-    """Returns config.json with another type, which the configs of a model's parts may repeat."""
-    fields = json.loads(content)
-    for part in [fields, *fields.values()]:
-        if part is fields or (isinstance(part, dict) and (part.get("dtype") or part.get("torch_dtype"))):
-            write_dtype(part, str(dtype).removeprefix("torch."))
-    return content if fields == json.loads(content) else json_file(fields)
 
 
 def stop_ids_of(config: ModelConfig, hf_config: HFConfig, taught: list[int]) -> set[int]:

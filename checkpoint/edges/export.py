@@ -13,18 +13,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from isotrain.checkpoint.edges import files
-from isotrain.checkpoint.edges.assets import ADAPTER_CONFIG, CONFIG, WEIGHTS, WEIGHTS_INDEX, Source, with_dtype
+from isotrain.checkpoint.edges.assets import ADAPTER_CONFIG, CONFIG, WEIGHTS, WEIGHTS_INDEX, Source
 from isotrain.checkpoint.edges.files import DTYPES, METADATA, Entry, Files, is_finite
 from isotrain.checkpoint.edges.folder import note_export
 from isotrain.checkpoint.edges.state import saved_tensors
 from isotrain.common.errors import UserError, writing
 from isotrain.common.hub_models import files_that_may_leave
-from isotrain.common.seeds import derive_seed
 from isotrain.configs.schema import Config, ModelConfig
 from isotrain.modeling.edges.hf_config import is_multimodal
 from isotrain.modeling.edges.layer_kinds import set_precision
@@ -45,7 +43,6 @@ log = logging.getLogger(__name__)
 
 SHARD_BYTES = 2 * 2**30  # of a model that has no source's files to follow
 _BATCH_BYTES = 2**25  # of small blocks are converted at once, since transformers searches the whole model each time
-_ROUNDED_AT_ONCE = 2**18  # elements, so that the temporaries stay in the processor's cache
 _EXPORT_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 Reader = Callable[[str], Tensor]  # returns a full tensor, given its name
@@ -167,20 +164,29 @@ def export_model(folder: Path, trained: Trained, dtype_name: str, may_leave_out:
         small = trained.small_files("transformers") | layout.index_file(trained.assets.get(WEIGHTS_INDEX))
         small.pop(ADAPTER_CONFIG, None)
         if new_dtype:
+            from isotrain.checkpoint.options.rewrites import with_dtype
+
             small[CONFIG] = with_dtype(small[CONFIG], new_dtype)
 
-        would_round_back = layout.keys_that_would_round_back(trained.held)
+        rounded: Callable[[dict[str, Tensor]], Iterable[tuple[str, Tensor]]] = dict.items
+        if _may_round_updates_away(trained, names, layout):
+            from isotrain.checkpoint.options.rounding import StochasticRounding
+
+            rounded = StochasticRounding(layout, trained)
         with new_folder(folder, small, layout.entries, source, trained.is_of_run) as write:
             for batch in _batches(lm, names, towers, layout):
-                first_keys: dict[int, str] = {}  # a tied tensor must round alike under each of its keys
-                for key, tensor in layout.as_stored({base_name(name): read(name).cpu() for name in batch}).items():
-                    seed = derive_seed(trained.seed, "rounding", first_keys.setdefault(id(tensor), key))
-                    if key in would_round_back and tensor.dtype == torch.float32 and is_finite(tensor):
-                        tensor = round_stochastically(tensor, layout.entries[key].dtype, seed)
+                for key, tensor in rounded(layout.as_stored({base_name(name): read(name).cpu() for name in batch})):
                     write(key, converted(key, tensor, layout.entries[key].dtype))
                 del tensor  # before the next batch is read
             for key, tensor in carried:
                 write(key, tensor)
+
+
+def _may_round_updates_away(trained: Trained, names: list[str], layout: "Layout") -> bool:
+    """What a run in bf16 trains in full, it has itself rounded to the nearest bf16 value, for each pass."""
+    is_in_bf16 = layout.source.compute_dtype != "float32" and all(f"model.{name}" in trained.held for name in names)
+    dtypes = {x.dtype for key, x in layout.entries.items() if not is_in_bf16 or key in layout.exact_keys}
+    return torch.bfloat16 in dtypes or any(entry.dtype == torch.float16 for entry in layout.entries.values())
 
 
 def _batches(lm: HFModel, names: list[str], towers: list[str], layout: "Layout") -> Iterator[list[str]]:
@@ -288,23 +294,6 @@ class Layout:
             entries[key] = Entry(last_file, dtype, tuple(own[key].shape))
         return entries if self.stored else _in_shards(entries)
 
-    def keys_that_would_round_back(self, held: Collection[str]) -> set[str]:
-        """Where the export's type holds the source's values exactly, rounding to nearest would undo each small update.
-
-        Only what the run itself rounded so, for each pass in bf16, was evaluated that way.
-        """
-        computed_in_bf16 = set()
-        if self.source.compute_dtype != "float32":
-            tensors = {name: tensor for name, tensor in self.tensors.items() if f"model.{name}" in held}
-            computed_in_bf16 = self.as_stored(tensors).keys() - self.exact_keys
-        keys = set()
-        for key in self.stored.keys() & self.entries.keys():
-            dtype = self.entries[key].dtype
-            holds_source = dtype == self.stored[key].dtype or str(dtype).split(".")[1] in self.source.narrow_dtypes
-            if (dtype == torch.float16 or (dtype == torch.bfloat16 and key not in computed_in_bf16)) and holds_source:
-                keys.add(key)
-        return keys
-
     def index_file(self, source_index: bytes | None) -> Files:
         """Returns the index of the files, which is the source's own if it still holds. A single file has none."""
         if source_index and self.entries == self.of_source:
@@ -332,21 +321,6 @@ def _in_shards(entries: dict[str, Entry]) -> dict[str, Entry]:
     if count == 1:
         return entries
     return {key: x._replace(file=f"model-{numbers[key]:05}-of-{count:05}.safetensors") for key, x in entries.items()}
-
-
-def round_stochastically(tensor: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
-    """Rounds a finite tensor up or down, by chances that make it right on average. What `dtype` can hold is kept.
-
-    Random bits are added to those that are then dropped. They depend only on the seed and the element's place.
-    """
-    dropped = int(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps) - 1
-    generator = np.random.PCG64(seed)
-    rounded = torch.empty(tensor.shape, dtype=dtype)
-    for values, target in zip(*(x.flatten().split(_ROUNDED_AT_ONCE) for x in (tensor, rounded)), strict=True):
-        noise = generator.random_raw(len(values) // 4 + 1).view(np.uint16)[: len(values)] & dropped
-        bits = values.view(torch.int32) + torch.from_numpy(noise.astype(np.int32))
-        target.copy_((bits & ~dropped).view(torch.float32))
-    return rounded
 
 
 def converted(key: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:

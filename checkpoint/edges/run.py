@@ -16,8 +16,8 @@ from isotrain.checkpoint.edges.assets import build_assets
 from isotrain.checkpoint.edges.export import export_run
 from isotrain.checkpoint.edges.files import Files
 from isotrain.checkpoint.edges.folder import SAMPLES, RunFolder
-from isotrain.checkpoint.edges.state import ASSETS, Checkpoint, read_checkpoint, saved_files, saved_tensors
-from isotrain.checkpoint.store import Saver, Tensors, folder_name
+from isotrain.checkpoint.edges.state import ASSETS, read_checkpoint, saved_files, saved_tensors
+from isotrain.checkpoint.store import Saver, folder_name
 from isotrain.common.errors import UserError, refuse_url
 from isotrain.common.hub_models import is_hub_name
 from isotrain.common.secrets import redact
@@ -162,26 +162,13 @@ class Run:
         """Loads the checkpoint, if there is one, into the model and the optimizer's state."""
         if self.checkpoint:
             log.info(f"Resuming from {self.checkpoint.folder}.")
-            self._load(self.checkpoint, lm, optimizer_state)
+            self.checkpoint.load(lm, optimizer_state, self.world)
         elif self.record and self.record.get("recipe", {}).get("train.max_steps") != 0:
             log.info(f"The run in {self.folder} stopped before its first checkpoint, so it starts again.")
 
     def load_weights(self, lm: HFModel, checkpoint: Path) -> None:
         """Puts the weights of one of the run's checkpoints in the place of the model's."""
-        self._load(read_checkpoint(checkpoint, self.world), lm, None)
-
-    def _load(self, checkpoint: Checkpoint, lm: HFModel, optimizer_state: dict[str, Tensor] | None) -> None:
-        with self.world.sync_errors():
-            stored, tensors = Tensors(checkpoint.folder), saved_tensors(lm, optimizer_state or {})
-            if checkpoint.has_older_format:
-                from isotrain.checkpoint.options.migrate import match_tensors
-
-                match_tensors(stored, tensors, lm)
-            # The optimizer's state, if it has any, shows what trained. A buffer may go with a version of transformers.
-            trained = [name for name in stored.shapes if name.startswith("optimizer.")] or stored.shapes
-            if optimizer_state is not None and (extra := next((x for x in trained if x not in tensors), None)):
-                raise stored.another_model(f"this one has no place for {extra}")
-            stored.restore(tensors)
+        read_checkpoint(checkpoint, self.world).load(lm, None, self.world)
 
     def begin(self, model: Model, hf_config: HFConfig, corpus: Corpus) -> None:
         """Takes the folder over. With `overwrite` or a finished run in it, that waits until a step has worked."""

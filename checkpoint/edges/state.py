@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
+from isotrain.checkpoint import store
 from isotrain.checkpoint.edges.files import Files
-from isotrain.checkpoint.store import INDEX, STATE, Damaged, check_intact, folder_name, lane_file, list_checkpoints
 from isotrain.common.errors import UserError, reason
 from isotrain.common.metrics_file import Line
 from isotrain.data.edges.decisions import Decisions
@@ -126,12 +126,12 @@ class RunState:
         if best and best.step == 0:
             raise UserError(
                 "No step evaluated better than the model that the run began from, so it has no export. "
-                f"The last step is {checkpoints / folder_name(self.step)}."
+                f"The last step is {checkpoints / store.folder_name(self.step)}."
             )
         if health.has_diverged and not best:
             raise UserError(
                 f"The run has diverged: its loss went from {health.lowest:.3g} to {health.recent[-1]:.3g}, so it has "
-                f"no export. {health.advice(list_checkpoints(checkpoints))}"
+                f"no export. {health.advice(store.list_checkpoints(checkpoints))}"
             )
         if not health.has_learned:
             raise UserError(
@@ -177,7 +177,7 @@ class SavedLanes(Sequence[Any]):
         lane = range(len(self))[number]
         rank = bisect.bisect_right(self.starts, lane) - 1
         if rank not in self.by_rank:
-            self.by_rank[rank] = _read_json(self.folder / lane_file(rank))
+            self.by_rank[rank] = _read_json(self.folder / store.lane_file(rank))
         return self.by_rank[rank][lane - self.starts[rank]]
 
 
@@ -191,14 +191,29 @@ class Checkpoint:
     fingerprints: dict[str, str]
     has_older_format: bool
 
+    def load(self, lm: HFModel, optimizer_state: dict[str, Tensor] | None, world: World) -> None:
+        """Fills the model's shards in place, and those of the optimizer's state if it is given."""
+        with world.sync_errors():
+            stored, tensors = store.Tensors(self.folder), saved_tensors(lm, optimizer_state or {})
+            if self.has_older_format:
+                from isotrain.checkpoint.options.migrate import match_tensors
+
+                match_tensors(stored, tensors, lm)
+            # The optimizer's state, if it has any, shows what trained. A buffer may go with a version of transformers.
+            trained = [name for name in stored.shapes if name.startswith("optimizer.")] or stored.shapes
+            extra = [name for name in trained if name not in tensors and optimizer_state is not None]
+            stored.restore(tensors)
+            if extra:
+                raise stored.another_model(f"this one has no place for {extra[0]}")
+
 
 def read_checkpoint(folder: Path, world: World) -> Checkpoint:
     """Checks a checkpoint, and reads its state. Every rank calls this."""
-    check_intact(folder, world)
+    store.check_intact(folder, world)
 
     def read() -> tuple[dict[str, Any], list[int]]:
-        lanes_per_rank = _read_json(folder / INDEX)["lanes_per_rank"] if (folder / INDEX).exists() else []
-        return _read_json(folder / STATE), lanes_per_rank
+        lanes_per_rank = _read_json(folder / store.INDEX)["lanes_per_rank"] if (folder / store.INDEX).exists() else []
+        return _read_json(folder / store.STATE), lanes_per_rank
 
     stored, lanes_per_rank = world.on_main(read)
     version = stored["format_version"]
@@ -217,10 +232,10 @@ def read_checkpoint(folder: Path, world: World) -> Checkpoint:
 def newest_intact(parent: Path, world: World) -> tuple[Checkpoint | None, list[Path]]:
     """Returns the newest intact checkpoint in a folder of them, and the damaged ones that are newer."""
     damaged: list[Path] = []
-    for path in reversed(world.on_main(lambda: list_checkpoints(parent)).values()):
+    for path in reversed(world.on_main(lambda: store.list_checkpoints(parent)).values()):
         try:
             return read_checkpoint(path, world), damaged
-        except Damaged as damage:
+        except store.Damaged as damage:
             log.warning(f"{damage} Falling back to the one before.")
             damaged.append(path)
     return None, damaged
@@ -237,7 +252,7 @@ def saved_files(state: RunState, recipe: dict[str, Any], fingerprints: dict[str,
     """Returns the small files of a checkpoint."""
     stored = {"format_version": FORMAT_VERSION, "recipe": recipe, "fingerprints": fingerprints}
     files = {f"{ASSETS}/{name}": content for name, content in assets.items()}
-    return files | {STATE: json.dumps(stored | {"state": state.to_json()}).encode()}
+    return files | {store.STATE: json.dumps(stored | {"state": state.to_json()}).encode()}
 
 
 def saved_tensors(lm: HFModel, optimizer_state: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -18,14 +18,15 @@ from isotrain.common.secrets import redact
 from isotrain.configs.keys import values_of
 from isotrain.configs.schema import Config
 from isotrain.data.edges.corpus import Corpus
-from isotrain.data.edges.decisions import Decisions, end_stage
+from isotrain.data.edges.decisions import Decisions
+from isotrain.data.options.stages import end_stage
 from isotrain.parallel.world import World
 
 log = logging.getLogger(__name__)
 
 _KEY = "train.checkpoint.load_path"
 # After a change to one of these, a place in a source would point at other rows.
-_ORDER_KEYS = ("train.seed", "data.shuffle", "data.text_unit", "data.text_keys", "data.data_type")
+_ORDER_KEYS = ("train.seed", "data.shuffle", "data.text_unit", "data.text_keys", "data.data_type", "data.transform")
 
 
 def named_checkpoint(folder: RunFolder, newest: Checkpoint | None, world: World) -> Checkpoint:
@@ -72,7 +73,7 @@ def apply_resets(state: RunState, earlier: dict[str, Any], config: Config, corpu
 def _end_stage(state: RunState, earlier: dict[str, Any], config: Config) -> tuple[Decisions, int]:
     """Moves the lanes' places to their sources. Also returns how many documents are left partly learned."""
     values = values_of(config)
-    changed = [name for name in _ORDER_KEYS if earlier[name] != values[name]]
+    changed = [name for name in _ORDER_KEYS if earlier.get(name) != values[name]]
     if not changed:
         sources = state.decisions.sources[: len(earlier["data.weights"]) or 1]
         with suppress(ValueError):  # a source that an upgrade couldn't open had several readers for a lane

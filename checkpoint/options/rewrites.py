@@ -8,6 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from isotrain.checkpoint.edges.assets import (
     CONFIG,
     TOKENIZER,
@@ -15,10 +17,10 @@ from isotrain.checkpoint.edges.assets import (
     Fields,
     editing,
     json_file,
-    write_dtype,
 )
 from isotrain.checkpoint.edges.files import Files
 from isotrain.modeling.edges.hf_config import HFConfig
+from isotrain.modeling.edges.meta_model import HFModel
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +74,7 @@ def _write_changes(fields: Fields, before: Fields, after: Fields, hf_config: HFC
         elif name == "rope_parameters" and name not in fields and in_old_spelling and value:
             _write_old_rope(fields, before.get(name) or {}, value)
         elif name == "dtype":
-            write_dtype(fields, value)
+            _write_dtype(fields, value)
         else:
             spellings = [name, *(alias for alias, target in hf_config.attribute_map.items() if target == name)]
             for spelling in [spelling for spelling in spellings if spelling in fields] or [name]:
@@ -95,6 +97,32 @@ def _write_old_rope(fields: Fields, before: Fields, after: Fields) -> None:
             fields[name] = value
     if after != before:
         fields["rope_scaling"] = None if after == {"rope_type": "default"} else after
+
+
+def _write_dtype(fields: Fields, name: str) -> None:
+    is_old = str(fields.get("transformers_version")).startswith("4.")
+    for spelling in fields.keys() & {"dtype", "torch_dtype"} or ["torch_dtype" if is_old else "dtype"]:
+        fields[spelling] = name
+
+
+def with_dtype(content: bytes, dtype: torch.dtype) -> bytes:
+    """Returns config.json with another type, which the configs of a model's parts may repeat."""
+    fields = json.loads(content)
+    for part in [fields, *fields.values()]:
+        if part is fields or (isinstance(part, dict) and (part.get("dtype") or part.get("torch_dtype"))):
+            _write_dtype(part, str(dtype).removeprefix("torch."))
+    return content if fields == json.loads(content) else json_file(fields)
+
+
+def write_text_config(assets: Files, lm: HFModel, hf_config: HFConfig) -> HFConfig:
+    """Makes a multimodal model's files those of its text model, and returns the config of that."""
+    trained = copy.deepcopy(lm.config)
+    trained.architectures = [type(lm).__name__]
+    trained.dtype = hf_config.dtype or hf_config.get_text_config().dtype
+    for name in [name for name in assets if "processor" in name]:
+        del assets[name]
+    assets[CONFIG] = trained.to_json_string().encode()
+    return trained
 
 
 def with_defaults(tokenizer: Any, variables: dict[str, Any]) -> Any:

@@ -4,15 +4,18 @@ import resource
 import shutil
 import signal
 import time
+import zlib
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from safetensors.torch import load_file
 
+from isotrain.checkpoint.edges import files
 from isotrain.checkpoint.edges import folder as run_folder
 from isotrain.tasks import cli, train_text
 from support import FSDP, ROOT, assert_same_curve, column, e2e, flags, metrics, quick_only, timeless, write_jsonl
-from support.models import load_plain, logits_of, save_tiny_model
+from support.models import edit_json, load_plain, logits_of, save_tiny_model
 from support.ranks import attempt, spawn, start, train
 from support.reference import base_settings, token_rows
 
@@ -383,3 +386,26 @@ def test_a_checkpoint_of_format_1_resumes(tmp_path):
     assert_same_curve(lines, expected, names=("lr",))
     assert cli.main(["export", str(checkpoint(fixture, 3)), str(tmp_path / "exported")]) == 0
     assert logits_of(load_plain(tmp_path / "exported")).isfinite().all()
+
+
+def test_an_earlier_releases_checkpoint_with_another_rope_gives_a_warning(tmp_path):
+    fixture, rope = Path(__file__).parent / "format_1", {"rope_scaling.rope_type": "linear", "rope_scaling.factor": 2.0}
+    shutil.copytree(fixture, tmp_path, dirs_exist_ok=True)
+    stored = json.loads((checkpoint(tmp_path, 3) / "state.json").read_text())
+    content = json.dumps(stored | {"recipe": stored["recipe"] | {"model.model_config": rope}}).encode()
+    (checkpoint(tmp_path, 3) / "state.json").write_bytes(content)
+    listed = {"state.json": {"bytes": len(content), "crc32": zlib.crc32(content)}}
+    edit_json(checkpoint(tmp_path, 3) / "checksums.json", **listed)
+
+    settings = {"model.config_path": fixture / "source", "data.train_path": fixture / "source" / "train.jsonl"}
+    settings |= {f"model.model_config.{name}": value for name, value in rope.items()}
+    settings |= {OUT: tmp_path, "train.time_limit_minutes": 1e-9}
+    for warns in (True, False):
+        outcome = attempt(settings, recipe=[str(fixture / "config.yaml")])
+        assert outcome.status == 0 and ("trained with the rope" in outcome.output) == warns, outcome.output
+
+
+def test_an_export_reads_each_header_once(unbroken, tmp_path):
+    with mock.patch.object(files, "read_header", wraps=files.read_header) as read_header:
+        assert cli.main(["export", str(unbroken), str(tmp_path / "model")]) == 0
+    assert read_header.call_count == 2

@@ -21,7 +21,7 @@ from isotrain.configs.schema import ModelConfig
 from isotrain.data.rows.tokenizer import load_tokenizer
 from isotrain.modeling.edges.hf_config import load_hf_config
 from isotrain.modeling.edges.weights import fingerprint_model
-from isotrain.tasks import cli
+from isotrain.tasks import cli, train_text
 from support import ROOT, SAMPLE, assert_same_curve, flags, metrics
 from support.hub import MockHub, use_hub
 from support.models import differing_files, save_tiny_model
@@ -76,6 +76,22 @@ def test_all_ranks_use_the_commits_that_one_resolved(hub, tiny, tmp_path):
     assert_same_curve(metrics(run), train(local | {"dpo.ref_model_path": reference}, tmp_path / "local", task="dpo"))
     assert names.items() <= json.loads((run / "run.json").read_text())["recipe"].items()
     assert not [path for path in run.rglob("*") if path.is_file() and bytes(hub.cache) in path.read_bytes()]
+
+
+def push_between_two_runs(tiny, newer, argv, folder):
+    with MockHub(folder / "cache") as hub:
+        for number, model in enumerate((tiny, newer)):
+            commit = hub.push("owner/model", model)
+            train_text.main([*argv, f"--train.checkpoint.output_dir={folder / str(number)}"])
+            assert json.loads((folder / f"{number}/run.json").read_text())["commits"]["owner/model"] == commit
+        assert hub.api_calls == 2
+
+
+def test_a_second_run_in_one_interpreter_gets_the_newer_commit(tiny, settings, tmp_path):
+    argv = flags(settings | {"model.model_path": "owner/model", "train.max_steps": 1})
+    outcome = spawn(1, push_between_two_runs, tiny, save_tiny_model(tmp_path / "newer", seed=1), argv, tmp_path)
+    assert outcome.status == 0, outcome.output
+    assert metrics(tmp_path / "0")[0]["loss"] != metrics(tmp_path / "1")[0]["loss"]
 
 
 @pytest.mark.e2e
