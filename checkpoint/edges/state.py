@@ -199,12 +199,11 @@ class Checkpoint:
                 from isotrain.checkpoint.options.migrate import match_tensors
 
                 match_tensors(stored, tensors, lm)
+            stored.restore(tensors)
             # The optimizer's state, if it has any, shows what trained. A buffer may go with a version of transformers.
             trained = [name for name in stored.shapes if name.startswith("optimizer.")] or stored.shapes
-            extra = [name for name in trained if name not in tensors and optimizer_state is not None]
-            stored.restore(tensors)
-            if extra:
-                raise stored.another_model(f"this one has no place for {extra[0]}")
+            if optimizer_state is not None and (extra := set(trained) - tensors.keys()):
+                raise stored.another_model(f"this one has no place for {min(extra)}")
 
 
 def read_checkpoint(folder: Path, world: World) -> Checkpoint:

@@ -58,9 +58,3 @@ def readers_of(lane: int, lanes: int, readers: int) -> range:
 def lane_of(reader: int, turn: int, lanes: int, readers: int) -> int:
     """Returns the lane that gets a reader's row number `turn`, counted over all its windows."""
     return (reader * lanes + turn * readers % lanes) // readers
-
-
-def end_stage(sources: Any, lanes: Any) -> int:
-    from isotrain.data.options import stages
-
-    return stages.end_stage(sources, lanes)

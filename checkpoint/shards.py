@@ -1,3 +1,0 @@
-from isotrain.checkpoint.store import Tensors
-
-__all__ = ["Tensors"]
