@@ -96,9 +96,3 @@ class Reducer:
         if self.world.size > 1:
             dist.all_reduce(buffer)
         return buffer.cpu().numpy()
-
-
-def __getattr__(name: str) -> Any:
-    if name != "ObjectGatherer":
-        raise AttributeError(name)
-    return getattr(__import__("isotrain.parallel.options.gatherer", fromlist=[name]), name)

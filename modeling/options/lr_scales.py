@@ -77,7 +77,3 @@ def lr_factors(lm: HFModel, scales: list[LrScale]) -> dict[str, float]:
         tied = "".join(f", with the tied {name}" for name, first in ties.items() if first in names)
         log.info(f"{_KEY}: {scale} applies to {size:,} parameters in {len(names)} tensor(s), from {names[0]}{tied}.")
     return factors
-
-
-def log_scales(*_: object) -> None:
-    pass
