@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -23,6 +24,14 @@ _MOST_FILTERED = 1 << 17  # the same under a transform, which may keep one row i
 _FEW_LANES = 32
 
 
+def shares_of(weights: list[float]) -> list[float]:
+    """It first brings the largest near 1, so that no sum overflows. A power of two changes no ratio by a bit."""
+    _, exponent = math.frexp(max(weights))
+    scaled = [max(math.ldexp(weight, -exponent), sys.float_info.min) for weight in weights]
+    total = sum(scaled)
+    return [weight / total for weight in scaled]
+
+
 class MixedLane(Lane):
     """A mix by rows counts the rows that are drawn. One by tokens counts those that are packed."""
 
@@ -31,8 +40,7 @@ class MixedLane(Lane):
         self.config = config = context.corpus.config
         sources = len(context.sources)
         self.by_tokens = config.weights_by == "tokens"
-        total = sum(config.scaled_weights)
-        self.weights = [weight / total for weight in config.scaled_weights]
+        self.weights = shares_of(config.weights)
         self.amounts = [0] * sources
         self.misses = [0] * sources
         if context.lane_count > _FEW_LANES:

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from isotrain.common.errors import UserError
-from isotrain.configs.schema import DataConfig
+from isotrain.data.options.mix import shares_of
 from support import write_jsonl
 from support.data import corpus_of, texts_of
 from support.streams import documents, flat, run
@@ -68,8 +68,7 @@ def test_scaling_ordinary_weights_changes_no_share_by_a_bit():
     rng = random.Random(0)
     for _ in range(1000):
         weights = [rng.random() * 10 ** rng.randint(-9, 18) for _ in range(3)]
-        scaled = DataConfig(train_path=["a", "b", "c"], weights=weights).scaled_weights
-        assert [weight / sum(scaled) for weight in scaled] == [weight / sum(weights) for weight in weights]
+        assert shares_of(weights) == [weight / sum(weights) for weight in weights]
 
 
 @pytest.mark.parametrize(("weight", "unit"), [(1e308, "rows"), (1e308, "tokens"), (5e-324, "tokens")])
