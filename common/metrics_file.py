@@ -3,6 +3,8 @@
 import json
 import math
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,28 +50,28 @@ class MovingAverage:
 
 
 def read_metrics(run: Path) -> list[Line]:
-    """Returns the lines in a run's folder, or in the file itself. A last line that a crash cut short is left out."""
-    refuse_url(run, "A run's folder", is_output=False)
+    return list(iter_metrics(run))
+
+
+def iter_metrics(run: Path) -> Iterator[Line]:
+    """Yields the lines in a run's folder, or in the file itself. A last line that a crash cut short is left out."""
+    refuse_url(run, "A run's folder")
     path = run / "metrics.jsonl" if run.is_dir() else run
     try:
-        texts = path.read_text("utf-8-sig").split("\n")
+        with open(path, encoding="utf-8-sig") as file:
+            for number, text in enumerate(file, 1):
+                if text.strip(" \n\0") and (text.endswith("\n") or text.rstrip().endswith("}")):
+                    yield _parse(text, f"{path}, line {number}")
     except (OSError, UnicodeError) as error:
         raise UserError(f"Can't read {path}: {reason(error)}. Name a run's folder.") from None
-    if not texts[-1].rstrip().endswith("}"):
-        texts.pop()
-    lines = []
-    for number, text in enumerate(texts, 1):
-        if not text.strip(" \r\0"):
-            continue
-        try:
-            line = json.loads(text)
-            has_step = isinstance(line["step"], int)
-        except (ValueError, KeyError, TypeError):
-            has_step = False
-        if not has_step:
-            raise UserError(f"{path}, line {number}: not a line of metrics. Mend or remove it.")
-        lines.append(line)
-    return lines
+
+
+def _parse(text: str, place: str) -> Line:
+    with suppress(ValueError, KeyError, TypeError):
+        line: Line = json.loads(text)
+        if isinstance(line["step"], int):
+            return line
+    raise UserError(f"{place}: not a line of metrics. Mend or remove it.")
 
 
 class Goal(NamedTuple):

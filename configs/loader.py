@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import yaml
 
-from isotrain.common.errors import Mistakes, UserError, close_names
+from isotrain.common.errors import Mistakes, SeveralMistakes, UserError, close_names
 from isotrain.common.paths import locate
 from isotrain.common.secrets import redact
 from isotrain.configs.keys import Key, build, find_key, keys_of, members_of, show, values_of
@@ -75,16 +75,7 @@ def _load(schema: type[ConfigT], argv: Sequence[str], is_tool: bool) -> ConfigT:
     with mistakes:
         in_doubt = _refuse_unknown(layers, keys, mistakes, is_tool)  # the keys that the user failed to set
         values = _final_values(_stack(layers, keys), keys, mistakes, in_doubt)
-        checks = Mistakes()
-        try:
-            with checks.catching():
-                config: ConfigT = build(schema, values)
-        except Exception:
-            if not mistakes.errors:  # or else a user's own check has tripped over a value that is already reported
-                raise
-        for error in checks.errors:
-            if not any(_mentions(str(error), name) for name in in_doubt):  # such a check saw the wrong value
-                mistakes.add(error)
+        config: ConfigT = _build(schema, values, mistakes, in_doubt)
     config.recipe_path = locate(argv[0])
 
     changed = [name for name, value in values.items() if value != keys[name].default]
@@ -97,7 +88,7 @@ def _load(schema: type[ConfigT], argv: Sequence[str], is_tool: bool) -> ConfigT:
 
 
 def _read_layers(argv: Sequence[str], keys: dict[str, Key], mistakes: Mistakes, is_tool: bool) -> list[Layer]:
-    """Returns the settings of each recipe and of the command line, less those that a user's own script added."""
+    """Returns the settings of each recipe and of the command line, less anchors and what another script added."""
     layers: list[Layer] = []
     added_keys: list[str] = []
     path = locate(argv[0])
@@ -107,7 +98,7 @@ def _read_layers(argv: Sequence[str], keys: dict[str, Key], mistakes: Mistakes, 
     layers.append(list(read_overrides(argv, keys, mistakes)))
 
     undeclared = tuple(f"{name}." for name in added_keys if name not in keys and not members_of(name, keys))
-    is_foreign = False
+    is_foreign = False  # whether a name or a value may be VeOmni's
     for layer in layers:
         for setting in list(layer):
             section, dot, _ = setting.name.partition(".")
@@ -217,11 +208,19 @@ def _final_values(
     return values
 
 
-def _mentions(message: str, name: str) -> bool:
-    """Says whether a message's first sentence names a key, in full or by its last part beside a sibling."""
-    section, _, last = name.rpartition(".")
-    first_sentence = message.partition(". ")[0]
-    return section in first_sentence and last in re.findall(r"\w+", first_sentence)
+def _build(schema: type, values: dict[str, Any], mistakes: Mistakes, in_doubt: set[str]) -> Any:
+    """Builds the config. A check that names a key in doubt saw its default, so what it finds is left out."""
+    try:
+        return build(schema, values)
+    except UserError as found:
+        for error in found.errors if isinstance(found, SeveralMistakes) else [found]:
+            sentence = str(error).partition(". ")[0]
+            parts = (name.rpartition(".") for name in in_doubt)
+            if not any(section in sentence and last in re.findall(r"\w+", sentence) for section, _, last in parts):
+                mistakes.add(error)
+    except Exception:
+        if not mistakes.errors:  # or else a user's own check has tripped over a value that is already reported
+            raise
 
 
 def _print_help(keys: dict[str, Key]) -> None:

@@ -627,11 +627,3 @@ class Config:
             columns != 1 or data_type != "prompt_completion",
             "With data.data_type prompt_completion, data.text_keys names two columns: [prompt,completion].",
         )
-
-
-def __getattr__(name: str) -> Any:
-    if not name.endswith(("Options", "Config", "TASKS")):
-        raise AttributeError(name)
-    from isotrain.configs.options import tasks
-
-    return getattr(tasks, name)
