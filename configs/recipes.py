@@ -10,7 +10,6 @@ import yaml
 from isotrain.common.errors import Mistakes, UserError, brief, reason, suggestion
 from isotrain.common.paths import BUNDLED, locate
 from isotrain.configs.keys import Key, find_key, members_of
-from isotrain.configs.options.anchors import count_uses as count_uses
 from isotrain.configs.values import MOST_LEVELS, Quoted, Setting
 
 ADDED_KEYS = "added_keys"  # under this name, a recipe lists the keys or sections that a user's own script declares

@@ -3,7 +3,6 @@
 import datetime
 import math
 import re
-import sys
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
@@ -170,12 +169,6 @@ class DataConfig:
     @property
     def has_eval_sets(self) -> bool:
         return bool(self.eval_path or self.eval_fraction)
-
-    @property
-    def scaled_weights(self) -> list[float]:
-        """The weights with the largest near 1, so that no sum overflows. A power of two changes no ratio by a bit."""
-        _, exponent = math.frexp(max(self.weights, default=1))
-        return [max(math.ldexp(weight, -exponent), sys.float_info.min) for weight in self.weights]
 
     def __post_init__(self) -> None:
         if self.text_keys == ["auto"]:
