@@ -61,16 +61,9 @@ class RandomWeights:
             with seeded(derive_seed(self.seed, "constructor", *class_names)), _empty_tensors_as_nan():
                 self.constructed[classes] = plain_copy(self.meta_model, real=classes)
         value: Tensor = self.constructed[classes].get_parameter(name).detach()
-        if value.is_meta:
-            raise UserError(
-                f"{name} is computed from another module's weights, which have no values while the model is built. "
-                "Set it in the model's _init_weights, or start from model.model_path."
-            )
-        if value.isnan().any():
-            raise UserError(
-                f"{name} is never initialised. Give it a value in its module's constructor, in the place of "
-                "torch.empty, or in the model's _init_weights. Or start from model.model_path."
-            )
+        if value.is_meta or value.isnan().any():
+            fault = "is computed from another module's weights" if value.is_meta else "is never initialised"
+            raise UserError(f"{name} {fault}. Set it in the model's _init_weights, or start from model.model_path.")
         return value
 
     def _classes_holding(self, name: str) -> frozenset[type[nn.Module]]:

@@ -77,11 +77,9 @@ def build_meta_model(hf_config: HFConfig, trust_remote_code: bool, scores: bool 
             model = auto_class.from_config(
                 copy.deepcopy(hf_config), dtype=torch.float32, trust_remote_code=trust_remote_code
             )
-    except (ValueError, ImportError, AssertionError, TypeError) as error:
-        raise UserError(f"Can't build {hf_config.model_type} as {description}: {reason(error)}.") from None
-    except (RuntimeError, ArithmeticError, MemoryError) as error:
+    except (ValueError, ImportError, AssertionError, TypeError, RuntimeError, ArithmeticError, MemoryError) as error:
         raise UserError(
-            f"Can't build {hf_config.model_type} with these sizes: {reason(error)}. "
+            f"Can't build {hf_config.model_type} as {description}: {reason(error)}. "
             "Check its config.json, and what model.model_config changes."
         ) from None
 

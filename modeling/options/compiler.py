@@ -26,7 +26,6 @@ from isotrain.modeling.options.experts import (
 )
 from isotrain.parallel.edges.process import is_machine_fault
 from isotrain.parallel.edges.tensors import local
-from isotrain.parallel.options.bitwise import never_recompiling
 from isotrain.parallel.options.experts import find_split_experts, without_exchanges
 from isotrain.parallel.sharding import reshard
 
@@ -55,7 +54,9 @@ def compile_blocks(model: Model) -> None:
     make_grouped_mm_traceable()
     options = _INDUCTOR_OPTIONS
     if find_split_experts(model):
-        options = options | _prepare_for_exchanges()
+        torch._dynamo.config.capture_dynamic_output_shape_ops = True  # other ranks decide how many rows experts get
+        # Reordering goes by a rank's own sizes, and all ranks must make their exchanges in one order.
+        options = options | {"reorder_for_peak_memory": False}
     # The compiler fuses a model's own norms with their neighbours. The check's eager side must round as they do.
     blocks = nn.ModuleList(model.blocks)
     for norm in fuse_norms(blocks):
@@ -77,10 +78,7 @@ def compile_blocks(model: Model) -> None:
         )
     if fault:
         fuse_norms(blocks)
-        log.warning(
-            f"torch.compile is not used, which is slower: {fault}. "
-            "Set train.torch_compile.enable to false to start without trying it."
-        )
+        log.warning(f"torch.compile is not used, which is slower: {fault}.")
         return
     guarded = never_recompiling if model.is_bitwise else _eager_on_failure
     for block, forward in zip(model.blocks, forwards, strict=True):
@@ -119,17 +117,20 @@ def _configure_dynamo() -> None:
     warnings.filterwarnings("ignore", message="Dynamo detected a call to a `functools.lru_cache`")
 
 
-def _prepare_for_exchanges() -> dict[str, Any]:
-    """Lets a block compute on as many rows as other ranks send its experts, and returns more options for Inductor."""
-    torch._dynamo.config.capture_dynamic_output_shape_ops = True
-    # Reordering goes by a rank's own sizes, and all ranks must make their exchanges in one order.
-    return {"reorder_for_peak_memory": False}
-
-
 def _graph_breaks() -> int:
     """Counts the places where Dynamo split a graph, and the functions that it gave up on."""
     counters = torch._dynamo.utils.counters
     return sum(counters["graph_break"].values()) + sum(counters["unimplemented"].values())
+
+
+def never_recompiling(compiled: Forward) -> Forward:
+    """Runs eagerly where no graph from start-up fits. A later graph would be tuned to this rank's first batch."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch.compiler.set_stance("eager_on_recompile"):
+            return compiled(*args, **kwargs)
+
+    return call
 
 
 def _eager_on_failure(compiled: Forward) -> Forward:

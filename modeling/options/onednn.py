@@ -40,11 +40,8 @@ def _wide_layers(module: nn.Module) -> list[nn.Linear]:
     """Returns the layers that gain from oneDNN. Subclasses of `nn.Linear` are left out: they may compute otherwise."""
     if not torch.backends.mkldnn.is_available():
         return []
-    layers = []
-    for layer in module.modules():
-        if type(layer) is nn.Linear and min(layer.in_features, layer.out_features) >= _MIN_WIDTH:
-            layers.append(layer)
-    return layers
+    layers = [layer for layer in module.modules() if type(layer) is nn.Linear]
+    return [layer for layer in layers if min(layer.in_features, layer.out_features) >= _MIN_WIDTH]
 
 
 def _forward(layer: nn.Linear, x: Tensor) -> Any:

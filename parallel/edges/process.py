@@ -164,15 +164,11 @@ def _drop_unread_output() -> None:
 def _warn_of_unused_gpu() -> None:
     """A job that falls back to the CPU is hundreds of times slower, and holds its GPUs all the while."""
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if is_hidden or not glob.glob(_GPU_DEVICE_FILES):
-        return
-    cause = f"torch {torch.__version__} was built without CUDA. Install a CUDA build"
-    if torch.version.cuda:
-        cause = f"torch can't start CUDA {torch.version.cuda}. Check nvidia-smi and CUDA_VISIBLE_DEVICES"
-    log.warning(
-        f"TRAINING ON THE CPU, THOUGH THIS MACHINE HAS A GPU: {cause}. "
-        "To use the CPU on purpose, set CUDA_VISIBLE_DEVICES to an empty value."
-    )
+    if not is_hidden and glob.glob(_GPU_DEVICE_FILES):
+        log.warning(
+            f"TRAINING ON THE CPU, THOUGH THIS MACHINE HAS A GPU: torch {torch.__version__} has no CUDA, or can't "
+            "start it. To use the CPU on purpose, set CUDA_VISIBLE_DEVICES to an empty value."
+        )
 
 
 class Finished(Exception):

@@ -28,7 +28,6 @@ from torch.optim.adamw import adamw
 from isotrain.common.errors import UserError
 from isotrain.common.seeds import derive_seed
 from isotrain.configs.keys import show
-from isotrain.configs.options.tasks import RLConfig
 from isotrain.configs.schema import Config, TrainConfig
 from isotrain.data.batch import Batch
 from isotrain.parallel.edges.numerics import compute_dtype, own_cores, seed_everything
@@ -69,8 +68,7 @@ def conditions(config: Config, device: torch.device) -> dict[str, str]:
         found["CUBLAS_WORKSPACE_CONFIG"] = os.environ.get("CUBLAS_WORKSPACE_CONFIG")
         found["the update's device"] = _describe_cpu() if train.accelerator.fsdp_config.offload else "the GPU"
         found["FlashAttention 3"] = importlib.util.find_spec("flash_attn_interface") is not None
-    if isinstance(config, RLConfig):
-        found["rl.sampling_batch_size"] = config.rl.groups_at_once * config.rl.num_generations
+    found |= config.bitwise_conditions()
     return {name: show(value) for name, value in found.items()}
 
 
@@ -160,8 +158,6 @@ def seed_each_micro_batch(
     objective: Callable[[ModelT, Batch], T], config: TrainConfig, current_step: Callable[[], int]
 ) -> Callable[[ModelT, Batch], T]:
     """Makes an objective's random numbers, such as dropout's, follow from the micro-batch and not from its rank."""
-    if not config.bitwise:
-        return objective
 
     def seeded(model: ModelT, batch: Batch) -> T:
         if batch.number is None and not batch.is_dummy:
@@ -173,16 +169,6 @@ def seed_each_micro_batch(
         return objective(model, batch)
 
     return seeded
-
-
-def never_recompiling(compiled: Callable[..., T]) -> Callable[..., T]:
-    """Runs eagerly where no graph from start-up fits. A later graph would be tuned to this rank's first batch."""
-
-    def call(*args: Any, **kwargs: Any) -> T:
-        with torch.compiler.set_stance("eager_on_recompile"):
-            return compiled(*args, **kwargs)
-
-    return call
 
 
 # Gradients, added in one order

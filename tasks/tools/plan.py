@@ -353,16 +353,13 @@ def plan(argv: list[str], gpus: int, gpu_memory: float, only_recipe: bool) -> bo
         raise UserError(f"--gpus must be at most {_MOST_GPUS:,}.")
     hf_config, recipe = load_hf_config(config.model), values_of(config)
     print(f"{gpus} GPU(s) of {gpu_memory:g} GiB, of which {_USABLE * gpu_memory:.1f} are for tensors.")
-    print(f"train_{config.task}.py, with {train.micro_batch_size} x {_describe_row(config)} a forward.")
+    pairs = "2 x " if isinstance(config, DPOConfig | RewardConfig) else ""
+    print(f"train_{config.task}.py, with {train.micro_batch_size} x {pairs}{config.data.max_seq_len} tokens a forward.")
     rows = train.global_batch_size
     if isinstance(config, RLConfig):
         rows *= config.rl.num_generations
         print("The sampler is counted, and a reward model is not.")
     data_size = max(1, gpus // train.accelerator.ulysses_size)
-    if train.global_batch_size % data_size:
-        print(f"Some GPUs would be idle: make train.global_batch_size a multiple of {data_size}.")
-    elif train.bitwise and math.ceil(rows / train.micro_batch_size) % data_size:
-        print("Some GPUs would be idle: under train.bitwise they share out whole micro-batches, so make those smaller.")
 
     layouts: Layouts = {"the recipe's": {}}
     if not only_recipe:
@@ -409,11 +406,6 @@ def _choose(layouts: Layouts, traffic: dict[str, float], gpus: int) -> str:
         names = [name for name in names if name.startswith(_REPLICATED)] or names
     names = [name for name in names if layouts[name].get(_EP, 1) <= _GPUS_PER_NODE] or names
     return min(names, key=traffic.__getitem__)
-
-
-def _describe_row(config: Config) -> str:
-    tokens = f"{config.data.max_seq_len} tokens"
-    return f"2 x {tokens}" if config.task in ("dpo", "reward") else tokens
 
 
 def _layouts(gpus: int, accumulates: bool) -> Layouts:
