@@ -35,7 +35,7 @@ def plot(
     runs: list[Path], output: Path, metrics: Sequence[str] = (), x: str = "step", smooth: float | None = None
 ) -> None:
     """Writes a figure with a panel for each of the `metrics`, or else for each usual one that any of the runs has."""
-    refuse_url(output, "--output", is_output=True)
+    refuse_url(output, "--output")
     if output.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UserError(f"--output must end in .png, .svg or .pdf, not {output}.")
     if smooth is not None and not 0 <= smooth < 1:

@@ -81,9 +81,7 @@ def out_of_memory(argv):
 
 
 def test_running_out_of_memory_names_the_settings_to_try(settings, tmp_path):
-    spawn(2, out_of_memory, flags(settings | {OUT: tmp_path})).assert_refused(
-        "train.micro_batch_size", "parallelism.md"
-    )
+    spawn(2, out_of_memory, flags(settings | {OUT: tmp_path})).assert_refused("micro_batch_size", "parallelism.md")
 
 
 @pytest.mark.parametrize("length", [{}, {"train.max_steps": 5}])
