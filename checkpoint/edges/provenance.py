@@ -74,7 +74,7 @@ def named_models(config: Config) -> list[tuple[str, str]]:
     def is_model(entry: str) -> bool:
         return os.path.isdir(locate(entry)) or ("/" in entry and not entry.endswith(".py") and is_hub_name(entry))
 
-    return [(key, entry) for key, entries in config.named_code().items() for entry in filter(is_model, entries)]
+    return [(key, entry) for key, entries in config.named_models().items() for entry in filter(is_model, entries)]
 
 
 def fingerprint_user_code(earlier: Iterable[str] = ()) -> dict[str, str]:

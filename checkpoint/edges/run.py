@@ -45,8 +45,8 @@ class Run:
 
     def __init__(self, config: Config, world: World, frozen_model_key: str | None = None) -> None:
         self.world, self.options = world, config.train.checkpoint
-        refuse_url(self.options.output_dir, "train.checkpoint.output_dir", is_output=True)
-        refuse_url(self.options.load_path, "train.checkpoint.load_path", is_output=False)
+        refuse_url(self.options.output_dir, "train.checkpoint.output_dir")
+        refuse_url(self.options.load_path, "train.checkpoint.load_path")
         self._folder = RunFolder(config)
         self.folder = self._folder.path
         with ExitStack() as stack:

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from isotrain.checkpoint.edges import export
 from isotrain.checkpoint.edges.assets import ADAPTER_CONFIG, Source
-from isotrain.checkpoint.edges.export import Trained, converted, new_folder
 from isotrain.checkpoint.edges.files import Entry
 from isotrain.common.errors import UserError
 from isotrain.common.hub_models import is_settings_file
@@ -63,21 +63,22 @@ def adapter_settings(lm: HFModel, hf_config: HFConfig, config: ModelConfig, sour
     return settings
 
 
-def export_adapter(folder: Path, trained: Trained) -> None:
+def export_adapter(folder: Path, trained: export.Trained) -> None:
     """Writes what was trained, in fp32, under the names that peft gives it on the source's class."""
     lm, settings = trained.lm, trained.assets[ADAPTER_CONFIG]
     prefixes = Source.from_assets(trained.assets).adapter_prefixes
     prefixes = {PEFT_PREFIX + old: PEFT_PREFIX + new for old, new in prefixes.items()}
     small = {name: content for name, content in trained.small_files("peft").items() if not is_settings_file(name)}
+    small[ADAPTER_CONFIG] = settings
     with multimodal.with_towers(lm):
         names = _adapter_names(lm, json.loads(settings)["modules_to_save"] or [])
         names = {multimodal.replace_prefix(peft_name(name), prefixes): first for name, first in names.items()}
         shapes = {key: tuple(lm.get_parameter(name).shape) for key, name in names.items()}
         entries = {key: Entry("adapter_model.safetensors", torch.float32, shape) for key, shape in shapes.items()}
         read = trained.reader(names.values())
-        with new_folder(folder, small | {ADAPTER_CONFIG: settings}, entries, Source(), trained.is_of_run) as write:
+        with export.new_folder(folder, small, entries, Source(), trained.is_of_run) as write:
             for key, name in names.items():
-                write(key, converted(key, read(name), torch.float32))
+                write(key, export.converted(key, read(name), torch.float32))
 
 
 def _adapter_names(lm: HFModel, modules_to_save: list[str]) -> dict[str, str]:

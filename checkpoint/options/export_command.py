@@ -37,8 +37,8 @@ def export_checkpoint(
     without_source: bool = False,
 ) -> None:
     """Exports the checkpoint in `folder`, or if that is a run's folder, its best or else its newest one."""
-    refuse_url(folder, "The checkpoint", is_output=False)
-    refuse_url(out, "The export's folder", is_output=True)
+    refuse_url(folder, "The checkpoint")
+    refuse_url(out, "The export's folder")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} already exists. Name a new or empty folder.")
     if out.resolve() == Path.cwd():

@@ -47,7 +47,7 @@ def check_same_job(config: Config, world: World) -> None:
 def _model_entries(config: Config) -> dict[str, str]:
     """Returns what may be the folder of a model, a tokenizer, an adapter or a checkpoint, by its key or a label."""
     values = values_of(config)
-    entries = {f"{entry} of {key}": entry for key, named in config.named_code().items() for entry in named}
+    entries = {f"{entry} of {key}": entry for key, named in config.named_models().items() for entry in named}
     entries["the checkpoint to load"] = config.train.checkpoint.load_path
     for name, key in keys_of(type(config)).items():
         if key.change == "content" and name.endswith("_path") and not key.is_list and values[name]:

@@ -92,16 +92,16 @@ def test_a_live_job_on_a_node_that_this_ones_locks_do_not_reach_is_refused(tmp_p
 
 
 @pytest.mark.parametrize(
-    ("key", "url", "advice"),
+    ("key", "url"),
     [
-        (OUT, "s3://bucket/run", "aws s3 sync FOLDER REMOTE"),
-        ("train.checkpoint.load_path", "https://user:hunter2@127.0.0.1:1/run?sig=hunter2", "REMOTE FOLDER"),
+        (OUT, "s3://bucket/run"),
+        ("train.checkpoint.load_path", "https://user:hunter2@127.0.0.1:1/run?sig=hunter2"),
     ],
 )
-def test_a_url_is_no_folder_for_a_run(key, url, advice, settings, tmp_path, monkeypatch):
+def test_a_url_is_no_folder_for_a_run(key, url, settings, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     outcome = attempt(settings | {OUT: "run", key: url})
-    outcome.assert_refused(key, advice)
+    outcome.assert_refused(key, "not a URL")
     assert "hunter2" not in outcome.output and not list(tmp_path.iterdir())
 
 
@@ -117,4 +117,4 @@ def test_a_url_is_no_folder_for_a_run(key, url, advice, settings, tmp_path, monk
 def test_a_url_is_no_folder_for_a_tool(words, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert cli.main(words) == 2
-    assert "gcloud storage rsync" in capsys.readouterr().err and not list(tmp_path.iterdir())
+    assert "not a URL" in capsys.readouterr().err and not list(tmp_path.iterdir())
