@@ -97,7 +97,7 @@ def collate(rows: Sequence[Sequence[Sample]], length: int = 0, multiple: int = 1
     positions = np.zeros(total, np.int64)
     row_of_token = np.full(total, -1)
     sequence_of_token = np.zeros(total, np.int64)
-    previous_token = np.arange(total) - 1
+    previous_token = np.arange(total) - 1  # which predicts each token: this is the shift of the labels
     segments: list[Segment] = []
     ends: list[int] = []
 

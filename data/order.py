@@ -143,7 +143,7 @@ class _ScannedRow(NamedTuple):
     record: Record | None  # None marks the end of the epoch
 
 
-class Row(NamedTuple):
+class DealtRow(NamedTuple):
     """A row that a lane has been given, but has not yet decoded or tokenised."""
 
     record: Record | None  # None only carries the epoch progress of chunks that hold no row
@@ -159,7 +159,7 @@ class _Share(NamedTuple):
     """A lane's rows of one window."""
 
     place: Place
-    rows: list[Row]
+    rows: list[DealtRow]
     size: int  # about their bytes in memory
 
 
@@ -230,7 +230,7 @@ class Reader:
             self._whole_source = window
         return window
 
-    def split(self, place: Place, asking: "Feed | None" = None) -> Place:
+    def deal_window(self, place: Place, asking: "Feed | None" = None) -> Place:
         """Reads and shuffles a window, and gives each feed that waits for it its share. Returns the next's place."""
         window = self.read(place)
         indices_by_lane = self.source.deal(self.index, place, len(window.records))
@@ -253,7 +253,7 @@ class Reader:
         places = [feed.next_place for feed in self.feeds.values()]
         place, last = min(places), max(places)
         while place < last:
-            place = self.split(place)
+            place = self.deal_window(place)
 
     def _shuffled(self, records: _Records, place: Place) -> _Records:
         seed = self.source.state.seed
@@ -286,12 +286,12 @@ class Feed:
             if record and detaches:
                 record = record.container.detach(record)
             progress = even_share(window.epoch_progress, index, len(records))
-            rows.append(Row(record, progress, place.epoch + start + (stop - start) * index / len(records)))
+            rows.append(DealtRow(record, progress, place.epoch + start + (stop - start) * index / len(records)))
         size = sum(row.size + RECORD_OVERHEAD for row in rows if row.record)
         self.shares.append(_Share(place, rows, size))
         self.size += size
 
-    def find(self, place: Place, taken: int, epoch_limit: float) -> tuple[Place, int, Row | None]:
+    def find(self, place: Place, taken: int, epoch_limit: float) -> tuple[Place, int, DealtRow | None]:
         """Returns the row after the first `taken` from the window at `place`, with its own window and number in that.
 
         The row is None if it lies in the epoch `epoch_limit` or later, and the place is then one to go on from.
@@ -301,7 +301,7 @@ class Feed:
             while position == len(self.shares):
                 if self.next_place.epoch >= epoch_limit:
                     return *max((place, taken), (self.next_place, 0)), None
-                self.reader.split(self.next_place, asking=self)
+                self.reader.deal_window(self.next_place, asking=self)
             share = self.shares[position]
             index = taken if share.place == place else 0
             if share.place >= place and index < len(share.rows):

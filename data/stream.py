@@ -21,7 +21,7 @@ from isotrain.data.edges.corpus import Corpus
 from isotrain.data.edges.decisions import LaneState, SourceState, readers_of
 from isotrain.data.files.manifest import Manifest
 from isotrain.data.files.storage import File
-from isotrain.data.order import ONE_EPOCH, Feed, Place, Reader, Row, SourceOrder, even_share
+from isotrain.data.order import ONE_EPOCH, DealtRow, Feed, Place, Reader, SourceOrder, even_share
 
 _MIN_PENDING = 48  # samples that packing can choose from
 _REFILL_ROWS = 32  # a lane draws this many rows at a time,
@@ -51,7 +51,7 @@ class Drawn(NamedTuple):
     """A drawn row is one that a lane has taken from a feed."""
 
     cursor: Cursor
-    row: Row
+    row: DealtRow
 
 
 class Pending(NamedTuple):
@@ -168,7 +168,7 @@ class Lane:
         self._expected: list[Cursor] = []
         self._encoded_ahead: Future[_EncodedRows] | None = None
 
-    def take_turn(self) -> Turn:
+    def next_packed_row(self) -> Turn:
         """Gives the lane's next packed row."""
         before = self.snapshot()
         self.refill()
@@ -188,7 +188,7 @@ class Lane:
         pending_before = len(self.pending)
         progress_without_sample = 0
         while self._needs_rows() and (rows := self._draw_rows()):
-            are_kept = self._take(rows)
+            are_kept = self._encode_and_enqueue(rows)
             self.encode_ahead()
 
             # With no limit on epochs, data that gives no sample would keep this loop going for ever.
@@ -266,7 +266,7 @@ class Lane:
                 counts["read"] += is_new
         return self.context.corpus.encode_rows(records, counters, self.context.for_training), counts
 
-    def _take(self, rows: list[Drawn]) -> list[bool]:
+    def _encode_and_enqueue(self, rows: list[Drawn]) -> list[bool]:
         """Adds the samples of rows that were just drawn to the queue, and says of each row whether it gave any."""
         if self._encoded_ahead is not None and self._expected == [row.cursor for row in rows]:
             samples_by_row, counts = self._encoded_ahead.result()
@@ -386,8 +386,8 @@ class Lane:
         )
 
 
-class Step:
-    """A step holds one rank's part of the data for an optimizer step: a packed row from each lane that has one."""
+class LocalStep:
+    """Holds one rank's part of the data for an optimizer step: a packed row from each lane that has one."""
 
     def __init__(self, turns: Iterable[Turn] = ()) -> None:
         self.rows: list[list[Sample]] = []  # the samples of each packed row
@@ -428,7 +428,7 @@ def lanes_of(rank: int, ranks: int, lanes: int) -> range:
     return range(math.ceil(lanes * rank / ranks), math.ceil(lanes * (rank + 1) / ranks))
 
 
-class Stream(Iterator[Step]):
+class Stream(Iterator[LocalStep]):
     """A stream yields the steps of the lanes in `mine`. It never ends: lanes that have run dry give no rows."""
 
     def __init__(
@@ -455,10 +455,10 @@ class Stream(Iterator[Step]):
         self._saved_state = state
         self._has_begun = False
 
-    def __next__(self) -> Step:
+    def __next__(self) -> LocalStep:
         if not self._has_begun:
             self._begin()
-        return Step(lane.take_turn() for lane in self.lanes if lane.number not in self.resting)
+        return LocalStep(lane.next_packed_row() for lane in self.lanes if lane.number not in self.resting)
 
     def close(self) -> None:
         """Stops the tokenising threads, and frees the rows and the open files."""

@@ -40,7 +40,7 @@ class Unsupported(Exception):
     """The model's attention has a feature that this function lacks."""
 
 
-class Layout(Protocol):
+class AttentionLayout(Protocol):
     """A layout knows which of the tokens may attend to which: a batch's `Segments`, or the sampler's KV cache."""
 
     def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
@@ -54,7 +54,7 @@ def attention(
     value: Tensor,
     attention_mask: Tensor | None = None,
     *,
-    layout: Layout | None = None,
+    layout: AttentionLayout | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,

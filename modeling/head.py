@@ -104,8 +104,8 @@ class Head:
         """Returns the sums of what `cross_entropy` gives, in fewer passes than autograd would take."""
         hits = [torch.zeros(0, dtype=torch.bool, device=hidden.device)]
 
-        def chunk_loss(rows: slice, wants_gradient: bool) -> tuple[Tensor, Tensor | None]:
-            scored = self.chunk(hidden[rows], targets[rows], wants_gradient, wants_accuracy=True)
+        def chunk_loss(chunk: slice, wants_gradient: bool) -> tuple[Tensor, Tensor | None]:
+            scored = self.chunk(hidden[chunk], targets[chunk], wants_gradient, wants_accuracy=True)
             assert scored.is_likeliest is not None
             hits.append(scored.is_likeliest)
             return -scored.logprobs.sum(), scored.gradient
@@ -119,11 +119,11 @@ class Head:
         """Returns the sum of each value that `loss` gives. Autograd differentiates it, one chunk at a time."""
         sums: dict[str, Tensor] = {}
 
-        def chunk_loss(rows: slice, wants_gradient: bool) -> tuple[Tensor, Tensor | None]:
-            logits = F.linear(hidden[rows], self.weight, self.bias).requires_grad_(wants_gradient)
-            inputs_of_chunk = [values[rows] for values in inputs]
+        def chunk_loss(chunk: slice, wants_gradient: bool) -> tuple[Tensor, Tensor | None]:
+            logits = F.linear(hidden[chunk], self.weight, self.bias).requires_grad_(wants_gradient)
+            inputs_of_chunk = [values[chunk] for values in inputs]
             with torch.set_grad_enabled(wants_gradient):
-                of_chunk = apply_token_loss(loss, self.transform(logits), targets[rows], inputs_of_chunk)
+                of_chunk = apply_token_loss(loss, self.transform(logits), targets[chunk], inputs_of_chunk)
             for name, total in of_chunk.items():
                 sums[name] = total.detach() + sums.get(name, 0.0)
             if not wants_gradient:
@@ -163,10 +163,10 @@ class TargetLogits:
     head: Head | None
 
     @torch.no_grad()
-    def __getitem__(self, rows: slice) -> Tensor:
+    def __getitem__(self, chunk: slice) -> Tensor:
         if self.head is None:
-            return self.states[rows].float()
-        return self.head.logits(self.states[rows])
+            return self.states[chunk].float()
+        return self.head.logits(self.states[chunk])
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
@@ -257,12 +257,12 @@ class _LossSum(torch.autograd.Function):
         head_gradients = _HeadGradients(head, needs_weight and wants_gradient, needs_bias and wants_gradient)
         hidden_gradient = torch.empty_like(hidden)
         total = torch.zeros((), device=hidden.device)
-        for rows in chunks:
-            loss, gradient = chunk_loss(rows, wants_gradient)
+        for chunk in chunks:
+            loss, gradient = chunk_loss(chunk, wants_gradient)
             total += loss
             if gradient is not None:
-                torch.mm(gradient, weight, out=hidden_gradient[rows])
-                head_gradients.add(gradient, hidden[rows])
+                torch.mm(gradient, weight, out=hidden_gradient[chunk])
+                head_gradients.add(gradient, hidden[chunk])
             del gradient  # before the next chunk makes its own
         ctx.gradients = (hidden_gradient, *head_gradients.result())
         ctx.dtype = weight.dtype
@@ -270,6 +270,7 @@ class _LossSum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        assert ctx.gradients, "the head frees its gradients in the first backward pass, so a loss can have only one"
         gradients, ctx.gradients = ctx.gradients, None
         hidden, weight, bias = (_scaled(gradient, scale, ctx.dtype) for gradient in gradients)
         return hidden, weight, bias, None, None, None, None
@@ -298,11 +299,11 @@ class _Logprobs(torch.autograd.Function):
         logprobs = torch.zeros(len(hidden), device=hidden.device)
         hidden_gradient = torch.empty_like(hidden)
         gradient = None
-        for rows in split_evenly(len(hidden), head.chunk_targets):
+        for chunk in split_evenly(len(hidden), head.chunk_targets):
             del gradient  # before this chunk makes its own
-            logprobs[rows], gradient, _ = head.chunk(hidden[rows], targets[rows], wants_gradient)
+            logprobs[chunk], gradient, _ = head.chunk(hidden[chunk], targets[chunk], wants_gradient)
             if gradient is not None:
-                torch.mm(gradient, weight, out=hidden_gradient[rows])
+                torch.mm(gradient, weight, out=hidden_gradient[chunk])
         head_trains = any(ctx.needs_input_grad[1:3])
         ctx.head = head
         ctx.last_gradient = gradient if head_trains else None
@@ -317,9 +318,9 @@ class _Logprobs(torch.autograd.Function):
         head_gradients = _HeadGradients(ctx.head, needs_weight, needs_bias)
         if needs_weight or needs_bias:
             gradient, ctx.last_gradient = ctx.last_gradient, None
-            for rows in reversed(split_evenly(len(hidden), ctx.head.chunk_targets)):
+            for chunk in reversed(split_evenly(len(hidden), ctx.head.chunk_targets)):
                 if gradient is None:
-                    gradient = ctx.head.chunk(hidden[rows], targets[rows], True).gradient
-                head_gradients.add(gradient, hidden[rows], factors[rows])
+                    gradient = ctx.head.chunk(hidden[chunk], targets[chunk], True).gradient
+                head_gradients.add(gradient, hidden[chunk], factors[chunk])
                 gradient = None
         return (hidden_gradient * factors).to(hidden.dtype), *head_gradients.result(), None, None, None

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from isotrain.common.errors import UserError
 from isotrain.data.batch import Batch
 from isotrain.modeling import attention
-from isotrain.modeling.attention import Layout, Segments
+from isotrain.modeling.attention import AttentionLayout, Segments
 from isotrain.modeling.edges.meta_model import HFModel, find_blocks, outer_layers, tied_names
 from isotrain.modeling.head import (
     CHUNK_TARGETS,
@@ -65,7 +65,7 @@ class OwnTokens:
         """Returns this rank's part of a tensor that has an entry for each token."""
         return values
 
-    def layout(self, segments: Layout) -> Layout:
+    def layout(self, segments: AttentionLayout) -> AttentionLayout:
         return segments
 
     def select(self, states: Tensor, tokens: Tensor) -> tuple[Tensor, Places]:
@@ -147,6 +147,7 @@ class Model(nn.Module):
         self.lm.set_attn_implementation(attention.NAME if path.packs else self.own_attention)
 
     def forward(self, compute: Callable[[], T]) -> T:
+        """Is there only so that FSDP's hooks run around `compute`: see `_as_forward_pass`."""
         self.is_in_forward = True
         try:
             return compute()
@@ -155,7 +156,7 @@ class Model(nn.Module):
 
     @_as_forward_pass
     def cross_entropy_sums(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor | None]:
-        """Returns the loss and the right first choices, summed over the targets, and any balancing loss of experts."""
+        """Returns the summed loss with the count of correct predictions, and any balancing loss of experts."""
         states, balance = self.states(batch)
         states, own = self.own_tokens.select(states, batch.predicted_from)
         targets = self._upload(batch.targets[own])
@@ -215,6 +216,7 @@ class Model(nn.Module):
             layout = self.own_tokens.layout(Segments(batch.segments, self.device, self.path.flash, self.shares_prompts))
             ids = self._upload(self.own_tokens.of(batch.input_ids)[None])
             positions = self._upload(self.own_tokens.of(batch.positions)[None])
+            # transformers passes `layout` down to each layer's attention function, which `use` has made ours.
             states, output = self.run(ids, position_ids=positions, layout=layout, **self.arguments)
             states, padded = states.flatten(0, 1), None
         else:

@@ -19,7 +19,7 @@ def main(argv: list[str]) -> None:
         # Whatever is wrong with the run's folder, the data or the model's config shows here, before weights load.
         job = set_up(config, mesh, TextEncoder)
 
-        # The model has no memory yet. FSDP2 shards each block, the embedding and the head over the mesh.
+        # The model has no memory yet. On several ranks, FSDP2 shards each block, the embedding and the head.
         shard(job.model, job.model.blocks, mesh, config.train, job.model.outer_layers)
 
         # The weights or a checkpoint load straight into the shards. The export comes as the block ends.

@@ -21,7 +21,7 @@ from isotrain.data.edges.tail import Tail
 from isotrain.data.files.manifest import Manifest
 from isotrain.data.order import ONE_EPOCH
 from isotrain.data.rows.encoder import EVENTS, describe_events
-from isotrain.data.stream import Pending, Step, Stream, lanes_of
+from isotrain.data.stream import LocalStep, Pending, Stream, lanes_of
 from isotrain.modeling.model import Model
 from isotrain.parallel.collectives import Reducer
 from isotrain.training.metrics import Metric, without_internal
@@ -129,7 +129,7 @@ class StepBatch:
     events: Counter[str]  # rows that were dropped or changed
     epoch_progress: int  # the data that the step consumes
     is_last: bool  # whether the data ends with it
-    local: Step  # what this rank's lanes gave, and their state afterwards
+    local: LocalStep  # what this rank's lanes gave, and their state afterwards
     waited_seconds: float  # until the slowest rank had its data
     read_ahead: Callable[[], None]  # starts on a later step's data
     metrics: dict[str, Metric] = field(default_factory=dict)  # this rank's part of the source's own metrics
@@ -221,11 +221,12 @@ class DataLoader:
         # Balancing needs other ranks, so it waits for the main thread.
         collates_ahead = collates and not self.balances
 
-        def in_the_background() -> Iterator[tuple[Step, list[Batch]]]:
+        def in_the_background() -> Iterator[tuple[LocalStep, list[Batch]]]:
             for local in stream:
                 yield local, self.batcher.collate(local.rows) if collates_ahead else []
 
         with closing(stream), closing(Prefetcher(in_the_background())) as prefetcher:
+            # The tail keeps steps full at an epoch's end, and does nothing until then.
             tail = Tail(stream, (local for local, _ in prefetcher), self.batcher.mesh.world)
             while True:
                 step = self._next_step(prefetcher, tail, collates, stream.context.is_mix)
@@ -234,10 +235,10 @@ class DataLoader:
                     return
 
     def _next_step(
-        self, prefetcher: Prefetcher[tuple[Step, list[Batch]]], tail: Tail, collates: bool, is_mix: bool
+        self, prefetcher: Prefetcher[tuple[LocalStep, list[Batch]]], tail: Tail, collates: bool, is_mix: bool
     ) -> StepBatch:
         began = time.perf_counter()
-        local, batches, error = Step(), list[Batch](), None
+        local, batches, error = LocalStep(), list[Batch](), None
         try:
             if tail.has_begun:
                 local = tail.next_round()
@@ -270,7 +271,7 @@ class DataLoader:
             epoch_share=totals["tokens"] / max(totals["_known_tokens"], 1) * totals["_known_progress"] / ONE_EPOCH,
         )
 
-    def _count(self, local: Step, batches: list[Batch]) -> Totals:
+    def _count(self, local: LocalStep, batches: list[Batch]) -> Totals:
         """Returns this rank's part of a step's totals."""
         samples = [item.sample for item in local.taken]
         tokens_by_source = [0] * len(self.corpus.sources)

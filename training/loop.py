@@ -40,7 +40,7 @@ class Step:
 def train_step(model: Model, optimizer: Optimizer, objective: Objective, step: Step) -> list[Update]:
     """Trains on a step's data, and returns the metrics of each update. Only RL makes more than one a step."""
     updates = []
-    for micro_batches in step.data.updates:
+    for micro_batches in step.data.updates:  # a list of them for each update
         update = forward_backward(model, optimizer, objective, step, micro_batches)
         optimizer.clip_and_step(step.lr, update)
         updates.append(update)
@@ -63,7 +63,8 @@ def forward_backward(
     step.metrics.add(optimizer.measure(), *step.end.measure(step.data, micro_batches))
     update = step.metrics.reduce()
 
-    # The gradients are still sums. The optimizer divides them once, by the weight of the whole global batch.
+    # The gradients are still sums, over ranks too, since `shard` has FSDP add them up and not average them.
+    # The optimizer divides them once, by the weight of the whole global batch: in SFT, its number of targets.
     update["grad_norm"] = math.sqrt(np.sum(update["_squared_norm"])) / (update[WEIGHT] or 1.0)
     return update
 

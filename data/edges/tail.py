@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from isotrain.data.edges.ranks import OneRank, Ranks
 from isotrain.data.order import even_share
-from isotrain.data.stream import Lane, Snapshot, Step, Stream, Turn
+from isotrain.data.stream import Lane, LocalStep, Snapshot, Stream, Turn
 
 # A step may lack one row in this many. Topping it up would cost some ranks a micro-batch more, for little gain.
 _SLACK = 32
@@ -29,7 +29,7 @@ class Tail:
     No rule here depends on who runs a lane. `rounds` are the stream's steps, which may be made ahead.
     """
 
-    def __init__(self, stream: Stream, rounds: Iterator[Step], ranks: Ranks) -> None:
+    def __init__(self, stream: Stream, rounds: Iterator[LocalStep], ranks: Ranks) -> None:
         self.stream = stream
         self.lane_count = stream.context.lane_count
         self.rounds = rounds
@@ -37,18 +37,18 @@ class Tail:
         self.waiting: dict[int, deque[Turn]] = {lane: deque() for lane in stream.mine}
         self.has_begun = False
 
-    def next_round(self) -> Step:
+    def next_round(self) -> LocalStep:
         """Returns one turn of each lane. Once the tail has begun, every step must start from this."""
-        return Step(self._queue(lane).popleft() for lane in self.stream.mine)
+        return LocalStep(self._queue(lane).popleft() for lane in self.stream.mine)
 
     def is_needed(self, rows: int, has_more: bool, begins_epoch: bool) -> bool:
         """Says whether a round is to be rearranged, given these facts about it over all ranks."""
         return self.stream.context.for_training and (begins_epoch or (has_more and 0 < rows < self._enough_rows))
 
-    def rearrange(self, first_round: Step) -> Step:
+    def rearrange(self, first_round: LocalStep) -> LocalStep:
         """Returns the step to train on in the place of a round. Every rank calls this."""
         self.has_begun = True
-        step = Step()
+        step = LocalStep()
         for lane, turn in first_round.last_turns.items():
             if turn.taken:
                 self.waiting[lane].appendleft(turn)
@@ -82,7 +82,7 @@ class Tail:
             rows, samples = self.count(step)
         return step
 
-    def count(self, step: Step) -> tuple[int, int]:
+    def count(self, step: LocalStep) -> tuple[int, int]:
         """Returns the packed rows and the samples of all ranks. Those of a sequence group have the same lanes."""
         parts = set(self.ranks.gather((self.stream.mine.start, len(step.rows), len(step.taken))))
         return sum(part[1] for part in parts), sum(part[2] for part in parts)
@@ -128,7 +128,7 @@ def _ready_lanes(offers: dict[int, _Offer]) -> list[int]:
     return ready or behind or list(offers)  # lanes may wait for each other on different sources
 
 
-def full_steps(stream: Stream, ranks: Ranks | None = None) -> Iterator[Step]:
+def full_steps(stream: Stream, ranks: Ranks | None = None) -> Iterator[LocalStep]:
     """Yields the steps that training would take, with no prefetching. Without `ranks`, the stream has every lane."""
     ranks = ranks or OneRank()
     tail = Tail(stream, stream, ranks)

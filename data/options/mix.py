@@ -82,8 +82,8 @@ class MixedLane(Lane):
             due[source] += amount / self.weights[source]
             yield drawn
 
-    def _take(self, rows: list[Drawn]) -> list[bool]:
-        are_kept = super()._take(rows)
+    def _encode_and_enqueue(self, rows: list[Drawn]) -> list[bool]:
+        are_kept = super()._encode_and_enqueue(rows)
         for (cursor, _), is_kept in zip(rows, are_kept, strict=True):
             source = self.source_of_feed[cursor.feed]
             if not self.by_tokens:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from isotrain.common.errors import UserError
-from isotrain.modeling.attention import Layout
+from isotrain.modeling.attention import AttentionLayout
 from isotrain.modeling.edges.hf_config import HFConfig, layer_values
 from isotrain.modeling.edges.sdpa import Options
 from isotrain.modeling.model import OwnTokens, Places
@@ -32,7 +32,7 @@ class TokenSlice(OwnTokens):
     def of(self, values: Tensor) -> Tensor:
         return values.chunk(self.group.size())[self.group.rank()]
 
-    def layout(self, segments: Layout) -> Layout:
+    def layout(self, segments: AttentionLayout) -> AttentionLayout:
         return _OwnHeads(segments, self.group)
 
     def select(self, states: Tensor, tokens: Tensor) -> tuple[Tensor, Places]:
@@ -60,7 +60,7 @@ class TokenSlice(OwnTokens):
 class _OwnHeads:
     """Is a layout in which each rank attends over all tokens, for its share of the heads."""
 
-    segments: Layout
+    segments: AttentionLayout
     group: dist.ProcessGroup
 
     def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:

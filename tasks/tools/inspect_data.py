@@ -31,7 +31,7 @@ from isotrain.data.options.pairs import PairEncoder, RewardEncoder
 from isotrain.data.order import ONE_EPOCH
 from isotrain.data.rows.encoder import Encoder, TextEncoder, describe_events
 from isotrain.data.rows.formats import IS_A_PAIR
-from isotrain.data.stream import Step, Stream, lanes_of
+from isotrain.data.stream import LocalStep, Stream, lanes_of
 from isotrain.modeling.edges.hf_config import load_hf_config, vocab_size
 from isotrain.training.rl.collector import prompt_encoder
 from isotrain.training.rl.tools import Tools
@@ -285,7 +285,7 @@ def _first_lanes(train: TrainConfig, ranks: int) -> range:
     return lanes_of(0, ranks // group_size, train.global_batch_size)
 
 
-def _first_steps(corpus: Corpus, train: TrainConfig, count: int, ranks: int) -> Iterator[Step]:
+def _first_steps(corpus: Corpus, train: TrainConfig, count: int, ranks: int) -> Iterator[LocalStep]:
     """Topping up the last steps takes all lanes, so it is done only if this rank has them all."""
     lanes = _first_lanes(train, ranks)
     with closing(Stream(corpus, train, lanes)) as stream:
@@ -298,9 +298,9 @@ def _first_steps(corpus: Corpus, train: TrainConfig, count: int, ranks: int) -> 
                 return
 
 
-def _tokens(step: Step) -> int:
+def _tokens(step: LocalStep) -> int:
     return sum(len(item.sample) for item in step.taken)
 
 
-def _files(step: Step) -> int:
+def _files(step: LocalStep) -> int:
     return len({item.file for item in step.taken})
