@@ -16,7 +16,6 @@ _CLOSE = 0.75  # the share of letters that two spellings have in common, as when
 _MOST_HINTS = 3
 _MOST_SHOWN = 30
 _SCHEME = re.compile(r"\s*([A-Za-z][\w+.:-]+):/")  # one slash, since `Path` drops the second
-_SYNC_COMMANDS = {"s3": "aws s3 sync", "gs": "gcloud storage rsync -r", "gcs": "gcloud storage rsync -r"}
 
 
 class UserError(Exception):
@@ -165,16 +164,7 @@ class Mistakes:
             raise errors[0]
 
 
-def refuse_url(path: str | Path, name: str, is_output: bool = False) -> None:
+def refuse_url(path: str | Path, name: str) -> None:
     """Raises if `path` is a URL, which would pass for a folder named `s3:`. `name` is the key or the argument."""
-    match = _SCHEME.match(str(path))
-    if not match:
-        return
-    scheme = match[1]
-    sync = _SYNC_COMMANDS.get(scheme.lower(), "rclone sync")
-    advice = f"Sync it to a folder first, as with `{sync} REMOTE FOLDER`, and name that"
-    if is_output:
-        advice = f"Write to a local or mounted folder, and sync that, as with `{sync} FOLDER REMOTE`"
-    if scheme.lower() == "file":
-        advice = "Leave the file:// out"
-    raise UserError(f"{name} must be a path on a file system, not a URL ({scheme}://...). {advice}.")
+    if match := _SCHEME.match(str(path)):
+        raise UserError(f"{name} must be a path on a local or mounted file system, not a URL ({match[1]}://...).")

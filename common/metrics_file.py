@@ -1,22 +1,17 @@
-"""The metrics of a run: the lines of metrics.jsonl, and which way each metric is better."""
+"""Writes and reads the lines of a run's metrics.jsonl."""
 
 import json
 import math
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from isotrain.common.errors import UserError, brief, reason, refuse_url
+from isotrain.common.errors import UserError, reason, refuse_url
 
 Line = dict[str, Any]
 
 FINGERPRINT = "weights_fingerprint"  # the one metric that is text
-
-# The last word of a metric's name says which way is better.
-_LOWER_IS_BETTER = ("loss", "kl", "perplexity")
-_HIGHER_IS_BETTER = ("accuracy", "reward", "margin")
 
 
 def to_json(line: Line) -> str:
@@ -72,37 +67,3 @@ def _parse(text: str, place: str) -> Line:
         if isinstance(line["step"], int):
             return line
     raise UserError(f"{place}: not a line of metrics. Mend or remove it.")
-
-
-class Goal(NamedTuple):
-    """A metric of the evaluation, to be minimised or maximised."""
-
-    metric: str
-    maximises: bool
-
-    def prefers(self, value: float, other: float) -> bool:
-        if self.maximises:
-            return value > other
-        return value < other
-
-
-def parse_goal(text: str) -> Goal:
-    """Reads `METRIC`, `min:METRIC` or `max:METRIC`."""
-    match = re.fullmatch(r"(?:(min|max):)?(eval_.+)", text)
-    if not match:
-        raise UserError(
-            f"train.checkpoint.keep_best takes a metric of the evaluation, such as eval_loss, not {brief(text)}."
-        )
-    direction, metric = match.groups()
-    if direction:
-        return Goal(metric, maximises=direction == "max")
-
-    without_set = metric.partition("/")[0]
-    last_word = without_set.rpartition("_")[2]
-    if last_word in _HIGHER_IS_BETTER or without_set.startswith("eval_reward_"):  # as one of RL's rewards is named
-        return Goal(metric, maximises=True)
-    if last_word in _LOWER_IS_BETTER or without_set == "eval_cross_entropy":
-        return Goal(metric, maximises=False)
-    raise UserError(
-        f"train.checkpoint.keep_best: is a lower or a higher {metric} better? Write min:{metric} or max:{metric}."
-    )
