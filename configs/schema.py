@@ -184,7 +184,7 @@ class DataConfig:
                 mistakes.require(
                     not re.search(r"[\[+]", split or ""),
                     f"{name} takes one split's name, so {brief(split)} can't slice or join. To train on a part, "
-                    "set train.num_train_epochs to a fraction.",
+                    "set train.num_train_epochs to a fraction. To join splits, list their files.",
                 )
             try:
                 datetime.date.fromisoformat(self.template_date or "2000-01-01")
