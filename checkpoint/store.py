@@ -66,7 +66,7 @@ def build_index(tensors: dict[str, Tensor], rank: int) -> tuple[Index, dict[str,
     Replicas share the tensors out, so that each is written once.
     """
     index: Index = {}
-    first_rows = {}
+    first_rows, own_file = {}, tensor_file(rank)
     lists: dict[Any, list[Shard]] = {}  # most stacks of experts have the same one
     bytes_by_replica: Counter[int] = Counter()
     for name, tensor in sorted(tensors.items(), key=lambda item: (-item[1].numel(), item[0])):
@@ -76,16 +76,18 @@ def build_index(tensors: dict[str, Tensor], rank: int) -> tuple[Index, dict[str,
             replica = min(range(tensor.device_mesh.size() // math.prod(cuts)), key=bytes_by_replica.__getitem__)
             bytes_by_replica[replica] += tensor.numel() * tensor.element_size()
         writers = range(replica * math.prod(cuts), (replica + 1) * math.prod(cuts))
-        if rank in writers and local(tensor).numel():
-            first_rows[name] = _own_rows(tensor).start
-
-        index[name] = {"shape": list(tensor.shape), "dtype": files.DTYPE_NAMES[tensor.dtype]}
+        shape = list(tensor.shape)
+        rows = shape[0] if shape else 1
+        index[name] = {"shape": shape, "dtype": files.DTYPE_NAMES[tensor.dtype]}
         if isinstance(tensor, DTensor) and len(writers) > max(cuts, default=1):  # cut twice, so rows aren't in order
-            layout = (len(tensor), tensor.device_mesh, replica)
+            layout = (rows, tensor.device_mesh, replica)
             index[name]["shards"] = lists[layout] = lists.get(layout) or _list_shards(tensor, writers)
+            first_row = next((start for file, start, _ in lists[layout] if file == own_file), rows)
         else:
-            rows = len(tensor) if tensor.ndim else 1
             index[name] |= {"first_rank": writers[0], "rows_per_rank": math.ceil(rows / len(writers))}
+            first_row = (rank - writers[0]) * index[name]["rows_per_rank"]
+        if 0 <= first_row < rows and all(shape):
+            first_rows[name] = first_row
     return index, first_rows
 
 
@@ -93,11 +95,6 @@ def _list_shards(tensor: DTensor, writers: range) -> list[Shard]:
     coordinates = itertools.product(*map(range, tensor.device_mesh.shape))  # in the order of the ranks
     rows_by_rank = {rank: rows_at(tensor, coordinate) for rank, coordinate in zip(writers, coordinates, strict=False)}
     return [(tensor_file(rank), rows.start, rows.stop) for rank, rows in rows_by_rank.items() if rows.stop > rows.start]
-
-
-def _own_rows(tensor: Tensor) -> slice:
-    """A scalar counts as one row."""
-    return local_rows(tensor) if tensor.ndim else slice(0, 1)
 
 
 class Saver:
@@ -346,7 +343,8 @@ class Tensors:
             if self.shapes.get(name) != tensor.shape:
                 found = f"has shape {list(self.shapes[name])}" if name in self.shapes else "is missing"
                 raise self.another_model(f"{name} {found}, and should be {list(tensor.shape)}")
-            target, rows = torch.atleast_1d(local(tensor)), _own_rows(tensor)
+            target = torch.atleast_1d(local(tensor))  # a scalar counts as one row
+            rows = local_rows(tensor) if tensor.ndim else slice(0, 1)
             for file, start, stop in self._shards_with(name, rows) if target.numel() else []:
                 first, last = max(start, rows.start), min(stop, rows.stop)
                 reads[file].append((name, first - start, target[first - rows.start : last - rows.start]))
