@@ -22,8 +22,8 @@ from isotrain.configs.schema import Config
 from isotrain.data.batch import collate
 from isotrain.data.edges.corpus import Corpus
 from isotrain.data.edges.prefetch import Prefetcher
+from isotrain.data.encoder import TextEncoder
 from isotrain.data.order import Place
-from isotrain.data.rows.encoder import TextEncoder
 from isotrain.data.stream import Cursor, Stream
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from isotrain.data.batch import IGNORED, Batch, Sample
 from isotrain.data.edges.corpus import Corpus
-from isotrain.data.rows.encoder import Encoder, TextEncoder
+from isotrain.data.encoder import Encoder, TextEncoder
 
 if TYPE_CHECKING:
     from isotrain.data.options.pairs import PairEncoder, RewardEncoder

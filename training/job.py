@@ -13,7 +13,7 @@ from isotrain.checkpoint.store import Tensors
 from isotrain.common.errors import UserError
 from isotrain.configs.schema import Config, ModelConfig
 from isotrain.data.edges.corpus import Corpus
-from isotrain.data.rows.encoder import Encoder
+from isotrain.data.encoder import Encoder
 from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.modeling.edges.build import build_model, transform_blocks
 from isotrain.modeling.edges.hf_config import HFConfig, load_hf_config, vocab_size, with_vocabulary

@@ -19,11 +19,11 @@ from isotrain.data.batch import Sample
 from isotrain.data.edges import survey
 from isotrain.data.edges.decisions import Decisions, SourceState
 from isotrain.data.edges.ranks import OneRank, Ranks, share_of
+from isotrain.data.encoder import UNEXPECTED_CHAT, Encoder
 from isotrain.data.files.container import Dropped, Record, Selection, check_value
 from isotrain.data.files.manifest import Manifest, build_manifest
 from isotrain.data.files.storage import File, checksums, stride_for
 from isotrain.data.order import WINDOW_BYTES, choose_readers, most_merged_bytes
-from isotrain.data.rows.encoder import UNEXPECTED_CHAT, Encoder
 from isotrain.data.rows.formats import Document, Watched
 from isotrain.data.rows.messages import Chat
 from isotrain.data.rows.template import RenderedText

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from isotrain.common.errors import Misread, RowError, UserError, printable
 from isotrain.data.edges.ranks import Ranks
+from isotrain.data.encoder import Encoder
 from isotrain.data.files.container import Record
-from isotrain.data.rows.encoder import Encoder
 from isotrain.data.rows.formats import Document, Tokens
 from isotrain.data.rows.messages import Chat, other_keys
 

@@ -10,6 +10,7 @@ import numpy as np
 from isotrain.common.errors import RowError, brief
 from isotrain.configs.schema import DataConfig
 from isotrain.data.batch import IGNORED, Ints, Sample
+from isotrain.data.encoder import Encoded, Encoder
 from isotrain.data.files.container import Row
 from isotrain.data.options.column_dialects import (
     as_messages,
@@ -23,7 +24,6 @@ from isotrain.data.options.column_dialects import (
 from isotrain.data.options.marks import has_no_weight, refuse_row_media
 from isotrain.data.options.message_dialects import to_messages
 from isotrain.data.rows import formats
-from isotrain.data.rows.encoder import Encoded, Encoder
 from isotrain.data.rows.formats import Document, Format, Watched, as_text, maybe_structured, peek, structured
 from isotrain.data.rows.messages import Chat, Message
 from isotrain.data.rows.tokenizer import TextTokenizer

@@ -25,11 +25,11 @@ from isotrain.configs.schema import Config, TrainConfig
 from isotrain.data.batch import IGNORED, Sample
 from isotrain.data.edges.corpus import Corpus
 from isotrain.data.edges.tail import full_steps
+from isotrain.data.encoder import Encoder, TextEncoder, describe_events
 from isotrain.data.files.container import Record
 from isotrain.data.files.storage import File, traffic
 from isotrain.data.options.pairs import PairEncoder, RewardEncoder
 from isotrain.data.order import ONE_EPOCH
-from isotrain.data.rows.encoder import Encoder, TextEncoder, describe_events
 from isotrain.data.rows.formats import IS_A_PAIR
 from isotrain.data.stream import LocalStep, Stream, lanes_of
 from isotrain.modeling.edges.hf_config import load_hf_config, vocab_size

@@ -13,10 +13,10 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from isotrain.common.errors import UserError
 from isotrain.data import PairEncoder, RewardEncoder, TextEncoder
 from isotrain.data.batch import collate
+from isotrain.data.encoder import EVENTS
 from isotrain.data.files import manifest
 from isotrain.data.files.textual import HEAD_BYTES
 from isotrain.data.order import ONE_EPOCH
-from isotrain.data.rows.encoder import EVENTS
 from isotrain.data.stream import Stream
 from isotrain.tasks.cli import main
 from isotrain.training.rl.prompts import PromptEncoder

@@ -9,7 +9,7 @@ from isotrain.configs.loader import load_config
 from isotrain.configs.schema import Config
 from isotrain.data.edges.corpus import Corpus
 from isotrain.data.edges.tail import full_steps
-from isotrain.data.rows.encoder import TextEncoder
+from isotrain.data.encoder import TextEncoder
 from isotrain.data.stream import Stream
 from support import flags
 

@@ -12,8 +12,8 @@ from isotrain.checkpoint.store import list_checkpoints
 from isotrain.common.errors import UserError
 from isotrain.common.metrics_file import FINGERPRINT, Line
 from isotrain.data.batch import Batch
+from isotrain.data.encoder import describe_events
 from isotrain.data.order import ONE_EPOCH
-from isotrain.data.rows.encoder import describe_events
 from isotrain.parallel.sharding import reshard
 from isotrain.training.edges.monitor import Monitor
 from isotrain.training.edges.stopping import Stopped, check_all_were_asked, must_stop, stop_requests

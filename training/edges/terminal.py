@@ -16,7 +16,7 @@ from isotrain.common.errors import UserError
 from isotrain.common.metrics_file import Line, MovingAverage
 from isotrain.configs.schema import Config
 from isotrain.data.edges.corpus import Corpus
-from isotrain.data.rows.encoder import describe_events
+from isotrain.data.encoder import describe_events
 from isotrain.modeling.edges.meta_model import count_parameters
 from isotrain.modeling.model import Model
 from isotrain.training.job import Job

@@ -15,7 +15,7 @@ from isotrain.checkpoint.store import Damaged, folder_name
 from isotrain.common.errors import UserError, suggestion
 from isotrain.common.metrics_file import Line
 from isotrain.data.edges.corpus import Corpus
-from isotrain.data.rows.encoder import describe_events
+from isotrain.data.encoder import describe_events
 from isotrain.modeling.edges.meta_model import HFModel, seeded
 from isotrain.modeling.model import Model
 from isotrain.parallel.sharding import reshard

@@ -8,6 +8,7 @@ import numpy as np
 
 from isotrain.common.errors import RowError
 from isotrain.data.batch import IGNORED, Sample
+from isotrain.data.encoder import Encoded, Encoder
 from isotrain.data.files.container import Row
 from isotrain.data.options.column_dialects import (
     BEFORE_AN_INPUT,
@@ -18,7 +19,6 @@ from isotrain.data.options.column_dialects import (
     to_chat,
 )
 from isotrain.data.options.marks import refuse_row_media
-from isotrain.data.rows.encoder import Encoded, Encoder
 from isotrain.data.rows.formats import Document, Format, Watched, format_of, formats_among, match_format
 from isotrain.data.rows.messages import Chat, Message
 from isotrain.data.rows.template import RenderedText
