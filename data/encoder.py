@@ -1,21 +1,30 @@
-"""Turns rows into samples. Each task has an encoder; this file has their base class, and the one for text and SFT."""
+"""Turns rows into samples, and decides which tokens are learned. Here are the base of all encoders, and that of text.
 
+It builds on `rows/`: `parse_row` recognises a document or a chat, and `ChatTemplate.render` gives a chat's text with
+the span of each assistant turn, up to and with the token that ends it.
+"""
+
+import bisect
 import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from isotrain.common.errors import RowError
+from isotrain.common.errors import Misread, RowError, UserError
 from isotrain.data.batch import IGNORED, Ints, Sample
-from isotrain.data.files.container import Row
+from isotrain.data.files.container import Dropped, Record, Row, check_value
+from isotrain.data.files.storage import File
 from isotrain.data.rows.delimiters import Span
 from isotrain.data.rows.formats import Document, Tokens, Watched, parse_row, select_columns, side_columns
 from isotrain.data.rows.messages import Chat, is_silent
 from isotrain.data.rows.template import RenderedText
-from isotrain.data.rows.tokenizer import TextTokenizer
+from isotrain.data.rows.tokenizer import TextTokenizer, is_partly_learned
+
+if TYPE_CHECKING:
+    from isotrain.data.options.holdout import HoldOut
 
 # These can happen to a row on its way. Nothing is changed or left out without being counted here.
 EVENTS = {
@@ -51,6 +60,13 @@ UNEXPECTED_CHAT = (
 Encoded = tuple[Ints, Ints]  # a text's ids and labels
 
 
+class _MarkedRow(NamedTuple):
+    """A row that is ready to be tokenised."""
+
+    texts: list[RenderedText]
+    extra: Any  # what `Encoder.parse` passes on to `Encoder.finish`
+
+
 def describe_events(counts: Mapping[str, int]) -> list[str]:
     """Returns a phrase with the count of each of the `EVENTS` that happened. A row counts in its first epoch only."""
     out_of = f", of {counts['read']:,} {EVENTS['read']}" if counts.get("read") else ""
@@ -58,11 +74,11 @@ def describe_events(counts: Mapping[str, int]) -> list[str]:
 
 
 class Encoder:
-    """An encoder turns a row into samples, in four stages.
+    """`encode_rows` takes a row through four stages, and a task's subclass fills them in.
 
     1. `parse` finds the row's documents or chats, and `screen` says whether to keep the row.
     2. `mark` renders each as text, and marks the spans that are learned.
-    3. The tokenizer encodes those texts, together with other rows'.
+    3. `tokenize_and_label` makes ids of those texts, and labels of the ids in the spans.
     4. `finish` makes samples of the ids and labels.
 
     Only the first two may refuse the row, by raising RowError. `counts` is where a stage counts `EVENTS`.
@@ -70,13 +86,62 @@ class Encoder:
 
     packs = False  # whether several samples may share a packed row
     sequences = 1  # how many sequences a sample holds
-    zero_label = ""  # see `Decisions`
     unread_phrase = "columns not used"  # what start-up calls those that `unused_columns` gives
+    # The corpus sets these three.
+    zero_label = ""  # see `Decisions`
+    hold_out: "HoldOut | None" = None
+    eval_files: Collection[File] = ()
 
     def __init__(self, text_tokenizer: TextTokenizer, vocab_size: int) -> None:
         self.text_tokenizer = text_tokenizer
         self.config = text_tokenizer.config
         self.vocab_size = vocab_size
+
+    def encode_rows(
+        self, records: Sequence[Record], counters: Sequence[Counter[str]], for_training: bool
+    ) -> list[list[Sample]]:
+        """Returns each record's samples: none if it is dropped or held out, and several if it is split."""
+        rows = [self._mark_row(record, counts, for_training) for record, counts in zip(records, counters, strict=True)]
+        texts = [text for row in rows if row for text in row.texts]
+        labelled = iter(tokenize_and_label(self.text_tokenizer, texts))  # in one call, which runs in parallel
+
+        samples = []
+        for row, counts in zip(rows, counters, strict=True):
+            encoded = list(itertools.islice(labelled, len(row.texts))) if row else []
+            samples.append(self.finish(encoded, row.extra, counts) if row else [])
+        return samples
+
+    def _mark_row(self, record: Record, counts: Counter[str], for_training: bool) -> _MarkedRow | None:
+        """Returns None for a row that is dropped, held out, or broken in a recipe that allows it to be skipped."""
+        try:
+            row, texts, extra = self.parse_record(record)
+            if for_training and self.hold_out and self.hold_out.holds(texts, extra):
+                return None
+            if not self.screen(row, texts, counts):
+                return None
+            # A template that only evaluation asked for must not serve training.
+            is_unexpected = not self.text_tokenizer.has_template_tokens and any(isinstance(x, Chat) for x in texts)
+            if is_unexpected and record.container.file not in self.eval_files:
+                raise RowError(UNEXPECTED_CHAT)
+            return _MarkedRow([self.mark(text, counts) for text in texts], extra)
+        except Dropped:
+            counts["filtered"] += 1
+        except RowError as error:
+            self.refuse_unless_skipped(record, error)
+            counts["broken"] += 1
+        return None
+
+    def parse_record(self, record: Record) -> tuple[Watched, list[Document | Chat], Any]:
+        """Decodes a record into a dict of its columns. Returns that row, and what `parse` makes of it."""
+        row = Watched(record.decode(), record.container)
+        check_value(row)
+        return row, *self.parse(row)
+
+    def refuse_unless_skipped(self, record: Record, error: RowError) -> None:
+        if isinstance(error, Misread):
+            raise UserError(f"{record}: {error}.") from None
+        if not self.config.skip_bad_rows:
+            raise UserError(f"{record}: {error}. To skip such rows, set data.skip_bad_rows.") from None
 
     def select(self, names: Sequence[str]) -> list[str]:
         """Returns the columns to read, of those that a file has. Raises RowError if they make no known format."""
@@ -232,6 +297,33 @@ class TextEncoder(Encoder):
             return pieces[:1]
         counts.update(too_long=1, lost_tokens=len(sample))
         return []
+
+
+def tokenize_and_label(tokenizer: TextTokenizer, texts: list[RenderedText]) -> list[Encoded]:
+    """A label is the token's own id if that is learned, and IGNORED if not. Labels are not shifted.
+
+    A token is learned if any of it lies in a marked span, so no text is lost where tokens merge.
+    """
+    encoded = []
+    for text, (ids, offsets) in zip(texts, tokenizer.tokenize(texts), strict=True):
+        if not is_partly_learned(text):
+            encoded.append((ids, ids if text.spans else np.full_like(ids, IGNORED)))
+            continue
+        labels = np.full_like(ids, IGNORED)
+        for start, stop in text.spans:
+            first = bisect.bisect_right(offsets, start, key=lambda offset: offset[1])
+            last = bisect.bisect_left(offsets, stop, key=_token_start)
+            if first < last and offsets[first][0] < start and ids[first] in tokenizer.added_ids:
+                first += 1  # a header's token that swallowed the white space after it
+            labels[first:last] = ids[first:last]
+        encoded.append((ids, labels))
+    return encoded
+
+
+def _token_start(offset: Span) -> int:
+    """Returns where a token starts. One whose offsets were trimmed to nothing is the white space just before them."""
+    start, stop = offset
+    return start - 1 if start == stop else start
 
 
 def _turns(chat: Chat, rendered: RenderedText, first: int) -> list[tuple[Span, bool]]:

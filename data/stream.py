@@ -28,7 +28,7 @@ _REFILL_ROWS = 32  # a lane draws this many rows at a time,
 _REFILL_BYTES = 1 << 20  # or fewer if they are large
 _READING = 3  # raise this when a correction drops rows that were learned before, or gives them other tokens
 
-_EncodedRows = tuple[list[list[Sample]], Counter[str]]  # what `Corpus.encode_rows` gives, and counts
+_EncodedRows = tuple[list[list[Sample]], Counter[str]]  # what `Encoder.encode_rows` gives, and counts
 
 
 class Cursor(NamedTuple):
@@ -188,7 +188,7 @@ class Lane:
         pending_before = len(self.pending)
         progress_without_sample = 0
         while self._needs_rows() and (rows := self._draw_rows()):
-            are_kept = self._encode_and_enqueue(rows)
+            are_kept = self._encode_and_enqueue(rows)  # usually `encode_ahead` has had a thread encode them
             self.encode_ahead()
 
             # With no limit on epochs, data that gives no sample would keep this loop going for ever.
@@ -264,7 +264,7 @@ class Lane:
                 records.append(row.record)
                 counters.append(counts if is_new else Counter())
                 counts["read"] += is_new
-        return self.context.corpus.encode_rows(records, counters, self.context.for_training), counts
+        return self.context.corpus.encoder.encode_rows(records, counters, self.context.for_training), counts
 
     def _encode_and_enqueue(self, rows: list[Drawn]) -> list[bool]:
         """Adds the samples of rows that were just drawn to the queue, and says of each row whether it gave any."""

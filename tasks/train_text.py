@@ -17,12 +17,13 @@ def main(argv: list[str]) -> None:
         mesh = build_mesh(config.train.accelerator, world)
 
         # Whatever is wrong with the run's folder, the data or the model's config shows here, before weights load.
+        # The encoder is what turns each row of the data into ids and labels.
         job = set_up(config, mesh, TextEncoder)
 
         # The model has no memory yet. On several ranks, FSDP2 shards each block, the embedding and the head.
         shard(job.model, job.model.blocks, mesh, config.train, job.model.outer_layers)
 
-        # The weights or a checkpoint load straight into the shards. The export comes as the block ends.
+        # The weights or a checkpoint load straight into the shards. The export comes when the `with` ends.
         with start(job, language_model) as training:
             for step in training.steps():
                 updates = train_step(job.model, training.optimizer, training.objective, step)

@@ -127,7 +127,7 @@ class StepBatch:
     updates: list[list[Batch]]  # the micro-batches of each optimizer update; only RL makes more than one a step
     totals: Totals  # samples, tokens and target_tokens
     events: Counter[str]  # rows that were dropped or changed
-    epoch_progress: int  # the data that the step consumes
+    epoch_progress: int  # the data that the step consumes, in units of which ONE_EPOCH make an epoch
     is_last: bool  # whether the data ends with it
     local: LocalStep  # what this rank's lanes gave, and their state afterwards
     waited_seconds: float  # until the slowest rank had its data
@@ -195,7 +195,7 @@ class DataLoader:
         """A step in which every row was dropped isn't yielded. The next one accounts for its data."""
         has_begun = False
         dropped_progress, dropped_events = 0, Counter[str]()
-        with closing(self._read(self.collates, lanes=state.lanes)) as steps:
+        with closing(self._read(self.collates, saved_lanes=state.lanes)) as steps:
             for step in steps:
                 step.epoch_progress += dropped_progress
                 step.events += dropped_events
@@ -215,9 +215,9 @@ class DataLoader:
         return self._read(self.collates, eval_set=self.corpus.eval_sets[name])
 
     def _read(
-        self, collates: bool, lanes: Sequence[LaneState] | None = None, eval_set: Manifest | None = None
+        self, collates: bool, saved_lanes: Sequence[LaneState] | None = None, eval_set: Manifest | None = None
     ) -> Steps:
-        stream = Stream(self.corpus, self.config.train, self.lanes, lanes, eval_set)
+        stream = Stream(self.corpus, self.config.train, self.lanes, saved_lanes, eval_set)
         # Balancing needs other ranks, so it waits for the main thread.
         collates_ahead = collates and not self.balances
 
@@ -243,7 +243,7 @@ class DataLoader:
             if tail.has_begun:
                 local = tail.next_round()
             else:
-                local, batches = next(prefetcher)
+                local, batches = next(prefetcher)  # the usual case
         except UserError as failure:  # this rank still meets the others, and tells them
             error = failure
         if collates and self.balances:

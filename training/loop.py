@@ -75,7 +75,7 @@ def start(
 ) -> Iterator["Training"]:
     """Loads the weights or the checkpoint into the shards, and exports the model once the block has trained it.
 
-    Steps come from the data loader, unless another `source` is given.
+    Steps come from a `DataLoader`, unless another `source` is given.
     """
     run = job.run
     with closing(run):
@@ -107,7 +107,8 @@ class Training(ExitStack):
 
             self.objective = seed_each_micro_batch(objective, job.config.train, lambda: job.run.state.step)
 
-        # A model that has diverged knows at best how common each token is. Data in a fixed order may just get harder.
+        # A run whose loss ends above this floor may have diverged, and then gets no export: such a model knows at best
+        # how common each token is. Data in a fixed order may just get harder.
         loss_floor = None
         if objective is language_model and job.config.data.shuffle and type(source) is DataLoader:
             loss_floor = math.log(vocab_size(job.model.lm.config)) / 2

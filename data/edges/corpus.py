@@ -8,9 +8,8 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
-from isotrain.common.errors import Misread, RowError, UserError
 from isotrain.common.paths import locate
 from isotrain.common.secrets import redact
 from isotrain.common.seeds import derive_seed
@@ -19,14 +18,12 @@ from isotrain.data.batch import Sample
 from isotrain.data.edges import survey
 from isotrain.data.edges.decisions import Decisions, SourceState
 from isotrain.data.edges.ranks import OneRank, Ranks, share_of
-from isotrain.data.encoder import UNEXPECTED_CHAT, Encoder
-from isotrain.data.files.container import Dropped, Record, Selection, check_value
+from isotrain.data.encoder import Encoder
+from isotrain.data.files.container import Record, Selection
 from isotrain.data.files.manifest import Manifest, build_manifest
 from isotrain.data.files.storage import File, checksums, stride_for
 from isotrain.data.order import WINDOW_BYTES, choose_readers, most_merged_bytes
-from isotrain.data.rows.formats import Document, Watched
-from isotrain.data.rows.messages import Chat
-from isotrain.data.rows.template import RenderedText
+from isotrain.data.rows.formats import Document
 from isotrain.data.rows.tokenizer import TextTokenizer, load_tokenizer
 
 if TYPE_CHECKING:
@@ -35,13 +32,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 TRAIN_FILES, EVAL_FILES = "files of data.train_path", "files of data.eval_path"  # the names of their fingerprints
-
-
-class _RenderedRow(NamedTuple):
-    """A row that is ready to be tokenised."""
-
-    texts: list[RenderedText]
-    extra: Any  # what `Encoder.parse` passes on to `Encoder.finish`
 
 
 class Corpus:
@@ -89,6 +79,7 @@ class Corpus:
             for name, entry in zip(_short_names(self.config.eval_path, "eval"), self.config.eval_path, strict=True)
         }
         self._eval_files = set(_files_of(self.eval_sets.values()))
+        self.encoder.eval_files = self._eval_files
         self._check_files()
 
         self.survey = ranks.on_main(lambda: survey.take(self))
@@ -100,7 +91,7 @@ class Corpus:
         if self.config.eval_fraction:
             from isotrain.data.options import holdout
 
-            self.hold_out = holdout.HoldOut(self, ranks)
+            self.hold_out = self.encoder.hold_out = holdout.HoldOut(self, ranks)
             self.eval_sets |= self.hold_out.eval_sets
         self.barren_sources: set[int] = set()  # those of a mix whose first rows give nothing to learn
         if len(self.sources) > 1:
@@ -110,33 +101,7 @@ class Corpus:
 
     def encode(self, records: Sequence[Record], counts: Counter[str], for_training: bool = True) -> list[list[Sample]]:
         """Returns each record's samples: none if it is dropped or held out, and several if it is split."""
-        return self.encode_rows(records, [counts] * len(records), for_training)
-
-    def encode_rows(
-        self, records: Sequence[Record], counters: Sequence[Counter[str]], for_training: bool
-    ) -> list[list[Sample]]:
-        """Is `encode`, with a counter for each record."""
-        rows = [self._render(record, counts, for_training) for record, counts in zip(records, counters, strict=True)]
-        texts = [text for row in rows if row for text in row.texts]
-        tokenized = iter(self.text_tokenizer.tokenize(texts))  # in one call, which the tokenizer runs in parallel
-
-        samples = []
-        for row, counts in zip(rows, counters, strict=True):
-            encoded = list(itertools.islice(tokenized, len(row.texts))) if row else []
-            samples.append(self.encoder.finish(encoded, row.extra, counts) if row else [])
-        return samples
-
-    def parse(self, record: Record) -> tuple[Watched, list[Document | Chat], Any]:
-        """Returns a record's row, and what `Encoder.parse` makes of it."""
-        row = Watched(record.decode(), record.container)
-        check_value(row)
-        return row, *self.encoder.parse(row)
-
-    def refuse_unless_skipped(self, record: Record, error: RowError) -> None:
-        if isinstance(error, Misread):
-            raise UserError(f"{record}: {error}.") from None
-        if not self.config.skip_bad_rows:
-            raise UserError(f"{record}: {error}. To skip such rows, set data.skip_bad_rows.") from None
+        return self.encoder.encode_rows(records, [counts] * len(records), for_training)
 
     def first_rows(self, manifest: Manifest) -> Iterator[Record]:
         """Yields the rows that start-up looks at."""
@@ -171,26 +136,6 @@ class Corpus:
         if source.merged_bytes == merged_bytes:
             return source
         return self._build_manifest(source.name, source.files, merged_bytes)
-
-    def _render(self, record: Record, counts: Counter[str], for_training: bool) -> _RenderedRow | None:
-        """Returns None for a row that is dropped, held out, or broken in a recipe that allows it to be skipped."""
-        try:
-            row, texts, extra = self.parse(record)
-            if for_training and self.hold_out and self.hold_out.holds(texts, extra):
-                return None
-            if not self.encoder.screen(row, texts, counts):
-                return None
-            # A template that only evaluation asked for must not serve training.
-            is_unexpected = not self.text_tokenizer.has_template_tokens and any(isinstance(x, Chat) for x in texts)
-            if is_unexpected and record.container.file not in self._eval_files:
-                raise RowError(UNEXPECTED_CHAT)
-            return _RenderedRow([self.encoder.mark(text, counts) for text in texts], extra)
-        except Dropped:
-            counts["filtered"] += 1
-        except RowError as error:
-            self.refuse_unless_skipped(record, error)
-            counts["broken"] += 1
-        return None
 
     def _open(self, key: str, entries: list[str], split: str | None, lanes: int = 1) -> Manifest:
         files: list[File] = []

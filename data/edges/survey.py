@@ -47,7 +47,7 @@ class Survey:
             is_parsed = False
             try:
                 self.columns |= dict.fromkeys(record.decode())
-                row, texts, extra = corpus.parse(record)
+                row, texts, extra = corpus.encoder.parse_record(record)
                 examples += [extra] if isinstance(extra, Tokens) else texts
                 is_parsed = True
                 if corpus.encoder.screen(row, texts, Counter()):
@@ -57,7 +57,7 @@ class Survey:
                         self.message_keys |= dict.fromkeys(["name"] * has_name + list(other_keys(message)))
             except RowError as error:
                 if is_parsed or isinstance(error, Misread):
-                    corpus.refuse_unless_skipped(record, error)
+                    corpus.encoder.refuse_unless_skipped(record, error)
         self.has_chats |= any(isinstance(example, Chat) for example in examples)
         return examples
 
@@ -123,7 +123,7 @@ def _check_template(corpus: "Corpus") -> None:
     for manifest in [*corpus.sources, *corpus.eval_sets.values()]:
         for record in itertools.islice(corpus.first_rows(manifest), _CHECKED_ROWS):
             with suppress(RowError):
-                row, texts, _ = corpus.parse(record)
+                row, texts, _ = corpus.encoder.parse_record(record)
                 for text, given in itertools.product(texts, row.values()):
                     if isinstance(text, Chat) and not corpus.text_tokenizer.agrees_with_transformers(text, given):
                         raise UserError(

@@ -25,7 +25,7 @@ def choose_template(corpus: Corpus) -> str | None:
         kept = corpus.first_rows(manifest) if corpus.config.transform else ()  # it may drop all of the first
         for record in itertools.chain(kept, itertools.islice(manifest.records(), _ROWS_FOR_TEMPLATE)):
             with suppress(RowError):
-                for chat in corpus.parse(record)[1]:
+                for chat in corpus.encoder.parse_record(record)[1]:
                     if isinstance(chat, Chat):
                         chats[bool(chat.tools), frozenset((each["role"], *each) for each in chat.messages)] = chat
     renderer = Renderer(corpus.tokenizer, None, date.today(), corpus.config.chat_template_kwargs)

@@ -71,7 +71,7 @@ class HoldOut:
             for number in share_of(range(len(source.sizes)), ranks):
                 for record in read_chunk(source.chunk(number)):
                     with suppress(RowError):  # training reports a broken row when it meets it
-                        _, texts, extra = corpus.parse(record)
+                        _, texts, extra = corpus.encoder.parse_record(record)
                         if self.holds(texts, extra):
                             held.append(record.container.detach(record))
                         rows += 1

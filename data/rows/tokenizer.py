@@ -1,6 +1,5 @@
-"""Loads the tokenizer, and turns rendered text into ids and labels."""
+"""Loads the tokenizer, and turns rendered text into ids."""
 
-import bisect
 import datetime
 import functools
 import hashlib
@@ -19,7 +18,7 @@ from isotrain.common.errors import UserError, reason
 from isotrain.common.hub_models import is_hub_name, model_folder
 from isotrain.common.paths import locate
 from isotrain.configs.schema import DataConfig, ModelConfig
-from isotrain.data.batch import IGNORED, Ints
+from isotrain.data.batch import Ints
 from isotrain.data.rows.delimiters import Span
 from isotrain.data.rows.messages import Chat
 from isotrain.data.rows.template import ChatTemplate, RenderedText, Renderer
@@ -78,6 +77,9 @@ def _named_config(folder: str, name: str, trust_remote_code: bool) -> Any:
 
 def _has_tokenizer(path: str | None) -> bool:
     return bool(path and os.path.isfile(os.path.join(model_folder(path, "model.lora.adapter_path"), "tokenizer.json")))
+
+
+Offsets = list[Span] | Ints  # each token's first character, and the one after its last
 
 
 class TextTokenizer:
@@ -180,20 +182,20 @@ class TextTokenizer:
             "chat template": _hash_json(template),
         }
 
-    def tokenize(self, texts: list[RenderedText]) -> list[tuple[Ints, Ints]]:
-        """Returns each text's ids and labels."""
-        return [encoded for batch in _batches(texts) for encoded in self._tokenize_batch(batch)]
+    def tokenize(self, texts: list[RenderedText]) -> Iterator[tuple[Ints, Offsets]]:
+        """Yields each text's ids and, if only a part of it is learned, where each token lies in it."""
+        for batch in _batches(texts):
+            yield from self._tokenize_batch(batch)
 
-    def _tokenize_batch(self, texts: list[RenderedText]) -> list[tuple[Ints, Ints]]:
+    def _tokenize_batch(self, texts: list[RenderedText]) -> Iterator[tuple[Ints, Offsets]]:
         strings = [rendered.text for rendered in texts if _is_ordinary(rendered)]
-        with_offsets = any(map(_is_partly_learned, texts))
+        with_offsets = any(map(is_partly_learned, texts))
         encode = self.backend.encode_batch if with_offsets else self.backend.encode_batch_fast
         encodings = iter(encode(strings, add_special_tokens=False))
 
-        results = []
         for rendered in texts:
-            needs_offsets = _is_partly_learned(rendered)
-            offsets: list[Span] | Ints
+            needs_offsets = is_partly_learned(rendered)
+            offsets: Offsets
             if _is_ordinary(rendered):
                 encoding = next(encodings)
                 ids = np.array(encoding.ids, np.int64)
@@ -204,26 +206,10 @@ class TextTokenizer:
                 ids, offsets = encode_in_pieces(self.backend, rendered.text, needs_offsets)
             else:
                 ids, offsets = self._escaping_tokenizer.encode(rendered.text, rendered.trusted)
-            if needs_offsets:
-                labels = self._label_spans(ids, offsets, rendered.spans)
-            else:
-                labels = ids if rendered.spans else np.full_like(ids, IGNORED)
-            results.append((ids, labels))
-        return results
-
-    def _label_spans(self, ids: Ints, offsets: list[Span] | Ints, spans: list[Span]) -> Ints:
-        """Returns labels. A token is learned if any of it lies in a span, so no text is lost where tokens merge."""
-        labels = np.full_like(ids, IGNORED)
-        for start, stop in spans:
-            first = bisect.bisect_right(offsets, start, key=lambda offset: offset[1])
-            last = bisect.bisect_left(offsets, stop, key=_token_start)
-            if first < last and offsets[first][0] < start and ids[first] in self._added_ids:
-                first += 1  # a header's token that swallowed the white space after it
-            labels[first:last] = ids[first:last]
-        return labels
+            yield ids, offsets
 
     @functools.cached_property
-    def _added_ids(self) -> frozenset[int]:
+    def added_ids(self) -> frozenset[int]:
         return frozenset(self.tokenizer.added_tokens_decoder)
 
     @functools.cached_property
@@ -262,15 +248,9 @@ def _read_template(choice: str) -> str:
         ) from None
 
 
-def _is_partly_learned(rendered: RenderedText) -> bool:
+def is_partly_learned(rendered: RenderedText) -> bool:
     """Says whether some of a text is learned and some not, so that labelling it needs its tokens' offsets."""
     return rendered.spans not in ([], [(0, len(rendered.text))])
-
-
-def _token_start(offset: Span) -> int:
-    """Returns where a token starts. One whose offsets were trimmed to nothing is the white space just before them."""
-    start, stop = offset
-    return start - 1 if start == stop else start
 
 
 def _hash_json(value: Any) -> str:

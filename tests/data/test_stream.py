@@ -51,8 +51,8 @@ def test_large_data_has_several_readers_and_a_rank_reads_and_tokenises_only_its_
     )
     assert run(config, corpus, 2, steps[40][2]) == steps[41:]
 
-    seen, encode, read = Counter(), corpus.encode_rows, order.read_chunk
-    monkeypatch.setattr(corpus, "encode_rows", lambda rows, *more: seen.update(rows=len(rows)) or encode(rows, *more))
+    seen, encode, read = Counter(), corpus.encoder.encode_rows, order.read_chunk
+    corpus.encoder.encode_rows = lambda rows, *more: seen.update(rows=len(rows)) or encode(rows, *more)
     monkeypatch.setattr(order, "read_chunk", lambda chunk: seen.update(bytes=chunk.size) or read(chunk))
     stream = Stream(corpus, config.train, lanes_of(1, 4, 8))
     while next(stream).has_more:

@@ -76,7 +76,7 @@ class SampleWriter:
             except RowError as error:
                 raise UserError(f"train.sample_prompts: for {brief(text)}, {error}.") from None
             bos = []
-        ids = tokenizer.tokenize([rendered])[0][0].tolist()
+        ids = next(tokenizer.tokenize([rendered]))[0].tolist()
         if ids[: len(bos)] != bos:
             ids = bos + ids
         if not 0 < len(ids) < corpus.config.max_seq_len:

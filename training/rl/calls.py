@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from isotrain.common.errors import RowError, UserError, reason
 from isotrain.data.batch import IGNORED
+from isotrain.data.encoder import tokenize_and_label
 from isotrain.data.options.message_dialects import to_calls
 from isotrain.data.rows.delimiters import ARGUMENTS, NAMES, ONE_RESULT, PARAMETER, QUESTION, probe, user
 from isotrain.data.rows.messages import Chat, Message
@@ -264,10 +265,10 @@ class CallSyntax:
         except RowError:
             error_result = {"name": "unknown", "content": "Error: the result could not be shown."}
             rendered = self._render_probe([PROBE_CALL._replace(name="unknown")], [error_result], template_kwargs)
-        # The tokenizer labels the tokens within the spans, so this span picks all that follows the calls.
+        # Tokens within the spans get labels, so this span picks all that follows the calls.
         _, end_of_calls = rendered.spans[-1]
         after_calls = RenderedText(rendered.text, [(end_of_calls, len(rendered.text))], rendered.trusted)
-        ids, labels = self.text_tokenizer.tokenize([after_calls])[0]
+        ids, labels = tokenize_and_label(self.text_tokenizer, [after_calls])[0]
         tokens: list[int] = ids[labels != IGNORED].tolist()
         return tokens
 

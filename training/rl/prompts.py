@@ -8,7 +8,7 @@ import numpy as np
 
 from isotrain.common.errors import RowError
 from isotrain.data.batch import IGNORED, Sample
-from isotrain.data.encoder import Encoded, Encoder
+from isotrain.data.encoder import Encoded, Encoder, tokenize_and_label
 from isotrain.data.files.container import Row
 from isotrain.data.options.column_dialects import (
     BEFORE_AN_INPUT,
@@ -96,7 +96,7 @@ class PromptEncoder(Encoder):
         *earlier, last = prompt.content
         messages = [*earlier, last | {"content": last["content"] + observation}]
         chat = Chat(messages, prompt.tools, template_kwargs=prompt.template_kwargs)
-        encoded = self.text_tokenizer.tokenize([self.mark(chat, Counter())])
+        encoded = tokenize_and_label(self.text_tokenizer, [self.mark(chat, Counter())])
         samples = self.finish(encoded, prompt._replace(content=messages), Counter())
         if not samples:
             raise RowError(f"with it the prompt has {len(encoded[0][0]):,} tokens. Raise data.max_seq_len above that")
