@@ -81,7 +81,7 @@ class Job:
             check_has_experts([model, *self.frozen_models], mesh)
 
         load_weights(model, config, mesh.world, resumes=run.checkpoint is not None)
-        optimizer = Optimizer(model, config.train, Tensors(run.checkpoint.folder).shapes if run.checkpoint else ())
+        optimizer = Optimizer(model, config.train, Tensors(run.checkpoint.folder).shapes if run.checkpoint else None)
         run.restore(model.lm, optimizer.state)
         warn_of_jump(run.checkpoint, run.state, config.train)
         log.info("Checking the fast path against the model's own forward pass.")
@@ -114,6 +114,10 @@ def set_up(
             from isotrain.training.options.torch_optimizer import check_optimizer
 
             check_optimizer(config.train)
+        if ":" in config.train.optimizer.lr_decay_style:
+            from isotrain.training.options.own_schedule import load_schedule
+
+            load_schedule(config.train.optimizer.lr_decay_style)
         hf_config = load_hf_config(config.model)
         stored = run.stored_settings(CONFIG)
         stored = stored.get("text_config", stored)

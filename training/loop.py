@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.profiler import record_function
 
 from isotrain.common.seeds import derive_seed
@@ -15,7 +16,7 @@ from isotrain.data.batch import Batch
 from isotrain.modeling.edges.hf_config import vocab_size
 from isotrain.modeling.model import Model
 from isotrain.parallel.edges.numerics import scheduled_garbage_collection, seed_everything
-from isotrain.parallel.sharding import begin_micro_batch
+from isotrain.parallel.sharding import begin_micro_batch, reshard
 from isotrain.training.edges.step_end import StepEnd
 from isotrain.training.edges.terminal import log_summary
 from isotrain.training.job import Job
@@ -51,6 +52,8 @@ def forward_backward(
     model: Model, optimizer: Optimizer, objective: Objective, step: Step, micro_batches: Sequence[Batch]
 ) -> Update:
     """Adds up the gradients of an update's micro-batches, and returns its metrics over all ranks."""
+    optimizer.begin_update()
+    step.metrics.clear()  # of a pass that has failed
     for number, batch in enumerate(micro_batches, 1):
         with record_function("micro-batch"):  # its name in a profile
             begin_micro_batch(model, is_last=number == len(micro_batches))
@@ -85,6 +88,7 @@ def start(
         with Training(job, optimizer, objective, source) as training:
             yield training
         if training.end.has_result:
+            reshard(job.model)  # the script may have run a forward pass of its own
             run.finish(job.model.lm)
 
 
@@ -113,10 +117,13 @@ class Training(ExitStack):
         if objective is language_model and job.config.data.shuffle and type(source) is DataLoader:
             loss_floor = math.log(vocab_size(job.model.lm.config)) / 2
         self.end = self.enter_context(StepEnd(job, optimizer, self.objective, source, loss_floor))
+        self.enter_context(register_optimizer_step_pre_hook(optimizer.refuse_other))
+        self.remaining = self.enter_context(closing(self._steps()))
+        self.push(self.end.save_if_failed)  # before the data is closed, which may take long
 
     def steps(self) -> Iterator[Step]:
         """Yields the steps that are left, until a limit of the recipe, the end of the data or a request to stop."""
-        return self.enter_context(closing(self._steps()))
+        return self.remaining
 
     def end_step(self, step: Step, updates: Sequence[Update]) -> None:
         """Counts the step, and saves, evaluates and logs as is due. Numbers that you add to an update are logged."""
@@ -124,6 +131,7 @@ class Training(ExitStack):
 
     def gradient_norms(self, modules: Sequence[nn.Module], update: Update) -> list[float]:
         """Returns the part of an update's `grad_norm` that each module has. Call it before the optimizer's step."""
+        reshard(self.job.model)
         metrics = metrics_for(self.job.model)
         for index, module in enumerate(modules):
             metrics.add({str(index): self.optimizer.squared_gradient_norm(module.parameters())})
@@ -139,9 +147,8 @@ class Training(ExitStack):
             if first is None or self.end.is_stopping:
                 return
             for data in itertools.chain([first], batches):
-                with self.end.saving_on_error():
-                    lr = next_learning_rate(state, self.job.config.train, data)
                 self.end.phase = "computing"
+                lr = next_learning_rate(state, self.job.config.train, data)
                 yield Step(state.step + 1, lr, data, metrics, self.end)
                 self.end.check_step_has_ended()
 

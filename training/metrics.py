@@ -82,10 +82,13 @@ class Metrics:
                 self._add_to((name, "mean"), value)
                 self._add_to((name, "count"), _detached(metric.count))
 
+    def clear(self) -> None:
+        self.sums, self.maxima = {}, {}
+
     def reduce(self) -> dict[str, Any]:
         """Returns the metrics over all ranks, and starts afresh. Every rank must call this, with whatever it has."""
         totals = self._exchange()
-        self.sums, self.maxima = {}, {}
+        self.clear()
         weight = totals.get((WEIGHT, "sum")) or 1.0
         values = {}
         for (name, part), total in totals.items():

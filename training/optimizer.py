@@ -1,17 +1,18 @@
 """The optimizer: clipping, and the update. Its state goes by name, so that a checkpoint fits any layout."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from isotrain.common.errors import UserError
 from isotrain.configs.schema import OptimizerConfig, TrainConfig, parse_lr_scales
 from isotrain.modeling.edges.layer_kinds import matrices
 from isotrain.modeling.model import Model
 from isotrain.parallel.edges.tensors import local
-from isotrain.parallel.sharding import squared_norm
+from isotrain.parallel.sharding import reshard, squared_norm
 from isotrain.training.metrics import WEIGHT, Metric, Update
 
 if TYPE_CHECKING:
@@ -32,11 +33,11 @@ class Rule(Protocol):
 
 
 class Optimizer:
-    """Is fused AdamW, or what `train.optimizer.type` names. `stored` has the names of a checkpoint's tensors."""
+    """Is fused AdamW, or what `train.optimizer.type` names. `stored` has the shapes of a checkpoint's tensors."""
 
-    def __init__(self, model: Model, train: TrainConfig, stored: Collection[str] = ()) -> None:
+    def __init__(self, model: Model, train: TrainConfig, stored: Mapping[str, torch.Size] | None = None) -> None:
         self.model, self.config = model, train.optimizer
-        self.has_gradients = False
+        self.has_gradients = self.is_stepping = False
         trained = {name: parameter for name, parameter in model.lm.named_parameters() if parameter.requires_grad}
         self.parameters = list(trained.values())
         factors = dict.fromkeys(trained, 1.0)
@@ -49,14 +50,14 @@ class Optimizer:
         if self.config.type == "muon":
             from isotrain.training.options.muon import Muon
 
-            muon = Muon(model, self.config, factors, stored)
+            muon = Muon(model, self.config, factors, stored or {})
             self.rules.append(muon)
             trained = muon.others
         groups = _group(trained, factors, matrices(model.lm), self.config.weight_decay)
         if ":" in self.config.type:
             from isotrain.training.options.torch_optimizer import TorchOptimizer
 
-            self.rules.append(TorchOptimizer(groups, self.config, stored))
+            self.rules.append(TorchOptimizer(groups, self.config, stored or {}))
         elif groups:
             self.rules.append(AdamW(groups, self.config, model.is_bitwise))
 
@@ -70,9 +71,19 @@ class Optimizer:
     def state(self) -> dict[str, Tensor]:
         return {name: tensor for rule in self.rules for name, tensor in rule.state.items()}
 
+    def begin_update(self) -> None:
+        if self.has_gradients:  # they would be divided by the weight of the last pass alone
+            raise UserError("forward_backward comes once an update. Follow it with clip_and_step or zero_grad.")
+        self.has_gradients = True
+
+    def refuse_other(self, other: torch.optim.Optimizer, *arguments: Any) -> None:
+        """Is called before any torch optimizer's step. Another would miss the clipping, and the checkpoints."""
+        theirs = (parameter for group in other.param_groups for parameter in group["params"])
+        if not self.is_stepping and not set(self.parameters).isdisjoint(theirs):
+            raise UserError("Only training.optimizer may update the model. For another kind, set train.optimizer.type.")
+
     def measure(self) -> dict[str, Metric]:
         """Returns this rank's part of what `clip_and_step` needs from all ranks, once the gradients are there."""
-        self.has_gradients = True
         parts = {"_squared_norm": self.squared_gradient_norm(self.parameters)}
         if self.experts:
             parts |= self.experts.measure()
@@ -96,8 +107,11 @@ class Optimizer:
         if math.isfinite(norm):
             limit = self.config.max_grad_norm or math.inf
             scale = min(1.0, limit / (norm + 1e-6)) / (update[WEIGHT] or 1.0)
+            reshard(self.model)  # a script may have run a forward pass since the backward pass
+            self.is_stepping = True
             for rule in self.rules:
                 rule.step(lr, scale)
+            self.is_stepping = False
             if self.experts:
                 self.experts.balance(update)
         self.zero_grad()

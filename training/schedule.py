@@ -103,7 +103,7 @@ def learning_rate(config: OptimizerConfig, step: int, progress: float) -> float:
     if ":" in config.lr_decay_style:
         from isotrain.training.options.own_schedule import factor_at
 
-        return config.lr * factor_at(config.lr_decay_style, decayed)
+        return config.lr * factor_at(config.lr_decay_style, max(0.0, decayed))  # it may round below 0
     height = 1.0
     if config.lr_decay_style == "linear":
         height = 1 - decayed

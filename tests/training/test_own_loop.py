@@ -1,6 +1,7 @@
 """A loop of one's own, from `start`, `train_step` and `forward_backward`."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from isotrain.configs import Config, load_config
 from isotrain.data import TextEncoder
 from isotrain.parallel import build_mesh, shard, start_world
 from isotrain.training import forward_backward, language_model, set_up, start, train_step
-from support import ROOT, SAMPLE, assert_same_curve, column, e2e, flags, metrics, timeless, write_jsonl
+from support import FSDP, ROOT, SAMPLE, assert_same_curve, column, e2e, flags, metrics, timeless, write_jsonl
 from support.models import differing_files, load_plain
 from support.ranks import Job, spawn, train
 from support.reference import LR, loss_sum, streamed_rows, token_rows
@@ -48,6 +49,21 @@ def test_the_example_skips_a_spike_and_logs_each_blocks_norm_as_plain_torch_woul
     assert_same_curve(metrics(tmp_path / "run"), expected, names=expected[0].keys() - {"spike"})
 
 
+def take_step(model, training, step, how):
+    if not how or how.endswith(" it"):
+        return train_step(model, training.optimizer, training.objective, step)
+    for _ in range(2 if how == "makes two passes" else 1):
+        update = forward_backward(model, training.optimizer, language_model, step, *step.data.updates)
+    if how == "has its own optimizer":
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        training.optimizer.zero_grad()
+    elif how != "makes no update":
+        with torch.no_grad():
+            model.logprobs(step.data.updates[0][0])
+        training.optimizer.clip_and_step(step.lr, update)
+    return [update]
+
+
 def own_loop(argv, third_step):
     with start_world() as world:
         config = load_config(Config, argv)
@@ -56,26 +72,24 @@ def own_loop(argv, third_step):
         job = set_up(config, mesh, TextEncoder)
         shard(job.model, job.model.blocks, mesh, config.train, job.model.outer_layers)
         with start(job, language_model) as training:
-            for step in training.steps():
+            for step in itertools.chain(itertools.islice(training.steps(), 1), training.steps()):
                 how = third_step if step.number == 3 else None
                 if how == "breaks before it":
                     break
                 if how == "fails before it":
                     raise ValueError("A fault of the script's.")
-                if how == "has its own optimizer":
-                    updates = [
-                        forward_backward(job.model, training.optimizer, language_model, step, *step.data.updates)
-                    ]
-                    torch.optim.SGD(job.model.parameters(), lr=0.1).step()
-                    job.model.zero_grad()
-                else:
-                    updates = train_step(job.model, training.optimizer, training.objective, step)
+                updates = take_step(
+                    job.model, training, step, third_step if third_step == "looks at the model" else how
+                )
                 if how == "fails within it":
                     raise ValueError("A fault of the script's.")
                 if how == "breaks within it":
                     break
                 if how != "doesn't end it":
                     training.end_step(step, updates)
+            if third_step == "looks at the model":
+                with torch.no_grad():
+                    job.model.logprobs(step.data.updates[0][0])
         assert config == loaded
 
 
@@ -89,7 +103,13 @@ def saved(folder):
 
 @pytest.mark.parametrize(
     ("third_step", "words"),
-    [("doesn't end it", "end_step"), ("breaks within it", "end_step"), ("has its own optimizer", "optimizer.type")],
+    [
+        ("doesn't end it", "end_step"),
+        ("breaks within it", "end_step"),
+        ("has its own optimizer", "optimizer.type"),
+        ("makes two passes", "once an update"),
+        ("makes no update", "clip_and_step"),
+    ],
 )
 def test_a_loop_that_would_lose_track_of_its_weights_is_refused(third_step, words, settings, tmp_path):
     run(settings, tmp_path, third_step).assert_refused(words)
@@ -107,6 +127,19 @@ def test_a_loop_that_breaks_between_steps_ends_as_a_shorter_run_does(settings, t
     assert outcome.status == 0 and saved(tmp_path / "run") == ["global_step_2"], outcome.output
     assert timeless(metrics(tmp_path / "run")) == timeless(train(settings | {"train.max_steps": 2}, tmp_path / "short"))
     assert not set(differing_files(tmp_path / "run/model", tmp_path / "short/model")) - {"README.md"}
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_forward_passes_of_the_scripts_own_change_nothing(ranks, settings, tmp_path):
+    settings = settings | {
+        "train.precision": "bf16",
+        "train.checkpoint.export_dtype": "fp32",
+        FSDP + "reshard_after_forward": False,
+    }
+    outcome = spawn(ranks, own_loop, flags(settings | {OUT: tmp_path / "run"}), "looks at the model")
+    assert outcome.status == 0, outcome.output
+    assert timeless(metrics(tmp_path / "run")) == timeless(train(settings, tmp_path / "plain", ranks))
+    assert not differing_files(tmp_path / "run/model", tmp_path / "plain/model")
 
 
 def test_the_config_stays_as_it_was_loaded_in_a_new_a_resumed_and_a_finished_run(settings, tmp_path):

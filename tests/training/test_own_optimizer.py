@@ -6,6 +6,8 @@ import runpy
 import pytest
 import torch
 
+from isotrain.configs.schema import OptimizerConfig
+from isotrain.training.schedule import learning_rate
 from support import FSDP, assert_same_curve, column, e2e
 from support.models import load_plain, save_tiny_model
 from support.ranks import attempt, train
@@ -17,10 +19,11 @@ import functools
 import torch
 
 with_momentum = functools.partial(torch.optim.SGD, momentum=0.9, dampening=0.5)
+with_decay = functools.partial(torch.optim.AdamW, weight_decay=0.1)
 
 
 class Counting(torch.optim.Optimizer):
-    """Keeps a Python number, and puts a new tensor in its state at every step."""
+    """Keeps a Python number, puts a new tensor in its state at every step, and adds a part at the second."""
 
     def __init__(self, params, lr):
         super().__init__(params, {"lr": lr})
@@ -33,6 +36,8 @@ class Counting(torch.optim.Optimizer):
                 state["count"] = state.get("count", 0) + 1
                 state["sum"] = state.get("sum", 0) + weight.grad
                 weight -= group["lr"] * state["sum"] / len(range(state["count"]))
+                if state["count"] > 1:
+                    weight.lerp_(state.setdefault("slow", weight.clone()), 0.5)
 
 
 class Forgetful(torch.optim.SGD):
@@ -56,6 +61,9 @@ def steps_down(progress):
 
 def rises(progress):
     return progress
+
+def square_root(progress):
+    return 1 - progress**0.5
 
 def negative(progress):
     return 0.5 - progress
@@ -164,6 +172,8 @@ def test_torchs_adamw_as_a_class_is_the_built_in_one(family, changes, layout, se
         ("OWN:Normalised", {}, "on shards"),
         ("torch.optim:SGD", {"train.optimizer.betas": [0.8, 0.9]}, "takes no betas"),
         ("torch.optim:SGD", {"train.bitwise": True}, "train.bitwise"),
+        ("OWN:with_decay", {}, "norms and biases"),
+        ("adamw", {STYLE: "math:cosine", "train.optimizer.lr_warmup_steps": 2}, "cosine"),
         ("adam", {}, "adamw"),
     ],
 )
@@ -179,6 +189,12 @@ def test_a_class_that_would_go_wrong_is_refused_before_training(name, changes, w
 def test_a_function_gives_the_schedule_after_the_warm_up(name, warmup, factors, own, settings):
     lines = train(settings | {STYLE: f"{own}:{name}", "train.optimizer.lr_warmup_steps": warmup}, own.parent / "run")
     assert column(lines, "lr") == pytest.approx([settings["train.optimizer.lr"] * factor for factor in factors])
+
+
+def test_progress_never_rounds_below_zero_where_a_warm_up_ends(own):
+    for warmup, steps in [(3, 1000), (100, 4900)]:
+        config = OptimizerConfig(lr=1.0, lr_decay_style=f"{own}:square_root", lr_warmup_steps=warmup)
+        assert learning_rate(config, warmup, warmup / steps) == 1.0
 
 
 @pytest.mark.parametrize(("name", "words", "saved"), [("negative", "-0.25", 3), ("broken", "ZeroDivisionError", 2)])

@@ -43,7 +43,6 @@ class StepEnd:
         self.job, self.run, self.model, self.state = job, job.run, job.model, job.run.state
         self.config = job.config.train
         self.optimizer, self.objective, self.source, self.loss_floor = optimizer, objective, source, loss_floor
-        self.speedometer = Speedometer(job.model)
         self.evaluator: Evaluator | None = None
         self.first_step = self.state.step
         self.ended: StepBatch | None = None  # the last step that did
@@ -75,6 +74,7 @@ class StepEnd:
                     self.evaluator.resume()
                 if self.state.awaits_evaluation:  # the checkpoint was saved before its step's evaluation
                     self._evaluate_again(is_last=False)
+            self.speedometer = Speedometer(self.model)
             self.stack = stack.pop_all()
         return self
 
@@ -109,7 +109,7 @@ class StepEnd:
         if self.optimizer.has_gradients or self.phase != "updating" or not updates:
             raise UserError(
                 "end_step comes once a step, after forward_backward and then training.optimizer's clip_and_step or "
-                "zero_grad. Only that optimizer is saved: for another kind, set train.optimizer.type."
+                "zero_grad."
             )
         state = self.state
         self.run.take_over()  # only now that a step has worked does an earlier run give way
@@ -134,10 +134,13 @@ class StepEnd:
         if self.phase != "between":
             raise UserError(f"The loop left step {self.state.step + 1} without calling training.end_step.")
 
+    def save_if_failed(self, error_type: type[BaseException] | None, *details: Any) -> None:
+        """Saves the last step that ended, if the next has failed on every rank before it changed any weight."""
+        if error_type and issubclass(error_type, Exception) and self.phase == "computing":
+            self._save_after_error(may_be_alone=True)
+
     def __exit__(self, error_type: type[BaseException] | None, *details: Any) -> None:
         if error_type:
-            if issubclass(error_type, Exception) and self.phase == "computing":
-                self._save_after_error(may_be_alone=True)
             self.stack.__exit__(error_type, *details)
             return
         stop_reason = None

@@ -10,13 +10,13 @@ _KEY = "train.optimizer.lr_decay_style"
 
 
 @functools.cache
-def _load(entry: str) -> Function:
+def load_schedule(entry: str) -> Function:
     return load_function(_KEY, entry)
 
 
 def factor_at(entry: str, progress: float) -> float:
     """Returns the function's factor of the peak rate."""
-    function = _load(entry)
+    function = load_schedule(entry)
     try:
         factor = float(function(progress))
     except Exception as error:

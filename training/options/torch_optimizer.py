@@ -4,7 +4,7 @@ That is right only if it treats each element on its own, and keeps all that it k
 """
 
 import inspect
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -22,11 +22,13 @@ _PROBE_STEPS = 8  # RAdam changes its rule after five
 _PROBE_RATE = 0.01
 _PROBE_SHARDS = [3, 1, 0]  # rows of the probe's matrix
 
+Shapes = Mapping[str, torch.Size]
+
 
 class TorchOptimizer:
-    """The class makes a parameter's state at its first gradient, unless that is among a checkpoint's `stored` names."""
+    """The class makes a parameter's state at its first gradient, unless a checkpoint has `stored` that."""
 
-    def __init__(self, groups: list[Group], config: OptimizerConfig, stored: Collection[str] = ()) -> None:
+    def __init__(self, groups: list[Group], config: OptimizerConfig, stored: Shapes) -> None:
         self.name = config.type
         self.parameters: dict[str, Tensor] = {}
         for group in groups:
@@ -38,22 +40,22 @@ class TorchOptimizer:
         if stored:
             self._make_room(stored, config)
 
-    def _make_room(self, stored: Collection[str], config: OptimizerConfig) -> None:
-        """Allocates the state that a checkpoint has. A step on a small matrix shows what each part of it is like."""
+    def _make_room(self, stored: Shapes, config: OptimizerConfig) -> None:
+        """Allocates the state that a checkpoint has. A step on a small matrix shows the type of each part of it."""
         matrix = nn.Parameter(next(iter(self.shards.values())).new_ones(2, 2))
         matrix.grad = torch.ones_like(matrix)
         example = _build([_group_of(matrix, config)], config)
         example.step()
-        for part, value in example.state[matrix].items():
-            for name, shard in self.shards.items():
-                if f"optimizer.{name}.{part}" not in stored:
-                    continue
-                state = self.optimizer.state[shard]
-                if isinstance(value, Tensor):
-                    state[part] = value.new_zeros(shard.shape if value.ndim else ())
-                else:
-                    state[part] = torch.zeros((), dtype=torch.float64)
-                    self.numbers.append((state, part, type(value)))
+        for key, shape in stored.items():
+            name, _, part = key.removeprefix("optimizer.").rpartition(".")
+            if not key.startswith("optimizer.") or name not in self.shards:
+                continue
+            state, value = self.optimizer.state[self.shards[name]], example.state[matrix].get(part)
+            if isinstance(value, int | float):
+                state[part] = torch.zeros((), dtype=torch.float64)
+                self.numbers.append((state, part, type(value)))
+            else:  # a part that only a later step makes is taken to be like the weight
+                state[part] = (matrix if value is None else value).new_zeros(self.shards[name].shape if shape else ())
 
     @property
     def state(self) -> dict[str, Tensor]:
@@ -111,6 +113,8 @@ def _build(groups: list[Group], config: OptimizerConfig) -> torch.optim.Optimize
     optimizer: torch.optim.Optimizer = kind(
         groups, lr=config.lr, **{name: settings[name] for name in takes & settings.keys()}
     )
+    if "weight_decay" not in takes and optimizer.defaults.get("weight_decay"):
+        raise UserError(f"{config.type} would decay norms and biases too. Set train.optimizer.weight_decay instead.")
     return optimizer
 
 
@@ -148,7 +152,8 @@ def _train_with_resumes(start: Tensor, gradients: list[Tensor], config: Optimize
     shard = nn.Parameter(start.clone())
     saved: dict[str, Tensor] = {}
     for gradient in gradients:
-        optimizer = TorchOptimizer([_group_of(shard, config)], config, [f"optimizer.{name}" for name in saved])
+        shapes = {f"optimizer.{name}": tensor.shape for name, tensor in saved.items()}
+        optimizer = TorchOptimizer([_group_of(shard, config)], config, shapes)
         for name, tensor in saved.items():
             optimizer.state[name].copy_(tensor)
         shard.grad = gradient.clone()
