@@ -4,9 +4,13 @@ import os
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from isotrain.common.errors import UserError
 from isotrain.common.paths import locate
+
+if TYPE_CHECKING:
+    from isotrain.common.options.hub_models import HubModel
 
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -18,8 +22,12 @@ _TOKENIZER = re.compile(
 _SETTINGS = re.compile(r"(adapter_|generation_|(video_)?(pre)?processor_)?config\.json")
 _LICENCE = re.compile(r"(\w+[_-])?(LICEN[CS]E|NOTICE|COPYING|USE_POLICY)([_-][\w-]+)?(\.(md|txt|pdf))?")
 
+pinned: dict[tuple[str, str], "HubModel"] = {}  # by name and revision, for as long as a run is open
+
 
 def is_hub_name(path: str) -> bool:
+    if (path, revision_of(path)) in pinned:  # even if a folder of that name has appeared since
+        return True
     return bool(_NAME.fullmatch(path)) and not os.path.exists(locate(path))
 
 

@@ -74,7 +74,8 @@ class TensorFile:
         """Writes a tensor that is on the host through a `stream` that is open for update, and returns its bytes."""
         entry, content = self.unwritten.pop(key), bytes_of(tensor.detach().contiguous())
         assert (tensor.dtype, tensor.shape) == (DTYPES[entry["dtype"]], entry["shape"]), f"{key} is not as announced"
-        stream.seek(len(self.header) + entry["data_offsets"][0])
+        if stream.tell() != (start := len(self.header) + entry["data_offsets"][0]):  # a seek empties the buffer
+            stream.seek(start)
         stream.write(content)
         return content
 

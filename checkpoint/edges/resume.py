@@ -101,7 +101,8 @@ def check_changes(start: Start, config: Config, fingerprints: dict[str, str]) ->
         )
     for difference in found:
         if start.checkpoint and difference.name not in _LAUNCH_KEYS:
-            log.info(f"Changed since the checkpoint: {difference.text}")
+            level = logging.WARNING if difference.name.startswith(BITWISE) else logging.INFO
+            log.log(level, f"Changed since the checkpoint: {difference.text}")
     return found
 
 

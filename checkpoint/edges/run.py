@@ -6,7 +6,6 @@ import logging
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -166,10 +165,6 @@ class Run:
         elif self.record and self.record.get("recipe", {}).get("train.max_steps") != 0:
             log.info(f"The run in {self.folder} stopped before its first checkpoint, so it starts again.")
 
-    def load_weights(self, lm: HFModel, checkpoint: Path) -> None:
-        """Puts the weights of one of the run's checkpoints in the place of the model's."""
-        read_checkpoint(checkpoint, self.world).load(lm, None, self.world)
-
     def begin(self, model: Model, hf_config: HFConfig, corpus: Corpus) -> None:
         """Takes the folder over. With `overwrite` or a finished run in it, that waits until a step has worked."""
         with self.world.sync_errors():
@@ -223,7 +218,7 @@ class Run:
         if self.options.save_hf_weights:
             if step != self.state.step:
                 log.info(f"Going back to step {step}, the best, for the export.")
-                self.load_weights(lm, self._folder.checkpoints / folder_name(step))
+                read_checkpoint(self._folder.checkpoints / folder_name(step), self.world).load(lm, None, self.world)
             export_run(self.folder, lm, self._assets, self.config, self.fingerprints, step, self.world)
         with self.world.sync_errors():
             if self.world.is_main:

@@ -211,13 +211,15 @@ def read_checkpoint(folder: Path, world: World) -> Checkpoint:
     store.check_intact(folder, world)
 
     def read() -> tuple[dict[str, Any], list[int]]:
-        lanes_per_rank = _read_json(folder / store.INDEX)["lanes_per_rank"] if (folder / store.INDEX).exists() else []
-        return _read_json(folder / store.STATE), lanes_per_rank
+        stored, index = _read_json(folder / store.STATE), folder / store.INDEX
+        if stored["format_version"] > FORMAT_VERSION:
+            raise UserError(
+                f"{folder} has format {stored['format_version']}, from a newer isotrain. Upgrade to read it."
+            )
+        return stored, _read_json(index)["lanes_per_rank"] if index.exists() else []
 
     stored, lanes_per_rank = world.on_main(read)
     version = stored["format_version"]
-    if version > FORMAT_VERSION:
-        raise UserError(f"{folder} has format {version}, from a newer isotrain. Upgrade to read it.")
     if version < FORMAT_VERSION:
         from isotrain.checkpoint.options.migrate import OLD_DEFAULTS
 

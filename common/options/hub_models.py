@@ -15,7 +15,7 @@ from huggingface_hub import HfApi, constants, hf_hub_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
 from isotrain.common.errors import UserError, reason
-from isotrain.common.hub_models import is_hub_name, is_settings_file, is_tokenizer_file, revision_of
+from isotrain.common.hub_models import is_hub_name, is_settings_file, is_tokenizer_file, pinned, revision_of
 from isotrain.common.options.retries import raising_rate_limits, wait_out_rate_limit
 
 log = logging.getLogger(__name__)
@@ -41,9 +41,6 @@ class HubModel(str):
         return _cache_of(self) / "snapshots" / self.commit
 
 
-_pinned: dict[tuple[str, str], HubModel] = {}  # by name and revision, for as long as a run is open
-
-
 def resolve_models(entries: Iterable[tuple[str, str]]) -> list[HubModel]:
     """Resolves each hub name among the entries once. An entry is a config key and a path."""
     models = {}
@@ -57,16 +54,16 @@ def resolve_models(entries: Iterable[tuple[str, str]]) -> list[HubModel]:
 @contextmanager
 def pinning(models: list[HubModel]) -> Iterator[None]:
     """Makes these models' names stand for their commits, with no further request, whoever loads by them."""
-    _pinned.update({(model, model.revision): model for model in models})
+    pinned.update({(model, model.revision): model for model in models})
     try:
         yield
     finally:
-        _pinned.clear()
+        pinned.clear()
 
 
 def resolve_model(name: str, key: str = "model") -> HubModel:
     """Finds the commit of a model's revision, and downloads its small files. Without the hub, a cached one serves."""
-    name = name if isinstance(name, HubModel) else _pinned.get((name, revision_of(name)), name)
+    name = name if isinstance(name, HubModel) else pinned.get((name, revision_of(name)), name)
     if isinstance(name, HubModel):
         return name
     model = HubModel(name)

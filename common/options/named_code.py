@@ -125,6 +125,8 @@ def _run_file(path: Path) -> ModuleType:
 
 
 def _defined_in(module: ModuleType) -> list[str]:
+    if hasattr(module, "__all__"):
+        return list(module.__all__)
     names = []
     for name, value in vars(module).items():
         if (inspect.isfunction(value) or inspect.isclass(value)) and value.__module__ == module.__name__:

@@ -314,7 +314,8 @@ def test_a_resume_under_other_conditions_says_so(settings, tmp_path):
     assert len(logged(tmp_path)) == 1
 
     outcome = attempt(changed | {"train.checkpoint.load_path": checkpoint})
-    assert outcome.status == 0 and "for the bits of train.bitwise, train.precision: fp32 -> bf16" in outcome.output
+    assert outcome.status == 0 and "warning: Changed since the checkpoint: for the bits of" in outcome.output
+    assert "train.precision: fp32 -> bf16" in outcome.output
     assert len(logged(tmp_path)) == 2
 
 

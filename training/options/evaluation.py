@@ -49,9 +49,9 @@ class BestTracker:
         if self.goal is None or (is_comparable and not (run.options.keep_best and best.step)):
             return
         try:
-            folder = run.saver.parent / folder_name(best.step)
+            of_best = run.checkpoint
             if best.step != state.step:
-                read_checkpoint(folder, run.world)
+                of_best = read_checkpoint(run.saver.parent / folder_name(best.step), run.world)
         except Damaged as damage:
             cause = str(damage) if is_comparable else "What is measured has changed."
             log.warning(f"{cause} Step {best.step} no longer counts as the best, and the search starts anew.")
@@ -59,9 +59,9 @@ class BestTracker:
             return
         if not is_comparable:
             log.info(f"What is measured has changed, so step {best.step}, the best, is evaluated again.")
-            run.load_weights(lm, folder)
+            of_best.load(lm, None, run.world)
             best.metric, best.value, best.fingerprint = self.goal.metric, self._value(evaluate()), self.fingerprint
-            run.load_weights(lm, run.checkpoint.folder)
+            run.checkpoint.load(lm, None, run.world)
             state.best = best if math.isfinite(best.value) else None
 
     def _value(self, line: Line) -> float:
