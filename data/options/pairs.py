@@ -70,7 +70,8 @@ def parse_pair(row: Row, config: DataConfig) -> list[Document | Chat]:
 def _matching_formats(names: Collection[str], config: DataConfig) -> list[Format]:
     if config.text_keys:
         return formats.match_format(names, [tuple(config.text_keys)])
-    return formats.formats_among(names, _USUAL) or formats.match_format(names, _USUAL + _OTHERS)
+    matches = formats.formats_among(names, _USUAL) or formats.formats_among(names, _OTHERS)
+    return matches or formats.match_format(names, _USUAL)  # whose error names only those
 
 
 def _prompt_column(row: Row, columns: Format) -> str | None:
