@@ -74,14 +74,14 @@ def describe_events(counts: Mapping[str, int]) -> list[str]:
 
 
 class Encoder:
-    """`encode_rows` takes a row through four stages, and a task's subclass fills them in.
+    """`encode_rows` takes a row through four phases, and a task's subclass fills them in.
 
     1. `parse` finds the row's documents or chats, and `screen` says whether to keep the row.
     2. `mark` renders each as text, and marks the spans that are learned.
     3. `tokenize_and_label` makes ids of those texts, and labels of the ids in the spans.
     4. `finish` makes samples of the ids and labels.
 
-    Only the first two may refuse the row, by raising RowError. `counts` is where a stage counts `EVENTS`.
+    Only the first two may refuse the row, by raising RowError. `counts` is where each counts `EVENTS`.
     """
 
     packs = False  # whether several samples may share a packed row

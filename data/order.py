@@ -183,7 +183,7 @@ class Reader:
         for position in range(start.chunk, len(assignment.chunks)):
             number = int(assignment.chunks[position])
             chunk = manifest.chunk(number)
-            records = read_chunk(chunk)
+            records = read_chunk(chunk)  # in JSON Lines, each holds a line that its `decode` will parse
             if self.source.state.smooths and chunk.container.is_sequential:
                 from isotrain.data.options.many_readers import smooth_offsets
 

@@ -105,7 +105,7 @@ class Turn(NamedTuple):
     has_more: bool
     before: Snapshot
     snapshot: Snapshot
-    begins: dict[int, int]  # by source, the epoch that the lane enters with it, if that must wait for other lanes
+    begins: dict[int, int]  # by source, the epoch that the lane enters with it, if `Tail` must wait for other lanes
 
 
 class LaneContext:
@@ -248,7 +248,7 @@ class Lane:
             place, taken, _ = feed.find(cursor.place, cursor.taken, self.context.epoch_limit)
             self.cursors[index] = Cursor(index, place, taken)
             feed.forget(before=place)
-        cursors = list(self.cursors)
+        cursors = list(self.cursors)  # this only peeks: `refill` draws the rows again, and collects their samples
         rows = self._draw_rows()
         self.cursors = cursors
         self._expected = [row.cursor for row in rows]

@@ -142,7 +142,7 @@ class Model(nn.Module):
         return self.lm.base_model
 
     def use(self, path: ForwardPath) -> None:
-        """Takes this path from now on."""
+        """Takes this path from now on. The probe calls it at start-up, and a model such as Qwen3 gets the fastest."""
         self.path = path
         self.lm.set_attn_implementation(attention.NAME if path.packs else self.own_attention)
 
@@ -158,7 +158,7 @@ class Model(nn.Module):
     def cross_entropy_sums(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor | None]:
         """Returns the summed loss with the count of correct predictions, and any balancing loss of experts."""
         states, balance = self.states(batch)
-        states, own = self.own_tokens.select(states, batch.predicted_from)
+        states, own = self.own_tokens.select(states, batch.predicted_from)  # from [T, H] to [N, H]
         targets = self._upload(batch.targets[own])
         if self.path.chunks_head:
             sums = self._as_head(lambda states: self.head().cross_entropy_sums(states, targets), states)

@@ -17,7 +17,7 @@ def main(argv: list[str]) -> None:
         mesh = build_mesh(config.train.accelerator, world)
 
         # Whatever is wrong with the run's folder, the data or the model's config shows here, before weights load.
-        # The encoder is what turns each row of the data into ids and labels.
+        # The encoder turns each row into ids and labels. It becomes `job.corpus.encoder`, for the loader in `start`.
         job = set_up(config, mesh, TextEncoder)
 
         # The model has no memory yet. On several ranks, FSDP2 shards each block, the embedding and the head.

@@ -140,7 +140,7 @@ class Training(ExitStack):
 
     def _steps(self) -> Generator[Step, None, None]:
         state, metrics = self.job.run.state, metrics_for(self.job.model)
-        with closing(self._read()) as batches:
+        with closing(self._read_source()) as batches:
             first = next(batches, None)  # it tells how long the run will be
             log_summary(self.job, first)
             self.end.begin(has_steps=first is not None)
@@ -152,7 +152,7 @@ class Training(ExitStack):
                 yield Step(state.step + 1, lr, data, metrics, self.end)
                 self.end.check_step_has_ended()
 
-    def _read(self) -> Steps:
+    def _read_source(self) -> Steps:
         config, run = self.job.config, self.job.run
         with closing(self.source.steps(run.state)) as batches, scheduled_garbage_collection() as collect_garbage:
             while not is_over(run.state, config) and not self.end.is_stopping:

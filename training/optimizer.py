@@ -74,7 +74,7 @@ class Optimizer:
     def begin_update(self) -> None:
         if self.has_gradients:  # they would be divided by the weight of the last pass alone
             raise UserError("forward_backward comes once an update. Follow it with clip_and_step or zero_grad.")
-        self.has_gradients = True
+        self.has_gradients, self.is_stepping = True, False
 
     def refuse_other(self, other: torch.optim.Optimizer, *arguments: Any) -> None:
         """Is called before any torch optimizer's step. Another would miss the clipping, and the checkpoints."""
