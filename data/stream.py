@@ -114,7 +114,7 @@ class LaneContext:
     def __init__(self, corpus: Corpus, train: TrainConfig, eval_set: Manifest | None) -> None:
         self.corpus = corpus
         self.lane_count = train.global_batch_size  # over all ranks
-        self.sources = [eval_set] if eval_set else corpus.sources
+        self.sources = [eval_set] if eval_set else corpus.sources  # the chunks of data.train_path's files
         self.for_training = eval_set is None
         self.is_mix = len(self.sources) > 1
         self.packs = corpus.config.packing and corpus.encoder.packs
@@ -184,7 +184,7 @@ class Lane:
         return Turn(self.number, packed_row, epoch_progress, counts, has_more, before, self.snapshot(), begins)
 
     def refill(self) -> None:
-        """Tops up the pending samples."""
+        """Tops up the pending samples: it draws rows, collects their samples, and has the next ones encoded ahead."""
         pending_before = len(self.pending)
         progress_without_sample = 0
         while self._needs_rows() and (rows := self._draw_rows()):

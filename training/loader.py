@@ -226,7 +226,8 @@ class DataLoader:
                 yield local, self.batcher.collate(local.rows) if collates_ahead else []
 
         with closing(stream), closing(Prefetcher(in_the_background())) as prefetcher:
-            # The tail keeps steps full at an epoch's end, and does nothing until then.
+            # At the end of any epoch, some lanes run out first. The tail then fills their places with other lanes' next
+            # packed rows. It changes only which step a row is in, and does nothing until then.
             tail = Tail(stream, (local for local, _ in prefetcher), self.batcher.mesh.world)
             while True:
                 step = self._next_step(prefetcher, tail, collates, stream.context.is_mix)

@@ -53,7 +53,7 @@ def forward_backward(
 ) -> Update:
     """Adds up the gradients of an update's micro-batches, and returns its metrics over all ranks."""
     optimizer.begin_update()
-    step.metrics.clear()  # of a pass that has failed
+    step.metrics.clear()  # a pass that failed may have left some
     for number, batch in enumerate(micro_batches, 1):
         with record_function("micro-batch"):  # its name in a profile
             begin_micro_batch(model, is_last=number == len(micro_batches))
@@ -111,12 +111,12 @@ class Training(ExitStack):
 
             self.objective = seed_each_micro_batch(objective, job.config.train, lambda: job.run.state.step)
 
-        # A run whose loss ends above this floor may have diverged, and then gets no export: such a model knows at best
+        # A run whose loss ends above this limit may have diverged, and then gets no export: such a model knows at best
         # how common each token is. Data in a fixed order may just get harder.
-        loss_floor = None
+        loss_limit = None
         if objective is language_model and job.config.data.shuffle and type(source) is DataLoader:
-            loss_floor = math.log(vocab_size(job.model.lm.config)) / 2
-        self.end = self.enter_context(StepEnd(job, optimizer, self.objective, source, loss_floor))
+            loss_limit = math.log(vocab_size(job.model.lm.config)) / 2
+        self.end = self.enter_context(StepEnd(job, optimizer, self.objective, source, loss_limit))
         self.enter_context(register_optimizer_step_pre_hook(optimizer.refuse_other))
         self.remaining = self.enter_context(closing(self._steps()))
         self.push(self.end.save_if_failed)  # before the data is closed, which may take long

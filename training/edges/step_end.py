@@ -38,11 +38,11 @@ class StepEnd:
     """Ends each step and, as its `with` block closes, the launch. Every rank calls its methods."""
 
     def __init__(
-        self, job: Job, optimizer: Optimizer, objective: Objective, source: StepSource, loss_floor: float | None
+        self, job: Job, optimizer: Optimizer, objective: Objective, source: StepSource, loss_limit: float | None
     ) -> None:
         self.job, self.run, self.model, self.state = job, job.run, job.model, job.run.state
         self.config = job.config.train
-        self.optimizer, self.objective, self.source, self.loss_floor = optimizer, objective, source, loss_floor
+        self.optimizer, self.objective, self.source, self.loss_limit = optimizer, objective, source, loss_limit
         self.evaluator: Evaluator | None = None
         self.first_step = self.state.step
         self.ended: StepBatch | None = None  # the last step that did
@@ -115,7 +115,7 @@ class StepEnd:
         self.run.take_over()  # only now that a step has worked does an earlier run give way
         self._count(step, updates)
         line = self._line(step, lr, updates) | self.speedometer.lap(step, updates)
-        state.health.note(line, self.loss_floor)
+        state.health.note(line, self.loss_limit)
         self.ended, self.phase = step, "between"
         self.is_unsaved = self.run.options.saves or state.health.has_diverged  # a verdict loses nothing
         if self.saved_step == state.step - 1:  # a loss tells of the weights before its step, so they are judged now
