@@ -90,7 +90,7 @@ def run_rank(task, argv, prepare, folder):
 
 def _mark_steps():
     """Notes where the loop asks for each step. Process groups count their own collectives, those on the host too."""
-    steps = loop.Training._read
+    steps = loop.Training._read_source
 
     def mark():
         groups = dist.distributed_c10d._world.pg_map
@@ -103,7 +103,7 @@ def _mark_steps():
                 yield step
                 mark()
 
-    loop.Training._read = marked
+    loop.Training._read_source = marked
 
 
 def _collectives_so_far(group):
