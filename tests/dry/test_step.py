@@ -4,9 +4,10 @@ import pytest
 
 from dry.launch import dry_run
 from dry.sampling import LEAST_TOKENS_A_WAIT, waits_in_a_step
-from support import FSDP, SAMPLE
+from support import FSDP, SAMPLE, write_jsonl
 from support.fp32_models import save_fp32_model
 from support.models import save_tiny_model
+from support.reference import token_rows
 
 pytestmark = pytest.mark.dry
 
@@ -14,6 +15,12 @@ MICRO_BATCHES = 2
 PAIRS = {"data.train_path": SAMPLE / "pairs.jsonl", "data.max_seq_len": 128}
 BITWISE = {"train.bitwise": True}
 PADDED = {"data.packing": False}
+
+
+@pytest.fixture
+def settings(settings, tmp_path):
+    """With enough rows that no epoch ends, where ranks exchange more to keep their steps full."""
+    return settings | {"data.train_path": write_jsonl(tmp_path / "rows.jsonl", token_rows(400))}
 
 
 def case(name, task, family, ranks, changes, reads, collectives, is_quick=False):
