@@ -107,13 +107,13 @@ def test_sampling_is_right_without_the_batched_cache(rl, tmp_path):
 
 
 def with_a_policy_that_diverges(argv):
-    step = Optimizer.step
+    step = Optimizer.clip_and_step
 
     def diverge(self, *arguments, **options):
         step(self, *arguments, **options)
         self.parameters[-1].detach().fill_(torch.nan)
 
-    Optimizer.step = diverge
+    Optimizer.clip_and_step = diverge
     train_rl.main(argv)
 
 
