@@ -20,7 +20,7 @@ STEPS = 300
 # Steps are slowed down for as long as the file `slow` exists, so that the run outlasts whatever the test does.
 SCRIPT = """
 import os, sys, time
-from isotrain.parallel import watchdog
+from isotrain.parallel.edges import watchdog
 from isotrain.tasks import train_text
 
 def slowed(model, batch, objective=train_text.language_model):
