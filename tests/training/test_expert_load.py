@@ -1,6 +1,7 @@
 """The experts' load and the routers' biases, against a plain transformers loop."""
 
 import json
+import sys
 
 import pytest
 import torch
@@ -11,8 +12,9 @@ from support import assert_same_curve, column, e2e, flags, write_jsonl
 from support.bits import bits_of, differing
 from support.fp32_models import save_fp32_model
 from support.models import load_plain, save_tiny_model, stored_weights
-from support.ranks import attempt, spawn, train
+from support.ranks import attempt, command, spawn, train
 from support.reference import loss_sum, streamed_rows, token_rows
+from support.releases import unpack_release
 
 RATE = "train.router_bias_rate"
 OUT = "train.checkpoint.output_dir"
@@ -94,19 +96,14 @@ def test_biases_stay_in_fp32_through_a_resume_and_an_export_from_the_checkpoint(
         assert 0.009 < (bias - stored_weights(source)[key]).abs().max() < 0.041
 
 
-def train_as_earlier_releases_did(argv):
-    from isotrain.modeling.edges import meta_model
-    from isotrain.tasks import train_text
-
-    meta_model.hold_biases_as_buffers = lambda lm: None
-    train_text.main(argv)
-
-
 @pytest.mark.e2e
 def test_a_checkpoint_without_the_frozen_bias_resumes_with_the_sources(settings, tmp_path):
     settings = settings | {"model.model_path": save_fp32_model(tmp_path / "source"), "train.checkpoint.save_steps": 2}
     settings |= {"train.optimizer.lr_decay_style": "constant"}
-    earlier = spawn(1, train_as_earlier_releases_did, flags(settings | {"train.max_steps": 2, OUT: tmp_path / "run"}))
+    settings["data.train_path"] = write_jsonl(tmp_path / "tokens.jsonl", token_rows(400))  # no epoch ends
+    script = [sys.executable, "-m", "isotrain.tasks.train_text"]
+    argv = flags(settings | {"train.max_steps": 2, OUT: tmp_path / "run"})
+    earlier = command([*script, *argv], cwd=unpack_release("a0faf26", tmp_path))
     assert earlier.status == 0, earlier.output
     assert not biases_in(load_file(tmp_path / "run" / "checkpoints" / "global_step_2" / "rank-00000.safetensors"))
     assert_same_curve(train(settings, tmp_path / "run"), train(settings, tmp_path / "unbroken"))
