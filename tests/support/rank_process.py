@@ -75,7 +75,9 @@ def _forgetting_user_modules():
     added = {Path(folder) for folder in sys.path if folder not in path}
     for name in set(sys.modules) - modules:
         file = vars(sys.modules[name]).get("__file__")
-        if file and added.intersection(Path(file).parents):
+        # The working directory may be among those folders, and hold isotrain and its libraries.
+        is_users = file and not name.startswith("isotrain.") and "site-packages" not in Path(file).parts
+        if is_users and added.intersection(Path(file).parents):
             del sys.modules[name]
     sys.path[:] = path
 
