@@ -1,13 +1,18 @@
-"""Defines the one error type for users' mistakes, and helpers that word and gather them."""
+"""Words what a user is told: the one error type for mistakes, and the log. Neither shows a secret."""
 
 import difflib
 import importlib
+import logging
+import os
 import re
+import sys
+import threading
+import traceback
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from types import ModuleType
-from typing import Any, Self
+from types import ModuleType, TracebackType
+from typing import Any, Self, TextIO
 
 from isotrain.common.secrets import redact
 
@@ -19,10 +24,17 @@ _SCHEME = re.compile(r"\s*([A-Za-z][\w+.:-]+):/")  # one slash, since `Path` dro
 
 
 class UserError(Exception):
-    """Reports something that the user can mend. The message names the key, or the file and row, and the remedy."""
+    """Reports what the user can mend. Each message names the key, or the file and row, and the cause."""
+
+    @property
+    def messages(self) -> list[str]:
+        return [redact(str(message)) for message in self.args]
 
     def __str__(self) -> str:
-        return str(redact(super().__str__()))
+        if len(self.args) < 2:
+            return "".join(self.messages)
+        shown = "".join(f"\n  - {message}" for message in self.messages[:_MOST_SHOWN])
+        return f"There are {len(self.args)} mistakes to mend:{shown}"
 
 
 class RowError(UserError):
@@ -41,18 +53,14 @@ def printable(text: str) -> str:
 def brief(value: object, limit: int = 80) -> str:
     """Returns the value's repr, cut to `limit` characters."""
     text: str = redact(repr(value))  # first, since a URL that is cut may not be recognised
-    if len(text) <= limit:
-        return text
-    return text[: limit - 3] + "..."
+    return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
 def reason(error: BaseException) -> str:
     """Returns the gist of a library's error, to quote in a message."""
     text = getattr(error, "strerror", None) or str(error)
     lines: list[str] = redact(str(text)).strip().splitlines()
-    if not lines:
-        return type(error).__name__
-    return lines[0][:300].rstrip(".")
+    return lines[0][:300].rstrip(".") if lines else type(error).__name__
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
@@ -79,9 +87,7 @@ def close_names(name: str, known: Iterable[str]) -> list[str]:
     nearest = max(likeness, key=likeness.__getitem__, default="")
     if likeness.get(nearest, 0) >= _CLOSE:
         return [nearest]
-    if len(longer) > _MOST_HINTS:
-        return []
-    return longer
+    return longer if len(longer) <= _MOST_HINTS else []
 
 
 def _words(name: str) -> list[str]:
@@ -102,44 +108,22 @@ def writing(path: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UserError(
-            f"Could not write {path}: {reason(error)}. Check its free space and permissions, then run again."
-        ) from error
-
-
-class SeveralMistakes(UserError):
-    """Lists mistakes, each on a line of its own."""
-
-    def __init__(self, errors: list[UserError]) -> None:
-        lines = [f"There are {len(errors)} mistakes to mend:"]
-        lines += [f"  - {error}" for error in errors[:_MOST_SHOWN]]
-        if len(errors) > _MOST_SHOWN:
-            lines.append(f"  - and {len(errors) - _MOST_SHOWN} more.")
-        super().__init__("\n".join(lines))
-        self.errors = errors
+        raise UserError(f"Could not write {path}: {reason(error)}.") from error
 
 
 class Mistakes:
-    """Collects errors without stopping. As a context manager, it raises them at the end of its block."""
+    """Collects errors without stopping. As a context manager, it raises them as one at the end of its block."""
 
     def __init__(self) -> None:
-        self._by_message: dict[str, UserError] = {}
-
-    @property
-    def errors(self) -> list[UserError]:
-        return list(self._by_message.values())
+        self.messages: list[str] = []
 
     def add(self, error: UserError) -> None:
-        if isinstance(error, SeveralMistakes):
-            for part in error.errors:
-                self.add(part)
-        else:
-            self._by_message.setdefault(str(error), error)
+        self.messages += error.messages
 
     def require(self, condition: object, message: str) -> None:
         """Notes `message` unless `condition` holds."""
         if not condition:
-            self.add(UserError(message))
+            self.messages.append(message)
 
     @contextmanager
     def catching(self) -> Iterator[None]:
@@ -155,16 +139,44 @@ class Mistakes:
     def __exit__(self, kind: object, error: BaseException | None, stack: Any) -> None:
         if isinstance(error, UserError):
             self.add(error)
-        elif error is not None:
-            return
-        errors = self.errors
-        if len(errors) > 1:
-            raise SeveralMistakes(errors) from None
-        if errors:
-            raise errors[0]
+        if self.messages and isinstance(error, UserError | None):
+            raise UserError(*dict.fromkeys(self.messages)) from None
 
 
 def refuse_url(path: str | Path, name: str) -> None:
     """Raises if `path` is a URL, which would pass for a folder named `s3:`. `name` is the key or the argument."""
     if match := _SCHEME.match(str(path)):
         raise UserError(f"{name} must be a path on a local or mounted file system, not a URL ({match[1]}://...).")
+
+
+class _Handler(logging.StreamHandler[TextIO]):
+    """Prints plain lines, and goes on in stderr when the stream's reader has gone."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        mark = "warning: " if record.levelno >= logging.WARNING else ""
+        return mark + printable(redact(record.getMessage()))
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exception(), BrokenPipeError):
+            return super().handleError(record)
+        with suppress(OSError):  # Ctrl-C ends a `| tee` at once, while the run still has its last words to say
+            os.dup2(sys.stderr.fileno(), self.stream.fileno())
+            self.flush()
+
+
+def _print_traceback(kind: type[BaseException], error: BaseException | None, stack: TracebackType | None) -> None:
+    """Libraries quote the URL of a request that failed, signature and all."""
+    if kind is not SystemExit:  # which ends a thread quietly
+        print(redact("".join(traceback.format_exception(kind, error, stack))), end="", file=sys.stderr, flush=True)
+
+
+def start_logging(stream: TextIO, speaks: bool = True) -> None:
+    """Sends isotrain's log to `stream`. In a job, one rank `speaks` for all, and the others log only errors."""
+    logger = logging.getLogger("isotrain")
+    logger.handlers = [_Handler(stream)]
+    logger.propagate = False
+    logger.setLevel(logging.INFO if speaks else logging.ERROR)
+    if sys.excepthook is sys.__excepthook__:  # a script's own hook stays
+        sys.excepthook = _print_traceback
+    if threading.excepthook is threading.__excepthook__:
+        threading.excepthook = lambda it: _print_traceback(it.exc_type, it.exc_value, it.exc_traceback)

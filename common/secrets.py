@@ -14,16 +14,7 @@ _USER = re.compile(
 _URL = re.compile(r"(?:https?)?://\S*", re.IGNORECASE)
 _WEB = re.compile("https?://", re.IGNORECASE)
 _PUNCTUATION = "'\".,:;)]>"  # of the sentence around a URL
-_SECRET_VARIABLES = (
-    "SECRET",
-    "PASSWORD",
-    "HF_TOKEN",
-    "API_TOKEN",
-    "ACCESS_TOKEN",
-    "AUTH_TOKEN",
-    "API_KEY",
-    "ACCESS_KEY",
-)
+_SECRET_VARIABLE = re.compile(r"(SECRET|PASSWORD|(HF|API|ACCESS|AUTH)_TOKEN|(API|ACCESS)_KEY)$")
 _SHORTEST_SECRET = 16  # a shorter one may also be a word in a path
 
 
@@ -31,7 +22,7 @@ def redact(value: Any) -> Any:
     """Removes the user, the password and the query from every URL in a text, or in lists and dicts of texts."""
     if isinstance(value, str):
         for name in os.environ:
-            if name.endswith(_SECRET_VARIABLES) and len(os.environ[name]) >= _SHORTEST_SECRET:
+            if _SECRET_VARIABLE.search(name) and len(os.environ[name]) >= _SHORTEST_SECRET:
                 value = value.replace(os.environ[name], "***")
         return _URL.sub(_without_query, _USER.sub("", value))
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""Finds the user's own code that a script has imported, and tells when it changes."""
+"""Finds the user's files: one that a recipe names, and the code that a script has imported, which it hashes."""
 
 import hashlib
 import inspect
@@ -8,16 +8,19 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-# These are isotrain, what torch generates, Python's own hooks, and the files that `fingerprint_named` covers.
-_NOT_THE_USERS = (
-    "isotrain.",
-    "torch.",
-    "_remote_module",
-    "sitecustomize",
-    "usercustomize",
-    "__mp_main__",
-    "_isotrain_",
-)
+BUNDLED = Path(__file__).resolve().parents[1] / "configs"
+_PYTHON = os.path.dirname(os.__file__) + "/"
+# These are isotrain, the files that `fingerprint_named` covers, what torch generates, and Python's own hooks.
+_NOT_THE_USERS = re.compile(r"isotrain\.|_isotrain_|torch\.|_remote_module|sitecustomize|usercustomize|__mp_main__")
+
+
+def locate(path: str) -> str:
+    """Expands `~`, and finds `configs/...` among the bundled files when the working directory lacks it."""
+    path = os.path.expanduser(path)
+    bundled = BUNDLED / path.removeprefix("configs/")
+    if path.startswith("configs/") and not os.path.exists(path) and os.path.exists(bundled):
+        return str(bundled)
+    return path
 
 
 def imported_code() -> dict[str, Path]:
@@ -25,10 +28,10 @@ def imported_code() -> dict[str, Path]:
     script_package = getattr(sys.modules["__main__"], "__package__", None) or "__main__"
     files = {}
     for name, module in list(sys.modules.items()):
-        path = Path(inspect.getattr_static(module, "__file__", None) or "")
+        file = str(inspect.getattr_static(module, "__file__", ""))  # text, since making thousands of paths is slow
         is_own = name.partition(".")[0] in ("__main__", "isotrain", script_package.partition(".")[0])
-        if (is_own or not is_installed(path)) and path.suffix == ".py" and path.is_file():
-            files[name] = path
+        if (is_own or not is_installed(file)) and file.endswith(".py") and os.path.isfile(file):
+            files[name] = Path(file)
     return files
 
 
@@ -42,14 +45,12 @@ def fingerprint_imports(earlier: Iterable[str] = ()) -> dict[str, str]:
             files[name] = found
     digests: dict[str, list[str]] = {}
     for name, path in sorted(files.items()):
-        if not name.startswith(_NOT_THE_USERS):
+        if not _NOT_THE_USERS.match(name):
             name = re.sub(r"(transformers_modules\.).*\.", r"\1", name)  # a model's code, wherever its folder is
             digests.setdefault(name, []).append(hashlib.sha256(path.read_bytes()).hexdigest())
     return {name: " ".join(sorted(set(of_name))) for name, of_name in digests.items()}
 
 
-def is_installed(path: Path) -> bool:
+def is_installed(path: str | Path) -> bool:
     """Says whether a file belongs to Python itself or to an installed package."""
-    return path.is_relative_to(Path(os.__file__).parent) or not {"site-packages", "dist-packages"}.isdisjoint(
-        path.parts
-    )
+    return str(path).startswith(_PYTHON) or "/site-packages/" in str(path) or "/dist-packages/" in str(path)

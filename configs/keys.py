@@ -41,8 +41,7 @@ class Key:
     item_type: Any  # of a list's items, of a dict's values, or of the single value
     choices: dict[str, Any]  # what a `Literal` allows, by spelling
     optional: bool  # it may be None
-    required: bool  # it has no default, and `default` is None
-    default: Any
+    default: Any  # or MISSING
     meaning: str = ""
     change: Change = "explicit"
     limits: dict[str, float] = dataclasses.field(default_factory=dict)
@@ -51,19 +50,20 @@ class Key:
     @property
     def description(self) -> str:
         """The meaning and the choices, for --help and the reference."""
-        if not self.choices:
-            return self.meaning
-        return f"{self.meaning} One of: {', '.join(self.choices)}.".lstrip()
+        return f"{self.meaning} One of: {', '.join(self.choices)}.".lstrip() if self.choices else self.meaning
 
 
 def keys_of(schema: Any, prefix: str = "") -> dict[str, Key]:
     """Returns the keys of a dataclass and of its sections, by dotted name, in the order of their declaration."""
-    annotations = _annotations(schema)
+    annotations = typing.get_type_hints(schema)
+    for name in annotations.keys() - {field.name for field in dataclasses.fields(schema)}:
+        if (typing.get_origin(annotations[name]) or annotations[name]) not in (ClassVar, dataclasses.KW_ONLY):
+            raise UserError(f"{schema.__name__}.{name} is not a dataclass field: put @dataclass above its class.")
     keys: dict[str, Key] = {}
     defaults: dict[str, Any] = {}
     for field in dataclasses.fields(schema):
         name, annotation = prefix + field.name, annotations[field.name]
-        if not dataclasses.is_dataclass(annotations[field.name]):
+        if not dataclasses.is_dataclass(annotation):
             keys[name] = _describe(name, annotation, field)
             continue
         keys |= keys_of(annotation, name + ".")
@@ -73,30 +73,18 @@ def keys_of(schema: Any, prefix: str = "") -> dict[str, Key]:
                 raise UserError(f"{name} has a default of another class: declare it as {type(section).__name__}.")
             defaults |= {f"{field.name}.{member}": value for member, value in values_of(section).items()}
     for name, default in (defaults | getattr(schema, "defaults", {})).items():
-        keys[prefix + name] = replace(keys[prefix + name], default=default, required=False)
+        keys[prefix + name] = replace(keys[prefix + name], default=default)
     return keys
-
-
-def _annotations(schema: Any) -> dict[str, Any]:
-    """Returns the types of a dataclass's fields, which are only text under `from __future__ import annotations`."""
-    try:
-        annotations = typing.get_type_hints(schema)
-    except NameError as error:
-        raise UserError(f"A type in {schema.__name__} is not at the top level of its file: {error}.") from None
-    for name in annotations.keys() - {field.name for field in dataclasses.fields(schema)}:
-        if (typing.get_origin(annotations[name]) or annotations[name]) not in (ClassVar, dataclasses.KW_ONLY):
-            raise UserError(f"{schema.__name__}.{name} is not a dataclass field: put @dataclass above its class.")
-    return annotations
 
 
 def _default(field: dataclasses.Field[Any]) -> Any:
     return field.default if field.default_factory is MISSING else field.default_factory()
 
 
-def _describe(name: str, annotation: Any, field: dataclasses.Field[Any]) -> Key:
+def _describe(name: str, kind: Any, field: dataclasses.Field[Any]) -> Key:
     """Refuses a field whose values can't be typed on a command line, and come back unchanged from YAML and JSON."""
-    kind, members = annotation, set(typing.get_args(annotation))
-    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    members, default = set(typing.get_args(kind)), _default(field)
+    is_union = typing.get_origin(kind) in (typing.Union, types.UnionType)
     optional = is_union and len(members) == 2 and types.NoneType in members
     if optional:
         (kind,) = members - {types.NoneType}
@@ -106,27 +94,13 @@ def _describe(name: str, annotation: Any, field: dataclasses.Field[Any]) -> Key:
         kind = typing.get_args(kind)[-1]
     choices = typing.get_args(kind) if typing.get_origin(kind) is Literal else ()
     is_scalar = {*map(type, choices)} <= {bool, int, float, str} if choices else kind in (bool, int, float, str)
-    if not is_scalar and not (is_dict and kind is Any):
+    if not (is_scalar or (is_dict and kind is Any)) or not field.init or (default is None and not optional):
         raise UserError(
-            f"{name} can't be a key, since its type is {annotation}. Use bool, int, float, str or a Literal, "
-            "a list[...] or dict[str, ...] of one of them, any of these with `| None`, or a dataclass for a section."
+            f"{name} can't be a key. That is an argument of __init__ whose type is bool, int, float, str or a Literal, "
+            "or a list[...] or dict[str, ...] of one of them, with `| None` if it may be None."
         )
-    if not field.init:
-        raise UserError(f"{name} can't be a key, since it has init=False.")
-    default = _default(field)
-    if default is None and not optional:
-        raise UserError(f"The default of {name} doesn't have its declared type: add `| None` to that.")
-    return Key(
-        name,
-        is_list,
-        is_dict,
-        item_type=kind,
-        choices={show(choice): choice for choice in choices},
-        optional=optional,
-        required=default is MISSING,
-        default=None if default is MISSING else default,
-        **field.metadata.get("key", {}),
-    )
+    spellings = {show(choice): choice for choice in choices}
+    return Key(name, is_list, is_dict, kind, spellings, optional, default, **field.metadata.get("key", {}))
 
 
 def members_of(section: str, keys: dict[str, Key]) -> list[str]:
@@ -150,12 +124,8 @@ def build(schema: Any, values: dict[str, Any], prefix: str = "") -> Any:
 
     Keys that are left out take their defaults, and names that the schema lacks are ignored.
     """
+    complete = {name: values.get(name, key.default) for name, key in keys_of(schema, prefix).items()}
     with Mistakes() as mistakes:
-        complete = {}
-        for name, key in keys_of(schema, prefix).items():
-            if key.required and name not in values:
-                mistakes.add(UserError(f"{name} has no default: set it in the recipe, or with `--{name} value`."))
-            complete[name] = copy.deepcopy(values.get(name, key.default))
         return _instantiate(schema, complete, prefix, mistakes)
 
 
@@ -165,10 +135,12 @@ def _instantiate(schema: Any, values: dict[str, Any], prefix: str, mistakes: Mis
     arguments = {}
     for field in dataclasses.fields(schema):
         name = prefix + field.name
-        if name in values:
-            arguments[field.name] = values[name]
-        else:
+        if name not in values:
             arguments[field.name] = _instantiate(annotations[field.name], values, name + ".", mistakes)
+        elif values[name] is MISSING:
+            raise UserError(f"{name} has no default: set it in the recipe, or with `--{name} value`.")
+        else:
+            arguments[field.name] = copy.deepcopy(values[name])
     instance = object.__new__(schema)
     with mistakes.catching():
         instance.__init__(**arguments)

@@ -4,21 +4,30 @@ import json
 import logging
 import os
 import re
-import textwrap
 from collections.abc import Sequence
+from dataclasses import MISSING
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
 
-from isotrain.common.errors import Mistakes, SeveralMistakes, UserError, close_names
-from isotrain.common.paths import locate
+from isotrain.common.errors import Mistakes, UserError, close_names
 from isotrain.common.secrets import redact
+from isotrain.common.user_code import locate
 from isotrain.configs.keys import Key, build, find_key, keys_of, members_of, show, values_of
-from isotrain.configs.recipes import ADDED_KEYS, Layer, read_overrides, read_recipe
+from isotrain.configs.recipes import (
+    ADDED_KEYS,
+    UNSET,
+    Layer,
+    Setting,
+    final_value,
+    guess_type,
+    map_leaves,
+    read_overrides,
+    read_recipe,
+)
 from isotrain.configs.schema import Config
-from isotrain.configs.values import Setting, final_value, guess_type, map_leaves
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +84,14 @@ def _load(schema: type[ConfigT], argv: Sequence[str], is_tool: bool) -> ConfigT:
     with mistakes:
         in_doubt = _refuse_unknown(layers, keys, mistakes, is_tool)  # the keys that the user failed to set
         values = _final_values(_stack(layers, keys), keys, mistakes, in_doubt)
-        config: ConfigT = _build(schema, values, mistakes, in_doubt)
+        try:
+            config: ConfigT = build(schema, values)
+        except UserError as error:
+            for message in error.messages:  # a check that names a key in doubt saw its default
+                mistakes.require(any(re.search(rf"{name}\b", message) for name in in_doubt), message)
+        except Exception:
+            if not mistakes.messages:  # or else a user's own check has tripped over a value that is already reported
+                raise
     config.recipe_path = locate(argv[0])
 
     changed = [name for name, value in values.items() if value != keys[name].default]
@@ -98,28 +114,22 @@ def _read_layers(argv: Sequence[str], keys: dict[str, Key], mistakes: Mistakes, 
     layers.append(list(read_overrides(argv, keys, mistakes)))
 
     undeclared = tuple(f"{name}." for name in added_keys if name not in keys and not members_of(name, keys))
-    is_foreign = False  # whether a name or a value may be VeOmni's
-    for layer in layers:
-        for setting in list(layer):
-            section, dot, _ = setting.name.partition(".")
-            if find_key(setting.name, keys):
-                is_foreign |= setting.typed == "fsdp1"
-            elif f"{setting.name}.".startswith(undeclared):
-                layer.remove(setting)
-                if not is_tool:
-                    message = f"{setting.name} was added by another script. Run that script, or remove the key."
-                    mistakes.add(setting.mistake(message))
-            elif section in _TASK_SECTIONS and not members_of(section, keys) and (dot or not setting.typed):
-                raise _OtherTask(setting.name)
-            elif setting.holds_anchors and not members_of(section, keys):
-                layer.remove(setting)
-            else:
-                is_foreign = True
-    if is_foreign:
-        from isotrain.configs.options.veomni import translate
 
-        return translate(layers, keys, mistakes)
-    return layers
+    def is_skipped(setting: Setting) -> bool:
+        section, dot, _ = setting.name.partition(".")
+        if f"{setting.name}.".startswith(undeclared):
+            mistakes.require(is_tool, f"{setting.name} was added by another script. Run that script, or remove it.")
+            return True
+        if section in _TASK_SECTIONS and not members_of(section, keys) and (dot or not setting.typed):
+            raise _OtherTask(setting.name)
+        return setting.holds_anchors and not members_of(section, keys)
+
+    layers = [[each for each in layer if find_key(each.name, keys) or not is_skipped(each)] for layer in layers]
+    if all(find_key(setting.name, keys) and setting.typed != "fsdp1" for layer in layers for setting in layer):
+        return layers
+    from isotrain.configs.options.veomni import translate
+
+    return translate(layers, keys, mistakes)
 
 
 def _refuse_unknown(layers: list[Layer], keys: dict[str, Key], mistakes: Mistakes, is_tool: bool) -> set[str]:
@@ -130,7 +140,7 @@ def _refuse_unknown(layers: list[Layer], keys: dict[str, Key], mistakes: Mistake
         name = setting.name
         if members := members_of(name, keys):
             example = min(members, key=lambda member: keys[member].dangerous)
-            mistakes.add(setting.mistake(f"{name} is a section, not a key. Set a key in it, such as {example}."))
+            mistakes.add(setting.mistake(f"{name} is a section. Set a key in it, such as {example}."))
             continue
         likely = [known for known in _close_keys(name, keys) if not keys[known].dangerous]
         meant.update(likely)
@@ -155,10 +165,7 @@ def _stack(layers: list[Layer], keys: dict[str, Key]) -> dict[str, list[Setting]
     stack: dict[str, list[Setting]] = {}
 
     def is_on(name: str) -> bool:
-        try:
-            return name in stack and bool(final_value(keys[name], stack[name]))
-        except UserError:  # it is a reference, or a mistake that is reported later
-            return True
+        return name in stack and stack[name][0].typed not in (*UNSET, "0", "0.0")
 
     for layer in layers:
         given = set()
@@ -197,8 +204,7 @@ def _final_values(
             mistakes.add(error)
             in_doubt.add(name)
     for first, second, _ in _ALTERNATIVES:
-        is_both = values.get(first) and values.get(second)
-        mistakes.require(not is_both, f"{first} and {second} are alternatives: set only one.")
+        mistakes.require(not (values.get(first) and values.get(second)), f"{first} and {second} are alternatives.")
 
     paths = values.get("data.train_path", [])
     if len(paths) == 1 and re.search(r",|\.ya?ml$", paths[0], re.IGNORECASE):
@@ -208,28 +214,12 @@ def _final_values(
     return values
 
 
-def _build(schema: type, values: dict[str, Any], mistakes: Mistakes, in_doubt: set[str]) -> Any:
-    """Builds the config. A check that names a key in doubt saw its default, so what it finds is left out."""
-    try:
-        return build(schema, values)
-    except UserError as found:
-        for error in found.errors if isinstance(found, SeveralMistakes) else [found]:
-            sentence = str(error).partition(". ")[0]
-            parts = (name.rpartition(".") for name in in_doubt)
-            if not any(section in sentence and last in re.findall(r"\w+", sentence) for section, _, last in parts):
-                mistakes.add(error)
-    except Exception:
-        if not mistakes.errors:  # or else a user's own check has tripped over a value that is already reported
-            raise
-
-
 def _print_help(keys: dict[str, Key]) -> None:
     print("usage: SCRIPT RECIPE.yaml [--key value | --key=value | key=value]...\n")
     print("A list is [a,b], null unsets a key, and a boolean flag alone means true.\n")
     for key in keys.values():
-        print(f"  --{key.name}  ({'required' if key.required else f'default: {show(key.default)}'})")
-        for line in textwrap.wrap(key.description, 94):
-            print(f"      {line}")
+        default = "required" if key.default is MISSING else f"default: {show(key.default)}"
+        print(f"  --{key.name}  ({default})\n      {key.description}")
 
 
 def dump_config(config: Config, already_there: str = "") -> str:

@@ -1,18 +1,13 @@
 """Writes docs/config.md from the schema. A test checks that the page is current."""
 
+from itertools import groupby
 from pathlib import Path
 
 from isotrain.configs.keys import Key, keys_of, show
 from isotrain.configs.options.tasks import TASKS
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "config.md"
-CHANGES = {
-    "free": "yes",
-    "explicit": "with `load_path`",
-    "stream": "with `reset_data`",
-    "fixed": "no",
-    "content": "if the content is the same",
-}
+CHANGES = {"free": "yes", "explicit": "load_path", "stream": "reset_data", "fixed": "no", "content": "content"}
 HEADER = """# Config reference
 
 <!-- Written by scripts/write_config_reference.py from configs/schema.py. -->
@@ -22,67 +17,44 @@ HEADER = """# Config reference
 A recipe may leave out any key that has a default, and may name another as its base with `extends:`. Overrides are
 `--a.b value`, `--a.b=value` or `a.b=value`. A list is `[a,b]`, `null` unsets a key, and a boolean flag alone means
 true. Values are converted by the key's type and never evaluated: `007` and `no` stay text where text is wanted.
-Paths are relative to the working directory, and `configs/...` also finds the bundled files of an installed package.
+Paths are relative to the working directory, and `configs/...` also finds the bundled files. A script of your own can
+[add keys](extending.md#config-keys).
 
-A recipe may be up to 4 MiB long and 20 levels deep, and its YAML aliases may repeat 100,000 characters. Sizes have
-upper limits, far above those of real runs, which the table gives.
-
-A script of your own can [add keys](extending.md#config-keys). The [glossary](glossary.md) explains a few words.
+A recipe's mistakes are listed in one message. A key that is unknown, or that the task can't honour, is an error. One
+that the recipe switches off, such as `model.lora.rank` without `enable`, gets a warning. A recipe may be 4 MiB long and
+20 levels deep, and its aliases may repeat 100,000 characters.
 
 ## References and anchors
 
-    x-gentle: &gentle {lr: 1e-5, lr_warmup_ratio: 0.1}
-    train:
-      optimizer:
-        <<: *gentle
-      checkpoint:
-        output_dir: ${oc.env:HOME}/runs/seed-${train.seed}
-
 | In a recipe | Gives |
 | --- | --- |
-| `${oc.env:NAME}`, `${oc.env:NAME,default}` | An environment variable. Unset, and with no default, it is an error |
+| `${oc.env:NAME}`, `${oc.env:NAME,default}` | An environment variable, which must be set or have a default |
 | `${train.seed}`, or any other key | That key's final value, after all bases and overrides |
 | `\\${train.seed}` | The text `${train.seed}` |
 | Any other `${...}` | That text |
-| `<<: *base`, `<<: [*first, *second]` | YAML's merge. The mapping's own keys win, then the first base's |
+| `<<: *base`, `<<: [*first, *second]` | YAML's merge |
 
-Nothing is resolved on the command line, or in what a variable holds. The run's `config.yaml` and its checkpoints store
-the resolved values, [but for secrets](checkpoints.md). A top-level entry may be there only to hold anchors, if its name
-begins with `x-` or an alias uses it.
-
-## Mistakes, and keys that do nothing
-
-A recipe's mistakes are listed in one message. Those that only the data or the model can show come later in start-up.
-A misspelt key gets a hint if another is close, but never one that deletes or discards something or runs others' code.
-
-| A key that | Gets |
-| --- | --- |
-| Is unknown, or that the task can't honour, such as `data.train_on` in DPO | An error |
-| Would be passed over, so that other rows are learned, such as `data.split test` on `rows.jsonl` | An error |
-| The recipe switches off, such as `model.lora.rank` without `enable` | A warning |
-| Has nothing to apply to in this data, such as `data.chat_template` on plain text | A warning |
-| Is `data.subset`, and an entry has no subsets to choose from | A warning |
-
-`data.split` takes one name: `train[:50%]` and `train+test` are refused.
+Nothing is resolved on the command line, or in what a variable holds. A run stores the resolved values,
+[but for secrets](runs.md#secrets). A top-level entry may only hold anchors, if its name begins with `x-` or aliases
+use all of it.
 
 ## Overriding a model's config
 
     --model.model_config.rope_scaling.rope_type yarn --model.model_config.rope_scaling.factor 4
 
-Start-up builds the config, and refuses an override that isn't in it, and any other change that doesn't follow from one.
-What does follow is logged, such as `layer_types` from `num_hidden_layers`.
+Start-up refuses an override that the built config lacks. The rope takes transformers 4's fields (`rope_scaling`,
+`rope_theta`) or 5's (`rope_parameters`), and a new scaling keeps the model's theta. A multimodal model's text fields
+need no prefix. `vocab_size` must cover the tokenizer, and `eos_token_id` adds to the stop ids. A teacher or reference
+model keeps its own config.
 
-- The rope takes transformers 4's fields (`rope_scaling`, `rope_theta`) or 5's (`rope_parameters`), whichever the model
-  stores. A new scaling keeps the model's theta. Where layers differ, as in Gemma 3, `rope_scaling` is for those with
-  full attention.
-- A multimodal model's text fields need no prefix. The others do, as in `vision_config.patch_size`.
-- `vocab_size` must cover the tokenizer, and tokens that the run adds may raise it. `eos_token_id` adds to the stop ids.
-- A teacher, or a reference model in `dpo.ref_model_path`, keeps its own config.
+A field of `model.model_config` or `data.chat_template_kwargs` is read as JSON if it parses. A bare `yes`, `no`, `on` or
+`off` is a boolean, and all else is text. For the text `7`, write `'"7"'`.
 
-The fields of `model.model_config` and `data.chat_template_kwargs` have no declared type. A value is read as JSON if it
-parses, a bare `yes`, `no`, `on` or `off` is a boolean, and all else is text. For the text `7`, write `'"7"'`.
+## Keys
 
-In the tables below, the last column says whether a [resumed run](checkpoints.md#resuming) may change the key.
+The first limit of epochs, steps or tokens ends a run. Wherever `file.py:name` names code, `module:name` does too. The
+last column says whether a [resumed run](runs.md#resuming) may change the key: yes, no, with `load_path`, with
+`reset_data` as well, or if what it names has the same content.
 """
 
 
@@ -94,13 +66,10 @@ def render() -> str:
         all_keys |= keys
 
     lines = [HEADER.rstrip()]
-    previous_section = None
-    for name, key in all_keys.items():
-        section = name.partition(".")[0]
-        if section != previous_section:
-            lines += [f"\n## {section}\n", "| Key | Default | Meaning | May change |", "| --- | --- | --- | --- |"]
-            previous_section = section
-        lines.append(f"| `{name}` | {defaults(key, keys_by_task)} | {meaning(key)} | {CHANGES[key.change]} |")
+    for section, names in groupby(all_keys, key=lambda name: name.partition(".")[0]):
+        lines += [f"\n### {section}\n", "| Key | Default | Meaning | Resume |", "| --- | --- | --- | --- |"]
+        for key in map(all_keys.__getitem__, names):
+            lines.append(f"| `{key.name}` | {defaults(key, keys_by_task)} | {meaning(key)} | {CHANGES[key.change]} |")
     return "\n".join(lines) + "\n"
 
 

@@ -15,8 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from isotrain.common.errors import UserError, brief, reason, suggestion
-from isotrain.common.paths import locate
-from isotrain.common.user_code import is_installed
+from isotrain.common.user_code import is_installed, locate
 
 Function = Callable[..., Any]
 
@@ -24,7 +23,7 @@ _MODULE_PATH = re.compile(r"(?P<module>[^\W\d]\w*(?:\.[^\W\d]\w*)*)[:.](?P<name>
 
 
 def names_a_function(entry: str) -> bool:
-    """A file with no function counts too, so that `load_function` can say what is missing."""
+    """A file with no function counts too, so that it is refused as code and not as a model."""
     return _names_a_file(entry) or (bool(_MODULE_PATH.fullmatch(entry)) and not os.path.isdir(entry))
 
 
@@ -39,12 +38,10 @@ def split_entry(entry: str) -> tuple[str, str]:
 def load_function(key: str, entry: str, kind: str = "function") -> Function:
     """Returns the function or class that `entry` names. `key` is the config key that holds the entry, for messages."""
     module, _ = _import(key, entry)
-    place, name = split_entry(entry)
+    _, name = split_entry(entry)
     function: Function | None = getattr(module, name, None)
     if not callable(function):
-        defined = _defined_in(module)
-        hint = suggestion(name, defined) or f" It has: {', '.join(defined) or 'none'}."
-        raise UserError(f"{key}: {entry} names no {kind} of {place}. Write it as file.py:{kind}.{hint}")
+        raise UserError(f"{key}: {entry} names no {kind}, as file.py:{kind} does.{suggestion(name, dir(module))}")
     return function
 
 
@@ -88,7 +85,7 @@ def _import(key: str, entry: str) -> tuple[ModuleType, list[Path]]:
         is_missing = isinstance(error, ModuleNotFoundError) and f"{place}.".startswith(f"{error.name}.")
         if is_missing and isinstance(source, str):
             raise UserError(f"{key}: there is no module {place}. Install it, or name a file as file.py:name.") from None
-        raise UserError(f"{key}: importing {place} failed with {describe(error)}. Mend it.") from None
+        raise UserError(f"{key}: importing {place} failed with {describe(error)}.") from None
 
 
 @functools.cache
@@ -122,13 +119,3 @@ def _run_file(path: Path) -> ModuleType:
     sys.path.append(str(path.parent))  # it may import the files beside it, as it could when run as a script
     spec.loader.exec_module(module)
     return module
-
-
-def _defined_in(module: ModuleType) -> list[str]:
-    if hasattr(module, "__all__"):
-        return list(module.__all__)
-    names = []
-    for name, value in vars(module).items():
-        if (inspect.isfunction(value) or inspect.isclass(value)) and value.__module__ == module.__name__:
-            names.append(name)
-    return names

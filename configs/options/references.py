@@ -16,7 +16,7 @@ from typing import Any
 from isotrain.common.errors import UserError, suggestion
 from isotrain.common.secrets import redact
 from isotrain.configs.keys import Key, find_key, members_of, show
-from isotrain.configs.values import MOST_LEVELS, Setting, final_value, map_leaves
+from isotrain.configs.recipes import MOST_LEVELS, MOST_REPEATED, Setting, final_value, map_leaves
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,6 @@ _REFERENCE = re.compile(
     )[ ]*\}""",
     re.VERBOSE,
 )
-_MOST_LENGTH = 100_000  # of a value, since a few references to references can repeat one billions of times
 
 
 class References:
@@ -107,8 +106,8 @@ class References:
             value = value[field]
         elif key.is_list and len(value or []) == 1:
             value = value[0]
-        if len(str(value)) > _MOST_LENGTH:
-            raise setting.mistake(f"{setting.name}: ${{{name}}} stands for over {_MOST_LENGTH:,} characters.")
+        if len(str(value)) > MOST_REPEATED:  # a few references to references can repeat a text billions of times
+            raise setting.mistake(f"{setting.name}: ${{{name}}} stands for over {MOST_REPEATED:,} characters.")
         return _as_typed(value)
 
 

@@ -1,4 +1,4 @@
-"""Recipes from elsewhere. VeOmni's is translated as it loads. One of TRL's or axolotl's is refused."""
+"""Translates a recipe of VeOmni's as it loads."""
 
 import glob
 import logging
@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from isotrain.common.errors import Mistakes, UserError, brief
-from isotrain.configs.keys import Key, find_key, members_of, show
-from isotrain.configs.recipes import Layer, read_yaml
-from isotrain.configs.values import Setting
+from isotrain.configs.keys import Key, find_key, members_of
+from isotrain.configs.recipes import Layer, Setting, read_yaml
 
 log = logging.getLogger(__name__)
 
@@ -83,10 +82,10 @@ _DIFFERING = {
 }
 # These would change the result, unless they are empty or have the value here, which is what isotrain does.
 _REFUSED = {
-    "train.accelerator.tp_size": ("1", "there is no tensor or pipeline parallelism"),
-    "train.accelerator.pp_size": ("1", "there is no tensor or pipeline parallelism"),
-    "train.tensor_parallel_size": ("1", "there is no tensor or pipeline parallelism"),
-    "train.pipeline_parallel_size": ("1", "there is no tensor or pipeline parallelism"),
+    "train.accelerator.tp_size": ("1", "there is no tensor parallelism"),
+    "train.accelerator.pp_size": ("1", "there is no pipeline parallelism"),
+    "train.tensor_parallel_size": ("1", "there is no tensor parallelism"),
+    "train.pipeline_parallel_size": ("1", "there is no pipeline parallelism"),
     "train.accelerator.cp_size": ("1", "set train.accelerator.ulysses_size instead"),
     "train.context_parallel_size": ("1", "set train.accelerator.ulysses_size instead"),
     "train.optimizer.lr_start": ("0", "a warm-up starts at zero"),
@@ -113,15 +112,11 @@ _KNOWN = {*_RENAMED, *_UNNEEDED, *_DIFFERING, *_REFUSED, *_SHARED}
 
 def translate(layers: list[Layer], keys: dict[str, Key], mistakes: Mistakes) -> list[Layer]:
     """Returns the layers in our keys, and logs what it did. Names that aren't VeOmni's either stay as they are."""
-    foreign = {setting.name: setting for layer in layers for setting in layer if not find_key(setting.name, keys)}
-    for name in ("model_name_or_path", "dataset_name", "base_model"):
-        if name in foreign and foreign[name].recipe:
-            raise UserError(
-                f"{foreign[name].recipe} is a recipe for TRL or axolotl. Start from configs/text/finetune.yaml: "
-                "docs/migrating.md has isotrain's name for each of its keys."
-            )
-    has_fsdp1 = any(setting[:2] == (f"{_FSDP}fsdp_mode", "fsdp1") for layer in layers for setting in layer)
-    if not has_fsdp1 and not any(_is_only_veomnis(name, keys) for name in foreign):
+    settings = [setting for layer in layers for setting in layer]
+    if not any(_is_only_veomnis(setting, keys) for setting in settings):
+        written = [setting.name for setting in settings if setting.recipe]
+        if len({name.partition(".")[0] for name in written}) > 1 and not any(find_key(name, keys) for name in written):
+            raise UserError(f"{settings[0].recipe} has none of isotrain's keys. docs/migrating.md has other trainers'.")
         return layers
 
     translated: list[Layer] = []
@@ -147,14 +142,14 @@ def translate(layers: list[Layer], keys: dict[str, Key], mistakes: Mistakes) -> 
             translated[-1].insert(0, Setting("model.lora.enable", "true"))
     if changes:
         log.info(f"Read from VeOmni's keys: {'; '.join(dict.fromkeys(changes))}.")
-    ours = {name: show(key.default) for name, key in keys.items()}
+    ours = {name: keys[name].default for name in _SHARED.values()}
     ours |= {setting.name: setting.typed for layer in translated for setting in layer}
     _pass_over(without_equivalent, ours, mistakes)
     return translated
 
 
 def _pass_over(settings: dict[str, Setting], ours: dict[str, Any], mistakes: Mistakes) -> None:
-    """Accounts for the keys that have no equivalent. `ours` is what was typed for each of our keys."""
+    """Accounts for the keys that have no equivalent. `ours` is what was typed for our keys."""
     unneeded, differences = [], []
     for name, setting in settings.items():
         entry = _find_entry(name) or ""
@@ -180,11 +175,11 @@ def _is_same(typed: Any, other: Any) -> bool:
         return str(typed).lower() == str(other).lower()
 
 
-def _is_only_veomnis(name: str, keys: dict[str, Key]) -> bool:
+def _is_only_veomnis(setting: Setting, keys: dict[str, Key]) -> bool:
     """Some of VeOmni's older keys, such as train.lr, are also what a slip in a recipe of ours looks like."""
-    entry = _find_entry(name)
-    if entry is None or members_of(name, keys):
-        return False
+    name, entry = setting.name, _find_entry(setting.name)
+    if entry is None or find_key(name, keys) or members_of(name, keys):
+        return (name, setting.typed) == (f"{_FSDP}fsdp_mode", "fsdp1")
     is_misplaced = entry.count(".") == 1 and _RENAMED.get(entry, "").endswith("." + name.rpartition(".")[2])
     return not is_misplaced
 

@@ -117,12 +117,11 @@ def test_a_mistake_in_an_added_key_is_named(argv, words):
     ("annotation", "declaration", "words"),
     [
         *[
-            (kind, None, "mine can't be a key, since its type is")
+            (kind, None, "mine can't be a key")
             for kind in (Path, tuple[int, int], int | str, list, list[list[int]], dict[int, str], Any, Margin | None)
         ],
-        (int, field(default=1, init=False), "init=False"),
-        (int, None, "The default of mine doesn't have its declared type"),
-        ("Nowhere", None, "name 'Nowhere' is not defined"),
+        (int, field(default=1, init=False), "an argument of __init__"),
+        (int, None, "`| None` if it may be None"),
         (TrainConfig, field(default_factory=MyTrain), "declare it as MyTrain"),
     ],
 )

@@ -39,7 +39,7 @@ def test_a_recipe_that_is_too_large_once_written_out_is_refused(tmp_path):
         "a: &a [*a]\n": "holds itself",
         "a: " + "[" * 100 + "]" * 100: "levels deep",
         "a: " + "[" * 1000 + "]" * 1000: "levels deep",
-        "data:\n  train_path: {{ path }}\n": "line 2: a key's name must be text",
+        "data:\n  train_path: {{ path }}\n": "line 2: not valid YAML.*quote values",
         '{"text": "a row of data"}\n' * 200_000: "too large for a recipe",
     }
     recipes = {}

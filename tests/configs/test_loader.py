@@ -82,7 +82,7 @@ def test_layers_apply_in_order_and_replace_their_alternatives(tmp_path):
         ("--train.max_steps", "needs a value"),
         ("--train.optimizer.lr nan", "must be a number"),
         ("--data.packing 2", "true or false"),
-        ("--train.precision bf61", "Did you mean bf16"),
+        ("--train.precision bf61", "one of auto, bf16, fp32"),
         ("--train.optimizer.betas [0.9,1]", "below 1"),
         ("--train.optimizer.lr_min 1", "must not exceed"),
         ("--data.weights [1,2]", "one weight for each path"),

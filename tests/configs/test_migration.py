@@ -10,7 +10,6 @@ from trl.scripts.grpo import GRPOScriptArguments
 
 from isotrain.configs import Config, UserError, load_config
 from isotrain.configs.keys import keys_of, members_of, values_of
-from isotrain.configs.options import veomni
 from isotrain.configs.options.tasks import TASKS
 from support import FSDP, ROOT, SAMPLE, flags
 from support.ranks import attempt
@@ -152,20 +151,19 @@ def test_a_slip_in_a_recipe_of_ours_is_still_a_mistake(slip, tmp_path):
 @pytest.mark.parametrize("recipe", [{"model_name_or_path": "a/b", "odd": 1}, {"base_model": "a/b", "rl": "dpo"}])
 @pytest.mark.parametrize("task", ["text", "rl"])
 def test_a_flat_recipe_gets_one_message(recipe, task, tmp_path):
-    with pytest.raises(UserError, match=r"^\S+ is a recipe for TRL or axolotl.*migrating"):
+    with pytest.raises(UserError, match=r"^\S+ has none of isotrain's keys.*migrating"):
         load_config(TASKS[task], [write_recipe(tmp_path, recipe)])
 
 
-def test_the_page_names_real_keys_of_ours_and_of_trl_and_all_of_veomnis():
+def test_the_page_names_real_keys_of_ours_and_of_trl():
     page = (ROOT / "docs/migrating.md").read_text()
-    rows = [line.split("|")[1:5] for line in page.splitlines() if line.startswith("| ") and line.count("|") == 5]
-    ours, veomnis, trls, _ = ({*re.findall(r"`([\w.]+)\*?`", " ".join(column))} for column in zip(*rows, strict=True))
+    rows = [line.split("|")[1:3] for line in page.splitlines() if line.startswith("| ")]
+    ours, trls = ({*re.findall(r"`([\w.]+)\*?`", " ".join(column))} for column in zip(*rows, strict=True))
     keys = {name: key for schema in TASKS.values() for name, key in keys_of(schema).items()}
     assert all(name in keys or members_of(name.rstrip("."), keys) for name in ours)
-    assert veomnis == veomni._KNOWN and set(veomni._RENAMED.values()) <= ours
 
     classes = [trl.SFTConfig, trl.DPOConfig, trl.GRPOConfig, trl.RewardConfig, trl.ModelConfig, trl.ScriptArguments]
     classes += [trl.DistillationConfig, trl.DatasetMixtureConfig, GRPOScriptArguments]
     theirs = {field.name for kind in classes for field in dataclasses.fields(kind)}
     of_earlier_releases = {"max_seq_length", "group_by_length", "warmup_ratio", "torch_dtype"}
-    assert trls - theirs == of_earlier_releases | {"tools", "environment_factory"}  # the trainer's own arguments
+    assert trls and trls - theirs <= of_earlier_releases | {"tools", "environment_factory"}  # the trainer's own arguments

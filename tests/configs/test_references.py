@@ -98,7 +98,7 @@ def test_a_variable_that_is_unset_matters_only_if_its_value_is_used(load):
         ("train:\n  seed: ${train.max_steps}\n  max_steps: ${train.seed}\n", "go in a circle"),
         ("train.checkpoint.output_dir: run-${train.max_steps}\n", "is unset"),
         ("train.seed: ${oc.env:PLACE}\n", "must be a whole number, not '/scratch/me'"),
-        ("train:\n  <<: 3\n", "line 2: << takes a mapping"),
+        ("train:\n  <<: 3\n", "line 2: not valid YAML (expected a mapping"),
         ("trian: &unused\n  seed: 1\n", "Did you mean train.seed"),
         ("train:\n  seed:\xa01\n  max_steps: 2\n", "no-break spaces"),
     ],

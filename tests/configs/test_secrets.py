@@ -58,7 +58,7 @@ def test_a_url_is_not_cut_in_the_middle_of_its_password():
 def test_a_traceback_in_any_thread():
     script = """if True:
         import os, sys, threading
-        from isotrain.common.logs import start_logging
+        from isotrain.common.errors import start_logging
         def fail():
             raise OSError(os.environ["URL"])
         start_logging(sys.stdout)
