@@ -1,4 +1,8 @@
-"""Runs the `isotrain` command. Each subcommand imports what it needs, so that the light ones start without torch."""
+"""Runs the `isotrain` command. Each subcommand imports what it needs, so that the light ones start without torch.
+
+tasks/tools/ has no __init__.py on purpose. `torchrun tasks/train_rl.py` puts tasks/ first on the module path, where
+a regular package named `tools` would shadow a user's own tools.py.
+"""
 
 import argparse
 import dataclasses

@@ -166,4 +166,5 @@ def test_the_page_names_real_keys_of_ours_and_of_trl():
     classes += [trl.DistillationConfig, trl.DatasetMixtureConfig, GRPOScriptArguments]
     theirs = {field.name for kind in classes for field in dataclasses.fields(kind)}
     of_earlier_releases = {"max_seq_length", "group_by_length", "warmup_ratio", "torch_dtype"}
-    assert trls and trls - theirs <= of_earlier_releases | {"tools", "environment_factory"}  # the trainer's own arguments
+    of_the_trainer = {"tools", "environment_factory"}
+    assert trls and trls - theirs <= of_earlier_releases | of_the_trainer
