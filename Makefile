@@ -18,10 +18,8 @@ demo: .venv/core  ## Train a tiny Qwen3 on two FSDP2 ranks on the CPU, then ask 
 test: setup  ## The quick suite: a case of every behaviour, on tiny models
 	$(BIN)/pytest -n 2 --dist worksteal
 
-# The tests in tests/e2e run one at a time: they share a port, use every core, or must keep a heartbeat.
 test-e2e: setup  ## The rest: full matrices of layouts and families, compilation, kills, torchrun and real models
-	$(BIN)/pytest -m e2e -n 2 --dist worksteal --ignore tests/e2e; status=$$?; \
-		$(BIN)/pytest -m e2e tests/e2e && exit $$status
+	$(BIN)/pytest -m e2e -n 2 --dist loadgroup
 
 regression: setup  ## Every task in every mode through torchrun, against the stored curves
 	$(BIN)/python tests/regression/run.py

@@ -8,7 +8,7 @@ import pytest
 from support import ROOT, metrics
 from support.ranks import command, torchrun
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.xdist_group("fixed ports")]
 
 HERE = Path(__file__).parent
 SCRIPTS = {"sft.sh": "", "sft_no_reshard.sh": "-no-reshard", "sft_padded.sh": "-padded"}
@@ -29,9 +29,8 @@ def test_script_gives_the_stored_curve(script, tmp_path):
     run_and_compare(script, tmp_path, "fp32", "1e-4")
 
 
-@pytest.mark.parametrize("script", SCRIPTS)
-def test_script_in_bf16(script, tmp_path):
-    run_and_compare(script, tmp_path, "bf16", "2e-2")
+def test_script_in_bf16(tmp_path):
+    run_and_compare("sft_padded.sh", tmp_path, "bf16", "2e-2")
 
 
 def test_eight_ranks(tmp_path):

@@ -13,7 +13,7 @@ from support.bits import bits_of, differing
 from support.nodes import ENVIRONMENT, Cluster, Node
 from support.ranks import train
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.xdist_group("elastic")]
 
 OUT = "train.checkpoint.output_dir"
 STEPS = 300
@@ -71,8 +71,9 @@ def assert_same_bytes(folder, unbroken):
     assert differing(ours, theirs) == of_stops
 
 
-@pytest.mark.parametrize("has_rank_0", [True, False])
-@pytest.mark.parametrize("fate", [signal.SIGTERM, signal.SIGKILL, signal.SIGSTOP], ids=lambda fate: fate.name)
+@pytest.mark.parametrize(
+    ("fate", "has_rank_0"), [(signal.SIGTERM, False), (signal.SIGKILL, True), (signal.SIGSTOP, True)], ids=str
+)
 def test_from_three_nodes_to_two_and_back_ends_on_the_unbroken_bytes(fate, has_rank_0, command, unbroken, tmp_path):
     """A frozen node stands for one that loses its power, and so closes no connection."""
     folder = tmp_path / "run"

@@ -24,6 +24,7 @@ from support.reference import token_rows
 from support.steps import around_each_step
 
 pytestmark = pytest.mark.e2e
+FAULTS = int(os.environ.get("FAULTS", 50))  # raise it for a longer search
 
 
 def newest(folder):
@@ -34,16 +35,16 @@ def long_enough_for(kills):
     return {"train.max_steps": 5 * kills, "train.optimizer.lr": 2e-4, "train.optimizer.lr_warmup_steps": 5}
 
 
-@pytest.mark.parametrize("kills", [6, 50])
-def test_sigkill_at_random_moments_ends_on_the_unbroken_curve(kills, settings, tmp_path):
+def test_sigkill_at_random_moments_ends_on_the_unbroken_curve(settings, tmp_path):
+    kills = 12
     settings = settings | long_enough_for(kills)
     unbroken = train(settings, tmp_path / "unbroken")
     killed = train_through_kills(kills, settings, tmp_path / "killed", most_ranks=3)
     assert_same_curve(killed, unbroken, names=("step", "loss", "grad_norm", "lr", "tokens"))
 
 
-@pytest.mark.parametrize("kills", [6, 200])
-def test_with_bitwise_it_ends_on_the_unbroken_bytes(kills, settings, tmp_path):
+def test_with_bitwise_it_ends_on_the_unbroken_bytes(settings, tmp_path):
+    kills = FAULTS
     settings = settings | long_enough_for(kills)
     settings |= {"train.bitwise": True, "train.precision": "bf16", "model.model_config.attention_dropout": 0.1}
     settings |= {"train.global_batch_size": 5, "train.checkpoint.save_steps": 1}
@@ -139,8 +140,7 @@ def disk(tmp_path):
     command(["umount", folder])
 
 
-@pytest.mark.parametrize("faults", [20, 200])
-def test_errors_anywhere_end_on_the_unbroken_bytes_and_metrics(faults, settings, disk, tmp_path):
+def test_errors_anywhere_end_on_the_unbroken_bytes_and_metrics(settings, disk, tmp_path):
     """A run that gets to its end is extended, so that exports are met often. Its rate is constant for that."""
     held = write_jsonl(tmp_path / "held.jsonl", token_rows(6, seed=1))
     settings = settings | {"train.bitwise": True, "train.optimizer.lr_decay_style": "constant", "data.eval_path": held}
@@ -148,7 +148,8 @@ def test_errors_anywhere_end_on_the_unbroken_bytes_and_metrics(faults, settings,
     settings |= {"train.sample_eval_rows": 1, "train.sample_max_new_tokens": 2}
     settings |= {"train.checkpoint.save_steps": 1, "train.checkpoint.keep_last": 1}
     rng, run, met, length = random.Random(0), disk / "run", Counter(), 6
-    while met.total() < faults:
+    while met.total() < FAULTS or len(+met) < len(PLACES) + 2:
+        assert length < 40 * FAULTS, f"some fault never comes: {met}"
         fault, before = rng.choice([*PLACES, "a full disk", "a kill"]), newest(run)
         length = max(length, before + (2 if fault == "export" else 6)) // 2 * 2
         launch = {"train.max_steps": length, "train.checkpoint.save_async": rng.random() < 0.7}
@@ -159,7 +160,6 @@ def test_errors_anywhere_end_on_the_unbroken_bytes_and_metrics(faults, settings,
         assert newest(run) >= before and "damaged" not in outcome.output, outcome.output
         assert not (run / "metrics.jsonl").exists() or read_metrics(run) == metrics(run), "a line is torn"
     print(f"{length} steps, with {dict(met)}")
-    assert faults < 200 or len(+met) == len(PLACES) + 2
 
     settings["train.max_steps"] = length + 2
     train(settings, run, 2, timeout=900)

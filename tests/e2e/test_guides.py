@@ -10,7 +10,7 @@ from support import ROOT, SAMPLE, metrics
 from support.guides import GUIDES, blocks
 from support.ranks import command, train
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.xdist_group("fixed ports")]
 
 
 @pytest.fixture

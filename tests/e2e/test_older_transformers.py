@@ -12,7 +12,7 @@ from support import SAMPLE, hub_model
 from support.models import chats_with_new_tokens, differing_files
 from support.ranks import train
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.xdist_group("real models")]
 
 READ_THE_MODEL = """
 import json, sys, torch, transformers

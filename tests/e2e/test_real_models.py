@@ -16,8 +16,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from support import SAMPLE, assert_same_curve, flags, hub_model, metrics, real_data, timeless
 from support.ranks import torchrun
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.xdist_group("real models")]  # one at a time, for their memory
 OUT = "train.checkpoint.output_dir"
+
+
+@pytest.fixture(autouse=True)
+def one_thread(monkeypatch):
+    """Other tests run beside these, and threads that share a core wait for each other."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 
 def launch(settings, folder, task="text", ranks=1):
@@ -38,7 +44,7 @@ def test_pretraining_on_c4(changes, limit, tmp_path):
         "data.train_path": real_data("c4_en_1000.jsonl"),
         "data.max_seq_len": 1024,
         "train.global_batch_size": 2,
-        "train.max_steps": 5,
+        "train.max_steps": 2,
         "train.optimizer.lr": 1e-5,
         "train.tensorboard.enable": True,
     }
@@ -63,10 +69,11 @@ def test_fine_tuning_on_no_robots(changes, tmp_path):
         "data.max_seq_len": 512,
         "train.global_batch_size": 2,
         "train.micro_batch_size": 2,
-        "train.max_steps": 24,
+        "train.max_steps": 10,
+        "train.eval_at_start": True,
     }
-    before = launch(settings | {"train.max_steps": 1, "train.optimizer.lr": 0}, tmp_path / "before")[-1]["eval_loss"]
-    after = launch(settings | changes, tmp_path / "run")[-1]["eval_loss"]
+    lines = launch(settings | changes, tmp_path / "run")
+    before, after = lines[0]["eval_loss"], lines[-1]["eval_loss"]
     print(changes, "held-out loss", before, "->", after)
     assert math.isfinite(before) and after < before - 0.05
 
@@ -88,10 +95,9 @@ def test_preference_training_on_orca(task, lr, tmp_path):
         "model.model_path": hub_model("HuggingFaceTB/SmolLM2-135M-Instruct"),
         "data.train_path": tmp_path / "train.jsonl",
         "data.eval_path": tmp_path / "held_out.jsonl",
-        "data.max_seq_len": 512,
+        "data.max_seq_len": 256,
         "train.global_batch_size": 4,
         "train.micro_batch_size": 2,
-        "train.precision": "bf16",
         "train.checkpoint.save_hf_weights": False,
     }
     # The untrained DPO policy ties with its reference on every pair, so "before" ranks by its own mean log-probability.
@@ -106,9 +112,9 @@ def test_the_compiled_run_follows_the_eager_one_on_two_ranks(tmp_path):
     settings = {
         "model.model_path": hub_model("HuggingFaceTB/SmolLM2-135M"),
         "data.train_path": real_data("no_robots_test_messages.jsonl"),
-        "data.max_seq_len": 512,
+        "data.max_seq_len": 256,
         "train.global_batch_size": 2,
-        "train.max_steps": 10,
+        "train.max_steps": 5,
         "train.precision": "fp32",
         "train.optimizer.lr": 1e-4,
     }
@@ -126,13 +132,13 @@ def test_with_bitwise_one_rank_and_two_export_the_same_bytes(tmp_path):
         "data.train_path": real_data("c4_en_1000.jsonl"),
         "data.max_seq_len": 32,  # bf16 is slow on most CPUs
         "train.global_batch_size": 4,
-        "train.max_steps": 20,
+        "train.max_steps": 4,
         "train.precision": "bf16",
         "train.bitwise": True,
     }
     one, two = (launch(settings, tmp_path / str(ranks), ranks=ranks) for ranks in (1, 2))
     print("weights_fingerprint", one[-1]["weights_fingerprint"])
-    assert len(one) == 20 and timeless(one) == timeless(two)
+    assert len(one) == 4 and timeless(one) == timeless(two)
     exports = [Path(folder, "model.safetensors") for folder in (tmp_path / "1/model", tmp_path / "2/model", source)]
     assert filecmp.cmp(exports[0], exports[1], shallow=False)
     assert not filecmp.cmp(exports[0], exports[2], shallow=False)

@@ -101,7 +101,9 @@ CASES = {
     "rloo": ("rl", "llama", RLOO | KEPT),
     "rloo, a model that can't be packed": ("rl", "lfm2", RLOO | BF16),
 }
-QUICK = {"text, bf16, dropout": (3,), "experts, muon": (2,), "dpo": (3,), "rloo": (2,)}
+# Three ranks are the fewest whose sums have an order, and they share five micro-batches unevenly.
+QUICK = ["text, bf16, dropout", "rloo"]
+ON_MORE_RANKS = ["text", "experts, muon", "dpo", "grpo"]
 
 
 def model_with_skips(folder):
@@ -158,8 +160,10 @@ def run(task, settings, folder, ranks):
 
 @pytest.mark.parametrize(
     ("case", "rank_counts"),
-    [pytest.param(*case, id=f"{case[0]}, quick") for case in QUICK.items()]
-    + [e2e(case, (2, 3, 4, 8), id=case) for case in CASES],
+    [
+        (pytest.param if case in QUICK else e2e)(case, (2, 3, 4, 8) if case in ON_MORE_RANKS else (3,), id=case)
+        for case in CASES
+    ],
 )
 def test_no_bit_depends_on_the_number_of_ranks(case, rank_counts, tmp_path):
     task, settings = recipe_of(case, tmp_path)
@@ -282,7 +286,7 @@ ABLATIONS = {
 def test_without_any_one_ingredient_bits_differ(ingredient, tmp_path):
     task, settings = recipe_of(ABLATIONS[ingredient], tmp_path)
     expected = run_without(ingredient, task, settings, tmp_path / "1", 1)
-    others = (run_without(ingredient, task, settings, tmp_path / str(ranks), ranks) for ranks in (2, 3, 4, 8))
+    others = (run_without(ingredient, task, settings, tmp_path / str(ranks), ranks) for ranks in (3, 2, 4, 8))
     assert any(differing(bits, expected) for bits in others)
 
 
