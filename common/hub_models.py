@@ -36,34 +36,35 @@ def revision_of(name: str) -> str:
     return getattr(name, "revision", "main")
 
 
+def _on_hub(path: str, key: str = "model") -> "HubModel | None":
+    if not is_hub_name(path):
+        return None
+    from isotrain.common.options.hub_models import resolve_model
+
+    return resolve_model(path, key)
+
+
 def model_folder(path: str, key: str = "model") -> str:
     """Returns a local path as it is, and for a hub model a folder with its small files. Errors name `key`."""
-    if is_hub_name(path):
-        from isotrain.common.options.hub_models import download_small_files, resolve_model
-
-        return download_small_files(resolve_model(path, key), key)
+    if model := _on_hub(path, key):
+        return model.download_small_files(key)
     if hasattr(path, "revision"):
-        raise UserError(f"model.revision is for a model on the hub, and {path} is a local path. Leave it out.")
+        raise UserError(f"model.revision is for a model on the hub, and {path} is a local path.")
     return locate(path)
 
 
 def model_file(path: str, name: str) -> str | None:
     """Returns a file of a local folder or a hub model, or None if there is no such file."""
-    if is_hub_name(path):
-        from isotrain.common.options.hub_models import download, resolve_model
-
-        model = resolve_model(path)
-        return download(model, name) if name in model.files else None
+    if model := _on_hub(path):
+        return model.download(name) if name in model.files else None
     file = os.path.join(locate(path), name)
     return file if os.path.isfile(file) else None
 
 
 def list_model_files(path: str) -> list[str]:
     """Returns the names of the files in a local folder or a hub model, without downloading any."""
-    if is_hub_name(path):
-        from isotrain.common.options.hub_models import resolve_model
-
-        return resolve_model(path).files
+    if model := _on_hub(path):
+        return model.files
     root = Path(locate(path))
     files = [*root.glob("*"), *root.glob("additional_chat_templates/*")]
     return [str(file.relative_to(root)) for file in files if file.is_file()]

@@ -18,10 +18,20 @@ from isotrain.common.errors import UserError
 from isotrain.configs.schema import TrainConfig
 from isotrain.data.batch import Sample
 from isotrain.data.edges.corpus import Corpus
-from isotrain.data.edges.decisions import LaneState, SourceState, readers_of
 from isotrain.data.files.manifest import Manifest
 from isotrain.data.files.storage import File
-from isotrain.data.order import ONE_EPOCH, DealtRow, Feed, Place, Reader, SourceOrder, even_share
+from isotrain.data.order import (
+    ONE_EPOCH,
+    DealtRow,
+    Feed,
+    LaneState,
+    Place,
+    Reader,
+    SourceOrder,
+    SourceState,
+    even_share,
+    readers_of,
+)
 
 _MIN_PENDING = 48  # samples that packing can choose from
 _REFILL_ROWS = 32  # a lane draws this many rows at a time,

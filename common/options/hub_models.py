@@ -37,8 +37,43 @@ class HubModel(str):
     files: list[str]
 
     @property
+    def cache(self) -> Path:
+        return Path(constants.HF_HUB_CACHE, "--".join(["models", *self.split("/")]))
+
+    @property
     def snapshot(self) -> Path:
-        return _cache_of(self) / "snapshots" / self.commit
+        return self.cache / "snapshots" / self.commit
+
+    def download_small_files(self, key: str) -> str:
+        """Returns a folder with its configs, tokenizer, templates and code. Weights come when they are needed."""
+        for name in self.files:
+            if is_settings_file(name) or is_tokenizer_file(name) or re.fullmatch(r"[^/]+\.(py|txt|model)", name):
+                self.download(name, key)
+        return str(self.snapshot)
+
+    def download(self, name: str, key: str = "model") -> str:
+        """Returns a file's path. Of the ranks that share a cache, one asks the hub, and the others find it there."""
+        if (self.snapshot / name).is_file():
+            return str(self.snapshot / name)
+        lock_path = Path(constants.HF_HUB_CACHE, ".locks", self.cache.name, "isotrain.lock")
+        lock = filelock.FileLock(lock_path, fallback_to_soft=False)  # a killed job would leave a soft lock behind
+        with suppress(OSError):  # the cache is read-only, or its file system can't lock
+            lock.acquire()
+        try:
+            return self.request(key, lambda: hf_hub_download(str(self), name, revision=self.commit))
+        finally:
+            lock.release()
+
+    def request(self, key: str, request: Callable[[], T]) -> T:
+        try:
+            with raising_rate_limits():
+                return wait_out_rate_limit(self, request)
+        except UserError:
+            raise
+        except Exception as error:  # the hub's client raises a dozen kinds
+            problem = next((text for kind, text in _PROBLEMS.items() if isinstance(error, kind)), reason(error))
+            revision = "" if self.revision == "main" else f" at model.revision {self.revision}"
+            raise UserError(f"{key}: can't load {self}{revision}: {problem}.") from None
 
 
 def resolve_models(entries: Iterable[tuple[str, str]]) -> list[HubModel]:
@@ -69,21 +104,20 @@ def resolve_model(name: str, key: str = "model") -> HubModel:
     model = HubModel(name)
     model.revision = revision_of(name)
     is_commit = re.fullmatch(r"[0-9a-f]{40}", model.revision)
-    branch = _cache_of(name) / "refs" / model.revision
+    branch = model.cache / "refs" / model.revision
     try:
-        info = _request(name, lambda: HfApi().model_info(str(name), revision=model.revision, timeout=60))
-        model.commit = str(info.sha)
-        model.files = [sibling.rfilename for sibling in info.siblings or []]
-        download_small_files(model, key)
-    except Exception as error:  # the hub's client raises a dozen kinds
+        info = model.request(key, lambda: HfApi().model_info(str(name), revision=model.revision, timeout=60))
+        model.commit, model.files = str(info.sha), [sibling.rfilename for sibling in info.siblings or []]
+        model.download_small_files(key)
+    except UserError as error:
         with suppress(OSError):
             model.commit = model.revision if is_commit else branch.read_text().strip()
             model.files = [str(x.relative_to(model.snapshot)) for x in model.snapshot.rglob("*") if x.is_file()]
             if model.files:
                 if not constants.HF_HUB_OFFLINE:
-                    log.warning(f"Can't get {name} from the hub ({reason(error)}), so its cached files are used.")
+                    log.warning(f"{error} Its cached files are used.")
                 return model
-        raise _load_error(key, model, error) from None
+        raise
 
     # The cache's note of the branch is what lets it serve offline. Only a download by branch would write it.
     with suppress(OSError):  # the cache may be read-only
@@ -91,44 +125,3 @@ def resolve_model(name: str, key: str = "model") -> HubModel:
             branch.parent.mkdir(parents=True, exist_ok=True)
             branch.write_text(model.commit)
     return model
-
-
-def download_small_files(model: HubModel, key: str) -> str:
-    """Returns a folder with its configs, tokenizer, chat templates and code. Weights come when they are needed."""
-    for name in model.files:
-        if is_settings_file(name) or is_tokenizer_file(name) or re.fullmatch(r"[^/]+\.(py|txt|model)", name):
-            download(model, name, key)
-    return str(model.snapshot)
-
-
-def download(model: HubModel, name: str, key: str = "model") -> str:
-    """Returns one file's path. Of the ranks that share a cache, one asks the hub, and the others then find it there."""
-    if (model.snapshot / name).is_file():
-        return str(model.snapshot / name)
-    lock_path = Path(constants.HF_HUB_CACHE, ".locks", _cache_of(model).name, "isotrain.lock")
-    lock = filelock.FileLock(lock_path, fallback_to_soft=False)  # a killed job would leave a soft lock behind
-    with suppress(OSError):  # the cache is read-only, or its file system can't lock
-        lock.acquire()
-    try:
-        return _request(model, lambda: hf_hub_download(str(model), name, revision=model.commit))
-    except Exception as error:
-        raise _load_error(key, model, error) from None
-    finally:
-        lock.release()
-
-
-def _request(name: str, request: Callable[[], T]) -> T:
-    with raising_rate_limits():
-        return wait_out_rate_limit(name, request)
-
-
-def _cache_of(name: str) -> Path:
-    return Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
-
-
-def _load_error(key: str, model: HubModel, error: Exception) -> UserError:
-    if isinstance(error, UserError):
-        return error
-    problem = next((text for kind, text in _PROBLEMS.items() if isinstance(error, kind)), reason(error))
-    revision = "" if model.revision == "main" else f" at model.revision {model.revision}"
-    return UserError(f"{key}: can't load {model}{revision}: {problem}.")

@@ -1,10 +1,9 @@
 """Repeats a failed request a few times, and waits out a server's rate limit."""
 
+import functools
 import logging
-import math
 import random
 import re
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,14 +18,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 RETRY_DELAYS = (0.25, 1, 2, 4, 8)  # seconds
-MAX_RATE_LIMIT_SECONDS = 15 * 60  # three of the hub's windows, and half of the time that ranks wait for each other
-# If the server doesn't say how long to wait, the wait doubles between these.
-_FIRST_GUESS_SECONDS = 0.25
-_LONGEST_GUESS_SECONDS = 60
-_RATE_LIMIT_REMEDY = "On the Hugging Face hub, `hf auth login` or HF_TOKEN raises the limit."
-
-_noticed_at = -math.inf
-_notice_lock = threading.Lock()
+_MOST_MINUTES = 15  # for a rate limit: three of the hub's windows, and half of the time that ranks wait for each other
+_LASTING = {401: "access is refused", 403: "access is refused", 404: "not found", 416: "it was cut or replaced"}
 
 
 def with_retries(what: object, request: Callable[[], T], rounds: int = 1) -> T:
@@ -38,13 +31,24 @@ def with_retries(what: object, request: Callable[[], T], rounds: int = 1) -> T:
         except UserError:
             raise
         except Exception as error:  # each backend has its own family of network errors
-            problem, is_permanent = _diagnose(error)
             # The library's error isn't chained, since it may quote a URL's signature.
-            if is_permanent:
+            if problem := _lasting_problem(error):
                 raise UserError(f"Can't read {what}: {problem}. Check the address and your credentials.") from None
             if not delays:
-                raise UserError(f"Can't read {what}: {problem}. Check the connection; retries didn't help.") from None
+                cause = reason(error.__cause__ or error)
+                raise UserError(f"Can't read {what}: {cause}, and retries didn't help.") from None
             time.sleep(delays.pop(0))
+
+
+def _lasting_problem(error: Exception) -> str | None:
+    """Returns what is wrong with a request that would fail every time."""
+    status, _ = _response_of(error)
+    # fsspec's HTTP backend reports any failure as a missing file, with the real cause attached.
+    if isinstance(error, FileNotFoundError) and status < 500 and not hasattr(error.__cause__, "os_error"):
+        return _LASTING.get(status or 404, f"status {status}")
+    if status:
+        return _LASTING.get(status)
+    return reason(error) if isinstance(error, PermissionError | ImportError) else None
 
 
 def wait_out_rate_limit(what: object, request: Callable[[], T]) -> T:
@@ -57,35 +61,23 @@ def wait_out_rate_limit(what: object, request: Callable[[], T]) -> T:
             status, headers = _response_of(error)
             if status != 429:
                 raise
-        seconds = _asked_wait(headers) or min(waited + _FIRST_GUESS_SECONDS, _LONGEST_GUESS_SECONDS)
-        if waited + seconds > MAX_RATE_LIMIT_SECONDS:
+        asked = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
+        asked = asked or re.search(r"\bt=(\d+)", headers.get("RateLimit", ""))  # the hub's header
+        seconds = (int(asked[1]) if asked else 0) or min(waited + 0.25, 60)  # or else the wait doubles
+        if waited + seconds > _MOST_MINUTES * 60:
             raise UserError(
-                f"Can't read {what}: the server's rate limit lasts over {MAX_RATE_LIMIT_SECONDS / 60:g} minutes. "
-                f"Run again later, or download it first. {_RATE_LIMIT_REMEDY}"
+                f"Can't read {what}: the server's rate limit lasts over {_MOST_MINUTES} minutes. "
+                "On the Hugging Face hub, `hf auth login` or HF_TOKEN raises it."
             )
-        _notice(what)
+        _notice(period=time.monotonic() // (_MOST_MINUTES * 60))
         time.sleep(seconds * random.SystemRandom().uniform(1, 1.1))  # so that the ranks don't all return at once
         waited += seconds
 
 
-def _notice(what: object) -> None:
-    """Says once, for all the requests that one limit holds up, why nothing happens."""
-    global _noticed_at
-    with _notice_lock:
-        if time.monotonic() - _noticed_at < MAX_RATE_LIMIT_SECONDS:
-            return
-        _noticed_at = time.monotonic()
-    log.warning(
-        f"The server of {what} limits the rate of requests. Waiting for up to {MAX_RATE_LIMIT_SECONDS / 60:g} minutes. "
-        + _RATE_LIMIT_REMEDY
-    )
-
-
-def _asked_wait(headers: Any) -> int:
-    """Returns the seconds that the server asks for, in the standard header or in the hub's, or else 0."""
-    asked = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
-    asked = asked or re.search(r"\bt=(\d+)", headers.get("RateLimit", ""))
-    return int(asked[1]) if asked else 0
+@functools.cache
+def _notice(period: float) -> None:
+    """Says why nothing happens, once for all the requests that are held up in a period."""
+    log.warning(f"A server limits the rate of requests. Waiting for up to {_MOST_MINUTES} minutes.")
 
 
 def _response_of(error: BaseException | None) -> tuple[int, Any]:
@@ -99,17 +91,6 @@ def _response_of(error: BaseException | None) -> tuple[int, Any]:
             return status, getattr(error, "headers", None) or {}
         error = error.__cause__
     return 0, {}
-
-
-def _diagnose(error: Exception) -> tuple[str, bool]:
-    """Returns what went wrong with a request, and whether it would go wrong every time."""
-    cause = error.__cause__ or error
-    status, _ = _response_of(error)
-    # fsspec's HTTP backend reports any failure as a missing file, with the real cause attached.
-    is_missing = isinstance(error, FileNotFoundError) and status < 500 and not hasattr(cause, "os_error")
-    if status == 404 or (is_missing and status == 0):
-        return "not found", True
-    return reason(cause), is_missing or isinstance(error, PermissionError) or status in (401, 403)
 
 
 class _RateLimited(Exception):

@@ -8,22 +8,23 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from isotrain.common.errors import Misread, RowError, UserError, printable
 from isotrain.common.paths import locate
 from isotrain.common.secrets import redact
 from isotrain.common.seeds import derive_seed
 from isotrain.configs.schema import Config
 from isotrain.data.batch import Sample
-from isotrain.data.edges import survey
-from isotrain.data.edges.decisions import Decisions, SourceState
-from isotrain.data.edges.ranks import OneRank, Ranks, share_of
 from isotrain.data.encoder import Encoder
-from isotrain.data.files.container import Record, Selection
-from isotrain.data.files.manifest import Manifest, build_manifest
+from isotrain.data.files.container import Dropped, Record, Row, Selection
+from isotrain.data.files.manifest import Manifest, OneRank, Ranks, build_manifest, share_of
 from isotrain.data.files.storage import File, checksums, stride_for
-from isotrain.data.order import WINDOW_BYTES, choose_readers, most_merged_bytes
-from isotrain.data.rows.formats import Document
+from isotrain.data.order import WINDOW_BYTES, Decisions, SourceState, choose_readers, most_merged_bytes
+from isotrain.data.rows.formats import Document, Tokens
+from isotrain.data.rows.messages import Chat, other_keys
 from isotrain.data.rows.tokenizer import TextTokenizer, load_tokenizer
 
 if TYPE_CHECKING:
@@ -32,6 +33,54 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 TRAIN_FILES, EVAL_FILES = "files of data.train_path", "files of data.eval_path"  # the names of their fingerprints
+
+_CHECKED_ROWS = 8  # of each source, against transformers' template
+_ROWS_FOR_TEMPLATE = 100_000  # of each source, for `data.chat_template: auto`
+_MOST_NAMES = 12
+_KIND_NAMES = {Chat: "chats", Document: "plain text", Tokens: "token ids"}
+
+Names = dict[str, None]  # a set that keeps its order
+
+
+@dataclass
+class Survey:
+    """What start-up learns from the first rows of some files."""
+
+    # These three are of the training data, and the rest of the evaluation sets too.
+    kinds: set[type] = field(default_factory=set)  # of its examples
+    endings: list[int] = field(default_factory=list)  # the special tokens that its tokenised rows end their targets on
+    format: str = ""  # a phrase that says what its rows are, and which columns they use
+    has_chats: bool = False
+    columns: Names = field(default_factory=dict)
+    unused_columns: Names = field(default_factory=dict)
+    message_keys: Names = field(default_factory=dict)  # those that only a template could use
+
+    def add(self, encoder: Encoder, records: Iterable[Record]) -> list[Document | Chat | Tokens]:
+        """Returns the rows' examples. The stream reports a row that can't be parsed, unless none can."""
+        examples: list[Document | Chat | Tokens] = []
+        first_fault = None
+        for record in records:
+            self.unused_columns |= dict.fromkeys(record.container.unread_columns)
+            is_parsed = False
+            try:
+                self.columns |= dict.fromkeys(record.decode())
+                row, texts, extra = encoder.parse_record(record)
+                examples += [extra] if isinstance(extra, Tokens) else texts
+                is_parsed = True
+                if encoder.screen(row, texts, Counter()):
+                    self.unused_columns |= dict.fromkeys(encoder.unused_columns(row))
+                    for message in itertools.chain(*(text.messages for text in texts if isinstance(text, Chat))):
+                        has_name = "name" in message and message["role"] != "tool"
+                        self.message_keys |= dict.fromkeys(["name"] * has_name + list(other_keys(message)))
+            except RowError as error:
+                if is_parsed or isinstance(error, Misread):
+                    encoder.refuse_unless_skipped(record, error)
+                elif not isinstance(error, Dropped):
+                    first_fault = first_fault or (record, error)
+        if first_fault and not examples:
+            encoder.refuse_unless_skipped(*first_fault)
+        self.has_chats |= any(isinstance(example, Chat) for example in examples)
+        return examples
 
 
 class Corpus:
@@ -78,13 +127,15 @@ class Corpus:
             name: self._open("data.eval_path", [entry], self.config.eval_split)
             for name, entry in zip(_short_names(self.config.eval_path, "eval"), self.config.eval_path, strict=True)
         }
-        self._eval_files = set(_files_of(self.eval_sets.values()))
-        self.encoder.eval_files = self._eval_files
+        self.encoder.eval_files = set(_files_of(self.eval_sets.values()))
         self._check_files()
 
-        self.survey = ranks.on_main(lambda: survey.take(self))
+        self.survey = ranks.on_main(self._take_survey)
         self.trains_on_documents = Document in self.survey.kinds
-        self.trains_on_chats, self.stop_ids = survey.set_up_chats(self, ranks)  # training teaches it to end on those
+        self.trains_on_chats = self._set_up_chats()
+        self.stop_ids = self.survey.endings + [self.text_tokenizer.eos] * self.trains_on_documents  # that it learns
+        if self.text_tokenizer.template and Chat in self.survey.kinds:
+            self.stop_ids += self.tokenizer.convert_tokens_to_ids(self.text_tokenizer.template.stops)
         if unused := self.unused():
             log.info(f"In the data's first rows, {'; '.join(unused)}.")
         self.hold_out: HoldOut | None = None
@@ -92,7 +143,6 @@ class Corpus:
             from isotrain.data.options import holdout
 
             self.hold_out = self.encoder.hold_out = holdout.HoldOut(self, ranks)
-            self.eval_sets |= self.hold_out.eval_sets
         self.barren_sources: set[int] = set()  # those of a mix whose first rows give nothing to learn
         if len(self.sources) > 1:
             from isotrain.data.options.mix import find_barren_sources
@@ -113,7 +163,15 @@ class Corpus:
 
     def unused(self) -> list[str]:
         """Returns phrases that name the columns and the message keys in those rows that training makes no use of."""
-        return self.survey.describe_unused(self.encoder)
+        columns = [name for name in self.survey.unused_columns if name]
+        keys = [name for name in self.survey.message_keys if name not in self.text_tokenizer.message_keys]
+        phrases = []
+        for what, names in ((self.encoder.unread_phrase, columns), ("message keys not used", keys)):
+            listed = ", ".join(printable(name[:40]).replace("\n", " ") for name in names[:_MOST_NAMES])
+            more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+            if names:
+                phrases.append(f"{what}: {listed}{more}")
+        return phrases
 
     def fingerprints(self) -> dict[str, str]:
         """Returns hashes of what decides the data, by which a resumed run notices a change. Every rank calls this."""
@@ -129,7 +187,7 @@ class Corpus:
         return fingerprints | self.text_tokenizer.fingerprints(self.trains_on_chats)
 
     def local_files(self) -> list[str]:
-        return sorted(file.url for file in {*_files_of(self.sources), *self._eval_files} if file.is_local)
+        return sorted(file.url for file in {*_files_of(self.sources), *self.encoder.eval_files} if file.is_local)
 
     def merged(self, source: Manifest, merged_bytes: int) -> Manifest:
         """Returns a source with its small row groups joined up to that size. Every rank calls this."""
@@ -138,9 +196,8 @@ class Corpus:
         return self._build_manifest(source.name, source.files, merged_bytes)
 
     def _open(self, key: str, entries: list[str], split: str | None, lanes: int = 1) -> Manifest:
-        files: list[File] = []
-        for entry in entries:
-            files += self._ranks.on_main(functools.partial(_find_files, key, entry, self.config.subset, split))
+        subset = self.config.subset
+        files = self._ranks.on_main(lambda: [x for entry in entries for x in _find_files(key, entry, subset, split)])
         merged_bytes = most_merged_bytes(sum(file.size for file in files), lanes) if self.config.shuffle else 0
         return self._build_manifest(", ".join(redact(entries)), files, merged_bytes)
 
@@ -174,15 +231,14 @@ class Corpus:
         self.decisions.sources = states + earlier
 
     def _check_files(self) -> None:
-        config, trained = self.config, _files_of(self.sources)
+        config, trained, evaluated = self.config, _files_of(self.sources), self.encoder.eval_files
         if config.split != "train" or config.eval_split:
-            from isotrain.data.options.folders import check_splits
+            from isotrain.data.options.folders import check_split
 
-            check_splits(config, trained, _files_of(self.eval_sets.values()))
-        if shared := next((file for file in trained if file in self._eval_files), None):
+            check_split("data.split", config.split, config.train_path, trained)
+            check_split("data.eval_split", config.eval_split or "test", config.eval_path, list(evaluated))
+        if shared := next((file for file in trained if file in evaluated), None):
             log.warning(f"{shared} is both trained and evaluated on, so that evaluation is not held out.")
-        if config.text_unit != "line" and not any(".txt" in f.name.lower() for f in [*trained, *self._eval_files]):
-            log.warning("data.text_unit does nothing here, since the data has no .txt file.")
         for source in self.sources:
             largest = source.chunk(int(source.sizes.argmax()))
             if config.shuffle and largest.size > WINDOW_BYTES // 2:
@@ -190,6 +246,70 @@ class Corpus:
                     f"{largest.container.file} has {largest.size >> 20} MiB that can only be read in order, so its "
                     f"rows are shuffled only within windows of up to {WINDOW_BYTES >> 20} MiB."
                 )
+
+    def _take_survey(self) -> Survey:
+        survey = Survey()
+        for source in self.sources:
+            examples = survey.add(self.encoder, self.first_rows(source))
+            survey.kinds.update(map(type, examples))
+            tokenized = [example for example in examples if isinstance(example, Tokens)]
+            last_targets = Counter(token for example in tokenized for token in example.targets[-1:].tolist())
+            for token, count in last_targets.most_common(1):
+                added = self.tokenizer.added_tokens_decoder.get(token)
+                if 2 * count > len(tokenized) and added and added.special:
+                    survey.endings.append(token)
+        kinds = " and ".join(name for kind, name in _KIND_NAMES.items() if kind in survey.kinds) or "rows"
+        used = [name for name in survey.columns if name not in survey.unused_columns]
+        survey.format = f"{kinds} from the columns {', '.join(used)}"
+        for eval_set in self.eval_sets.values():
+            survey.add(self.encoder, self.first_rows(eval_set))
+        return survey
+
+    def _set_up_chats(self) -> bool:
+        """Gives the tokenizer a template if any row needs it. Returns whether training does."""
+        config, survey, tokenizer = self.config, self.survey, self.text_tokenizer
+        # Tokenised rows that end on a token other than EOS were chats, so the export needs the recipe's template.
+        has_turn_endings = any(token != self.tokenizer.eos_token_id for token in survey.endings)
+        trains_on_chats = Chat in survey.kinds or (config.chat_template not in (None, "auto") and has_turn_endings)
+        tokenizer.template_tokens = self.decisions.added_tokens
+        if trains_on_chats or survey.has_chats:
+            if config.chat_template == "auto":
+                from isotrain.data.options.auto_template import choose_template
+
+                tokenizer.template_choice = self._ranks.on_main(lambda: choose_template(self))
+            tokenizer.enable_chats(trains_on_chats)
+            self._ranks.on_main(self._check_template)
+        else:
+            self._check_keys_without_chats()
+        self.decisions.added_tokens = tokenizer.template_tokens
+        return trains_on_chats
+
+    def _chats(self, records_of: Callable[[Manifest], Iterable[Record]]) -> Iterator[tuple[Record, Row, Chat]]:
+        """Yields the chats in some records of every source and evaluation set."""
+        for record in itertools.chain(*map(records_of, [*self.sources, *self.eval_sets.values()])):
+            with suppress(RowError):
+                row, texts, _ = self.encoder.parse_record(record)
+                yield from ((record, row, text) for text in texts if isinstance(text, Chat))
+
+    def _check_template(self) -> None:
+        """Holds the first chats to transformers' own ids, if they are in the form that it takes."""
+        for record, row, chat in self._chats(lambda source: itertools.islice(self.first_rows(source), _CHECKED_ROWS)):
+            with suppress(RowError):
+                if not all(self.text_tokenizer.agrees_with_transformers(chat, given) for given in row.values()):
+                    raise UserError(
+                        f"{record}: the chat's tokens differ from those of the tokenizer's apply_chat_template. "
+                        "Tokenise the data with that, and give it as input_ids and labels."
+                    )
+
+    def _check_keys_without_chats(self) -> None:
+        """A recipe is often run on other data than it was written for, so a key with no effect is no mistake."""
+        config = self.config
+        has_labels = {"input_ids", "labels"} <= self.survey.columns.keys() and config.data_type in ("auto", "tokenized")
+        if config.train_on != "assistant" and has_labels and not config.text_keys:
+            raise UserError("data.train_on can't apply to tokenised rows, whose labels say what is learned.")
+        for name in ("chat_template", "chat_template_kwargs", "train_on"):
+            if getattr(config, name) not in (None, {}, "assistant", "all"):
+                log.warning(f"data.{name} does nothing here, since the data's first rows hold no chats.")
 
     def _hash_content(self, files: list[File]) -> str:
         """Returns a further part for the fingerprint of local files, which reads them, each rank a share."""
@@ -203,7 +323,7 @@ class Corpus:
 
 def _find_files(key: str, entry: str, subset: str | None, split: str | None) -> list[File]:
     path = locate(entry)
-    if os.path.isfile(path) and not subset:
+    if os.path.isfile(path):
         return [File(path, os.path.getsize(path))]
     from isotrain.data.options.folders import find_files
 
@@ -220,4 +340,5 @@ def _short_names(entries: list[str], default: str) -> list[str]:
     for entry in entries:
         parts = re.sub(r"[^\w/.-]", "", redact(entry).partition("?")[0]).split("/")
         stems.append(next(filter(None, (part.partition(".")[0] for part in reversed(parts))), default))
-    return [stem if stems.count(stem) == 1 else f"{stem}_{number}" for number, stem in enumerate(stems, 1)]
+    counts = Counter(stems)
+    return [stem if counts[stem] == 1 else f"{stem}_{number}" for number, stem in enumerate(stems, 1)]

@@ -1,17 +1,43 @@
-"""Keeps steps full at the end of an epoch, which the lanes reach at different steps."""
+"""Hands the stream's steps to training: made ahead on a thread, and kept full as the lanes reach an epoch's end."""
 
 import itertools
 from collections import Counter, deque
 from collections.abc import Iterator
-from typing import NamedTuple
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
-from isotrain.data.edges.ranks import OneRank, Ranks
+from isotrain.data.files.manifest import OneRank, Ranks
 from isotrain.data.order import even_share
 from isotrain.data.stream import Lane, LocalStep, Snapshot, Stream, Turn
+
+T = TypeVar("T")
 
 # A step may lack one row in this many. Topping it up would cost some ranks a micro-batch more, for little gain.
 _SLACK = 32
 _MOST_WAITING = 8  # a lane rests while this many of its turns wait
+
+
+class Prefetcher(Iterator[T]):
+    """Yields the items of an endless iterator in order. An error arrives in the place of the item that raised it."""
+
+    def __init__(self, items: Iterator[T], depth: int = 4) -> None:
+        self.items = items
+        self.depth = depth
+        self.pool = ThreadPoolExecutor(1, "prefetch")
+        self.ahead: deque[Future[T]] = deque()
+        self.refill()
+
+    def refill(self) -> None:
+        """Starts on the next items. Producing them holds the GIL, so call this just before you would wait anyway."""
+        while len(self.ahead) < self.depth:
+            self.ahead.append(self.pool.submit(next, self.items))
+
+    def __next__(self) -> T:
+        self.refill()  # in case the caller didn't
+        return self.ahead.popleft().result()
+
+    def close(self) -> None:
+        self.pool.shutdown(cancel_futures=True)
 
 
 class _Offer(NamedTuple):

@@ -6,10 +6,11 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -17,10 +18,20 @@ import pyarrow as pa
 from isotrain.common.errors import RowError, UserError, reason
 from isotrain.configs.schema import DataConfig
 from isotrain.data.batch import Ints
-from isotrain.data.edges.ranks import Ranks, share_of
-from isotrain.data.files.container import Chunk, Container, Outline, Record, Select, Selection
+from isotrain.data.files.container import (
+    BLANKS,
+    HEAD_BYTES,
+    Chunk,
+    Container,
+    Record,
+    Select,
+    Selection,
+    open_lines,
+    open_text,
+)
 from isotrain.data.files.storage import File
-from isotrain.data.files.textual import BLANKS, HEAD_BYTES, Lines, open_text
+
+T = TypeVar("T")
 
 LINE_CHUNK_BYTES = 1 << 20
 _MAX_LINE_CHUNKS = 1 << 16  # in a source; more data gets larger chunks
@@ -34,6 +45,39 @@ _ARROW_FILE = b"ARROW1"
 _ARROW_STREAM = b"\xff\xff\xff\xff"
 _ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"BZh9", b"\xfd7zXZ")  # zip and xlsx, xls, bzip2, xz
 _NEVER_EMPTY = (".parquet", ".arrow", ".gz", ".zst")
+
+# What start-up learns of a file: its container unless it is blank, `Container.cut`, and a digest of that and its ends.
+Outline = tuple[Container | None, dict[int, int], bytes]
+
+
+class Ranks(Protocol):
+    """The part of `parallel.World` by which a job opens its data once for all ranks. The bodies serve a lone one."""
+
+    @property
+    def rank(self) -> int:
+        return 0
+
+    @property
+    def size(self) -> int:
+        return 1
+
+    def gather(self, value: T) -> list[T]:
+        return [value]
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        return action()
+
+    def sync_errors(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+class OneRank(Ranks):
+    """Stands for a process that does all the work itself."""
+
+
+def share_of(items: Sequence[T], ranks: Ranks) -> Sequence[T]:
+    """Returns this rank's run of the items."""
+    return items[len(items) * ranks.rank // ranks.size : len(items) * (ranks.rank + 1) // ranks.size]
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,9 +99,7 @@ class Manifest:
 
     def chunk(self, number: int) -> Chunk:
         file = int(np.searchsorted(self.first_chunks, number, side="right")) - 1
-        stop = None
-        if number + 1 < self.first_chunks[file + 1]:
-            stop = int(self.starts[number + 1])
+        stop = int(self.starts[number + 1]) if number + 1 < self.first_chunks[file + 1] else None
         return Chunk(self.containers[file], int(self.starts[number]), int(self.sizes[number]), stop)
 
     def records(self) -> Iterator[Record]:
@@ -130,7 +172,7 @@ def build_manifest(
         merged_bytes=merged_bytes,
     )
     if ranks.on_main(lambda: next(manifest.records(), None) is None):
-        raise UserError(f"{name} holds no rows. Check the path and the files.")
+        raise UserError(f"{name} holds no rows.")
     return manifest
 
 
@@ -156,7 +198,7 @@ def _read_outline(file: File, config: DataConfig, select: Select, chunk_bytes: i
     if head.strip() or file.name.lower().endswith(_NEVER_EMPTY):
         container = _open_container(file, head, tail, config, select, chunk_bytes)
     sizes = container.cut() if container else {}
-    return Outline(container, sizes, hashlib.sha256(head + tail + repr(list(sizes.values())).encode()).digest())
+    return container, sizes, hashlib.sha256(head + tail + repr(list(sizes.values())).encode()).digest()
 
 
 def _open_container(
@@ -179,7 +221,7 @@ def _open_container(
 
     text, head = open_text(file, first_bytes)
     if extension in ("csv", "tsv"):
-        from isotrain.data.options.tables import Table
+        from isotrain.data.options.sequential import Table
 
         return Table(text, head, select, config, is_tsv=extension == "tsv")
 
@@ -187,9 +229,13 @@ def _open_container(
     first_line = first_line.rstrip()
     text_keys = [] if config.transform else config.text_keys  # they name the columns that a transform gives
     if extension == "txt" and not (first_line.startswith('{"') and first_line.endswith("}")):
-        from isotrain.data.options.sequential import open_plain_text
+        from isotrain.data.options.sequential import END_OF_TEXT, Passages
 
-        return open_plain_text(text, head, tail, text_keys[0] if text_keys else "text", config.text_unit, chunk_bytes)
+        column = text_keys[0] if text_keys else "text"
+        ends = f"{head}\n{tail.decode(errors='ignore')}".replace("\r", "\n")
+        if config.text_unit == "line" and not END_OF_TEXT.search(ends):
+            return open_lines(text, head, column, chunk_bytes)
+        return Passages(text, column, config.text_unit)
 
     if extension not in ("json", "jsonl", "ndjson") and not first_line.startswith(("{", "[")):
         raise RowError("it is not Parquet, Arrow or JSON. For CSV, TSV or plain text, name it .csv, .tsv or .txt")
@@ -203,4 +249,4 @@ def _open_container(
         fills_a_line = first_line.endswith("]") or (extension != "json" and not rest)  # or is longer than the head
         if not (lists_are_rows and fills_a_line):
             return JsonValues(text, lists_are_rows)
-    return Lines(text, chunk_bytes)
+    return open_lines(text, head, None, chunk_bytes)

@@ -9,11 +9,13 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO
+
+from fsspec.spec import AbstractBufferedFile
 
 from isotrain.common.errors import UserError, reason
 
-_LEAST_AHEAD = 8 << 10
+_BLOCK_BYTES = 8 << 10  # a file is read in whole blocks, and positions in compressed ones decide the epoch progress
 _MOST_AHEAD = 1 << 20
 
 _MOST_BYTES = 4 << 30  # that start-up reads in full
@@ -56,55 +58,28 @@ class File:
 
     def open(self, until: int = 0) -> BinaryIO:
         """Opens it to be read in order. The bytes before `until` are sure to be needed, so they come in few reads."""
-        return io.BufferedReader(_Ranges(self, until), _LEAST_AHEAD)
+        return io.BufferedReader(_Ranges(self, "readahead", until), _BLOCK_BYTES)
 
     def open_unbuffered(self) -> BinaryIO:
         """Opens it for a reader that asks for exactly the ranges that it needs."""
-        return cast(BinaryIO, _Ranges(self, until=None))
+        return _Ranges(self, "none")
 
 
-class _Ranges(io.RawIOBase):
+class _Ranges(AbstractBufferedFile):  # type: ignore[misc]
     """This file object holds no descriptor or connection, so any number can be open."""
 
-    def __init__(self, file: File, until: int | None) -> None:
-        self.file = file
-        self.until = until  # None is for no reading ahead
-        self.position = 0
-        self.run_start = 0  # where the last seek went
-        self.ahead = memoryview(b"")  # the bytes at `position`, as far as they have been fetched
+    def __init__(self, file: File, cache_type: str, until: int = 0) -> None:
+        self.until = until
+        self._fetch_range = file.read
+        super().__init__(None, str(file), size=file.size, cache_type=cache_type)
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self.position, os.SEEK_END: self.file.size}
-        if origins[whence] + offset != self.position:
-            self.position = self.run_start = origins[whence] + offset
-            self.ahead = memoryview(b"")
-        return self.position
-
-    def readinto(self, buffer: Any) -> int:
-        """Fills the whole buffer if the file can, since positions in compressed files decide the epoch progress."""
-        count = max(0, min(len(buffer), self.file.size - self.position))
-        if count > len(self.ahead):
-            stop = min(self.position + max(count, self._bytes_ahead()), self.file.size)
-            more = self.file.read(self.position + len(self.ahead), stop)
-            self.ahead = memoryview(bytes(self.ahead) + more)
-        buffer[:count] = self.ahead[:count]
-        self.ahead = self.ahead[count:] or memoryview(b"")  # an empty view would keep all its bytes alive
-        self.position += count
-        return count
-
-    def _bytes_ahead(self) -> int:
+    def read(self, length: int = -1) -> Any:
         """What isn't sure to be needed is read ahead by a fifth of the run so far, which bounds the waste."""
-        if self.until is None:
-            return 0
-        if self.position < self.until:
-            return min(self.until - self.position, 2 * _MOST_AHEAD) + _LEAST_AHEAD
-        return min((self.position - max(self.run_start, self.until)) // 5, _MOST_AHEAD)
+        if self.loc < self.until:
+            self.cache.blocksize = min(self.until - self.loc, 2 * _MOST_AHEAD)
+        else:
+            self.cache.blocksize = min((self.loc - self.until) // 5, _MOST_AHEAD)
+        return super().read(length)
 
 
 def stride_for(total_bytes: int, most_bytes: int = _MOST_BYTES, sampled_bytes: int = _SAMPLED_BYTES) -> int:

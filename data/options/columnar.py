@@ -28,7 +28,7 @@ class _Columnar(Container):
 
     def select_columns(self, names: list[str], select: Select) -> None:
         self.selection = select(names)
-        self.columns = self.selection.names
+        self.columns = self.selection.main + self.selection.side
         self.unread_columns = [name for name in names if name not in self.columns]
 
     def records(self, batch: pa.RecordBatch, first_row: int, start: int, stop: int) -> Iterator[Record]:
@@ -49,9 +49,7 @@ class _Columnar(Container):
         batch, index = raw
         try:
             row = batch.slice(index, 1).to_pylist(maps_as_pydicts="lossy")[0]
-        except UnicodeDecodeError:
-            raise RowError("the text is not valid UTF-8") from None
-        except (ValueError, OverflowError) as error:  # such as a date that Python can't hold
+        except (ValueError, OverflowError) as error:  # such as bad UTF-8, or a date that Python can't hold
             raise RowError(f"a value can't be read ({reason(error)})") from None
         row = {name: _without_null_fields(value) for name, value in row.items()}
         for name, kind in _json_columns(batch.schema):
@@ -78,8 +76,8 @@ class _Columnar(Container):
 
     def _size(self, batch: pa.RecordBatch) -> int:
         """Returns the bytes of the main columns. Side columns count only where they'd fill the memory, as images do."""
-        side_bytes = _batch_bytes(batch.select(self.selection.side))
-        return max(_batch_bytes(batch.select(self.selection.main)), side_bytes // _SIDE_ALLOWANCE)
+        main, side = (sum(map(_content_bytes, batch.select(names).columns)) for names in self.selection)
+        return max(main, side // _SIDE_ALLOWANCE)
 
 
 class Parquet(_Columnar):
@@ -235,10 +233,6 @@ class Arrow(_Columnar):
         for batch in batches:
             yield batch
             self._check_size()
-
-
-def _batch_bytes(batch: pa.RecordBatch) -> int:
-    return sum(map(_content_bytes, batch.columns))
 
 
 def _content_bytes(array: pa.Array) -> int:

@@ -9,8 +9,8 @@ from contextlib import suppress
 
 from isotrain.common.errors import UserError
 from isotrain.data.edges.corpus import Corpus
-from isotrain.data.edges.decisions import LaneState
 from isotrain.data.encoder import describe_events
+from isotrain.data.order import LaneState
 from isotrain.data.stream import Drawn, Lane, LaneContext, Pending, Snapshot
 
 log = logging.getLogger(__name__)

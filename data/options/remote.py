@@ -8,39 +8,29 @@ import glob
 import hashlib
 import json
 import os
-import re
 import tempfile
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
-from urllib.parse import quote, unquote
 
 import fsspec
-from fsspec.asyn import sync
-from huggingface_hub import HfApi, constants, get_session
+from huggingface_hub import HfApi, HfUri, constants, get_session, hf_hub_url, parse_hf_uri
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from isotrain.common.errors import UserError, reason, writing
 from isotrain.common.options.retries import raising_rate_limits, with_retries
 from isotrain.common.secrets import redact
-from isotrain.data.files.container import Outline, Select
+from isotrain.data.files.container import Select
+from isotrain.data.files.manifest import Outline
 from isotrain.data.files.storage import File, traffic
 from isotrain.data.options.columnar import Parquet
 
 _WEB = ("http://", "https://")
-_HUB = "hf://"
-_HUB_URL = re.compile(
-    r"hf://(?:(?P<kind>dataset|model|space|bucket)s/)?(?P<repo>[^/@]+/[^/@]+)"
-    r"(?:@(?P<revision>refs/convert/[^/]+|refs/pr/\d+|[^/]+))?(?P<path>/.*)?"
-)
 _READ_ROUNDS = 20  # of retries, or five minutes: a file that was listed exists, so a fault is an outage
-_PAST_THE_END = 416  # the status for a range that the file doesn't have
-
-_Response = tuple[int, Mapping[str, str], Iterator[bytes]]  # its status, its headers, and the blocks of its body
 
 # The latest downloads are kept, as the kernel does for local files. So training doesn't fetch what start-up has read.
 _MAX_RECENT_BYTES = 64 << 20
@@ -53,7 +43,10 @@ _copies: OrderedDict[File, IO[bytes]] = OrderedDict()  # the least recently read
 _lock = threading.Lock()
 
 
+@dataclass(frozen=True, repr=False)
 class RemoteFile(File):
+    hub_address: str = ""  # where the hub serves it at its commit
+
     is_local = False
 
     def __str__(self) -> str:
@@ -76,8 +69,8 @@ class RemoteFile(File):
 
     def download(self, start: int, stop: int) -> bytes:
         """Each call is a request of its own, so a lost connection costs only a retry."""
-        fetch = _fetch_range if self.url.startswith((_HUB, *_WEB)) else _fetch_object
-        content = with_retries(self, lambda: fetch(self, start, stop), _READ_ROUNDS)
+        fetch = self._fetch_range if self.hub_address or self.url.startswith(_WEB) else self._fetch_object
+        content = with_retries(self, lambda: fetch(start, stop), _READ_ROUNDS)
         with _lock:
             traffic.bytes_read += len(content)
             _recent[self, start] = content
@@ -85,46 +78,59 @@ class RemoteFile(File):
                 _recent.popitem(last=False)
         return content
 
+    def _fetch_object(self, start: int, stop: int) -> bytes:
+        """Reads from a store such as S3. fsspec doesn't say which version it read, so that is asked afterwards."""
+        filesystem, path = fsspec.url_to_fs(self.url)
+        try:
+            content: bytes = filesystem.cat_file(path, start=start, end=stop)
+        finally:  # a range past the end of a file that was cut fails, and this tells why
+            filesystem.invalidate_cache(path)
+            entry = filesystem.info(path)
+            self._check_unchanged(entry["size"], _etag_of(entry))
+        _check_length(len(content), stop - start)
+        return content
 
-def _fetch_object(file: File, start: int, stop: int) -> bytes:
-    """Reads from a store such as S3. fsspec doesn't say which version it read, so that is asked afterwards."""
-    filesystem, path = _filesystem(file.url)
-    try:
-        content: bytes = filesystem.cat_file(path, start=start, end=stop)
-    finally:  # a range past the end of a file that was cut fails, and this tells why
-        filesystem.invalidate_cache(path)
-        entry = filesystem.info(path)
-        _check_unchanged(file, entry["size"], _etag_of(entry))
-    _check_length(len(content), stop - start)
-    return content
+    def _fetch_range(self, start: int, stop: int) -> bytes:
+        with _lock:
+            if self in _copies:
+                _copies.move_to_end(self)
+                return os.pread(_copies[self].fileno(), stop - start, start)
 
+        asked = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        with self._get(asked) as (status, headers, blocks):
+            size = headers.get("Content-Range", "").rpartition("/")[2]
+            if status == 200 and headers.get("Content-Encoding", "identity") == "identity":
+                size = headers.get("Content-Length", "")
+            self._check_unchanged(int(size) if size.isdecimal() else self.size, _etag_of(headers))
+            if status == 206 or stop - start == self.size:
+                content = b"".join(blocks)
+                _check_length(len(content), stop - start)
+                return content
+            copy = _copy(blocks)
+        _check_length(copy.tell(), self.size)
+        with _lock:
+            _copies[self] = copy
+            while len(_copies) > _MAX_COPIES or (len(_copies) > 1 and sum(x.size for x in _copies) > MAX_COPIED_BYTES):
+                _copies.popitem(last=False)[1].close()
+            return os.pread(copy.fileno(), stop - start, start)
 
-def _fetch_range(file: File, start: int, stop: int) -> bytes:
-    with _lock:
-        if file in _copies:
-            _copies.move_to_end(file)
-            return os.pread(_copies[file].fileno(), stop - start, start)
+    @contextmanager
+    def _get(self, headers: dict[str, str]) -> Iterator[tuple[int, Mapping[str, str], Iterator[bytes]]]:
+        """Gives a response's status, headers and body. `HfFileSystem` would call the API on every rank."""
+        if self.hub_address:
+            headers, timeout = build_hf_headers() | headers, constants.HF_HUB_DOWNLOAD_TIMEOUT
+            with get_session().stream("GET", self.hub_address, headers=headers, timeout=timeout) as response:
+                hf_raise_for_status(response)
+                yield response.status_code, response.headers, response.iter_bytes()
+        else:
+            web = fsspec.filesystem("http")
+            headers = web.kwargs.get("headers", {}) | headers
+            with web.open(self.url, block_size=0, size=self.size, headers=headers) as stream:
+                yield stream.r.status, stream.r.headers, iter(lambda: stream.read(1 << 20), b"")
 
-    is_on_hub = file.url.startswith(_HUB)
-    get = _get_from_hub if is_on_hub else _get_from_web
-    with get(file, {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}) as (status, headers, blocks):
-        size = headers.get("Content-Range", "").rpartition("/")[2]
-        if status == 200 and headers.get("Content-Encoding", "identity") == "identity":
-            size = headers.get("Content-Length", "")
-        if status == _PAST_THE_END:
-            size = "0"
-        _check_unchanged(file, int(size) if size.isdecimal() else file.size, "" if is_on_hub else _etag_of(headers))
-        if status == 206 or stop - start == file.size:
-            content = b"".join(blocks)
-            _check_length(len(content), stop - start)
-            return content
-        copy = _copy(blocks)
-    _check_length(copy.tell(), file.size)
-    with _lock:
-        _copies[file] = copy
-        while len(_copies) > _MAX_COPIES or (len(_copies) > 1 and sum(x.size for x in _copies) > MAX_COPIED_BYTES):
-            _copies.popitem(last=False)[1].close()
-        return os.pread(copy.fileno(), stop - start, start)
+    def _check_unchanged(self, size: int, etag: str) -> None:
+        if size != self.size or (etag and self.version and not self.hub_address and etag != self.version):
+            raise UserError(f"{self} was cut or replaced during the run. Train on files that nothing writes to.")
 
 
 def _copy(blocks: Iterator[bytes]) -> IO[bytes]:
@@ -138,11 +144,6 @@ def _copy(blocks: Iterator[bytes]) -> IO[bytes]:
     return copy
 
 
-def _check_unchanged(file: File, size: int, etag: str) -> None:
-    if size != file.size or (etag and file.version and etag != file.version):
-        raise UserError(f"{file} was cut or replaced during the run. Train on files that nothing writes to.")
-
-
 def _check_length(received: int, expected: int) -> None:
     if received != expected:
         raise OSError(f"received {received} of {expected} bytes")
@@ -153,112 +154,59 @@ def _etag_of(entry: Mapping[str, Any]) -> str:
     return str(entry.get("ETag") or entry.get("etag") or "").removeprefix("W/").strip('"')
 
 
-@contextmanager
-def _get_from_web(file: File, headers: dict[str, str]) -> Iterator[_Response]:
-    """Makes a request with fsspec's session and settings. fsspec's own reads hide the response's headers."""
-    filesystem = fsspec.filesystem("http")
-    options = filesystem.kwargs | {"headers": filesystem.kwargs.get("headers", {}) | headers}
-
-    async def request() -> Any:
-        session = await filesystem.set_session()
-        return await session.get(filesystem.encode_url(file.url), **options)
-
-    async def check() -> None:
-        if response.status != _PAST_THE_END:
-            response.raise_for_status()
-
-    response = sync(filesystem.loop, request)
-    try:
-        sync(filesystem.loop, check)
-        blocks = iter(lambda: sync(filesystem.loop, response.content.read, 1 << 20), b"")
-        yield response.status, response.headers, blocks
-    finally:
-        filesystem.loop.call_soon_threadsafe(response.release)
-
-
-@contextmanager
-def _get_from_hub(file: File, headers: dict[str, str]) -> Iterator[_Response]:
-    """Asks for a file directly. The hub's file system would first call the API, and would read 5 MiB ahead."""
-    parts = _parse_hub_url(file.url)
-    folder = f"{parts['repo']}/resolve/{file.version}".rstrip("/")
-    if parts["kind"] not in (None, "model"):
-        folder = f"{parts['kind']}s/{folder}"
-    address = f"{constants.ENDPOINT}/{folder}{quote(parts['path'])}"
-    headers = build_hf_headers() | headers
-    with get_session().stream("GET", address, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as response:
-        if response.status_code != _PAST_THE_END:
-            hf_raise_for_status(response)
-        yield response.status_code, response.headers, response.iter_bytes()
-
-
-def _parse_hub_url(url: str) -> re.Match[str]:
-    parts = _HUB_URL.fullmatch(url)
-    if parts is None:
-        raise UserError(f"Can't read {url}: it names no repository. Write hf://datasets/owner/name.")
-    return parts
-
-
-def _filesystem(url: str) -> Any:
-    """Returns the fsspec file system for a URL, and the URL's path in it."""
-    try:
-        return fsspec.core.url_to_fs(url)
-    except (ImportError, ValueError) as error:
-        raise UserError(f"Can't read {url}: {reason(error)}.") from None
-
-
 def list_url(url: str) -> tuple[dict[str, File], str]:
     """Returns the files at a URL by their paths in its file system, and the URL's own path there."""
     if url.startswith(_WEB):  # these have no folders, and `?` is no wildcard
         shown = RemoteFile(url, 0)  # prints without the URL's query
-        entry = with_retries(shown, lambda: _filesystem(url)[0].info(url))
+        entry = with_retries(shown, lambda: fsspec.filesystem("http").info(url))
         if entry["size"] is None:
             raise UserError(f"The server gives no size for {shown}, so it can't be streamed. Download it first.")
         return {shown.name: RemoteFile(url, entry["size"], _etag_of(entry))}, shown.name
-    return with_retries(url, lambda: _list_hub(url) if url.startswith(_HUB) else _list_store(url))
+    try:
+        fsspec.url_to_fs(url)
+        uri = parse_hf_uri(url) if url.startswith("hf://") else None
+    except (ImportError, ValueError) as error:
+        raise UserError(f"Can't read {url}: {reason(error)}.") from None
+    return with_retries(url, lambda: _list_hub(url, uri) if uri and uri.is_repo else _list_store(url))
 
 
-def _list_store(location: str) -> tuple[dict[str, File], str]:
-    filesystem, root = _filesystem(location)
+def _list_store(url: str) -> tuple[dict[str, File], str]:
+    filesystem, root = fsspec.url_to_fs(url)
     root = root.rstrip("/")
     entries = filesystem.glob(root, detail=True) if glob.has_magic(root) else {root: filesystem.info(root)}
     for path, entry in list(entries.items()):
         if entry["type"] == "directory":
             entries |= filesystem.find(path, detail=True)
-
-    files: dict[str, File] = {}
-    for path, entry in entries.items():
-        if entry["type"] == "file":
-            files[path] = RemoteFile(
-                filesystem.unstrip_protocol(path), entry["size"], _etag_of(entry), entry.get("blob_id", "")
-            )
-    return files, root
+    return {
+        path: RemoteFile(filesystem.unstrip_protocol(path), entry["size"], _etag_of(entry), entry.get("blob_id", ""))
+        for path, entry in entries.items()
+        if entry["type"] == "file"
+    }, root
 
 
-def _list_hub(url: str) -> tuple[dict[str, File], str]:
+def _list_hub(url: str, uri: HfUri) -> tuple[dict[str, File], str]:
     """Lists a hub repository at the commit that it is at now, so that a push during the run changes nothing."""
-    parts = _parse_hub_url(url)
-    commit, pinned = "", url  # a bucket has no commits
+    kind = "" if uri.type == "model" else f"{uri.type}s/"
     with raising_rate_limits():
-        if parts["kind"] != "bucket":
-            revision = unquote(parts["revision"] or "main")
-            commit = str(HfApi().repo_info(parts["repo"], repo_type=parts["kind"], revision=revision, timeout=60).sha)
-            pinned = f"{url[: parts.end('repo')]}@{commit}{parts['path'] or ''}"
-        files, root = _list_store(pinned)
-    as_named = url.removesuffix(parts["path"] or "")  # the repository with its branch or tag
+        commit = str(HfApi().repo_info(uri.id, repo_type=uri.type, revision=uri.revision, timeout=60).sha)
+        files, root = _list_store(f"hf://{kind}{uri.id}@{commit}/{uri.path_in_repo}")
+    as_named = url.rstrip("/").removesuffix(uri.path_in_repo).rstrip("/")  # the repository with its branch or tag
     for path, file in files.items():
-        files[path] = replace(file, url=as_named + _parse_hub_url(file.url)["path"], version=commit)
+        inside = path.partition(f"@{commit}/")[2]
+        address = hf_hub_url(uri.id, inside, repo_type=uri.type, revision=commit)
+        files[path] = RemoteFile(f"{as_named}/{inside}", file.size, commit, file.blob_id, hub_address=address)
     return files, root
 
 
 def cached_outline(file: File, select: Select, read_outline: Callable[[], Outline]) -> Outline:
     """Keeps what is learned of a Parquet file at a commit in the hub's cache, which spares later launches' requests."""
-    if not (file.url.startswith(_HUB) and file.version):
+    if not (isinstance(file, RemoteFile) and file.hub_address):
         return read_outline()
     name = hashlib.sha256(f"{file.url} {file.version} {file.size}".encode()).hexdigest()
     note = Path(constants.HF_ASSETS_CACHE, "isotrain", "parquet-1", f"{name}.json")
     with suppress(OSError, ValueError):  # there is none, or another rank is just writing it
         names, footer_bytes, sizes, digest = json.loads(note.read_bytes())
-        return Outline(Parquet(file, select, (names, footer_bytes)), dict(sizes), bytes.fromhex(digest))
+        return Parquet(file, select, (names, footer_bytes)), dict(sizes), bytes.fromhex(digest)
 
     container, sizes, digest = outline = read_outline()
     if isinstance(container, Parquet):

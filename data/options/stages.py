@@ -3,8 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from isotrain.data.edges.decisions import LaneState, SourceState, Stage, lane_of, readers_of
-from isotrain.data.order import Place
+from isotrain.data.order import LaneState, Place, SourceState, Stage, lane_of, readers_of
 
 
 def end_stage(sources: Sequence[SourceState], lanes: Sequence[LaneState]) -> int:

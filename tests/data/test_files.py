@@ -148,6 +148,13 @@ def test_a_huge_row_is_refused(container, tmp_path):
     assert "larger than 32 MiB" in refusal(write(tmp_path, container, [{"text": "a"}, {"text": "a" * (33 << 20)}]))
 
 
+def test_data_in_no_known_format_is_refused_when_it_is_opened(tmp_path):
+    good, unknown = write(tmp_path, "jsonl", ROWS), write(tmp_path, "jsonl", [{"body": "a"}] * 2, "unknown")
+    for path, more in [(unknown, {}), (good, {"data__eval_path": unknown})]:
+        with pytest.raises(UserError, match=r"unknown.jsonl, line 1: the columns found \(body\)"):
+            corpus_of(path, **more)
+
+
 def test_broken_rows_can_be_skipped_and_are_counted(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "a"}\n{oops\n{"text": ["b"]}\n{"text": ""}\n{"text": "c"}\n')
     samples, counts, _ = samples_of(tmp_path / "a.jsonl", data__skip_bad_rows=True)

@@ -1,10 +1,8 @@
 """Data on the hub, through the real client and a local server."""
 
 import itertools
-import math
 import pickle
 import random
-import time
 from types import SimpleNamespace
 
 import pyarrow as pa
@@ -15,9 +13,8 @@ from huggingface_hub import HfFileSystem
 from isotrain.common.errors import UserError
 from isotrain.common.options import retries
 from isotrain.configs.schema import DataConfig
-from isotrain.data.edges.ranks import OneRank
 from isotrain.data.files.container import Selection
-from isotrain.data.files.manifest import build_manifest
+from isotrain.data.files.manifest import OneRank, build_manifest
 from isotrain.data.options import columnar, remote
 from isotrain.data.options.folders import list_files
 from support import SAMPLE
@@ -46,8 +43,8 @@ def hub(tmp_path):
 def waits(monkeypatch):
     """The seconds of each wait, which passes at once."""
     waits = []
-    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=waits.append, monotonic=time.monotonic))
-    monkeypatch.setattr(retries, "_noticed_at", -math.inf)
+    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=waits.append, monotonic=lambda: 0))
+    retries._notice.cache_clear()
     return waits
 
 
@@ -91,7 +88,7 @@ def test_a_listed_file_is_read_at_its_commit_with_one_request_and_no_byte_more(b
 
 @pytest.mark.parametrize("location", ["hf://datasets/owner/other", f"hf://{SET}@v9", f"hf://{SET}/other", "hf://set"])
 def test_what_is_missing_is_reported_at_once(location, hub, waits):
-    with pytest.raises(UserError, match=r"not found|names no repository") as error:
+    with pytest.raises(UserError, match=r"not found|must be 'namespace/name'") as error:
         list_files(location)
     assert location in str(error.value) and not waits
 
@@ -110,7 +107,7 @@ def test_rate_limits_are_waited_out_with_one_notice(headers, hub, waits, monkeyp
     (file,) = list_files(f"hf://{SET}/README.md")[0].values()
     assert file.download(0, 3) == b"---"
     assert len(waits) == 7 * len(set(refused)) and all(30 <= seconds <= 33 for seconds in waits)
-    assert len(notices) == 1 and "HF_TOKEN" in notices[0]
+    assert len(notices) == 1
 
 
 @pytest.mark.parametrize("headers", [{}, {"Retry-After": "0"}, {"Retry-After": "86400"}])
@@ -118,7 +115,7 @@ def test_waiting_for_a_rate_limit_is_bounded(headers, hub, waits):
     hub.limits, hub.limit_headers = lambda path: True, headers
     for location in (f"hf://{SET}", f"{hub.url}/{SET}/resolve/main/README.md"):
         waits.clear()
-        with pytest.raises(UserError, match="rate limit lasts over 15 minutes"):
+        with pytest.raises(UserError, match=r"rate limit lasts over 15 minutes.*HF_TOKEN"):
             list_files(location)
         assert sum(waits) <= 1.1 * 15 * 60 and len(waits) < 30
 

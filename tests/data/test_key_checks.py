@@ -23,10 +23,10 @@ def file(tmp_path):
     [
         ("data__split", "train[:50%]", "set train.num_train_epochs to a fraction"),
         ("data__split", "train+test", "list their files"),
-        ("data__split", "nonsense", "set data.split to train"),
-        ("data__split", "test", "Name the folder that holds the splits"),
+        ("data__split", "nonsense", "leave data.split out"),
+        ("data__split", "test", "Name the folder"),
         ("data__eval_split", "test[:10]", "can't slice"),
-        ("data__eval_split", "nonsense", "set data.eval_split to null"),
+        ("data__eval_split", "nonsense", "leave data.eval_split out"),
     ],
 )
 def test_a_split_that_one_file_cannot_have_is_refused(key, split, remedy, file):
@@ -50,8 +50,6 @@ def test_train_on_is_refused_for_rows_with_labels_of_their_own(tokens):
     ("name", "value"),
     [
         ("subset", "en"),
-        ("eval_split", "test"),
-        ("text_unit", "paragraph"),
         ("chat_template", "chatml"),
         ("chat_template_kwargs.enable_thinking", False),
         ("train_on", "last_turn"),
@@ -59,7 +57,7 @@ def test_train_on_is_refused_for_rows_with_labels_of_their_own(tokens):
 )
 def test_a_key_with_nothing_to_apply_to_gets_a_warning(name, value, file, caplog):
     assert texts_of(file, data__eval_path=file) == ["one", "two"] and "does nothing" not in caplog.text
-    assert texts_of(file, data__eval_path=file, **{f"data__{name}": value}) == ["one", "two"]
+    assert texts_of(file.parent, data__eval_path=file, **{f"data__{name}": value}) == ["one", "two"]
     warnings = [record.message for record in caplog.records if "does nothing" in record.message]
     assert warnings and all(text.startswith(f"data.{name.partition('.')[0]} does nothing") for text in warnings)
 

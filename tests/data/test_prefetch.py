@@ -1,7 +1,7 @@
 import itertools
 from contextlib import closing
 
-from isotrain.data.edges.prefetch import Prefetcher
+from isotrain.data.edges.tail import Prefetcher
 
 
 def test_the_caller_chooses_when_the_next_item_is_made():

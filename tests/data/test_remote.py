@@ -149,7 +149,7 @@ def test_a_file_that_is_cut_or_replaced_after_the_listing(content, etag, ranges,
         (file,) = list_files(f"{url}/rows.txt")[0].values()
         path.write_bytes(content)
         tags.append(etag or 'W/"1"')
-        with pytest.raises(UserError, match=r"rows\.txt was cut or replaced"):
+        with pytest.raises(UserError, match=r"rows\.txt.* was cut or replaced"):
             file.download(100, 200)
     assert len(sent) == 1
 

@@ -2,10 +2,8 @@
 
 import importlib
 import json
-import math
 import os
 import shutil
-import time
 from collections import Counter
 from types import SimpleNamespace
 
@@ -170,8 +168,8 @@ def test_a_warm_cache_serves_without_the_hub(outage, hub, tiny, monkeypatch):
 
 def test_a_rate_limit_is_waited_out_up_to_a_bound(hub, tiny, monkeypatch):
     waits, notices = [], []
-    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=waits.append, monotonic=time.monotonic))
-    monkeypatch.setattr(retries, "_noticed_at", -math.inf)
+    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=waits.append, monotonic=lambda: 0))
+    retries._notice.cache_clear()
     monkeypatch.setattr(retries.log, "warning", notices.append)
     hub.limits = lambda path: True
     with pytest.raises(UserError, match="rate limit lasts over"):

@@ -9,9 +9,9 @@ from contextlib import closing, nullcontext
 from isotrain.configs.loader import load_config
 from isotrain.configs.schema import Config
 from isotrain.data import Corpus, TextEncoder
-from isotrain.data.edges.decisions import Decisions
 from isotrain.data.edges.tail import full_steps
 from isotrain.data.options.stages import end_stage
+from isotrain.data.order import Decisions
 from isotrain.data.stream import Stream, lanes_of
 from support import flags
 
