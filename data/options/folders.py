@@ -23,7 +23,7 @@ from fsspec.utils import glob_translate
 from isotrain.common.errors import UserError, reason, suggestion
 from isotrain.common.paths import locate
 from isotrain.common.secrets import redact
-from isotrain.configs.options.anchors import count_uses
+from isotrain.configs.recipes import count_uses
 from isotrain.data.files.storage import File
 
 T = TypeVar("T")
