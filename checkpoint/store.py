@@ -1,4 +1,4 @@
-"""How a checkpoint's tensors are written and read, in any sharding. docs/checkpoints.md has the format.
+"""How a checkpoint's tensors are written and read, in any sharding. docs/runs.md has the format.
 
 Each rank writes one safetensors file with its own rows of every tensor. Every rank works out for itself which file has
 which rows, and an index tells readers. torch's distributed checkpoint would gather every rank's plan and compare the
@@ -13,6 +13,7 @@ import logging
 import math
 import re
 import shutil
+import uuid
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -265,11 +266,14 @@ def _checksum(chunks: Iterable[bytes | memoryview]) -> dict[str, int]:
 
 
 def discard_checkpoint(folder: Path) -> None:
-    """Deletes the files that a checkpoint lists as its own."""
-    listed = {CHECKSUMS}
+    """Deletes a checkpoint. Files that it doesn't list as its own are moved beside it first."""
+    listed, kept = {CHECKSUMS}, f"{folder.name}.kept-{uuid.uuid4().hex[:6]}"
     with suppress(FileNotFoundError, ValueError, TypeError):
         listed.update(json.loads((folder / CHECKSUMS).read_bytes()))
-    files.discard(folder, lambda path: str(path.relative_to(folder)) in listed)
+    for path in [] if folder.is_symlink() else sorted(folder.rglob("*")):
+        if (path.is_symlink() or not path.is_dir()) and (name := str(path.relative_to(folder))) not in listed:
+            log.info(f"Moved {path} to {path.rename(files.place_in(folder.parent, f'{kept}/{name}'))}.")
+    files.remove(folder)
 
 
 class Damaged(UserError):
@@ -321,8 +325,11 @@ class Tensors:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.lanes_per_rank: list[int] = []  # format 1 has its lanes in its state
         if (folder / INDEX).exists():
-            self.index: Index = json.loads((folder / INDEX).read_bytes())["tensors"]
+            stored = files.read_json(folder / INDEX)
+            self.index: Index = stored["tensors"]
+            self.lanes_per_rank = stored["lanes_per_rank"]
         else:
             from isotrain.checkpoint.options.migrate import index_from_headers
 

@@ -89,7 +89,7 @@ def build_assets(lm: HFModel, hf_config: HFConfig, config: ModelConfig, corpus: 
         for part in filter(_has_own_code, (lm, tokenizer)):
             custom_object_save(part, folder)
         if config.lora.enable:
-            from isotrain.checkpoint.options.adapters import adapter_settings
+            from isotrain.checkpoint.options.frozen import adapter_settings
 
             adapter_settings(lm, lm.config if stays_alone else hf_config, config, source).save_pretrained(folder)
         assets |= read_files(Path(folder))
@@ -142,7 +142,7 @@ def _note_weights(source: Source, lm: HFModel, hf_config: HFConfig, config: Mode
 
     source.unused_keys = StoredKeys(plain_copy(lm), weights).unused
     if source.unused_keys and (config.model_config or is_classifier(hf_config) != hasattr(lm, "score")):
-        from isotrain.checkpoint.options.from_source import note_dropped_keys
+        from isotrain.checkpoint.options.frozen import note_dropped_keys
 
         note_dropped_keys(source, config)
     return index

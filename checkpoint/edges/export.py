@@ -13,27 +13,23 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor
 
 from isotrain.checkpoint.edges import files
-from isotrain.checkpoint.edges.assets import ADAPTER_CONFIG, CONFIG, WEIGHTS, WEIGHTS_INDEX, Source
+from isotrain.checkpoint.edges.assets import ADAPTER_CONFIG, CONFIG, WEIGHTS, WEIGHTS_INDEX, Source, json_file
 from isotrain.checkpoint.edges.files import DTYPES, METADATA, Entry, Files, is_finite
-from isotrain.checkpoint.edges.folder import note_export
 from isotrain.checkpoint.edges.state import saved_tensors
 from isotrain.common.errors import UserError, writing
 from isotrain.common.hub_models import files_that_may_leave
+from isotrain.common.seeds import derive_seed
 from isotrain.configs.schema import Config, ModelConfig
+from isotrain.modeling.edges import meta_model
 from isotrain.modeling.edges.hf_config import is_multimodal
 from isotrain.modeling.edges.layer_kinds import set_precision
-from isotrain.modeling.edges.meta_model import (
-    HFModel,
-    group_by_block,
-    plain_copy,
-    stored_tensors,
-    tied_names,
-    unquantized_shapes,
-)
+from isotrain.modeling.edges.meta_model import HFModel, stored_tensors
 from isotrain.modeling.edges.names import base_name, is_adapter, is_within
 from isotrain.modeling.edges.stored_keys import StoredKeys, as_stored
 from isotrain.parallel.edges.tensors import full_tensor
@@ -42,7 +38,7 @@ from isotrain.parallel.world import World
 log = logging.getLogger(__name__)
 
 SHARD_BYTES = 2 * 2**30  # of a model that has no source's files to follow
-_BATCH_BYTES = 2**25  # of small blocks are converted at once, since transformers searches the whole model each time
+_ROUNDED_AT_ONCE = 2**18  # elements, so that the temporaries stay in the processor's cache
 _EXPORT_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 Reader = Callable[[str], Tensor]  # returns a full tensor, given its name
@@ -61,28 +57,30 @@ class Trained:
     step: int
     held: Collection[str]
     read: Reader
-    is_of_run: bool = False  # whether it is exported into the run's own folder
     is_source_checked: bool = False
+
+    def __post_init__(self) -> None:
+        self.source = Source.from_assets(self.assets)
 
     def reader(self, names: Iterable[str]) -> Reader:
         """Reads the model's tensors. Frozen ones come from the source: in memory they may be rounded, or quantised."""
         loaders = {}
         if frozen := [name for name in names if f"model.{name}" not in self.held]:
-            from isotrain.checkpoint.options.from_source import frozen_weights
+            from isotrain.checkpoint.options.frozen import frozen_weights
 
             loaders = frozen_weights(self, frozen)
         return lambda name: loaders[name]()[...] if name in loaders else self.read(f"model.{name}")
 
     def small_files(self, library: str) -> Files:
         """Returns those of the assets that loaders read, and a card."""
-        card = Source.from_assets(self.assets).card_for(library, self.fingerprints["task"], self.step)
+        card = self.source.card_for(library, self.fingerprints["task"], self.step)
         return files_that_may_leave(self.assets, self.assets.__getitem__) | card
 
 
 def export_run(
     folder: Path, lm: HFModel, assets: Files, config: Config, fingerprints: dict[str, str], step: int, world: World
 ) -> None:
-    """Writes `model/`, and with LoRA `adapter/`, into a run's folder. Every rank calls this."""
+    """Writes `model/`, and with LoRA `adapter/`, from the weights in memory. Every rank calls this."""
     tensors = saved_tensors(lm, {})
     with world.sync_errors():
         if not world.is_main:
@@ -91,9 +89,9 @@ def export_run(
                     full_tensor(tensors[name])
             return
         with _gathering(tensors, world, config.train.timeout_minutes) as gather:
-            trained = Trained(lm, config.model, assets, fingerprints, config.train.seed, step, tensors, gather, True)
+            trained = Trained(lm, config.model, assets, fingerprints, config.train.seed, step, tensors, gather)
             if config.model.lora.enable:
-                from isotrain.checkpoint.options.adapters import export_adapter
+                from isotrain.checkpoint.options.frozen import export_adapter
 
                 export_adapter(folder / "adapter", trained)
             # The run may have no checkpoint, so its work must not be lost for want of a part that it never used.
@@ -135,7 +133,7 @@ def export_model(folder: Path, trained: Trained, dtype_name: str, may_leave_out:
 
     If the source has gone, the export fails, unless it `may_leave_out` the tensors that training never used.
     """
-    lm, source, new_dtype = trained.lm, Source.from_assets(trained.assets), _EXPORT_DTYPES.get(dtype_name)
+    lm, new_dtype = trained.lm, _EXPORT_DTYPES.get(dtype_name)
     with ExitStack() as stack:
         towers = []
         if is_multimodal(lm.config):
@@ -143,8 +141,8 @@ def export_model(folder: Path, trained: Trained, dtype_name: str, may_leave_out:
 
             stack.enter_context(with_towers(lm))
             towers = other_parts(lm)
-        names = list(unquantized_shapes(lm, stored_tensors(lm)))
-        if source.headers and not trained.config.lora.adapter_path:  # a stored adapter may change a tower too
+        names = list(meta_model.unquantized_shapes(lm, stored_tensors(lm)))
+        if trained.source.headers and not trained.config.lora.adapter_path:  # a stored adapter may change a tower too
             names = [name for name in names if not is_within(name, towers)]
         read = trained.reader(names)
         if trained.config.lora.enable:
@@ -153,12 +151,10 @@ def export_model(folder: Path, trained: Trained, dtype_name: str, may_leave_out:
             read = merging_reader(lm, read)
         names = [name for name in names if not is_adapter(name)]
 
-        fields = json.loads(trained.assets[CONFIG])
-        stated_dtype = getattr(torch, fields.get("dtype") or fields.get("torch_dtype") or "float32")
-        layout = Layout(plain_copy(lm), set(map(base_name, names)), source, stated_dtype, new_dtype)
+        layout = Layout(trained, set(map(base_name, names)), new_dtype)
         carried: Iterable[tuple[str, Tensor]] = ()
         if layout.carried:
-            from isotrain.checkpoint.options.from_source import carry
+            from isotrain.checkpoint.options.frozen import carry
 
             carried = carry(layout, trained, may_leave_out)
         small = trained.small_files("transformers") | layout.index_file(trained.assets.get(WEIGHTS_INDEX))
@@ -168,84 +164,43 @@ def export_model(folder: Path, trained: Trained, dtype_name: str, may_leave_out:
 
             small[CONFIG] = with_dtype(small[CONFIG], new_dtype)
 
-        rounded: Callable[[dict[str, Tensor]], Iterable[tuple[str, Tensor]]] = dict.items
-        if _may_round_updates_away(trained, names, layout):
-            from isotrain.checkpoint.options.rounding import StochasticRounding
-
-            rounded = StochasticRounding(layout, trained)
-        with new_folder(folder, small, layout.entries, source, trained.is_of_run) as write:
-            for batch in _batches(lm, names, towers, layout):
-                for key, tensor in rounded(layout.as_stored({base_name(name): read(name).cpu() for name in batch})):
-                    write(key, converted(key, tensor, layout.entries[key].dtype))
-                del tensor  # before the next batch is read
+        # transformers may fuse several tensors of one block on disk. A tower's layers are no blocks, and are small.
+        blocks = meta_model.group_by_block(lm, [name for name in names if not is_within(name, towers)])
+        with new_folder(folder, small, layout.entries, trained.source) as write:
+            for block in [*blocks.values(), [name for name in names if is_within(name, towers)]]:
+                layout.write({base_name(name): read(name).cpu() for name in block}, write)
             for key, tensor in carried:
                 write(key, tensor)
 
 
-def _may_round_updates_away(trained: Trained, names: list[str], layout: "Layout") -> bool:
-    """What a run in bf16 trains in full, it has itself rounded to the nearest bf16 value, for each pass."""
-    is_in_bf16 = layout.source.compute_dtype != "float32" and all(f"model.{name}" in trained.held for name in names)
-    dtypes = {x.dtype for key, x in layout.entries.items() if not is_in_bf16 or key in layout.exact_keys}
-    return torch.bfloat16 in dtypes or any(entry.dtype == torch.float16 for entry in layout.entries.values())
-
-
-def _batches(lm: HFModel, names: list[str], towers: list[str], layout: "Layout") -> Iterator[list[str]]:
-    """Yields the names of whole blocks, since transformers may fuse several tensors of one block on disk."""
-    in_towers = [name for name in names if is_within(name, towers)]  # their layers are no blocks, and they are small
-    blocks = group_by_block(lm, [name for name in names if not is_within(name, towers)])
-    batch: list[str] = []
-    size = 0
-    for block in [*blocks.values(), in_towers]:
-        block_size = sum(layout.tensors[base_name(name)].nbytes for name in block)
-        if batch and size + block_size > _BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
-        batch, size = batch + block, size + block_size
-    if batch:
-        yield batch
-
-
 class Layout:
-    """Decides the key, file and type of the tensors `names` of `plain`, a model as transformers builds it.
+    """Decides the key, file and type of the tensors `names`. `new_dtype` converts the model."""
 
-    `stated_dtype` is for a model that has no stored weights. `new_dtype` converts the model.
-    """
-
-    def __init__(
-        self,
-        plain: HFModel,
-        names: Collection[str],
-        source: Source,
-        stated_dtype: torch.dtype,
-        new_dtype: torch.dtype | None,
-    ) -> None:
-        self.plain, self.source, self.new_dtype = plain, source, new_dtype
+    def __init__(self, trained: Trained, names: Collection[str], new_dtype: torch.dtype | None) -> None:
+        self.plain = plain = meta_model.plain_copy(trained.lm)
+        self.seed = trained.seed
         self.of_source = {
             key: Entry(file, DTYPES[header[key]["dtype"]], tuple(header[key]["shape"]))
-            for file, header in source.headers.items()
+            for file, header in trained.source.headers.items()
             for key in header
             if key != METADATA
         }
         self.stored = dict(self.of_source)  # under the keys that the export has for them
-        counts: Counter[torch.dtype] = Counter()
-        for entry in self.stored.values():
-            counts[entry.dtype] += math.prod(entry.shape) * entry.dtype.is_floating_point
-        self.usual_dtype = max(+counts, key=counts.__getitem__, default=stated_dtype)  # which a config can misstate
         self.tensors = {x: tensor.detach().to("meta") for x, tensor in stored_tensors(plain).items() if x in names}
-
         self.keys_by_name: dict[str, list[str]] = {}  # of those stored as they are held; a tied one may have two
         self.source_keys: dict[str, str] = {}  # of the others, by the key that transformers would give them
-        left_out = self._match_keys() | set(source.dropped_keys)
+        left_out = self._match_keys() | set(trained.source.dropped_keys)
         self.carried = [key for key in self.stored if key not in left_out]  # which training never held
 
         set_precision(plain.requires_grad_(False), torch.bfloat16)  # this leaves what must be exact, and the buffers
         rounded = {name for name, parameter in plain.named_parameters() if parameter.dtype == torch.bfloat16}
         self.exact_keys = self.as_stored({x: self.tensors[x] for x in self.tensors if x not in rounded}).keys()
-        self.entries = self._make_entries()
+        self.entries = self._make_entries(self._usual_dtype(json.loads(trained.assets[CONFIG])), new_dtype)
+        self.stochastic_keys = self._find_stochastic_keys(trained)
 
     def _match_keys(self) -> set[str]:
         """Finds the source's keys for the model's tensors, and returns all those that these tensors replace."""
-        theirs, ties = StoredKeys(self.plain, self.stored), tied_names(self.plain)
+        theirs, ties = StoredKeys(self.plain, self.stored), meta_model.tied_names(self.plain)
         for name, key in theirs.renamed.items():
             if ties.get(name, name) in self.tensors:
                 self.keys_by_name.setdefault(ties.get(name, name), []).append(key)
@@ -268,31 +223,72 @@ class Layout:
         """Returns tensors by their keys, given those of one or more whole blocks by their names."""
         tensors = {name: x.reshape(self.tensors[name].shape) for name, x in tensors.items()}  # FSDP held no scalars
         stored = {key: tensor for name, tensor in tensors.items() for key in self.keys_by_name.get(name, ())}
-        for key, tensor in as_stored(
-            self.plain, {x: tensors[x] for x in tensors if x not in self.keys_by_name}
-        ).items():
+        others = {name: tensor for name, tensor in tensors.items() if name not in self.keys_by_name}
+        for key, tensor in as_stored(self.plain, others).items():
             key = self.source_keys.get(key, key)
             # transformers loads some experts in either orientation, and always saves them in its own.
             is_transposed = key in self.stored and tensor.ndim == 3 and self.stored[key].shape != tensor.shape
             stored[key] = tensor.mT if is_transposed else tensor
         return stored
 
-    def _make_entries(self) -> dict[str, Entry]:
+    def _usual_dtype(self, fields: dict[str, str]) -> torch.dtype:
+        """Returns the type of most stored weights. A config can misstate it, so its `fields` count only without any."""
+        counts: Counter[torch.dtype] = Counter()
+        for entry in self.of_source.values():
+            counts[entry.dtype] += math.prod(entry.shape) * entry.dtype.is_floating_point
+        stated: torch.dtype = getattr(torch, fields.get("dtype") or fields.get("torch_dtype") or "float32")
+        return max(+counts, key=counts.__getitem__, default=stated)
+
+    def _make_entries(self, usual_dtype: torch.dtype, new_dtype: torch.dtype | None) -> dict[str, Entry]:
         own, carried = self.as_stored(self.tensors), set(self.carried)
         entries = {}
         for key, (file, dtype, shape) in self.stored.items():
             # What the source or the model keeps more exact than the rest stays so, whatever type is asked for.
-            is_exact = key in self.exact_keys or dtype != self.usual_dtype
-            if self.new_dtype and dtype.is_floating_point:
-                dtype = dtype if is_exact and dtype.itemsize > self.new_dtype.itemsize else self.new_dtype
+            is_exact = key in self.exact_keys or dtype != usual_dtype
+            if new_dtype and dtype.is_floating_point:
+                dtype = dtype if is_exact and dtype.itemsize > new_dtype.itemsize else new_dtype
             if key in own or key in carried:
                 entries[key] = Entry(file, dtype, tuple(own[key].shape) if key in own else shape)
         last_file = max((entry.file for entry in self.stored.values()), default=WEIGHTS)
         for key in sorted(own.keys() - entries.keys()):
             is_exact = key in self.exact_keys or not own[key].is_floating_point()
-            dtype = own[key].dtype if is_exact else self.new_dtype or self.usual_dtype
+            dtype = own[key].dtype if is_exact else new_dtype or usual_dtype
             entries[key] = Entry(last_file, dtype, tuple(own[key].shape))
-        return entries if self.stored else _in_shards(entries)
+        if self.stored:
+            return entries
+        file_of = split_state_dict_into_shards_factory(
+            entries,
+            get_storage_size=lambda entry: entry.nbytes,
+            filename_pattern="model{suffix}.safetensors",
+            max_shard_size=SHARD_BYTES,
+        ).tensor_to_filename
+        return {key: entry._replace(file=file_of[key]) for key, entry in entries.items()}
+
+    def _find_stochastic_keys(self, trained: Trained) -> set[str]:
+        """Where 16 bits hold the source's values exactly, rounding to nearest would undo every small update.
+
+        But what a run in bf16 trains in full, it has itself rounded to nearest for each pass, and evaluated that way.
+        """
+        computed_in_bf16 = set()
+        if trained.source.compute_dtype != "float32":
+            held = {name: tensor for name, tensor in self.tensors.items() if f"model.{name}" in trained.held}
+            computed_in_bf16 = self.as_stored(held).keys() - self.exact_keys
+        keys = set()
+        for key in self.stored.keys() & self.entries.keys():
+            dtype = self.entries[key].dtype
+            holds_source = dtype == self.stored[key].dtype or str(dtype).split(".")[1] in trained.source.narrow_dtypes
+            if holds_source and (dtype == torch.float16 or (dtype == torch.bfloat16 and key not in computed_in_bf16)):
+                keys.add(key)
+        return keys
+
+    def write(self, block: dict[str, Tensor], write: Writer) -> None:
+        """Writes a block's tensors under their keys and in their types."""
+        first_keys: dict[int, str] = {}  # a tied tensor must round alike under each of its keys
+        for key, tensor in self.as_stored(block).items():
+            dtype, first_key = self.entries[key].dtype, first_keys.setdefault(id(tensor), key)
+            if key in self.stochastic_keys and tensor.dtype == torch.float32 and is_finite(tensor):
+                tensor = round_stochastically(tensor, dtype, derive_seed(self.seed, "rounding", first_key))
+            write(key, converted(key, tensor, dtype))
 
     def index_file(self, source_index: bytes | None) -> Files:
         """Returns the index of the files, which is the source's own if it still holds. A single file has none."""
@@ -307,20 +303,22 @@ class Layout:
             now, before = (sum(math.prod(entry.shape) for entry in x.values()) for x in (self.entries, self.stored))
             metadata["total_parameters"] += now - before
         index["weight_map"] = {key: self.entries[key].file for key in sorted(self.entries)}
-        return {WEIGHTS_INDEX: (json.dumps(index, indent=2) + "\n").encode()}
+        return {WEIGHTS_INDEX: json_file(index)}
 
 
-def _in_shards(entries: dict[str, Entry]) -> dict[str, Entry]:
-    """Spreads the tensors over files of at most `SHARD_BYTES`. A larger tensor gets a file of its own."""
-    numbers, count, held_bytes = {}, 1, 0
-    for key, entry in entries.items():
-        if held_bytes and held_bytes + entry.nbytes > SHARD_BYTES:
-            count, held_bytes = count + 1, 0
-        numbers[key] = count
-        held_bytes += entry.nbytes
-    if count == 1:
-        return entries
-    return {key: x._replace(file=f"model-{numbers[key]:05}-of-{count:05}.safetensors") for key, x in entries.items()}
+def round_stochastically(tensor: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
+    """Rounds a finite tensor up or down, by chances that make it right on average. What `dtype` can hold is kept.
+
+    Random bits are added to those that are then dropped. They depend only on the seed and the element's place.
+    """
+    dropped = int(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps) - 1
+    generator = np.random.PCG64(seed)
+    rounded = torch.empty(tensor.shape, dtype=dtype)
+    for values, target in zip(*(x.flatten().split(_ROUNDED_AT_ONCE) for x in (tensor, rounded)), strict=True):
+        noise = generator.random_raw(len(values) // 4 + 1).view(np.uint16)[: len(values)] & dropped
+        bits = values.view(torch.int32) + torch.from_numpy(noise.astype(np.int32))
+        target.copy_((bits & ~dropped).view(torch.float32))
+    return rounded
 
 
 def converted(key: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -331,9 +329,7 @@ def converted(key: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @contextmanager
-def new_folder(
-    folder: Path, small: Files, entries: dict[str, Entry], source: Source, is_of_run: bool
-) -> Iterator[Writer]:
+def new_folder(folder: Path, small: Files, entries: dict[str, Entry], source: Source) -> Iterator[Writer]:
     """Starts a folder with the `small` files. Once the block has written each of the `entries`, it appears complete."""
     entries_by_file: dict[str, dict[str, Entry]] = defaultdict(dict)
     for key, entry in entries.items():
@@ -355,6 +351,4 @@ def new_folder(
         yield write
         assert not any(file.unwritten for file in tensor_files.values()), "a tensor was never written"
         files.flush(*partial.rglob("*"))
-        if is_of_run:
-            note_export(partial)
         files.move_into_place(folder)

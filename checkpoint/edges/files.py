@@ -3,20 +3,22 @@
 safetensors' own writer makes a second copy of the file in memory, and holds the interpreter's lock while it does.
 """
 
+import itertools
 import json
 import logging
 import math
 import os
 import shutil
+import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import torch
 from torch import Tensor
 
-from isotrain.common.errors import UserError
+from isotrain.common.errors import UserError, reason
 
 log = logging.getLogger(__name__)
 
@@ -106,6 +108,13 @@ def place_in(folder: Path, name: str) -> Path:
     return folder / name
 
 
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Can't read {path}: {reason(error)}.") from None
+
+
 def read_files(folder: Path) -> Files:
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
@@ -169,14 +178,10 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def discard(folder: Path, is_own: Callable[[Path], bool]) -> None:
-    """Deletes a folder that a run has written. Files that are not its own, as it wrote them, move beside it first."""
-    kept = folder.with_name(f"{folder.name}.kept-{uuid.uuid4().hex[:6]}")
-    if folder.is_file():
-        folder.rename(kept)
-    for path in [] if folder.is_symlink() else sorted(folder.rglob("*")):
-        if (path.is_symlink() or not path.is_dir()) and not is_own(path):
-            path.rename(place_in(kept.parent, f"{kept.name}/{path.relative_to(folder)}"))
-    if kept.exists():
-        log.info(f"{folder} had files that are not the run's own. They are now in {kept}.")
-    remove(folder)
+def set_aside(paths: Iterable[Path], why: str) -> str:
+    """Moves each path that exists into a new folder beside it, and so on its own file system. Returns that name."""
+    name = f"{why}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+    moved = [path.rename(place_in(path.parent, f"{name}/{path.name}")) for path in paths if os.path.lexists(path)]
+    for folder, group in itertools.groupby(moved, lambda path: path.parent):
+        log.info(f"Moved {', '.join(path.name for path in group)} to {folder}.")
+    return name

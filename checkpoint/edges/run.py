@@ -1,27 +1,32 @@
-"""`Run` takes a run through one launch: from where its folder left off, through its saves, to its export."""
+"""A run and its folder through one launch: the lock, the record in run.json, the saves and the export."""
 
 import dataclasses
+import fcntl
 import json
 import logging
+import os
+import shutil
 import sys
+import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
+from pathlib import Path
 from typing import Any
 
+from filelock import SoftFileLease, Timeout
 from torch import Tensor
 
-from isotrain.checkpoint.edges import provenance, resume
+from isotrain.checkpoint.edges import files, resume
 from isotrain.checkpoint.edges.assets import build_assets
 from isotrain.checkpoint.edges.export import export_run
-from isotrain.checkpoint.edges.files import Files
-from isotrain.checkpoint.edges.folder import SAMPLES, RunFolder
-from isotrain.checkpoint.edges.state import ASSETS, read_checkpoint, saved_files, saved_tensors
-from isotrain.checkpoint.store import Saver, folder_name
-from isotrain.common.errors import UserError, refuse_url
+from isotrain.checkpoint.edges.state import ASSETS, read_checkpoint, read_record, saved_files, saved_tensors
+from isotrain.checkpoint.store import Saver, folder_name, list_checkpoints
+from isotrain.common.errors import UserError, refuse_url, writing
 from isotrain.common.hub_models import is_hub_name
+from isotrain.common.paths import locate
 from isotrain.common.secrets import redact
-from isotrain.common.user_code import imported_code
 from isotrain.configs.keys import values_of
+from isotrain.configs.loader import dump_config
 from isotrain.configs.schema import Config, ModelConfig
 from isotrain.data.edges.corpus import EVAL_FILES, Corpus
 from isotrain.data.edges.decisions import Decisions
@@ -32,58 +37,172 @@ from isotrain.parallel.world import World
 
 log = logging.getLogger(__name__)
 
+METRICS, COMPLETIONS, SAMPLES = "metrics.jsonl", "completions.jsonl", "samples.jsonl"
+_EXPORTS = ("model", "adapter")
 _MODEL_KEYS = ("model.model_path", "model.config_path", "model.tokenizer_path", "model.lora.adapter_path")
 
+WAIT_SECONDS = 5.0  # for a lock: long enough for the ranks of a job that was just ended to go
+HEARTBEAT_SECONDS = 2.0
+STALE_SECONDS = 45.0  # longer than a busy file system usually keeps a live job from writing
 
-class Run:
-    """A training run and its folder. Every rank calls `check`, `restore`, `begin`, `save`, `finish` and `close`.
+
+def lock_folder(folder: Path) -> SoftFileLease:
+    """Takes a lease, since a shared file system may keep a dead node's flock, or not show it to other nodes."""
+    path = folder.absolute() / ".lock"
+    lease = SoftFileLease(path, lease_duration=STALE_SECONDS, heartbeat_interval=HEARTBEAT_SECONDS, thread_local=False)
+
+    def heartbeat() -> int | None:
+        with suppress(FileNotFoundError):
+            return path.stat().st_mtime_ns
+        return None
+
+    if not _has_flock(path):
+        with suppress(Timeout):
+            lease.acquire(WAIT_SECONDS)
+            return lease
+        log.info(f"{folder} is locked. Waiting up to {STALE_SECONDS:.0f} s for a sign of life from its job.")
+        last = heartbeat()
+        with suppress(Timeout):
+            lease.acquire(2 * STALE_SECONDS, cancel_check=lambda: heartbeat() not in (last, None))
+            return lease
+    holder = f" (process {owner.pid} on {owner.hostname})" if (owner := lease.owner) else ""
+    raise UserError(f"Another job is running in {folder}: it holds {path.name}{holder}.")
+
+
+def _has_flock(path: Path) -> bool:
+    """That is how a job of an earlier release holds the file, and a lease would take it away."""
+    try:
+        with open(path, "r+") as stream:
+            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+class RunFolder:
+    """The folder that a run writes to. Only the first rank claims it and changes it."""
+
+    def __init__(self, config: Config) -> None:
+        self.options = config.train.checkpoint
+        self.folder = Path(self.options.output_dir).expanduser()
+        self.checkpoints = self.folder / "checkpoints"
+        self.record: dict[str, Any] = {}  # the content of run.json. Until a run begins, that is the earlier run's
+        # Unless a run has written it, a file of that name is the user's own.
+        self.has_samples = bool(config.train.writes_samples or read_record(self.folder).get("has_samples"))
+        self._logs = [METRICS, COMPLETIONS, *([SAMPLES] if self.has_samples else [])]
+        self._results = [*self._logs, "checkpoints", *_EXPORTS, "runs", "trace.json"]
+        self._record_path = self.folder.absolute() / "run.json"
+        self._has_recorded = False
+        self._lease: SoftFileLease | None = None
+
+    def _claim(self, config: Config, stack: ExitStack) -> dict[str, Any]:
+        """Locks the folder. Returns the earlier run's record, unless it left no results or is to be overwritten."""
+        with writing(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._lease = lock_folder(self.folder)
+            stack.callback(self._lease.release)
+        self._check_inputs(config)
+        record, checkpoints = read_record(self.folder), list(list_checkpoints(self.checkpoints).values())
+        results = [name for name in self._results if files.holds_something(self.folder / name)]
+        foreign = [*results, "config.yaml"] if (self.folder / "config.yaml").exists() else results
+        if foreign and not (record or checkpoints or self.options.overwrite):
+            raise UserError(f"{self.folder} already holds {foreign[0]}, and no run to resume: {resume.FRESH_START}.")
+        if results in ([], ["runs"]) or (self.options.overwrite and self.options.load_path == "auto"):
+            record = {}  # TensorBoard makes its folder before the first step
+
+        has_trained = checkpoints or "model" in results or record.get("recipe", {}).get("train.max_steps", 0) != 0
+        if config.train.only_evaluates and has_trained:  # it would replace that run's recipe and metrics
+            newest = f", and add --train.checkpoint.load_path {checkpoints[-1]}" if checkpoints else ""
+            raise UserError(
+                f"train.max_steps 0 only evaluates, and {self.folder} holds a run that has trained. "
+                f"Choose another train.checkpoint.output_dir{newest}."
+            )
+        return record
+
+    def _check_inputs(self, config: Config) -> None:
+        results = [os.path.realpath(self.folder / name) for name in self._results]
+        values = {name: x for name, x in values_of(config).items() if name.endswith(("_path", ".chat_template"))}
+        del values["train.checkpoint.load_path"]
+        for value in (values | config.named_code()).values():
+            for path in value if isinstance(value, list) else [value]:
+                is_path = path and isinstance(path, str)  # which a user's own `use_fast_path` would not be
+                if is_path and any(map(Path(os.path.realpath(locate(path))).is_relative_to, results)):
+                    raise UserError(
+                        f"This run would replace its own source, {path}. Choose another train.checkpoint.output_dir."
+                    )
+
+    def check_folder(self) -> None:
+        """Raises on the first rank if the folder has gone or is another job's. The lease itself would tell too late."""
+        if not (self._lease and self._lease.token):
+            return
+        try:
+            is_ours = self._lease.token.encode() in Path(self._lease.lock_file).read_bytes()
+            is_ours &= not self._has_recorded or self._record_path.exists()
+        except OSError as error:  # a fault that may pass is for the next write to report
+            is_ours = not isinstance(error, FileNotFoundError)
+        if not is_ours:
+            raise UserError(
+                f"{self.folder}, or its run.json or .lock, was removed or moved during the run, or another job has "
+                "taken it over. This job writes no more there."
+            )
+
+    def update_record(self, **values: Any) -> None:
+        """Writes values to run.json."""
+        self.check_folder()
+        self.record = {"id": uuid.uuid4().hex[:12]} | self.record | values
+        with writing(self.folder):
+            files.replace_file(self._record_path, json.dumps(self.record, indent=1))
+        self._has_recorded = True
+
+    def _set_results_aside(self, last_step: int) -> None:
+        """Moves the earlier exports out of the way, and with `overwrite` all that came after `last_step`."""
+        moved, copied = [self.folder / name for name in _EXPORTS], []
+        if self.options.overwrite:
+            moved += [path for step, path in reversed(list_checkpoints(self.checkpoints).items()) if step > last_step]
+            copied = ["run.json", "config.yaml"]  # which may be this run's recipe
+            if last_step:  # the logs go on, once they are cut back to that step
+                copied += self._logs
+            else:
+                moved += [self.folder / name for name in (*self._logs, "runs", "trace.json")]
+        name = files.set_aside(moved, "replaced")
+        for path in filter(os.path.exists, (self.folder / file for file in copied)):
+            shutil.copyfile(path, files.place_in(self.folder, f"{name}/{path.name}"))
+
+
+class Run(RunFolder):
+    """A training run. Every rank calls `check`, `restore`, `begin`, `save`, `finish` and `close`.
 
     Nothing in the folder changes before `take_over`, so a run that fails to start costs nothing. `run.config` is the
     recipe as it runs and is stored. `frozen_model_key` is the config key that holds a second model's path, if any.
     """
 
     def __init__(self, config: Config, world: World, frozen_model_key: str | None = None) -> None:
-        self.world, self.options = world, config.train.checkpoint
-        refuse_url(self.options.output_dir, "train.checkpoint.output_dir")
-        refuse_url(self.options.load_path, "train.checkpoint.load_path")
-        self._folder = RunFolder(config)
-        self.folder = self._folder.path
+        refuse_url(config.train.checkpoint.output_dir, "train.checkpoint.output_dir")
+        refuse_url(config.train.checkpoint.load_path, "train.checkpoint.load_path")
+        super().__init__(config)
+        self.world = world
         with ExitStack() as stack:
-            stack.callback(self._folder.release)
             if world.nodes > 1:
                 from isotrain.checkpoint.options import nodes
 
                 nodes.check_same_job(config, world)
-            self._folder.record = world.on_main(lambda: self._folder.claim(config))
+            self.record = world.on_main(lambda: self._claim(config, stack))
             if world.nodes > 1:
                 nodes.check_shared_folder(self.folder, world)
             stack.callback(world.stop_watching)
-            self.saver = Saver(self._folder.checkpoints, self.options, world, self.check_folder)
-            stack.enter_context(closing(self.saver))
+            self.saver = stack.enter_context(closing(Saver(self.checkpoints, self.options, world, self.check_folder)))
             world.set_timeout(config.train.timeout_minutes)  # the saver's group was the last to be made
-            self._start = resume.choose_start(self._folder, world)
-            self.config = resume.as_it_runs(config, self._start, world)
+            self._start = start = resume.Start(config, self.folder, self.record, world)
+            self.config, self.checkpoint, self.state = start.config, start.checkpoint, start.state
+            self.is_explicit, self.starts_folder = start.is_explicit, start.starts_folder
             self._commits = self._pin_hub_models(frozen_model_key, stack)
             self._resources = stack.pop_all()
         world.on_exit.callback(self.close)
 
-        self.checkpoint, self.state, self.is_explicit = (
-            self._start.checkpoint,
-            self._start.state,
-            self._start.is_explicit,
-        )
-        # The folder has no steps of this run yet if it is new, or goes on from another run's checkpoint. One of its own
-        # may be a link in the folder, or be named by a link to it.
-        path, own = self.checkpoint and self.checkpoint.folder, self._folder.checkpoints.resolve()
-        self.starts_folder = not path or own not in (path.parent.resolve(), path.resolve().parent)
-        if self.starts_folder:  # these are of another folder's steps
-            self.state.best, self.state.kept_steps, self.state.awaits_evaluation = None, [], False
-            self.state.health.good_step = None
-        self.has_samples = SAMPLES in self._folder.results  # whether that file is the run's, and not the user's own
         self.has_taken_over = False
         self.fingerprints: dict[str, str] = {}  # set by `check`
         self.measures_otherwise = False  # likewise: whether more than the `train` section has changed
-        self._assets: Files = {}  # set by `begin`, on the first rank
+        self._assets: files.Files = {}  # set by `begin`, on the first rank
         self._provenance: dict[str, Any] = {}  # likewise
         self._module_count = 0  # when the user's code was last fingerprinted
 
@@ -91,7 +210,7 @@ class Run:
         """Until the `stack` closes, a name on the hub means the first rank's commit. Returns those by name."""
         values = values_of(self.config)
         paths = [(key, values[key]) for key in (*_MODEL_KEYS, frozen_model_key) if key and values[key]]
-        names = self.world.broadcast([x for x in paths + provenance.named_models(self.config) if is_hub_name(x[1])])
+        names = self.world.broadcast([x for x in paths + resume.named_models(self.config) if is_hub_name(x[1])])
         if not names:
             return {}
         from isotrain.common.options.hub_models import pinning, resolve_models
@@ -101,22 +220,9 @@ class Run:
         return {f"{model}@{model.revision}".removesuffix("@main"): model.commit for model in models}
 
     @property
-    def record(self) -> dict[str, Any]:
-        """The content of run.json. Until `begin`, that is what the earlier run left."""
-        return self._folder.record
-
-    @property
     def best_step(self) -> int | None:
         """The step that `keep_best` keeps so far."""
         return self.state.best.step if self.options.keep_best and self.state.best else None
-
-    def update_record(self, **values: Any) -> None:
-        """Writes values to run.json. Only the first rank calls this."""
-        self._folder.update_record(**values)
-
-    def check_folder(self) -> None:
-        """Raises on the first rank if the folder has been removed, or another job has taken it over."""
-        self._folder.check_still_ours()
 
     def stored_settings(self, name: str) -> dict[str, Any]:
         """Returns one of the JSON files among the checkpoint's assets, for what an earlier launch has decided."""
@@ -130,9 +236,7 @@ class Run:
 
             upgrade(self.state, self.checkpoint, self.config, corpus, self.world)
         if self.is_explicit:
-            from isotrain.checkpoint.options.load_path import apply_resets
-
-            apply_resets(self.state, self._start.recipe, self.config, corpus, self.world)
+            self._start.apply_resets(corpus)
         return self.state.decisions
 
     def check(self, corpus: Corpus, reference: ModelConfig | None = None) -> None:
@@ -143,19 +247,19 @@ class Run:
 
             check_same_files({path: path for path in corpus.local_files()}, self.world)
         if config.model.lora.adapter_path:
-            from isotrain.checkpoint.options.adapters import check_not_merged
+            from isotrain.checkpoint.options.frozen import check_not_merged
 
             self.world.on_main(lambda: check_not_merged(config.model))
-        self.fingerprints = provenance.take_fingerprints(config, corpus, reference, start.fingerprints, self.world)
-        changes = resume.check_changes(start, config, self.fingerprints)
+        self.fingerprints = resume.take_fingerprints(config, corpus, reference, start.fingerprints, self.world)
+        changes = start.check_changes(self.fingerprints)
         names = {change.name for change in changes if change.change != "free"}
-        same_loss = ("train.", provenance.BITWISE)
+        same_loss = ("train.", resume.BITWISE)
         has_other_loss = "train.checkpoint.reset_data" in names or any(not x.startswith(same_loss) for x in names)
         self.measures_otherwise = has_other_loss or any(change.name == EVAL_FILES for change in changes)
         if has_other_loss:
             self.state.health.recent = []
         self.state.health.has_learned |= not config.train.optimizer.lr  # then it isn't meant to
-        resume.check_unfinished(start, config, self._folder)
+        start.check_unfinished()
 
     def restore(self, lm: HFModel, optimizer_state: dict[str, Tensor]) -> None:
         """Loads the checkpoint, if there is one, into the model and the optimizer's state."""
@@ -170,33 +274,52 @@ class Run:
         with self.world.sync_errors():
             if self.world.is_main:
                 self._assets = build_assets(model.lm, hf_config, self.config.model, corpus, model.dtype)
-                script, commits = str(imported_code().get("__main__", "")), provenance.commits(corpus) | self._commits
-                self._provenance = {"script": script, "versions": provenance.versions(), "commits": commits}
+                self._provenance = resume.provenance_of(corpus, self._commits)
                 if self.options.overwrite:
-                    self._folder.start_new_record()
+                    self.record = {"id": uuid.uuid4().hex[:12]}
         if not self.options.overwrite and not self.record.get("finished"):
             self.take_over()
 
     def take_over(self) -> None:
-        """Clears away what this run replaces, and records the recipe, unless that is done. Every rank calls this."""
+        """Sets aside what this run replaces, and records the recipe, unless that is done. Every rank calls this."""
         if self.has_taken_over:
             return
-        with self.world.sync_errors():
+        with self.world.sync_errors(), writing(self.folder):
             if self.world.is_main:
-                self._folder.clear(self.checkpoint, self._start.damaged)
-                self._folder.record_start(self.config, self.state.step, self.fingerprints, self._provenance)
+                self.check_folder()
+                for unfinished in list(self.checkpoints.glob(".global_step_*")):
+                    with suppress(OSError):  # NFS holds on to a file that is open
+                        files.remove(unfinished)
+                files.set_aside(self._start.damaged, "damaged")
+                self._set_results_aside(self.checkpoint.state.step if self.checkpoint and not self.starts_folder else 0)
+                self._record_start()
         self.has_taken_over = True
+
+    def _record_start(self) -> None:
+        """Writes run.json and config.yaml. The provenance of earlier launches is kept too."""
+        config, record, step = self.config, self.record, self.state.step
+        earlier = {name: record[name] for name in self._provenance if name in record}
+        if earlier and earlier != self._provenance:
+            record["earlier_launches"] = [*record.get("earlier_launches", []), earlier]
+        if config.train.writes_samples:
+            record["has_samples"] = True
+        record["evaluated"] = {at: best for at, best in record.get("evaluated", {}).items() if int(at) <= step}
+        recipe = redact(values_of(config))
+        self.update_record(**self._provenance, recipe=recipe, fingerprints=self.fingerprints, finished=False)
+        path = self.folder / "config.yaml"
+        is_the_recipe = path.exists() and os.path.isfile(config.recipe_path) and path.samefile(config.recipe_path)
+        files.replace_file(path, dump_config(config, path.read_text(errors="replace") if is_the_recipe else ""))
 
     def save(self, lm: HFModel, optimizer_state: dict[str, Tensor], lanes: Sequence[Any], is_last: bool) -> None:
         """Saves a checkpoint. `lanes` holds the states of this rank's lanes, or none if another rank has the same."""
         self.take_over()
-        files = {}
+        small = {}
         if self.world.is_main:
             if len(sys.modules) != self._module_count:  # a function may import the user's code when it is called
-                self.fingerprints = provenance.fingerprint_user_code() | self.fingerprints
+                self.fingerprints = resume.fingerprint_user_code() | self.fingerprints
                 self._module_count = len(sys.modules)
-            files = saved_files(self.state, redact(values_of(self.config)), self.fingerprints, self._assets)
-        self.saver.save(self.state.step, saved_tensors(lm, optimizer_state), files, is_last, lanes)
+            small = saved_files(self.state, redact(values_of(self.config)), self.fingerprints, self._assets)
+        self.saver.save(self.state.step, saved_tensors(lm, optimizer_state), small, is_last, lanes)
 
     def note_evaluation(self) -> bool:
         """Notes that a saved step's evaluation is logged, or a resume does it again. Returns whether that worked."""
@@ -211,20 +334,17 @@ class Run:
     def finish(self, lm: HFModel) -> None:
         """Exports the model, with `keep_best` that of the best step, and marks the run as finished."""
         if not self.has_taken_over and not self.options.overwrite:  # it was finished, and has taken no step
-            self.config = resume.as_it_finished(self.config, self._folder)
-        step = self.state.step_to_export(bool(self.options.keep_best), self._folder.checkpoints)
+            self.config = self._start.as_it_finished()
+        step = self.state.step_to_export(bool(self.options.keep_best), self.checkpoints)
         self.take_over()
         self.world.on_main(self.check_folder)
         if self.options.save_hf_weights:
             if step != self.state.step:
                 log.info(f"Going back to step {step}, the best, for the export.")
-                read_checkpoint(self._folder.checkpoints / folder_name(step), self.world).load(lm, None, self.world)
+                read_checkpoint(self.checkpoints / folder_name(step), self.world).load(lm, None, self.world)
             export_run(self.folder, lm, self._assets, self.config, self.fingerprints, step, self.world)
         with self.world.sync_errors():
             if self.world.is_main:
-                with suppress(OSError):
-                    if self.options.save_hf_weights:
-                        self._folder.discard_stale_exports()
                 best = self.config.goal and self.state.best
                 self.update_record(
                     finished=True,

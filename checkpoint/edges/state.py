@@ -8,6 +8,7 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -15,8 +16,8 @@ from typing import Any, NamedTuple, Self
 from torch import Tensor
 
 from isotrain.checkpoint import store
-from isotrain.checkpoint.edges.files import Files
-from isotrain.common.errors import UserError, reason
+from isotrain.checkpoint.edges.files import Files, read_json
+from isotrain.common.errors import UserError
 from isotrain.common.metrics_file import Line
 from isotrain.data.edges.decisions import Decisions
 from isotrain.modeling.edges.meta_model import HFModel, stored_tensors
@@ -42,11 +43,14 @@ class Health:
     good_loss: float = 0.0  # that loss, or else the first
 
     def note(self, line: Line, floor: float | None) -> None:
-        """A cross-entropy has a `floor`, which no working model's exceeds. Another loss has only its first value."""
         has_advantages = line.get("flat_share") != 1 or "teacher_kl" in line
         self.has_learned |= 0 < line["grad_norm"] < math.inf and has_advantages
-        loss = line["loss"]
-        if not math.isfinite(loss) or "completion_length" in line:  # the loss of RL says nothing of the model
+        if "completion_length" not in line:
+            self.note_loss(line["loss"], floor)
+
+    def note_loss(self, loss: float, floor: float | None) -> None:
+        """A cross-entropy has a `floor`, which no working model's exceeds. Another loss has only its first value."""
+        if not math.isfinite(loss):
             return
         if not self.recent:
             self.first = self.lowest = self.good_loss = loss
@@ -172,21 +176,20 @@ class SavedLanes(Sequence[Any]):
         return self.starts[-1]
 
     def __getitem__(self, number: Any) -> Any:
-        if isinstance(number, slice):
-            return [self[lane] for lane in range(len(self))[number]]
         lane = range(len(self))[number]
         rank = bisect.bisect_right(self.starts, lane) - 1
         if rank not in self.by_rank:
-            self.by_rank[rank] = _read_json(self.folder / store.lane_file(rank))
+            self.by_rank[rank] = read_json(self.folder / store.lane_file(rank))
         return self.by_rank[rank][lane - self.starts[rank]]
 
 
 @dataclass
 class Checkpoint:
-    """A checkpoint that has been found intact, with all that it holds besides its tensors and assets."""
+    """A checkpoint that has been found intact. Its tensors and its lanes are read when they are asked for."""
 
     folder: Path
     state: RunState
+    tensors: store.Tensors
     recipe: dict[str, Any]  # by dotted key
     fingerprints: dict[str, str]
     has_older_format: bool
@@ -194,7 +197,7 @@ class Checkpoint:
     def load(self, lm: HFModel, optimizer_state: dict[str, Tensor] | None, world: World) -> None:
         """Fills the model's shards in place, and those of the optimizer's state if it is given."""
         with world.sync_errors():
-            stored, tensors = store.Tensors(self.folder), saved_tensors(lm, optimizer_state or {})
+            stored, tensors = self.tensors, saved_tensors(lm, optimizer_state or {})
             if self.has_older_format:
                 from isotrain.checkpoint.options.migrate import match_tensors
 
@@ -209,25 +212,18 @@ class Checkpoint:
 def read_checkpoint(folder: Path, world: World) -> Checkpoint:
     """Checks a checkpoint, and reads its state. Every rank calls this."""
     store.check_intact(folder, world)
-
-    def read() -> tuple[dict[str, Any], list[int]]:
-        stored, index = _read_json(folder / store.STATE), folder / store.INDEX
-        if stored["format_version"] > FORMAT_VERSION:
-            raise UserError(
-                f"{folder} has format {stored['format_version']}, from a newer isotrain. Upgrade to read it."
-            )
-        return stored, _read_json(index)["lanes_per_rank"] if index.exists() else []
-
-    stored, lanes_per_rank = world.on_main(read)
+    stored = world.on_main(lambda: read_json(folder / store.STATE))
     version = stored["format_version"]
+    if version > FORMAT_VERSION:
+        raise UserError(f"{folder} has format {version}, from a newer isotrain. Upgrade to read it.")
     if version < FORMAT_VERSION:
         from isotrain.checkpoint.options.migrate import OLD_DEFAULTS
 
         stored["state"] = OLD_DEFAULTS | stored["state"]
-    state = RunState.from_json(stored["state"])
-    if lanes_per_rank:
-        state.lanes = SavedLanes(folder, lanes_per_rank)
-    return Checkpoint(folder, state, stored["recipe"], stored["fingerprints"], version < FORMAT_VERSION)
+    state, tensors = RunState.from_json(stored["state"]), store.Tensors(folder)
+    if tensors.lanes_per_rank:
+        state.lanes = SavedLanes(folder, tensors.lanes_per_rank)
+    return Checkpoint(folder, state, tensors, stored["recipe"], stored["fingerprints"], version < FORMAT_VERSION)
 
 
 def newest_intact(parent: Path, world: World) -> tuple[Checkpoint | None, list[Path]]:
@@ -242,11 +238,11 @@ def newest_intact(parent: Path, world: World) -> tuple[Checkpoint | None, list[P
     return None, damaged
 
 
-def _read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except OSError as error:
-        raise UserError(f"Can't read {path}: {reason(error)}.") from None
+def read_record(folder: Path) -> dict[str, Any]:
+    """Returns the content of a run's run.json, or nothing if it can't be read."""
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder / "run.json").read_bytes()))
+    return {}
 
 
 def saved_files(state: RunState, recipe: dict[str, Any], fingerprints: dict[str, str], assets: Files) -> Files:

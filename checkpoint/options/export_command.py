@@ -10,9 +10,8 @@ from transformers import AutoConfig
 from isotrain.checkpoint.edges.assets import Source
 from isotrain.checkpoint.edges.export import Trained, export_model
 from isotrain.checkpoint.edges.files import read_files
-from isotrain.checkpoint.edges.folder import read_record
-from isotrain.checkpoint.edges.state import ASSETS, Checkpoint, newest_intact, read_checkpoint
-from isotrain.checkpoint.options.adapters import export_adapter
+from isotrain.checkpoint.edges.state import ASSETS, Checkpoint, newest_intact, read_checkpoint, read_record
+from isotrain.checkpoint.options.frozen import export_adapter
 from isotrain.checkpoint.store import STATE, Tensors, folder_name
 from isotrain.common.errors import UserError, reason, refuse_url
 from isotrain.configs.keys import build
@@ -56,7 +55,7 @@ def export_checkpoint(
     if adapter_only and not config.lora.enable:
         raise UserError(f"{folder} is not from a LoRA run, so --adapter doesn't apply.")
 
-    assets, tensors = read_files(folder / ASSETS), Tensors(folder)
+    assets, tensors = read_files(folder / ASSETS), checkpoint.tensors
     if checkpoint.has_older_format:
         from isotrain.checkpoint.options.migrate import upgrade_assets
 

@@ -15,11 +15,10 @@ from transformers import AutoConfig
 
 from isotrain.checkpoint.edges.assets import Source
 from isotrain.checkpoint.edges.files import METADATA, Files, read_header
-from isotrain.checkpoint.edges.folder import METRICS
 from isotrain.checkpoint.edges.state import ASSETS, Checkpoint, RunState
 from isotrain.checkpoint.store import Index, Tensors
 from isotrain.common.errors import UserError
-from isotrain.common.metrics_file import read_metrics
+from isotrain.common.metrics_file import iter_metrics
 from isotrain.common.seeds import derive_seed
 from isotrain.configs.schema import Config, ModelConfig
 from isotrain.data.edges.corpus import TRAIN_FILES, Corpus
@@ -117,7 +116,7 @@ def _count_tokens(checkpoint: Checkpoint) -> int:
     steps = checkpoint.state.step
     counts: list[int] = []
     with suppress(UserError):
-        for line in read_metrics(checkpoint.folder.absolute().parent.parent / METRICS):
+        for line in iter_metrics(checkpoint.folder.absolute().parent.parent):
             if line["step"] <= steps and isinstance(line.get("tokens"), int):
                 counts.append(line["tokens"])
     if len(counts) == steps:

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from isotrain.checkpoint.edges.provenance import versions
+from isotrain.checkpoint.edges.resume import versions
 from isotrain.common.hub_models import is_tokenizer_file
 from isotrain.common.paths import locate
 from isotrain.common.secrets import redact
@@ -80,6 +80,6 @@ def check_shared_folder(folder: Path, world: World) -> None:
         for parent in reversed(lock.parents):
             with suppress(OSError):  # opening a folder makes NFS forget what it didn't find there a moment ago
                 os.close(os.open(parent, os.O_RDONLY))
-        first_line = lock.read_text(errors="replace").partition("\n")[0] if lock.exists() else "no lock"
-        holder = {"the lock in train.checkpoint.output_dir, which must be on a file system that they share": first_line}
+        text = lock.read_text(errors="replace") if lock.exists() else "no lock"
+        holder = {"the lock in train.checkpoint.output_dir, which must be on a file system that they share": text}
     world.check_same(holder)

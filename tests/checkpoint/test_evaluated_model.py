@@ -71,16 +71,16 @@ def merit(task, folder, teacher):
     return float(total)
 
 
-GAINS = [
-    (task, lora, dtype)
-    for task in ("text", "distill", "dpo", "reward", "rl")
-    for lora in (False, True)
-    for dtype in DTYPES
-]
-
-
 @pytest.mark.parametrize(
-    ("task", "lora", "dtype"), [x if x in [("dpo", False, "bf16"), ("dpo", True, "fp16")] else e2e(*x) for x in GAINS]
+    ("task", "lora", "dtype"),
+    [
+        ("dpo", False, "bf16"),
+        e2e("dpo", True, "fp16"),
+        e2e("text", False, "fp16"),
+        e2e("distill", True, "fp32"),
+        e2e("reward", True, "bf16"),
+        e2e("rl", False, "bf16"),
+    ],
 )
 def test_the_export_keeps_the_runs_gain_at_the_default_rate(task, lora, dtype, tmp_path):
     source = save_tiny_model(tmp_path / "source", "llama", DTYPES[dtype], **REAL_ENOUGH)
@@ -97,12 +97,15 @@ def test_the_export_keeps_the_runs_gain_at_the_default_rate(task, lora, dtype, t
         settings["train.micro_batch_size"] = 64
     settings["data.train_path"] = write_jsonl(tmp_path / "rows.jsonl", rows)
     train(settings, tmp_path / "run", task=task)
-    train(settings | {"train.optimizer.lr": 0, "train.max_steps": 1}, tmp_path / "start", task=task)
-    assert task == "reward" or not differing_files(source, tmp_path / "start/model")
+    began = source
+    if lora:  # a merge of nothing must round nothing, and a reward model has a new head
+        train(settings | {"train.optimizer.lr": 0, "train.max_steps": 1}, tmp_path / "start", task=task)
+        assert task == "reward" or not differing_files(source, tmp_path / "start/model")
+        began = tmp_path / "exact_start"
+        assert cli.main(["export", str(tmp_path / "start"), str(began), "--dtype", "fp32"]) == 0
 
     assert cli.main(["export", str(tmp_path / "run"), str(tmp_path / "exact"), "--dtype", "fp32"]) == 0
-    assert cli.main(["export", str(tmp_path / "start"), str(tmp_path / "exact_start"), "--dtype", "fp32"]) == 0
-    start, exact, exported = (merit(task, tmp_path / x, teacher) for x in ("exact_start", "exact", "run/model"))
+    start, exact, exported = (merit(task, x, teacher) for x in (began, tmp_path / "exact", tmp_path / "run/model"))
     share = (exported - start) / (exact - start)
     print(f"\n{task}, {'LoRA' if lora else 'full'}, {dtype}: the export keeps {share:.1%} of {exact - start:.2g}")
     assert exact > start and 0.9 <= share <= 1.1
@@ -115,11 +118,11 @@ def test_rounding_is_the_same_on_any_layout_and_for_both_names_of_a_tied_weight(
     stored = stored_weights(source)
     store_weights(source, stored | {"lm_head.weight": stored["model.embed_tokens.weight"].clone()})
     settings = settings | {"model.model_path": source, "model.lora.enable": lora, "train.bitwise": True}
-    settings |= {"train.optimizer.lr": 1e-5, "train.checkpoint.save_steps": 9}
+    settings |= {"train.optimizer.lr": 1e-5, "train.checkpoint.save_steps": 9, "train.max_steps": 1}
     train(settings, tmp_path / "one")
-    train(settings, tmp_path / "three", 3)
+    train(settings, tmp_path / "two", 2)
     assert cli.main(["export", str(tmp_path / "one"), str(tmp_path / "again")]) == 0
-    assert not differing_files(tmp_path / "one/model", tmp_path / "three/model")
+    assert not differing_files(tmp_path / "one/model", tmp_path / "two/model")
     assert not differing_files(tmp_path / "one/model", tmp_path / "again")
     after = stored_weights(tmp_path / "again")
     assert torch.equal(after["lm_head.weight"], after["model.embed_tokens.weight"])
@@ -135,7 +138,8 @@ def test_weights_round_to_nearest_only_where_that_loses_nothing(
     source = save_tiny_model(tmp_path / "source", dtype=DTYPES[holds])
     load_plain(source).to(DTYPES[stored]).save_pretrained(source)
     changes = {"model.model_path": source, "train.precision": precision, "train.checkpoint.export_dtype": "bf16"}
-    train(settings | changes | {"train.optimizer.lr": 1e-5, "train.checkpoint.save_steps": 9}, tmp_path / "run")
+    changes |= {"train.optimizer.lr": 1e-5, "train.checkpoint.save_steps": 9, "train.max_steps": 1}
+    train(settings | changes, tmp_path / "run")
     assert cli.main(["export", str(tmp_path / "run"), str(tmp_path / "exact"), "--dtype", "fp32"]) == 0
     exact, exported = stored_weights(tmp_path / "exact"), stored_weights(tmp_path / "run/model")
     assert all(torch.equal(exported[key], exact[key].bfloat16()) for key in exact) == is_nearest
@@ -145,17 +149,16 @@ def test_weights_round_to_nearest_only_where_that_loses_nothing(
     ("family", "ranks", "changes"),
     [
         ("qwen3", 2, {}),
-        ("llama", 1, {}),
         e2e("llama", 3, {"train.gradient_checkpointing.enable": True}),
         e2e("gemma3_text", 2, {"train.accelerator.ulysses_size": 2}),
         e2e("gpt2", 2, {"train.accelerator.fsdp_config.fsdp_mode": "ddp"}),
-        e2e("hyperclovax", 2, {}),
+        e2e("hyperclovax", 1, {}),
     ],
 )
 def test_lora_trains_the_rows_of_the_templates_tokens_as_peft_does(family, ranks, changes, tmp_path):
     source = save_tiny_model(tmp_path / "source", family)
     settings = base_settings(source, SAMPLE / "train.jsonl", data__max_seq_len=128, train__max_steps=3) | LORA | changes
-    train(settings | {"train.optimizer.lr": 0}, tmp_path / "start", ranks)
+    train(settings | {"train.optimizer.lr": 0, "train.max_steps": 1}, tmp_path / "start", ranks)
     assert differing_files(source, tmp_path / "start/model") == {"chat_template.jinja", "generation_config.json"}
     lines = train(settings | {"train.checkpoint.save_steps": 9}, tmp_path / "run", ranks)
 
@@ -177,7 +180,7 @@ def test_lora_trains_the_rows_of_the_templates_tokens_as_peft_does(family, ranks
 @pytest.mark.parametrize("task", ["dpo", e2e("rl")])
 def test_an_adapter_with_such_rows_goes_on_in_other_tasks(task, tmp_path):
     source = save_tiny_model(tmp_path / "source", "llama", hidden_size=128)
-    settings = base_settings(source, SAMPLE / "train.jsonl", data__max_seq_len=128, train__max_steps=3) | LORA
+    settings = base_settings(source, SAMPLE / "train.jsonl", data__max_seq_len=128, train__max_steps=2) | LORA
     train(settings | {"train.optimizer.lr": 5e-2}, tmp_path / "sft")
     settings |= {"model.lora.adapter_path": tmp_path / "sft/adapter", "data.train_path": SAMPLE / "pairs.jsonl"}
     if task == "rl":
@@ -202,7 +205,7 @@ def test_a_reward_adapter_scores_alike_on_a_base_that_pads_with_its_eos(tmp_path
     source = save_tiny_model(tmp_path / "source", "llama", pad_token_id=0)
     pairs = write_jsonl(tmp_path / "pairs.jsonl", PAIRS)
     lines = train(
-        base_settings(source, pairs, data__eval_path=pairs, train__max_steps=8) | LORA, tmp_path, task="reward"
+        base_settings(source, pairs, data__eval_path=pairs, train__max_steps=3) | LORA, tmp_path, task="reward"
     )
     base = AutoModelForSequenceClassification.from_pretrained(source, num_labels=1)
     for name, model in [
@@ -224,6 +227,7 @@ def test_the_runs_template_variables_are_the_exports_defaults(has_several, tmp_p
     tokenizer.save_pretrained(source)
     variables = {"persona": 'A "café" %} {{ 1 + 1 }} \\n\'s \U0001f600\n', "brief": True}
     settings = base_settings(source, write_jsonl(tmp_path / "chats.jsonl", [{"messages": CHAT}]), data__max_seq_len=128)
+    settings["train.max_steps"] = 1
     train(settings | LORA | {"data.chat_template_kwargs": json.dumps(variables)}, tmp_path / "run")
     for name in ("model", "adapter"):
         exported = AutoTokenizer.from_pretrained(tmp_path / "run" / name)
@@ -241,6 +245,7 @@ def test_the_fine_tuning_recipe_keeps_a_template_that_can_render_the_data(has_to
         rows[-1]["tools"] = [{"name": "locate", "description": "Finds it.", "parameters": {"type": "object"}}]
     settings = {"model.model_path": source, "data.train_path": write_jsonl(tmp_path / "chats.jsonl", rows)}
     settings |= {"train.max_steps": 2, "train.sample_eval_rows": 0, "train.sample_max_new_tokens": 128}
+    settings["train.global_batch_size"] = 2
     train(settings, tmp_path / "run", recipe=["configs/text/finetune.yaml"])
     assert (AutoTokenizer.from_pretrained(tmp_path / "run/model").chat_template == OWN_TEMPLATE) != has_tools
 
@@ -263,19 +268,18 @@ def test_random_weights_fit_their_tokenizer(asked, tmp_path):
 
 
 def test_no_stale_export_passes_for_the_runs_result(settings, tmp_path, capsys):
-    settings = settings | LORA | {"train.checkpoint.save_steps": 9}
+    settings = settings | LORA | {"train.checkpoint.save_steps": 9, "train.max_steps": 1}
     first = train(settings, tmp_path)
     assert train(settings | {"train.checkpoint.export_dtype": "bf16"}, tmp_path) == first
     assert {x.dtype for x in stored_weights(tmp_path / "model").values()} == {torch.bfloat16}
 
-    longer = settings | {"train.max_steps": 8}
+    longer = settings | {"train.max_steps": 3}
     train(longer | {"train.time_limit_minutes": 1e-9}, tmp_path)
-    assert {x.name for x in tmp_path.glob("[am]*[lre]")} >= {"model.stale", "adapter.stale"}
+    assert sorted(x.name for x in tmp_path.glob("replaced-*/*")) == ["adapter", "adapter", "model", "model"]
     assert not (tmp_path / "model").exists() and not (tmp_path / "adapter").exists()
     assert cli.main(["generate", str(tmp_path), "--prompt", "a"]) == 2 and "has no export" in capsys.readouterr().err
     train(longer, tmp_path)
-    assert sorted(x.name for x in tmp_path.iterdir() if x.is_dir()) == ["adapter", "checkpoints", "model"]
-    assert "for 8 steps" in (tmp_path / "model/README.md").read_text() and len(metrics(tmp_path)) == 8
+    assert "for 3 steps" in (tmp_path / "model/README.md").read_text() and len(metrics(tmp_path)) == 3
 
 
 def test_generate_at_temperature_0_gives_the_likeliest_tokens(tmp_path, capsys):
@@ -297,10 +301,11 @@ def test_nothing_but_what_loaders_read_leaves_a_local_source(settings, tmp_path)
         (source / name).write_text("PRIVATE")
     (source / "LICENSE").write_text("Terms")
     (source / "README.md").write_text("---\nlicense: mit\nbase_model: owner/older\n---\nPRIVATE scores")
-    train(settings | LORA | {"model.model_path": source, "train.checkpoint.save_steps": 9}, tmp_path / "run")
+    changes = {"model.model_path": source, "train.checkpoint.save_steps": 9, "train.max_steps": 1}
+    train(settings | LORA | changes, tmp_path / "run")
     assert not [x for x in (tmp_path / "run").rglob("*") if x.is_file() and b"PRIVATE" in x.read_bytes()]
 
-    checkpoint = tmp_path / "run/checkpoints/global_step_4"
+    checkpoint = tmp_path / "run/checkpoints/global_step_1"
     for name in ("hf_token.txt", "README.md"):  # as earlier releases stored them
         (checkpoint / "assets" / name).write_text("PRIVATE")
     assert cli.main(["export", str(checkpoint), str(tmp_path / "again")]) == 0

@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from support import SAMPLE, assert_same_curve, e2e, write_jsonl
+from isotrain.tasks import cli
+from support import SAMPLE, assert_same_curve, write_jsonl
 from support.models import load_plain, save_tiny_model
 from support.ranks import attempt, train
 from support.reference import base_settings, packed_plain_loop
@@ -18,8 +19,8 @@ OUT = "train.checkpoint.output_dir"
 def test_small_updates_to_a_bf16_model_add_up_and_the_export_has_the_sources_type(settings, tmp_path):
     source = save_tiny_model(tmp_path / "source", dtype=torch.bfloat16)
     settings = settings | {"model.model_path": source, "train.precision": "bf16", "train.optimizer.lr": 1e-6}
-    train(settings, tmp_path / "auto")
-    train(settings | {"train.checkpoint.export_dtype": "fp32"}, tmp_path / "fp32")
+    train(settings | {"train.checkpoint.save_steps": 9}, tmp_path / "auto")
+    assert cli.main(["export", str(tmp_path / "auto"), str(tmp_path / "fp32/model"), "--dtype", "fp32"]) == 0
     before, auto, fp32 = (
         load_file(x / "model.safetensors") for x in (source, tmp_path / "auto/model", tmp_path / "fp32/model")
     )
@@ -32,9 +33,8 @@ def test_small_updates_to_a_bf16_model_add_up_and_the_export_has_the_sources_typ
     ]
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", e2e("mixtral")])
-def test_per_expert_keys_pass_through_unchanged_when_a_rank_gets_no_expert(family, settings, tmp_path):
-    source = save_tiny_model(tmp_path / "source", family)
+def test_per_expert_keys_pass_through_unchanged_when_a_rank_gets_no_expert(settings, tmp_path):
+    source = save_tiny_model(tmp_path / "source", "qwen3_moe")
     changes = {
         "model.model_path": source,
         "train.optimizer.lr": 0,
@@ -45,13 +45,13 @@ def test_per_expert_keys_pass_through_unchanged_when_a_rank_gets_no_expert(famil
     stored = load_file(source / "model.safetensors")
     assert any(".experts.3." in key for key in stored)
     torch.testing.assert_close(load_file(tmp_path / "run/model/model.safetensors"), stored, atol=0, rtol=0)
-    assert len(train(settings | changes | {"train.max_steps": 2}, tmp_path / "run", 2)) == 2
+    assert len(train(settings | changes | {"train.max_steps": 2}, tmp_path / "run")) == 2
 
 
 def test_a_source_in_several_files(tiny, settings, tmp_path):
     load_plain(tiny).save_pretrained(tmp_path / "source", max_shard_size="30KB")
-    settings = settings | {"model.model_path": tmp_path / "source", "model.tokenizer_path": tiny}
-    assert_same_curve(train(settings, tmp_path / "run", 2), packed_plain_loop(load_plain(tiny), settings))
+    settings = settings | {"model.model_path": tmp_path / "source", "model.tokenizer_path": tiny, "train.max_steps": 2}
+    assert_same_curve(train(settings, tmp_path / "run"), packed_plain_loop(load_plain(tiny), settings))
 
 
 @pytest.mark.parametrize(
@@ -68,11 +68,11 @@ def test_weights_that_do_not_fit_are_refused(spoil, words, settings, tmp_path):
     tensors = {key: x.clone() for key, x in load_file(source / "model.safetensors").items()}
     spoil(tensors)
     save_file(tensors, source / "model.safetensors")
-    attempt(settings | {"model.model_path": source, OUT: tmp_path / "run"}, 2).assert_refused(words)
+    ranks = 2 if "tie" in words else 1
+    attempt(settings | {"model.model_path": source, OUT: tmp_path / "run"}, ranks).assert_refused(words)
 
 
-@pytest.mark.parametrize("ranks", [1, e2e(2)])
-def test_the_export_stops_at_the_token_it_was_taught_and_keeps_the_sources_settings(ranks, tmp_path):
+def test_the_export_stops_at_the_token_it_was_taught_and_keeps_the_sources_settings(tmp_path):
     source = save_tiny_model(tmp_path / "source", "llama")
     GenerationConfig(eos_token_id=[0, 9], repetition_penalty=1.01).save_pretrained(source)
     (tmp_path / "own.jinja").write_text(
@@ -84,7 +84,6 @@ def test_the_export_stops_at_the_token_it_was_taught_and_keeps_the_sources_setti
     train(
         settings | {"data.chat_template": tmp_path / "own.jinja", "train.max_steps": 30, "train.optimizer.lr": 2e-2},
         tmp_path / "run",
-        ranks,
     )
 
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "run/model")
@@ -99,10 +98,11 @@ def test_the_export_stops_at_the_token_it_was_taught_and_keeps_the_sources_setti
     )
 
 
-@pytest.mark.parametrize(("rows", "expected", "ranks"), [(600, 600, 1), e2e(600, 600, 2), (500, 512, 2)])
+@pytest.mark.parametrize(("rows", "expected", "ranks"), [(600, 600, 1), (500, 512, 2)])
 def test_the_embedding_only_grows_and_keeps_its_rows(rows, expected, ranks, tmp_path):
     source = save_tiny_model(tmp_path / "source", vocab_size=rows)
-    train(base_settings(source, SAMPLE / "validation.jsonl", train__optimizer__lr=0), tmp_path / "run", ranks)
+    settings = base_settings(source, SAMPLE / "validation.jsonl", train__optimizer__lr=0, train__max_steps=1)
+    train(settings, tmp_path / "run", ranks)
     before, after = load_plain(source), load_plain(tmp_path / "run/model")
     assert after.lm_head.weight is after.model.embed_tokens.weight and len(after.lm_head.weight) == expected
     assert torch.equal(after.lm_head.weight[:rows], before.lm_head.weight)

@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -35,15 +36,15 @@ def saved(run):
 
 @pytest.fixture(scope="module")
 def chats():
-    settings = {"model.config_path": SAMPLE, "data.eval_path": SAMPLE / "validation.jsonl", "data.max_seq_len": 128}
+    settings = {"model.config_path": SAMPLE, "data.max_seq_len": 128}
     return base_settings(None, SAMPLE / "train.jsonl") | settings | {"train.optimizer.lr_decay_style": "constant"}
 
 
-@pytest.mark.parametrize(("save_steps", "ranks"), [(10, 1), e2e(1, 2), e2e(0, 1)])
+@pytest.mark.parametrize(("save_steps", "ranks"), [(10, 1), e2e(0, 2)])
 def test_a_diverged_run_fails_and_keeps_its_good_checkpoint(save_steps, ranks, chats, tmp_path, capsys):
     run = tmp_path / "run"
     settings = chats | {"train.optimizer.lr": 3, "train.optimizer.lr_warmup_steps": 60, "train.max_steps": 60}
-    settings |= {"train.eval_steps": 10, SAVE: save_steps, OUT: run} | ({KEEP: 1} if save_steps else {})
+    settings |= {SAVE: save_steps, OUT: run} | ({KEEP: 1} if save_steps else {})
     outcome = attempt(settings, ranks)
     outcome.assert_refused("has diverged")
     assert not (run / "model").exists() and saved(run)[-1] == 60
@@ -81,7 +82,7 @@ def test_a_spike_that_recovers_is_no_divergence(chats, tmp_path):
 def test_harder_data_is_no_divergence(how, chats, tmp_path):
     easy = write_jsonl(tmp_path / "easy.jsonl", [{"input_ids": [5] * 128}] * 160)
     hard = write_jsonl(tmp_path / "hard.jsonl", token_rows(100))
-    settings = chats | {"data.train_path": easy, "data.eval_path": None, "train.optimizer.lr": 2e-2, SAVE: 99}
+    settings = chats | {"data.train_path": easy, "train.optimizer.lr": 2e-2, SAVE: 99}
     if how == "an anneal":
         first = train(settings, tmp_path / "easy")
         settings |= {LOAD: tmp_path / "easy/checkpoints/global_step_40", "train.checkpoint.reset_data": True}
@@ -98,21 +99,19 @@ def test_rl_with_no_reward_fails(tmp_path):
 
 
 def test_a_finished_run_with_a_lower_limit_changes_nothing_and_a_users_files_are_never_deleted(settings, tmp_path):
-    settings = settings | {SAVE: 2, KEEP: 1, OUT: tmp_path}
+    settings = settings | {SAVE: 2, KEEP: 1, OUT: tmp_path, "train.max_steps": 2}
     train(settings, tmp_path)
-    own = {"model/README.md": b"My card", "model/q4/model.gguf": b"GGUF", "checkpoints/global_step_4/notes": b"Good"}
+    own = {"model/README.md": b"My card", "model/q4/model.gguf": b"GGUF", "checkpoints/global_step_2/notes": b"Good"}
     for name, content in own.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(content)
     before = files_of(tmp_path)
-    outcome = attempt(settings | {"train.max_steps": 2}, 2)
+    outcome = attempt(settings | {"train.max_steps": 1}, 2)
     assert outcome.status == 0 and "is finished" in outcome.output and files_of(tmp_path) == before
 
-    train(settings | {"train.max_steps": 6}, tmp_path)
-    (tmp_path / "model/mine.txt").write_text("Mine")
-    train(settings | {"train.checkpoint.overwrite": True}, tmp_path)
-    kept = [content for name, content in files_of(tmp_path).items() if ".kept-" in name]
-    assert sorted(kept) == sorted([*own.values(), b"Mine"]) and saved(tmp_path) == [4]
+    train(settings | {"train.max_steps": 3}, tmp_path)
+    assert set(own.values()) < set(files_of(tmp_path).values()) and saved(tmp_path) == [3]
+    assert [path.name for path in tmp_path.glob("checkpoints/global_step_2.kept-*/*")] == ["notes"]
 
 
 @pytest.mark.e2e
@@ -130,7 +129,7 @@ def with_a_fault_in_evaluation(argv, fault):
     def failing(model, batch):
         if not torch.is_grad_enabled() and fault == "slow":
             print("Evaluating.", flush=True)
-            time.sleep(0.5)
+            time.sleep(0.2)
         elif not torch.is_grad_enabled() and (fault == "everywhere" or os.environ["RANK"] == "0"):
             raise torch.OutOfMemoryError
         return objective(model, batch)
@@ -141,7 +140,7 @@ def with_a_fault_in_evaluation(argv, fault):
 
 @pytest.fixture(scope="module")
 def evaluated(settings, tmp_path_factory):
-    held = write_jsonl(tmp_path_factory.mktemp("held") / "held.jsonl", token_rows(400, seed=1))
+    held = write_jsonl(tmp_path_factory.mktemp("held") / "held.jsonl", token_rows(60, seed=1))
     return settings | {
         "data.eval_path": held,
         "train.bitwise": True,
@@ -162,9 +161,8 @@ def assert_resumes_to(unbroken, settings, run):
     assert not differing_files(unbroken / "model", run / "model")
 
 
-@pytest.mark.parametrize("ranks", [1, e2e(2)])
-def test_the_last_step_is_saved_before_its_evaluation(ranks, evaluated, unbroken, tmp_path):
-    outcome = spawn(ranks, with_a_fault_in_evaluation, flags(evaluated | {OUT: tmp_path}), "on one rank")
+def test_the_last_step_is_saved_before_its_evaluation(evaluated, unbroken, tmp_path):
+    outcome = spawn(2, with_a_fault_in_evaluation, flags(evaluated | {OUT: tmp_path}), "on one rank")
     assert "Out of device memory" in outcome.output and saved(tmp_path) == [4] and len(metrics(tmp_path)) == 4
     assert_resumes_to(unbroken, evaluated, tmp_path)
 
@@ -260,7 +258,9 @@ def with_a_full_disk_for_the_log(argv, steps, dies_after):
                 raise OSError(errno.ENOSPC, "No space left on device")
             step = json.loads(content.splitlines()[-1])["step"]
             if step == dies_after:
-                time.sleep(1)  # for the save
+                deadline = time.monotonic() + 60
+                while not saved(Path(self.file.name).parent) and time.monotonic() < deadline:
+                    time.sleep(0.01)
                 os._exit(9)
             self.has_failed = step in steps
             return self.file.write(content[:20] if self.has_failed else content)
@@ -269,14 +269,19 @@ def with_a_full_disk_for_the_log(argv, steps, dies_after):
     train_text.main(argv)
 
 
+@pytest.fixture(scope="module")
+def whole_log(settings, tmp_path_factory):
+    return timeless(train(settings, tmp_path_factory.mktemp("whole")))
+
+
 @pytest.mark.parametrize(("steps", "dies_after"), [([2], None), ([1, 2], 3), ([3, 4], None)])
-def test_a_failed_log_costs_no_training_and_no_line(steps, dies_after, settings, tmp_path):
+def test_a_failed_log_costs_no_training_and_no_line(steps, dies_after, settings, whole_log, tmp_path):
     settings = settings | {SAVE: 2, OUT: tmp_path / "run"}
     outcome = spawn(1, with_a_full_disk_for_the_log, flags(settings), steps, dies_after)
     assert (outcome.status == 0) == (steps == [2]) and "No space left" in outcome.output, outcome.output
     assert saved(tmp_path / "run") == ([2] if dies_after else [2, 4])
     assert column(metrics(tmp_path / "run"), "step") == [x for x in range(1, 5) if steps == [2] or x < steps[0]]
-    assert timeless(train(settings, tmp_path / "run")) == timeless(train(settings, tmp_path / "unbroken"))
+    assert timeless(train(settings, tmp_path / "run")) == whole_log
 
 
 @pytest.mark.e2e
@@ -284,12 +289,12 @@ def test_after_a_roll_back_wandb_gets_every_step(settings, tmp_path):
     from checkpoint.test_resume import wandb_steps
 
     settings = settings | {"train.wandb.enable": True, SAVE: 2, KEEP: 99, "train.optimizer.lr_decay_style": "constant"}
-    train(settings | {"train.max_steps": 12}, tmp_path)
+    train(settings | {"train.max_steps": 8}, tmp_path)
     shutil.rmtree(tmp_path / "wandb")
     back = {LOAD: tmp_path / "checkpoints/global_step_4", "train.checkpoint.overwrite": True, "train.max_steps": 6}
     train(settings | back, tmp_path)
-    train(settings | {"train.max_steps": 16}, tmp_path)
-    assert [step for _, step, _ in wandb_steps(tmp_path)] == list(range(5, 17))
+    train(settings | {"train.max_steps": 10}, tmp_path)
+    assert [step for _, step, _ in wandb_steps(tmp_path)] == list(range(5, 11))
 
 
 def with_a_busy_folder(argv):

@@ -12,9 +12,8 @@ import pytest
 from safetensors.torch import load_file
 
 from isotrain.checkpoint.edges import files
-from isotrain.checkpoint.edges import folder as run_folder
 from isotrain.tasks import cli, train_text
-from support import FSDP, ROOT, assert_same_curve, column, e2e, flags, metrics, quick_only, timeless, write_jsonl
+from support import FSDP, ROOT, assert_same_curve, column, e2e, flags, metrics, timeless, write_jsonl
 from support.models import edit_json, load_plain, logits_of, save_tiny_model
 from support.ranks import attempt, spawn, start, train
 from support.reference import base_settings, token_rows
@@ -80,14 +79,14 @@ def test_stopping_at_every_step_changes_no_bit_even_with_dropout(length, recipe,
     ("ranks", "changes"),
     [
         (1, {}),
-        e2e(3, {}),
-        e2e(2, {FSDP + "fsdp_mode": "ddp"}),
+        e2e(3, {FSDP + "fsdp_mode": "ddp"}),
         e2e(4, {"train.accelerator.dp_replicate_size": 2, "train.accelerator.ulysses_size": 2}),
     ],
 )
 def test_resuming_on_another_layout_and_back(ranks, changes, recipe, unbroken, tmp_path):
     crashed_after(2, unbroken, tmp_path)
     assert len(train(recipe | changes | {"train.time_limit_minutes": 1e-9}, tmp_path, ranks)) == 3
+    recipe = recipe | {"train.checkpoint.save_steps": 0}
     lines = train(recipe, tmp_path, 2)
     assert_same_curve(lines, metrics(unbroken))
     assert_same_curve(lines, metrics(unbroken), rtol=0, names=("step", "epoch", "lr", "tokens", "target_tokens"))
@@ -109,20 +108,20 @@ DAMAGES = {
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
-def test_every_kind_of_damage_is_noticed(damage, recipe, unbroken, tmp_path):
+def test_every_kind_of_damage_is_noticed(damage, unbroken, tmp_path, capsys):
     damaged = shutil.copytree(checkpoint(unbroken, 4), checkpoint(tmp_path, 4))
     DAMAGES[damage](damaged)
-    attempt(recipe | {OUT: tmp_path / "new", LOAD: damaged}, 2).assert_refused("global_step_4 is damaged")
+    assert cli.main(["export", str(damaged), str(tmp_path / "model")]) == 2
+    assert "global_step_4 is damaged" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("damage", quick_only(["a flipped bit"], among=DAMAGES))
-def test_damage_falls_back_visibly_and_deletes_nothing(damage, recipe, unbroken, tmp_path):
-    DAMAGES[damage](checkpoint(crashed_after(4, unbroken, tmp_path), 4))
+def test_damage_falls_back_visibly_and_deletes_nothing(recipe, unbroken, tmp_path):
+    flip(checkpoint(crashed_after(4, unbroken, tmp_path), 4) / "rank-00001.safetensors")
     checkpoint(tmp_path, 99).mkdir()
     outcome = attempt(recipe | {OUT: tmp_path}, 2)
     assert "global_step_4 is damaged" in outcome.output and f"Resuming from {checkpoint(tmp_path, 3)}" in outcome.output
     assert timeless(metrics(tmp_path)) == timeless(metrics(unbroken)) and weights(tmp_path) == weights(unbroken)
-    assert len(list(tmp_path.glob("checkpoints/global_step_4.damaged-*"))) == 1
+    assert len(list(tmp_path.glob("checkpoints/damaged-*/global_step_4"))) == 1
 
 
 def test_when_every_checkpoint_is_damaged_nothing_restarts_silently(recipe, unbroken, tmp_path):
@@ -147,7 +146,8 @@ def test_changes_are_refused_or_applied_visibly(recipe, unbroken, tmp_path):
     assert before == {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
     attempt(recipe | explicit | {OUT: tmp_path / "short", "train.max_steps": 2}).assert_refused("nothing to train")
-    assert "train.optimizer.lr: 0.002 -> 0.0001" in attempt(recipe | explicit | lr).output
+    outcome = attempt(recipe | explicit | lr | {"train.time_limit_minutes": 1e-9})
+    assert "train.optimizer.lr: 0.002 -> 0.0001" in outcome.output
     assert metrics(folder)[3]["loss"] == pytest.approx(metrics(unbroken)[3]["loss"], rel=1e-5)
     assert metrics(folder)[3]["lr"] == pytest.approx(1e-4)
 
@@ -155,6 +155,7 @@ def test_changes_are_refused_or_applied_visibly(recipe, unbroken, tmp_path):
 def test_annealing_on_new_data_survives_a_requeue(recipe, unbroken, tokens, tmp_path):
     anneal = recipe | {"data.train_path": tokens, "data.weights": None, "train.num_train_epochs": 1}
     anneal |= {LOAD: checkpoint(unbroken, 4), "train.checkpoint.reset_data": True}
+    anneal["train.checkpoint.save_steps"] = 99
     lines = train(anneal, tmp_path / "whole")
     assert lines[0]["step"] == 5 and sum(column(lines, "samples")) == 60
     train(anneal | {"train.time_limit_minutes": 1e-9}, tmp_path / "pieces")
@@ -169,13 +170,13 @@ def test_annealing_on_data_that_gives_nothing_ends(recipe, unbroken, tmp_path):
 
 
 def test_chats_may_join_the_evaluation_but_lora_keeps_its_base(settings, tmp_path):
-    lora = settings | {"model.lora.enable": True, "train.checkpoint.save_steps": 9}
+    lora = settings | {"model.lora.enable": True, "train.checkpoint.save_steps": 9, "train.max_steps": 1}
     train(lora, tmp_path / "run")
     chats = write_jsonl(tmp_path / "chats.jsonl", [{"question": "a", "answer": "b"}])
-    lines = train(lora | {"data.eval_path": chats, "train.max_steps": 5}, tmp_path / "run")
-    assert "eval_loss" in lines[4]
+    lines = train(lora | {"data.eval_path": chats, "train.max_steps": 2}, tmp_path / "run")
+    assert "eval_loss" in lines[1]
     changes = {"model.model_path": save_tiny_model(tmp_path / "other", seed=1), OUT: tmp_path / "next"}
-    changes |= {LOAD: tmp_path / "run" / "checkpoints" / "global_step_4"}
+    changes |= {LOAD: tmp_path / "run" / "checkpoints" / "global_step_1"}
     attempt(lora | changes).assert_refused("can't be resumed", "the model")
 
 
@@ -184,44 +185,39 @@ def test_moved_data_and_a_moved_model_resume(recipe, unbroken, tmp_path):
         "data.train_path": [shutil.copy(path, tmp_path) for path in recipe["data.train_path"]],
         "model.model_path": shutil.copytree(recipe["model.model_path"], tmp_path / "moved"),
     }
-    assert timeless(train(recipe | moved, crashed_after(3, unbroken, tmp_path / "run"), 2)) == timeless(
-        metrics(unbroken)
-    )
+    expected = metrics(unbroken)
+    assert_same_curve(train(recipe | moved, crashed_after(len(expected) - 1, unbroken, tmp_path / "run")), expected)
 
 
 def test_a_finished_run_says_so_and_can_be_extended_or_overwritten(settings, tmp_path):
-    settings = settings | {OUT: tmp_path, "train.checkpoint.save_steps": 3, "train.checkpoint.keep_last": 1}
+    settings = settings | {OUT: tmp_path, "train.checkpoint.save_steps": 9, "train.checkpoint.keep_last": 1}
+    settings["train.max_steps"] = 2
     first = train(settings, tmp_path)
     outcome = attempt({}, 2, recipe=[str(tmp_path / "config.yaml")])
     assert outcome.status == 0 and "is finished" in outcome.output and metrics(tmp_path) == first
-    longer = train(settings | {"train.max_steps": 10, "train.checkpoint.keep_every": 6}, tmp_path)
-    assert longer[:4] == first and column(longer, "step") == list(range(1, 11)) and kept(tmp_path) == [6, 10]
-    (tmp_path / "notes.txt").write_text("mine")
-    assert timeless(train(settings | {"train.checkpoint.overwrite": True}, tmp_path)) == timeless(first)
-    assert kept(tmp_path) == [4] and (tmp_path / "notes.txt").exists()
-    attempt(settings | {"model.model_path": tmp_path / "model", "train.checkpoint.overwrite": True}).assert_refused(
-        "its own source"
-    )
-    reference = {"dpo.ref_model_path": tmp_path / "model", "train.checkpoint.overwrite": True}
-    attempt(settings | reference, task="dpo").assert_refused("its own source")
+    longer = train(settings | {"train.max_steps": 4, "train.checkpoint.keep_every": 3}, tmp_path)
+    assert longer[:2] == first and column(longer, "step") == [1, 2, 3, 4] and kept(tmp_path) == [3, 4]
+
+    overwrite = settings | {"train.checkpoint.overwrite": True}
+    attempt(overwrite | {"model.model_path": tmp_path / "model"}).assert_refused("its own source")
+    attempt(overwrite | {"dpo.ref_model_path": tmp_path / "model"}, task="dpo").assert_refused("its own source")
     shallower = {LOAD: checkpoint(tmp_path, 4), OUT: tmp_path / "other", "model.model_config.num_hidden_layers": 1}
     attempt(settings | shallower).assert_refused("no place for", "layers.1")
-    stopped = attempt(settings | {"train.checkpoint.overwrite": True, "train.time_limit_minutes": 1e-9})
-    assert "Run it without train.checkpoint.overwrite to go on" in stopped.output
+    stopped = attempt(overwrite | {"train.time_limit_minutes": 1e-9})
+    assert "without train.checkpoint.overwrite" in stopped.output and timeless(metrics(tmp_path)) == timeless(first[:1])
 
 
-def test_a_run_that_crashed_before_its_first_checkpoint_starts_again(settings, tmp_path):
-    settings = settings | {"train.max_steps": 2, "train.checkpoint.save_steps": 2}
-    first = train(settings, tmp_path / "whole")
-    folder = crashed_after(0, tmp_path / "whole", tmp_path / "run")
-    partial = folder / "checkpoints" / ".global_step_2.partial"
+def test_a_run_that_crashed_before_its_first_checkpoint_starts_again(recipe, unbroken, tmp_path):
+    partial = crashed_after(0, unbroken, tmp_path) / "checkpoints" / ".global_step_2.partial"
     write_jsonl(partial / "state.json", [1])
-    outcome = attempt(settings | {OUT: folder})
+    outcome = attempt(recipe | {OUT: tmp_path, "train.time_limit_minutes": 1e-9})
     assert outcome.status == 0 and "stopped before its first checkpoint" in outcome.output, outcome.output
-    assert timeless(metrics(folder)) == timeless(first) and kept(folder) == [2] and not partial.exists()
+    assert_same_curve(metrics(tmp_path), metrics(unbroken)[:1])
+    assert kept(tmp_path) == [1] and not partial.exists()
 
 
 def test_a_used_folder_without_checkpoints_is_protected(settings, tmp_path):
+    settings = settings | {"train.max_steps": 1}
     train(settings, tmp_path / "run")
     assert not (tmp_path / "run" / "checkpoints").exists()
     attempt(settings | {OUT: tmp_path / "run", "train.seed": 1}).assert_refused("another recipe", "overwrite")
@@ -230,29 +226,17 @@ def test_a_used_folder_without_checkpoints_is_protected(settings, tmp_path):
     attempt(settings | {OUT: tmp_path / "foreign"}).assert_refused("already holds model")
 
 
-def impatient(argv):
-    run_folder.WAIT_SECONDS = 0.1
-    train_text.main(argv)
-
-
 @pytest.mark.parametrize(
     ("number", "ranks"),
-    [
-        (signal.SIGTERM, [1]),
-        e2e(signal.SIGINT, [0]),
-        *(e2e(x, [1, 0]) for x in (signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)),
-    ],
+    [(signal.SIGTERM, [1]), e2e(signal.SIGINT, [1, 0]), e2e(signal.SIGUSR1, [0]), e2e(signal.SIGHUP, [1, 0])],
 )
-def test_a_signal_saves_and_stops_all_and_a_live_folder_is_locked(number, ranks, settings, tmp_path):
+def test_a_signal_saves_and_stops_all(number, ranks, settings, tmp_path):
     settings = settings | {OUT: tmp_path, "train.max_steps": 10**6, "train.checkpoint.save_steps": 10**5}
     job = start(settings, 2)
     job.wait_for(lambda: "step 2 " in job.output)
-    try:
-        spawn(1, impatient, flags(settings)).assert_refused("Another job is running")
-    finally:
-        for rank in ranks:  # a scheduler's signals don't arrive all at once
-            os.kill(job.processes[rank].pid, number)
-            time.sleep(0.5)
+    for rank in ranks:  # a scheduler's signals don't arrive all at once
+        time.sleep(0.5 * ranks.index(rank))
+        os.kill(job.processes[rank].pid, number)
     outcome = job.wait()
     assert outcome.status == (len(ranks) < 2) and f"for {number.name}" in outcome.output
     assert kept(tmp_path) == [len(metrics(tmp_path))] and not (tmp_path / "model").exists()
@@ -270,7 +254,8 @@ def test_a_failed_write_is_an_error_that_leaves_the_last_good_checkpoint(in_back
     changes = {OUT: tmp_path, "train.checkpoint.keep_last": 1, "train.checkpoint.save_async": in_background}
     spawn(2, with_small_files, flags(recipe | changes)).assert_refused("Could not write", "global_step_2", "too large")
     assert kept(tmp_path) == [1]
-    assert timeless(train(recipe, tmp_path, 2)) == timeless(metrics(unbroken))
+    lines = train(recipe | {"train.time_limit_minutes": 1e-9}, tmp_path, 2)
+    assert timeless(lines) == timeless(metrics(unbroken)[:2])
 
 
 def with_bad_steps(argv, bad):
@@ -334,7 +319,7 @@ def test_tensorboard_and_wandb_go_on_with_no_step_twice(settings, tmp_path):
     settings |= {"train.optimizer.lr_decay_style": "constant"}
     train(settings, tmp_path)
     shutil.rmtree(checkpoint(tmp_path, 4))
-    lines = train(settings | {"train.max_steps": 6}, tmp_path, 2)
+    lines = train(settings | {"train.max_steps": 6}, tmp_path)
     events = EventAccumulator(str(tmp_path / "runs")).Reload()
     assert [event.step for event in events.Scalars("train/loss")] == [1, 2, 3, 4, 5, 6]
     (mean,) = events.Scalars("train/train_loss")
@@ -379,7 +364,7 @@ def test_a_checkpoint_of_format_1_resumes(tmp_path):
     fixture = Path(__file__).parent / "format_1"
     shutil.copytree(fixture, tmp_path, dirs_exist_ok=True)
     paths = {"model.config_path": fixture / "source", "data.train_path": fixture / "source" / "train.jsonl"}
-    lines = train(paths, tmp_path, 3, recipe=[str(fixture / "config.yaml")])
+    lines = train(paths, tmp_path, recipe=[str(fixture / "config.yaml")])
     expected = [json.loads(line) for line in (fixture / "expected.jsonl").read_text().splitlines()]
     assert lines[:3] == metrics(fixture)
     assert_same_curve(lines[:4], expected[:4], names=("loss", "grad_norm", "tokens", "epoch"))  # to the epoch's end

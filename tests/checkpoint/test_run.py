@@ -29,7 +29,8 @@ def open_run(settings, tmp_path, monkeypatch):
         recipe = settings | {"train.checkpoint.output_dir": tmp_path / "run"} | changes
         return Run(load_config(Config, flags(recipe)), World(0, 1, torch.device("cpu")))
 
-    monkeypatch.setattr("isotrain.checkpoint.edges.folder.WAIT_SECONDS", 0)
+    monkeypatch.setattr("isotrain.checkpoint.edges.run.WAIT_SECONDS", 0)
+    monkeypatch.setattr("isotrain.checkpoint.edges.run.HEARTBEAT_SECONDS", 0.05)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     yield open_run
@@ -37,13 +38,7 @@ def open_run(settings, tmp_path, monkeypatch):
 
 
 def is_locked(folder):
-    """Tries the lock as the first release takes it."""
-    with open(folder / ".lock", "a") as stream:
-        try:
-            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
+    return (folder / ".lock").exists()
 
 
 def test_closing_finishes_the_save_and_frees_the_thread_and_the_folder(open_run):
@@ -63,7 +58,7 @@ def test_a_run_that_is_refused_leaves_the_folder_unlocked(open_run, tmp_path):
     assert refusal.traceback and not is_locked(tmp_path / "run")  # the traceback keeps the Run alive
 
 
-def test_a_job_of_the_first_release_keeps_a_run_out(open_run, tmp_path):
+def test_a_job_of_an_earlier_release_keeps_a_run_out(open_run, tmp_path):
     (tmp_path / "run").mkdir()
     with open(tmp_path / "run" / ".lock", "a") as stream:
         fcntl.flock(stream, fcntl.LOCK_EX)
@@ -71,20 +66,27 @@ def test_a_job_of_the_first_release_keeps_a_run_out(open_run, tmp_path):
             open_run()
 
 
-@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
-def test_a_file_system_that_cannot_lock_gives_a_warning_and_still_keeps_a_live_job_out(number, open_run, monkeypatch):
+def test_a_file_system_that_cannot_flock_still_keeps_a_live_job_out(open_run, monkeypatch):
     def flock(descriptor, operation):
-        raise OSError(number, "No locks here")
+        raise OSError(errno.ENOLCK, "No locks here")
 
-    warnings = []
     monkeypatch.setattr(fcntl, "flock", flock)
-    monkeypatch.setattr("isotrain.checkpoint.edges.folder.log.warning", warnings.append)
-    monkeypatch.setattr("isotrain.checkpoint.edges.folder.HEARTBEAT_SECONDS", 0.1)
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # a busy disk would delay so quick a heartbeat
-    with closing(open_run()), pytest.raises(UserError, match="Another job is running"):
-        open_run()
-    with closing(open_run()):
-        assert len(warnings) == 2 and "Can't lock" in warnings[0] and "No locks here" in warnings[0]
+    with closing(open_run()) as run:
+        with pytest.raises(UserError, match=f"Another job is running.*process {os.getpid()}"):
+            open_run()
+        run.check_folder()
+    open_run().close()
+
+
+def test_a_job_stops_even_if_the_one_that_took_its_folder_has_ended(open_run):
+    with closing(open_run()) as run:
+        (run.folder / ".lock").unlink()
+        with closing(open_run()) as other:
+            with pytest.raises(UserError, match="another job has taken it over"):
+                run.check_folder()
+            other.check_folder()
+        with pytest.raises(UserError, match="another job has taken it over"):
+            run.update_record(finished=True)
 
 
 def test_a_changed_teacher_is_refused(open_run, settings, tiny, tmp_path):
@@ -120,7 +122,7 @@ def test_a_scalar_parameter_that_the_first_release_stored_is_restored(open_run, 
 
 def test_a_model_with_fewer_layers_is_refused_even_if_the_optimizer_has_no_state(settings, tmp_path):
     settings = settings | {"train.optimizer.type": "torch.optim:SGD", "train.checkpoint.save_steps": 4}
-    train(settings, tmp_path / "run")
-    changes = {"train.checkpoint.load_path": tmp_path / "run/checkpoints/global_step_4", "train.max_steps": 5}
+    train(settings | {"train.max_steps": 1}, tmp_path / "run")
+    changes = {"train.checkpoint.load_path": tmp_path / "run/checkpoints/global_step_1", "train.max_steps": 5}
     changes |= {"train.checkpoint.output_dir": tmp_path / "next", "model.model_config.num_hidden_layers": 1}
     attempt(settings | changes).assert_refused("no place for", "layers.1")

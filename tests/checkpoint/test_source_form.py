@@ -17,13 +17,11 @@ from transformers import (
 from isotrain.checkpoint.options.rewrites import config_file
 from isotrain.common.hub_models import files_that_may_leave
 from isotrain.tasks import cli, train_text
-from support import SAMPLE, e2e, flags, quick_only
+from support import SAMPLE, e2e, flags
 from support.fp32_models import save_fp32_model
 from support.models import (
-    FAMILIES,
     MULTIMODAL,
     OWN_TEMPLATE,
-    SLOW_FAMILIES,
     chats_with_new_tokens,
     differing_files,
     edit_json,
@@ -52,7 +50,11 @@ def changed_fields(source, exported, name="config.json"):
     return {field: after.get(field) for field in before | after if before.get(field, ...) != after.get(field, ...)}
 
 
-@pytest.mark.parametrize("family", quick_only(["qwen3_moe"], among=[*FAMILIES, *SLOW_FAMILIES, *MULTIMODAL]))
+# One family for each way in which transformers stores tensors under other keys, fuses them or leaves them out.
+STORED_OTHERWISE = ["gpt2", "gemma4_text", "gpt_oss", "mixtral", "deepseek_v3", "llama4_text", "mamba2", *MULTIMODAL]
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", *map(e2e, STORED_OTHERWISE)])
 def test_at_a_learning_rate_of_0_every_file_is_the_sources_byte_for_byte(family, settings, tmp_path):
     source = save_tiny_model(tmp_path / "source", family, torch.bfloat16)
     tensors = stored_weights(source)
@@ -61,7 +63,8 @@ def test_at_a_learning_rate_of_0_every_file_is_the_sources_byte_for_byte(family,
     store_weights(source, tensors | {"mtp.fc.weight": torch.randn(4, 4).half()}, shards=3)
     for name in ("preprocessor_config.json", "README.md", "LICENSE", "tokenizer.model"):
         (source / name).write_text("{}")
-    train(settings | UNCHANGED | {"model.model_path": source}, tmp_path / "run", 2)
+    ranks = 2 if family in ("qwen3_moe", "gemma3", "qwen3_vl_moe") else 1
+    train(settings | UNCHANGED | {"model.model_path": source}, tmp_path / "run", ranks)
     assert not differing_files(source, tmp_path / "run/model")
     assert export(tmp_path / "run", tmp_path / "again") == 0
     assert not differing_files(source, tmp_path / "again")

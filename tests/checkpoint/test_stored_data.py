@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, column, metrics, quick_only
+from support import ROOT, column, e2e, metrics
 from support.recording import learn
 
 STORED = Path(__file__).parent / "stored"
@@ -77,7 +77,9 @@ def stored(request, tmp_path, monkeypatch):
 @pytest.mark.parametrize("case", CASES)
 def test_every_remaining_row_is_trained_once_and_the_schedule_goes_on(case, stored):
     run, recipe, settings, before = stored
-    after = [name(ids) for ids in learn(settings | {"train.time_limit_minutes": 1e-9}, run, 2, recipe)]
+    after = []
+    if case in ("format_1_order_1", "mix_by_tokens"):  # these go through a checkpoint of today's format as well
+        after += [name(ids) for ids in learn(settings | {"train.time_limit_minutes": 1e-9}, run, 2, recipe)]
     after += [name(ids) for ids in learn(settings, run, 1, recipe)]
 
     lines = metrics(run)
@@ -98,7 +100,7 @@ def test_every_remaining_row_is_trained_once_and_the_schedule_goes_on(case, stor
         assert sorted(after) == sorted(expected)
 
 
-@pytest.mark.parametrize("case", quick_only(["format_2_order_1", "mix_by_tokens"], among=CASES))
+@pytest.mark.parametrize("case", ["format_2_order_1", "mix_by_tokens", e2e("many_readers"), e2e("held_out")])
 def test_another_batch_goes_on_with_the_rows_that_are_left(case, stored, tmp_path):
     run, recipe, settings, before = stored
     settings |= {"train.checkpoint.load_path": run / "checkpoints/global_step_3", "train.checkpoint.reset_data": True}

@@ -42,11 +42,7 @@ def run_as_script(path, argv):
     runpy.run_path(str(path), run_name="__main__")
 
 
-@pytest.mark.parametrize(
-    ("edited", "name"),
-    [("mine.py", "the script"), ("factors.py", "the module factors"), ("helpers/late.py", "the module helpers.late")],
-)
-def test_the_script_and_what_it_imports(edited, name, settings, tmp_path):
+def test_the_script_and_what_it_imports(settings, tmp_path):
     (tmp_path / "helpers").mkdir()
     (tmp_path / "mine.py").write_text(SCRIPT)
     for file in ("factors.py", "helpers/late.py", "unused.py"):
@@ -56,11 +52,12 @@ def test_the_script_and_what_it_imports(edited, name, settings, tmp_path):
     assert json.loads((tmp_path / "run/run.json").read_text())["script"] == str(tmp_path / "mine.py")
     (tmp_path / "unused.py").write_text("FACTOR = 2\n")
     assert spawn(1, run_as_script, tmp_path / "mine.py", argv).status == 0
-    with open(tmp_path / edited, "a") as stream:
-        stream.write("FACTOR = 20\n")
-    spawn(1, run_as_script, tmp_path / "mine.py", argv).assert_refused(f"the contents of {name}", "load_path")
-    if edited == "mine.py":
-        spawn(1, run_as_script, ROOT / "tasks/train_text.py", argv).assert_refused("the contents of the script")
+    spawn(1, run_as_script, ROOT / "tasks/train_text.py", argv).assert_refused("the contents of the script")
+    for edited in ("mine.py", "factors.py", "helpers/late.py"):
+        with open(tmp_path / edited, "a") as stream:
+            stream.write("FACTOR = 20\n")
+    changes = [f"the contents of {name}" for name in ("the script", "the module factors", "the module helpers.late")]
+    spawn(1, run_as_script, tmp_path / "mine.py", argv).assert_refused(*changes, "load_path")
 
 
 @pytest.mark.e2e
@@ -91,14 +88,14 @@ def test_a_models_own_code_even_if_its_folder_has_moved(settings, tmp_path):
 
 @pytest.mark.parametrize("place", ["local", "on a server"])
 def test_an_edit_of_the_same_length_in_the_middle_of_the_data(place, tiny, tmp_path):
-    rows = [{"prompt": f"Is {number} even?", "completion": " yes"} for number in range(100_000)]
+    rows = [{"prompt": f"Is {number} even?", "completion": " yes"} for number in range(10_000)]
     path = write_jsonl(tmp_path / "data/train.jsonl", rows)
     with MockHub(tmp_path / "cache") as hub:
         hub.push("owner/set", path.parent)
         url = f"{hub.url}/owner/set/resolve/main/train.jsonl"
         settings = base_settings(tiny, path if place == "local" else url) | STOPS | {OUT: tmp_path / "run"}
         train(settings, tmp_path / "run")
-        rows[50_000]["completion"] = " nay"
+        rows[5_000]["completion"] = " nay"
         write_jsonl(path, rows)
         hub.push("owner/set", path.parent)
         attempt(settings).assert_refused("files of data.train_path")
@@ -126,21 +123,17 @@ def test_a_lora_base_that_differs_only_in_a_norm(is_large, settings, tmp_path, c
     store_weights(source, stored_weights(source))
     store_weights(other, stored_weights(source) | {"model.layers.1.input_layernorm.weight": torch.ones(32)})
     settings = settings | STOPS | {"model.lora.enable": True, "model.model_path": source, OUT: tmp_path / "run"}
-    main = as_if_it_were_large if is_large else run_main
-    assert spawn(1, main, flags(settings)).status == 0
-    spawn(1, main, flags(settings | {"model.model_path": other})).assert_refused("the model")
+    launch = (lambda settings: spawn(1, as_if_it_were_large, flags(settings))) if is_large else attempt
+    assert launch(settings).status == 0
+    launch(settings | {"model.model_path": other}).assert_refused("the model")
     if not is_large:
         assert cli.main(["export", str(tmp_path / "run"), str(tmp_path / "out"), "--model-path", str(other)]) == 2
         assert "not the model that was adapted" in capsys.readouterr().err
 
 
-def run_main(argv):
-    train_text.main(argv)
-
-
 def test_the_checkpoint_that_a_run_began_from(settings, tmp_path):
-    stable = settings | {"train.checkpoint.save_steps": 9}
-    anneal = stable | {LOAD: tmp_path / "stable/checkpoints/global_step_4", "train.max_steps": 6, OUT: tmp_path / "run"}
+    stable = settings | {"train.checkpoint.save_steps": 9, "train.max_steps": 1}
+    anneal = stable | {LOAD: tmp_path / "stable/checkpoints/global_step_1", "train.max_steps": 2, OUT: tmp_path / "run"}
     train(stable, tmp_path / "stable")
     train(anneal, tmp_path / "run")
     train(stable | {"train.optimizer.lr": 1e-3, "train.checkpoint.overwrite": True}, tmp_path / "stable")

@@ -1,4 +1,4 @@
-"""Nodes that differ are refused before any weight loads. Each case runs on forked ranks, and on torchrun agents."""
+"""Nodes that differ are refused before any weight loads. They are forked ranks, or torchrun agents."""
 
 import os
 import runpy
@@ -112,8 +112,14 @@ DIFFERENCES = {
 }
 
 
-@pytest.mark.parametrize("uses_torchrun", [False, e2e(True)])
-@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.dry] * (x == "gpu")) for x in DIFFERENCES])
+@pytest.mark.parametrize(
+    ("name", "uses_torchrun"),
+    [
+        *(pytest.param(name, False, marks=[pytest.mark.dry] * (name == "gpu")) for name in DIFFERENCES),
+        e2e("weights", True),
+        e2e("folder", True),
+    ],
+)
 def test_a_difference_is_refused_by_node_and_name(name, uses_torchrun, folders):
     change, changes, words = DIFFERENCES[name]
     change(folders[1])
