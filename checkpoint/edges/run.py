@@ -101,6 +101,7 @@ class RunFolder:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._lease = lock_folder(self.folder)
             stack.callback(self._lease.release)
+            files.flush(Path(self._lease.lock_file))  # so that other nodes can read it
         self._check_inputs(config)
         record, checkpoints = read_record(self.folder), list(list_checkpoints(self.checkpoints).values())
         results = [name for name in self._results if files.holds_something(self.folder / name)]
@@ -337,7 +338,10 @@ class Run(RunFolder):
             self.config = self._start.as_it_finished()
         step = self.state.step_to_export(bool(self.options.keep_best), self.checkpoints)
         self.take_over()
-        self.world.on_main(self.check_folder)
+        with self.world.sync_errors(), writing(self.folder):
+            if self.world.is_main:
+                self.check_folder()
+                files.set_aside([self.folder / name for name in _EXPORTS], "replaced")  # made by a user meanwhile
         if self.options.save_hf_weights:
             if step != self.state.step:
                 log.info(f"Going back to step {step}, the best, for the export.")

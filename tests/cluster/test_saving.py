@@ -14,7 +14,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from isotrain.checkpoint.edges import files
 from isotrain.checkpoint.edges.state import RunState, SavedLanes, read_checkpoint, saved_files
-from isotrain.checkpoint.store import Saver, Tensors
+from isotrain.checkpoint.store import Saver
 from isotrain.configs.schema import AcceleratorConfig, CheckpointConfig
 from isotrain.parallel import build_mesh, start_world
 from isotrain.parallel.edges.process import _attempt_name
@@ -53,9 +53,9 @@ def restore(folder, replicas, is_same_layout):
             mock.patch.object(files, "read_header", wraps=files.read_header) as read_header,
             mock.patch.object(Path, "read_bytes", autospec=True, side_effect=Path.read_bytes) as read_bytes,
         ):
-            lanes = read_checkpoint(folder, world).state.lanes
-            Tensors(folder).restore(tensors)
-            assert lanes[-1]["lane"] == 1
+            checkpoint = read_checkpoint(folder, world)
+            checkpoint.tensors.restore(tensors)
+            assert checkpoint.state.lanes[-1]["lane"] == 1
         torch.testing.assert_close(
             {name: full_tensor(x) for name, x in tensors.items()}, full_tensors(), atol=0, rtol=0
         )
