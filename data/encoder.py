@@ -4,24 +4,23 @@ It builds on `rows/`: `parse_row` recognises a document or a chat, and `ChatTemp
 the span of each assistant turn, up to and with the token that ends it.
 """
 
-import bisect
-import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from isotrain.common.errors import Misread, RowError, UserError
-from isotrain.data.batch import IGNORED, Ints, Sample
+from isotrain.data.batch import IGNORED, Sample
 from isotrain.data.files.container import Dropped, Record, Row, check_value
 from isotrain.data.files.storage import File
+from isotrain.data.rows import formats
 from isotrain.data.rows.delimiters import Span
-from isotrain.data.rows.formats import Document, Tokens, Watched, parse_row, select_columns, side_columns
-from isotrain.data.rows.messages import Chat, is_silent
+from isotrain.data.rows.formats import Chat, Document, Message, Tokens, Watched
 from isotrain.data.rows.template import RenderedText
-from isotrain.data.rows.tokenizer import TextTokenizer, is_partly_learned
+from isotrain.data.rows.tokenizer import Encoded as Encoded
+from isotrain.data.rows.tokenizer import TextTokenizer
 
 if TYPE_CHECKING:
     from isotrain.data.options.holdout import HoldOut
@@ -42,7 +41,7 @@ EVENTS = {
     "split": "long documents split",
     "passed_over": "long documents whose rest was passed over when the recipe changed",
     "escaped": "chats whose text spells a turn delimiter, encoded as ordinary text",
-    "lost_reasoning": "chats whose earlier reasoning the template leaves out (chatml keeps it)",
+    "lost_reasoning": "chats whose earlier reasoning the template leaves out",
     "unread_kwargs": "chats with chat_template_kwargs that the template never reads",
     "blank_rejected": "pairs whose rejected answer is empty",
     "other_prompt": "chats whose messages replace the different prompt in another column",
@@ -57,15 +56,6 @@ UNEXPECTED_CHAT = (
     "Put the chats in a file of their own, and list it first in data.train_path"
 )
 
-Encoded = tuple[Ints, Ints]  # a text's ids and labels
-
-
-class _MarkedRow(NamedTuple):
-    """A row that is ready to be tokenised."""
-
-    texts: list[RenderedText]
-    extra: Any  # what `Encoder.parse` passes on to `Encoder.finish`
-
 
 def describe_events(counts: Mapping[str, int]) -> list[str]:
     """Returns a phrase with the count of each of the `EVENTS` that happened. A row counts in its first epoch only."""
@@ -78,7 +68,7 @@ class Encoder:
 
     1. `parse` finds the row's documents or chats, and `screen` says whether to keep the row.
     2. `mark` renders each as text, and marks the spans that are learned.
-    3. `tokenize_and_label` makes ids of those texts, and labels of the ids in the spans.
+    3. `TextTokenizer.tokenize` makes ids of those texts, and labels of the ids in the spans.
     4. `finish` makes samples of the ids and labels.
 
     Only the first two may refuse the row, by raising RowError. `counts` is where each counts `EVENTS`.
@@ -102,17 +92,17 @@ class Encoder:
     ) -> list[list[Sample]]:
         """Returns each record's samples: none if it is dropped or held out, and several if it is split."""
         rows = [self._mark_row(record, counts, for_training) for record, counts in zip(records, counters, strict=True)]
-        texts = [text for row in rows if row for text in row.texts]
-        labelled = iter(tokenize_and_label(self.text_tokenizer, texts))  # in one call, which runs in parallel
+        texts = [text for row in rows if row for text in row[0]]
+        encoded = self.text_tokenizer.tokenize(texts)  # all together, since the tokenizer runs in parallel
+        return [
+            self.finish([next(encoded) for _ in row[0]], row[1], counts) if row else []
+            for row, counts in zip(rows, counters, strict=True)
+        ]
 
-        samples = []
-        for row, counts in zip(rows, counters, strict=True):
-            encoded = list(itertools.islice(labelled, len(row.texts))) if row else []
-            samples.append(self.finish(encoded, row.extra, counts) if row else [])
-        return samples
-
-    def _mark_row(self, record: Record, counts: Counter[str], for_training: bool) -> _MarkedRow | None:
-        """Returns None for a row that is dropped, held out, or broken in a recipe that allows it to be skipped."""
+    def _mark_row(
+        self, record: Record, counts: Counter[str], for_training: bool
+    ) -> tuple[list[RenderedText], Any] | None:
+        """Returns a row's texts and its `extra`, or None if it is dropped, held out, or broken and skipped."""
         try:
             row, texts, extra = self.parse_record(record)
             if for_training and self.hold_out and self.hold_out.holds(texts, extra):
@@ -123,7 +113,7 @@ class Encoder:
             is_unexpected = not self.text_tokenizer.has_template_tokens and any(isinstance(x, Chat) for x in texts)
             if is_unexpected and record.container.file not in self.eval_files:
                 raise RowError(UNEXPECTED_CHAT)
-            return _MarkedRow([self.mark(text, counts) for text in texts], extra)
+            return [self.mark(text, counts) for text in texts], extra
         except Dropped:
             counts["filtered"] += 1
         except RowError as error:
@@ -179,9 +169,7 @@ class Encoder:
         """Renders a text, and marks what is learned: a document after its prompt, or the assistant's turns."""
         if isinstance(text, Document):
             prompt = text.prompt or ""
-            full_text = prompt + text.text
-            return RenderedText(full_text, [(len(prompt), len(full_text))])
-
+            return RenderedText(prompt + text.text, [(len(prompt), len(prompt) + len(text.text))])
         rendered = self.render(text, counts)
         rendered.spans = self.learned_spans(text, rendered, counts)
         return rendered
@@ -205,19 +193,25 @@ class Encoder:
         bos = self.text_tokenizer.missing_bos(ids)
         eos = [] if ids[-1:].tolist() == [self.text_tokenizer.eos] else [self.text_tokenizer.eos]
         bos_labels = bos if learn_bos else [IGNORED] * len(bos)
-        return _concatenate(bos, ids, eos), _concatenate(bos_labels, labels, eos)
+        ids = np.concatenate([bos, ids, eos], dtype=np.int64, casting="unsafe")  # an empty list counts as floats
+        return ids, np.concatenate([bos_labels, labels, eos], dtype=np.int64, casting="unsafe")
 
     def has_blank_question(self, text: Document | Chat) -> bool:
         """Says whether a chat has a user's message that says nothing. Plain text may well have no prompt."""
-        questions = [each for each in text.messages if each["role"] == "user"] if isinstance(text, Chat) else []
-        return any(is_silent(question, self.text_tokenizer.message_keys) for question in questions)
+        messages = text.messages if isinstance(text, Chat) else []
+        return any(self._is_silent(message) for message in messages if message["role"] == "user")
 
     def has_blank_answer(self, text: Document | Chat) -> bool:
         """Says whether an answer that would be learned says nothing."""
         if isinstance(text, Document):
             return text.prompt is not None and not text.text
-        answers = [message for number, message in enumerate(text.messages) if text.is_learned(number)]
-        return any(is_silent(answer, self.text_tokenizer.message_keys) for answer in answers)
+        return any(self._is_silent(message) for number, message in enumerate(text.messages) if text.is_learned(number))
+
+    def _is_silent(self, message: Message) -> bool:
+        """Says whether a message says nothing, not even under a key that only the template knows."""
+        if message["content"].strip() or message.keys() & {"tool_calls", "reasoning_content", "lacks_content"}:
+            return False
+        return not any(name in self.text_tokenizer.message_keys for name in formats.other_keys(message))
 
 
 class TextEncoder(Encoder):
@@ -226,22 +220,25 @@ class TextEncoder(Encoder):
     packs = True
 
     def select(self, names: Sequence[str]) -> list[str]:
-        return select_columns(names, self.config)
+        return formats.select_columns(names, self.config)
 
     def side_columns(self, names: Sequence[str]) -> Collection[str]:
-        return side_columns(names, self.config)
+        return formats.side_columns(names, self.config)
 
     def parse(self, row: Row) -> tuple[list[Document | Chat], Any]:
-        example = parse_row(row, self.config, self.vocab_size)
+        example = formats.parse_row(row, self.config, self.vocab_size)
         return [] if isinstance(example, Tokens) else [example], example
 
     def screen(self, row: Watched, texts: list[Document | Chat], counts: Counter[str]) -> bool:
         # Beside a document, a label is its class, an image its illustration, and a weight may be in kilograms.
         if any(isinstance(text, Document) and text.prompt is None for text in texts):
             return True
-        if row.has_marks() and (event := _mark_reader()(row, texts, self.zero_label)):
-            counts[event] += 1
-            return False
+        if row.has_marks():
+            from isotrain.data.options.marks import reason_to_drop
+
+            if event := reason_to_drop(row, texts, self.zero_label):
+                counts[event] += 1
+                return False
         if any(self.has_blank_question(text) or self.has_blank_answer(text) for text in texts):
             counts["blank"] += 1
             return False
@@ -300,30 +297,7 @@ class TextEncoder(Encoder):
 
 
 def tokenize_and_label(tokenizer: TextTokenizer, texts: list[RenderedText]) -> list[Encoded]:
-    """A label is the token's own id if that is learned, and IGNORED if not. Labels are not shifted.
-
-    A token is learned if any of it lies in a marked span, so no text is lost where tokens merge.
-    """
-    encoded = []
-    for text, (ids, offsets) in zip(texts, tokenizer.tokenize(texts), strict=True):
-        if not is_partly_learned(text):
-            encoded.append((ids, ids if text.spans else np.full_like(ids, IGNORED)))
-            continue
-        labels = np.full_like(ids, IGNORED)
-        for start, stop in text.spans:
-            first = bisect.bisect_right(offsets, start, key=lambda offset: offset[1])
-            last = bisect.bisect_left(offsets, stop, key=_token_start)
-            if first < last and offsets[first][0] < start and ids[first] in tokenizer.added_ids:
-                first += 1  # a header's token that swallowed the white space after it
-            labels[first:last] = ids[first:last]
-        encoded.append((ids, labels))
-    return encoded
-
-
-def _token_start(offset: Span) -> int:
-    """Returns where a token starts. One whose offsets were trimmed to nothing is the white space just before them."""
-    start, stop = offset
-    return start - 1 if start == stop else start
+    return list(tokenizer.tokenize(texts))
 
 
 def _turns(chat: Chat, rendered: RenderedText, first: int) -> list[tuple[Span, bool]]:
@@ -331,24 +305,9 @@ def _turns(chat: Chat, rendered: RenderedText, first: int) -> list[tuple[Span, b
     numbers = [number for number, message in enumerate(chat.messages) if message["role"] == "assistant"]
     turns = []
     for number, span in zip(numbers, rendered.spans, strict=True):
-        if number < first:
-            continue
         weight = chat.messages[number].get("weight", 1)
-        if weight not in (0, 1):
-            raise RowError(
-                "a message is marked to be learned in part, or with a weight other than 0 or 1, but a turn is learned "
-                "in full or not at all. Give the whole turn a weight of 0 or 1, or tokenise the row and give it labels"
-            )
-        turns.append((span, bool(weight)))
+        if number >= first:
+            if weight not in (0, 1):
+                raise RowError("a turn is marked to be learned in part, or with a weight other than 0 or 1")
+            turns.append((span, bool(weight)))
     return turns
-
-
-def _concatenate(before: list[int], middle: Ints, after: list[int]) -> Ints:
-    return np.concatenate([before, middle, after], dtype=np.int64, casting="unsafe")  # an empty list counts as floats
-
-
-@functools.cache
-def _mark_reader() -> Callable[[Watched, list[Document | Chat], str], str | None]:
-    from isotrain.data.options.marks import reason_to_drop
-
-    return reason_to_drop

@@ -9,20 +9,8 @@ from typing import Any
 
 from isotrain.common.errors import Misread, RowError, brief
 from isotrain.data.files.container import Row
-from isotrain.data.rows.formats import (
-    LIKE_A_MASK,
-    LIKE_MEDIA,
-    MEDIA,
-    ROW_WEIGHTS,
-    VERDICTS,
-    Document,
-    Watched,
-    as_list,
-    is_blank,
-    maybe_structured,
-    peek,
-)
-from isotrain.data.rows.messages import Chat
+from isotrain.data.rows import formats
+from isotrain.data.rows.formats import Chat, Document, Watched, as_list, is_blank, maybe_structured, peek
 
 _SPAN_MARKS = {"train_detail", "training_detail", "reasoning_training_detail"}
 MESSAGE_MARKS = _SPAN_MARKS | {
@@ -51,7 +39,7 @@ def reason_to_drop(row: Watched, texts: list[Document | Chat], zero_label: str) 
 def has_no_weight(row: Watched) -> bool:
     """Says whether a row's weight is 0. It refuses any other but 1, since the loss weighs all targets alike."""
     is_zero = False
-    for name in _unused(row, ROW_WEIGHTS):
+    for name in _unused(row, formats.ROW_WEIGHTS):
         value = maybe_structured(peek(row, name))
         weights = {_as_number(item) for item in as_list(value)}
         if not weights or None in weights:
@@ -64,14 +52,14 @@ def has_no_weight(row: Watched) -> bool:
 
 
 def _is_bad_answer(row: Watched, zero_label: str) -> bool:
-    for name in _unused(row, VERDICTS):
+    for name in _unused(row, formats.VERDICTS):
         verdict = _as_number(peek(row, name))
         is_verdict = isinstance(verdict, bool) or (name == "kto_tag" and verdict in (0, 1))
         if not is_verdict and verdict == 0 and "prompt" in row and "completion" in row:  # TRL's columns for KTO
             if not zero_label:
                 raise Misread(
                     "a label of 0 may mark a bad answer, as for KTO, or be a class. To drop such rows, rename the "
-                    "column kto_tag, or make it true and false. To learn them, give it any other name"
+                    "column kto_tag. To learn them, give it any other name"
                 )
             is_verdict = zero_label == "bad"
         if is_verdict:
@@ -98,7 +86,7 @@ def message_weight(fields: Row) -> float | None:
 
 def refuse_masks(fields: Row, names: Collection[str]) -> None:
     """Refuses a row or a message that has numbers under one of the names, if that looks like a mask's."""
-    for name in filter(LIKE_A_MASK.search, names):
+    for name in filter(formats.LIKE_A_MASK.search, names):
         if all(isinstance(item, int | float) for item in as_list(maybe_structured(peek(fields, name)))):
             raise Misread(
                 f"{brief(name)} seems to say what is learned, and wouldn't be read. Beside input_ids, name it labels "
@@ -109,7 +97,7 @@ def refuse_masks(fields: Row, names: Collection[str]) -> None:
 def refuse_row_media(row: Watched, texts: list[Document | Chat]) -> None:
     """Also refuses a row whose text has a place for an image, if a column of any name may hold that."""
     refuse_media(row, "the row", row.used)
-    for name in filter(LIKE_MEDIA.search, [*row.unused(), *row.unread_columns]):
+    for name in filter(formats.LIKE_MEDIA.search, [*row.unused(), *row.unread_columns]):
         for text in texts:
             parts = [text.prompt or ""] if isinstance(text, Document) else [each["content"] for each in text.messages]
             if match := _PLACEHOLDER.search("\n".join(parts)):
@@ -118,7 +106,7 @@ def refuse_row_media(row: Watched, texts: list[Document | Chat]) -> None:
 
 def refuse_media(fields: Row, what: str, used: Collection[str] = ()) -> None:
     """Refuses a row, a message or a part that has images, video or audio."""
-    for name in MEDIA:
+    for name in formats.MEDIA:
         if name not in fields or name in used:
             continue
         value = maybe_structured(peek(fields, name))

@@ -44,23 +44,16 @@ class Transform:
 
     def first_kept(self, manifest: Manifest) -> Iterator[Record]:
         """Is `Manifest.peek` for the rows that the transform keeps, however few they are. None is an error."""
-        found = False
         for records in _searches(manifest):
-            for record in records:
-                found = True
-                yield record
-            if found:
-                return
+            if found := next(records, None):
+                return itertools.chain([found], records)
         first = next(manifest.records())
         try:
             with suppress(Dropped):
                 first.decode()
         except RowError as error:  # all may be broken, and none have reached the function
             raise UserError(f"{first}: {error}.") from None
-        raise UserError(
-            f"data.transform keeps no row of {manifest.name}: it returned None for all, or for over a million from all "
-            "over the data. Check the function, and that it returns the rows to keep."
-        )
+        raise UserError(f"data.transform keeps no row of {manifest.name}, of up to a million from all over it.")
 
 
 def _searches(manifest: Manifest) -> Iterator[Iterator[Record]]:

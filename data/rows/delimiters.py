@@ -10,12 +10,13 @@ It renders probes, which are small chats whose every text is a placeholder, and 
 
 import itertools
 import json
+import math
 import re
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from isotrain.common.errors import RowError
-from isotrain.data.rows.messages import Chat, Message
+from isotrain.data.rows.formats import Chat, Message
 
 Span = tuple[int, int]  # the start and stop of some characters
 
@@ -90,8 +91,8 @@ def find_end(text: str, part: str, position: int = 0) -> int | None:
     return end
 
 
-def left_out(*parts: str) -> RowError:
-    return RowError(f"the chat template leaves out {' and '.join(dict.fromkeys(parts))}. {USE_CHATML}")
+def left_out(part: str) -> RowError:
+    return RowError(f"the chat template leaves out {part}. {USE_CHATML}")
 
 
 class Splitter:
@@ -146,7 +147,12 @@ class Delimiters:
 
         gap = between(attempt(ASKED, assistant(ANSWER), assistant(LAST_ANSWER)), ANSWER, LAST_ANSWER)
         self._joins_answers = not self._any_end.search(gap) or not after_user.pattern.search(gap)
-        self._lost_of_calls = self._learn_lost_of_calls(has_end=bool(call_ends))
+        # A row would not show that a call has lost its arguments or its end. One that the template refuses does show.
+        self._most_calls = math.inf
+        for count in (2, 1):
+            text = attempt(ASKED, assistant("", calls=count))
+            if text and not (call_ends and all(argument in text for argument in ARGUMENTS[:count])):
+                self._most_calls = count - 1
 
     def find_turns(self, text: str, messages: list[Message]) -> list[Span]:
         """Returns the span of each assistant message, from after its header to after its end, or the text's.
@@ -156,9 +162,8 @@ class Delimiters:
         spans = []
         position = 0
         header = self.after_user
-        runs = [list(run) for _, run in itertools.groupby(messages, key=lambda message: message["role"])]
-        roles = [run[0]["role"] for run in runs]
-        for run, role, next_role in zip(runs, roles, [*roles[1:], None], strict=True):
+        runs = [(role, list(run)) for role, run in itertools.groupby(messages, key=lambda message: message["role"])]
+        for (role, run), (next_role, _) in itertools.pairwise([*runs, ("", [])]):
             if role != "assistant":
                 header = self.after_tool if role == "tool" else self.after_user
                 if role != "system":  # which templates put where they like
@@ -167,8 +172,8 @@ class Delimiters:
             if len(run) > 1 and self._joins_answers:
                 raise RowError("the chat template runs two assistant messages in a row together. Make them one")
             for number, message in enumerate(run, 1):
-                if lost := self._lost_of_calls.get(min(len(message.get("tool_calls", ())), 2)):
-                    raise left_out(lost)
+                if len(message.get("tool_calls", ())) > self._most_calls:
+                    raise left_out("all but one of a turn's tool calls" if self._most_calls else "tool calls")
                 opening = header.pattern.search(text, position)
                 if not opening:
                     raise RowError(f"the chat template doesn't show where an assistant turn begins. {USE_CHATML}")
@@ -252,18 +257,6 @@ class Delimiters:
             for gap in PLACEHOLDER.split(turn)[1:-1]:
                 tokens.update(self._splitter.tokens_in(gap))
         return tokens
-
-    def _learn_lost_of_calls(self, has_end: bool) -> dict[int, str]:
-        """Returns what the template leaves out of a turn with 1 call, and with 2. If it refuses one, rows show that."""
-        one_call, two_calls = self._attempt(*ONE_RESULT[:2]), self._attempt(*TWO_RESULTS[:2])
-        if one_call and ARGUMENTS[0] not in one_call:
-            return {1: "tool calls", 2: "tool calls"}
-        lost = {}
-        if one_call and not has_end:
-            lost[1] = "the end of a turn with a tool call"
-        if two_calls and not all(argument in two_calls for argument in ARGUMENTS):
-            lost[2] = "all but one of a turn's tool calls"
-        return lost
 
 
 def _pass_over(text: str, start: int, messages: list[Message], header: Header, system_follows: bool) -> int:

@@ -1,7 +1,6 @@
-"""Knows the row formats for pretraining and SFT: which columns make an example, and of what kind.
+"""Defines what a row can hold, which is a document, a chat or tokens, and knows which columns make each.
 
-Three plain forms are read here: a text, a prompt with its completion, and a list of messages. A row with anything
-more to it goes to `options/column_dialects.py`, or if it holds token ids, to `options/tokenized.py`.
+Tokens, plain text and plain lists of messages are read here. A row with more to it goes to `options/dialects.py`.
 """
 
 import functools
@@ -13,13 +12,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from isotrain.common.errors import RowError, brief
+import numpy as np
+
+from isotrain.common.errors import Misread, RowError, brief
 from isotrain.configs.schema import DataConfig
 from isotrain.data.batch import IGNORED, Ints, Sample
 from isotrain.data.files.container import Container, Row, check_value, parse_json
-from isotrain.data.rows.messages import Chat, plain_messages
 
 Format = tuple[str, ...]  # the names of its columns
+# A message has a role and content, which are always text. Where they apply, it also has reasoning_content, tool_calls,
+# tool_call_id and weight. Other keys stay as they were given, since a template may read them.
+Message = dict[str, Any]
 
 CHATS: list[Format] = [("messages",), ("conversations",), ("conversation",)]
 TEXTS: list[Format] = [("text",), ("content",)]
@@ -35,7 +38,6 @@ _EXCHANGES: list[Format] = [
     ("problem", "answer"),
     ("input", "output"),
 ]
-_LAST_RESORTS: list[Format] = [("contents",), ("history",)]  # chats, but beside another format they are something else
 # These are the formats of each `data.data_type`. A row is read in the first one whose columns it has.
 _FORMATS: dict[str, list[Format]] = {
     "auto": [("input_ids",), *CHATS, *_EXCHANGES, *TEXTS],
@@ -50,12 +52,12 @@ IS_A_PAIR = "this is preference data, with no one answer to learn. Use train_dpo
 CHAT_EXTRAS = ("system", "system_prompt", "tools", "functions")
 GEMINI_SYSTEMS = ("systemInstruction", "system_instruction", "systeminstruction")  # a CSV header loses its case
 CHAT_SIDE_COLUMNS = (*GEMINI_SYSTEMS, "instructions", "chat_template_kwargs")
-_EXTRAS = (
-    *CHAT_EXTRAS,
-    *("input", "context", "history", "completion", "chosen", "rejected"),
-    *("labels", "attention_mask", "completion_mask", "assistant_masks", "loss_mask"),
-)
+_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+_EXTRAS = {*CHAT_EXTRAS, *_MASKS, "labels", "attention_mask"}
+_EXTRAS |= {"input", "context", "history", "completion", "chosen", "rejected"}
 _NOT_PLAIN = {*_EXTRAS, *CHAT_SIDE_COLUMNS, "prompt", "completions", "role", "from"}
+_KNOWN_KEYS = {"role", "given_role", "content", "reasoning_content", "thinking", "tool_calls", "tool_call_id"}
+_KNOWN_KEYS |= {"weight", "name", "id", "type", "status"}
 
 # In these columns a row says whether to learn it, or holds more than text. `options/marks.py` reads them.
 VERDICTS = ("label", "kto_tag")  # KTO's files mark a bad answer as false
@@ -74,22 +76,37 @@ class Document:
 
 
 @dataclass
+class Chat:
+    """A chat is a conversation, with the tools that the assistant may call in it."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    prompt_length: int = 0  # this many first messages are context only, whoever wrote them
+    template_kwargs: dict[str, Any] = field(default_factory=dict)  # the row's own variables for the chat template
+    events: list[str] = field(default_factory=list)  # those of `encoder.EVENTS` that happened in reading its row
+
+    def is_learned(self, number: int) -> bool:
+        """Says whether the message of that number is the assistant's, comes after the prompt, and has a weight."""
+        message = self.messages[number]
+        return message["role"] == "assistant" and number >= self.prompt_length and bool(message.get("weight", 1))
+
+
+@dataclass
 class Tokens:
-    """These are the tokens of a row that was tokenised beforehand. Without `labels`, all of them are learned."""
+    """These are the tokens of a row that was tokenised beforehand."""
 
     ids: Ints
-    labels: Ints | None
-    starts: list[int] = field(default_factory=list)  # of each document but the first, if the row was packed
+    labels: Ints
+    starts: list[int]  # of each document but the first, if the row was packed
 
     @property
     def targets(self) -> Ints:
-        return self.ids if self.labels is None else self.labels[self.labels != IGNORED]
+        return np.compress(self.labels != IGNORED, self.labels)
 
     def documents(self) -> list[Sample]:
         """Returns a sample of each document, so that none attends to another."""
-        labels = self.ids if self.labels is None else self.labels
         bounds = itertools.pairwise([0, *self.starts, len(self.ids)])
-        return [Sample(self.ids[start:stop], labels[start:stop]) for start, stop in bounds]
+        return [Sample(self.ids[start:stop], self.labels[start:stop]) for start, stop in bounds]
 
 
 class Watched(Row):
@@ -126,7 +143,7 @@ def parse_row(row: Row, config: DataConfig, vocab_size: int) -> Document | Chat 
     value = row[columns[0]]
     holds_ids = columns[0] == "input_ids" or (isinstance(value, list) and value and isinstance(value[0], int | float))
     if config.data_type == "tokenized" or (config.data_type == "auto" and holds_ids):
-        return _token_parser()(row, columns, vocab_size)
+        return _parse_tokens(row, columns, vocab_size)
 
     if not config.text_keys and _NOT_PLAIN.intersection(row).issubset(columns):
         if columns in CHATS and (messages := plain_messages(value)):
@@ -136,12 +153,14 @@ def parse_row(row: Row, config: DataConfig, vocab_size: int) -> Document | Chat 
         is_joined = columns == ("prompt", "completion") and config.data_type != "conversation"
         if is_joined and is_prose(value) and is_prose(row["completion"]):
             return Document(row["completion"], value)
-    return _dialect_parser()(row, columns, config)
+    from isotrain.data.options.dialects import parse_dialect
+
+    return parse_dialect(row, columns, config)
 
 
 def select_columns(names: Sequence[str], config: DataConfig) -> list[str]:
     """Returns the columns of a file that hold what `parse_row` reads."""
-    needed = set(_EXTRAS).union(*_matching_formats(names, config))
+    needed = _EXTRAS.union(*_matching_formats(names, config))
     return [name for name in names if name in needed]
 
 
@@ -171,9 +190,8 @@ def _matching_formats(names: Collection[str], config: DataConfig) -> list[Format
         return matches
     if config.data_type == "auto" and {"chosen", "preferred_output", "chosen_messages", "chosen_response"} & {*names}:
         raise RowError(IS_A_PAIR)
-    has_half_an_exchange = any(name in columns for columns in _EXCHANGES for name in names)
-    if config.data_type in ("auto", "conversation") and not has_half_an_exchange:
-        formats = formats + _LAST_RESORTS
+    if config.data_type in ("auto", "conversation") and set(names).isdisjoint(itertools.chain(*_EXCHANGES)):
+        formats = [*formats, ("contents",), ("history",)]  # beside half of another format, these are no chats
     return match_format(names, formats)
 
 
@@ -187,9 +205,9 @@ def match_format(names: Collection[str], formats: Sequence[Format]) -> list[Form
     if matches := formats_among(names, formats):
         return matches
     found = ", ".join(map(str, names))[:300] or "none"
-    known = ", ".join(map("+".join, formats))
     raise RowError(
-        f"the columns found ({found}) make no known format ({known}). Name the columns to read in data.text_keys"
+        f"the columns found ({found}) make no known format ({', '.join(map('+'.join, formats))}). "
+        "Name the columns to read in data.text_keys, or convert the rows with data.transform"
     )
 
 
@@ -203,6 +221,75 @@ def format_of(row: Row, matching: Callable[[Collection[str]], list[Format]]) -> 
             if name not in filled:
                 raise RowError(f"the row's {name} is null") from None
         raise
+
+
+def plain_messages(value: Any) -> list[Message]:
+    """Returns a list of messages if each has only a usual role and text. For anything else, the list is empty."""
+    if not isinstance(value, list) or not all(isinstance(item, dict) and len(item) == 2 for item in value):
+        return []
+    for item in value:
+        if item.get("role") not in ("system", "user", "assistant") or not isinstance(item.get("content"), str):
+            return []
+    return [{"role": item["role"], "content": item["content"]} for item in value]
+
+
+def other_keys(message: Message) -> list[str]:
+    """Returns the keys that may hold something to say, and that only a template could give a meaning."""
+    return [name for name, value in message.items() if value and name not in _KNOWN_KEYS]
+
+
+def _parse_tokens(row: Row, columns: Format, vocab_size: int) -> Tokens:
+    """Applies a row's loss masks, removes its padding, and finds its documents. `columns` hold the ids and labels."""
+    ids_column, labels_column = (*columns, "labels")[:2]
+    ids = _as_integers(row, ids_column)
+    weights = [name for name in ROW_WEIGHTS if isinstance(maybe_structured(peek(row, name)), list)]  # of each token
+    for name in weights:
+        if not all(weight in (0, 1) for weight in structured(row[name], name)):
+            raise RowError(f"{name} must hold only 0 and 1, since a token is learned in full or not at all")
+    masks = (*_MASKS, "label_mask", *weights)
+    names = (labels_column, "attention_mask", "position_ids", *masks)
+    given = {name: _as_integers(row, name) for name in names if row.get(name) not in (None, "")}
+    for name, values in given.items():
+        if len(values) != len(ids):
+            raise RowError(f"{name} has {len(values)} entries and {ids_column} has {len(ids)}. Give one for each token")
+
+    labels = given.get(labels_column, ids)
+    targets = np.flatnonzero(labels[:-1] != IGNORED)
+    if (labels[targets] != ids[targets]).any() and (labels[targets] == ids[targets + 1]).all():
+        raise Misread(f"{labels_column} is {ids_column} shifted by one, which isotrain does itself. Give it unshifted")
+    for name in given.keys() & masks:
+        labels = np.where(given[name], labels, IGNORED)
+
+    starts: set[int] = set()
+    is_real = given["attention_mask"] != 0 if "attention_mask" in given else slice(None)
+    ids, labels = ids[is_real], labels[is_real]
+    if "attention_mask" in given:  # axolotl numbers the documents there
+        starts.update(np.flatnonzero(np.diff(given["attention_mask"][is_real])) + 1)
+    if "position_ids" in given:
+        steps = np.diff(given["position_ids"][is_real])
+        if (steps > 1).any():
+            raise RowError("position_ids skips positions, which isotrain can't. Count them up by one in each document")
+        starts.update(np.flatnonzero(steps < 1) + 1)
+    if not is_blank(row.get("seq_lengths")):
+        lengths = _as_integers(row, "seq_lengths")
+        if lengths.sum() != len(ids) or (lengths < 0).any():
+            raise RowError(f"seq_lengths must add up to the row's {len(ids)} tokens, not be {brief(lengths.tolist())}")
+        starts.update(np.cumsum(lengths))
+
+    for values in (ids, labels[labels != IGNORED]):
+        if len(outside := values[(values < 0) | (values >= vocab_size)]):
+            raise RowError(f"the token id {outside[0]} is outside the model's vocabulary of {vocab_size}")
+    return Tokens(ids, labels, sorted(int(start) for start in starts if 0 < start < len(ids)))
+
+
+def _as_integers(row: Row, column: str) -> Ints:
+    value = structured(row[column], column)
+    with suppress(ValueError):  # nested lists of unequal length
+        array = np.asarray(value)
+        is_whole = array.dtype.kind in "iub" or (array.dtype.kind == "f" and np.array_equal(array, np.rint(array)))
+        if array.ndim == 1 and is_whole:
+            return array.astype(np.int64)
+    raise RowError(f"{column} must be a list of whole numbers, not {brief(value)}")
 
 
 def as_text(row: Row, column: str) -> str:
@@ -230,10 +317,8 @@ def structured(value: Any, what: str) -> Any:
     """Parses a value if it is text, since CSV files and some data sets store lists and objects as JSON text."""
     if not isinstance(value, str):
         return value
-    if not value.strip():
-        return None
     try:
-        parsed = parse_json(value)
+        parsed = parse_json(value) if value.strip() else None
     except RowError as error:
         raise RowError(f"{what} is text, and {error}") from None
     check_value(parsed)
@@ -242,7 +327,7 @@ def structured(value: Any, what: str) -> Any:
 
 def maybe_structured(value: Any) -> Any:
     """Parses a value if it is the JSON text of a list or an object, and otherwise returns it as it is."""
-    if isinstance(value, str) and not is_prose(value):
+    if not is_prose(value):
         with suppress(RowError):
             return structured(value, "a value")
     return value
@@ -260,17 +345,3 @@ def as_list(value: Any) -> list[Any]:
 @functools.lru_cache(maxsize=4096)
 def _may_be_a_mark(name: str) -> bool:
     return name in (*VERDICTS, *ROW_WEIGHTS, *MEDIA) or bool(LIKE_A_MASK.search(name) or LIKE_MEDIA.search(name))
-
-
-@functools.cache
-def _dialect_parser() -> Callable[[Row, Format, DataConfig], Document | Chat]:
-    from isotrain.data.options.column_dialects import parse_dialect
-
-    return parse_dialect
-
-
-@functools.cache
-def _token_parser() -> Callable[[Row, Format, int], Tokens]:
-    from isotrain.data.options.tokenized import parse_tokens
-
-    return parse_tokens

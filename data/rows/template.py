@@ -12,7 +12,7 @@ import json
 import re
 import string
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,28 +20,17 @@ from transformers import PreTrainedTokenizerBase
 
 from isotrain.common.errors import RowError, UserError, brief, reason
 from isotrain.data.rows import delimiters as probes
-from isotrain.data.rows.delimiters import (
-    ASKED,
-    CONVERSATION,
-    USE_CHATML,
-    Delimiters,
-    Span,
-    Splitter,
-    after,
-    any_of,
-    assistant,
-    find_end,
-    left_out,
-)
-from isotrain.data.rows.messages import Chat, Message, other_keys
+from isotrain.data.rows.delimiters import ASKED, CONVERSATION, Delimiters, Span, Splitter, after, assistant, left_out
+from isotrain.data.rows.formats import Chat, Message, other_keys
 
 MAX_MESSAGES = 10_000  # many templates take time that grows with the square of this
 _LOOKS_SPECIAL = re.compile(r"<\|\w+\|?>|<\w+\|>|<\uff5c[^\uff5c\s]+\uff5c>|<(?:start|end)_of_\w+>")
+_LOOKED_UP_KEY = re.compile(r"""\b(?:\w*(?:message|msg|turn)|m)(?:\.get\(['"]|\[['"]|\.)(\w+)""")
 # The opening tag is missing from what a model wrote after a prompt that held it.
 _INLINE_REASONING = re.compile(r"(?:\s*<think>|(?!.*<think>))(?P<reasoning>.*?)</think>(?P<answer>.*)", re.DOTALL)
 # These are arguments of `apply_chat_template` itself. Through them, a row could bring a template of its own.
-_RESERVED = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "messages", "conversations"}
-_RESERVED -= {"documents"}
+RESERVED = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "messages", "conversations"}
+RESERVED -= {"documents"}
 
 Spelling = Callable[[list[Message]], list[Message]]  # rewrites messages into a form that some templates need
 
@@ -56,7 +45,7 @@ class RenderedText:
     trusted: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Renderer:
     """A renderer runs a template, which is told that today is `date`, so that a chat gives the same text on any day."""
 
@@ -66,16 +55,19 @@ class Renderer:
     variables: dict[str, Any] = field(default_factory=dict)  # for the template; a chat's own override them
     spellings: tuple[Spelling, ...] = ()
 
+    def __post_init__(self) -> None:
+        sources = self.source or self.tokenizer.chat_template
+        text = " ".join(sources.values()) if isinstance(sources, dict) else str(sources)  # it may have one for tools
+        self.words = set(re.findall(r"\w+", text))
+        self.message_keys = set(_LOOKED_UP_KEY.findall(text))  # those that the template looks up in a message
+
     def render(self, chat: Chat, prompt: bool = False) -> str:
         """With `prompt`, the text ends by opening a turn for the assistant."""
-        arguments = self.arguments(chat)
+        arguments = self.arguments(chat) | {"tokenize": False, "add_generation_prompt": prompt}
         try:
-            text: str = self.tokenizer.apply_chat_template(
-                self.respell(chat.messages), tokenize=False, add_generation_prompt=prompt, **arguments
-            )
+            return str(self.tokenizer.apply_chat_template(self.respell(chat.messages), **arguments))
         except Exception as error:  # a template is a program, and can raise anything
-            raise RowError(f"the chat template fails ({reason(error)}). {USE_CHATML}") from None
-        return text
+            raise RowError(f"the chat template fails ({reason(error)}). {probes.USE_CHATML}") from None
 
     def attempt(self, *messages: Message, prompt: bool = False) -> str:
         """Renders a probe. The text is empty if the template refuses it."""
@@ -87,7 +79,8 @@ class Renderer:
     def arguments(self, chat: Chat) -> dict[str, Any]:
         """Returns what `apply_chat_template` needs besides the messages."""
         variables = self.variables | chat.template_kwargs
-        check_variables(variables)
+        if reserved := RESERVED.intersection(variables):
+            raise RowError(f"chat_template_kwargs can't set {brief(min(reserved))}, which isotrain sets itself")
         template = _with_date(self.tokenizer.get_chat_template(self.source, chat.tools or None), self.date)
         return variables | {"tools": chat.tools or None, "chat_template": template}
 
@@ -99,46 +92,33 @@ class Renderer:
             each | {"role": each["given_role"]} if each.get("given_role") in self.words else each for each in messages
         ]
 
-    @functools.cached_property
-    def words(self) -> frozenset[str]:
-        return frozenset(re.findall(r"\w+", self._text))
-
-    @functools.cached_property
-    def message_keys(self) -> frozenset[str]:
-        """The keys that the template looks up in a message."""
-        return frozenset(re.findall(r"""\b(?:\w*(?:message|msg|turn)|m)(?:\.get\(['"]|\[['"]|\.)(\w+)""", self._text))
-
-    @property
-    def _text(self) -> str:
-        sources = self.source or self.tokenizer.chat_template
-        return " ".join(sources.values()) if isinstance(sources, dict) else str(sources)  # it may have one for tools
-
 
 class ChatTemplate:
     """A chat template renders a chat, finds the assistant's turns, and checks that nothing was left out."""
 
     def __init__(self, renderer: Renderer, added_before: Collection[str] = ()) -> None:
         """Learns the renderer's template. This leaves the tokenizer as it is, even if it lacks `needed_tokens`."""
-        _check_recipe_variables(renderer)
+        tokenizer = renderer.tokenizer
+        if unread := [name for name in renderer.variables if name not in renderer.words]:
+            raise UserError(f"data.chat_template_kwargs: the chat template never reads {brief(unread[0])}.")
         self.renderer = _choose_spellings(renderer)
         self._wants_reasoning_apart = _wants_reasoning_apart(self.renderer)
         self.needed_tokens = _find_needed_tokens(self.renderer, added_before)
-        vocabulary = renderer.tokenizer.get_vocab()
+        vocabulary = tokenizer.get_vocab()
         self.added_tokens = [token for token in self.needed_tokens if token not in vocabulary]
 
-        self._splitter = Splitter([*renderer.tokenizer.get_added_vocab(), *self.needed_tokens])
+        self._splitter = Splitter([*tokenizer.get_added_vocab(), *self.needed_tokens])
         self._delimiters_for = functools.lru_cache(self._learn)
         try:
             self._learned = self._learn("{}")
         except RowError as error:
             raise UserError(f"On a plain conversation, {error}.") from None
-        self.ends = self._learned.ends
-        self.stops = self._learned.stops
+        self.ends, self.stops = self._learned.ends, self._learned.stops
         self.delimiters = self._find_delimiter_tokens()  # message text must never be encoded as one of these
 
         header = self._learned.after_user.text
         plain_header = [] if self._splitter.tokens_in(header) else [header.strip()]  # which can be spelled too
-        self._forgery = re.compile(any_of([*self.delimiters, *plain_header]))
+        self._forgery = re.compile(probes.any_of([*self.delimiters, *plain_header]))
 
     def render(self, chat: Chat, counts: Counter[str], prompt: bool = False) -> RenderedText:
         """Returns the template's text with one span for each assistant message. `prompt` opens a further turn."""
@@ -157,7 +137,13 @@ class ChatTemplate:
             if len(trusted) != len(text):
                 raise RowError("a message spells one of the chat template's delimiters, which changes its layout")
 
-        learned = self._delimiters_of(blanked, counts)
+        learned = self._learned
+        if chat.template_kwargs:  # which may change what stands around a turn
+            learned = self._delimiters_for(json.dumps(blanked.template_kwargs, sort_keys=True, default=str))
+            if not set(learned.ends).issubset(self.ends):
+                raise RowError("its chat_template_kwargs change how a turn ends. Set them in data.chat_template_kwargs")
+            if not self.renderer.words.issuperset(chat.template_kwargs):
+                counts["unread_kwargs"] += 1
         spans = learned.find_turns(trusted, blanked.messages)
         # Some templates leave the last turn for the next speaker's token to end.
         if not prompt and spans and spans[-1][1] == len(text) and not trusted.endswith(tuple(self.ends)):
@@ -174,20 +160,6 @@ class ChatTemplate:
             return chat
         return replace(chat, messages=list(map(_with_reasoning_apart, chat.messages)))
 
-    def _delimiters_of(self, chat: Chat, counts: Counter[str]) -> Delimiters:
-        """A chat's own variables may change what stands around a turn."""
-        if not chat.template_kwargs:
-            return self._learned
-        learned = self._delimiters_for(json.dumps(chat.template_kwargs, sort_keys=True, default=str))
-        if new_ends := [end for end in learned.ends if end not in self.ends]:
-            raise RowError(
-                f"with its chat_template_kwargs a turn can end in {new_ends[0]}, which the export would not stop at. "
-                "Set them in data.chat_template_kwargs"
-            )
-        if not self.renderer.words.issuperset(chat.template_kwargs):
-            counts["unread_kwargs"] += 1
-        return learned
-
     def _learn(self, variables_as_json: str) -> Delimiters:
         renderer = replace(self.renderer, variables=self.renderer.variables | json.loads(variables_as_json))
         if not _shows_conversation(renderer.render(probes.probe(*CONVERSATION))):
@@ -196,12 +168,9 @@ class ChatTemplate:
 
     def _find_delimiter_tokens(self) -> list[str]:
         tokenizer, tokens_in = self.renderer.tokenizer, self._splitter.tokens_in
-        added = tokenizer.added_tokens_decoder.values()
-        special = {token.content for token in added if token.special}
-        special.update(set(self.needed_tokens) - {token.content for token in added})
-
+        ordinary = {token.content for token in tokenizer.added_tokens_decoder.values() if not token.special}
         conversations = self.renderer.attempt(*CONVERSATION) + self.renderer.attempt(probes.INSTRUCTED, *CONVERSATION)
-        tokens = {token for token in tokens_in(conversations) if token in special and "think" not in token}
+        tokens = {token for token in tokens_in(conversations) if token not in ordinary and "think" not in token}
         tokens |= self._splitter.tokens & {tokenizer.bos_token, tokenizer.eos_token}
         tokens.update(self.ends, tokens_in(self._learned.after_user.text + self._learned.after_tool.text))
         return sorted(tokens)
@@ -220,24 +189,7 @@ class ChatTemplate:
             return self._forgery.sub(lambda match: "_" + match[0][1:], value)
         if isinstance(value, dict):
             return {self._blank(name): self._blank(item) for name, item in value.items()}
-        if isinstance(value, list):
-            return [self._blank(item) for item in value]
-        return value
-
-
-def check_variables(names: Iterable[str]) -> None:
-    for name in names:
-        if name in _RESERVED:
-            raise RowError(f"chat_template_kwargs can't set {brief(name)}, which isotrain sets itself")
-
-
-def _check_recipe_variables(renderer: Renderer) -> None:
-    try:
-        check_variables(renderer.variables)
-    except RowError as error:
-        raise UserError(f"data.{error}.") from None
-    if unread := [name for name in renderer.variables if name not in renderer.words]:
-        raise UserError(f"data.chat_template_kwargs: the chat template never reads {', '.join(map(brief, unread))}.")
+        return [self._blank(item) for item in value] if isinstance(value, list) else value
 
 
 @functools.lru_cache
@@ -245,6 +197,7 @@ def _with_date(template: str, date: datetime.date) -> str:
     """Gives the template a `strftime_now` of its own, or the data would change at midnight."""
     if "strftime_now" not in template:
         return template
+    # It must be a macro, since transformers turns a function among the variables into text.
     codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in string.ascii_letters if letter not in "EOs"]
     filters = "".join(f"|replace('{code}', {json.dumps(date.strftime(code))})" for code in codes)
     return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}{{ '' }}" + template
@@ -270,30 +223,29 @@ def _find_needed_tokens(renderer: Renderer, added_before: Collection[str]) -> li
 
 
 def _choose_spellings(renderer: Renderer) -> Renderer:
-    """Returns a renderer that respells messages wherever the template would otherwise lose or garble them."""
-
-    def respelling(spelling: Spelling) -> Renderer:
-        return replace(renderer, spellings=(*renderer.spellings, spelling))
+    """Returns a renderer with each respelling without which the template would lose or garble a part of a probe."""
+    calls = [{"type": "function", "function": call["function"]} for call in assistant("", calls=2)["tool_calls"]]
+    results = [{"role": "tool", "content": content} for content in probes.RESULTS]
 
     def shows_content(renderer: Renderer) -> bool:
         return _shows_conversation(renderer.attempt(*CONVERSATION))
 
     def shows_arguments(renderer: Renderer) -> bool:
         text = renderer.attempt(ASKED, assistant("", calls=1))
-        is_python_dict = f"{{'{probes.PARAMETER}'" in text
-        return probes.ARGUMENTS[0] in text and not is_python_dict
+        return probes.ARGUMENTS[0] in text and f"{{'{probes.PARAMETER}'" not in text  # which is Python's spelling
 
-    for shows, spelling in ((shows_content, _with_content_parts), (shows_arguments, _with_text_arguments)):
-        if not shows(renderer) and shows(respelling(spelling)):
-            renderer = respelling(spelling)
+    def order_without_ids(renderer: Renderer) -> list[str]:
+        """For want of ids, some templates refuse calls, or give a result to the wrong one."""
+        return probes.PLACEHOLDER.findall(renderer.attempt(ASKED, assistant("") | {"tool_calls": calls}, *results))
 
-    # For want of ids, some templates refuse calls, or give a result to the wrong one.
-    calls = [{"type": "function", "function": call["function"]} for call in assistant("", calls=2)["tool_calls"]]
-    results = [{"role": "tool", "content": content} for content in probes.RESULTS]
-    bare = [ASKED, assistant("") | {"tool_calls": calls}, *results]
-    with_ids = respelling(_with_call_ids).attempt(*bare)
-    if with_ids and probes.PLACEHOLDER.findall(with_ids) != probes.PLACEHOLDER.findall(renderer.attempt(*bare)):
-        return respelling(_with_call_ids)
+    for test, spelling in (
+        (shows_content, _with_content_parts),
+        (shows_arguments, _with_text_arguments),
+        (order_without_ids, _with_call_ids),
+    ):
+        respelling = replace(renderer, spellings=(*renderer.spellings, spelling))
+        if (outcome := test(respelling)) and outcome != test(renderer):
+            renderer = respelling
     return renderer
 
 
@@ -306,36 +258,33 @@ def _with_content_parts(messages: list[Message]) -> list[Message]:
 
 
 def _with_text_arguments(messages: list[Message]) -> list[Message]:
-    respelled = []
-    for message in messages:
-        calls = []
-        for call in message.get("tool_calls", ()):
-            arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-            calls.append(call | {"function": call["function"] | {"arguments": arguments}})
-        respelled.append(message | {"tool_calls": calls} if calls else message)
-    return respelled
+    def respell(call: Message) -> Message:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    return [
+        each | {"tool_calls": list(map(respell, each["tool_calls"]))} if "tool_calls" in each else each
+        for each in messages
+    ]
 
 
 def _with_call_ids(messages: list[Message]) -> list[Message]:
     """Numbers the calls that have no id. A result that has none answers the first open call, of its name if any."""
-    respelled = []
-    call_count = 0
+    messages = [dict(message) for message in messages]
+    ids = (f"call{number:05}" for number in itertools.count())
     open_calls: list[Message] = []
     for message in messages:
         if message.get("tool_calls"):
-            numbered = enumerate(message["tool_calls"], call_count)
-            open_calls = [{"id": f"call{number:05}"} | call for number, call in numbered]
-            call_count += len(open_calls)
-            message = message | {"tool_calls": list(open_calls)}
+            message["tool_calls"] = [{"id": next(ids)} | call for call in message["tool_calls"]]
+            open_calls = list(message["tool_calls"])
         elif message["role"] == "tool":
             for call in open_calls:
-                name = call["function"]["name"]
-                if message.get("name", name) == name and message.get("tool_call_id", call["id"]) == call["id"]:
-                    message = message | {"tool_call_id": call["id"], "name": name}
+                answer = {"tool_call_id": call["id"], "name": call["function"]["name"]}
+                if all(message.get(key, value) == value for key, value in answer.items()):
+                    message |= answer
                     open_calls.remove(call)
                     break
-        respelled.append(message)
-    return respelled
+    return messages
 
 
 def _wants_reasoning_apart(renderer: Renderer) -> bool:
@@ -358,12 +307,11 @@ def _check_complete(text: str, spans: list[Span], chat: Chat, counts: Counter[st
     edges = [0, *itertools.chain(*spans), len(text)]
     pieces = [text[start:stop] for start, stop in itertools.pairwise(edges)]
     context, turns = "".join(pieces[::2]), pieces[1::2]
-    lost = []
     if not all(tool["function"]["name"] in context for tool in chat.tools):
-        lost.append("the list of tools")
+        raise left_out("the list of tools")
     for message in chat.messages:
         if message["role"] != "assistant" and not _shows(context, message["content"]):
-            lost.append(f"the {message['role']} message")
+            raise left_out(f"the {message['role']} message")
 
     numbers = [number for number, message in enumerate(chat.messages) if message["role"] == "assistant"]
     lost_reasoning = False
@@ -371,35 +319,25 @@ def _check_complete(text: str, spans: list[Span], chat: Chat, counts: Counter[st
         message, turn = chat.messages[number], turns[index]
         calls = message.get("tool_calls", ())
         if not all(call["function"]["name"] in turn for call in calls):
-            lost.append("tool calls")
+            raise left_out("tool calls")
         # Gemma 4 writes the text of a message after its calls' results, where the next turn begins.
         place = text if prompt else turn
         if calls and number != numbers[-1] and chat.is_learned(number) == chat.is_learned(numbers[index + 1]):
             place += turns[index + 1]
-        reasoning, answer = _reasoning_and_answer(message)
-        lost += [f"the assistant's text {brief(part, 40)}" for part in answer if not _shows(place, part)]
-        if not all(_shows(turn, part) for part in reasoning):
-            lost_reasoning = True  # which reasoning models do to earlier turns on purpose, as they do in use
-            if message is chat.messages[-1]:
-                lost.append("the reasoning")
-
-    if lost:
-        raise left_out(*lost)
+        # Reasoning is in a field of its own, or in tags in the content.
+        *closed_parts, last_part = message["content"].split("</think>")
+        tagged = [part.rpartition("<think>") for part in closed_parts]
+        for part in [last_part, *(before for before, _, _ in tagged)]:
+            if not _shows(place, part):
+                raise left_out(f"the assistant's text {brief(part, 40)}")
+        for part in [message.get("reasoning_content", ""), *(thought for _, _, thought in tagged)]:
+            if not _shows(turn, part):
+                if message is chat.messages[-1]:
+                    raise left_out("the reasoning")
+                lost_reasoning = True  # which reasoning models do to earlier turns on purpose, as they do in use
     if lost_reasoning:
         counts["lost_reasoning"] += 1
 
 
-def _reasoning_and_answer(message: Message) -> tuple[list[str], list[str]]:
-    """Returns the parts of an assistant message. Its reasoning is in a field of its own, or in tags in its content."""
-    reasoning = [message.get("reasoning_content", "")]
-    *closed_parts, last_part = message["content"].split("</think>")
-    answer = [last_part]
-    for part in closed_parts:
-        before_tag, _, thought = part.rpartition("<think>")
-        answer.append(before_tag)
-        reasoning.append(thought)
-    return reasoning, answer
-
-
 def _shows(text: str, part: str) -> bool:
-    return part.strip() in text or find_end(text, part) is not None
+    return part.strip() in text or probes.find_end(text, part) is not None

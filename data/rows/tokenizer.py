@@ -1,12 +1,14 @@
-"""Loads the tokenizer, and turns rendered text into ids."""
+"""Loads the tokenizer, and turns rendered text into ids and labels."""
 
+import bisect
 import datetime
 import functools
 import hashlib
 import json
 import logging
 import os
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,13 +20,13 @@ from isotrain.common.errors import UserError, reason
 from isotrain.common.hub_models import is_hub_name, model_folder
 from isotrain.common.paths import locate
 from isotrain.configs.schema import DataConfig, ModelConfig
-from isotrain.data.batch import Ints
+from isotrain.data.batch import IGNORED, Ints
 from isotrain.data.rows.delimiters import Span
-from isotrain.data.rows.messages import Chat
+from isotrain.data.rows.formats import Chat
 from isotrain.data.rows.template import ChatTemplate, RenderedText, Renderer
 
 if TYPE_CHECKING:
-    from isotrain.data.options.escaping import EscapingTokenizer
+    from isotrain.data.options.long_text import EscapingTokenizer
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +35,8 @@ _CHATML = Path(__file__).with_name("chatml.jinja")
 _BATCH_CHARACTERS = 1 << 21  # in one call of the tokenizer, which bounds its memory
 # Tokenizers that normalise or split text differently give different ids for this.
 _FINGERPRINT_TEXT = " The Caf\u00e9's 1234.5\n\n\tcaf\u0065\u0301  x_y"
+
+Encoded = tuple[Ints, Ints]  # a text's ids and labels
 
 
 def load_tokenizer(config: ModelConfig) -> Any:
@@ -44,18 +48,24 @@ def load_tokenizer(config: ModelConfig) -> Any:
         "model.config_path": config.config_path,
     }
     # An adapter's tokenizer has the template and the tokens that it was trained with, but not every adapter has one.
-    if not _has_tokenizer(config.lora.adapter_path):
+    adapter = config.lora.adapter_path
+    if adapter and not os.path.isfile(os.path.join(model_folder(adapter, "model.lora.adapter_path"), "tokenizer.json")):
         del paths["model.lora.adapter_path"]
     key, path = next((key, path) for key, path in paths.items() if path)
     folder = model_folder(path, key)
     if os.path.isfile(folder):
         folder = os.path.dirname(folder) or "."
 
+    options: dict[str, Any] = {"trust_remote_code": config.trust_remote_code}
     remedy = "Name a folder or a hub model with a tokenizer in model.tokenizer_path."
     try:
-        options: dict[str, Any] = {"trust_remote_code": config.trust_remote_code}
-        if is_hub_name(path):
-            options["config"] = _named_config(folder, path, config.trust_remote_code)
+        if is_hub_name(path):  # transformers mends the tokenizers of a few models, which it knows by name
+            try:
+                hf_config = AutoConfig.from_pretrained(folder, **options)
+            except (ValueError, OSError):  # the repository has only a tokenizer, or a model with code of its own
+                hf_config = PreTrainedConfig.from_pretrained(folder)
+            hf_config.name_or_path = path
+            options["config"] = hf_config
         tokenizer = AutoTokenizer.from_pretrained(folder, **options)
     except Exception as error:  # transformers and the hub raise a dozen kinds
         raise UserError(f"{key}: can't load a tokenizer from {path}: {reason(error)}. {remedy}") from None
@@ -63,23 +73,6 @@ def load_tokenizer(config: ModelConfig) -> Any:
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
         raise UserError(f"{key}: {path} has no tokenizer.json. {remedy}")
     return tokenizer
-
-
-def _named_config(folder: str, name: str, trust_remote_code: bool) -> Any:
-    """Returns a hub model's config under its name, by which transformers mends the tokenizers of a few models."""
-    try:
-        hf_config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except (ValueError, OSError):  # the repository has only a tokenizer, or a model with code of its own
-        hf_config = PreTrainedConfig.from_pretrained(folder)
-    hf_config.name_or_path = name
-    return hf_config
-
-
-def _has_tokenizer(path: str | None) -> bool:
-    return bool(path and os.path.isfile(os.path.join(model_folder(path, "model.lora.adapter_path"), "tokenizer.json")))
-
-
-Offsets = list[Span] | Ints  # each token's first character, and the one after its last
 
 
 class TextTokenizer:
@@ -123,21 +116,40 @@ class TextTokenizer:
         if self.new_special_tokens:
             log.info(f"Added to the tokenizer: {' '.join(self.new_special_tokens)}")
 
+    def choose_template(self, chats: Iterable[Chat]) -> str | None:
+        """For `data.chat_template: auto`, returns chatml if the tokenizer's own can't render a chat of each shape."""
+        if not self.tokenizer.chat_template:
+            return None
+        by_shape = {}
+        for chat in chats:
+            by_shape[bool(chat.tools), frozenset((each["role"], *each) for each in chat.messages)] = chat
+        try:
+            template = self._learn_template(None)
+            for chat in by_shape.values():
+                template.render(chat, Counter(), prompt=chat.messages[-1]["role"] != "assistant")
+        except UserError as error:
+            log.info(f"Chats use ChatML. With the tokenizer's template, {str(error).partition('. ')[0]}.")
+            return "chatml"
+        return None
+
+    def _learn_template(self, source: str | None) -> ChatTemplate:
+        date = datetime.date.fromisoformat(self.config.template_date or str(datetime.date.today()))
+        renderer = Renderer(self.tokenizer, source, date, self.config.chat_template_kwargs)
+        return ChatTemplate(renderer, self.template_tokens)
+
     def enable_chats(self, for_training: bool = True) -> None:
         """Chooses the chat template. This may add tokens, so it comes before the model is built.
 
         If only evaluation has chats, the tokenizer stays as it is, and what tokens it lacks are spelled as text.
         """
         if self.template_choice is None and not self.tokenizer.chat_template:
-            log.info("The tokenizer has no chat template, so chats use ChatML (data.chat_template chooses).")
+            log.info("The tokenizer has no chat template, so chats use ChatML.")
             self.template_choice = "chatml"
         source = None if self.template_choice is None else _read_template(self.template_choice)
         if source == self.tokenizer.chat_template:
             source = None
+        self.template = self._learn_template(source)
 
-        date = datetime.date.fromisoformat(self.config.template_date or str(datetime.date.today()))
-        renderer = Renderer(self.tokenizer, source, date, self.config.chat_template_kwargs)
-        self.template = ChatTemplate(renderer, self.template_tokens)
         new_tokens = " ".join(self.template.added_tokens)
         known = self.tokenizer.get_added_vocab()
         missing = [token for token in self.template.needed_tokens if token not in known]
@@ -158,9 +170,8 @@ class TextTokenizer:
         if renderer.source is not None or renderer.respell(self.template.prepare(chat).messages) != given:
             return True
         ((ids, _),) = self.tokenize([RenderedText(renderer.render(chat), [])])
-        return bool(
-            ids.tolist() == self.tokenizer.apply_chat_template(given, return_dict=False, **renderer.arguments(chat))
-        )
+        theirs: list[int] = self.tokenizer.apply_chat_template(given, return_dict=False, **renderer.arguments(chat))
+        return bool(ids.tolist() == theirs)
 
     @property
     def message_keys(self) -> Collection[str]:
@@ -182,39 +193,44 @@ class TextTokenizer:
             "chat template": _hash_json(template),
         }
 
-    def tokenize(self, texts: list[RenderedText]) -> Iterator[tuple[Ints, Offsets]]:
-        """Yields each text's ids and, if only a part of it is learned, where each token lies in it."""
+    def tokenize(self, texts: list[RenderedText]) -> Iterator[Encoded]:
+        """Yields each text's ids and labels. A label is the token's own id if that is learned, and is not shifted."""
         for batch in _batches(texts):
-            yield from self._tokenize_batch(batch)
+            with_offsets = any(map(_is_partly_learned, batch))
+            encode = self.backend.encode_batch if with_offsets else self.backend.encode_batch_fast
+            encodings = iter(encode([text.text for text in batch if _is_ordinary(text)], add_special_tokens=False))
+            for text in batch:
+                needs_offsets = _is_partly_learned(text)
+                if _is_ordinary(text):
+                    encoding = next(encodings)
+                    ids, offsets = np.array(encoding.ids, np.int64), encoding.offsets if needs_offsets else []
+                elif text.trusted is None:
+                    from isotrain.data.options.long_text import encode_in_pieces
 
-    def _tokenize_batch(self, texts: list[RenderedText]) -> Iterator[tuple[Ints, Offsets]]:
-        strings = [rendered.text for rendered in texts if _is_ordinary(rendered)]
-        with_offsets = any(map(is_partly_learned, texts))
-        encode = self.backend.encode_batch if with_offsets else self.backend.encode_batch_fast
-        encodings = iter(encode(strings, add_special_tokens=False))
+                    ids, offsets = encode_in_pieces(self.backend, text.text, needs_offsets)
+                else:
+                    ids, offsets = self._escaping_tokenizer.encode(text.text, text.trusted)
+                yield ids, ids if text.spans and not needs_offsets else self._labels(ids, offsets, text.spans)
 
-        for rendered in texts:
-            needs_offsets = is_partly_learned(rendered)
-            offsets: Offsets
-            if _is_ordinary(rendered):
-                encoding = next(encodings)
-                ids = np.array(encoding.ids, np.int64)
-                offsets = encoding.offsets if needs_offsets else []
-            elif rendered.trusted is None:
-                from isotrain.data.options.long_text import encode_in_pieces
-
-                ids, offsets = encode_in_pieces(self.backend, rendered.text, needs_offsets)
-            else:
-                ids, offsets = self._escaping_tokenizer.encode(rendered.text, rendered.trusted)
-            yield ids, offsets
+    def _labels(self, ids: Ints, offsets: list[Span] | Ints, spans: list[Span]) -> Ints:
+        """A token is learned if any of it lies in a span, so no text is lost where tokens merge."""
+        labels = np.full_like(ids, IGNORED)
+        for start, stop in spans:
+            first = bisect.bisect_right(offsets, start, key=lambda offset: offset[1])
+            # A token whose offsets were trimmed to nothing is the white space just before them.
+            last = bisect.bisect_left(offsets, stop, key=lambda offset: min(offset[0], offset[1] - 1))
+            if first < last and offsets[first][0] < start and ids[first] in self._added_ids:
+                first += 1  # a header's token that swallowed the white space after it
+            labels[first:last] = ids[first:last]
+        return labels
 
     @functools.cached_property
-    def added_ids(self) -> frozenset[int]:
+    def _added_ids(self) -> frozenset[int]:
         return frozenset(self.tokenizer.added_tokens_decoder)
 
     @functools.cached_property
     def _escaping_tokenizer(self) -> "EscapingTokenizer":
-        from isotrain.data.options.escaping import EscapingTokenizer
+        from isotrain.data.options.long_text import EscapingTokenizer
 
         assert self.template is not None
         tokens = self.tokenizer.get_added_vocab()
@@ -243,12 +259,10 @@ def _read_template(choice: str) -> str:
     try:
         return path.read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise UserError(
-            f"data.chat_template must be auto, chatml or a Jinja file; {choice}: {reason(error)}."
-        ) from None
+        raise UserError(f"data.chat_template must be auto, chatml or a file; {choice}: {reason(error)}.") from None
 
 
-def is_partly_learned(rendered: RenderedText) -> bool:
+def _is_partly_learned(rendered: RenderedText) -> bool:
     """Says whether some of a text is learned and some not, so that labelling it needs its tokens' offsets."""
     return rendered.spans not in ([], [(0, len(rendered.text))])
 

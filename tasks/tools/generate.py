@@ -18,9 +18,9 @@ from isotrain.common.hub_models import model_file, model_folder, revision_of
 from isotrain.common.paths import locate
 from isotrain.configs.schema import LoraConfig, ModelConfig
 from isotrain.data.files.container import parse_json
-from isotrain.data.options.message_dialects import to_tools
-from isotrain.data.rows.messages import Message
-from isotrain.data.rows.template import ChatTemplate, Renderer, check_variables
+from isotrain.data.options.dialects import to_tools
+from isotrain.data.rows.formats import Message, maybe_structured
+from isotrain.data.rows.template import RESERVED, ChatTemplate, Renderer
 from isotrain.data.rows.tokenizer import load_tokenizer
 from isotrain.modeling.edges.hf_config import HFConfig, is_classifier, load_hf_config, vocab_size
 from isotrain.modeling.edges.meta_model import HFModel, language_model_class
@@ -55,122 +55,80 @@ def generate(turns: Iterable[Message], options: Options) -> Iterator[str]:
         raise UserError(f"{config.source} is a reward model: it scores text, and can't write any.")
     weight_files(config.source)  # names the fault if the weights are missing
     tokenizer = load_tokenizer(config)
-    conversation = _Conversation(tokenizer, options)
+    is_chat = bool(tokenizer.chat_template) and not options.raw
+    if not is_chat and (options.system or options.tools or options.chat_template_kwargs):
+        raise UserError("--system, --tools and --chat-template-kwargs need a chat template, and no --raw.")
+    arguments = _template_arguments(options)
     model = _load_model(config, hf_config, is_greedy=not options.temperature)
-    stop_ids = _stop_ids(config, hf_config, tokenizer, conversation.is_chat)
 
-    sampling: dict[str, Any] = {"do_sample": False}
-    if options.temperature:
-        sampling = {"do_sample": True, "temperature": options.temperature}
-    for messages in _grouped(turns):
-        ids = conversation.prompt_after(messages).to(model.device)
-        output = model.generate(
-            input_ids=ids,
-            attention_mask=torch.ones_like(ids),
-            max_new_tokens=options.max_new_tokens,
-            eos_token_id=stop_ids or None,
-            pad_token_id=0,
-            **sampling,
-        )
-        answer_ids = output[0, ids.shape[1] :].tolist()
-        answer = str(tokenizer.decode([token for token in answer_ids if token not in stop_ids]))
-        conversation.messages.append({"role": "assistant", "content": answer})
-        if options.special_tokens or options.tools:  # the marker of a call may be a special token
-            yield answer
-        else:
-            yield str(tokenizer.decode(answer_ids, skip_special_tokens=True))
+    taught = []  # an adapter may have taught a template, whose turns end on a token that the base doesn't stop at
+    if config.lora.adapter_path and is_chat:
+        taught = tokenizer.convert_tokens_to_ids(ChatTemplate(Renderer(tokenizer, None, datetime.date.today())).stops)
+    stop_ids = sorted(stop_ids_of(config, hf_config, taught))
+    settings = {"max_new_tokens": options.max_new_tokens, "eos_token_id": stop_ids or None, "pad_token_id": 0}
+    sampling = {"do_sample": True, "temperature": options.temperature} if options.temperature else {"do_sample": False}
 
-
-def _grouped(turns: Iterable[Message]) -> Iterator[list[Message]]:
-    """Puts the results of parallel calls together. A user's turn is passed on at once, since the next may be typed."""
+    messages = [{"role": "system", "content": options.system}] if options.system else []
     for are_results, run in itertools.groupby(turns, lambda turn: turn["role"] == "tool"):
-        if are_results:
-            yield list(run)
-        else:
-            yield from ([turn] for turn in run)
+        # A user's turn is answered at once, since the next may be typed.
+        for new_messages in [list(run)] if are_results else ([turn] for turn in run):
+            messages += new_messages
+            text = _render(tokenizer, messages, arguments) if is_chat else "".join(each["content"] for each in messages)
+            ids = tokenizer(text, add_special_tokens=not is_chat, return_tensors="pt")["input_ids"].to(model.device)
+            output = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **settings, **sampling)
+            answer_ids = output[0, ids.shape[1] :].tolist()
+            answer = tokenizer.decode([token for token in answer_ids if token not in stop_ids])
+            messages.append({"role": "assistant", "content": answer})
+            shows_special = options.special_tokens or options.tools  # the marker of a call may be a special token
+            yield answer if shows_special else tokenizer.decode(answer_ids, skip_special_tokens=True)
 
 
-class _Conversation:
-    """Holds the messages so far, and turns them into the next prompt."""
-
-    def __init__(self, tokenizer: Any, options: Options) -> None:
-        self.tokenizer = tokenizer
-        self.is_chat = bool(tokenizer.chat_template) and not options.raw
-        self.messages: list[Message] = []
-        if options.system:
-            self.messages.append({"role": "system", "content": options.system})
-        self.tools = _read_tools(options.tools)
-        self.variables = _read_variables(options.chat_template_kwargs)
-        if not self.is_chat and (self.messages or self.tools or self.variables):
-            raise UserError("--system, --tools and --chat-template-kwargs need a chat template, and no --raw.")
-
-    def prompt_after(self, new_messages: list[Message]) -> torch.Tensor:
-        self.messages += new_messages
-        if not self.is_chat:
-            text = "".join(message["content"] for message in self.messages)
-        else:
-            text = self._render()
-        ids: torch.Tensor = self.tokenizer(text, add_special_tokens=not self.is_chat, return_tensors="pt")["input_ids"]
-        return ids
-
-    def _render(self) -> str:
-        try:
-            text: str = self.tokenizer.apply_chat_template(
-                self.messages, tools=self.tools or None, add_generation_prompt=True, tokenize=False, **self.variables
-            )
-        except Exception as error:  # a template is a program, and can raise anything
-            raise UserError(f"The model's chat template fails on this conversation: {reason(error)}.") from None
-        for tool in self.tools:
-            if tool.get("function", tool)["name"] not in text:
-                raise UserError("The model's chat template leaves tools out, so the model would never see --tools.")
-        for message in self.messages[:1]:
-            if message["role"] == "system" and message["content"].strip() not in text:
-                raise UserError("The model's chat template leaves a system message out. Put it into --prompt.")
-        return text
-
-
-def _read_tools(given: str | None) -> list[dict[str, Any]]:
-    """Reads schemas as training reads a row's, so that the model sees them in the form that it learned."""
-    if given is None:
-        return []
+def _template_arguments(options: Options) -> dict[str, Any]:
+    """Reads tools as training reads a row's, so that the model sees them in the form that it learned."""
+    given = options.tools or "[]"
     try:
         is_json = given.lstrip().startswith(("[", "{"))
-        return to_tools(parse_json(given if is_json else Path(given).expanduser().read_text("utf-8-sig")))
+        tools = to_tools(parse_json(given if is_json else Path(given).expanduser().read_text("utf-8-sig")))
     except (OSError, UnicodeError, RowError) as error:
         raise UserError(f"--tools takes JSON schemas, or a file of them; {brief(given)}: {reason(error)}.") from None
+    variables = maybe_structured(options.chat_template_kwargs or "{}")
+    if not isinstance(variables, dict):
+        raise UserError('--chat-template-kwargs takes JSON such as {"enable_thinking": false}.')
+    if reserved := RESERVED.intersection(variables):
+        raise UserError(f"--chat-template-kwargs can't set {min(reserved)}, which isotrain sets itself.")
+    return variables | {"tools": tools or None}
 
 
-def _read_variables(given: str | None) -> dict[str, Any]:
+def _render(tokenizer: Any, messages: list[Message], arguments: dict[str, Any]) -> str:
     try:
-        variables = parse_json(given or "{}")
-        if not isinstance(variables, dict):
-            raise RowError("this is no object")
-        check_variables(variables)
-    except RowError as error:
-        raise UserError(f'--chat-template-kwargs takes JSON such as {{"enable_thinking": false}}: {error}.') from None
-    return variables
+        text: str = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **arguments)
+    except Exception as error:  # a template is a program, and can raise anything
+        raise UserError(f"The model's chat template fails on this conversation: {reason(error)}.") from None
+    if any(tool["function"]["name"] not in text for tool in arguments["tools"] or ()):
+        raise UserError("The model's chat template leaves tools out, so the model would never see --tools.")
+    if messages[0]["role"] == "system" and messages[0]["content"].strip() not in text:
+        raise UserError("The model's chat template leaves a system message out. Put it into --prompt.")
+    return text
 
 
 def _model_config(options: Options) -> ModelConfig:
     path, adapter, revision = options.model, options.adapter, options.revision
-    if os.path.exists(os.path.join(path, "run.json")):
-        is_finished, path = read_record(Path(path)).get("finished"), os.path.join(path, "model")
-        if not (is_finished and os.path.exists(path)):
-            raise UserError(f"The run in {options.model} has no export. Let it finish, or run `isotrain export` on it.")
-    if adapter and os.path.exists(os.path.join(adapter, "run.json")):
-        adapter = os.path.join(adapter, "adapter")
-    is_adapter = os.path.exists(os.path.join(path, "adapter_config.json"))
-    if is_adapter and not adapter and not os.path.exists(os.path.join(path, "config.json")):
-        settings = _adapter_settings(path)
-        if not settings.base_model_name_or_path:
-            raise UserError(f"{path} doesn't name its base model. Give that as MODEL, and this in --adapter.")
-        path, adapter, revision = settings.base_model_name_or_path, path, revision or settings.revision
-
+    if Path(path, "run.json").exists():
+        if not (read_record(Path(path)).get("finished") and Path(path, "model").exists()):
+            raise UserError(f"The run in {path} has no export. Let it finish, or run `isotrain export` on it.")
+        path = os.path.join(path, "model")
     if adapter:
+        if Path(adapter, "run.json").exists():
+            adapter = os.path.join(adapter, "adapter")
         _adapter_settings(adapter)
         run = Path(adapter).resolve().parent
         if (run / "run.json").exists() and Path(path).resolve() == run / "model":
             raise UserError(f"{path} has {adapter} merged in. Leave --adapter out, or name the base model.")
+    elif Path(path, "adapter_config.json").exists() and not Path(path, "config.json").exists():
+        settings = _adapter_settings(path)
+        if not settings.base_model_name_or_path:
+            raise UserError(f"{path} doesn't name its base model. Give that as MODEL, and this in --adapter.")
+        path, adapter, revision = settings.base_model_name_or_path, path, revision or settings.revision
     lora = LoraConfig(enable=bool(adapter), adapter_path=adapter)
     return ModelConfig(model_path=path, trust_remote_code=options.trust_remote_code, lora=lora, revision=revision)
 
@@ -185,48 +143,27 @@ def _adapter_settings(path: str) -> Any:
 
 def _load_model(config: ModelConfig, hf_config: HFConfig, is_greedy: bool) -> HFModel:
     transformers.logging.disable_progress_bar()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    dtype = "auto" if device == "cuda" else torch.float32
-    auto_class = language_model_class(hf_config)
-    adapter = config.lora.adapter_path
+    device, dtype = ("cuda", "auto") if torch.cuda.is_available() else ("cpu", "float32")
+    auto_class, adapter = language_model_class(hf_config), config.lora.adapter_path
     if adapter and "ForConditionalGeneration" in str(hf_config.architectures):  # the adapter has that class's names
         auto_class = transformers.AutoModelForImageTextToText
-    model = auto_class.from_pretrained(
-        locate(config.source),
-        revision=revision_of(config.source),
-        dtype=dtype,
-        trust_remote_code=config.trust_remote_code,
-    )
+    options = {"revision": revision_of(config.source), "trust_remote_code": config.trust_remote_code}
+    model = auto_class.from_pretrained(locate(config.source), dtype=dtype, **options)
     if is_greedy:  # the model's own settings may have penalties or beams
         model.generation_config = transformers.GenerationConfig()
-    if adapter:
-        model = _with_adapter(model, adapter)
-    return model.to(device).eval()
+    return (_with_adapter(model, adapter) if adapter else model).to(device).eval()
 
 
 def _with_adapter(base: HFModel, path: str) -> HFModel:
     """peft only warns of an adapter that fits no layer, and would then answer with the base model."""
-    peft = import_peft("An adapter")
     model_file(path, "adapter_model.safetensors")  # which downloads it
-    rows = embedding_rows(path, base)
-    if rows > vocab_size(base.config):
+    if (rows := embedding_rows(path, base)) > vocab_size(base.config):
         base.resize_token_embeddings(rows, mean_resizing=False)
-    advice = "Name the model that it was trained on"
     try:
-        model = peft.PeftModel(base, _adapter_settings(path))
+        model = import_peft("An adapter").PeftModel(base, _adapter_settings(path))
         result = model.load_adapter(model_folder(path), "default")
     except (ValueError, RuntimeError, OSError) as error:
-        raise UserError(f"{path} doesn't fit this model: {reason(error)}. {advice}.") from None
-    misfits = [*result.missing_keys, *result.unexpected_keys]
-    if misfits:
-        raise UserError(f"{path} doesn't fit this model, as at {misfits[0]}. {advice}.")
+        raise UserError(f"{path} doesn't fit this model: {reason(error)}.") from None
+    if misfits := [*result.missing_keys, *result.unexpected_keys]:
+        raise UserError(f"{path} doesn't fit this model, as at {misfits[0]}.")
     return model
-
-
-def _stop_ids(config: ModelConfig, hf_config: HFConfig, tokenizer: Any, is_chat: bool) -> list[int]:
-    """An adapter may have taught a template, whose turns end on a token that the base model doesn't stop at."""
-    taught = []
-    if config.lora.adapter_path and is_chat:
-        template = ChatTemplate(Renderer(tokenizer, None, datetime.date.today()))
-        taught = tokenizer.convert_tokens_to_ids(template.stops)
-    return sorted(stop_ids_of(config, hf_config, taught))

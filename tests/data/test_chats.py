@@ -269,7 +269,7 @@ def test_a_template_that_wants_arguments_as_text_gets_them(encode, tmp_path):
         ("chatml", {"system": "Be brief", "prompt": "a", "completion": "b"}, "no place for the row's system"),
         ("chatml", {"question": "a", "answer": float("nan")}, "answer must be text"),
         ("chatml", {"prompt": str([CHAT[0]]), "completion": str([CHAT[1]])}, "not valid JSON"),
-        ("nonesuch", {"messages": CHAT}, "must be auto, chatml or a Jinja file"),
+        ("nonesuch", {"messages": CHAT}, "must be auto, chatml or a file"),
     ],
 )
 def test_nothing_is_left_out_silently(template, row, words, encode):

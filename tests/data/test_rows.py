@@ -24,7 +24,7 @@ from support import SAMPLE
 from support.data import corpus_of, learned, write
 from support.reference import open_corpus
 
-KINDS = ["jsonl", "csv", "parquet", *(pytest.param(kind, marks=pytest.mark.e2e) for kind in ("json", "file.arrow"))]
+KINDS = ["jsonl", "csv", "parquet"]  # a JSON array gives the rows that JSON Lines does, and Arrow those of Parquet
 PROMPTS = partial(PromptEncoder, tools=[], check=lambda row: None)
 
 
@@ -216,7 +216,6 @@ def test_other_spellings_of_a_chat_serve_sft_and_rl(row, kind, read):
         {"messages": [ASKED, turn("assistant", [{"type": "refusal", "refusal": "Yes."}])]},
         {"messages": [ASKED, YES | {"weight": 1.0, "loss": "True"}], "label": True, "weight": 1, "images": []},
         {"messages": FERRY, "prompt": "Is the ferry on?"},
-        {"messages": [YES], "prompt": "Is the ferry on?"},
         {"messages": FERRY, "label": 0, "weight": "2 kg", "image": "python:3.11"},
     ],
 )
@@ -312,7 +311,6 @@ def test_a_document_keeps_its_class_and_its_illustration_to_itself(kind, read):
     ("row", "event"),
     [
         ({"messages": [SYSTEM, *FERRY], "prompt": "Something else"}, "other_prompt"),
-        ({"messages": [SYSTEM, *FERRY], "prompt": [5, 6, 7]}, "other_prompt"),
         ({"prompt": "Something else", "completion": [SYSTEM, *FERRY]}, "other_prompt"),
         ({"messages": [SYSTEM, *FERRY], "system": "Be wordy"}, "other_system"),
         ({"messages": [SYSTEM, ASKED | {"train": True}, YES]}, "marked_prompt"),
@@ -352,6 +350,12 @@ def answered(**answer):
         (answered(train_detail=[{"begin_offset": 0, "end_offset": 1, "train": False}]), "learned in part"),
         (answered(content=[{"text": "Oh. ", "train": False}, {"text": "Yes."}]), "learned in part"),
         ({"messages": [ASKED, CALLS | {"loss": False}, turn("tool_call", call("Oban"))]}, "learned in part"),
+        ({"messages": [ASKED, NO | {"loss": False}, turn("tool_call", call("Oban"))]}, "learned in part"),
+        (answered(content=[{"type": "text", "text": "No.", "train": False}]), "with data.transform"),
+        ({"messages": [YES], "prompt": "Is the ferry on?"}, "the chat begins in prompt and goes on in messages"),
+        ({"messages": [turn("assistant", "On? Yes.")], "prompt": "On?"}, "with data.transform"),
+        ({"messages": FERRY, "prompt": [SYSTEM, ASKED]}, "with data.transform"),
+        ({"messages": FERRY, "prompt": [5, 6, 7]}, "with data.transform"),
         ({"messages": [ASKED, {"speaker": "Morag", "content": "Yes."}]}, "a message has no role"),
         (answered() | {"image": "https://example.com/7"}, "the row has image"),
         (answered(audio={"id": "audio_1"}), "a message has audio"),
@@ -360,11 +364,8 @@ def answered(**answer):
         (answered() | {"weight": "0,5"}, "the row's weight is '0,5'"),
         ({"contents": [gemini("user", {"fileData": {"fileUri": "boat.png"}}), gemini("model", "Yes.")]}, "'fileData'"),
         ({"contents": [gemini("user", {"inline_data": {"data": "AA=="}}), gemini("model", "Yes.")]}, "'inline_data'"),
-        (
-            answered() | {"tools": [{"functionDeclarations": [TIDE], "googleSearch": {}}]},
-            "'googleSearch' is no function",
-        ),
-        ({"input": [ASKED], "output": [{"type": "web_search_call"}]}, "type 'web_search_call' has no role"),
+        (answered() | {"tools": [{"functionDeclarations": [TIDE], "googleSearch": {}}]}, "an object with a name"),
+        ({"input": [ASKED], "output": [{"type": "web_search_call"}]}, "has no role: {'type': 'web_search_call'}"),
         ({"contents": [gemini("user", "On?")], "completions": [{"score": 1}]}, "this is preference data"),
         ({"chosen_messages": FERRY, "rejected_messages": [ASKED, NO]}, "this is preference data"),
         (
@@ -394,7 +395,6 @@ def test_what_cannot_be_honoured_is_refused(row, words, read):
         {"loss_weight": 0.0},
         {"loss": "False"},
         {"masked": True},
-        {"content": [{"type": "text", "text": "No.", "train": False}]},
         {"content": "", "weight": 0},
         {"role": None, "content": None, "type": "function_call", "name": "tide", "arguments": "{}", "weight": 0},
     ],
@@ -410,12 +410,6 @@ def test_learning_all_tokens_still_leaves_out_what_has_no_weight(read):
     assert read({"messages": [ASKED | {"weight": 0}, YES]}, train_on="all").counts == {"marked_prompt": 1}
 
 
-def test_text_that_is_not_learned_stays_apart_from_a_call_that_is(read):
-    data = read({"messages": [ASKED, NO | {"loss": False}, turn("tool_call", call("Oban"))]})
-    ((learned_call,),) = data.learned
-    assert "No." in data.texts[0] and "No." not in learned_call and "Oban" in learned_call
-
-
 def test_an_encoder_of_ones_own_may_give_marks_another_meaning(read):
     class Weighing(TextEncoder):
         def parse(self, row):
@@ -424,12 +418,6 @@ def test_an_encoder_of_ones_own_may_give_marks_another_meaning(read):
 
     data = read({"messages": FERRY, "weight": 0.5, "label": False, "images": ["boat.png"]}, encoder=Weighing)
     assert (data.learned, data.counts, data.unused) == ([["Yes.<|im_end|>"]], {}, [])
-
-
-def test_a_prompt_is_kept_though_the_answer_repeats_it(read):
-    echo = turn("assistant", "Is the ferry on? Yes.")
-    data = read({"messages": [echo], "prompt": "Is the ferry on?"})
-    assert data.texts == [data.rendered([ASKED, echo])]
 
 
 @pytest.mark.parametrize("kind", KINDS)
