@@ -1,22 +1,27 @@
-"""Registers the one attention function that packed models use, and calls torch's variable-length flash attention.
+"""The one attention function that packed models use: variable-length flash attention, or SDPA for each segment.
 
 A segment attends causally to itself and to its parent, and to nothing else.
 """
 
 import inspect
 import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from isotrain.data.batch import Segment
-from isotrain.modeling.edges.sdpa import Options, causal
 from isotrain.parallel.world import upload
 
 NAME = "isotrain"
+_QUERY_BLOCK = 512  # where a mask or the scores must be written out, this many queries at a time
 # Models pass these along, and they don't bear on attention. Any other argument is refused, never ignored.
 _IRRELEVANT_ARGUMENTS = frozenset(
     [
@@ -34,6 +39,17 @@ _IRRELEVANT_ARGUMENTS = frozenset(
 
 # torch 2.11 groups heads without being asked to.
 GQA: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+
+@dataclass(frozen=True)
+class Options:
+    """Holds what a layer asks of its attention, besides the queries, keys and values."""
+
+    scale: float | None = None  # None stands for one over the square root of D
+    dropout: float = 0.0
+    window: int | None = None  # each query sees this many keys, its own included
+    softcap: float | None = None  # tanh keeps the scores within plus and minus this
+    sinks: Tensor | None = None  # [heads] logits that take part in the softmax and have no value
 
 
 class Unsupported(Exception):
@@ -71,12 +87,9 @@ def attention(
             raise Unsupported(f"its attention takes {name}")
     if layout is None or attention_mask is not None:
         raise Unsupported("its attention takes a mask of its own")
-    q = query.squeeze(0).transpose(0, 1)
-    k = key.squeeze(0).transpose(0, 1)
-    v = value.squeeze(0).transpose(0, 1)
+    q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     options = Options(scale=scaling, dropout=dropout, window=sliding_window, softcap=softcap, sinks=s_aux)
-    output = layout.attend(module, q, k, v, options)
-    return output.unsqueeze(0), None
+    return layout.attend(module, q, k, v, options).unsqueeze(0), None
 
 
 AttentionInterface.register(NAME, attention)
@@ -93,28 +106,17 @@ class Segments:
         self, segments: list[Segment], device: torch.device, flash: bool, shared_prompts: bool = False
     ) -> None:
         self.flash = flash
-        self.query_lengths: list[int] = []
-        self.key_lengths: list[int] = []
-        key_segments = []
-        for segment in segments:
-            length = segment.stop - segment.start
-            parent_length = 0
-            if segment.parent is not None:
-                # Causal masks align to the last key, so a parent's keys simply go before its child's own.
-                parent = segments[segment.parent]
-                parent_length = parent.stop - parent.start
-                key_segments.append(parent)
-            key_segments.append(segment)
-            self.query_lengths.append(length)
-            self.key_lengths.append(parent_length + length)
-
+        # Causal masks align to the last key, so a parent's keys simply go before its child's own.
+        keys = [[own] if own.parent is None else [segments[own.parent], own] for own in segments]
+        self.query_lengths = [segment.stop - segment.start for segment in segments]
+        self.key_lengths = [sum(segment.stop - segment.start for segment in parts) for parts in keys]
         self.offsets = (_offsets(self.query_lengths), _offsets(self.key_lengths))
         if flash:
             on_device = (upload(self.offsets[0], device), upload(self.offsets[1], device))
             self.bounds = Bounds(self.offsets, on_device, (max(self.query_lengths), max(self.key_lengths)))
         self.key_index: Tensor | None = None  # the token of each key, where a parent's keys are repeated
         if shared_prompts or self.key_lengths != self.query_lengths:
-            key_tokens = [torch.arange(segment.start, segment.stop) for segment in key_segments]
+            key_tokens = [torch.arange(segment.start, segment.stop) for parts in keys for segment in parts]
             self.key_index = upload(torch.cat(key_tokens), device)
 
     def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
@@ -135,16 +137,10 @@ class Segments:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # so that no graph depends on the boundaries
     def _each_segment(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
-        queries = q.split(self.query_lengths)
-        keys = k.split(self.key_lengths)
-        values = v.split(self.key_lengths)
-        outputs = []
-        for query, key, value in zip(queries, keys, values, strict=True):
-            if len(query) > 0:  # a pair whose answers share no prompt has an empty segment
-                outputs.append(causal(query, key, value, options))
-        if len(outputs) == 1:
-            return outputs[0]
-        return torch.cat(outputs)
+        parts = zip(q.split(self.query_lengths), k.split(self.key_lengths), v.split(self.key_lengths), strict=True)
+        # A pair whose answers share no prompt has an empty segment.
+        outputs = [causal(query, key, value, options) for query, key, value in parts if len(query) > 0]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
 def _offsets(lengths: list[int]) -> Tensor:
@@ -182,3 +178,78 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, bounds: Bounds, options: Op
 
         return repeatable(q, k, v, *bounds.on_device, *bounds.on_host, options.scale, window[0], *bounds.longest)[0]
     return varlen_attn(q, k, v, *bounds.on_device, *bounds.longest, scale=options.scale, window_size=window, **GQA)
+
+
+# One segment at a time. This runs on any device, and has soft caps, sinks and dropout.
+
+
+def causal(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+    """Attends within one segment, whose queries belong to the last of the keys. Shapes are [T, heads, D]."""
+    if not _needs_mask(len(q), len(k), options):
+        return attend_piece(q, k, v, options)
+    # Recomputing the pieces of a long segment keeps its memory linear.
+    recomputes = len(q) > _QUERY_BLOCK and torch.is_grad_enabled()
+    outputs = []
+    for queries, keys in pieces(range(len(q)), range(len(k)), options):
+        arguments = (q[queries], k[keys], v[keys], options)
+        if recomputes:
+            outputs.append(checkpoint(attend_piece, *arguments, use_reentrant=False))
+        else:
+            outputs.append(attend_piece(*arguments))
+    return torch.cat(outputs)
+
+
+def _needs_mask(query_count: int, key_count: int, options: Options) -> bool:
+    """Tells whether the mask must be written out, because SDPA's `is_causal` can't do the job."""
+    is_windowed = options.window and options.window < key_count
+    return bool(options.softcap or options.sinks is not None or is_windowed or query_count != key_count)
+
+
+def pieces(queries: range, keys: range, options: Options) -> Iterator[tuple[slice, slice]]:
+    """Cuts a segment's queries into pieces, and yields each with the keys that it can see."""
+    piece_size = _QUERY_BLOCK if _needs_mask(len(queries), len(keys), options) else max(len(queries), 1)
+    window = options.window or len(keys)
+    shift = keys.stop - queries.stop  # from a query to its own key
+    for start in range(queries.start, queries.stop, piece_size):
+        stop = min(start + piece_size, queries.stop)
+        first_key = max(keys.start, start + shift - window + 1)
+        yield slice(start, stop), slice(first_key, stop + shift)
+
+
+def attend_piece(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+    """Does what `causal` does, in one call however long the piece is."""
+    mask = None
+    if _needs_mask(len(q), len(k), options):
+        offset = len(k) - len(q)
+        mask = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(offset)
+        if options.window:
+            mask = mask.triu(offset - options.window + 1)
+    q, k, v = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (q, k, v))
+    return masked_attention(q, k, v, mask, options).squeeze(0).transpose(0, 1)
+
+
+def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
+    """Attends where the mask is true, or causally if there is none. Shapes are [B, heads, T, D]."""
+    uses_sdpa = not options.softcap and options.sinks is None
+    can_share_kv_heads = uses_sdpa and not q.is_cuda  # CUDA's memory-efficient kernel can't
+    if q.shape[1] != k.shape[1] and not can_share_kv_heads:
+        repeats = q.shape[1] // k.shape[1]
+        k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
+    if uses_sdpa:
+        return F.scaled_dot_product_attention(
+            q, k, v, mask, options.dropout, is_causal=mask is None, scale=options.scale, enable_gqa=can_share_kv_heads
+        )
+
+    # SDPA has neither soft caps nor sinks, so the scores are written out.
+    assert mask is not None
+    scale = options.scale or q.shape[-1] ** -0.5
+    scores = (q @ k.mT).float() * scale
+    if options.softcap:
+        scores = torch.tanh(scores / options.softcap) * options.softcap
+    scores = scores.masked_fill(~mask, -math.inf)
+    if options.sinks is not None:
+        sink_scores = options.sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:3], 1)
+        scores = torch.cat([scores, sink_scores], dim=-1)
+    weights = scores.softmax(-1)
+    weights = weights[..., : k.shape[2]].to(v.dtype)  # this drops the sinks' share
+    return F.dropout(weights, options.dropout) @ v

@@ -207,16 +207,12 @@ class _HeadGradients:
     def __init__(self, head: Head, needs_weight: bool, needs_bias: bool) -> None:
         self.head, self.needs_weight = head, needs_weight
         self.weight: Tensor | None = None
-        self.bias: Tensor | None = None
-        if needs_bias:
-            self.bias = torch.zeros(len(head.weight), device=head.weight.device)
+        self.bias = torch.zeros(len(head.weight), device=head.weight.device) if needs_bias else None
 
     def add(self, gradient: Tensor, hidden: Tensor, row_scale: Tensor | None = None) -> None:
         """Adds a chunk, given the gradient in its logits. `row_scale` [n, 1] is a factor for each target."""
-        if self.bias is not None and row_scale is None:
-            self.bias += gradient.sum(0, dtype=torch.float32)
-        elif self.bias is not None and row_scale is not None:
-            self.bias += (gradient * row_scale).sum(0)
+        if self.bias is not None:
+            self.bias += (gradient if row_scale is None else gradient * row_scale).sum(0, dtype=torch.float32)
         if not self.needs_weight:
             return
         if row_scale is not None:
@@ -280,9 +276,8 @@ def _scaled(gradient: Tensor | None, scale: Tensor, dtype: torch.dtype) -> Tenso
     """Scales and casts in one pass over what may be the model's largest tensor."""
     if gradient is None:
         return None
-    if gradient.dtype == dtype:
-        return torch.mul(gradient, scale, out=gradient)
-    return torch.mul(gradient, scale, out=torch.empty_like(gradient, dtype=dtype))
+    result = gradient if gradient.dtype == dtype else torch.empty_like(gradient, dtype=dtype)
+    return torch.mul(gradient, scale, out=result)
 
 
 class _Logprobs(torch.autograd.Function):

@@ -1,16 +1,19 @@
 """Builds the model that a recipe describes, and applies each of the recipe's options to it."""
 
+import inspect
 from collections.abc import Sequence
+from types import MethodType
+from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from isotrain.common.errors import UserError
 from isotrain.configs.schema import Config, ModelConfig, TrainConfig, parse_lr_scales
 from isotrain.modeling.attention import has_flash
 from isotrain.modeling.edges.hf_config import HFConfig, check_length, is_multimodal, vocab_size, with_vocabulary
-from isotrain.modeling.edges.layer_kinds import set_precision
-from isotrain.modeling.edges.meta_model import build_meta_model, has_experts
-from isotrain.modeling.edges.norms import fuse_norms
+from isotrain.modeling.edges.meta_model import build_meta_model, has_experts, set_precision
 from isotrain.modeling.model import Model
 from isotrain.parallel.edges.numerics import compute_dtype
 from isotrain.parallel.mesh import Mesh
@@ -38,14 +41,13 @@ def build_model(
     lm = build_meta_model(hf_config, config.model.trust_remote_code, scores)
     lora = (source or config.model).lora
     if lora.adapter_path:
-        from isotrain.modeling.options.adapter_files import adapted_config, embedding_rows
+        from isotrain.modeling.options.lora import adapted_config, embedding_rows
 
         hf_config = adapted_config(hf_config, lm, lora.adapter_path)
         hf_config = with_vocabulary(hf_config, embedding_rows(lora.adapter_path, lm))
         lm = build_meta_model(hf_config, config.model.trust_remote_code, scores)
     if scores and not hasattr(lm, "score"):
         raise UserError(f"transformers has no last-token classifier for {hf_config.model_type}. Choose another model.")
-
     fuse_norms(lm)
 
     device, is_frozen = mesh.world.device, source is not None
@@ -66,12 +68,10 @@ def build_model(
             f"{hf_config.model_type} has no such routers. Set it to 0."
         )
     if lora.enable:
-        from isotrain.modeling.options.lora import add_lora, train_embeddings, train_token_rows
+        from isotrain.modeling.options.lora import add_lora, train_tokens
 
         add_lora(lm, lora)
-        if (grows or new_tokens) and not is_frozen:
-            train_embeddings(lm, grows)
-        train_token_rows(lm, list(unseen_tokens))
+        train_tokens(lm, grows and not is_frozen, new_tokens and not is_frozen, list(unseen_tokens))
     if is_multimodal(lm.config):
         from isotrain.modeling.options.multimodal import set_other_parts_aside
 
@@ -121,3 +121,52 @@ def onednn_is_faster() -> bool:
     On AMD, MKL leaves AVX-512 unused. With only AVX2, MKL is slightly ahead.
     """
     return torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def fuse_norms(model: nn.Module) -> list[nn.Module]:
+    """Gives torch's fused kernel to each module that is found to compute a plain RMSNorm, and returns them."""
+    fused = []
+    for module in model.modules():
+        eps = _epsilon(module)
+        if "RMSNorm" in type(module).__name__ and isinstance(eps, float) and _is_plain(module, eps):
+            module.forward = MethodType(_fused_forward, module)
+            fused.append(module)
+    return fused
+
+
+def _epsilon(module: nn.Module) -> Any:
+    return getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
+
+
+@torch.no_grad()
+def _is_plain(module: nn.Module, eps: float) -> bool:
+    """Tells whether the module gives the results of `F.rms_norm`, and keeps bf16 as bf16.
+
+    Its name proves nothing: Gemma adds one to its weight, and other norms have gates or groups.
+    """
+    tensors = dict([*module.named_parameters(), *module.named_buffers()])
+    if list(tensors) != ["weight"] or tensors["weight"].ndim != 1:
+        return False
+    if len(inspect.signature(module.forward).parameters) != 1:
+        return False
+
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.randn(tensors["weight"].shape, generator=generator)
+    states = torch.randn(1, 3, len(weight), generator=generator)
+    # The second token is small enough for epsilon to matter, and the third large enough for a clamp to.
+    states = states * torch.tensor([[1.0], [eps**0.5], [1e4]])
+    try:
+        in_fp32 = torch.func.functional_call(module, {"weight": weight}, (states,))
+        in_bf16 = torch.func.functional_call(module, {"weight": weight.bfloat16()}, (states.bfloat16(),))
+        expected = F.rms_norm(states, weight.shape, weight, eps)
+        is_close = torch.allclose(in_fp32, expected, rtol=1e-5, atol=1e-6)
+    except (RuntimeError, TypeError, ValueError):  # such as a kernel that runs only on a GPU
+        return False
+    return is_close and in_bf16.dtype == torch.bfloat16
+
+
+def _fused_forward(module: Any, hidden_states: Tensor) -> Any:
+    """Runs the fused kernel, unless there are two dtypes, which it doesn't take."""
+    if hidden_states.dtype != module.weight.dtype:
+        return type(module).forward(module, hidden_states)
+    return F.rms_norm(hidden_states, module.weight.shape, module.weight, _epsilon(module))

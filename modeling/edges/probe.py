@@ -2,8 +2,6 @@
 
 import itertools
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -13,9 +11,8 @@ from torch import Tensor, nn
 
 from isotrain.common.errors import UserError, reason
 from isotrain.data.batch import Segment
-from isotrain.modeling.attention import Segments, Unsupported, flash_is_exact
+from isotrain.modeling.attention import Options, Segments, Unsupported, flash_is_exact
 from isotrain.modeling.edges.hf_config import layer_values, vocab_size
-from isotrain.modeling.edges.sdpa import Options
 from isotrain.modeling.model import ForwardPath, Model
 from isotrain.parallel.edges.process import is_machine_fault
 from isotrain.parallel.mesh import Mesh
@@ -36,11 +33,16 @@ def choose_path(model: Model, mesh: Mesh, max_seq_len: int) -> None:
             "Keep data.max_seq_len within the model's own length, or choose a fixed scaling such as yarn."
         )
     model.eval()
-    with torch.no_grad(), _quiet():
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # it warns if attention can't be changed, which the probe reports itself
+    try:
         model.use(_probe(model, mesh.world, max_seq_len))
+    finally:
+        transformers.logging.set_verbosity(verbosity)
     reshard(model)
 
 
+@torch.no_grad()
 def _probe(model: Model, world: World, max_seq_len: int) -> ForwardPath:
     """Tries each path on the same few tokens on every rank, so that sharded layers stay in step."""
     name, offered = model.lm.config.model_type, model.path
@@ -159,9 +161,8 @@ def _check_packing(model: Model, ids: Tensor, layout: _Watched, max_seq_len: int
         return "its layers carry state from one packed document to the next"
     if not agree(model, packed, alone):
         return "packed documents give other results than separate ones"
-    return _check_long_range(
-        lm.config.get_text_config(), [options.window for _, _, options in layout.calls], max_seq_len
-    )
+    windows = [options.window for _, _, options in layout.calls]
+    return _check_long_range(lm.config.get_text_config(), windows, max_seq_len)
 
 
 def _check_long_range(config: Any, windows: list[int | None], max_seq_len: int) -> str | None:
@@ -214,18 +215,5 @@ def agree(model: Model, ours: Tensor, theirs: Tensor, exact: bool = False) -> bo
     if not (sizes.isfinite() & errors.isfinite()).all():
         return False
     if model.dtype == torch.float32:
-        tolerance = 1e-5 if exact else 1e-3
-        return bool(errors.max() <= tolerance)
-    tolerance = 1e-2 if exact else 1e-1
-    return bool(errors.median() <= tolerance)  # rounding can send a token to another expert
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """transformers warns when a model's attention can't be changed, which the probe reports itself."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)
+        return bool(errors.max() <= (1e-5 if exact else 1e-3))
+    return bool(errors.median() <= (1e-2 if exact else 1e-1))  # rounding can send a token to another expert

@@ -6,8 +6,7 @@ from torch import nn
 
 from isotrain.common.errors import UserError
 from isotrain.configs.schema import LrScale
-from isotrain.modeling.edges.meta_model import HFModel, tied_names
-from isotrain.modeling.edges.names import base_name, is_adapter
+from isotrain.modeling.edges.meta_model import HFModel, base_name, is_adapter, tied_names
 from isotrain.modeling.options.multimodal import with_towers
 
 log = logging.getLogger(__name__)

@@ -11,8 +11,15 @@ from torch import nn
 from transformers import AutoModelForImageTextToText, PreTrainedModel
 
 from isotrain.modeling.edges.hf_config import HFConfig, is_multimodal
-from isotrain.modeling.edges.meta_model import HFModel, has_class, meta_parameters, outer_layers, seeded
-from isotrain.modeling.edges.names import is_within
+from isotrain.modeling.edges.meta_model import (
+    HFModel,
+    assign,
+    has_class,
+    is_within,
+    meta_parameters,
+    outer_layers,
+    seeded,
+)
 
 
 def other_parts(lm: HFModel) -> list[str]:
@@ -49,7 +56,7 @@ def set_other_parts_aside(lm: HFModel) -> None:
     for path, module in list(lm.named_modules()):
         if path in paths and isinstance(module, PreTrainedModel):
             lm.towers_aside[path] = module
-            _set_module(lm, path, None)
+            assign(lm, path, None)
 
 
 @contextmanager
@@ -58,18 +65,13 @@ def with_towers(lm: HFModel) -> Iterator[None]:
     towers = getattr(lm, "towers_aside", {})
     lm.towers_aside = {}
     for path, module in towers.items():
-        _set_module(lm, path, module)
+        assign(lm, path, module)
     try:
         yield
     finally:
         for path in towers:
-            _set_module(lm, path, None)
+            assign(lm, path, None)
         lm.towers_aside = towers
-
-
-def _set_module(lm: HFModel, path: str, module: nn.Module | None) -> None:
-    parent, _, name = path.rpartition(".")
-    setattr(lm.get_submodule(parent), name, module)
 
 
 def prefixes_in_whole(lm: HFModel, whole: HFModel) -> dict[str, str]:

@@ -16,9 +16,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from isotrain.common.errors import UserError
-from isotrain.modeling.edges.layer_kinds import bypassed_layers
-from isotrain.modeling.edges.meta_model import HFModel, find_blocks
-from isotrain.modeling.options.adapter_files import import_bitsandbytes
+from isotrain.modeling.edges.meta_model import HFModel, bypassed_layers, find_blocks
+from isotrain.modeling.options.lora import import_bitsandbytes
 from isotrain.parallel.edges.tensors import local, local_rows, uncast_parameters
 
 _BLOCK = 64

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from isotrain.data.batch import Segment
-from isotrain.modeling.attention import Segments
-from isotrain.modeling.edges import sdpa
-from isotrain.modeling.edges.sdpa import Options
+from isotrain.modeling import attention
+from isotrain.modeling.attention import Options, Segments
 from support.flash import cpu_flash
 
 SEGMENTS = [Segment(0, 9), Segment(9, 16), Segment(16, 27, 1), Segment(27, 28, 1), Segment(28, 29), Segment(29, 50)]
@@ -40,7 +39,7 @@ def check(flash, device="cpu", dtype=torch.float32, tolerance=1e-5, **features):
     "features", [{}, {"window": 5}, {"softcap": 1.5}, {"sinks": torch.arange(4.0), "window": 12}], ids=str
 )
 def test_per_segment(features, block, monkeypatch):
-    monkeypatch.setattr(sdpa, "_QUERY_BLOCK", block)
+    monkeypatch.setattr(attention, "_QUERY_BLOCK", block)
     check(flash=False, **features)
 
 

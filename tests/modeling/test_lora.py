@@ -5,7 +5,7 @@ from safetensors.torch import load_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
 
-from isotrain.modeling.edges.names import base_state_dict
+from isotrain.modeling.edges.meta_model import base_state_dict
 from isotrain.parallel.edges.process import start_world
 from isotrain.tasks import cli
 from support import MODES, SAMPLE, assert_same_curve, e2e, quick_only, timeless

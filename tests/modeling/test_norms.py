@@ -3,7 +3,7 @@ import torch
 from torch.profiler import profile
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from isotrain.modeling.edges.norms import fuse_norms
+from isotrain.modeling.edges.build import fuse_norms
 from support.models import load_plain, logits_of, save_tiny_model
 
 

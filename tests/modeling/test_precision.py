@@ -12,9 +12,7 @@ from isotrain.configs.schema import Config
 from isotrain.data.batch import Sample, collate
 from isotrain.modeling.edges.build import build_model, transform_blocks
 from isotrain.modeling.edges.hf_config import load_hf_config
-from isotrain.modeling.edges.layer_kinds import set_precision
-from isotrain.modeling.edges.meta_model import build_meta_model
-from isotrain.modeling.edges.names import base_name, is_adapter
+from isotrain.modeling.edges.meta_model import base_name, build_meta_model, is_adapter, set_precision
 from isotrain.modeling.edges.probe import choose_path
 from isotrain.modeling.edges.weights import load_weights
 from isotrain.parallel import build_mesh, shard, start_world
