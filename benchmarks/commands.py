@@ -76,7 +76,7 @@ def lengthen(run, steps):
     stored, checksums = (json.loads((checkpoint / name).read_text()) for name in ("state.json", "checksums.json"))
     stored["state"]["step"] = steps
     content = json.dumps(stored).encode()
-    checksums["state.json"] = {"size": len(content), "crc32": zlib.crc32(content)}
+    checksums["state.json"] = {"bytes": len(content), "crc32": zlib.crc32(content)}
     (checkpoint / "state.json").write_bytes(content)
     (checkpoint / "checksums.json").write_text(json.dumps(checksums))
 

@@ -1,4 +1,4 @@
-"""Each guide's `bash` blocks, as they are written, in a folder that stands in for the checkout and the reader's files."""
+"""Each guide's `bash` blocks, as written, in a folder that stands in for the checkout and the reader's files."""
 
 import json
 import shutil
