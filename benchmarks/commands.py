@@ -33,9 +33,10 @@ ONE_STEP = ["--data.max_seq_len=128", "--train.global_batch_size=1", "--train.ma
 GPUS = {"qwen3_30b_a3b": 16}
 
 
-def run(module, imports, arguments, result):
+def run(module, imports, arguments, log, result):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    for stream in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
     main = importlib.import_module(f"isotrain.tasks.{module}").main
     for name in imports:
         importlib.import_module(name)
@@ -48,10 +49,12 @@ def run(module, imports, arguments, result):
 def measure(module, arguments, imports=("isotrain.tasks.train_text", "transformers.models.qwen3.modeling_qwen3")):
     """Returns the seconds of work, and the peak in MB."""
     ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("spawn").Process(target=run, args=(module, imports, arguments, theirs))
-    process.start()
-    process.join()
-    assert process.exitcode == 0, arguments
+    with tempfile.NamedTemporaryFile("r") as log:
+        call = (module, imports, arguments, log.name, theirs)
+        process = multiprocessing.get_context("spawn").Process(target=run, args=call)
+        process.start()
+        process.join()
+        assert process.exitcode == 0, log.read()
     return ours.recv()
 
 
