@@ -2,13 +2,16 @@
 
 import json
 import random
+from unittest import mock
 
 import torch
 
 from isotrain.tasks import train_rl
 from isotrain.training.rl import sampler
-from support import ROOT, write_jsonl
+from isotrain.training.rl.built_in import built_in_reward
+from support import ROOT, flags, write_jsonl
 from support.models import save_tiny_model
+from support.ranks import run_pooled
 from support.reference import base_settings
 
 FUNCTIONS = ROOT / "tests" / "support" / "functions.py"
@@ -55,6 +58,23 @@ def completions(run):
     return [json.loads(line) for line in (run / "completions.jsonl").read_text().splitlines()]
 
 
+def earns(reward, completion, pattern="", **row):
+    return built_in_reward(reward, pattern)(completion, row)
+
+
+def attempt_with(main, settings, folder, *arguments, ranks=1):
+    """Runs `main(argv, *arguments)` on long-lived ranks, so it must undo what it patches."""
+    argv = flags(settings | {"train.checkpoint.output_dir": folder})
+    return run_pooled(ranks, (main.__code__.co_filename, main.__name__), argv, *arguments)
+
+
+def train_with(main, settings, folder, *arguments, ranks=1):
+    """Returns the output of such a run, which must succeed."""
+    outcome = attempt_with(main, settings, folder, *arguments, ranks=ranks)
+    assert outcome.status == 0, outcome.output
+    return outcome.output
+
+
 def scripted(argv, scripts):
     """A run in which the rollouts write these tokens. Their log-probabilities are the model's own."""
     remaining = {}
@@ -64,5 +84,5 @@ def scripted(argv, scripts):
             remaining.setdefault(generator, iter(scripts[len(remaining) % len(scripts)]))
         return torch.tensor([next(remaining[generator]) for generator in generators])
 
-    sampler.draw = draw
-    train_rl.main(argv)
+    with mock.patch.object(sampler, "draw", draw):
+        train_rl.main(argv)

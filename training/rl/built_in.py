@@ -5,18 +5,16 @@ import json
 import logging
 import operator
 import re
-import select
-import subprocess
 import sys
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
+from subprocess import PIPE, Popen
 from typing import Any, Literal, NamedTuple
 
 from isotrain.common.errors import RowError, UserError, brief, import_extra
-from isotrain.data.files.container import Row
 from isotrain.data.rows.formats import structured
 from isotrain.data.rows.messages import Message
 
@@ -55,12 +53,12 @@ _AFTER_A_PART = re.compile(
 _CHOICE = re.compile(r"\b(?:or|and|to)\b|[,;] ")
 
 Completion = str | list[Message]
+Row = dict[str, Any]
 
-_ANSWER_COLUMNS = ("answer", "ground_truth", "reward_model", "solution")  # the first that a row has is used
+BUILT_IN = ("numeric_answer", "math_answer", "exact_match", "format")
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 
 MATH_SECONDS = 5.0  # for one comparison
-_STARTING_SECONDS = 300.0
 _WORKER = Path(__file__).with_name("math_worker.py")
 
 
@@ -164,90 +162,52 @@ def _value(quantity: re.Match[str]) -> Fraction | None:
     return -value if quantity["minus"] else value
 
 
-def numeric_answer(completions: list[Completion], **columns: Any) -> list[float]:
-    """Scores 1 if the number after #### or in \\boxed{}, or else the last number, equals the row's answer."""
-    scores = []
-    for completion, row in zip(completions, _answer_rows(columns), strict=True):
-        expected = _expected_number(row)
-        scores.append(float(final_number(_answered_text(completion)) == expected))
-    return scores
-
-
-def exact_match(completions: list[Completion], **columns: Any) -> list[float]:
-    """Scores 1 if the answer equals the row's, or one of its list, apart from white space at the ends."""
-    scores = []
-    for completion, row in zip(completions, _answer_rows(columns), strict=True):
-        expected = _expected_texts(row)
-        scores.append(float(_answered_text(completion).strip() in expected))
-    return scores
-
-
-def matches_format(pattern: str, completions: list[Completion]) -> list[float]:
-    """Scores 1 if the regular expression is found in the last turn, its reasoning included."""
-    scores = []
-    for completion in completions:
-        match = re.search(pattern, _last_turn(completion), re.DOTALL)
-        scores.append(float(match is not None))
-    return scores
+def built_in_reward(name: str, format_pattern: str) -> Callable[[Completion, Row], bool]:
+    """Returns the function that says whether a completion of a row earns one of the rewards in `BUILT_IN`."""
+    if name == "numeric_answer":
+        return lambda completion, row: final_number(_answered_text(completion)) == _expected_number(row)
+    if name == "exact_match":
+        return lambda completion, row: _answered_text(completion).strip() in _expected_texts(row)
+    if name == "format":
+        return lambda completion, row: bool(re.search(format_pattern, _last_turn(completion), re.DOTALL))
+    return MathAnswer()
 
 
 class MathAnswer:
-    """Scores 1 if the final answer equals the row's as mathematics, and 0 if not, or if that takes too long to tell.
+    """Says whether the final answer equals the row's as mathematics. One that takes too long to tell doesn't.
 
-    A formula such as 9^{9^{9^9}} would never end, so the comparing is left to a process that can be killed.
+    A formula such as 9^{9^{9^9}} would never end, so the comparing is left to a process that ends when it is late.
     """
 
     def __init__(self) -> None:
         import_extra("math_verify", "The math_answer reward", "math-verify")
+        self.are_equal = functools.lru_cache(self._ask_worker)  # a group often gives one answer many times
         self._start()
 
-    def __call__(self, completions: list[Completion], **columns: Any) -> list[float]:
-        are_equal = functools.cache(self._are_equal)  # a group often gives one answer many times
-        scores = []
-        for completion, row in zip(completions, _answer_rows(columns), strict=True):
-            expected, text = _expected_formula(row), _answered_text(completion)
-            marked = marked_answer(text)
-            number = final_number(text)
-            if number is not None and number == stated_number(expected):
-                scores.append(1.0)
-            elif marked:
-                result = marked_answer(expected)  # the row may hold a whole solution
-                scores.append(float(are_equal(result.text if result else expected, marked.text)))
-            else:
-                scores.append(0.0)
-        return scores
+    def __call__(self, completion: Completion, row: Row) -> bool:
+        expected, text = _expected_formula(row), _answered_text(completion)
+        number = final_number(text)
+        if number is not None and number == stated_number(expected):
+            return True
+        given, result = marked_answer(text), marked_answer(expected)  # the row may hold a whole solution
+        return given is not None and self.are_equal(result.text if result else expected, given.text)
 
-    def _are_equal(self, expected: str, given: str) -> bool:
-        assert self.worker.stdin
-        self.worker.stdin.write(json.dumps([expected, given]) + "\n")
-        self.worker.stdin.flush()
-        reply = self._read_line(MATH_SECONDS)
+    def _ask_worker(self, expected: str, given: str) -> bool:
+        assert self.worker.stdin and self.worker.stdout
+        print(json.dumps([expected, given, MATH_SECONDS]), file=self.worker.stdin, flush=True)
+        reply = self.worker.stdout.readline()
         if not reply:
             log.warning(f"math_answer gave up on an answer, after at most {MATH_SECONDS:g} seconds, and scored it 0.")
-            self.stop()
+            self.worker.communicate()
             self._start()
-        return reply == "True"
+        return reply == "True\n"
 
     def _start(self) -> None:
-        # With -P, the files beside the worker can't hide Python's own modules.
-        command = [sys.executable, "-P", str(_WORKER)]
-        self.worker = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True
-        )
-        self.stop = weakref.finalize(self, _kill, self.worker)
-        if self._read_line(_STARTING_SECONDS) != "ready":
+        command = [sys.executable, "-P", str(_WORKER)]  # with -P, the files beside it can't hide Python's own modules
+        self.worker = Popen(command, stdin=PIPE, stdout=PIPE, text=True, start_new_session=True)
+        weakref.finalize(self, self.worker.kill)
+        if not self.worker.stdout or self.worker.stdout.readline() != "ready\n":
             raise UserError("The math_answer reward failed to start Math-Verify: run `pip install -U math-verify`.")
-
-    def _read_line(self, seconds: float) -> str:
-        """Returns "" if the worker is late, or has died."""
-        assert self.worker.stdout
-        is_ready, _, _ = select.select([self.worker.stdout], [], [], seconds)
-        return self.worker.stdout.readline().strip() if is_ready else ""
-
-
-def _kill(worker: "subprocess.Popen[str]") -> None:
-    with worker:  # which closes its pipes, and waits for it
-        worker.kill()
 
 
 def check_row(rewards: Collection[str], row: Row) -> None:
@@ -278,25 +238,12 @@ def _answered_text(completion: Completion) -> str:
     return after_reasoning.partition("<think>")[0]
 
 
-def _answer_rows(columns: dict[str, Any]) -> list[Row]:
-    """Turns the columns that may hold an answer into one row for each completion."""
-    names = [name for name in _ANSWER_COLUMNS if name in columns]
-    rows = []
-    for index in range(len(columns["prompts"])):
-        rows.append({name: columns[name][index] for name in names})
-    return rows
-
-
 def _expected_answer(row: Row) -> Any:
-    # verl stores the answer one level down, as reward_model.ground_truth.
-    nested = structured(row.get("reward_model"), "reward_model")
-    ground_truth = None
-    if isinstance(nested, dict):
-        ground_truth = nested.get("ground_truth")
-    row = row | {"reward_model": ground_truth}
-    for name in _ANSWER_COLUMNS:
-        if row.get(name) is not None:
-            return row[name]
+    nested = structured(row.get("reward_model"), "reward_model")  # as verl stores the answer
+    nested_answer = nested.get("ground_truth") if isinstance(nested, dict) else None
+    for answer in (row.get("answer"), row.get("ground_truth"), nested_answer, row.get("solution")):
+        if answer is not None:
+            return answer
     raise RowError("rl.rewards needs an answer, ground_truth, reward_model.ground_truth or solution, and finds none")
 
 

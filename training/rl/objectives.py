@@ -1,10 +1,11 @@
 """GRPO and RLOO: advantages from rewards, and the loss from advantages."""
 
-import itertools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -14,7 +15,6 @@ from isotrain.data.batch import Batch
 from isotrain.modeling.model import Model
 from isotrain.parallel.world import upload
 from isotrain.training.objectives import Result, sum_by_sequence
-from isotrain.training.rl.rewards import Floats
 
 _STD_FLOOR = 1e-4
 
@@ -24,26 +24,29 @@ class Outcome(NamedTuple):
 
     advantage: float
     logprobs: list[float]  # as sampled
-    lane: int = 0  # its group's place in the step
-    member: int = 0  # its place in the group
+    lane: int
+    member: int
 
 
 def outcomes_of(batch: Batch) -> list[Outcome]:
     """Returns the outcome of each of the batch's sequences."""
-    return list(itertools.chain.from_iterable(sample.extra for sample in batch.samples))
+    return [outcome for sample in batch.samples for outcome in sample.extra]
 
 
-def is_flat(rewards: Floats) -> bool:
+def sampled_logprobs(batch: Batch) -> Tensor:
+    return torch.tensor([logprob for outcome in outcomes_of(batch) for logprob in outcome.logprobs])
+
+
+def is_flat(rewards: list[float]) -> bool:
     """Tells whether a group's scored completions all have the same reward."""
-    scored = rewards[~np.isnan(rewards)]
-    return len(set(scored.tolist())) < 2
+    return len({reward for reward in rewards if not math.isnan(reward)}) < 2
 
 
-def advantages_of(rewards: Floats, step_rewards: Floats, options: RLOptions) -> Floats:
+def advantages_of(rewards: list[float], step_rewards: list[float], options: RLOptions) -> npt.NDArray[np.float64]:
     """Returns one group's advantages. Completions with no score (NaN) are left out, and get 0."""
     if is_flat(rewards):
-        return np.zeros_like(rewards)  # exactly, where a mean would leave rounding for the division to blow up
-    centred: Floats = np.nan_to_num(rewards - np.nanmean(rewards))
+        return np.zeros(len(rewards))  # exactly, where a mean would leave rounding for the division to blow up
+    centred: npt.NDArray[np.float64] = np.nan_to_num(np.array(rewards) - np.nanmean(rewards))
     if options.algorithm == "rloo":
         count = int(np.count_nonzero(~np.isnan(rewards)))
         return centred * count / (count - 1)  # the same as taking off the mean of the others
@@ -74,8 +77,7 @@ def policy_gradient(
     outcomes = outcomes_of(batch)
     advantages = upload(torch.tensor([outcome.advantage for outcome in outcomes]), model.device)
     lengths = upload(torch.tensor([len(outcome.logprobs) for outcome in outcomes]), model.device)
-    sampled = list(itertools.chain.from_iterable(outcome.logprobs for outcome in outcomes))
-    sampled_logprobs = upload(torch.tensor(sampled), model.device)
+    sampled = upload(sampled_logprobs(batch), model.device)
     completion_of_target = upload(batch.sequences, model.device)
 
     if options.kl_in_loss and reference and "reference" not in batch.memo:
@@ -86,7 +88,7 @@ def policy_gradient(
     logprobs = model.logprobs(batch, options.scoring_temperature)
     # The first update on a batch has the weights that sampled it, so the old policy needs no pass of its own.
     old_logprobs = batch.memo.setdefault("old", logprobs.detach())
-    sampling_gaps = old_logprobs - sampled_logprobs
+    sampling_gaps = old_logprobs - sampled
 
     # Each share is this micro-batch's part of a mean over the step, which the step's denominator turns into a sum.
     totals = batch.totals

@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from isotrain.common.errors import RowError
+from isotrain.configs.options.tasks import RLOptions
 from isotrain.data.batch import IGNORED, Sample
 from isotrain.data.encoder import Encoded, Encoder, tokenize_and_label
 from isotrain.data.files.container import Row
@@ -23,6 +25,9 @@ from isotrain.data.rows.formats import Document, Format, Watched, format_of, for
 from isotrain.data.rows.messages import Chat, Message
 from isotrain.data.rows.template import RenderedText
 from isotrain.data.rows.tokenizer import TextTokenizer
+from isotrain.training.rl.built_in import check_row
+from isotrain.training.rl.rollout import PromptRow
+from isotrain.training.rl.tools import Tools
 
 _QUESTIONS = ("question", "problem", "instruction", "query", "input")  # text that goes through the chat template
 _CHATS = (*CHAT_COLUMNS, "chosen")  # these may end with an answer, which is left off
@@ -30,17 +35,14 @@ _CHATS = (*CHAT_COLUMNS, "chosen")  # these may end with an answer, which is lef
 _COLUMNS = ("prompt", "messages", "conversations", "conversation", *_QUESTIONS, "chosen", "text", "contents", "history")
 
 
-class Prompt(NamedTuple):
-    """Reward functions get a prompt as its text or messages, with the other columns of its row."""
-
-    content: str | list[Message]
-    columns: Row
-    template_kwargs: dict[str, Any] = {}  # noqa: RUF012  # the row's own variables for the chat template; never changed
-    tools: list[dict[str, Any]] = []  # noqa: RUF012  # those that the model is shown; never changed
+def prompt_encoder(options: RLOptions, tools: Tools) -> Callable[[TextTokenizer, int], "PromptEncoder"]:
+    """Returns the encoder of RL's rows. It shows the model the tools, and refuses rows that can't be scored."""
+    schemas, check = list(tools.schemas.values()), partial(check_row, options.rewards)
+    return partial(PromptEncoder, tools=schemas, check=check, has_environment=bool(options.environment))
 
 
 class PromptEncoder(Encoder):
-    """Encodes a row as a prompt to generate from. The sample's `extra` is its `Prompt`.
+    """Encodes a row as a prompt to generate from. The sample's `extra` is its `PromptRow`.
 
     `tools` are the schemas of the functions that the model may call, and `check` raises for a row that can't be scored.
     With `has_environment`, every prompt is a chat that the environment may add to, so a row needs none of its own.
@@ -81,7 +83,7 @@ class PromptEncoder(Encoder):
             taken.append("context")  # beside a whole prompt, it may be what a reward checks the answer against
         if not self._is_chat(row, column):
             text = plain_prompt(row, column, self.config.data_type, taken)
-            return [Document("", text)], Prompt(text, columns)
+            return [Document("", text)], PromptRow(text, columns, {}, [])
 
         messages = prompt_messages(row, column, taken)
         while column in _CHATS and len(messages) > 1 and messages[-1]["role"] == "assistant":
@@ -90,7 +92,7 @@ class PromptEncoder(Encoder):
             raise RowError(f"{column} ends with the assistant's turn, which the model is to write. Leave it off")
         return self._parse_chat(messages, row, columns)
 
-    def with_observation(self, prompt: Prompt, observation: str) -> Sample:
+    def with_observation(self, prompt: PromptRow, observation: str) -> Sample:
         """Encodes a chat again, with an environment's first words at the end of its last message."""
         assert isinstance(prompt.content, list)
         *earlier, last = prompt.content
@@ -106,12 +108,12 @@ class PromptEncoder(Encoder):
         """Says whether the environment is to write the whole prompt."""
         return self.has_environment and not self.config.text_keys and not formats_among(names, self.formats)
 
-    def _parse_chat(self, messages: list[Message], row: Row, columns: Row) -> tuple[list[Document | Chat], Prompt]:
+    def _parse_chat(self, messages: list[Message], row: Row, columns: Row) -> tuple[list[Document | Chat], PromptRow]:
         chat = to_chat(messages, row)
         if self.tools and chat.tools and _by_name(chat.tools) != _by_name(self.tools):
             chat.events.append("other_tools")
         chat.tools = self.tools or chat.tools
-        return [chat], Prompt(chat.messages, columns, chat.template_kwargs, chat.tools)
+        return [chat], PromptRow(chat.messages, columns, chat.template_kwargs, chat.tools)
 
     def screen(self, row: Watched, texts: list[Document | Chat], counts: Counter[str]) -> bool:
         """A label or a weight is left to the rewards here, like every other column."""
@@ -127,7 +129,7 @@ class PromptEncoder(Encoder):
         rendered = self.render(text, counts, prompt=True)
         return RenderedText(rendered.text, [], rendered.trusted)
 
-    def finish(self, texts: list[Encoded], extra: Prompt, counts: Counter[str]) -> list[Sample]:
+    def finish(self, texts: list[Encoded], extra: PromptRow, counts: Counter[str]) -> list[Sample]:
         ids, _ = texts[0]
         if not len(ids):
             counts["empty"] += 1

@@ -1,11 +1,21 @@
 """Defines a rollout, which is what sampling makes, and the interface of an engine that samples."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from isotrain.data.batch import IGNORED, Ints
 from isotrain.data.rows.messages import Message
+
+
+class PromptRow(NamedTuple):
+    """A prompt as its text or messages, with the rest of its row."""
+
+    content: str | list[Message]
+    columns: dict[str, Any]
+    template_kwargs: dict[str, Any]  # the row's own variables for the chat template
+    tools: list[dict[str, Any]]  # those that the model is shown
 
 
 class Token(NamedTuple):
@@ -16,33 +26,28 @@ class Token(NamedTuple):
     entropy: float = 0.0
 
 
-class Call(NamedTuple):
-    """A call to a tool, as the model wrote it."""
-
-    name: str
-    arguments: dict[str, Any]
-    fault: str | None = None  # why it could not be read
-
-
 @dataclass(eq=False)
 class Rollout:
-    """Holds one completion of a prompt.
-
-    `tokens` only grows, and the ids, the labels and the log-probabilities are all read from it.
-    """
+    """One completion of a prompt. `tokens` only grows, and its ids, labels and log-probabilities all come from that."""
 
     prompt: Ints
     limit: int  # the most that `tokens` may hold, a tool's included
     seed: int
+    row: PromptRow = field(default_factory=lambda: PromptRow([], {}, {}, []))
+    lane: int = 0  # its group's place in the step
+    member: int = 0  # its place in the group
+    environment: Any = None  # its own object of `rl.environment`, from before sampling until it is scored
+
     tokens: list[Token] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)  # the completion as text, for rewards; never tokenised again
     is_cut: bool = False  # a limit ended it, not the model
+    is_truncated: bool = False  # it ran out of tokens in the middle of a turn
     calls: int = 0  # how many tool calls were run
     failures: int = 0  # how many of those failed
-    template_kwargs: dict[str, Any] = field(default_factory=dict)  # the row's own, with which results are rendered
-    is_chat: bool = True  # or else the prompt is plain text
-    is_truncated: bool = False  # it ran out of tokens in the middle of a turn
-    environment: Any = None  # its own object of `rl.environment`, from before sampling until it is scored
+
+    reward: float = math.nan  # which stands for no score
+    advantage: float = 0.0
+    notes: dict[str, Any] = field(default_factory=dict)  # for completions.jsonl
 
     @property
     def room(self) -> int:
@@ -55,7 +60,6 @@ class Rollout:
 
     @property
     def labels(self) -> list[int]:
-        """Returns the ids, with `IGNORED` in place of a tool's tokens."""
         return [IGNORED if token.logprob is None else token.id for token in self.tokens]
 
     @property
@@ -63,11 +67,15 @@ class Rollout:
         """Returns the log-probabilities of the sampled tokens, leaving out a tool's."""
         return [token.logprob for token in self.tokens if token.logprob is not None]
 
+    @property
+    def completion(self) -> str | list[Message]:
+        """Returns what rewards get: text after plain text, and messages in a chat."""
+        return self.messages[0]["content"] if isinstance(self.row.content, str) else self.messages
+
     def after(self, count: int) -> list[int]:
         """Returns the ids of the prompt and the completion together, without the first `count`."""
-        prompt_ids: list[int] = self.prompt[count:].tolist()
         skipped_tokens = max(0, count - len(self.prompt))
-        return prompt_ids + [token.id for token in self.tokens[skipped_tokens:]]
+        return [*self.prompt[count:].tolist(), *(token.id for token in self.tokens[skipped_tokens:])]
 
 
 # Given rollouts that have just ended a turn, it adds any tool results, and returns those that get another turn.
@@ -75,8 +83,6 @@ Respond = Callable[[list[Rollout]], list[Rollout]]
 
 
 class Engine(Protocol):
-    """An engine samples completions from the policy."""
-
     def sample(self, groups: Sequence[Sequence[Rollout]], respond: Respond) -> None:
         """Extends rollouts with the policy's current weights, each turn to a stop token or the rollout's limit.
 

@@ -26,7 +26,7 @@ from isotrain.parallel.edges.process import is_machine_fault
 from isotrain.parallel.edges.tensors import full_tensor, uncast_parameters
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import reshard
-from isotrain.training.rl.objectives import outcomes_of
+from isotrain.training.rl.objectives import sampled_logprobs
 from isotrain.training.rl.rollout import Respond, Rollout, Token
 
 SLEEPS_ON = {"cuda"}  # the devices whose memory vLLM can give back
@@ -134,19 +134,18 @@ class VLLMEngine:
 
     def _take_turn(self, rollouts: list[Rollout]) -> None:
         prompts = [{"prompt_token_ids": rollout.after(0)} for rollout in rollouts]
-        settings = []
-        for rollout in rollouts:
-            settings.append(
-                self.vllm.SamplingParams(
-                    temperature=self.options.temperature,
-                    seed=derive_seed(rollout.seed, "turn", len(rollout.tokens)),
-                    max_tokens=rollout.room,
-                    stop_token_ids=self.stop_ids,
-                    ignore_eos=True,
-                    logprobs=0,  # only the sampled token's
-                    detokenize=False,
-                )
+        settings = [
+            self.vllm.SamplingParams(
+                temperature=self.options.temperature,
+                seed=derive_seed(rollout.seed, "turn", len(rollout.tokens)),
+                max_tokens=rollout.room,
+                stop_token_ids=self.stop_ids,
+                ignore_eos=True,
+                logprobs=0,  # only the sampled token's
+                detokenize=False,
             )
+            for rollout in rollouts
+        ]
         for rollout, request in zip(rollouts, self.llm.generate(prompts, settings, use_tqdm=False), strict=True):
             (output,) = request.outputs
             for token_id, logprobs in zip(output.token_ids, output.logprobs, strict=True):
@@ -157,14 +156,9 @@ class VLLMEngine:
 @torch.no_grad()
 def check_gap(batches: Sequence[Batch], policy: Model, options: RLOptions) -> None:
     """Stops the run if vLLM's log-probabilities of these completions are not the policy's. Every rank calls this."""
-    total, count = 0.0, 0
-    for batch in batches:
-        logprobs = policy.logprobs(batch, options.scoring_temperature).cpu()
-        as_sampled = torch.tensor([logprob for outcome in outcomes_of(batch) for logprob in outcome.logprobs])
-        total += float((logprobs - as_sampled).abs().sum())
-        count += len(as_sampled)
+    gaps = [policy.logprobs(batch, options.scoring_temperature).cpu() - sampled_logprobs(batch) for batch in batches]
+    gap = float(torch.cat(gaps).abs().sum()) / max(sum(map(len, gaps)), 1)
     limit = options.vllm_max_logprob_gap or _MAX_GAPS[policy.dtype]
-    gap = total / max(count, 1)
     with policy.world.sync_errors():  # each rank judges its own, since one stale engine would vanish in a mean of many
         if not gap <= limit:
             raise UserError(

@@ -10,10 +10,10 @@ import pytest
 
 from isotrain.common.errors import RowError
 from isotrain.training.rl import built_in
-from isotrain.training.rl.built_in import check_row, numeric_answer
+from isotrain.training.rl.built_in import check_row
 from support import column, real_data, write_jsonl
 from support.ranks import train
-from support.rl import RATE_0
+from support.rl import RATE_0, earns
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ from support.rl import RATE_0
     ],
 )
 def test_numeric_answer(completion, answer, score):
-    assert numeric_answer([completion], prompts=[""], answer=[answer]) == [score]
+    assert earns("numeric_answer", completion, answer=answer) == score
 
 
 NO_NUMBERS = [
@@ -90,7 +90,7 @@ NO_BOXED_NUMBERS = ["7, 8", "7 8", "(7, 8)", "x=7, y=8", "7!", "7 x", r"7 \text{
 @pytest.mark.parametrize("form", ["It is 7. So \\boxed{%s}", "#### %s", "It is %s."])
 def test_a_formula_or_a_choice_earns_none_of_its_numbers(form):
     for text in NO_NUMBERS + (NO_BOXED_NUMBERS if "boxed" in form else []):
-        assert numeric_answer([form % text] * 3, prompts=[""] * 3, answer=[7, 8, -8]) == [0, 0, 0], text
+        assert not any(earns("numeric_answer", form % text, answer=answer) for answer in (7, 8, -8)), text
 
 
 @pytest.mark.parametrize(
@@ -110,14 +110,13 @@ def test_every_spelling_of_a_number_equals_it_and_no_other():
         completion = rng.choice(["\\boxed{%s}", "#### %s", "So it is %s.", "\\boxed{y = %s \\text{ m}}"])
         completion %= rng.choice(spellings)
         answers = [rng.choice(spellings), float(value + 1), float(-value)]
-        assert numeric_answer([completion] * 3, prompts=[""] * 3, answer=answers) == [1, 0, 0], completion
+        assert [earns("numeric_answer", completion, answer=answer) for answer in answers] == [1, 0, 0], completion
 
 
 @pytest.fixture(scope="module")
 def judge():
     reward = built_in.MathAnswer()
-    yield lambda completion, answer: reward([completion], prompts=[""], answer=[answer])[0]
-    reward.stop()
+    return lambda completion, answer: reward(completion, {"answer": answer})
 
 
 @pytest.mark.parametrize(
@@ -154,7 +153,7 @@ def test_math_answer(completion, answer, score, judge):
 
 def test_an_answer_that_never_ends_scores_0_and_the_next_is_scored(judge, monkeypatch, caplog):
     with monkeypatch.context() as patch:
-        patch.setattr(built_in, "MATH_SECONDS", 0.5)
+        patch.setattr(built_in, "MATH_SECONDS", 0.2)
         assert judge(r"\boxed{9^{9^{9^9}}}", 5) == 0 and "gave up" in caplog.text
     assert judge(r"\boxed{3x - x}", "2x") == 1
 
@@ -172,7 +171,7 @@ def test_no_answer_reaches_pythons_compiler():
         "compile('control', '<string>', 'eval')\n"
         "runpy.run_path(sys.argv[1], run_name='__main__')"
     )
-    lines = "".join(json.dumps(pair) + "\n" for text in payloads for pair in (["x", text], [text, "1"]))
+    lines = "".join(json.dumps([*pair, 60]) + "\n" for text in payloads for pair in (["x", text], [text, "1"]))
     command = [sys.executable, "-c", spy, built_in._WORKER]
     done = subprocess.run(command, input=lines, capture_output=True, text=True, timeout=120, check=True)
     assert len(done.stdout.split()) == 1 + 2 * len(payloads) and "control" in done.stderr
@@ -181,6 +180,7 @@ def test_no_answer_reaches_pythons_compiler():
     )
 
 
+@pytest.mark.e2e
 def test_math_answer_trains(rl, tmp_path):
     rows = write_jsonl(tmp_path / "rows.jsonl", [{"problem": "Root?", "solution": r"It is $\boxed{\sqrt{2}}$."}] * 3)
     changes = {"data.train_path": rows, "rl.rewards": "math_answer", "train.max_steps": 1}
@@ -190,7 +190,9 @@ def test_math_answer_trains(rl, tmp_path):
 def test_every_gsm8k_solution_earns_its_own_reward_with_or_without_its_mark():
     lines = real_data("gsm8k_train_first2000.jsonl").read_bytes().splitlines()
     answers = [json.loads(line)["answer"] for line in lines]
-    assert set(numeric_answer(answers, prompts=answers, answer=answers)) == {1}
-    assert sum(numeric_answer(answers[1:], prompts=answers[1:], answer=answers[:-1])) < 50
-    unmarked = [answer.replace("####", "The answer is") for answer in answers]
-    assert set(numeric_answer(unmarked, prompts=answers, answer=answers)) == {1}
+
+    def earned(completions):
+        return sum(earns("numeric_answer", x, answer=answer) for x, answer in zip(completions, answers, strict=False))
+
+    assert earned(answers) == earned(x.replace("####", "The answer is") for x in answers) == len(answers)
+    assert earned(answers[1:]) < 50

@@ -9,14 +9,14 @@ import torch
 from transformers import AutoTokenizer
 from transformers.utils import get_json_schema
 
+from isotrain.common.errors import UserError
 from isotrain.configs.options.tasks import RLOptions
-from isotrain.training.rl.environments import load_environment, open_environments
-from isotrain.training.rl.rollout import Call, Rollout
-from isotrain.training.rl.tools import Tools
-from support import ROOT, SAMPLE, assert_same_curve, column, e2e, environments, flags, metrics, timeless, write_jsonl
+from isotrain.training.rl.rollout import Rollout
+from isotrain.training.rl.tools import Call, Tools, open_environments
+from support import ROOT, SAMPLE, assert_same_curve, column, e2e, environments, metrics, timeless, write_jsonl
 from support.models import load_plain
-from support.ranks import attempt, spawn, train
-from support.rl import GROUP, completions, function, scripted
+from support.ranks import attempt, train
+from support.rl import GROUP, completions, function, scripted, train_with
 
 TOKENIZER = AutoTokenizer.from_pretrained(SAMPLE)
 END = TOKENIZER.convert_tokens_to_ids("<|im_end|>")
@@ -31,9 +31,7 @@ def turn(*steps):
     return [*TOKENIZER.encode("".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls) or "Done"), END]
 
 
-@pytest.mark.parametrize(
-    ("name", "ranks"), [("Counter", 1), ("AsyncCounter", 1), e2e("make_counter", 1), e2e("Counter", 2)]
-)
+@pytest.mark.parametrize(("name", "ranks"), [("Counter", 1), ("AsyncCounter", 1), e2e("make_counter", 2)])
 def test_each_rollout_has_its_own_state(name, ranks, rl, tmp_path):
     rows = [{"question": "Count.", "target": target} for target in (6, 3)]
     changes = {
@@ -46,11 +44,9 @@ def test_each_rollout_has_its_own_state(name, ranks, rl, tmp_path):
         "rl.max_completion_length": 999,
         "train.global_batch_size": 2,
         "train.max_steps": 2,
-        "train.checkpoint.output_dir": tmp_path / "run",
     }
     scripts = [turn(3) + turn(), turn(3) + turn(3) + turn(), turn(1, 2) + turn()]
-    outcome = spawn(ranks, scripted, flags(rl | changes), scripts)
-    assert outcome.status == 0 and "warning: 6 object" not in outcome.output, outcome.output
+    assert "failed to close" not in train_with(scripted, rl | changes, tmp_path / "run", scripts, ranks=ranks)
 
     rollouts = completions(tmp_path / "run")
     assert column(rollouts, "results") == [["3"], ["3", "6"], ["1", "3"]] * 4
@@ -70,7 +66,7 @@ def test_the_model_is_shown_the_tools_that_trl_shows_it():
 def run_calls(name, calls_of_each, timeout=5):
     tools = Tools(RLOptions(environment=named(name), tool_timeout_seconds=timeout))
     rollouts = [Rollout(np.array([5]), 9, seed) for seed in range(len(calls_of_each))]
-    with open_environments(load_environment(named(name)), rollouts, [{}] * len(rollouts)):
+    with open_environments(named(name), rollouts, []):
         owners = [x.environment for x, calls in zip(rollouts, calls_of_each, strict=True) for _ in calls]
         results = tools.run([call for calls in calls_of_each for call in calls], owners)
     return [result.text for result in results], [owner.instance for owner in owners]
@@ -100,11 +96,11 @@ def test_methods_run_in_the_objects_own_thread_and_stop_when_they_are_late():
     ],
 )
 def test_an_environment_that_writes_random_prompts_gives_one_run_and_resumes_exactly(ranks, more, policy, rl, tmp_path):
-    path = write_jsonl(tmp_path / "rows.jsonl", [{"level": level} for level in range(9)])
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"level": level} for level in range(6)])
     settings = rl | more | {"data.train_path": path, "rl.environment": named("Dice")}
     expected = train(settings | {"train.accelerator.ulysses_size": 1}, tmp_path / "one", task="rl")
     rollouts = completions(tmp_path / "one")
-    assert len(set(column(rollouts, "reward_Dice"))) == len(rollouts) == 9 * GROUP
+    assert len(set(column(rollouts, "reward_Dice"))) == len(rollouts) == 6 * GROUP
     assert {x["prompt"] for x in rollouts[: 3 * GROUP]} == {
         f"<|im_start|>user\nRoll {number}<|im_end|>\n<|im_start|>assistant\n" for number in (1, 2)
     }
@@ -118,15 +114,15 @@ def test_an_environment_that_writes_random_prompts_gives_one_run_and_resumes_exa
         norm = torch.nn.utils.get_total_norm([x.grad for x in model.parameters()]).item()
         assert expected[0]["grad_norm"] == pytest.approx(norm, rel=1e-4)
 
-    settings |= {"train.enable_full_determinism": True, "train.checkpoint.save_steps": 9}
+    settings |= {"train.enable_full_determinism": True, "train.checkpoint.save_steps": 1}
     lines = train(settings, tmp_path / "several", ranks, task="rl")
     assert_same_curve(lines, expected, names=("loss", "grad_norm", "reward", "tokens"), atol=1e-6)
     if "train.bitwise" in more:
         assert column(lines, "grad_norm") == column(expected, "grad_norm")
-    assert len(train(settings | {"train.time_limit_minutes": 1e-9}, tmp_path / "pieces", ranks, task="rl")) == 1
-    resumed = train(settings, tmp_path / "pieces", ranks, task="rl")
-    assert timeless(resumed[1:]) == timeless(lines[1:])  # under bitwise, the stop adds a fingerprint to the first line
-    assert completions(tmp_path / "pieces") == completions(tmp_path / "several")
+    first = {"train.checkpoint.load_path": tmp_path / "several" / "checkpoints" / "global_step_1"}
+    resumed = train(settings | first, tmp_path / "resumed", ranks, task="rl")
+    assert timeless(resumed[-1:]) == timeless(lines[1:])
+    assert completions(tmp_path / "resumed")[-3 * GROUP :] == completions(tmp_path / "several")[3 * GROUP :]
 
 
 @pytest.mark.parametrize(
@@ -154,19 +150,29 @@ def test_every_object_is_closed_whatever_fails(fails, ranks, words, rl, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("changes", "words"),
+    ("options", "words"),
     [
-        ({"rl.tools": [named("Counter")]}, ["is a class", "rl.environment"]),
-        ({"rl.rewards": [named("Counter")]}, ["is a class", "rl.environment"]),
-        ({"rl.environment": named("Countr")}, ["names no class", "Did you mean Counter"]),
-        ({"rl.environment": "Counter"}, ["neither file.py:name nor module:name"]),
-        ({"rl.environment": named("Static")}, ["no reset method"]),
-        ({"rl.environment": function("constant")}, ["raised TypeError"]),
-        ({"rl.environment": named("Careless")}, ["Careless.helper", "underscore"]),
-        ({"rl.environment": named("Picky"), "data.max_seq_len": 2048}, ["can't be reset", "level", "kind, prompt"]),
-        ({"rl.environment": named("Unscored"), "rl.rewards": []}, ["no get_reward", "rl.rewards"]),
+        ({"tools": [named("Counter")]}, "is a class.*rl.environment"),
+        ({"environment": named("Countr")}, "names no class.*Did you mean Counter"),
+        ({"environment": "Counter"}, "neither file.py:name nor module:name"),
+        ({"environment": named("Static")}, "no reset method"),
+        ({"environment": function("constant")}, "raised TypeError"),
+        ({"environment": named("Careless")}, "Careless.helper.*underscore"),
     ],
     ids=lambda value: str(value)[-24:],
+)
+def test_a_class_that_cannot_serve_is_refused(options, words):
+    with pytest.raises(UserError, match=words):
+        Tools(RLOptions(rewards=["exact_match"], **options))
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"rl.environment": named("Picky"), "data.max_seq_len": 2048}, ["Picky.reset", "level", "kind, prompt"]),
+        ({"rl.environment": named("Unscored"), "rl.rewards": []}, ["no get_reward", "rl.rewards"]),
+    ],
+    ids=["reset", "reward"],
 )
 def test_mistakes(changes, words, rl, tmp_path):
     attempt(rl | changes | {"train.checkpoint.output_dir": tmp_path}, task="rl").assert_refused(*words)

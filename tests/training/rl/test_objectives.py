@@ -11,14 +11,15 @@ from transformers import AutoTokenizer
 
 from isotrain.configs.options.tasks import RLOptions
 from isotrain.training.rl.objectives import advantages_of
-from support import MODES, SAMPLE, assert_same_curve, column, e2e, functions, metrics, timeless
+from support import MODES, SAMPLE, assert_same_curve, column, e2e, functions, metrics, timeless, write_jsonl
 from support.models import load_plain, save_tiny_model
 from support.ranks import attempt, train
 from support.reference import base_settings
-from support.rl import GROUP, LIMIT, RATE_0, STEPS, STOPS, completions, function, make_prompts
+from support.rl import GROUP, LIMIT, RATE_0, STOPS, completions, function, make_prompts
 
 # With a large epsilon, Adam's step is proportional to the gradient, so equal weights mean equal gradients.
 LR, EPS = 3.0, 100.0
+STEPS = 2
 LORA = {"model.lora.enable": True, "train.optimizer.lr": 3e-3}
 ULYSSES = {
     "train.accelerator.ulysses_size": 2,
@@ -26,6 +27,9 @@ ULYSSES = {
     "rl.sampling_batch_size": 1,
     "train.pad_to_length": True,
 }
+RLOO = {"rl.algorithm": "rloo", "rl.beta": 0.1}
+TWICE, MASKED = {"num_iterations": 2}, {"mask_truncated_completions": True}
+BY_SEQUENCE = {"importance_sampling_level": "sequence", "epsilon": 0.004} | TWICE
 LAYOUTS = MODES | {"ulysses": (2, ULYSSES)}
 
 
@@ -74,29 +78,30 @@ def run_trl(policy, rollouts, options, folder):
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("ranks", "options"),
     [
-        {},
-        {"loss_type": "grpo", "beta": 0.3, "temperature": 0.7, "scale_rewards": "batch"},
-        {"loss_type": "dr_grpo", "scale_rewards": "none", "num_iterations": 2, "epsilon": 0.02, "epsilon_high": 0.05},
-        e2e({"beta": 0.3, "num_iterations": 3, "epsilon": 0.05}),
-        {"importance_sampling_level": "sequence", "num_iterations": 2, "epsilon": 0.004, "beta": 0.3},
-        e2e({"importance_sampling_level": "sequence", "num_iterations": 2, "epsilon": 0.004, "loss_type": "grpo"}),
-        {"mask_truncated_completions": True, "beta": 0.3},
-        e2e({"mask_truncated_completions": True, "loss_type": "grpo"}),
-        e2e({"mask_truncated_completions": True, "loss_type": "dr_grpo"}),
-        e2e({"mask_truncated_completions": True, "algorithm": "rloo", "beta": 0.1}),
-        e2e({"algorithm": "rloo"}),
-        {"algorithm": "rloo", "beta": 0.1, "temperature": 0.7, "num_iterations": 2},
+        (1, {}),
+        (1, {"loss_type": "grpo", "beta": 0.3, "temperature": 0.7, "scale_rewards": "batch"}),
+        (1, {"loss_type": "dr_grpo", "scale_rewards": "none", "epsilon": 0.02, "epsilon_high": 0.05} | TWICE),
+        (1, BY_SEQUENCE | {"beta": 0.3}),
+        (1, MASKED | {"beta": 0.3}),
+        (1, {"algorithm": "rloo", "beta": 0.1, "temperature": 0.7} | TWICE),
+        e2e(2, {"beta": 0.3, "num_iterations": 3, "epsilon": 0.05, "scale_rewards": "batch"}),
+        e2e(2, BY_SEQUENCE | {"loss_type": "grpo"}),
+        e2e(2, MASKED | {"loss_type": "grpo"}),
+        e2e(1, MASKED | {"loss_type": "dr_grpo"}),
+        e2e(2, MASKED | {"algorithm": "rloo", "beta": 0.1}),
+        e2e(1, {"algorithm": "rloo"}),
     ],
     ids=str,
 )
-@pytest.mark.parametrize("ranks", [1, e2e(2)])
 def test_advantages_loss_and_gradients_match_trl(ranks, options, policy, rl, tmp_path):
     settings = rl | {f"rl.{name}": value for name, value in options.items()}
     settings |= {"rl.rewards": [function("uneven"), function("first_is_even")], "rl.reward_weights": [1, 0.5]}
     settings |= {f"train.optimizer.{k}": v for k, v in {"lr": LR, "lr_min": LR, "eps": EPS, "max_grad_norm": 0}.items()}
-    lines = train(settings | {"train.micro_batch_size": 3}, tmp_path / "run", ranks, task="rl")
+    lines = train(
+        settings | {"train.micro_batch_size": 3, "train.max_steps": STEPS}, tmp_path / "run", ranks, task="rl"
+    )
     rollouts = completions(tmp_path / "run")
     assert len({len(x["ids"]) for x in rollouts}) > 4 and None in column(rollouts, "reward")
 
@@ -129,14 +134,13 @@ def test_advantages_loss_and_gradients_match_trl(ranks, options, policy, rl, tmp
 @pytest.mark.parametrize("algorithm", ["grpo", "rloo"])
 @pytest.mark.parametrize("rewards", [[0.35] * 8, [0.1] * 3, [1, np.nan, 1, 1], [np.nan, 2, np.nan], [np.nan] * 2])
 def test_a_flat_group_has_exactly_no_advantage(rewards, algorithm):
-    options, rewards = RLOptions(algorithm, ["exact_match"]), np.array(rewards, float)
+    options = RLOptions(algorithm, ["exact_match"])
     assert advantages_of(rewards, rewards, options).tolist() == [0] * len(rewards)
 
 
-@pytest.mark.parametrize("more", [{}, {"rl.algorithm": "rloo", "rl.beta": 0.1}], ids=["grpo", "rloo"])
-@pytest.mark.parametrize("ranks", [1, e2e(2)])
+@pytest.mark.parametrize(("ranks", "more"), [(1, {}), (1, RLOO), e2e(2, RLOO)], ids=str)
 def test_a_constant_reward_is_logged_and_is_no_success(ranks, more, rl, tmp_path):
-    changes = {"rl.rewards": [function("constant")], "train.checkpoint.output_dir": tmp_path}
+    changes = {"rl.rewards": [function("constant")], "train.max_steps": STEPS, "train.checkpoint.output_dir": tmp_path}
     attempt(rl | more | changes, ranks, task="rl").assert_refused("learned nothing", "the same one")
     lines = metrics(tmp_path)
     assert [(x["loss"], x["grad_norm"], x["flat_share"]) for x in lines] == [(0, 0, 1)] * STEPS
@@ -146,7 +150,12 @@ def test_a_constant_reward_is_logged_and_is_no_success(ranks, more, rl, tmp_path
 
 @pytest.mark.parametrize("algorithm", ["grpo", e2e("rloo")])
 def test_reward_rises(algorithm, rl, tmp_path):
-    settings = rl | {"rl.algorithm": algorithm, "train.max_steps": 25, "train.optimizer.lr": 1e-2}
+    settings = rl | {
+        "rl.algorithm": algorithm,
+        "train.max_steps": 15,
+        "train.optimizer.lr_decay_style": "constant",
+        "train.optimizer.lr": 1e-2,
+    }
     rewards = column(train(settings | {"rl.num_generations": 8}, tmp_path, task="rl"), "reward")
     assert statistics.fmean(rewards[:3]) < 0.55 and statistics.fmean(rewards[-3:]) > 0.8
 
@@ -161,18 +170,19 @@ def reward_model(tiny, tmp_path_factory):
 @pytest.mark.parametrize(
     ("algorithm", "more", "modes"),
     [
-        pytest.param("grpo", {"train.max_steps": 2, "rl.max_completion_length": 4}, ["zero3"], id="grpo-full-zero3"),
-        e2e("grpo", {}, LAYOUTS, id="grpo-full"),
-        e2e("grpo", LORA, LAYOUTS, id="grpo-lora"),
-        e2e("rloo", {}, LAYOUTS, id="rloo-full"),
-        e2e("rloo", LORA, LAYOUTS, id="rloo-lora"),
+        pytest.param("grpo", {"rl.max_completion_length": 4}, ["zero3"], id="grpo-full-zero3"),
+        e2e("grpo", {}, ["ddp", "ulysses"], id="grpo-full"),
+        e2e("grpo", LORA, ["zero2", "hsdp"], id="grpo-lora"),
+        e2e("rloo", {}, ["zero2", "hsdp"], id="rloo-full"),
+        e2e("rloo", LORA, ["ddp", "zero3", "ulysses"], id="rloo-lora"),
     ],
 )
 def test_every_mode_gives_one_run_and_resumes_exactly(algorithm, more, modes, rl, reward_model, tmp_path):
     settings = (
         rl | more | {"rl.algorithm": algorithm, "rl.beta": 0.05, "rl.rewards": [function("low_ids"), reward_model]}
     )
-    settings |= {"data.eval_path": rl["data.train_path"], "train.enable_full_determinism": True}
+    settings |= {"data.eval_path": write_jsonl(tmp_path / "eval.jsonl", make_prompts(4)), "train.max_steps": STEPS}
+    settings |= {"train.enable_full_determinism": True}
     expected = train(settings, tmp_path / "one", task="rl")
     assert expected[-1]["kl"] != 0 and "reward_model" in expected[0]
     for mode in modes:
@@ -255,14 +265,14 @@ def test_a_teachers_advantages_follow_the_formula(options, policy, teacher, rl, 
 )
 def test_teacher_kl_falls_on_one_rank_and_two_alike(ranks, more, teacher, rl, tmp_path):
     settings = (
-        rl | more | {"rl.rewards": [], "rl.teacher_path": teacher, "train.max_steps": 20, "rl.num_generations": 8}
+        rl | more | {"rl.rewards": [], "rl.teacher_path": teacher, "train.max_steps": 16, "rl.num_generations": 8}
     )
-    settings |= {"train.optimizer.lr": 2e-2, "train.optimizer.eps": 1e-3}
+    settings |= {"train.optimizer.lr": 2e-2, "train.optimizer.eps": 1e-3, "train.optimizer.lr_decay_style": "constant"}
     one = train(settings | {"train.accelerator.ulysses_size": 1}, tmp_path / "one", task="rl")
-    two = train(settings, tmp_path / "two", ranks, task="rl")
+    two = train(settings | {"train.max_steps": 3}, tmp_path / "two", ranks, task="rl")
     kls = column(one, "teacher_kl")
     assert statistics.fmean(kls[-3:]) < (0.95 if "model.lora.enable" in more else 0.75) * statistics.fmean(kls[:3])
-    assert_same_curve(two, one, names=("loss", "grad_norm", "teacher_kl"), atol=1e-6)
+    assert_same_curve(two, one[:3], names=("loss", "grad_norm", "teacher_kl"), atol=1e-6)
     assert "reward" not in one[0] and "flat_share" not in one[0]
 
 

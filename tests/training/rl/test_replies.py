@@ -12,14 +12,12 @@ from isotrain.configs.options.tasks import RLOptions
 from isotrain.configs.schema import DataConfig
 from isotrain.data.rows.messages import Chat
 from isotrain.data.rows.tokenizer import TextTokenizer
-from isotrain.training.rl.built_in import exact_match, matches_format
 from isotrain.training.rl.rollout import Rollout, Token
 from isotrain.training.rl.tools import Tools
 from isotrain.training.rl.turns import Turns
-from support import SAMPLE, e2e, flags, metrics, quick_only, write_jsonl
+from support import SAMPLE, metrics, quick_only, write_jsonl
 from support.models import load_plain, save_tiny_model
-from support.ranks import spawn
-from support.rl import completions, function, scripted
+from support.rl import completions, earns, function, scripted, train_with
 from support.templates import STOCK, assistant, save_stock_tokenizer, user
 
 # One template of each syntax.
@@ -139,11 +137,11 @@ def test_a_call_is_read_back_and_its_result_follows_as_the_template_has_it(name,
         appended = [token.id for token in rollout.tokens if token.logprob is None]
         decode = turns.text_tokenizer.backend.decode
         assert decode(appended, skip_special_tokens=False) == whole.text[whole.spans[-1][1] :]
+    if name in FAMILIES:
+        assert_a_call_that_is_cut_anywhere_raises_nothing_and_runs_nothing_else(turns)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_a_call_that_is_cut_anywhere_raises_nothing_and_runs_nothing_else(name, tmp_path):
-    turns = open_turns(name, tmp_path)
+def assert_a_call_that_is_cut_anywhere_raises_nothing_and_runs_nothing_else(turns):
     message = calling(("multiply", {"a": 61, "b": 72}))
     rendered = render(turns, message)
     start, stop = rendered.spans[-1]
@@ -171,14 +169,14 @@ PARSED_BY_TRL = ["gptoss", "gemma4_v5", "qwen3", "qwen3_5_think", "glm5_3", "lag
 )
 def test_rewards_tell_the_reasoning_from_the_answer(name, response_template, tmp_path):
     turns = open_turns(name, tmp_path, response_template)
-    assert turns.reader.has_parser == response_template
+    assert turns.has_parser == response_template
     rendered = render(turns, assistant("Paris", reasoning_content="Or Rome", thinking="Or Rome"))
     start, stop = rendered.spans[-1]
     context, text = rendered.text[:start], rendered.text[start:stop]
     whole = take_turn(turns, context, text).messages
     unfinished = take_turn(turns, context, text.partition("Rome")[0] + "Rome").messages
-    assert exact_match([whole, unfinished], prompts=[""] * 2, answer=[["Paris", "Or Rome"]] * 2) == [1, 0]
-    assert matches_format(r"<think>\s*Or Rome\s*</think>\s*Paris", [whole]) == [1]
+    assert [earns("exact_match", each, answer=["Paris", "Or Rome"]) for each in (whole, unfinished)] == [1, 0]
+    assert earns("format", whole, r"<think>\s*Or Rome\s*</think>\s*Paris")
     if "think>" not in text:
         assert (whole[0]["content"], whole[0]["reasoning_content"]) == ("Paris", "Or Rome")
 
@@ -236,10 +234,10 @@ def test_a_syntax_of_its_own_needs_the_tokenizers_parser_and_a_stale_parser_is_n
     broken = take_turn(turns, render(turns, prompt=True).text, "RUN multiply ON {a NOW<|im_end|>")
     assert broken.messages[1]["content"].startswith("Error: the call can't be read")
     stale = turns_with((STOCK / "qwen3.jinja").read_text(), parser)
-    assert not stale.reader.has_parser and replay(stale, message).messages[1]["content"] == "42"
+    assert not stale.has_parser and replay(stale, message).messages[1]["content"] == "42"
 
 
-@pytest.mark.parametrize("name", ["gptoss", *(e2e(name) for name in WITH_TOOLS if name != "gptoss")])
+@pytest.mark.parametrize("name", quick_only(["gptoss"], among=FAMILIES))
 def test_a_rollouts_ids_mask_and_log_probabilities_line_up(name, rl, tmp_path):
     turns = open_turns(name, tmp_path / "tokenizer")
     tokenizer = turns.text_tokenizer.tokenizer
@@ -264,10 +262,8 @@ def test_a_rollouts_ids_mask_and_log_probabilities_line_up(name, rl, tmp_path):
         "rl.max_completion_length": 512,
         "train.global_batch_size": 1,
         "train.checkpoint.save_hf_weights": False,
-        "train.checkpoint.output_dir": tmp_path / "run",
     }
-    outcome = spawn(1, scripted, flags(rl | changes), [call + answer, answer])
-    assert outcome.status == 0, outcome.output
+    train_with(scripted, rl | changes, tmp_path / "run", [call + answer, answer])
     (line,), rollouts, model = metrics(tmp_path / "run"), completions(tmp_path / "run"), load_plain(policy)
     prompt, loss = tokenizer.encode(prompt, add_special_tokens=False), 0
     for rollout, stretches in zip(rollouts, [[(call, 1), (shown, 0), (answer, 1)], [(answer, 1)]], strict=True):

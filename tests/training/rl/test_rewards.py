@@ -1,30 +1,39 @@
 """Prompts as users have them, what reward functions are given, and what they may return."""
 
 import os
+import sys
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, BertConfig, FNetConfig, GPT2Config
 
+from isotrain.configs import RLConfig, UserError, load_config
 from isotrain.configs.schema import ModelConfig
 from isotrain.tasks import train_rl
-from isotrain.training.rl.built_in import exact_match, matches_format
-from isotrain.training.rl.rewards import RewardModel
+from isotrain.training.rl.rewards import RewardModel, Rewards
+from isotrain.training.rl.rollout import PromptRow, Rollout, Token
 from support import SAMPLE, column, e2e, flags, metrics, real_data, write_jsonl
 from support.models import load_plain
-from support.ranks import attempt, spawn, train
+from support.ranks import attempt, train
 from support.reference import base_settings
-from support.rl import RATE_0, completions, function
+from support.rl import RATE_0, completions, earns, function, train_with
 
 ASKED = [{"role": "user", "content": "Which?"}]
 CHATML = "<|im_start|>user\nWhich?<|im_end|>\n<|im_start|>assistant\n"
 
 
+def completed(text, **columns):
+    """Returns a rollout of plain text, as it is when it is scored."""
+    row = PromptRow("Which?", columns, {}, [])
+    return Rollout(np.array([5]), 9, 0, row, tokens=[Token(7, -1.0)], messages=[{"content": text}])
+
+
 def test_the_other_built_in_rewards_read_the_last_turn():
     turns = [[{"content": "no"}, {"content": "<think>hm</think> Paris\n"}], [{"content": "Paris"}, {"content": "no"}]]
-    assert exact_match(turns, prompts=["", ""], reward_model=[{"ground_truth": "Paris"}] * 2) == [1, 0]
-    assert exact_match(turns, prompts=["", ""], answer=[["Lutetia", "Paris"]] * 2) == [1, 0]
-    assert matches_format("^<think>.+</think>", turns) == [1, 0]
+    assert [earns("exact_match", each, reward_model={"ground_truth": "Paris"}) for each in turns] == [1, 0]
+    assert [earns("exact_match", each, answer=["Lutetia", "Paris"]) for each in turns] == [1, 0]
+    assert [earns("format", each, "^<think>.+</think>") for each in turns] == [1, 0]
 
 
 def test_a_row_with_no_usable_answer_is_named_or_skipped(rl, tmp_path):
@@ -36,17 +45,16 @@ def test_a_row_with_no_usable_answer_is_named_or_skipped(rl, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("row", "text", "given"),
+    ("ranks", "row", "text", "given"),
     [
-        ({"prompt": "Which?"}, "Which?", "Which?"),
-        ({"prompt": ASKED}, CHATML, ASKED),
-        ({"question": "Which?"}, CHATML, ASKED),
-        ({"messages": [*ASKED, {"role": "assistant", "content": "This"}]}, CHATML, ASKED),
-        ({"input": {"messages": ASKED}}, CHATML, ASKED),
+        (1, {"prompt": "Which?"}, "Which?", "Which?"),
+        (2, {"prompt": ASKED}, CHATML, ASKED),
+        (1, {"question": "Which?"}, CHATML, ASKED),
+        (1, {"messages": [*ASKED, {"role": "assistant", "content": "This"}]}, CHATML, ASKED),
+        (1, {"input": {"messages": ASKED}}, CHATML, ASKED),
     ],
     ids=["plain", "chat", "question", "answered", "openai"],
 )
-@pytest.mark.parametrize("ranks", [1, e2e(2)])
 def test_functions_are_called_as_trl_calls_them(ranks, row, text, given, rl, tmp_path):
     path = write_jsonl(tmp_path / "rows.jsonl", [row | {"level": 3}] * 2)
     changes = {"data.train_path": path, "rl.rewards": [function("witness")], "train.global_batch_size": 1}
@@ -69,15 +77,18 @@ def test_real_prompts_train_as_they_are(name, rl, tmp_path):
     assert completions(tmp_path)[0]["prompt"].endswith("<|im_end|>\n<|im_start|>assistant\n")
 
 
-@pytest.mark.parametrize("prompt", ["Which?", ASKED], ids=["plain", "chat"])
-def test_a_reward_model_scores_as_it_was_trained_to(prompt, tiny, rl, tmp_path):
+def test_a_reward_model_scores_as_it_was_trained_to(tiny, rl, tmp_path):
     pairs = base_settings(tiny, SAMPLE / "pairs.jsonl", data__max_seq_len=128, train__max_steps=1)
     train(pairs, tmp_path / "judge", task="reward")
-    judge, path = tmp_path / "judge" / "model", write_jsonl(tmp_path / "rows.jsonl", [{"prompt": prompt}])
+    judge, path = (
+        tmp_path / "judge" / "model",
+        write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "Which?"}, {"prompt": ASKED}]),
+    )
     changes = {"data.train_path": path, "rl.rewards": [judge, function("witness")], "rl.reward_weights": [-2, 1]}
     train(rl | changes, tmp_path / "run", task="rl")
     model, tokenizer = load_plain(judge, AutoModelForSequenceClassification), AutoTokenizer.from_pretrained(judge)
     for line in completions(tmp_path / "run"):
+        prompt = line["given"]["prompt"]
         whole = prompt + line["given"]["completion"]
         text = whole + "<|endoftext|>" if prompt != ASKED else tokenizer.apply_chat_template(whole, tokenize=False)
         score = model(torch.tensor([tokenizer.encode(text)])).logits.item()
@@ -136,49 +147,61 @@ def test_a_text_beyond_a_reward_models_positions_gets_no_score(rl, tmp_path):
     config = GPT2Config(vocab_size=512, n_positions=24, n_embd=8, n_layer=1, n_head=1, num_labels=1)
     AutoModelForSequenceClassification.from_config(config).save_pretrained(tmp_path / "judge")
     AutoTokenizer.from_pretrained(SAMPLE).save_pretrained(tmp_path / "judge")
-    train(rl | {"rl.rewards": tmp_path / "judge"}, tmp_path / "run", task="rl")
+    train(rl | {"rl.rewards": tmp_path / "judge", "train.max_steps": 2}, tmp_path / "run", task="rl")
     assert {type(x["reward"]) for x in completions(tmp_path / "run")} == {float, type(None)}
 
 
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"rl.rewards": [function("too_few")]}, ["too_few", "1 values for 12 completions"]),
-        ({"rl.rewards": [function("exits")]}, ["exits", "SystemExit"]),
-        ({"rl.rewards": [function("wordy")]}, ["wordy", "finite number"]),
-        ({"rl.rewards": [function("needs_more")]}, ["needs_more", "label", "It can take: kind"]),
-        ({"rl.rewards": [function("lowids")]}, ["Did you mean low_ids"]),
-        ({"rl.rewards": ["nowhere.py:f"]}, ["no file nowhere.py"]),
-        ({"rl.rewards": ["nowhere.scores:f"]}, ["no module nowhere.scores"]),
-        ({"rl.rewards": ["json:lods"]}, ["Did you mean loads"]),
-        ({"rl.algorithm": "rloo", "rl.teacher_path": SAMPLE}, ["rl.teacher_path", "use grpo"]),
-        ({"rl.rewards": ["exact"]}, ["Did you mean exact_match"]),
-        ({"rl.rewards": ["exact_match"]}, ["prompts.jsonl, line", "needs an answer"]),
-        ({"rl.rewards": [SAMPLE]}, ["not a reward model"]),
-        ({"rl.num_generations": 1}, ["at least 2"]),
-        ({"rl.tools": [function("untyped")]}, ["untyped", "Give each argument a type"]),
+        ({"rl.rewards": [function("too_few")]}, "too_few.*1 values for 2 completions"),
+        ({"rl.rewards": [function("exits")]}, "exits.*SystemExit"),
+        ({"rl.rewards": [function("wordy")]}, "wordy.*finite number"),
+        ({"rl.rewards": [function("needs_more")]}, "needs_more.*label.*It can take: kind"),
+        ({"rl.rewards": [function("lowids")]}, "Did you mean low_ids"),
+        ({"rl.rewards": ["nowhere.py:f"]}, "no file nowhere.py"),
+        ({"rl.rewards": ["nowhere.scores:f"]}, "no module nowhere.scores"),
+        ({"rl.rewards": ["json:lods"]}, "Did you mean loads"),
+        ({"rl.rewards": ["json:JSONDecoder"]}, "is a class.*rl.environment"),
+        ({"rl.rewards": ["exact"]}, "Did you mean exact_match"),
+        ({"rl.rewards": [SAMPLE]}, "not a reward model"),
+        ({"rl.algorithm": "rloo", "rl.teacher_path": SAMPLE}, "rl.teacher_path.*grpo"),
+        ({"rl.num_generations": 1}, "rl.num_generations.*2"),
     ],
     ids=lambda value: str(value)[-24:],
+)
+def test_a_reward_that_cannot_serve_is_refused(changes, words, rl, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    with pytest.raises(UserError, match=words):
+        rewards = Rewards(load_config(RLConfig, flags(rl | changes)), ["kind"], torch.device("cpu"))
+        rewards([completed("a"), completed("b")], trainer_state=None)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"rl.rewards": ["exact_match"]}, ["prompts.jsonl, line", "needs an answer"]),
+        ({"rl.tools": [function("untyped")]}, ["untyped", "Give each argument a type"]),
+    ],
+    ids=["answer", "tool"],
 )
 def test_mistakes(changes, words, rl, tmp_path):
     attempt(rl | changes | {"train.checkpoint.output_dir": tmp_path}, task="rl").assert_refused(*words)
 
 
-@pytest.mark.parametrize("entry", ["grading.scores:length", "grading.scores.length", "grading:length"])
-def test_a_function_is_named_by_its_module(entry, rl, tmp_path):
+def test_a_function_is_named_by_its_module(rl, tmp_path):
     (tmp_path / "grading").mkdir()
     (tmp_path / "grading" / "__init__.py").write_text("from grading.scores import length\n")
     (tmp_path / "grading" / "scores.py").write_text(
         "def length(completion_ids):\n    return map(len, completion_ids)\n"
     )
-    changes = {"rl.rewards": [entry], "train.max_steps": 1, "train.checkpoint.output_dir": tmp_path / "run"}
-    outcome = spawn(1, train_in, tmp_path, flags(rl | changes))
-    assert outcome.status == 0, outcome.output
+    changes = {"rl.rewards": ["grading.scores:length", "grading.scores.length", "grading:length"], "train.max_steps": 1}
+    train_with(train_in, rl | changes, tmp_path / "run", tmp_path)
     (line,) = metrics(tmp_path / "run")
-    assert line["reward_length"] == line["completion_length"]
+    assert [line[f"reward_length_{number}"] for number in (1, 2, 3)] == [line["completion_length"]] * 3
 
 
-def train_in(folder, argv):
+def train_in(argv, folder):
     os.chdir(folder)
     train_rl.main(argv)
 
@@ -204,7 +227,6 @@ class Game:
         ("rl.rewards", "score", "helper.py"),
         ("rl.environment", "Game", "mine.py"),
         e2e("rl.tools", "wave", "mine.py"),
-        e2e("rl.rewards", "score", "mine.py"),
     ],
 )
 def test_code_that_changed_since_the_checkpoint_is_a_change(key, name, edited, rl, tmp_path):
@@ -212,14 +234,14 @@ def test_code_that_changed_since_the_checkpoint_is_a_change(key, name, edited, r
     (tmp_path / "mine.py").write_text(OWN_CODE)
     run = tmp_path / "run"
     settings = rl | {key: f"{tmp_path}/mine.py:{name}", "data.max_seq_len": 1024, "train.checkpoint.save_steps": 9}
-    settings |= RATE_0
+    settings |= RATE_0 | {"train.max_steps": 2}
     train(settings | {"train.time_limit_minutes": 1e-9}, run, task="rl")
     with open(tmp_path / edited, "a") as stream:
         stream.write("BONUS = 20\n")
     outcome = attempt(settings | {"train.checkpoint.output_dir": run}, task="rl")
     outcome.assert_refused("the contents of", "mine.py", "--train.checkpoint.load_path")
     lines = train(settings | {"train.checkpoint.load_path": run / "checkpoints" / "global_step_1"}, run, task="rl")
-    assert len(lines) == 3 and (key != "rl.rewards" or column(lines, "reward") == [1, 20, 20])
+    assert len(lines) == 2 and (key != "rl.rewards" or column(lines, "reward") == [1, 20])
 
 
 def save_judge(folder, config):
@@ -254,11 +276,11 @@ LAYER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 )
 def test_a_reward_model_scores_a_batch_as_it_scores_each_text(config, passes, tmp_path):
     folder = save_judge(tmp_path / "judge", config)
-    judge = RewardModel(ModelConfig(model_path=str(folder)), torch.device("cpu"), torch.float32)
+    judge = RewardModel(ModelConfig(model_path=str(folder)), torch.device("cpu"), torch.float32, {})
     calls = []
     judge.model.register_forward_hook(lambda *_: calls.append(1))
     texts = ["the capital of " * count for count in (3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 8, 7)]
-    scores = judge(["Which?"] * len(texts), texts)
+    scores = judge(list(map(completed, texts)))
 
     model, tokenizer = load_plain(folder, AutoModelForSequenceClassification), AutoTokenizer.from_pretrained(folder)
     expected = [

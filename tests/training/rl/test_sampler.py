@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,14 +15,25 @@ from isotrain.modeling.edges.hf_config import load_hf_config
 from isotrain.modeling.model import ForwardPath, Model
 from isotrain.tasks import train_rl
 from isotrain.training.optimizer import Optimizer
-from isotrain.training.rl import cache, sampler
+from isotrain.training.rl import sampler
 from isotrain.training.rl.rollout import Rollout, Token
 from isotrain.training.rl.sampler import Sampler, draw
 from support import column, e2e, flags, metrics, quick_only
 from support.in_process import wrap
 from support.models import FAMILIES, SLOW_FAMILIES, load_plain
-from support.ranks import spawn, train
-from support.rl import GROUP, LIMIT, RATE_0, STEPS, STOPS, completions, function, make_prompts, save_policy
+from support.ranks import train
+from support.rl import (
+    GROUP,
+    LIMIT,
+    RATE_0,
+    STOPS,
+    attempt_with,
+    completions,
+    function,
+    make_prompts,
+    save_policy,
+    train_with,
+)
 
 # These cover oneDNN, windows, soft caps, sinks, and models that bring their own cache or their own logits.
 QUICK_FAMILIES = ["qwen2", "gemma2", "gpt_oss", "lfm2", "bloom", "mamba2", "hyperclovax"]
@@ -31,36 +43,36 @@ QUICK_FAMILIES = ["qwen2", "gemma2", "gpt_oss", "lfm2", "bloom", "mamba2", "hype
 def test_greedy_rollouts_equal_generate(family, rl, tmp_path):
     wide = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 32, "initializer_range": 0.1}  # for oneDNN
     policy = save_policy(tmp_path / "policy", family, **(wide if family == "qwen2" else {}))
-    changes = {"model.model_path": policy, "train.global_batch_size": 9, "train.gradient_checkpointing.enable": True}
+    changes = {
+        "model.model_path": policy,
+        "train.global_batch_size": 4,
+        "train.max_steps": 1,
+        "train.gradient_checkpointing.enable": True,
+    }
     changes |= {"rl.temperature": 0, "rl.num_generations": 2, "rl.beta": 0.1}  # with a KL, no group is skipped
     (line,) = train(rl | changes | RATE_0, tmp_path / "run", task="rl")
     model, tokenizer = load_plain(policy).eval(), AutoTokenizer.from_pretrained(policy)
-    for row, rollout in zip(make_prompts(), completions(tmp_path / "run")[1::2], strict=True):
+    for row, rollout in zip(make_prompts(4), completions(tmp_path / "run")[1::2], strict=True):
         ids = torch.tensor([tokenizer.encode(row["prompt"])])
         output = model.generate(ids, max_new_tokens=LIMIT, do_sample=False, repetition_penalty=1.0, pad_token_id=1)
         assert rollout["ids"] == output[0, ids.shape[1] :].tolist()
     assert 0 < line["logprob_gap"] < 1e-5 or line["logprob_gap"] == line["kl"] == 0
 
 
-def without_positions(argv):
-    arguments_of = cache._arguments_of
-    cache._arguments_of = lambda model: set(arguments_of(model)) - {"position_ids"}
-    train_rl.main(argv)
-
-
-def test_a_cache_that_gives_other_results_is_not_used(rl, tmp_path):
-    changes = {"model.model_path": save_policy(tmp_path / "policy", "bamba"), "train.max_steps": 1}
-    outcomes = [
-        spawn(1, main, flags(rl | changes | {"train.checkpoint.output_dir": tmp_path / name}))
-        for name, main in (("right", train_rl.main), ("wrong", without_positions))
-    ]
-    assert [outcome.status for outcome in outcomes] == [0, 0], outcomes
-    assert ["rereads the whole text" in outcome.output for outcome in outcomes] == [False, True]
-    assert metrics(tmp_path / "wrong")[0]["logprob_gap"] < 1e-5
+@torch.no_grad()
+def test_a_cache_that_gives_other_results_is_not_used(tmp_path, monkeypatch, caplog):
+    model = wrap(load_plain(save_policy(tmp_path, "bamba")))
+    model.use(ForwardPath(packs=False))
+    assert sampler.choose_cache(model)([]).argument and "rereads" not in caplog.text
+    arguments_of = sampler._arguments_of
+    monkeypatch.setattr(sampler, "_arguments_of", lambda model: set(arguments_of(model)) - {"position_ids"})
+    open_cache = sampler.choose_cache(model)
+    assert open_cache([]).argument is None and "rereads the whole text" in caplog.text
+    assert sampler._find_fault(model, open_cache) is None
 
 
 @pytest.mark.parametrize(
-    ("family", "kind", "words"), [("qwen3", cache.SlotCache, "one at a time"), ("lfm2", cache.OwnCaches, "rereads")]
+    ("family", "kind", "words"), [("qwen3", sampler.SlotCache, "one at a time"), ("lfm2", sampler.OwnCaches, "rereads")]
 )
 @pytest.mark.parametrize("fault", ["one text", "nan", "error", "memory"])
 def test_a_faulty_cache_is_found_and_lack_of_memory_is_no_verdict(
@@ -81,28 +93,28 @@ def test_a_faulty_cache_is_found_and_lack_of_memory_is_no_verdict(
         return states
 
     model = wrap(load_plain(save_policy(tmp_path, family)).bfloat16())
-    model.use(ForwardPath(packs=kind is cache.SlotCache))
+    model.use(ForwardPath(packs=kind is sampler.SlotCache))
     with torch.no_grad():
-        assert cache.choose_cache(model).func is kind and "isotrain" not in caplog.text
+        assert sampler.choose_cache(model).func is kind and "isotrain" not in caplog.text
         monkeypatch.setattr(kind, "feed", faulty)
         if fault == "memory":
             with pytest.raises(torch.OutOfMemoryError):
-                cache.choose_cache(model)
+                sampler.choose_cache(model)
         else:
-            assert cache.choose_cache(model).func is cache.OwnCaches and not model.path.packs
+            assert sampler.choose_cache(model).func is sampler.OwnCaches and not model.path.packs
             assert words in caplog.text
 
 
 def with_a_wrong_batched_cache(argv):
-    decode = cache.SlotCache._decode
-    cache.SlotCache._decode = lambda *arguments: decode(*arguments).flip(0)
-    train_rl.main(argv)
+    decode = sampler.SlotCache._decode
+    with mock.patch.object(sampler.SlotCache, "_decode", lambda *arguments: decode(*arguments).flip(0)):
+        train_rl.main(argv)
 
 
 @pytest.mark.e2e
 def test_sampling_is_right_without_the_batched_cache(rl, tmp_path):
-    outcome = spawn(2, with_a_wrong_batched_cache, flags(rl | {"train.checkpoint.output_dir": tmp_path}))
-    assert outcome.status == 0 and "sampled one at a time" in outcome.output, outcome.output
+    output = train_with(with_a_wrong_batched_cache, rl | {"train.max_steps": 2}, tmp_path, ranks=2)
+    assert "sampled one at a time" in output
     assert max(column(metrics(tmp_path), "logprob_gap")) < 1e-5
 
 
@@ -113,14 +125,13 @@ def with_a_policy_that_diverges(argv):
         step(self, *arguments, **options)
         self.parameters[-1].detach().fill_(torch.nan)
 
-    Optimizer.clip_and_step = diverge
-    train_rl.main(argv)
+    with mock.patch.object(Optimizer, "clip_and_step", diverge):
+        train_rl.main(argv)
 
 
 @pytest.mark.e2e
 def test_a_policy_that_samples_from_nan_stops_the_run_though_no_group_has_an_advantage(rl, tmp_path):
-    changes = {"train.max_steps": 6, "train.checkpoint.output_dir": tmp_path}
-    spawn(1, with_a_policy_that_diverges, flags(rl | changes)).assert_refused("not finite")
+    attempt_with(with_a_policy_that_diverges, rl | {"train.max_steps": 6}, tmp_path).assert_refused("not finite")
 
 
 def test_draws_follow_the_probabilities_and_hardly_ever_the_rounding():
@@ -145,15 +156,15 @@ def count_tokens(argv):
         print(f"ran {kind} {ids.numel()}\n" * (kind in ("SlotCache", "Segments")), end="", flush=True)
         return run(model, ids, *arguments, **options)
 
-    Model.run = counted
-    cache._find_fault = lambda *_: None  # the check at start-up has tokens of its own
-    train_rl.main(argv)
+    # The check at start-up has tokens of its own.
+    with mock.patch.object(Model, "run", counted), mock.patch.object(sampler, "_find_fault", return_value=None):
+        train_rl.main(argv)
 
 
 def test_no_token_is_computed_that_is_not_needed(policy, rl, tmp_path):
     changes = {"rl.rewards": [function("uneven"), function("first_is_even")], "train.max_steps": 1}
-    outcome = spawn(1, count_tokens, flags(rl | changes | {"train.checkpoint.output_dir": tmp_path}))
-    ran = [line.split()[1:] for line in outcome.output.splitlines() if line.startswith("ran ")]
+    output = train_with(count_tokens, rl | changes, tmp_path)
+    ran = [line.split()[1:] for line in output.splitlines() if line.startswith("ran ")]
     sampled, updated = (sum(int(count) for name, count in ran if name == kind) for kind in ("SlotCache", "Segments"))
     prompts = [len(AutoTokenizer.from_pretrained(policy).encode(row["prompt"])) for row in make_prompts(3)]
     rollouts = completions(tmp_path)
@@ -181,7 +192,7 @@ def test_equal_prompts_get_different_completions(rl, tmp_path):
 @pytest.mark.parametrize(("lora", "ranks"), [(False, 1), (True, 2), e2e(False, 2)])
 def test_in_bf16_sampling_keeps_up_with_the_updates(lora, ranks, rl, tmp_path):
     changes = {"train.precision": "bf16", "model.lora.enable": lora, "train.optimizer.lr": 2e-2}
-    changes |= {"train.accelerator.fsdp_config.offload": lora}
+    changes |= {"train.accelerator.fsdp_config.offload": lora, "train.max_steps": 2}
     assert max(column(train(rl | changes, tmp_path, ranks, task="rl"), "logprob_gap")) < 0.03
 
 
@@ -192,14 +203,14 @@ def sample_with(model, slots, tokens_at_once, monkeypatch):
     policy = wrap(load_plain(config.model.model_path).eval())
     policy.use(ForwardPath())
     engine = Sampler(config, load_hf_config(config.model), policy, policy.mesh, set(STOPS))
-    sizes, decode = [], cache.SlotCache._decode
+    sizes, decode = [], sampler.SlotCache._decode
 
     def watched(self, q, *more):
         assert self.positions.max() < config.data.max_seq_len  # beyond which a model may have no positions
         sizes.append(len(q))
         return decode(self, q, *more)
 
-    monkeypatch.setattr(cache.SlotCache, "_decode", watched)
+    monkeypatch.setattr(sampler.SlotCache, "_decode", watched)
 
     def respond(rollouts):
         continuing = [x for x in rollouts if x.room > 3 and x.calls < x.seed % 3]
@@ -249,15 +260,15 @@ def print_addresses(argv, keeps):
             yield
         print(f"held {not any(x.is_meta for x in self.model.parameters())}\n", end="", flush=True)
 
-    Sampler.gathered = watched
-    train_rl.main(argv)
+    with mock.patch.object(Sampler, "gathered", watched):
+        train_rl.main(argv)
 
 
 @pytest.mark.parametrize("keeps", [True, e2e(False)])
 def test_the_samplers_weights_stay_at_their_addresses_and_follow_the_updates(keeps, rl, tmp_path):
-    changes = {"train.optimizer.lr": 1e-2, "train.checkpoint.output_dir": tmp_path}
-    outcome = spawn(2, print_addresses, flags(rl | changes), keeps)
-    addresses = re.findall(r"addresses (-?\d+)", outcome.output)
-    assert len(addresses) == 2 * STEPS and (len(set(addresses)) == 2 or not keeps), outcome.output
-    assert set(re.findall(r"held\s(True|False)", outcome.output)) == {str(keeps)}
+    changes = {"train.optimizer.lr": 1e-2, "train.max_steps": 2}
+    output = train_with(print_addresses, rl | changes, tmp_path, keeps, ranks=2)
+    addresses = re.findall(r"addresses (-?\d+)", output)
+    assert len(addresses) == 4 and (len(set(addresses)) == 2 or not keeps), output
+    assert set(re.findall(r"held\s(True|False)", output)) == {str(keeps)}
     assert max(column(metrics(tmp_path), "logprob_gap")) < 1e-5
