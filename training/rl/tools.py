@@ -151,7 +151,7 @@ class _OutOfTime(BaseException):
     """Is raised inside a method that has run too long. It is no `Exception`, which that method might well catch."""
 
 
-def _run_here(method: Function, seconds: float) -> Result | None:
+def _run_here(function: Function, seconds: float) -> Result | None:
     """An environment's method runs in the thread that made its object, which a database's connection insists on.
 
     If it is late, it is interrupted every second: left behind, it would go on changing the state.
@@ -164,7 +164,7 @@ def _run_here(method: Function, seconds: float) -> Result | None:
     try:
         try:
             signal.setitimer(signal.ITIMER_REAL, seconds, 1)
-            return _success(method())
+            return _success(function())
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
     except _OutOfTime:
