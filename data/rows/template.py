@@ -63,11 +63,25 @@ class Renderer:
 
     def render(self, chat: Chat, prompt: bool = False) -> str:
         """With `prompt`, the text ends by opening a turn for the assistant."""
-        arguments = self.arguments(chat) | {"tokenize": False, "add_generation_prompt": prompt}
+        variables = self.variables | chat.template_kwargs
+        if reserved := RESERVED.intersection(variables):
+            raise RowError(f"chat_template_kwargs can't set {brief(min(reserved))}, which isotrain sets itself")
+        messages = chat.messages
+        for spelling in self.spellings:
+            messages = spelling(messages)
+        # A role that the template has a name of its own for goes to it as it was given.
+        messages = [
+            each | {"role": each["given_role"]} if each.get("given_role") in self.words else each for each in messages
+        ]
+        tools = chat.tools or None
+        template = _with_date(self.tokenizer.get_chat_template(self.source, tools), self.date)
         try:
-            return str(self.tokenizer.apply_chat_template(self.respell(chat.messages), **arguments))
+            text: str = self.tokenizer.apply_chat_template(
+                messages, tools, chat_template=template, tokenize=False, add_generation_prompt=prompt, **variables
+            )
         except Exception as error:  # a template is a program, and can raise anything
             raise RowError(f"the chat template fails ({reason(error)}). {probes.USE_CHATML}") from None
+        return text
 
     def attempt(self, *messages: Message, prompt: bool = False) -> str:
         """Renders a probe. The text is empty if the template refuses it."""
@@ -75,22 +89,6 @@ class Renderer:
             return self.render(probes.probe(*messages), prompt)
         except RowError:
             return ""
-
-    def arguments(self, chat: Chat) -> dict[str, Any]:
-        """Returns what `apply_chat_template` needs besides the messages."""
-        variables = self.variables | chat.template_kwargs
-        if reserved := RESERVED.intersection(variables):
-            raise RowError(f"chat_template_kwargs can't set {brief(min(reserved))}, which isotrain sets itself")
-        template = _with_date(self.tokenizer.get_chat_template(self.source, chat.tools or None), self.date)
-        return variables | {"tools": chat.tools or None, "chat_template": template}
-
-    def respell(self, messages: list[Message]) -> list[Message]:
-        """A role that the template has a name of its own for goes to it as it was given."""
-        for spelling in self.spellings:
-            messages = spelling(messages)
-        return [
-            each | {"role": each["given_role"]} if each.get("given_role") in self.words else each for each in messages
-        ]
 
 
 class ChatTemplate:
@@ -127,7 +125,8 @@ class ChatTemplate:
         for message in chat.messages:
             if "lacks_content" in message and self.renderer.message_keys.isdisjoint(others := other_keys(message)):
                 raise RowError(f"a message has no content, but has {brief(others[0])}. Name its text content")
-        chat = self.prepare(chat)
+        if self._wants_reasoning_apart:
+            chat = replace(chat, messages=list(map(_with_reasoning_apart, chat.messages)))
         text = trusted = self.renderer.render(chat, prompt)
         blanked = self._blank_forgeries(chat)
         is_forged = blanked != chat
@@ -153,12 +152,6 @@ class ChatTemplate:
             spans[-1] = (spans[-1][0], len(text))
         _check_complete(trusted, spans, blanked, counts, prompt)
         return RenderedText(text, spans, trusted if is_forged else None)
-
-    def prepare(self, chat: Chat) -> Chat:
-        """Moves the reasoning that an answer begins with, in think tags, to its field, if the template needs that."""
-        if not self._wants_reasoning_apart:
-            return chat
-        return replace(chat, messages=list(map(_with_reasoning_apart, chat.messages)))
 
     def _learn(self, variables_as_json: str) -> Delimiters:
         renderer = replace(self.renderer, variables=self.renderer.variables | json.loads(variables_as_json))
@@ -199,8 +192,12 @@ def _with_date(template: str, date: datetime.date) -> str:
         return template
     # It must be a macro, since transformers turns a function among the variables into text.
     codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in string.ascii_letters if letter not in "EOs"]
-    filters = "".join(f"|replace('{code}', {json.dumps(date.strftime(code))})" for code in codes)
-    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}{{ '' }}" + template
+    values = json.dumps({code: date.strftime(code) for code in codes})
+    return (
+        "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}"
+        "{% for code, value in " + values + ".items() if code in format %}"
+        "{% set date.text = date.text | replace(code, value) %}{% endfor %}{{ date.text }}{% endmacro %}{{ '' }}"
+    ) + template
 
 
 def _find_needed_tokens(renderer: Renderer, added_before: Collection[str]) -> list[str]:
@@ -296,6 +293,7 @@ def _wants_reasoning_apart(renderer: Renderer) -> bool:
 
 
 def _with_reasoning_apart(message: Message) -> Message:
+    """Moves the reasoning that an answer begins with, in think tags, to its field."""
     is_inline = message["role"] == "assistant" and "</think>" in message["content"]
     if is_inline and "reasoning_content" not in message and (match := _INLINE_REASONING.match(message["content"])):
         return message | assistant(match["answer"].lstrip("\n"), match["reasoning"].strip())

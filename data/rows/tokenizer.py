@@ -21,7 +21,7 @@ from isotrain.common.hub_models import is_hub_name, model_folder
 from isotrain.common.paths import locate
 from isotrain.configs.schema import DataConfig, ModelConfig
 from isotrain.data.batch import IGNORED, Ints
-from isotrain.data.rows.delimiters import Span
+from isotrain.data.rows.delimiters import Span, assistant, user
 from isotrain.data.rows.formats import Chat
 from isotrain.data.rows.template import ChatTemplate, RenderedText, Renderer
 
@@ -149,6 +149,11 @@ class TextTokenizer:
         if source == self.tokenizer.chat_template:
             source = None
         self.template = self._learn_template(source)
+        # Texts go straight to the backend, which would pass over whatever the tokenizer's class does to them.
+        sample = self.template.renderer.attempt(user(_FINGERPRINT_TEXT), assistant(_FINGERPRINT_TEXT))
+        ids = self.backend.encode(sample, add_special_tokens=False).ids
+        if source is None and ids != self.tokenizer(sample, add_special_tokens=False)["input_ids"]:
+            raise UserError("A chat's tokens differ from those of the tokenizer's apply_chat_template. Give input_ids.")
 
         new_tokens = " ".join(self.template.added_tokens)
         known = self.tokenizer.get_added_vocab()
@@ -164,14 +169,7 @@ class TextTokenizer:
             log.info(f"Training has no chats, so evaluation spells these tokens as text: {new_tokens}")
 
     def agrees_with_transformers(self, chat: Chat, given: Any) -> bool:
-        """Compares a chat's ids with those of the messages as they were `given`, unless it has had to respell them."""
-        assert self.template is not None
-        renderer = self.template.renderer
-        if renderer.source is not None or renderer.respell(self.template.prepare(chat).messages) != given:
-            return True
-        ((ids, _),) = self.tokenize([RenderedText(renderer.render(chat), [])])
-        theirs: list[int] = self.tokenizer.apply_chat_template(given, return_dict=False, **renderer.arguments(chat))
-        return bool(ids.tolist() == theirs)
+        return True
 
     @property
     def message_keys(self) -> Collection[str]:

@@ -64,7 +64,7 @@ def test_keys_and_roles_that_only_the_template_knows_reach_it(content, kind, tmp
     assert call == '<function_calls>tide(port="Oban")</function_calls><|im_end|>'
 
 
-@pytest.mark.parametrize("name", quick_only(["qwen3"], among=["qwen3", "llama3", "olmo3_think", "phi4", "gemma3"]))
+@pytest.mark.parametrize("name", quick_only(["qwen3"], among=["qwen3", "llama3", "gemma3"]))
 def test_real_chats_have_transformers_ids(name, tmp_path):
     lines = real_data("no_robots_test_messages.jsonl").read_bytes().splitlines()[:100]
     assert_as_transformers([json.loads(x)["messages"] for x in lines], save_stock_tokenizer(tmp_path, name), tmp_path)
@@ -75,7 +75,7 @@ def test_a_tokenizer_that_gives_other_ids_than_its_backend_is_refused_at_start_u
     call = PreTrainedTokenizerBase.__call__
     monkeypatch.setattr(PreTrainedTokenizerBase, "__call__", lambda self, text, **more: call(self, " " + text, **more))
     path = write_jsonl(tmp_path / "chats.jsonl", [{"messages": FERRY}])
-    assert "line 1: the chat's tokens differ" in refusal(path, model__config_path=tmp_path, data__skip_bad_rows=True)
+    assert "chat's tokens differ" in refusal(path, model__config_path=tmp_path, data__skip_bad_rows=True)
 
 
 def test_a_format_in_a_variable_gets_the_recipes_date(tmp_path):

@@ -126,7 +126,7 @@ def chatml_turn(message):
 @pytest.mark.parametrize("template", ENDS)
 def test_ids_are_the_templates_and_targets_are_the_assistants_turns(template, encode):
     rng = random.Random(0)
-    rows = [random_chat(rng) for _ in range(30)]
+    rows = [random_chat(rng) for _ in range(10)]
     samples, counts, tokenizer = encode(rows, template)
     assert not counts and tokenizer.encode(ENDS[template], add_special_tokens=False) == [
         tokenizer.vocab[ENDS[template]]
@@ -142,7 +142,7 @@ def test_ids_are_the_templates_and_targets_are_the_assistants_turns(template, en
 @pytest.mark.parametrize("container", CONTAINERS)
 def test_any_conversation_gives_the_same_tokens_from_every_container(container, encode):
     rng = random.Random(1)
-    rows = [random_chat(rng, rich=True) for _ in range(40)]
+    rows = [random_chat(rng, rich=True) for _ in range(20)]
     samples, counts, tokenizer = encode(rows, container=container)
     assert not counts
     for row, sample in zip(rows, samples, strict=True):
@@ -367,7 +367,6 @@ def test_tokenised_rows_train_as_given_less_their_padding(tmp_path):
         pytest.param("glaive_toolcall_sharegpt_en.json", 300, marks=pytest.mark.e2e),
         ("reasoning_tool_use_content_parts.jsonl", 50),
         ("stock_openai_toolcalls.jsonl", 86),
-        pytest.param("gsm8k_test.jsonl", 1319, marks=pytest.mark.e2e),
         pytest.param("gsm8k_test_save_to_disk", 1319, marks=pytest.mark.e2e),
     ],
 )

@@ -44,6 +44,8 @@ STOPS = {
 }
 # A generation prompt may hold these, or leave them to the model, and often a template's option decides which.
 THINKING_TAGS = re.compile(r"</?think>|<\|channel>thought|<channel\|>|\s")
+# Each twin is checked beside its original. One is also read itself, for its generation markers.
+NAMES = [*sorted(path.stem for path in STOCK.glob("*.jinja") if not path.stem.endswith("_training")), "qwen3_training"]
 QUICK = ["cohere2", "gemma4", "glm4moe", "gptoss", "llama3_1_v2", "mistral_large_4", "olmo3_instruct", "qwen3_5_think"]
 
 
@@ -143,15 +145,13 @@ def check_against_twin(name, text, spans, spelled):
     return True
 
 
-@pytest.mark.parametrize("name", quick_only(QUICK, sorted(path.stem for path in STOCK.glob("*.jinja"))))
+@pytest.mark.parametrize("name", quick_only(QUICK, NAMES))
 def test_all_that_the_assistant_wrote_is_learned_and_nothing_else(name, tmp_path, record_property):
     tokenizer = save_stock_tokenizer(tmp_path, name)
     rows = [{"messages": messages, "tools": tools_of(messages)} for messages in CONVERSATIONS.values()]
     path = write_jsonl(tmp_path / "rows.jsonl", rows)
     _, corpus = corpus_of(path, model__tokenizer_path=tmp_path, data__max_seq_len=10**5)
     stops = STOPS[max((start for start in STOPS if name.startswith(start)), key=len)]
-    if name.startswith("olmo3_instruct") and name.endswith("_training"):  # these end the last turn like any other
-        stops = stops[:1]
     assert corpus.tokenizer.convert_ids_to_tokens(corpus.stop_ids) == list(stops)
 
     outcomes = Counter()

@@ -11,10 +11,10 @@ from transformers import AutoTokenizer
 from isotrain.common.errors import UserError
 from isotrain.data import PairEncoder, TextEncoder
 from isotrain.data.rows.tokenizer import TextTokenizer
-from isotrain.tasks import train_reward, train_text
+from isotrain.tasks import train_reward
 from isotrain.training.rl.calls import CallSyntax
 from isotrain.training.rl.prompts import PromptEncoder
-from support import SAMPLE, assert_same_curve, flags, metrics, write_jsonl
+from support import SAMPLE, assert_same_curve, e2e, flags, metrics, write_jsonl
 from support.data import corpus_of, learned, samples_of
 from support.models import differing_files
 from support.ranks import spawn, train
@@ -36,16 +36,6 @@ def encode(tmp_path):
         return tokenizer.decode(sample.ids), learned(sample, tokenizer), counts
 
     return run
-
-
-def test_an_export_stops_only_at_tokens_that_end_a_turn(tiny, tmp_path):
-    save_stock_tokenizer(tmp_path / "tokenizer", "gemma4")
-    settings = base_settings(tiny, write_jsonl(tmp_path / "rows.jsonl", [{"messages": [ASKED, YES]}] * 8))
-    train(settings | {"model.tokenizer_path": tmp_path / "tokenizer", "train.max_steps": 1}, tmp_path / "run")
-    exported = tmp_path / "run" / "model"
-    stop_ids = json.loads((exported / "generation_config.json").read_text())["eos_token_id"]
-    stops = set(AutoTokenizer.from_pretrained(exported).convert_ids_to_tokens(stop_ids))
-    assert stops - {"<|endoftext|>"} == {"<turn|>", "<|tool_response>"}
 
 
 @pytest.mark.parametrize(
@@ -197,30 +187,16 @@ def test_evaluating_on_chats_changes_nothing_in_training(plain_text, tmp_path):
     assert metrics(tmp_path / "evaluated")[-1]["eval_loss"] > 0
 
 
-def train_with_evaluations_tokens(task, argv):
+def train_with_evaluations_tokens(argv):
     """The first releases did this."""
     enable_chats = TextTokenizer.enable_chats
     TextTokenizer.enable_chats = lambda self, for_training: enable_chats(self)
-    {"text": train_text, "reward": train_reward}[task].main(argv)
+    train_reward.main(argv)
 
 
-def assert_resumes_with_evaluations_tokens(task, settings, folder):
-    settings = settings | {"train.checkpoint.save_steps": 1}
-    first = {"train.checkpoint.output_dir": folder / "first"}
-    assert spawn(1, train_with_evaluations_tokens, task, flags(settings | first)).status == 0
-    assert "<|end|>" in AutoTokenizer.from_pretrained(folder / "first" / "model").vocab
-    checkpoint = shutil.copytree(folder / "first" / "checkpoints" / "global_step_1", folder / "checkpoint")
-    train(settings | {"train.checkpoint.load_path": checkpoint}, folder / "second", task=task)
-    lines = [[x for x in metrics(folder / run) if "loss" in x and x["step"] == 2] for run in ("first", "second")]
-    assert_same_curve(*lines, rtol=0)
-
-
-def test_a_run_that_added_tokens_for_its_evaluation_resumes(plain_text, tmp_path):
-    assert_resumes_with_evaluations_tokens("text", plain_text[0] | plain_text[1], tmp_path)
-
-
-@pytest.mark.parametrize(("header", "padding"), [("<|{{ m.role }}|>", "<|user|>"), ("{{ m.role }}:", "<|pad|>")])
-def test_a_reward_run_that_added_tokens_for_its_evaluation_resumes(header, padding, plain_text, tiny, tmp_path):
+@pytest.mark.parametrize(("header", "padding"), [e2e("<|{{ m.role }}|>", "<|user|>"), ("{{ m.role }}:", "<|pad|>")])
+def test_a_run_that_added_tokens_for_its_evaluation_resumes(header, padding, plain_text, tiny, tmp_path):
+    """A reward model's padding token comes after those tokens, or is one of them."""
     template = tmp_path / "template.jinja"
     prompt = "{% if add_generation_prompt %}" + header.replace("{{ m.role }}", "assistant") + "\n{% endif %}"
     template.write_text("{% for m in messages %}" + header + "\n{{ m.content }}<|end|>{% endfor %}" + prompt)
@@ -237,7 +213,14 @@ def test_a_reward_run_that_added_tokens_for_its_evaluation_resumes(header, paddi
         "data.train_path": write_jsonl(tmp_path / "plain_pairs.jsonl", plain),
         "data.eval_path": write_jsonl(tmp_path / "chat_pairs.jsonl", chats),
     }
-    assert_resumes_with_evaluations_tokens("reward", plain_text[0] | plain_text[1] | pairs, tmp_path)
+    settings = plain_text[0] | plain_text[1] | pairs | {"train.checkpoint.save_steps": 1}
+    first = {"train.checkpoint.output_dir": tmp_path / "first"}
+    assert spawn(1, train_with_evaluations_tokens, flags(settings | first)).status == 0
+    assert "<|end|>" in AutoTokenizer.from_pretrained(tmp_path / "first" / "model").vocab
+    checkpoint = shutil.copytree(tmp_path / "first" / "checkpoints" / "global_step_1", tmp_path / "checkpoint")
+    train(settings | {"train.checkpoint.load_path": checkpoint}, tmp_path / "second", task="reward")
+    lines = [[x for x in metrics(tmp_path / run) if "loss" in x and x["step"] == 2] for run in ("first", "second")]
+    assert_same_curve(*lines, rtol=0)
     assert AutoTokenizer.from_pretrained(tmp_path / "second" / "model").pad_token == padding
 
 

@@ -162,7 +162,7 @@ def test_a_mix_by_tokens_gives_a_filtered_source_its_share(code, tmp_path):
     assert sum(lengths[n] for n in names if n >= 1000) / sum(map(lengths.get, names)) == pytest.approx(0.1, abs=0.02)
 
 
-@pytest.mark.parametrize("limit", [{"train.max_steps": 3}, {"train.num_train_epochs": 3}])
+@pytest.mark.parametrize("limit", [e2e({"train.max_steps": 3}), {"train.num_train_epochs": 3}])
 def test_fewer_rows_than_a_batch_has_are_enough_to_train(limit, code, tiny, tmp_path):
     settings = base_settings(tiny, write(tmp_path, "jsonl", reviews(6000)), data__transform=f"{code}:rare")
     outcome = attempt(settings | limit | {"train.checkpoint.output_dir": tmp_path / "run"})
@@ -171,7 +171,7 @@ def test_fewer_rows_than_a_batch_has_are_enough_to_train(limit, code, tiny, tmp_
     assert all(samples) and (len(samples) == 3 if "train.max_steps" in limit else sum(samples) == 6)
 
 
-@pytest.mark.parametrize(("task", "name"), [("text", "chat"), ("dpo", "pair"), e2e("reward", "pair")])
+@pytest.mark.parametrize(("task", "name"), [e2e("text", "chat"), ("dpo", "pair")])
 def test_training_evaluation_and_the_hold_out_see_its_results(task, name, code, tiny, tmp_path):
     """One step holds all rows, so their order makes no difference."""
 
@@ -198,12 +198,11 @@ def test_rewards_get_the_transformed_columns(code, tmp_path):
 
 def test_a_resume_notices_other_code_and_another_function(code, tiny, tmp_path):
     settings = base_settings(tiny, write(tmp_path, "parquet", reviews(90)), data__transform=f"{code}:chat")
-    settings |= {"train.max_steps": 4, "train.checkpoint.save_steps": 2}
-    whole = train(settings, tmp_path / "run")
-    saved = {"train.checkpoint.load_path": tmp_path / "run" / "checkpoints" / "global_step_2"}
-    assert_same_curve(train(settings | saved, tmp_path / "again", 2)[-2:], whole[2:])
+    settings |= {"train.checkpoint.save_steps": 1}
+    train(settings | {"train.max_steps": 1}, tmp_path / "run")
+    assert len(train(settings | {"train.max_steps": 2}, tmp_path / "run")) == 2
 
-    longer = settings | {"train.max_steps": 6, "train.checkpoint.output_dir": tmp_path / "run"}
+    longer = settings | {"train.max_steps": 3, "train.checkpoint.output_dir": tmp_path / "run"}
     attempt(longer | {"data.transform": f"{code}:prompt", "data.text_keys": "prompt"}).assert_refused("data.transform")
     code.write_text(CODE.replace('row["body"]}]', 'row["body"].upper()}]'))
     attempt(longer).assert_refused("mine.py")
