@@ -199,6 +199,7 @@ class TextTokenizer:
             encodings = iter(encode([text.text for text in batch if _is_ordinary(text)], add_special_tokens=False))
             for text in batch:
                 needs_offsets = _is_partly_learned(text)
+                offsets: list[Span] | Ints
                 if _is_ordinary(text):
                     encoding = next(encodings)
                     ids, offsets = np.array(encoding.ids, np.int64), encoding.offsets if needs_offsets else []
