@@ -81,7 +81,7 @@ def build_model(
     elif config.train.optimizer.lr_scales:
         from isotrain.modeling.options.lr_scales import freeze
 
-        freeze(lm, parse_lr_scales(config.train.optimizer.lr_scales), lora.enable, new_tokens)
+        freeze(lm, parse_lr_scales(config.train.optimizer.lr_scales), lora.enable)
     set_precision(lm, dtype)
     if lora.quantize:
         from isotrain.modeling.options.quantize import quantize_blocks

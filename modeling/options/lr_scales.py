@@ -43,7 +43,7 @@ def _match_scales(lm: HFModel, scales: list[LrScale]) -> dict[str, LrScale]:
     return matches
 
 
-def freeze(lm: HFModel, scales: list[LrScale], has_lora: bool, new_tokens: bool) -> None:
+def freeze(lm: HFModel, scales: list[LrScale], has_lora: bool) -> None:
     """Freezes the parameters whose factor is 0. It comes before sharding, which notes what trains."""
     parameters = _all_parameters(lm)
     for name, scale in _match_scales(lm, scales).items():
@@ -55,8 +55,6 @@ def freeze(lm: HFModel, scales: list[LrScale], has_lora: bool, new_tokens: bool)
                 f"{_KEY}: {scale} would freeze {name}, which has to train along with the adapters. "
                 "Narrow the entry, or give it a factor above 0."
             )
-        if new_tokens and parameter is lm.get_input_embeddings().weight:
-            log.warning(f"{_KEY} freezes the embedding, so the tokens that the chat template adds stay untrained.")
         parameter.requires_grad_(False)
 
 

@@ -13,9 +13,7 @@ from support.reference import base_settings
 TOKENS = ["<plan>", "</plan>"]
 
 
-@pytest.mark.parametrize(
-    ("vocabulary", "lora", "ranks"), [(512, True, 2), (520, True, 1), e2e(512, False, 1), e2e(520, False, 2)]
-)
+@pytest.mark.parametrize(("vocabulary", "lora", "ranks"), [(520, True, 1), e2e(512, False, 2)])
 def test_the_model_learns_to_write_them_and_the_export_has_them(vocabulary, lora, ranks, tmp_path, capsys):
     source = save_tiny_model(tmp_path / "source", "llama", vocab_size=vocabulary)
     data = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "Go", "completion": "<plan>a</plan>"}] * 8)

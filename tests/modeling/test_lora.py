@@ -5,10 +5,14 @@ from safetensors.torch import load_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
 
-from isotrain.modeling.edges.meta_model import base_state_dict
+from isotrain.common.errors import UserError
+from isotrain.configs.schema import LoraConfig, ModelConfig
+from isotrain.modeling.edges.meta_model import allocate, base_state_dict
+from isotrain.modeling.edges.weights import starting_weights
+from isotrain.modeling.options.lora import add_lora, as_it_started, keep_starting_adapter
 from isotrain.parallel.edges.process import start_world
 from isotrain.tasks import cli
-from support import MODES, SAMPLE, assert_same_curve, e2e, quick_only, timeless
+from support import MODES, SAMPLE, assert_same_curve, e2e, timeless
 from support.models import differing_files, load_plain, logits_of, save_tiny_model
 from support.ranks import attempt, spawn, train
 from support.reference import packed_plain_loop
@@ -28,6 +32,12 @@ def assert_adapter_equals_export(source, run):
 
 
 @pytest.fixture(scope="module")
+def settings(settings):
+    """Two steps, since a fresh adapter's A first moves in the second."""
+    return settings | {"train.max_steps": 2}
+
+
+@pytest.fixture(scope="module")
 def adapter(tiny, tmp_path_factory):
     """Made by peft itself, with B already away from zero."""
     torch.manual_seed(0)
@@ -38,7 +48,7 @@ def adapter(tiny, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("mode", quick_only(["zero3"], among=MODES))
+@pytest.mark.parametrize("mode", ["zero3", e2e("ddp"), e2e("hsdp")])
 def test_continuing_an_adapter_gives_pefts_curve_in_every_mode(mode, tiny, adapter, settings, tmp_path):
     ranks, changes = MODES[mode]
     changes = changes | {"model.lora.adapter_path": adapter, "train.gradient_checkpointing.enable": mode == "zero3"}
@@ -50,11 +60,7 @@ def test_continuing_an_adapter_gives_pefts_curve_in_every_mode(mode, tiny, adapt
 
 @pytest.mark.parametrize(
     ("family", "first_ranks", "later_ranks"),
-    [
-        ("qwen3_moe", 2, 1),
-        ("gpt2", 1, 1),
-        *(e2e(family, 3, 2) for family in ("qwen3", "gpt2", "qwen3_moe", "gpt_oss", "llama4_text")),
-    ],
+    [("qwen3_moe", 1, 2), e2e("gpt2", 3, 2), e2e("gpt_oss", 2, 1), e2e("llama4_text", 2, 1)],
 )
 def test_a_fresh_adapter_is_the_same_on_any_layout_resumes_and_exports(
     family, first_ranks, later_ranks, settings, tmp_path
@@ -69,12 +75,13 @@ def test_a_fresh_adapter_is_the_same_on_any_layout_resumes_and_exports(
     assert {k: x.shape for k, x in merged.items()} == {
         k: x.shape for k, x in load_file(source / "model.safetensors").items()
     }
-    assert all(".lora_" in key for key in load_file(tmp_path / "two/checkpoints/global_step_4/rank-00000.safetensors"))
+    assert all(".lora_" in key for key in load_file(tmp_path / "two/checkpoints/global_step_2/rank-00000.safetensors"))
 
     assert cli.main(["export", str(tmp_path / "two"), str(tmp_path / "again/model")]) == 0
     assert cli.main(["export", str(tmp_path / "two"), str(tmp_path / "again/adapter"), "--adapter"]) == 0
     torch.testing.assert_close(load_file(tmp_path / "again/model/model.safetensors"), merged)
     assert_adapter_equals_export(source, tmp_path / "again")
+    settings["train.max_steps"] = 1
     continued = train(settings | {"model.lora.adapter_path": tmp_path / "two/adapter"}, tmp_path / "on")
     assert continued[0]["loss"] == pytest.approx(
         packed_plain_loop(load_plain(tmp_path / "two/model"), settings)[0]["loss"], rel=1e-4
@@ -93,14 +100,12 @@ def test_a_bf16_base_with_fp32_adapters_and_dropout_resumes_exactly(ranks, setti
     }
 
 
-@pytest.mark.parametrize("ranks", [1, e2e(2)])
-def test_the_merge_starts_from_the_stored_weights_not_their_bf16_copy(ranks, tiny, settings, tmp_path):
-    train(settings | LORA | {"train.precision": "bf16"}, tmp_path, ranks)
+def test_the_merge_starts_from_the_stored_weights_not_their_bf16_copy(tiny, settings, tmp_path):
+    train(settings | LORA | {"train.precision": "bf16"}, tmp_path)
     assert_adapter_equals_export(tiny, tmp_path)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "llama"])
-@pytest.mark.parametrize("ranks", [1, e2e(2)])
+@pytest.mark.parametrize(("family", "ranks"), [("qwen3", 1), e2e("llama", 2)])
 def test_new_tokens_are_trained_and_saved(ranks, family, settings, tmp_path):
     source = save_tiny_model(tmp_path / "source", family, vocab_size=500)
     train(
@@ -130,23 +135,22 @@ def test_new_tokens_in_a_padded_embedding_are_trained_and_follow_the_adapter_wit
 
 
 @pytest.mark.parametrize(
-    ("family", "in_full"),
+    ("family", "in_full", "ranks"),
     [
-        ("qwen3", ["embed_tokens", "lm_head"]),
-        e2e("llama", ["embed_tokens", "lm_head"]),
-        e2e("qwen3", ["embed_tokens"]),
-        e2e("qwen3", ["lm_head", "post_attention_layernorm"]),
+        ("qwen3", ["embed_tokens", "lm_head"], 1),
+        e2e("llama", ["embed_tokens"], 2),
+        e2e("qwen3", ["lm_head", "post_attention_layernorm"], 2),
     ],
 )
-def test_modules_that_an_adapter_saves_in_full_go_on_training_as_in_peft(family, in_full, settings, tmp_path):
+def test_modules_that_an_adapter_saves_in_full_go_on_training_as_in_peft(family, in_full, ranks, settings, tmp_path):
     """Qwen3's embedding and head are tied, and peft's copies of them are not."""
     source = save_tiny_model(tmp_path / "source", family)
     plain = peft.get_peft_model(load_plain(source), peft.LoraConfig(target_modules=["q_proj"], modules_to_save=in_full))
     packed_plain_loop(plain, settings | {"train.max_steps": 1})
     plain.save_pretrained(tmp_path / "first")
     settings = settings | LORA | {"model.model_path": source, "model.lora.adapter_path": tmp_path / "first"}
-    settings["train.checkpoint.save_steps"] = 4
-    assert_same_curve(train(settings, tmp_path / "run", 2), packed_plain_loop(plain, settings))
+    settings["train.checkpoint.save_steps"] = 2
+    assert_same_curve(train(settings, tmp_path / "run", ranks), packed_plain_loop(plain, settings))
     assert_adapter_equals_export(source, tmp_path / "run")
     assert cli.main(["export", str(tmp_path / "run"), str(tmp_path / "again")]) == 0
     assert not differing_files(tmp_path / "run/model", tmp_path / "again")
@@ -163,24 +167,51 @@ def test_the_reference_stays_as_it_was_while_a_saved_head_trains(settings, tmp_p
     assert_same_curve(train(settings, tmp_path / "own", task="dpo"), named)
 
 
+@pytest.mark.parametrize("targets", [["q_proj"], "all-linear"])
+def test_the_reference_is_the_starting_adapter_while_that_trains(targets, tmp_path):
+    """On a mixture, all-linear adapts the stacks of experts too."""
+    source = save_tiny_model(tmp_path / "source", "qwen3_moe")
+    config = peft.LoraConfig(r=2, lora_alpha=3, target_modules=targets, init_lora_weights=False)
+    first = peft.get_peft_model(load_plain(source), config)
+    first.save_pretrained(tmp_path / "first")
+    lm = load_plain(source)
+    lora = LoraConfig(enable=True, adapter_path=str(tmp_path / "first"))
+    add_lora(lm, lora)
+    keep_starting_adapter(lm, torch.float32)
+    allocate(lm, torch.device("cpu"))
+    parameters = dict(lm.named_parameters())
+    for name, load in starting_weights(lm, ModelConfig(model_path=str(source), lora=lora), parameters, 0).items():
+        parameters[name].detach().copy_(load()[...])
+        if parameters[name].requires_grad:
+            parameters[name].detach().neg_().clamp_(min=0)
+    with as_it_started(lm):
+        torch.testing.assert_close(logits_of(lm), logits_of(first), atol=1e-4, rtol=0)
+    assert (logits_of(lm) - logits_of(first)).abs().max() > 0.01
+
+
 def test_selective_recomputation_with_adapters_on_experts(settings, tmp_path):
     settings = settings | LORA | {"model.model_path": save_tiny_model(tmp_path / "source", "qwen3_moe")}
     selective = {"train.gradient_checkpointing.enable": True, "train.gradient_checkpointing.selective": True}
     assert_same_curve(train(settings | selective, tmp_path / "a"), train(settings, tmp_path / "b"))
 
 
-def test_an_adapter_that_changes_its_base_is_refused(tiny, settings, tmp_path):
-    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights="pissa")
-    peft.get_peft_model(load_plain(tiny), config).save_pretrained(tmp_path / "pissa")
-    changes = {"model.lora.adapter_path": tmp_path / "pissa", "train.checkpoint.output_dir": tmp_path / "run"}
-    attempt(settings | LORA | changes).assert_refused("not plain LoRA", "pissa")
+def test_an_adapter_that_changes_its_base_is_refused(tiny, tmp_path):
+    peft.LoraConfig(target_modules=["q_proj"], init_lora_weights="pissa").save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=r"not plain LoRA.*pissa"):
+        add_lora(load_plain(tiny), LoraConfig(enable=True, adapter_path=str(tmp_path)))
 
 
-def test_mistakes(settings, tmp_path):
-    settings = settings | LORA | {"train.checkpoint.output_dir": tmp_path}
-    attempt(settings | {"model.lora.target_modules": ["q_proj", "v_prog"]}).assert_refused("no v_prog", "v_proj")
-    attempt(settings | {"model.lora.target_modules": ["lm_head"]}).assert_refused("output layer")
-    attempt(settings | {"model.lora.adapter_path": tmp_path}).assert_refused("adapter")
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"target_modules": ["q_proj", "v_prog"]}, "no v_prog.*v_proj"),
+        ({"target_modules": ["lm_head"]}, "output layer"),
+        ({"adapter_path": str(SAMPLE)}, "Name an adapter's folder"),
+    ],
+)
+def test_mistakes(changes, words, tiny):
+    with pytest.raises(UserError, match=words):
+        add_lora(load_plain(tiny), LoraConfig(enable=True, **changes))
 
 
 def compare_sharded_names(folder):

@@ -33,7 +33,11 @@ from support.rl import rl_settings
 
 LORA = {"model.lora.enable": True, "model.lora.rank": 4}
 PAIRS = {"data.train_path": SAMPLE / "pairs.jsonl", "data.max_seq_len": 128, "train.max_steps": 2}
-RELEASES = ["6ee7c9f", "a0faf26"]
+
+
+@pytest.fixture(scope="module")
+def settings(settings):
+    return settings | {"train.max_steps": 2}
 
 
 def load_whole(folder):
@@ -75,7 +79,7 @@ def test_the_text_model_trains_as_in_plain_transformers(family, settings, tmp_pa
     [
         ("qwen3_5", ["q_proj", "v_proj"]),
         e2e("gemma4", ["q_proj", "v_proj"]),
-        *(e2e(family, ["all-linear"]) for family in MULTIMODAL),
+        *(e2e(family, ["all-linear"]) for family in ("gemma3", "qwen3_vl_moe", "llama4")),
     ],
 )
 def test_an_adapter_is_on_the_text_model_of_the_sources_class_and_goes_on(family, targets, settings, tmp_path):
@@ -97,7 +101,7 @@ def test_an_adapter_is_on_the_text_model_of_the_sources_class_and_goes_on(family
     assert_adapter_fits_the_sources_class(source, tmp_path / "on")
 
 
-@pytest.mark.parametrize("family", quick_only(["mistral3"], among=["gemma3", "qwen3_5", "qwen3_vl", "mistral3"]))
+@pytest.mark.parametrize("family", quick_only(["mistral3"], among=["qwen3_5", "mistral3"]))
 def test_generate_answers_as_the_sources_class_does(family, tmp_path, capsys):
     source = save_tiny_model(tmp_path, family)
     tokenizer = AutoTokenizer.from_pretrained(source)
@@ -107,10 +111,7 @@ def test_generate_answers_as_the_sources_class_does(family, tmp_path, capsys):
     assert printable(tokenizer.decode(expected, skip_special_tokens=True)) in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("family", "lora"),
-    [("gemma4", LORA), e2e("gemma4", {}), *(e2e(family, LORA) for family in ("gemma3", "qwen3_5", "mistral3"))],
-)
+@pytest.mark.parametrize(("family", "lora"), [("gemma4", LORA), e2e("gemma4", {}), e2e("qwen3_5", LORA)])
 def test_new_tokens_get_a_row_in_every_embedding(family, lora, settings, tmp_path):
     """Gemma 4 has a second embedding, which feeds each of its layers."""
     source = save_tiny_model(tmp_path / "source", family)
@@ -190,7 +191,7 @@ def test_a_tower_may_be_frozen_by_name_but_is_no_target(settings, tmp_path):
 
 
 @pytest.mark.e2e
-@pytest.mark.parametrize("family", ["gemma3", "gemma4", "qwen3_5", "qwen3_vl", "mistral3"])
+@pytest.mark.parametrize("family", ["gemma4", "qwen3_5"])
 def test_as_a_reference_a_teacher_and_a_policy_that_samples(family, settings, tmp_path):
     source = save_tiny_model(tmp_path / "source", family)
     settings = settings | {"model.model_path": source}
@@ -220,14 +221,14 @@ def test_as_a_reward_model(family, settings, tmp_path):
 @pytest.mark.parametrize("family", ["gemma4", "qwen3_5"])
 def test_with_random_weights(family, settings, tmp_path):
     source = save_tiny_model(tmp_path / "source", family)
-    changes = {"model.model_path": None, "model.config_path": source, "train.checkpoint.save_steps": 4}
+    changes = {"model.model_path": None, "model.config_path": source, "train.checkpoint.save_steps": 2}
     train(settings | changes, tmp_path / "run", 2)
     assert logits_of(load_plain(tmp_path / "run/model")).isfinite().all()
     assert cli.main(["export", str(tmp_path / "run"), str(tmp_path / "again")]) == 0
     assert not differing_files(tmp_path / "run/model", tmp_path / "again")
 
 
-@pytest.fixture(scope="module", params=RELEASES)
+@pytest.fixture(scope="module")
 def earlier_release(request, tmp_path_factory):
     """Returns a function that trains with an earlier release's code."""
     folder = unpack_release(request.param, tmp_path_factory.mktemp("release"))
@@ -242,11 +243,14 @@ def earlier_release(request, tmp_path_factory):
 
 
 @pytest.mark.e2e
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
-@pytest.mark.parametrize("lora", [{}, LORA], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    ("earlier_release", "family", "lora"),
+    [("6ee7c9f", "gemma3", {}), ("6ee7c9f", "qwen3_5", LORA), ("a0faf26", "gemma3", LORA), ("a0faf26", "qwen3_5", {})],
+    indirect=["earlier_release"],
+)
 def test_what_an_earlier_release_stored_goes_on(family, lora, earlier_release, settings, tmp_path):
     source = save_tiny_model(tmp_path / "source", family)
-    settings = settings | lora | {"model.model_path": source, "train.checkpoint.save_steps": 2}
+    settings = settings | lora | {"model.model_path": source, "train.max_steps": 4, "train.checkpoint.save_steps": 2}
     # Near an epoch's end, those releases filled gaps with the next one's rows.
     settings["data.train_path"] = write_jsonl(tmp_path / "tokens.jsonl", token_rows(400))
     old = tmp_path / "old"

@@ -18,6 +18,8 @@ from support.reference import packed_plain_loop
 OUT = "train.checkpoint.output_dir"
 YARN = {"rope_scaling.rope_type": "yarn", "rope_scaling.factor": 4}
 NEW_FORM = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
+DEEPER = {"num_hidden_layers": 6}
+OWN_WINDOWS = {"use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"] * 2}
 OLD_FORM = {"rope_theta": 1e6, "rope_scaling": None}
 
 
@@ -100,12 +102,16 @@ def test_a_stored_config_becomes_the_one_that_transformers_builds_anew(family, f
         ({}, {"rope_scaling.factor": 4}, "Set its rope_type too"),
         ({}, YARN | {"rope_scaling.beta_fats": 8}, "Did you mean beta_fast"),
         ({}, YARN | {"rope_scaling.rope_type": None}, "rope_type must be one of"),
-        ({}, {"rope_theta": 1e5, "rope_parameters.rope_theta": 2e5}, "another override replaces that"),
+        ({}, {"rope_theta": 1e5, "rope_parameters.rope_theta": 2e5}, "rope_theta should be 100000.0, but"),
         ({}, {"model_type": "llama"}, "model_type can't be changed"),
         ({}, {"hiden_size": 8, "colour": 1}, "2 mistakes"),
         ({"model_type": "gpt2"}, {"rope_parameters.rope_theta": 1e5}, "has no field"),
-        ({"model_type": "gpt2"}, {"n_embd": 24, "hidden_size": 48}, "both set n_embd"),
+        ({"model_type": "gpt2"}, {"n_embd": 24, "hidden_size": 48}, "n_embd should be 24, but"),
         ({"model_type": "gemma3_text"}, {"rope_parameters.rope_theta": 1e5}, "rope_parameters.full_attention"),
+        ({}, {"rope_parameters.full_attention": {"rope_theta": 1e5}}, "doesn't fit this model's rope"),
+        ({"model_type": "gemma4_text", "global_head_dim": 8}, {"global_head_dim": 16}, "no field global_head_dim"),
+        ({"model_type": "gemma4_text", "per_layer_config": {3: {"head_dim": 8}}}, DEEPER, "per_layer_config is for"),
+        (OWN_WINDOWS, {"max_window_layers": 1}, "has layer_types of its own"),
     ],
 )
 def test_an_override_that_would_not_take_effect_is_refused(stored, overrides, words, overridden):

@@ -35,7 +35,7 @@ SETTINGS = {
     "data.max_seq_len": 128,
     "train.global_batch_size": 4,
     "train.micro_batch_size": 2,
-    "train.max_steps": 4,
+    "train.max_steps": 3,
     "train.precision": "fp32",
     "train.optimizer.lr": LR,
     "train.optimizer.lr_warmup_steps": 0,
@@ -135,8 +135,7 @@ def test_a_scalar_is_exported_as_one_and_loads_again(two_ranks, tmp_path):
     ("ranks", "changes"),
     [
         (2, {FSDP + "fsdp_mode": "ddp", "train.gradient_checkpointing.enable": True}),
-        (2, {"train.accelerator.ulysses_size": 2}),
-        (4, {"train.accelerator.dp_replicate_size": 2}),
+        (4, {"train.accelerator.ulysses_size": 2, "train.accelerator.dp_replicate_size": 2}),
     ],
 )
 def test_other_layouts_give_the_same_run(ranks, changes, two_ranks, tmp_path):

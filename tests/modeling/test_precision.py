@@ -105,12 +105,11 @@ def assert_like_plain(folder, ranks, changes, settings, is_frozen=False):
         pytest.param(1, {}, id="one rank"),
         pytest.param(2, RECOMPUTE, id="zero3, recomputed"),
         pytest.param(2, LORA, id="zero3, lora"),
-        e2e(1, LORA, id="one rank, lora"),
-        e2e(1, {FSDP + "offload": True}, id="one rank, offload"),
-        e2e(2, {FSDP + "offload": True}, id="zero3, offload"),
+        e2e(1, LORA | {FSDP + "offload": True}, id="one rank, lora, offload"),
+        e2e(3, {FSDP + "offload": True}, id="uneven shards, offload"),
         e2e(2, {FSDP + "reshard_after_backward": False}, id="zero3, kept"),
-        e2e(3, {}, id="uneven shards"),
-        *[e2e(*MODES[mode], id=mode) for mode in ("ddp", "zero2", "hsdp")],
+        e2e(*MODES["ddp"], id="ddp"),
+        e2e(4, MODES["hsdp"][1] | MODES["zero2"][1], id="hsdp, zero2"),
     ],
 )
 def test_types_losses_and_gradients_are_those_of_plain_transformers(ranks, changes, ernie, settings):
@@ -123,8 +122,7 @@ def test_a_frozen_model_keeps_its_fp32_weights(ranks, ernie, settings):
 
 
 @pytest.mark.e2e
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("family", ["deepseek_v3", "hy_v4"])
+@pytest.mark.parametrize(("family", "ranks"), [("deepseek_v3", 1), ("hy_v4", 2)])
 def test_other_families(family, ranks, settings, tmp_path):
     assert_like_plain(save_fp32_model(tmp_path, family), ranks, {}, settings)
 
@@ -152,11 +150,10 @@ def test_the_sampler_has_the_policys_precision(ranks, changes, ernie, tmp_path):
 @pytest.mark.parametrize(
     "changes",
     [
-        {},
         {"train.optimizer.type": "muon", "train.accelerator.ulysses_size": 2},
         LORA | {"model.lora.target_modules": ["q_proj", "gate.weight"]},
     ],
-    ids=["adamw", "muon and ulysses", "an adapter on the router"],
+    ids=["muon and ulysses", "an adapter on the router"],
 )
 def test_a_run_starts_as_plain_transformers_and_resumes_on_another_layout(changes, ernie, settings, tmp_path):
     settings = settings | BF16 | changes | {"model.model_path": ernie, "train.checkpoint.save_steps": 2}

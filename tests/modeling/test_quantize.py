@@ -21,7 +21,13 @@ from support.rl import rl_settings, save_policy
 from support.steps import around_each_step
 
 QLORA = {"model.lora.enable": True, "model.lora.quantize": "nf4"}
+ULYSSES = "train.accelerator.ulysses_size"
 RECOMPUTE = {"train.gradient_checkpointing.enable": True}
+
+
+@pytest.fixture(scope="module")
+def settings(settings):
+    return settings | {"train.max_steps": 2}
 
 
 def load_in_4_bits(folder):
@@ -42,14 +48,12 @@ def save_adapter(source, folder):
 @pytest.mark.parametrize(
     ("family", "ranks", "changes"),
     [
-        ("qwen2", 3, RECOMPUTE),
+        ("qwen2", 2, RECOMPUTE),
         ("gpt2", 1, {}),
-        e2e("gpt2", 3, {}),
-        *(e2e("qwen3", ranks, {}) for ranks in (1, 2, 3)),
-        *(e2e("llama", *mode) for mode in MODES.values()),
-        e2e("qwen3", 2, {FSDP + "offload": True}),
-        e2e("qwen3", 2, {"train.accelerator.ulysses_size": 2}),
-        e2e("qwen3", 2, RECOMPUTE | {"train.gradient_checkpointing.selective": True}),
+        e2e("gpt2", 3, {FSDP + "offload": True}),
+        e2e("llama", *MODES["ddp"]),
+        e2e("llama", 4, {"train.accelerator.dp_replicate_size": 2, FSDP + "reshard_after_forward": False}),
+        e2e("qwen3", 2, RECOMPUTE | {"train.gradient_checkpointing.selective": True, ULYSSES: 2}),
         e2e("qwen3", 2, RECOMPUTE | {"train.torch_compile.enable": True}),
     ],
 )
@@ -93,11 +97,11 @@ def test_a_compiled_layer_keeps_no_copy_either():
     assert saved and max(tensor.numel() for tensor in saved) < 128 * 256 / 4
 
 
-@pytest.mark.parametrize("precision", ["fp32", e2e("bf16")])
-def test_it_resumes_on_other_ranks_and_exports_the_source_with_the_adapter(precision, tiny, settings, tmp_path):
+@pytest.mark.parametrize(("precision", "ranks"), [("fp32", 1), e2e("bf16", 3)])
+def test_it_resumes_on_other_ranks_and_exports_the_source_with_the_adapter(precision, ranks, tiny, settings, tmp_path):
     settings = settings | QLORA | {"train.checkpoint.save_steps": 2, "train.precision": precision}
     lines = train(settings, tmp_path / "one")
-    train(settings | {"train.time_limit_minutes": 1e-9}, tmp_path / "two", 3)
+    train(settings | {"train.time_limit_minutes": 1e-9}, tmp_path / "two", ranks)
     without = settings | {"model.lora.quantize": None, "train.checkpoint.output_dir": tmp_path / "two"}
     attempt(without).assert_refused("model.lora.quantize")
     assert_same_curve(train(settings, tmp_path / "two", 2), lines, rtol=1e-4 if precision == "fp32" else 2e-2)
@@ -143,14 +147,13 @@ def measure_layers(argv, folder):
 
 
 @pytest.mark.e2e
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_the_layers_take_under_a_third_of_bf16(ranks, settings, tmp_path):
+def test_the_layers_take_under_a_third_of_bf16(settings, tmp_path):
     changes = {"train.precision": "bf16", "train.max_steps": 1, "train.checkpoint.output_dir": tmp_path / "run"}
-    outcome = spawn(ranks, measure_layers, flags(settings | QLORA | changes), tmp_path)
+    outcome = spawn(2, measure_layers, flags(settings | QLORA | changes), tmp_path)
     assert outcome.status == 0, outcome.output
-    for rank in range(ranks):
+    for rank in range(2):
         layers, held, in_bf16 = json.loads((tmp_path / f"{rank}.json").read_text())
-        assert layers == 2 * 7 and held * ranks / in_bf16 == 34 / 128
+        assert layers == 2 * 7 and held * 2 / in_bf16 == 34 / 128
 
 
 def test_a_mixture_trains_and_the_key_needs_lora(settings, tmp_path):

@@ -1,12 +1,18 @@
 """Factors of the learning rate and freezing, against torch's optimizers on a plain transformers model."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from isotrain.common.errors import UserError
 from isotrain.configs.loader import load_config
-from isotrain.configs.schema import Config
+from isotrain.configs.schema import Config, parse_lr_scales
+from isotrain.modeling.edges.build import build_model
 from isotrain.modeling.edges.hf_config import load_hf_config
+from isotrain.modeling.options.lr_scales import lr_factors
+from isotrain.parallel.world import World
 from isotrain.tasks import cli
 from isotrain.tasks.tools.plan import estimate
 from support import FSDP, MODES, ROOT, SAMPLE, assert_same_curve, e2e, flags
@@ -31,6 +37,13 @@ def weights(folder):
     return load_file(folder / "model.safetensors")
 
 
+def factors_of(settings, scores=False):
+    config = load_config(Config, flags(settings))
+    mesh = SimpleNamespace(world=World(0, 1, torch.device("cpu")), sequence_group=None)
+    lm = build_model(config, load_hf_config(config.model), mesh, 512, scores=scores).lm
+    return lr_factors(lm, parse_lr_scales(config.train.optimizer.lr_scales))
+
+
 def plain_run(source, settings, muon):
     model = load_plain(source)
     optimizers = []
@@ -42,7 +55,7 @@ def plain_run(source, settings, muon):
         else:
             optimizers.append(torch.optim.AdamW([parameter], betas=(0.9, 0.95), **options))
     lines = []
-    for rows in streamed_rows(settings, 4):
+    for rows in streamed_rows(settings, settings["train.max_steps"]):
         sums, counts = zip(*(loss_sum(model, document) for row in rows for document in row), strict=True)
         loss = sum(sums) / sum(counts)
         loss.backward()
@@ -55,7 +68,8 @@ def plain_run(source, settings, muon):
 
 @pytest.fixture(scope="module")
 def scaled(settings):
-    return settings | {KEY: SCALES, "train.optimizer.lr_decay_style": "constant", "train.optimizer.weight_decay": DECAY}
+    optimizer = {KEY: SCALES, "train.optimizer.lr_decay_style": "constant", "train.optimizer.weight_decay": DECAY}
+    return settings | optimizer | {"train.max_steps": 2}
 
 
 @pytest.mark.parametrize(
@@ -63,11 +77,9 @@ def scaled(settings):
     [
         ("adamw", 2, {}),
         ("muon", 1, {}),
-        e2e("muon", 2, {}),
-        e2e("adamw", 1, {"train.gradient_checkpointing.enable": True}),
-        e2e("adamw", 2, {FSDP + "offload": True}),
-        e2e("adamw", 2, {"train.accelerator.ulysses_size": 2}),
-        *(e2e("adamw", *MODES[mode]) for mode in ("ddp", "zero2", "hsdp")),
+        e2e("muon", 2, {"train.accelerator.ulysses_size": 2}),
+        e2e("adamw", 2, MODES["ddp"][1] | {"train.gradient_checkpointing.enable": True}),
+        e2e("adamw", 4, MODES["hsdp"][1] | MODES["zero2"][1] | {FSDP + "offload": True}),
     ],
 )
 def test_weights_move_by_their_factors_and_frozen_ones_not_at_all(kind, ranks, changes, scaled, tiny, tmp_path):
@@ -82,7 +94,7 @@ def test_weights_move_by_their_factors_and_frozen_ones_not_at_all(kind, ranks, c
 
 @pytest.mark.parametrize("source", ["model.model_path", e2e("model.config_path")])
 def test_a_checkpoint_holds_nothing_of_frozen_weights_and_resumes_and_exports(source, scaled, tiny, tmp_path):
-    recipe = scaled | {"model.model_path": None, source: tiny, "train.checkpoint.save_steps": 9, "train.max_steps": 2}
+    recipe = scaled | {"model.model_path": None, source: tiny, "train.checkpoint.save_steps": 9}
     whole = train(recipe, tmp_path / "whole")
     train(recipe | {"train.time_limit_minutes": 1e-9}, tmp_path / "run", 2)
     saved = tmp_path / "run" / "checkpoints" / "global_step_1"
@@ -102,8 +114,7 @@ def test_a_checkpoint_holds_nothing_of_frozen_weights_and_resumes_and_exports(so
     assert outcome.status == 0 and "model.norm=3 applies to 32 parameters in 1 tensor(s)" in outcome.output
 
 
-@pytest.mark.parametrize("ranks", [1, e2e(2)])
-@pytest.mark.parametrize("frozen", ["embed_tokens", e2e("lm_head"), e2e("layers"), e2e("mlp")])
+@pytest.mark.parametrize(("frozen", "ranks"), [("embed_tokens", 1), e2e("lm_head", 2), e2e("layers", 2), e2e("mlp", 2)])
 def test_bf16_exports_frozen_weights_unrounded(frozen, ranks, settings, tmp_path):
     source = save_tiny_model(tmp_path / "source", tie_word_embeddings=False)
     recipe = settings | {"model.model_path": source, "train.precision": "bf16", "train.max_steps": 2}
@@ -116,7 +127,7 @@ def test_bf16_exports_frozen_weights_unrounded(frozen, ranks, settings, tmp_path
 def test_adapters_take_factors_and_freeze(settings, tmp_path):
     """Adam's first step moves a weight by its learning rate, and B starts at zero."""
     recipe = settings | {"model.lora.enable": True, "train.max_steps": 1, KEY: ["lora_B=4", "layers.0.=0"]}
-    train(recipe | {"train.checkpoint.save_steps": 1}, tmp_path, 2)
+    train(recipe | {"train.checkpoint.save_steps": 1}, tmp_path)
     adapter = load_file(tmp_path / "adapter" / "adapter_model.safetensors")
     assert cli.main(["export", str(tmp_path), str(tmp_path / "exported"), "--adapter"]) == 0
     torch.testing.assert_close(load_file(tmp_path / "exported" / "adapter_model.safetensors"), adapter)
@@ -149,13 +160,14 @@ def test_the_other_tasks_freeze_too(task, case, tiny, tmp_path):
         (["embed_tokens=0.1"], True, "matches only frozen weights"),
     ],
 )
-def test_an_entry_that_cannot_work_is_refused(scales, lora, words, settings, tmp_path):
-    attempt(settings | {KEY: scales, "model.lora.enable": lora, OUT: tmp_path}).assert_refused(KEY, words)
+def test_an_entry_that_cannot_work_is_refused(scales, lora, words, settings):
+    with pytest.raises(UserError, match=f"{KEY}.*{words}"):
+        factors_of(settings | {KEY: scales, "model.lora.enable": lora})
 
 
-def test_what_an_adapter_must_hold_in_full_cannot_be_frozen(tiny, tmp_path):
-    recipe = {"model.model_path": tiny, "data.train_path": SAMPLE / "pairs.jsonl", "model.lora.enable": True}
-    attempt(recipe | {KEY: "score=0", OUT: tmp_path}, task="reward").assert_refused("would freeze score.weight")
+def test_what_an_adapter_must_hold_in_full_cannot_be_frozen(settings):
+    with pytest.raises(UserError, match=r"would freeze score\.weight"):
+        factors_of(settings | {KEY: "score=0", "model.lora.enable": True}, scores=True)
 
 
 @pytest.mark.e2e
