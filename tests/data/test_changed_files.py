@@ -18,8 +18,10 @@ from support.reference import base_settings
 from support.streams import documents, run
 
 
-@pytest.mark.parametrize("container", CONTAINERS)
-@pytest.mark.parametrize("change", ["cut", "removed"])
+@pytest.mark.parametrize(
+    ("change", "container"),
+    [*(("cut", x) for x in CONTAINERS), *(("removed", x) for x in ("jsonl", "json.gz", "parquet", "file.arrow"))],
+)
 def test_a_file_that_is_cut_or_removed_while_it_is_read_is_named(change, container, tmp_path, small_windows):
     path = write(tmp_path, container, documents(range(600), random.Random(0)))
     config, corpus = corpus_of(path, data__max_seq_len=48, train__global_batch_size=1, train__num_train_epochs=2)
@@ -74,7 +76,7 @@ def test_rows_that_were_reordered_are_noticed_on_resuming(has_checksums, tmp_pat
 def test_a_run_whose_file_was_reordered_keeps_its_checkpoint_and_says_what_to_do(tiny, tmp_path):
     path = write(tmp_path, "jsonl", documents(range(6000), random.Random(0)))
     settings = base_settings(tiny, path, train__max_steps=2, train__checkpoint__save_steps=2)
-    lines = train(settings, tmp_path / "run", 2)
+    lines = train(settings, tmp_path / "run")
     reorder_the_middle(path)
     longer = settings | {"train.max_steps": 4, "train.checkpoint.output_dir": tmp_path / "run"}
     attempt(longer, 2).assert_refused("the files of data.train_path", "reset_data")

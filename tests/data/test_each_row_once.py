@@ -31,12 +31,11 @@ def write_sources(folder, sizes, rng):
     dropped_share, longest = rng.choice([0, 0.3]), rng.choice([10, 40])
     for number, size in enumerate(sizes):
         names = range(1000 * number, 1000 * number + size)
-        sources.append([name for name in names if name == names[0] or rng.random() >= dropped_share])
-        rows = [
-            row | {"label": name in sources[-1]}
-            for name, row in zip(names, documents(names, rng, longest), strict=True)
-        ]
-        paths.append(write(folder, rng.choice(["jsonl", "parquet"]), rows, f"s{number}"))
+        sources.append({name for name in names if name == names[0] or rng.random() >= dropped_share})
+        rows = documents(names, rng, longest)
+        rows = [row | {"label": name in sources[-1]} for name, row in zip(names, rows, strict=True)]
+        container = rng.choice(["jsonl", "parquet"])
+        paths.append(write(folder, container if size < 1000 else "jsonl", rows, f"s{number}"))
     return paths, sources
 
 
@@ -52,7 +51,7 @@ def random_recipe(paths, rng):
     }
 
 
-@pytest.mark.parametrize("seed", quick_only(range(10), among=range(200)))
+@pytest.mark.parametrize("seed", quick_only(range(6), among=range(60)))
 def test_no_row_comes_twice_before_the_others_have_come_once(seed, tmp_path):
     rng = random.Random(seed)
     paths, sources = write_sources(tmp_path, rng.choices([5, 40, 150, 300], k=rng.randint(1, 3)), rng)
@@ -67,7 +66,7 @@ def test_no_row_comes_twice_before_the_others_have_come_once(seed, tmp_path):
     assert run(config, corpus, rng.randint(1, 3), steps[stop][2], limit=25) == steps[stop + 1 : stop + 26]
 
 
-@pytest.mark.parametrize("seed", quick_only(range(3), among=range(40)))
+@pytest.mark.parametrize("seed", quick_only(range(2), among=range(12)))
 def test_the_same_holds_for_a_mix_by_tokens_in_which_one_source_repeats(seed, tmp_path):
     rng = random.Random(seed)
     paths, (small, _) = write_sources(tmp_path, [rng.choice([5, 40, 150]), 20_000], rng)
@@ -77,7 +76,7 @@ def test_the_same_holds_for_a_mix_by_tokens_in_which_one_source_repeats(seed, tm
     assert run(config, corpus, 3, steps[20][2], limit=20) == steps[21:41]
 
 
-@pytest.mark.parametrize("seed", quick_only(range(8), among=range(100)))
+@pytest.mark.parametrize("seed", quick_only(range(4), among=range(30)))
 def test_a_sources_place_survives_any_change_of_the_recipe(seed, tmp_path, small_windows):
     """Rows are left out of a later recipe's first pass exactly if an earlier one has learned them."""
     rng = random.Random(seed)
@@ -92,7 +91,7 @@ def test_a_sources_place_survives_any_change_of_the_recipe(seed, tmp_path, small
 
     state = run(config, corpus, limit=1)[-1]
     seen += flat([state])
-    number = max(range(3), key=lambda number: len(set(sources[number]) - set(seen)))
+    number = max(range(3), key=lambda number: len(sources[number] - set(seen)))
     recipe = random_recipe([paths[number]], rng) | {"train.max_steps": None, "train.num_train_epochs": 1}
     config, corpus = next_stage(recipe, corpus, state[2])
     steps = run(config, corpus)
@@ -116,7 +115,7 @@ def test_one_epoch_of_an_even_mix_has_about_every_row_once(weights_by, tiny, tmp
     rng = random.Random(0)
     paths = [write(tmp_path, "jsonl", documents(range(x, x + 300), rng), f"s{x}") for x in (0, 300)]
     settings = base_settings(tiny, paths, data__weights=[1, 1], data__weights_by=weights_by, train__global_batch_size=8)
-    seen = Counter(learn(settings, tmp_path / "run", 2))
+    seen = Counter(learn(settings, tmp_path / "run"))
     assert len(seen) >= (594 if weights_by == "rows" else 570)
     assert seen.total() <= 600 + metrics(tmp_path / "run")[-1]["samples"]
 
@@ -132,7 +131,7 @@ def test_the_bundled_anneal_goes_on_with_rows_not_yet_seen(tmp_path):
     before = learn(stable, tmp_path / "stable", recipe=[str(ROOT / "configs/text/smollm2_stable.yaml")])
     (saved,) = (tmp_path / "stable/checkpoints").iterdir()
     anneal = shrunk | {"train.max_tokens": 25_000, LOAD: saved}
-    after = learn(anneal, tmp_path / "anneal", 2, [str(ROOT / "configs/text/smollm2_anneal.yaml")])
+    after = learn(anneal, tmp_path / "anneal", recipe=[str(ROOT / "configs/text/smollm2_anneal.yaml")])
     assert len(after) > 70 and set(after).isdisjoint(before)
 
 

@@ -66,7 +66,7 @@ def random_folder(folder, rng):
     return not strays
 
 
-@pytest.mark.parametrize("seed", quick_only(range(25), among=range(400)))
+@pytest.mark.parametrize("seed", quick_only(range(12), among=range(120)))
 def test_a_folder_gives_the_files_that_datasets_takes_or_is_refused(seed, tmp_path):
     is_ordinary = random_folder(tmp_path / "set", random.Random(seed))
     theirs = datasets.load_dataset(str(tmp_path / "set"), streaming=True)

@@ -117,8 +117,8 @@ def test_a_run_equals_one_on_the_split_files_on_any_layout_and_through_a_resume(
     lines = train(settings, tmp_path / "one")
     assert sum(column(lines[1:], "samples")) == 120 - len(held.read_text().splitlines())
 
-    train(settings | {"train.time_limit_minutes": 1e-9}, tmp_path / "other", 3)
-    resumed = train(settings, tmp_path / "other", 2)
+    train(settings | {"train.time_limit_minutes": 1e-9}, tmp_path / "other", 2)
+    resumed = train(settings, tmp_path / "other")
     assert_same_curve(resumed, lines, names=("step", "epoch", "eval_loss"))
     apart = train(base_settings(tiny, parts, data__eval_path=held, train__max_steps=0), tmp_path / "apart")
     assert apart[0]["eval_loss"] == pytest.approx(lines[0]["eval_loss"], rel=1e-5)

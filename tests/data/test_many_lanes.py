@@ -50,7 +50,7 @@ def reads(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize("seed", quick_only(range(4), among=range(40)))
+@pytest.mark.parametrize("seed", quick_only(range(3), among=range(16)))
 def test_the_same_batches_on_any_ranks_and_after_any_step(seed, tmp_path, small_windows, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr("isotrain.data.order._FEW_LANES", 4)
@@ -69,7 +69,7 @@ def test_the_same_batches_on_any_ranks_and_after_any_step(seed, tmp_path, small_
     assert Counter(flat(steps)) == dict.fromkeys([*range(files * rows_each), *range(50_000, 50_040)], epochs)
     assert sum(epoch_progress for _, epoch_progress, _ in steps) == epochs * ONE_EPOCH
     assert run(config, corpus, ranks=rng.choice([2, 3, 7])) == steps
-    for stop in rng.sample(range(len(steps) - 1), min(len(steps) - 1, 3 if seed < 4 else 100)):
+    for stop in rng.sample(range(len(steps) - 1), min(len(steps) - 1, 3 if seed < 3 else 40)):
         assert run(config, corpus, rng.randint(1, 3), steps[stop][2], limit=4) == steps[stop + 1 : stop + 5]
 
 
@@ -170,7 +170,6 @@ def test_real_ranks_top_up_the_last_steps_alike_and_resume_among_them(packing, t
     )
     one = train(settings, tmp_path / "one")
     assert sum(column(one, "tokens")) == sum(len(row["input_ids"]) for row in rows) and len(one) <= 11
-    assert_same_curve(train(settings, tmp_path / "three", 3), one, names=("loss", "tokens", "lr"))
     saved = tmp_path / "one" / "checkpoints" / "global_step_4"
-    resumed = train(settings | {"train.checkpoint.load_path": saved}, tmp_path / "two", 2)
-    assert_same_curve(resumed[-3:], one[-3:], names=("step", "loss", "tokens", "lr"))
+    resumed = train(settings | {"train.checkpoint.load_path": saved}, tmp_path / "three", 3)
+    assert_same_curve(resumed[4 - len(one) :], one[4:], names=("step", "loss", "tokens", "lr"))

@@ -197,11 +197,10 @@ def test_a_tokenizer_that_transformers_mends_by_name_is_still_mended(hub, tiny, 
     assert AutoTokenizer.from_pretrained(folder).encode("cafe\u0301 1234") == tokenizer.encode("cafe\u0301 1234")
 
 
-@pytest.mark.parametrize("kind", ["branch", "commit"])
-def test_a_revision_is_what_trains_is_recorded_and_exports_again(kind, hub, tiny, settings, tmp_path):
+def test_a_revision_is_what_trains_is_recorded_and_exports_again(hub, tiny, settings, tmp_path):
     older = save_tiny_model(tmp_path / "older", seed=1)
-    commit = hub.push("owner/model", older, branch="release/v1")
-    revision = "release/v1" if kind == "branch" else commit
+    revision = "release/v1"
+    commit = hub.push("owner/model", older, branch=revision)
     settings = settings | {"model.lora.enable": True, "train.checkpoint.save_steps": 4}
     train_from(
         hub, settings | {"model.model_path": "owner/model", "model.revision": revision}, tmp_path / "run", "text"
@@ -212,9 +211,16 @@ def test_a_revision_is_what_trains_is_recorded_and_exports_again(kind, hub, tiny
 
     assert cli.main(["export", str(tmp_path / "run"), str(tmp_path / "again")]) == 0
     assert not differing_files(tmp_path / "run/model", tmp_path / "again")
-    hub.commits.clear()  # so only the cache can serve
-    pinned = ModelConfig(model_path="owner/model", revision=revision)
-    assert fingerprint_model(pinned) == fingerprint_model(ModelConfig(model_path=str(older)))
+
+
+@pytest.mark.parametrize("kind", ["branch", "commit"])
+def test_a_revision_is_fetched_and_then_served_by_the_cache(kind, hub, tmp_path):
+    older = save_tiny_model(tmp_path / "older", seed=1)
+    commit = hub.push("owner/model", older, branch="release/v1")
+    pinned = ModelConfig(model_path="owner/model", revision="release/v1" if kind == "branch" else commit)
+    for _ in range(2):
+        assert fingerprint_model(pinned) == fingerprint_model(ModelConfig(model_path=str(older)))
+        hub.commits.clear()
 
 
 @pytest.mark.parametrize(
