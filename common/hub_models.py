@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from isotrain.common.errors import UserError
-from isotrain.common.paths import locate
+from isotrain.common.user_code import locate
 
 if TYPE_CHECKING:
     from isotrain.common.options.hub_models import HubModel

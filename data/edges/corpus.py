@@ -13,18 +13,17 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from isotrain.common.errors import Misread, RowError, UserError, printable
-from isotrain.common.paths import locate
 from isotrain.common.secrets import redact
 from isotrain.common.seeds import derive_seed
+from isotrain.common.user_code import locate
 from isotrain.configs.schema import Config
 from isotrain.data.batch import Sample
 from isotrain.data.encoder import Encoder
-from isotrain.data.files.container import Dropped, Record, Row, Selection
+from isotrain.data.files.container import Dropped, Record, Selection
 from isotrain.data.files.manifest import Manifest, OneRank, Ranks, build_manifest, share_of
 from isotrain.data.files.storage import File, checksums, stride_for
 from isotrain.data.order import WINDOW_BYTES, Decisions, SourceState, choose_readers, most_merged_bytes
-from isotrain.data.rows.formats import Document, Tokens
-from isotrain.data.rows.messages import Chat, other_keys
+from isotrain.data.rows.formats import Chat, Document, Tokens, other_keys
 from isotrain.data.rows.tokenizer import TextTokenizer, load_tokenizer
 
 if TYPE_CHECKING:
@@ -34,7 +33,6 @@ log = logging.getLogger(__name__)
 
 TRAIN_FILES, EVAL_FILES = "files of data.train_path", "files of data.eval_path"  # the names of their fingerprints
 
-_CHECKED_ROWS = 8  # of each source, against transformers' template
 _ROWS_FOR_TEMPLATE = 100_000  # of each source, for `data.chat_template: auto`
 _MOST_NAMES = 12
 _KIND_NAMES = {Chat: "chats", Document: "plain text", Tokens: "token ids"}
@@ -274,32 +272,20 @@ class Corpus:
         tokenizer.template_tokens = self.decisions.added_tokens
         if trains_on_chats or survey.has_chats:
             if config.chat_template == "auto":
-                from isotrain.data.options.auto_template import choose_template
-
-                tokenizer.template_choice = self._ranks.on_main(lambda: choose_template(self))
+                tokenizer.template_choice = self._ranks.on_main(lambda: tokenizer.choose_template(self._many_chats()))
             tokenizer.enable_chats(trains_on_chats)
-            self._ranks.on_main(self._check_template)
         else:
             self._check_keys_without_chats()
         self.decisions.added_tokens = tokenizer.template_tokens
         return trains_on_chats
 
-    def _chats(self, records_of: Callable[[Manifest], Iterable[Record]]) -> Iterator[tuple[Record, Row, Chat]]:
-        """Yields the chats in some records of every source and evaluation set."""
-        for record in itertools.chain(*map(records_of, [*self.sources, *self.eval_sets.values()])):
-            with suppress(RowError):
-                row, texts, _ = self.encoder.parse_record(record)
-                yield from ((record, row, text) for text in texts if isinstance(text, Chat))
-
-    def _check_template(self) -> None:
-        """Holds the first chats to transformers' own ids, if they are in the form that it takes."""
-        for record, row, chat in self._chats(lambda source: itertools.islice(self.first_rows(source), _CHECKED_ROWS)):
-            with suppress(RowError):
-                if not all(self.text_tokenizer.agrees_with_transformers(chat, given) for given in row.values()):
-                    raise UserError(
-                        f"{record}: the chat's tokens differ from those of the tokenizer's apply_chat_template. "
-                        "Tokenise the data with that, and give it as input_ids and labels."
-                    )
+    def _many_chats(self) -> Iterator[Chat]:
+        """Yields the chats that a template is chosen by."""
+        for manifest in [*self.sources, *self.eval_sets.values()]:
+            kept = self.first_rows(manifest) if self._transform else ()  # it may drop all of the first
+            for record in itertools.chain(kept, itertools.islice(manifest.records(), _ROWS_FOR_TEMPLATE)):
+                with suppress(RowError):
+                    yield from (text for text in self.encoder.parse_record(record)[1] if isinstance(text, Chat))
 
     def _check_keys_without_chats(self) -> None:
         """A recipe is often run on other data than it was written for, so a key with no effect is no mistake."""

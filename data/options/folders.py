@@ -21,8 +21,8 @@ import yaml
 from fsspec.utils import glob_translate
 
 from isotrain.common.errors import UserError, reason, suggestion
-from isotrain.common.paths import locate
 from isotrain.common.secrets import redact
+from isotrain.common.user_code import locate
 from isotrain.configs.recipes import count_uses
 from isotrain.data.files.storage import File
 

@@ -17,8 +17,7 @@ from isotrain.data.batch import IGNORED
 from isotrain.data.edges.corpus import Corpus
 from isotrain.data.files.container import Chunk, Container, Record
 from isotrain.data.files.manifest import Manifest, Ranks, read_chunk, share_of
-from isotrain.data.rows.formats import Document, Tokens
-from isotrain.data.rows.messages import Chat
+from isotrain.data.rows.formats import Chat, Document, Tokens
 
 log = logging.getLogger(__name__)
 

@@ -29,8 +29,6 @@ from isotrain.data.order import ONE_EPOCH
 from isotrain.data.rows.formats import IS_A_PAIR
 from isotrain.data.stream import LocalStep, Stream, lanes_of
 from isotrain.modeling.edges.hf_config import load_hf_config, vocab_size
-from isotrain.training.rl.collector import prompt_encoder
-from isotrain.training.rl.tools import Tools
 
 _SHOWN_SAMPLES = 3
 _SHOWN_CHARACTERS = 300  # at each end of a stretch of a sample that is learned, or not
@@ -74,6 +72,8 @@ def _open_corpus(config: Config) -> Corpus:
     with suppress(UserError):  # a tokenizer is enough
         vocabulary = vocab_size(load_hf_config(config.model))
     if isinstance(config, RLConfig):
+        from isotrain.training.rl import Tools, prompt_encoder
+
         return Corpus(config, prompt_encoder(config.rl, Tools(config.rl)), vocabulary)
     return Corpus(config, {"dpo": PairEncoder, "reward": RewardEncoder}.get(config.task, TextEncoder), vocabulary)
 
