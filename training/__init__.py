@@ -10,8 +10,7 @@ from isotrain.training.metrics import Metric
 from isotrain.training.objectives import Objective, Result, language_model, sum_by_sequence, token_loss
 
 if TYPE_CHECKING:
-    from isotrain.training.options.distillation import distill
-    from isotrain.training.options.preference import bradley_terry, dpo
+    from isotrain.training.options.objectives import bradley_terry, distill, dpo
 
 __all__ = [
     "DataLoader",
@@ -34,10 +33,8 @@ __all__ = [
     "train_step",
 ]
 
-_OPTIONS = {"distill": "distillation", "dpo": "preference", "bradley_terry": "preference"}
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _OPTIONS:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.options.{_OPTIONS[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.options.objectives"), name)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
-from isotrain.checkpoint.edges.assets import CONFIG
+from isotrain.checkpoint.edges.assets import ADAPTER_CONFIG, CONFIG, stop_ids_of
 from isotrain.checkpoint.edges.run import Run
 from isotrain.checkpoint.store import Tensors
 from isotrain.common.errors import UserError
@@ -28,7 +28,7 @@ from isotrain.training.optimizer import Optimizer
 from isotrain.training.schedule import warn_of_jump
 
 if TYPE_CHECKING:
-    from isotrain.training.options.frozen import Reference
+    from isotrain.training.options.objectives import Reference
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Job:
 
     def load_reference(self, starting_policy: bool = False) -> "Reference":
         """Loads the model that the recipe names, or else the starting policy. Call it before sharding the policy."""
-        from isotrain.training.options.frozen import Reference
+        from isotrain.training.options.objectives import Reference
 
         source = None if starting_policy else self.frozen_config
         tokens = len(self.corpus.tokenizer) if source else vocab_size(self.model.lm.config)
@@ -57,7 +57,7 @@ class Job:
 
     def load_teacher(self, tokens: int = 0) -> Model:
         """Loads and shards the model that the recipe names, with at least `tokens` rows in its embedding."""
-        from isotrain.training.options.frozen import load_teacher
+        from isotrain.training.options.objectives import load_teacher
 
         if self.frozen_config is None:
             raise UserError("No teacher is named. Pass set_up a frozen_model_key, and set that key in the recipe.")
@@ -88,8 +88,6 @@ class Job:
         choose_path(model, mesh, config.data.max_seq_len)  # the fastest one that gives the model's own results
         model.train(dropout)
         transform_blocks(model, config.train)  # recomputation and compilation
-        if optimizer.experts:
-            optimizer.experts.warn_if_unbalanced(config, self.corpus)
         return optimizer
 
 
@@ -110,14 +108,10 @@ def set_up(
     with ExitStack() as on_failure:
         run = on_failure.enter_context(closing(Run(config, mesh.world, frozen_model_key)))
         config = run.config  # with what a resume keeps of the earlier run, such as the date in its template
-        if ":" in config.train.optimizer.type:
-            from isotrain.training.options.torch_optimizer import check_optimizer
+        if ":" in config.train.optimizer.type or ":" in config.train.optimizer.lr_decay_style:
+            from isotrain.training.options.optimizers import check_named_code
 
-            check_optimizer(config.train)
-        if ":" in config.train.optimizer.lr_decay_style:
-            from isotrain.training.options.own_schedule import load_schedule
-
-            load_schedule(config.train.optimizer.lr_decay_style)
+            check_named_code(config.train)
         hf_config = load_hf_config(config.model)
         stored = run.stored_settings(CONFIG)
         stored = stored.get("text_config", stored)
@@ -130,22 +124,17 @@ def set_up(
 
             corpus.stop_ids += overridden_stop_ids(config.model)
         if scores:
-            from isotrain.training.options.preference import give_one_score
+            from isotrain.training.options.objectives import give_one_score
 
             give_one_score(hf_config, config, corpus, stored)
         frozen_config = None
         if frozen_model_key:
-            from isotrain.training.options.frozen import frozen_model_config
+            from isotrain.training.options.objectives import frozen_model_config
 
             path = attrgetter(frozen_model_key)(config)
             frozen_config = frozen_model_config(config.model, path, corpus, frozen_model_key)
         run.check(corpus, frozen_config)
 
-        unseen = []
-        if config.model.lora.enable:
-            from isotrain.training.options.new_tokens import unseen_tokens
-
-            unseen = unseen_tokens(run, hf_config, corpus)
         model = build_model(
             config,
             hf_config,
@@ -154,7 +143,7 @@ def set_up(
             scores=scores,
             new_tokens=corpus.text_tokenizer.adds_tokens,
             shares_prompts=not corpus.encoder.packs,  # samples that aren't packed are prompts with their answers
-            unseen_tokens=unseen,
+            unseen_tokens=_unseen_tokens(run, hf_config, corpus) if config.model.lora.enable else [],
         )
         if config.model.model_config and run.checkpoint is None:  # a run that has begun must be able to go on
             from isotrain.modeling.options.overrides import check_overrides_kept
@@ -162,3 +151,17 @@ def set_up(
             check_overrides_kept(config.model, model.lm.config)
         on_failure.pop_all()
     return Job(config, run, corpus, hf_config, model, frozen_config, frozen_models=[])
+
+
+def _unseen_tokens(run: Run, hf_config: HFConfig, corpus: Corpus) -> list[int]:
+    """Returns the data's special tokens if the model may not know them, since their rows must train under LoRA too."""
+    stored = run.stored_settings(ADAPTER_CONFIG).get("trainable_token_indices")
+    if stored:  # a stored run keeps its own choice
+        return list(next(iter(stored.values())))
+    template = corpus.text_tokenizer.template if corpus.trains_on_chats else None
+    is_base = template and not corpus.text_tokenizer.came_with_template
+    has_new_stop = not stop_ids_of(run.config.model, hf_config, []) >= set(corpus.stop_ids)
+    goes_on = run.checkpoint and run.checkpoint.fingerprints["chat template"] == run.fingerprints["chat template"]
+    if goes_on or not corpus.encoder.packs or not (is_base or has_new_stop):
+        return []
+    return sorted({*corpus.stop_ids, *corpus.tokenizer.convert_tokens_to_ids(template.delimiters if template else [])})

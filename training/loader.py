@@ -206,10 +206,8 @@ class DataLoader:
                 elif has_begun or (step.is_last and state.step):
                     dropped_progress, dropped_events = step.epoch_progress, step.events
                 else:  # the lanes give up only after they have gone through all the data
-                    raise UserError(
-                        f"The data gives nothing to learn ({'; '.join(describe_events(state.counts + step.events))}). "
-                        "See what is read with `isotrain inspect`, and check data.max_seq_len."
-                    )
+                    events = "; ".join(describe_events(state.counts + step.events))
+                    raise UserError(f"The data gives nothing to learn ({events}). `isotrain inspect` shows its rows.")
 
     def eval_steps(self, name: str) -> Steps:
         return self._read(self.collates, eval_set=self.corpus.eval_sets[name])
@@ -304,7 +302,4 @@ def warn_of_idle_ranks(rows: int, size: int, name: str, ranks: int) -> None:
     parts = math.ceil(rows / size)
     above = math.ceil(parts / ranks) * ranks
     if parts < above:
-        log.warning(
-            f"A step has {parts} {name}, which leaves {ranks} ranks {1 - parts / above:.0%} idle. "
-            f"A train.global_batch_size of {above * size} would divide, or use a number of ranks that divides {parts}."
-        )
+        log.warning(f"A step has {parts} {name}, which leaves {ranks} ranks {1 - parts / above:.0%} idle.")

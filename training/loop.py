@@ -1,29 +1,27 @@
 """The parts of the training loop. `tasks/train_text.py` puts them together, and so does `fit` for the other tasks."""
 
 import itertools
-import math
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
-import numpy as np
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.profiler import record_function
 
+from isotrain.common.errors import UserError
 from isotrain.common.seeds import derive_seed
 from isotrain.data.batch import Batch
-from isotrain.modeling.edges.hf_config import vocab_size
 from isotrain.modeling.model import Model
 from isotrain.parallel.edges.numerics import scheduled_garbage_collection, seed_everything
 from isotrain.parallel.sharding import begin_micro_batch, reshard
+from isotrain.training.edges.monitor import log_summary
 from isotrain.training.edges.step_end import StepEnd
-from isotrain.training.edges.terminal import log_summary
 from isotrain.training.job import Job
-from isotrain.training.loader import DataLoader, StepBatch, Steps, StepSource
-from isotrain.training.metrics import WEIGHT, Metrics, Update, metrics_for
-from isotrain.training.objectives import Objective, language_model
-from isotrain.training.optimizer import Optimizer
+from isotrain.training.loader import StepBatch, Steps, StepSource
+from isotrain.training.metrics import Metrics, Update, metrics_for
+from isotrain.training.objectives import Objective
+from isotrain.training.optimizer import Optimizer, gradient_norm
 from isotrain.training.schedule import is_over, next_learning_rate
 
 
@@ -68,7 +66,7 @@ def forward_backward(
 
     # The gradients are still sums, over ranks too, since `shard` has FSDP add them up and not average them.
     # The optimizer divides them once, by the weight of the whole global batch: in SFT, its number of targets.
-    update["grad_norm"] = math.sqrt(np.sum(update["_squared_norm"])) / (update[WEIGHT] or 1.0)
+    update["grad_norm"] = gradient_norm(update["_squared_norm"], update)
     return update
 
 
@@ -85,9 +83,10 @@ def start(
         source = source or job.data_loader()
         optimizer = job.load(dropout)
         run.begin(job.model, job.hf_config, job.corpus)  # nothing in the folder changes before this
-        with Training(job, optimizer, objective, source) as training:
+        training = Training(job, optimizer, objective, source)
+        with training.end.launch(), training.guarded():
             yield training
-        if training.end.has_result:
+        if not training.end.is_stopping and not job.config.train.only_evaluates:
             reshard(job.model)  # the script may have run a forward pass of its own
             run.finish(job.model.lm)
 
@@ -100,26 +99,17 @@ def fit(job: Job, objective: Objective, source: StepSource | None = None, *, dro
             training.end_step(step, updates)
 
 
-class Training(ExitStack):
+class Training:
     """A run whose weights are loaded. Every rank calls its methods."""
 
     def __init__(self, job: Job, optimizer: Optimizer, objective: Objective, source: StepSource) -> None:
-        super().__init__()
         self.job, self.optimizer, self.objective, self.source = job, optimizer, objective, source
         if job.model.is_bitwise:
             from isotrain.parallel.options.bitwise import seed_each_micro_batch
 
             self.objective = seed_each_micro_batch(objective, job.config.train, lambda: job.run.state.step)
-
-        # A run whose loss ends above this limit may have diverged, and then gets no export: such a model knows at best
-        # how common each token is. Data in a fixed order may just get harder.
-        loss_limit = None
-        if objective is language_model and job.config.data.shuffle and type(source) is DataLoader:
-            loss_limit = math.log(vocab_size(job.model.lm.config)) / 2
-        self.end = self.enter_context(StepEnd(job, optimizer, self.objective, source, loss_limit))
-        self.enter_context(register_optimizer_step_pre_hook(optimizer.refuse_other))
-        self.remaining = self.enter_context(closing(self._steps()))
-        self.push(self.end.save_if_failed)  # before the data is closed, which may take long
+        self.end = StepEnd(job, optimizer, self.objective, source)
+        self.remaining = self._steps()
 
     def steps(self) -> Iterator[Step]:
         """Yields the steps that are left, until a limit of the recipe, the end of the data or a request to stop."""
@@ -127,6 +117,9 @@ class Training(ExitStack):
 
     def end_step(self, step: Step, updates: Sequence[Update]) -> None:
         """Counts the step, and saves, evaluates and logs as is due. Numbers that you add to an update are logged."""
+        if self.optimizer.phase != "updated" or not updates:
+            raise UserError("end_step comes once a step, after forward_backward and then clip_and_step or zero_grad.")
+        self.optimizer.phase = "between steps"
         self.end.end_step(step.data, step.lr, updates)
 
     def gradient_norms(self, modules: Sequence[nn.Module], update: Update) -> list[float]:
@@ -136,21 +129,39 @@ class Training(ExitStack):
         for index, module in enumerate(modules):
             metrics.add({str(index): self.optimizer.squared_gradient_norm(module.parameters())})
         squares = metrics.reduce()
-        return [math.sqrt(np.sum(squares[str(index)])) / (update[WEIGHT] or 1.0) for index in range(len(modules))]
+        return [gradient_norm(squares[str(index)], update) for index in range(len(modules))]
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Surrounds a script's loop, so that a checkpoint only ever holds the weights of a step that has ended."""
+        with closing(self.remaining), register_optimizer_step_pre_hook(self.optimizer.refuse_other):
+            try:
+                yield
+            except Exception:
+                if self.optimizer.phase in ("begun", "accumulating"):  # no weight has changed yet
+                    self.end.save_after_error(may_be_alone=True)
+                raise
+        if self.optimizer.phase in ("has gradients", "updated"):  # a loop may well break before that
+            raise self._left_open()
+
+    def _left_open(self) -> UserError:
+        return UserError(f"The loop left step {self.job.run.state.step + 1} without calling training.end_step.")
 
     def _steps(self) -> Generator[Step, None, None]:
         state, metrics = self.job.run.state, metrics_for(self.job.model)
         with closing(self._read_source()) as batches:
             first = next(batches, None)  # it tells how long the run will be
             log_summary(self.job, first)
-            self.end.begin(has_steps=first is not None)
+            self.end.evaluate_baseline()
             if first is None or self.end.is_stopping:
                 return
+            self.end.monitor.terminal.start()
             for data in itertools.chain([first], batches):
-                self.end.phase = "computing"
-                lr = next_learning_rate(state, self.job.config.train, data)
-                yield Step(state.step + 1, lr, data, metrics, self.end)
-                self.end.check_step_has_ended()
+                self.optimizer.phase = "begun"
+                number = state.step + 1
+                yield Step(number, next_learning_rate(state, self.job.config.train, data), data, metrics, self.end)
+                if state.step < number:
+                    raise self._left_open()
 
     def _read_source(self) -> Steps:
         config, run = self.job.config, self.job.run

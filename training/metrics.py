@@ -20,6 +20,8 @@ Update = dict[str, Any]  # the metrics of one optimizer update, over all ranks
 Reduction = Literal["mean", "sum", "max", "min"]
 
 WEIGHT = "_weight"  # the sum that a mean with no count of its own is divided by
+CROSS_ENTROPY = "_cross_entropy"  # a loss that equals it has a known scale, and so a tighter limit for divergence
+SIGNAL = "_signal"  # from a source that samples its own data: 0 if nothing in the step can teach the model
 
 
 @dataclass(frozen=True)

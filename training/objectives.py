@@ -13,7 +13,7 @@ from isotrain.modeling.head import TargetLogits, TokenLoss, check_token_values, 
 from isotrain.modeling.model import Model
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.world import upload
-from isotrain.training.metrics import WEIGHT, Metric
+from isotrain.training.metrics import CROSS_ENTROPY, WEIGHT, Metric
 
 _WITHOUT_Z_LOSS = "_without_z_loss"
 
@@ -38,12 +38,9 @@ class Result:
             return {}
         metrics = {WEIGHT: Metric.sum(0.0 if batch.is_dummy else self.weight)}
         for name, value in {"loss": self.loss, **self.metrics}.items():
-            if isinstance(value, Metric):
-                metrics[name] = value
-            elif batch.is_dummy:  # where a mean over no targets would be NaN
-                metrics[name] = Metric(0.0)
-            else:
-                metrics[name] = Metric(value)
+            if not isinstance(value, Metric):
+                value = Metric(0.0 if batch.is_dummy else value)  # where a mean over no targets would be NaN
+            metrics[name] = value
         return metrics
 
     def _check(self) -> None:
@@ -70,9 +67,11 @@ def sum_by_sequence(values: Tensor, batch: Batch) -> Tensor:
 def language_model(model: Model, batch: Batch) -> Result:
     """Cross-entropy, with each target weighing the same. This is the objective of pretraining and SFT."""
     if model.z_loss:  # the head's own cross-entropy is faster, but can't add to the loss
-        return token_loss(model, batch, cross_entropy)
-    sums, balance = model.cross_entropy_sums(batch)
-    return _result(model, batch, sums, balance)
+        result = token_loss(model, batch, cross_entropy)
+    else:
+        result = _result(model, batch, *model.cross_entropy_sums(batch))
+    result.metrics = {**result.metrics, CROSS_ENTROPY: result.metrics.get("loss", result.loss)}
+    return result
 
 
 def token_loss(model: Model, batch: Batch, loss: TokenLoss, *inputs: Tensor | TargetLogits) -> Result:

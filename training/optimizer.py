@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,9 +17,12 @@ from isotrain.parallel.sharding import reshard, squared_norm
 from isotrain.training.metrics import WEIGHT, Metric, Update
 
 if TYPE_CHECKING:
-    from isotrain.training.options.expert_load import ExpertLoad
+    from isotrain.training.options.optimizers import ExpertLoad
 
 Group = dict[str, Any]  # as in torch.optim, with the "names" of its "params" and their "factor" of the learning rate
+
+# How far a step has come, in order. Weights can change only from "has gradients" on, and a later update stays there.
+Phase = Literal["between steps", "begun", "accumulating", "has gradients", "updated"]
 
 
 class Rule(Protocol):
@@ -37,7 +41,7 @@ class Optimizer:
 
     def __init__(self, model: Model, train: TrainConfig, stored: Mapping[str, torch.Size] | None = None) -> None:
         self.model, self.config = model, train.optimizer
-        self.has_gradients = self.is_stepping = False
+        self.phase: Phase = "between steps"
         trained = {name: parameter for name, parameter in model.lm.named_parameters() if parameter.requires_grad}
         self.parameters = list(trained.values())
         factors = dict.fromkeys(trained, 1.0)
@@ -48,14 +52,14 @@ class Optimizer:
 
         self.rules: list[Rule] = []
         if self.config.type == "muon":
-            from isotrain.training.options.muon import Muon
+            from isotrain.training.options.optimizers import Muon
 
             muon = Muon(model, self.config, factors, stored or {})
             self.rules.append(muon)
             trained = muon.others
         groups = _group(trained, factors, matrices(model.lm), self.config.weight_decay)
         if ":" in self.config.type:
-            from isotrain.training.options.torch_optimizer import TorchOptimizer
+            from isotrain.training.options.optimizers import TorchOptimizer
 
             self.rules.append(TorchOptimizer(groups, self.config, stored or {}))
         elif groups:
@@ -63,27 +67,29 @@ class Optimizer:
 
         self.experts: ExpertLoad | None = None
         if model.routers:
-            from isotrain.training.options import expert_load
+            from isotrain.training.options import optimizers
 
-            self.experts = expert_load.ExpertLoad(model, model.routers, train.router_bias_rate)
+            self.experts = optimizers.ExpertLoad(model, model.routers, train.router_bias_rate)
 
     @property
     def state(self) -> dict[str, Tensor]:
         return {name: tensor for rule in self.rules for name, tensor in rule.state.items()}
 
     def begin_update(self) -> None:
-        if self.has_gradients:  # they would be divided by the weight of the last pass alone
+        if self.phase in ("accumulating", "has gradients"):  # they would be divided by the last pass's weight alone
             raise UserError("forward_backward comes once an update. Follow it with clip_and_step or zero_grad.")
-        self.has_gradients, self.is_stepping = True, False
+        self.phase = "accumulating" if self.phase == "begun" else "has gradients"
 
     def refuse_other(self, other: torch.optim.Optimizer, *arguments: Any) -> None:
         """Is called before any torch optimizer's step. Another would miss the clipping, and the checkpoints."""
+        is_ours = any(isinstance(rule, AdamW) and rule.adamw is other for rule in self.rules)
         theirs = (parameter for group in other.param_groups for parameter in group["params"])
-        if not self.is_stepping and not set(self.parameters).isdisjoint(theirs):
+        if not is_ours and not set(self.parameters).isdisjoint(theirs):
             raise UserError("Only training.optimizer may update the model. For another kind, set train.optimizer.type.")
 
     def measure(self) -> dict[str, Metric]:
         """Returns this rank's part of what `clip_and_step` needs from all ranks, once the gradients are there."""
+        self.phase = "has gradients"
         parts = {"_squared_norm": self.squared_gradient_norm(self.parameters)}
         if self.experts:
             parts |= self.experts.measure()
@@ -108,19 +114,25 @@ class Optimizer:
             limit = self.config.max_grad_norm or math.inf
             scale = min(1.0, limit / (norm + 1e-6)) / (update[WEIGHT] or 1.0)
             reshard(self.model)  # a script may have run a forward pass since the backward pass
-            self.is_stepping = True
             for rule in self.rules:
                 rule.step(lr, scale)
-            self.is_stepping = False
             if self.experts:
                 self.experts.balance(update)
         self.zero_grad()
 
     def zero_grad(self) -> None:
         """Clears the gradients. In place of `clip_and_step`, it skips the update."""
-        self.has_gradients = False
+        if self.phase == "has gradients":
+            self.phase = "updated"
+        elif self.phase == "accumulating":  # a pass has failed
+            self.phase = "begun"
         for parameter in self.parameters:
             parameter.grad = None
+
+
+def gradient_norm(squares: Any, update: Update) -> float:
+    """Returns the norm of a gradient as the optimizer will see it, given its squared norm's terms over all ranks."""
+    return math.sqrt(np.sum(squares)) / float(update[WEIGHT] or 1.0)
 
 
 def _group(

@@ -68,7 +68,7 @@ def next_learning_rate(state: RunState, config: TrainConfig, step: StepBatch) ->
         return lr
 
     if step.is_last:
-        log.warning("All the data fits one step, which gets no warm-up. Lower train.global_batch_size for more steps.")
+        log.warning("All the data fits one step, which gets no warm-up.")
         return optimizer.lr
     share = _share_of_epochs(state, config, step.epoch_share)
     if share > _LARGE_STEP and not config.max_steps:  # it gets the rate that the warm-up reaches by its end
@@ -101,7 +101,7 @@ def learning_rate(config: OptimizerConfig, step: int, progress: float) -> float:
         decayed = min(1.0, (progress - warmup_end) / (1 - warmup_end))
 
     if ":" in config.lr_decay_style:
-        from isotrain.training.options.own_schedule import factor_at
+        from isotrain.training.options.optimizers import factor_at
 
         return config.lr * factor_at(config.lr_decay_style, max(0.0, decayed))  # it may round below 0
     height = 1.0

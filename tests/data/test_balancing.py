@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 
 from isotrain.configs.schema import AcceleratorConfig
-from isotrain.data.options.balancing import balance_by_length
+from isotrain.training.options.balancing import balance_by_length
 from isotrain.parallel.mesh import build_mesh
 from isotrain.tasks import train_text
 from isotrain.tasks.tools import plan

@@ -2,11 +2,13 @@
 
 import logging
 import math
+import os
+import signal
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any
 
 from isotrain.checkpoint.store import list_checkpoints
 from isotrain.common.errors import UserError
@@ -14,14 +16,14 @@ from isotrain.common.metrics_file import FINGERPRINT, Line
 from isotrain.data.batch import Batch
 from isotrain.data.encoder import describe_events
 from isotrain.data.order import ONE_EPOCH
+from isotrain.modeling.edges.hf_config import vocab_size
 from isotrain.parallel.sharding import reshard
-from isotrain.training.edges.monitor import Monitor
-from isotrain.training.edges.stopping import Stopped, check_all_were_asked, must_stop, stop_requests
-from isotrain.training.edges.terminal import log_end
+from isotrain.parallel.world import World
+from isotrain.training.edges.monitor import Monitor, log_end
 from isotrain.training.edges.throughput import Speedometer
 from isotrain.training.job import Job
-from isotrain.training.loader import StepBatch, StepSource
-from isotrain.training.metrics import Metric, Update, without_internal
+from isotrain.training.loader import DataLoader, StepBatch, StepSource
+from isotrain.training.metrics import CROSS_ENTROPY, SIGNAL, Metric, Update, without_internal
 from isotrain.training.objectives import Objective
 from isotrain.training.optimizer import Optimizer
 from isotrain.training.schedule import is_due, is_over
@@ -32,136 +34,150 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MAX_SKIPPED_STEPS = 3
+_SIGNAL_SECONDS = 3.0  # a signal to the whole job reaches its ranks within this time of each other
+_TIME_LIMIT = "train.time_limit_minutes"
+
+
+class Stopped(Exception):
+    """Raised on every rank when a signal cuts an evaluation short."""
+
+
+class StopRequests:
+    """Watches for signals, the time limit and the launcher's death, until `resources` close."""
+
+    def __init__(self, world: World, time_limit_minutes: float | None, resources: ExitStack) -> None:
+        self.world, self.launcher = world, os.getppid()
+        self.deadline = world.started + 60 * (time_limit_minutes or math.inf)
+        self.received: list[int] = []
+        signals = [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup, unless torchrun handles it
+            signals.append(signal.SIGHUP)
+        for number in signals:
+            earlier_handler = signal.signal(number, self._receive)
+            resources.callback(signal.signal, number, earlier_handler)
+
+    def _receive(self, number: int, frame: Any) -> None:
+        """A second Ctrl-C ends the run at once. torchrun passes that one on as SIGTERM."""
+        if signal.SIGINT in self.received and number in (signal.SIGINT, signal.SIGTERM):
+            raise KeyboardInterrupt
+        self.received.append(number)
+
+    def reason(self) -> str | None:
+        """Names this rank's reason to stop, if it has one."""
+        if self.received:
+            return signal.Signals(self.received[0]).name
+        if time.monotonic() > self.deadline:
+            return _TIME_LIMIT
+        if "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != self.launcher:
+            return "the end of torchrun"
+        return None
+
+    def interrupts(self) -> bool:
+        """Every rank calls this while it evaluates. The time limit lets that end, or a long evaluation never would."""
+        return bool(self.world.max(self.reason() not in (None, _TIME_LIMIT)))
+
+    def agree_on_reason(self, step: int) -> str | None:
+        """Fails a job that stops for only some of its ranks, as when a node is pre-empted, so that it is restarted."""
+        reason = self.reason()
+        if not self.world.max(reason == _TIME_LIMIT):
+            deadline = time.monotonic() + _SIGNAL_SECONDS
+            while not self.reason() and time.monotonic() < deadline:
+                time.sleep(0.05)
+            if self.world.max(not self.reason()):
+                cause = self.world.first(reason and f"for {reason}, which reached {self.world.node}")
+                raise UserError(
+                    f"Stopped at step {step}, {cause}. It didn't reach all ranks, so the job counts as failed."
+                )
+        return self.world.first(reason)
 
 
 class StepEnd:
-    """Ends each step and, as its `with` block closes, the launch. Every rank calls its methods."""
+    """Ends each step, and the launch. Every rank calls its methods."""
 
-    def __init__(
-        self, job: Job, optimizer: Optimizer, objective: Objective, source: StepSource, loss_limit: float | None
-    ) -> None:
-        self.job, self.run, self.model, self.state = job, job.run, job.model, job.run.state
-        self.config = job.config.train
-        self.optimizer, self.objective, self.source, self.loss_limit = optimizer, objective, source, loss_limit
+    def __init__(self, job: Job, optimizer: Optimizer, objective: Objective, source: StepSource) -> None:
+        self.job, self.optimizer, self.objective, self.source = job, optimizer, objective, source
+        self.run, self.model, self.state, self.config = job.run, job.model, job.run.state, job.config.train
+        self.evaluates = bool(source.eval_sets or self.config.writes_samples)
         self.evaluator: Evaluator | None = None
-        self.first_step = self.state.step
-        self.ended: StepBatch | None = None  # the last step that did
-        self.phase: Literal["between", "computing", "updating"] = "between"  # only in the last do weights change
-        self.is_unsaved = self.is_save_due = False
+        self.evaluated_step = self.state.step if str(self.state.step) in self.run.record.get("evaluated", {}) else None
+        self.unsaved: StepBatch | None = None  # the last step that ended, until it is saved
+        self.is_save_due = False
         self.saved_step = None if self.run.starts_folder else self.state.step
         self.saved_best = self.run.best_step  # as a resume from that step would have it
-        self.evaluated_step = self.state.step if str(self.state.step) in self.run.record.get("evaluated", {}) else None
         self.is_stopping = False
-        self.has_result = False  # whether there is a finished model to export
 
-    def __enter__(self) -> Self:
-        run = self.run
-        with ExitStack() as stack:
-            self.monitor = stack.enter_context(Monitor(run))
-            self.reason_to_stop = stack.enter_context(stop_requests(run.world, self.config.time_limit_minutes))
-            self.advance_profiler: Callable[[], None] = lambda: None
-            if self.config.profile.enable and run.world.is_main:
-                from isotrain.training.options.profiling import profiling
-
-                self.advance_profiler = stack.enter_context(profiling(self.config.profile, run.folder / "trace.json"))
-            stack.callback(run.saver.wait)
-            with self._until_stopped():
-                if self.source.eval_sets or self.config.writes_samples or self.state.best:
+    @contextmanager
+    def launch(self) -> Iterator[None]:
+        """Surrounds the loop. It first makes up for an evaluation that the last launch left undone."""
+        run, state, first_step = self.run, self.state, self.state.step
+        with ExitStack() as resources:
+            self.monitor = Monitor(run, resources)
+            self.stop = StopRequests(run.world, self.config.time_limit_minutes, resources)
+            self.speedometer = Speedometer(self.model, self.config.profile, run.folder, resources)
+            resources.callback(run.saver.wait)
+            with self._between_steps():
+                if self.evaluates or state.best:
                     from isotrain.training.options.evaluation import Evaluator
 
-                    stops = partial(must_stop, run.world, self.reason_to_stop)
-                    self.evaluator = Evaluator(self.job, self.objective, self.source, stops)
-                    self.evaluator.resume()
-                if self.state.awaits_evaluation:  # the checkpoint was saved before its step's evaluation
-                    self._evaluate_again(is_last=False)
-            self.speedometer = Speedometer(self.model)
-            self.stack = stack.pop_all()
-        return self
+                    self.evaluator = Evaluator(self.job, self.objective, self.source, self.stop.interrupts)
+                    self.evaluator.resume_best()
+                if state.awaits_evaluation:
+                    self._evaluate_logged_step(is_last=False)
 
-    def begin(self, has_steps: bool) -> None:
-        """Evaluates the model as it starts, if the recipe asks for that, and starts the clock."""
-        wants_baseline = self.config.only_evaluates or (self.config.eval_at_start and self.run.starts_folder)
-        if self.evaluator and wants_baseline and not self.is_stopping:
-            with self._until_stopped(), self.speedometer.paused():
-                log.info("Evaluating the model as it starts.")
+            yield
+
+            if run.has_taken_over and self.evaluates and self.evaluated_step != state.step and not self.is_stopping:
+                with self._between_steps():  # a loop or a source may end without having marked its last step
+                    self._evaluate_logged_step(is_last=True)
+            self._save_if_due(is_final=True)
+            self._prune(has_ended=not self.is_stopping)
+            if self.is_stopping:
+                run.saver.wait()  # this and the next line raise if a failure of theirs was the reason
+            self.monitor.finish(has_ended=not self.is_stopping)
+            stop_reason = self.stop.agree_on_reason(state.step) if self.is_stopping else None
+        if not self.config.only_evaluates:
+            log_end(run, first_step, stop_reason)
+
+    def evaluate_baseline(self) -> None:
+        """Evaluates the model as it starts, if the recipe asks for that."""
+        is_wanted = self.config.only_evaluates or (self.config.eval_at_start and self.run.starts_folder)
+        if self.evaluator and is_wanted and not self.is_stopping:
+            with self._between_steps():
                 line = self._position() | {"total_tokens": self.state.total_tokens}
                 samples = self.evaluator.evaluate_into(line)
                 if self.config.only_evaluates:
                     self.run.take_over()
                 self.monitor.hold(line)
                 self.monitor.release(samples, is_last=False)
-        if has_steps:
-            self.monitor.start_training()
 
     def measure(self, step: StepBatch, micro_batches: Sequence[Batch]) -> list[dict[str, Metric]]:
         """Returns this rank's part of what `end_step` needs from all ranks, once an update's gradients are there."""
-        self.phase = "updating"
         lora = self.job.config.model.lora
         if self.state.step == 0 and lora.enable and not lora.adapter_path:
             from isotrain.modeling.options.lora import check_adapters_learn
 
             check_adapters_learn(self.model.lm)
-        needs_stop = bool(self.reason_to_stop()) or self.run.saver.has_failed or bool(self.monitor.failure)
+        needs_stop = bool(self.stop.reason() or self.run.saver.has_failed or self.monitor.failure)
         own = self.speedometer.measure(micro_batches) | {"_needs_stop": Metric.sum(needs_stop)}
         return [step.metrics, *step.more_metrics, own]
 
     def end_step(self, step: StepBatch, lr: float, updates: Sequence[Update]) -> None:
-        if self.optimizer.has_gradients or self.phase != "updating" or not updates:
-            raise UserError(
-                "end_step comes once a step, after forward_backward and then training.optimizer's clip_and_step or "
-                "zero_grad."
-            )
         state = self.state
         self.run.take_over()  # only now that a step has worked does an earlier run give way
         self._count(step, updates)
         line = self._line(step, lr, updates) | self.speedometer.lap(step, updates)
-        state.health.note(line, self.loss_limit)
-        self.ended, self.phase = step, "between"
-        self.is_unsaved = self.run.options.saves or state.health.has_diverged  # a verdict loses nothing
+        self._judge(line, updates[0])
+        self.unsaved = step if self.run.options.saves or state.health.has_diverged else None  # a verdict loses nothing
         if self.saved_step == state.step - 1:  # a loss tells of the weights before its step, so they are judged now
             self._prune()
-        self.advance_profiler()
 
         is_last, needs_stop = step.is_last or is_over(state, self.job.config), bool(updates[-1]["_needs_stop"])
-        with self._until_stopped(), self.speedometer.paused():
-            self.monitor.hold(line, step.completions)
+        with self._between_steps():
+            self.monitor.hold(line, step.completions or [])
             self._check_skipped_steps(is_last)
-            state.awaits_evaluation = self._evaluates(is_last)
+            state.awaits_evaluation = self.evaluates and (is_last or is_due(state.step, self.config.eval_steps))
             self._save_evaluate_and_log(line, is_last, needs_stop)
             self.is_stopping = needs_stop and not is_last and not is_over(state, self.job.config)
-
-    def check_step_has_ended(self) -> None:
-        if self.phase != "between":
-            raise UserError(f"The loop left step {self.state.step + 1} without calling training.end_step.")
-
-    def save_if_failed(self, error_type: type[BaseException] | None, *details: Any) -> None:
-        """Saves the last step that ended, if the next has failed on every rank before it changed any weight."""
-        if error_type and issubclass(error_type, Exception) and self.phase == "computing":
-            self._save_after_error(may_be_alone=True)
-
-    def __exit__(self, error_type: type[BaseException] | None, *details: Any) -> None:
-        if error_type:
-            self.stack.__exit__(error_type, *details)
-            return
-        stop_reason = None
-        with self.stack:
-            if self.phase == "updating":  # a loop may well break before it has trained on a step
-                self.check_step_has_ended()
-            is_evaluated = self.evaluated_step == self.state.step
-            if self.run.has_taken_over and not self.is_stopping and not is_evaluated and self._evaluates(is_last=True):
-                with self._until_stopped():  # a source may end without having marked its last step
-                    self._evaluate_again(is_last=True)
-            self._save_if_due(is_final=True)
-            self._prune(has_ended=not self.is_stopping)
-            if self.is_stopping:
-                self.run.saver.wait()  # this and the next line raise if a failure of theirs was the reason
-            self.monitor.finish(has_ended=not self.is_stopping)
-            if self.is_stopping:
-                stop_reason = self.run.world.first(self.reason_to_stop())
-                check_all_were_asked(self.run.world, self.reason_to_stop, self.state.step)
-        if not self.config.only_evaluates:
-            log_end(self.run, self.first_step, stop_reason)
-            self.has_result = not self.is_stopping
 
     @contextmanager
     def saving_on_error(self) -> Iterator[None]:
@@ -169,20 +185,21 @@ class StepEnd:
         try:
             yield
         except Exception as error:
-            self._save_after_error(may_be_alone=not isinstance(error, UserError))
+            self.save_after_error(may_be_alone=not isinstance(error, UserError))
             raise
 
-    def _save_after_error(self, may_be_alone: bool) -> None:
+    def save_after_error(self, may_be_alone: bool) -> None:
         with suppress(Exception):  # the first error is the one to report
-            if self.is_unsaved and may_be_alone:
+            if self.unsaved and may_be_alone:
                 self.run.saver.wait_for_all_ranks()
             self._save_if_due(is_final=True)
 
     @contextmanager
-    def _until_stopped(self) -> Iterator[None]:
-        """A signal may cut an evaluation short."""
+    def _between_steps(self) -> Iterator[None]:
+        """The block's time is no step's, and a signal may cut its evaluation short."""
         try:
-            yield
+            with self.speedometer.paused():
+                yield
         except Stopped:
             self.is_stopping = True
 
@@ -190,13 +207,12 @@ class StepEnd:
         """Counts a step in the state that checkpoints store."""
         state = self.state
         first_occurrences = {event: count for event, count in step.events.items() if not state.counts[event]}
-        first_occurrences["read"] = state.counts["read"] + step.events["read"]
-        for event in describe_events(first_occurrences):
+        state.counts += step.events
+        for event in describe_events(first_occurrences | {"read": state.counts["read"]}):
             log.info(f"Data, so far: {event}.")
         state.step += 1
         state.epoch_progress += step.epoch_progress
         state.total_tokens += step.totals["tokens"]
-        state.counts += step.events
         is_finite = all(math.isfinite(update["grad_norm"]) for update in updates)
         state.skipped = 0 if is_finite else state.skipped + 1
 
@@ -211,14 +227,26 @@ class StepEnd:
         for name in values[0]:
             line[name] = statistics.fmean(update[name] for update in values if name in update)
         line["lr"] = lr
-        for name in ("samples", "tokens", "target_tokens"):
-            line[name] = step.totals[name]
+        line |= {name: step.totals[name] for name in ("samples", "tokens", "target_tokens")}
         line["total_tokens"] = self.state.total_tokens
-        for source, tokens in step.tokens_by_source.items():
-            line[f"tokens/{source}"] = tokens
+        line |= {f"tokens/{source}": tokens for source, tokens in step.tokens_by_source.items()}
         if self.state.skipped:
             line["skipped"] = True
         return line
+
+    def _judge(self, line: Line, update: Update) -> None:
+        """Notes whether the run learns or diverges, which decides at its end whether it is exported."""
+        health = self.state.health
+        health.has_learned |= 0 < line["grad_norm"] < math.inf and update.get(SIGNAL, 1) > 0
+        if SIGNAL in update:  # a loss on the model's own samples says nothing of the model
+            return
+        # With a cross-entropy above this floor, a model knows at best how common each token is. Data in a fixed order
+        # may just get harder.
+        floor = None
+        is_shuffled = self.job.config.data.shuffle and type(self.source) is DataLoader
+        if is_shuffled and math.isclose(update["loss"], update.get(CROSS_ENTROPY, math.nan)):
+            floor = math.log(vocab_size(self.model.lm.config)) / 2
+        health.note_loss(line["loss"], floor)
 
     def _check_skipped_steps(self, is_last: bool) -> None:
         """Warns of a skipped step, and ends a run that has skipped several in a row, or all that it had."""
@@ -230,17 +258,10 @@ class StepEnd:
                 f"The gradient was not finite in {state.skipped} step(s) in a row, up to step {state.step}. "
                 + state.health.advice(list_checkpoints(self.run.saver.parent))
             )
-        if state.skipped and is_last:
-            log.warning("The run ends on a skipped step, so check its final model before you rely on it.")
 
-    def _evaluates(self, is_last: bool) -> bool:
-        has_work = bool(self.source.eval_sets or self.config.writes_samples)
-        return has_work and (is_last or is_due(self.state.step, self.config.eval_steps))
-
-    def _evaluate_again(self, is_last: bool) -> None:
-        """Takes up the line that was logged for the current step."""
+    def _evaluate_logged_step(self, is_last: bool) -> None:
         line = self.monitor.last_line()
-        self.state.awaits_evaluation = "loss" in line and self._evaluates(is_last=True)
+        self.state.awaits_evaluation = "loss" in line and self.evaluates
         if "loss" in line:
             self.monitor.hold(line)
             self._save_evaluate_and_log(line, is_last)
@@ -279,19 +300,17 @@ class StepEnd:
         After a skipped step the run may be going wrong, so a scheduled save is put off until a step succeeds.
         """
         state = self.state
-        if not (self.ended and self.is_unsaved):
+        if self.unsaved is None:
             return
         self.is_save_due = self._is_due()
         if not is_final and (state.skipped or not self.is_save_due):
             return
         state.unlogged = self.monitor.flush()
         reshard(self.model)  # an error may have come between two forward passes
-        lanes = []
-        if self.model.mesh.is_first_in_sequence_group:
-            lanes = [snapshot.to_json() for snapshot in self.ended.local.snapshots]
-        self.run.save(self.model.lm, self.optimizer.state, lanes, is_final)
+        snapshots = self.unsaved.local.snapshots if self.model.mesh.is_first_in_sequence_group else []
+        self.run.save(self.model.lm, self.optimizer.state, [snapshot.to_json() for snapshot in snapshots], is_final)
         self.saved_step, self.saved_best = state.step, self.run.best_step
-        self.is_unsaved = self.is_save_due = False
+        self.unsaved, self.is_save_due = None, False
 
     def _prune(self, has_ended: bool = False) -> None:
         state = self.state

@@ -1,24 +1,29 @@
 """Speed and memory figures. Only needed arithmetic counts: no padding, no recomputation, no head without a target."""
 
 import itertools
+import logging
 import re
 import resource
 import sys
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from isotrain.configs.schema import ProfileConfig
 from isotrain.data.batch import Batch
 from isotrain.modeling.edges.hf_config import layer_values
 from isotrain.modeling.edges.meta_model import unquantized_shapes
 from isotrain.modeling.model import Model
 from isotrain.training.loader import StepBatch
 from isotrain.training.metrics import Metric
+
+log = logging.getLogger(__name__)
 
 # Dense bf16 TFLOP/s, from the makers' data sheets. The first entry whose words are all in a device's name applies.
 _PEAKS = {
@@ -66,12 +71,15 @@ def peak_memory_gib(device: torch.device) -> float:
 
 
 class Speedometer:
-    """Measures the wall time between the ends of steps, and what follows from it."""
+    """Measures the wall time between the ends of steps, and what follows from it. With `profile` it writes a trace."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, profile: ProfileConfig, folder: Path, resources: ExitStack) -> None:
         self.model = model
         self.flops = Flops(model)
         self.peak = peak_flops(model.device, model.dtype)
+        self.profiler: torch.profiler.profile | None = None
+        if profile.enable and model.world.is_main:
+            self.profiler = resources.enter_context(_profiling(profile, folder / "trace.json"))
         self.last_lap = time.perf_counter()
 
     @contextmanager
@@ -92,6 +100,8 @@ class Speedometer:
         """Returns the speed of a step that has just ended, given the reduced metrics of its updates."""
         seconds = time.perf_counter() - self.last_lap
         self.last_lap += seconds
+        if self.profiler:
+            self.profiler.step()
         figures = {
             "step_seconds": seconds,
             "data_seconds": step.waited_seconds,
@@ -101,6 +111,16 @@ class Speedometer:
             figures["mfu"] = sum(update["_flops"] for update in updates) / (seconds * self.peak * self.model.world.size)
         figures["peak_memory_gib"] = updates[-1]["_peak_memory_gib"]
         return figures
+
+
+@contextmanager
+def _profiling(config: ProfileConfig, path: Path) -> Iterator[torch.profiler.profile]:
+    warmup = min(1, config.start_step - 1)
+    steps = torch.profiler.schedule(wait=config.start_step - 1 - warmup, warmup=warmup, active=config.steps, repeat=1)
+    with torch.profiler.profile(schedule=steps, on_trace_ready=lambda x: x.export_chrome_trace(str(path))) as profiler:
+        yield profiler
+    if not path.exists():
+        log.warning("The run ended before train.profile.start_step, so there is no trace.")
 
 
 class Flops:

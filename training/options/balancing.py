@@ -1,22 +1,18 @@
 """Micro-batches of rows that differ in length: shared evenly among ranks, or padded for a model that can't pack."""
 
+import heapq
 import itertools
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from isotrain.configs.schema import Config
 from isotrain.data.batch import Batch, Sample
-from isotrain.data.options.balancing import balance_by_length, group_by_length, padded_size
 from isotrain.modeling.model import Model
 from isotrain.parallel.options.gatherer import ObjectGatherer
 from isotrain.training.loader import Batcher, PackedRows
 
-
-def padded_batches(parts: list[PackedRows], can_pad: bool) -> list[PackedRows]:
-    """Regroups the samples of micro-batches by length. None takes more room than the largest would have, packed."""
-    samples = [list(itertools.chain(*part)) for part in parts]
-    token_budget = max((sum(map(padded_size, of_part)) for of_part in samples), default=0) if can_pad else 0
-    groups = group_by_length(list(itertools.chain(*samples)), token_budget)
-    return [[[sample] for sample in group] for group in groups]
+_MAX_PADDING_SHARE = 0.2
 
 
 class BalancingBatcher(Batcher):
@@ -41,3 +37,94 @@ class BalancingBatcher(Batcher):
         for indices in assignments[group.rank()]:
             batches += self.collate([pooled_rows[index] for index in indices])
         return batches
+
+
+@dataclass
+class _MicroBatch:
+    """A micro-batch that is being filled."""
+
+    room: int  # what is left of it, in the measure of `sizes`
+    tokens: int = 0
+    rows: list[int] = field(default_factory=list)
+
+
+def balance_by_length(lengths: Sequence[int], sizes: Sequence[int], room: int, ranks: int) -> list[list[list[int]]]:
+    """Returns each rank's micro-batches, as lists of row numbers. The `sizes` in one add up to at most `room`.
+
+    Sharded ranks meet in every layer, so micro-batches that run together should hold about as many tokens, and so
+    should the ranks in all.
+    """
+    by_rank: list[list[list[int]]] = [[] for _ in range(ranks)]
+    for number, rows in enumerate(fill_micro_batches(lengths, sizes, room, multiple=ranks)):
+        sweep, rank = divmod(number, ranks)
+        if sweep % 2:  # every other sweep runs backwards, or rank 0 would always get the heaviest
+            rank = ranks - 1 - rank
+        by_rank[rank].append(rows)
+    return by_rank
+
+
+def fill_micro_batches(lengths: Sequence[int], sizes: Sequence[int], room: int, multiple: int = 1) -> list[list[int]]:
+    """Returns the row numbers of each micro-batch, heaviest first. It aims for a `multiple` of micro-batches.
+
+    Each row, largest first, goes into the micro-batch with the fewest tokens that has room for it.
+    """
+    batches = [_MicroBatch(room) for _ in range(math.ceil(sum(sizes) / (room * multiple)) * multiple)]
+    largest_first = sorted(range(len(lengths)), key=lambda row: (-sizes[row], -lengths[row]))
+    for size, rows in itertools.groupby(largest_first, key=sizes.__getitem__):
+        with_room = [(batch.tokens, number) for number, batch in enumerate(batches) if batch.room >= size]
+        heapq.heapify(with_room)
+        for row in rows:
+            if with_room:
+                _, number = heapq.heappop(with_room)
+            else:
+                number = len(batches)
+                batches.append(_MicroBatch(room))
+            lightest = batches[number]
+            lightest.rows.append(row)
+            lightest.room -= size
+            lightest.tokens += lengths[row]
+            if lightest.room >= size:
+                heapq.heappush(with_room, (lightest.tokens, number))
+    batches.sort(key=lambda batch: batch.tokens, reverse=True)
+    return [batch.rows for batch in batches if batch.rows]
+
+
+def padded_batches(parts: list[PackedRows], can_pad: bool) -> list[PackedRows]:
+    """Regroups the samples of micro-batches by length. None takes more room than the largest would have, packed."""
+    samples = [list(itertools.chain(*part)) for part in parts]
+    token_budget = max((sum(map(padded_size, of_part)) for of_part in samples), default=0) if can_pad else 0
+    groups = group_by_length(list(itertools.chain(*samples)), token_budget)
+    return [[[sample] for sample in group] for group in groups]
+
+
+def group_by_length(samples: Sequence[Sample], budget: int) -> list[list[Sample]]:
+    """Returns groups that each take at most `budget` tokens with their padding, unless they are a single sample."""
+    groups: list[list[Sample]] = []
+    # These describe the last group. Its first sample is its longest, and the others are padded to that width.
+    width = sequences = needed_tokens = 0
+    for sample in sorted(samples, key=_longest_sequence, reverse=True):
+        sequences += _count_sequences(sample)
+        needed_tokens += padded_size(sample)
+        is_too_large = sequences * width > budget
+        is_too_padded = needed_tokens < (1 - _MAX_PADDING_SHARE) * sequences * width
+        if not groups or is_too_large or is_too_padded:
+            groups.append([])
+            width = _longest_sequence(sample)
+            sequences = _count_sequences(sample)
+            needed_tokens = padded_size(sample)
+        groups[-1].append(sample)
+    return groups
+
+
+def padded_size(sample: Sample) -> int:
+    """Counts the tokens that a sample takes in a batch of its own, where each child repeats the prompt."""
+    return _count_sequences(sample) * _longest_sequence(sample)
+
+
+def _count_sequences(sample: Sample) -> int:
+    return len(sample.children) or 1
+
+
+def _longest_sequence(sample: Sample) -> int:
+    prompt_length = len(sample) - sum(sample.children)
+    return prompt_length + max(sample.children, default=0)

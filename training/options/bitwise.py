@@ -10,13 +10,13 @@ import torch
 
 from isotrain.configs.schema import Config, TrainConfig
 from isotrain.data.batch import Batch
-from isotrain.data.options.balancing import fill_micro_batches
 from isotrain.modeling.model import Model
 from isotrain.parallel.options.bitwise import Item, Partitioner, fingerprint, from_terms, to_terms
 from isotrain.parallel.sharding import reshard
 from isotrain.parallel.world import World, upload
 from isotrain.training.loader import Batcher, PackedRows
 from isotrain.training.metrics import Metrics, Number
+from isotrain.training.options.balancing import fill_micro_batches
 
 
 class WholeStepBatcher(Batcher):
