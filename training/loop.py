@@ -6,10 +6,8 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.profiler import record_function
 
-from isotrain.common.errors import UserError
 from isotrain.common.seeds import derive_seed
 from isotrain.data.batch import Batch
 from isotrain.modeling.model import Model
@@ -84,7 +82,7 @@ def start(
         optimizer = job.load(dropout)
         run.begin(job.model, job.hf_config, job.corpus)  # nothing in the folder changes before this
         training = Training(job, optimizer, objective, source)
-        with training.end.launch(), training.guarded():
+        with closing(training.remaining), training.end.launch():
             yield training
         if not training.end.is_stopping and not job.config.train.only_evaluates:
             reshard(job.model)  # the script may have run a forward pass of its own
@@ -117,9 +115,6 @@ class Training:
 
     def end_step(self, step: Step, updates: Sequence[Update]) -> None:
         """Counts the step, and saves, evaluates and logs as is due. Numbers that you add to an update are logged."""
-        if self.optimizer.phase != "updated" or not updates:
-            raise UserError("end_step comes once a step, after forward_backward and then clip_and_step or zero_grad.")
-        self.optimizer.phase = "between steps"
         self.end.end_step(step.data, step.lr, updates)
 
     def gradient_norms(self, modules: Sequence[nn.Module], update: Update) -> list[float]:
@@ -130,22 +125,6 @@ class Training:
             metrics.add({str(index): self.optimizer.squared_gradient_norm(module.parameters())})
         squares = metrics.reduce()
         return [gradient_norm(squares[str(index)], update) for index in range(len(modules))]
-
-    @contextmanager
-    def guarded(self) -> Iterator[None]:
-        """Surrounds a script's loop, so that a checkpoint only ever holds the weights of a step that has ended."""
-        with closing(self.remaining), register_optimizer_step_pre_hook(self.optimizer.refuse_other):
-            try:
-                yield
-            except Exception:
-                if self.optimizer.phase in ("begun", "accumulating"):  # no weight has changed yet
-                    self.end.save_after_error(may_be_alone=True)
-                raise
-        if self.optimizer.phase in ("has gradients", "updated"):  # a loop may well break before that
-            raise self._left_open()
-
-    def _left_open(self) -> UserError:
-        return UserError(f"The loop left step {self.job.run.state.step + 1} without calling training.end_step.")
 
     def _steps(self) -> Generator[Step, None, None]:
         state, metrics = self.job.run.state, metrics_for(self.job.model)
@@ -158,10 +137,9 @@ class Training:
             self.end.monitor.terminal.start()
             for data in itertools.chain([first], batches):
                 self.optimizer.phase = "begun"
-                number = state.step + 1
-                yield Step(number, next_learning_rate(state, self.job.config.train, data), data, metrics, self.end)
-                if state.step < number:
-                    raise self._left_open()
+                lr = next_learning_rate(state, self.job.config.train, data)
+                yield Step(state.step + 1, lr, data, metrics, self.end)
+                self.end.check_phase("between steps")
 
     def _read_source(self) -> Steps:
         config, run = self.job.config, self.job.run

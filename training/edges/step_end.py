@@ -10,6 +10,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
 from isotrain.checkpoint.store import list_checkpoints
 from isotrain.common.errors import UserError
 from isotrain.common.metrics_file import FINGERPRINT, Line
@@ -25,7 +27,7 @@ from isotrain.training.job import Job
 from isotrain.training.loader import DataLoader, StepBatch, StepSource
 from isotrain.training.metrics import CROSS_ENTROPY, SIGNAL, Metric, Update, without_internal
 from isotrain.training.objectives import Objective
-from isotrain.training.optimizer import Optimizer
+from isotrain.training.optimizer import Optimizer, Phase
 from isotrain.training.schedule import is_due, is_over
 
 if TYPE_CHECKING:
@@ -36,6 +38,7 @@ log = logging.getLogger(__name__)
 MAX_SKIPPED_STEPS = 3
 _SIGNAL_SECONDS = 3.0  # a signal to the whole job reaches its ranks within this time of each other
 _TIME_LIMIT = "train.time_limit_minutes"
+_UNCHANGED: tuple[Phase, ...] = ("begun", "accumulating")  # the weights are then still those of the last step
 
 
 class Stopped(Exception):
@@ -115,6 +118,7 @@ class StepEnd:
             self.stop = StopRequests(run.world, self.config.time_limit_minutes, resources)
             self.speedometer = Speedometer(self.model, self.config.profile, run.folder, resources)
             resources.callback(run.saver.wait)
+            resources.enter_context(register_optimizer_step_pre_hook(self.optimizer.refuse_other))
             with self._between_steps():
                 if self.evaluates or state.best:
                     from isotrain.training.options.evaluation import Evaluator
@@ -124,8 +128,14 @@ class StepEnd:
                 if state.awaits_evaluation:
                     self._evaluate_logged_step(is_last=False)
 
-            yield
+            try:
+                yield
+            except Exception:
+                if self.optimizer.phase in _UNCHANGED:
+                    self._save_after_error(may_be_alone=True)
+                raise
 
+            self.check_phase("between steps", *_UNCHANGED)  # a loop may well break before it has trained on a step
             if run.has_taken_over and self.evaluates and self.evaluated_step != state.step and not self.is_stopping:
                 with self._between_steps():  # a loop or a source may end without having marked its last step
                     self._evaluate_logged_step(is_last=True)
@@ -161,7 +171,17 @@ class StepEnd:
         own = self.speedometer.measure(micro_batches) | {"_needs_stop": Metric.sum(needs_stop)}
         return [step.metrics, *step.more_metrics, own]
 
+    def check_phase(self, *allowed: Phase) -> None:
+        """Refuses a script's loop whose checkpoints wouldn't hold the weights of the step that they name."""
+        if self.optimizer.phase not in allowed:
+            raise UserError(
+                f"Step {self.state.step + 1} is out of order. A step is forward_backward, then training.optimizer's "
+                "clip_and_step or zero_grad, and then training.end_step."
+            )
+
     def end_step(self, step: StepBatch, lr: float, updates: Sequence[Update]) -> None:
+        self.check_phase("updated")
+        self.optimizer.phase = "between steps"
         state = self.state
         self.run.take_over()  # only now that a step has worked does an earlier run give way
         self._count(step, updates)
@@ -185,10 +205,10 @@ class StepEnd:
         try:
             yield
         except Exception as error:
-            self.save_after_error(may_be_alone=not isinstance(error, UserError))
+            self._save_after_error(may_be_alone=not isinstance(error, UserError))
             raise
 
-    def save_after_error(self, may_be_alone: bool) -> None:
+    def _save_after_error(self, may_be_alone: bool) -> None:
         with suppress(Exception):  # the first error is the one to report
             if self.unsaved and may_be_alone:
                 self.run.saver.wait_for_all_ranks()

@@ -250,7 +250,7 @@ def _check_optimizer(train: TrainConfig) -> None:
         raise
     except Exception as error:
         raise UserError(
-            f"{_TYPE}: {config.type} can't take a step on a shard of a weight: {describe(error)}."
+            f"{_TYPE}: {config.type} can't take a step on a weight's shard: {describe(error)}."
         ) from None
     if not torch.allclose(sharded, whole, rtol=0, atol=1e-3 * (whole - start).abs().max().item() + 1e-6):
         raise UserError(
