@@ -49,9 +49,8 @@ def impatient(argv):
     train_text.main(argv)
 
 
-@pytest.mark.parametrize("ranks", [1, e2e(2)])
-def test_sigterm_to_every_process_saves(ranks, settings, tmp_path):
-    job = Job(ranks, (__file__, "impatient"), flags(settings | UNTIL_STOPPED | {OUT: tmp_path}))
+def test_sigterm_to_every_process_saves(settings, tmp_path):
+    job = Job(1, (__file__, "impatient"), flags(settings | UNTIL_STOPPED | {OUT: tmp_path}))
     job.wait_for(lambda: "step 2 " in job.output)
     helpers = descendants(job.processes[0].pid)
     send(signal.SIGTERM, helpers)

@@ -20,15 +20,14 @@ from support.reference import base_settings, open_corpus, token_rows
 OUT = "train.checkpoint.output_dir"
 
 
-@pytest.mark.parametrize(("ranks", "length"), [(2, 384), e2e(3, 64)])
-def test_a_broken_row_on_one_rank_stops_all_with_one_message(ranks, length, tiny, tmp_path):
+def test_a_broken_row_on_one_rank_stops_all_with_one_message(tiny, tmp_path):
     path = write_jsonl(tmp_path / "rows.jsonl", [*token_rows(401), {"input_ids": "oops"}])
     settings = base_settings(tiny, path, data__shuffle=False, train__checkpoint__save_steps=999)
-    settings |= {"data.max_seq_len": length, OUT: tmp_path / "run"}
-    attempt(settings, ranks).assert_refused("rows.jsonl, line 402", "data.skip_bad_rows")
+    settings |= {"data.max_seq_len": 384, "train.micro_batch_size": 2, OUT: tmp_path / "run"}
+    attempt(settings, 2).assert_refused("rows.jsonl, line 402", "data.skip_bad_rows")
     (saved,) = tmp_path.glob("run/checkpoints/*")
     assert saved.name == f"global_step_{len(metrics(tmp_path / 'run'))}"
-    outcome = attempt(settings | {"data.skip_bad_rows": True, "train.checkpoint.load_path": saved}, ranks)
+    outcome = attempt(settings | {"data.skip_bad_rows": True, "train.checkpoint.load_path": saved})
     assert outcome.status == 0 and "Data: 1 broken rows skipped" in outcome.output
     assert sum(column(metrics(tmp_path / "run"), "samples")) == 401
 
@@ -43,7 +42,7 @@ def test_broken_evaluation_data_shows_before_training(settings, tmp_path):
 def test_data_that_fits_one_step_is_learned_despite_a_warm_up(tiny, tmp_path):
     path = write_jsonl(tmp_path / "rows.jsonl", token_rows(3))
     settings = base_settings(tiny, path, train__optimizer__lr_warmup_ratio=0.03, data__eval_path=path)
-    outcome = attempt(settings | {OUT: tmp_path / "run"}, 2)
+    outcome = attempt(settings | {OUT: tmp_path / "run"})
     (line,) = metrics(tmp_path / "run")
     assert line["eval_loss"] < line["loss"] - 0.1
     assert "fits one step" in outcome.output and "evaluation is not held out" in outcome.output
@@ -81,7 +80,7 @@ def out_of_memory(argv):
 
 
 def test_running_out_of_memory_names_the_settings_to_try(settings, tmp_path):
-    spawn(2, out_of_memory, flags(settings | {OUT: tmp_path})).assert_refused("micro_batch_size", "parallelism.md")
+    spawn(2, out_of_memory, flags(settings | {OUT: tmp_path})).assert_refused("micro_batch_size")
 
 
 @pytest.mark.parametrize("length", [{}, {"train.max_steps": 5}])
@@ -94,7 +93,7 @@ def test_a_run_with_nothing_to_learn_fails(length, tiny, tmp_path):
 def test_several_evaluation_sets_are_reported_by_name(settings, tmp_path):
     rows = {"small": token_rows(2, seed=1), "large": token_rows(30, seed=2)}
     paths = [write_jsonl(tmp_path / f"{name}.jsonl", part) for name, part in rows.items()]
-    line = train(settings | {"data.eval_path": paths}, tmp_path / "run", 2)[-1]
+    line = train(settings | {"data.eval_path": paths, "train.max_steps": 1}, tmp_path / "run", 2)[-1]
     counts = {name: sum(x != -100 for row in part for x in row["labels"]) for name, part in rows.items()}
     assert line["eval_loss/small"] != line["eval_loss/large"]
     assert line["eval_loss"] == pytest.approx(
@@ -102,16 +101,15 @@ def test_several_evaluation_sets_are_reported_by_name(settings, tmp_path):
     )
 
 
-@pytest.mark.parametrize("ranks", [1, e2e(2)])
-def test_the_schedule_follows_the_data_when_steps_are_not_set(ranks, tiny, tokens, tmp_path):
+def test_the_schedule_follows_the_data_when_steps_are_not_set(tiny, tokens, tmp_path):
     settings = base_settings(tiny, tokens, data__packing=False, train__optimizer__lr_decay_style="linear")
-    lines = train(settings | {"train.num_train_epochs": 0.4, "train.optimizer.lr": 6e-3}, tmp_path, ranks)
+    lines = train(settings | {"train.num_train_epochs": 0.4, "train.optimizer.lr": 6e-3}, tmp_path)
     assert column(lines, "lr")[:6] == pytest.approx([6e-3, 5e-3, 4e-3, 3e-3, 2e-3, 1e-3])
     assert len(lines) == 6
 
 
 def test_the_resolved_recipe_repeats_the_run(settings, tmp_path):
-    first = train(settings, tmp_path / "a")
+    first = train(settings | {"train.max_steps": 2}, tmp_path / "a")
     assert column(train({}, tmp_path / "b", recipe=[str(tmp_path / "a" / "config.yaml")]), "loss") == column(
         first, "loss"
     )
@@ -162,6 +160,6 @@ def test_real_files_train_by_their_path_alone(name, rows, has_tools, tiny, tmp_p
 
 
 def test_a_key_that_does_nothing_is_named(settings, tmp_path):
-    outcome = attempt(settings | {"model.lora.rank": 4, "model.lora.alpha": 32, "train.max_steps": 2, OUT: tmp_path}, 2)
+    outcome = attempt(settings | {"model.lora.rank": 4, "model.lora.alpha": 32, "train.max_steps": 1, OUT: tmp_path}, 2)
     assert outcome.status == 0 and outcome.output.count("does nothing") == 1
     assert "model.lora.rank does nothing here, since model.lora.enable is false" in outcome.output

@@ -31,6 +31,7 @@ RECURRENT = {
 def test_only_matrices_get_muon_and_weight_decay(family, settings, tmp_path):
     source = save_tiny_model(tmp_path / "source", family, **RECURRENT[family])
     settings = settings | {"model.model_path": source, "train.optimizer.type": "muon", "train.max_steps": 1}
+    settings["train.global_batch_size"] = 1
     train(settings | {"train.checkpoint.save_steps": 1}, tmp_path / "plain")
     train(settings | {"train.optimizer.weight_decay": 10}, tmp_path / "decayed")
     plain, decayed = (load_plain(tmp_path / run / "model").state_dict() for run in ("plain", "decayed"))
@@ -59,12 +60,13 @@ def test_quantised_weights_are_refused(field, settings, tmp_path):
     [
         ("jamba", "nf4"),
         ("mamba", None),
-        *(e2e(x, None) for x in ("jamba", "falcon_h1", "nemotron_h")),
-        e2e("mamba", "nf4"),
+        e2e("falcon_h1", None),
+        e2e("nemotron_h", None),
     ],
 )
 def test_the_default_targets_work_on_recurrent_models_and_all_learn(family, quantize, settings, tmp_path):
     source = save_tiny_model(tmp_path / "source", family, **RECURRENT[family])
+    settings = settings | {"train.max_steps": 2, "train.global_batch_size": 1}
     train(settings | LORA | {"model.model_path": source, "model.lora.quantize": quantize}, tmp_path / "run")
     adapter = load_file(tmp_path / "run/adapter/adapter_model.safetensors")
     assert any("in_proj" in key for key in adapter) and all(x.any() for x in adapter.values())
@@ -111,7 +113,7 @@ def noting_wandbs_names(argv):
 def test_wandbs_variables_apply_unless_the_recipe_sets_the_key(given, expected, settings, tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_PROJECT", "lab")
     monkeypatch.setenv("WANDB_NAME", "first")
-    argv = flags(settings | given | {"train.wandb.enable": True, OUT: tmp_path})
+    argv = flags(settings | given | {"train.wandb.enable": True, "train.max_steps": 1, OUT: tmp_path})
     assert expected in spawn(1, noting_wandbs_names, argv).output
 
 
@@ -142,5 +144,5 @@ def fail_and_run_again(argv):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_as_a_library_it_raises_a_users_error_and_runs_again(ranks, settings, tmp_path):
-    outcome = spawn(ranks, fail_and_run_again, flags(settings | {OUT: tmp_path}))
-    assert outcome.status == 0 and len(metrics(tmp_path)) == 4, outcome.output
+    outcome = spawn(ranks, fail_and_run_again, flags(settings | {"train.max_steps": 1, OUT: tmp_path}))
+    assert outcome.status == 0 and len(metrics(tmp_path)) == 1, outcome.output

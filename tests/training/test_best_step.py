@@ -39,6 +39,7 @@ def overfits(tiny, tmp_path_factory):
         write_jsonl(folder / "train.jsonl", random_rows(16, seed=0)),
         data__eval_path=write_jsonl(folder / "held.jsonl", HELD),
         train__max_steps=STEPS,
+        train__micro_batch_size=4,
         train__eval_steps=2,
         train__eval_at_start=True,
         train__optimizer__lr=2e-2,
@@ -85,7 +86,7 @@ def test_the_best_step_is_kept_and_exported(unbroken, tmp_path):
     assert loss_in_transformers(tmp_path / "last") == pytest.approx(last["eval_loss"], rel=1e-5)
 
 
-@pytest.mark.parametrize(("first_ranks", "later_ranks", "after_best"), [(2, 3, 3), e2e(3, 1, -2), e2e(1, 2, 0)])
+@pytest.mark.parametrize(("first_ranks", "later_ranks", "after_best"), [(1, 2, 3), e2e(2, 1, -2), e2e(1, 1, 0)])
 def test_both_survive_a_kill_and_other_ranks(first_ranks, later_ranks, after_best, overfits, unbroken, tmp_path):
     best = best_of(unbroken)
     settings = overfits | {PATIENCE: 5, OUT: tmp_path}
@@ -111,10 +112,9 @@ def test_an_early_stop_is_final_until_the_patience_is_raised(overfits, unbroken,
     assert column(train(settings | {PATIENCE: 4}, tmp_path), "step") == list(range(best_step + 9))
 
 
-@pytest.mark.parametrize("ranks", [1, e2e(2)])
-def test_lora_needs_no_save_steps_and_an_accuracy_is_maximised(ranks, overfits, tmp_path):
+def test_lora_needs_no_save_steps_and_an_accuracy_is_maximised(overfits, tmp_path):
     changes = {"train.checkpoint.save_steps": 0, "train.checkpoint.keep_best": "eval_token_accuracy"}
-    train(overfits | changes | {"model.lora.enable": True}, tmp_path / "run", ranks)
+    train(overfits | changes | {"model.lora.enable": True}, tmp_path / "run")
     best = max(evaluations(tmp_path / "run"), key=lambda line: line["eval_token_accuracy"])
     assert 0 < best["step"] < STEPS
     assert loss_in_transformers(tmp_path / "run/model") == pytest.approx(best["eval_loss"], rel=1e-4)
@@ -124,7 +124,7 @@ def test_lora_needs_no_save_steps_and_an_accuracy_is_maximised(ranks, overfits, 
 
 def test_if_no_step_beats_the_baseline_the_run_fails(overfits, tmp_path):
     changes = {"train.checkpoint.keep_best": "max:eval_loss", "train.max_steps": 4, OUT: tmp_path}
-    attempt(overfits | changes, 2).assert_refused("No step evaluated better", "global_step_4")
+    attempt(overfits | changes).assert_refused("No step evaluated better", "global_step_4")
     assert not (tmp_path / "model").exists()
     assert cli.main(["export", str(tmp_path), str(tmp_path / "again")]) == 2
 

@@ -7,8 +7,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoTokenizer
 
-from isotrain.parallel import sharding
 from isotrain.tasks import cli, train_text
+from isotrain.training.options import evaluation
 from support import FSDP, SAMPLE, e2e, flags, metrics, timeless, write_jsonl
 from support.models import files_of, load_plain, save_tiny_model
 from support.ranks import attempt, spawn, train
@@ -22,6 +22,11 @@ QUESTIONS = ["What is the capital of Kenya?", "Gold \x1b[2J"]
 
 def samples(run):
     return [json.loads(line) for line in (run / "samples.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture(scope="module")
+def held(tmp_path_factory):
+    return write_jsonl(tmp_path_factory.mktemp("held") / "held.jsonl", token_rows(60)[:8])
 
 
 @torch.no_grad()
@@ -45,7 +50,7 @@ def half_predictable_rows(model):
     [
         ("gemma2", 2, "text", ULYSSES),
         ("qwen3", 1, "text", {"train.z_loss": 0.1}),
-        e2e("qwen3", 2, "distill", {}),
+        e2e("qwen3", 1, "distill", {}),
         e2e("hyperclovax", 1, "text", {}),
         e2e("qwen3", 1, "text", {"train.torch_compile.enable": True}),
     ],
@@ -67,18 +72,17 @@ def test_the_baseline_and_token_accuracy_are_those_of_transformers(family, ranks
     assert baseline[name] == pytest.approx(sum(sums).item() / sum(counts), rel=1e-5)
 
 
-@pytest.mark.parametrize("ranks", [2, e2e(1)])
-def test_evaluation_and_samples_change_no_bit_of_training(ranks, settings, tokens, tmp_path):
-    settings = settings | {"model.model_config": '{"attention_dropout":0.2}'}
-    plain = train(settings, tmp_path / "plain", ranks)
-    more = {"data.eval_path": tokens, "train.eval_at_start": True, "train.eval_steps": 1, "train.sample_eval_rows": 2}
-    lines = train(settings | more | {"train.sample_max_new_tokens": 3}, tmp_path / "evaluated", ranks)
+def test_evaluation_and_samples_change_no_bit_of_training(settings, held, tmp_path):
+    settings = settings | {"model.model_config": '{"attention_dropout":0.2}', "train.max_steps": 2}
+    plain = train(settings, tmp_path / "plain", 2)
+    more = {"data.eval_path": held, "train.eval_at_start": True, "train.eval_steps": 1, "train.sample_eval_rows": 2}
+    lines = train(settings | more | {"train.sample_max_new_tokens": 3}, tmp_path / "evaluated", 2)
     assert [{name: line[name] for name in timeless(plain)[0]} for line in lines[1:]] == timeless(plain)
     assert cli.main(["compare", str(tmp_path / "plain"), str(tmp_path / "evaluated"), "--rtol", "0"]) == 0
 
 
-def test_evaluating_alone_writes_one_line_and_never_harms_a_run(settings, tokens, tmp_path):
-    settings = settings | {"data.eval_path": tokens, "train.checkpoint.save_steps": 4}
+def test_evaluating_alone_writes_one_line_and_never_harms_a_run(settings, held, tmp_path):
+    settings = settings | {"data.eval_path": held, "train.checkpoint.save_steps": 4}
     alone = settings | {"train.max_steps": 0}
     run = tmp_path / "run"
     train(alone, run)
@@ -100,10 +104,10 @@ def test_evaluating_alone_writes_one_line_and_never_harms_a_run(settings, tokens
     assert line["step"] == 4 and line["eval_loss"] == lines[-1]["eval_loss"] < baseline["eval_loss"]
 
 
-def test_with_overwrite_the_baseline_outlasts_the_clearing(settings, tokens, tmp_path):
+def test_with_overwrite_the_baseline_outlasts_the_clearing(settings, held, tmp_path):
     settings = settings | {"train.eval_at_start": True, "train.sample_prompts": "a", "train.sample_max_new_tokens": 2}
     train(settings, tmp_path)
-    lines = train(settings | {"data.eval_path": tokens, "train.checkpoint.overwrite": True}, tmp_path)
+    lines = train(settings | {"data.eval_path": held, "train.checkpoint.overwrite": True}, tmp_path)
     assert [line["step"] for line in lines] == [0, 1, 2, 3, 4] and "eval_loss" in lines[0]
     assert [sample["step"] for sample in samples(tmp_path)] == [0, 4]
 
@@ -132,27 +136,27 @@ def greedy_answer(folder, ids):
     ("family", "ranks", "changes"),
     [
         ("llama", 2, {"train.gradient_checkpointing.enable": True}),
-        e2e("qwen3", 1, {}),
-        e2e("qwen3", 3, {"model.lora.enable": True}),
+        e2e("qwen3", 2, {"model.lora.enable": True, FSDP + "offload": True}),
         e2e("qwen3_moe", 2, ULYSSES),
-        e2e("qwen3", 2, {FSDP + "offload": True}),
-        e2e("qwen3", 2, {"train.torch_compile.enable": True}),
-        e2e("lfm2", 2, {}),
-        e2e("hyperclovax", 2, {}),
+        e2e("qwen3", 1, {"train.torch_compile.enable": True}),
+        e2e("lfm2", 1, {}),
+        e2e("hyperclovax", 1, {}),
     ],
 )
 def test_samples_are_the_greedy_answers_of_transformers(family, ranks, changes, tmp_path):
     source = save_tiny_model(tmp_path / "source", family)
-    settings = base_settings(source, SAMPLE / "train.jsonl", data__eval_path=SAMPLE / "validation.jsonl") | changes
-    settings |= {"train.max_steps": 3, "train.eval_steps": 1, "train.checkpoint.save_steps": 2, OUT: tmp_path / "run"}
+    rows = [json.loads(line) for line in (SAMPLE / "validation.jsonl").read_text().splitlines()[:8]]
+    held = write_jsonl(tmp_path / "held.jsonl", rows)
+    settings = base_settings(source, SAMPLE / "train.jsonl", data__eval_path=held) | changes
+    settings |= {"train.max_steps": 2, "train.eval_steps": 1, "train.micro_batch_size": 4, OUT: tmp_path / "run"}
     settings |= {"train.sample_prompts": QUESTIONS, "train.sample_eval_rows": 7, "train.sample_max_new_tokens": 6}
     outcome = attempt(settings, ranks)
     assert outcome.status == 0 and "Prompt: Gold \\x1b[2J" in outcome.output and "\x1b" not in outcome.output
 
     written = samples(tmp_path / "run")
-    assert [sample["step"] for sample in written] == [1] * 9 + [2] * 9 + [3] * 9
+    assert [sample["step"] for sample in written] == [1] * 9 + [2] * 9
     chats = [[{"role": "user", "content": question}, None] for question in QUESTIONS]
-    chats += [json.loads(line)["messages"] for line in (SAMPLE / "validation.jsonl").read_text().splitlines()[:7]]
+    chats += [row["messages"] for row in rows[:7]]
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "run/model")
     for sample, (question, answer) in zip(written[-9:], chats, strict=True):
         ids = tokenizer.apply_chat_template([question], add_generation_prompt=True)["input_ids"]
@@ -182,17 +186,17 @@ def test_samples_go_to_the_dashboards_and_a_resume_repeats_none(settings, tmp_pa
 @pytest.mark.parametrize("task", ["dpo", "rl", e2e("reward")])
 def test_the_other_tasks_hold_out_sample_and_keep_their_best(task, tmp_path):
     policy = save_policy(tmp_path / "policy")
-    settings = base_settings(policy, SAMPLE / "pairs.jsonl", train__max_steps=3)
+    settings = base_settings(policy, SAMPLE / "pairs.jsonl", train__micro_batch_size=4)
     metric, choose = "eval_loss", min
     if task == "rl":
         settings, metric, choose = rl_settings(policy, tmp_path), "eval_reward", max
-    settings |= {"data.eval_fraction": 0.3, "train.eval_at_start": True, "train.eval_steps": 1}
+    settings |= {"data.eval_fraction": 0.3, "train.max_steps": 2, "train.eval_at_start": True, "train.eval_steps": 1}
     settings |= {"train.checkpoint.keep_best": metric, OUT: tmp_path / "run"}
     with_samples = settings | {"train.sample_eval_rows": 1, "train.sample_max_new_tokens": 3}
     if task == "reward":
         attempt(with_samples, task=task).assert_refused("writes no text")
         with_samples = settings
-    outcome = attempt(with_samples, 2, task=task)
+    outcome = attempt(with_samples, 2 if task == "rl" else 1, task=task)
     lines = metrics(tmp_path / "run")
     best = choose(lines, key=lambda line: line[metric])
     assert f"The best step is {best['step']}," in outcome.output and outcome.status == (best["step"] == 0)
@@ -202,6 +206,7 @@ def test_the_other_tasks_hold_out_sample_and_keep_their_best(task, tmp_path):
 
 
 def test_a_samples_file_of_the_users_own_is_left_alone_and_the_runs_is_not(settings, tmp_path):
+    settings = settings | {"train.max_steps": 1}
     own = write_jsonl(tmp_path / "own" / "samples.jsonl", token_rows(9))
     before = own.read_bytes()
     for overwrite in (False, True):
@@ -217,21 +222,22 @@ def test_a_samples_file_of_the_users_own_is_left_alone_and_the_runs_is_not(setti
 
 
 def test_a_checkpoint_that_is_a_link_still_continues_the_folders_metrics(settings, tmp_path):
-    settings = settings | {"train.checkpoint.save_steps": 4}
-    train(settings, tmp_path / "run")
-    checkpoint = tmp_path / "run/checkpoints/global_step_4"
+    settings = settings | {"train.checkpoint.save_steps": 1}
+    train(settings | {"train.max_steps": 1}, tmp_path / "run")
+    checkpoint = tmp_path / "run/checkpoints/global_step_1"
     checkpoint.symlink_to(checkpoint.rename(tmp_path / "elsewhere"))
-    assert len(train(settings | {"train.max_steps": 5}, tmp_path / "run")) == 5
+    assert len(train(settings | {"train.max_steps": 2}, tmp_path / "run")) == 2
 
 
 def as_a_large_model(argv):
-    sharding._MAX_GATHERED_SHARE = -1
+    evaluation._MAX_GATHERED_SHARE = -1
     train_text.main(argv)
 
 
 @pytest.mark.e2e
 def test_a_model_that_is_gathered_for_each_token_gives_the_same_samples(settings, tmp_path):
-    settings = settings | {"train.sample_prompts": QUESTIONS, "train.sample_max_new_tokens": 5, "train.eval_steps": 2}
+    settings = settings | {"train.sample_prompts": QUESTIONS, "train.sample_max_new_tokens": 5, "train.eval_steps": 1}
+    settings["train.max_steps"] = 2
     lines = train(settings, tmp_path / "kept", 2)
     outcome = spawn(2, as_a_large_model, flags(settings | {OUT: tmp_path / "large"}))
     assert outcome.status == 0, outcome.output

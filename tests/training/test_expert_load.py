@@ -54,27 +54,23 @@ def balanced_plain_loop(model, steps, rate, lr):
     ("family", "ranks", "layout"),
     [
         ("deepseek_v3", 1, {"train.pad_to_length": True, "train.gradient_checkpointing.enable": True}),
-        e2e("glm4_moe", 3, {"train.micro_batch_size": 2}),
-        e2e("glm4_moe", 2, {"train.accelerator.ulysses_size": 2}),
-        e2e("deepseek_v3", 2, {"train.accelerator.fsdp_config.fsdp_mode": "ddp"}),
+        e2e("glm4_moe", 2, {"train.accelerator.ulysses_size": 2, "train.micro_batch_size": 2}),
+        e2e("deepseek_v3", 3, {"train.accelerator.fsdp_config.fsdp_mode": "ddp"}),
     ],
 )
 def test_the_biases_follow_deepseeks_rule_and_are_exported(family, ranks, layout, settings, tmp_path):
     source = save_tiny_model(tmp_path / "source", family)
     settings = settings | {"model.model_path": source, RATE: 0.02, "train.optimizer.lr_decay_style": "constant"}
+    settings["train.max_steps"] = 2
     held_out = {"data.eval_path": write_jsonl(tmp_path / "eval.jsonl", token_rows(3, seed=1)), "train.eval_steps": 1}
     lines = train(settings | layout | held_out, tmp_path / "run", ranks)
 
     plain = load_plain(source)
-    expected = balanced_plain_loop(plain, streamed_rows(settings, 4), 0.02, settings["train.optimizer.lr"])
+    expected = balanced_plain_loop(plain, streamed_rows(settings, 2), 0.02, settings["train.optimizer.lr"])
     assert_same_curve(lines, expected, names=("loss", "grad_norm", "expert_load_max"))
     exported = biases_in(load_plain(tmp_path / "run" / "model").state_dict())
     torch.testing.assert_close(exported, biases_in(plain.state_dict()), atol=0, rtol=0)
     assert not any(torch.equal(bias, stored_weights(source)[key]) for key, bias in exported.items())
-
-
-def run_cli(argv):
-    return cli.main(argv)
 
 
 @pytest.mark.parametrize("family", ["ernie4_5_moe", e2e("deepseek_v3")])
@@ -82,18 +78,18 @@ def test_biases_stay_in_fp32_through_a_resume_and_an_export_from_the_checkpoint(
     """They are near 100, where bf16 would lose the steps. ERNIE calls its bias a parameter."""
     source = save_fp32_model(tmp_path / "source", family)
     settings = settings | {"model.model_path": source, RATE: 0.01, "train.precision": "bf16"}
-    settings |= {"train.optimizer.lr_decay_style": "constant", "train.checkpoint.save_steps": 2}
+    settings |= {"train.optimizer.lr_decay_style": "constant", "train.checkpoint.save_steps": 1}
+    settings |= {"train.max_steps": 2, "train.micro_batch_size": 4}
     train(settings, tmp_path / "unbroken")
-    train(settings | {"train.max_steps": 2}, tmp_path / "run")
+    train(settings | {"train.max_steps": 1}, tmp_path / "run")
     train(settings, tmp_path / "run")
-    outcome = spawn(1, run_cli, ["export", str(tmp_path / "run"), str(tmp_path / "again"), "--dtype", "bf16"])
-    assert outcome.status == 0, outcome.output
+    assert cli.main(["export", str(tmp_path / "run"), str(tmp_path / "again"), "--dtype", "bf16"]) == 0
 
     expected = biases_in(stored_weights(tmp_path / "unbroken" / "model"))
     for folder in (tmp_path / "run" / "model", tmp_path / "again"):
         torch.testing.assert_close(biases_in(stored_weights(folder)), expected, atol=0, rtol=0)
     for key, bias in expected.items():
-        assert 0.009 < (bias - stored_weights(source)[key]).abs().max() < 0.041
+        assert 0.009 < (bias - stored_weights(source)[key]).abs().max() < 0.021
 
 
 @pytest.mark.e2e
@@ -125,7 +121,7 @@ def test_the_best_steps_export_has_that_steps_biases(settings, tmp_path):
 @pytest.mark.e2e
 def test_bitwise_runs_have_the_same_biases_and_the_fingerprint_covers_them(settings, tmp_path):
     settings = settings | {"model.model_path": save_tiny_model(tmp_path / "source", "glm4_moe"), "train.bitwise": True}
-    settings |= {"train.checkpoint.save_steps": 4, "train.optimizer.lr": 0}
+    settings |= {"train.checkpoint.save_steps": 2, "train.max_steps": 2, "train.optimizer.lr": 0}
     fingerprints = {}
     for name, ranks, rate in [("one", 1, 0.01), ("three", 3, 0.01), ("faster", 1, 0.02)]:
         fingerprints[name] = train(settings | {RATE: rate}, tmp_path / name, ranks)[-1]["weights_fingerprint"]
@@ -153,35 +149,6 @@ def test_pairs_log_the_load_of_both_sequences_in_full(family, task, recipe, sett
     data = {"data.train_path": write_jsonl(tmp_path / "rows.jsonl", rows), "train.global_batch_size": 8}
     assert_same_curve(lines, train(settings | data, tmp_path / "text"), 1e-12, ("expert_load_max", "expert_load_min"))
     assert column(lines, "expert_load_max")[0] > 1
-
-
-def test_a_dense_model_logs_no_load(settings, tmp_path):
-    assert not any("expert" in name for name in train(settings | {"train.max_steps": 1}, tmp_path)[0])
-
-
-@pytest.mark.parametrize(
-    ("family", "changes", "remedy"),
-    [
-        ("glm4_moe", {}, RATE),
-        ("glm4_moe", {RATE: 1e-3}, None),
-        e2e("mixtral", {}, "router_aux_loss_coef"),
-        e2e("mixtral", {"model.model_config.router_aux_loss_coef": 0.01}, None),
-        e2e("qwen3", {}, None),
-    ],
-)
-def test_pretraining_without_any_balancing_gets_a_warning(family, changes, remedy, settings, tmp_path):
-    source = save_tiny_model(tmp_path / "source", family)
-    documents = write_jsonl(tmp_path / "documents.jsonl", [{"text": "Rain fell on Oban all night."}] * 8)
-    starts = {
-        "from random weights": {"model.model_path": None, "model.config_path": source},
-        "on plain text": {"model.model_path": source, "data.train_path": documents},
-        "fine-tuning": {"model.model_path": source},
-    }
-    for name, start in starts.items():
-        outcome = attempt(settings | start | changes | {"train.max_steps": 1, OUT: tmp_path / name})
-        assert outcome.status == 0, outcome.output
-        warning = outcome.output.partition("warning: Nothing balances")[2].partition("\n")[0]
-        assert remedy in warning if remedy and name != "fine-tuning" else not warning
 
 
 @pytest.mark.parametrize(

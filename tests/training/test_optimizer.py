@@ -3,7 +3,7 @@ import torch
 import transformers
 
 from isotrain.configs.schema import OptimizerConfig
-from isotrain.training.options.muon import orthogonalize
+from isotrain.training.options.optimizers import orthogonalize
 from isotrain.training.schedule import learning_rate
 from support import FSDP, assert_same_curve, e2e
 from support.models import load_plain, save_tiny_model
@@ -71,12 +71,11 @@ def test_muon_moves_the_weights_as_torchs_does(tiny, settings, tmp_path):
 
 
 DDP, OFFLOAD = {FSDP + "fsdp_mode": "ddp"}, {FSDP + "offload": True}
-MANY_LAYOUTS = [(2, {}), (3, {}), (2, DDP), (3, OFFLOAD), (1, {})]
 
 
 @pytest.mark.parametrize(
     ("family", "layouts"),
-    [("qwen3_moe", [(3, {}), (2, DDP), (1, OFFLOAD)]), e2e("qwen3", MANY_LAYOUTS), e2e("qwen3_moe", MANY_LAYOUTS)],
+    [("qwen3_moe", [(3, {}), (2, DDP), (1, OFFLOAD)]), e2e("qwen3", [(2, {}), (3, OFFLOAD), (1, {})])],
 )
 def test_muon_gives_one_curve_on_any_layout_and_resumes(family, layouts, settings, tmp_path):
     """Each layout takes one step of the run."""

@@ -12,14 +12,14 @@ from isotrain.parallel import build_mesh, shard, start_world
 from isotrain.training import forward_backward, language_model, set_up, start, train_step
 from support import FSDP, ROOT, SAMPLE, assert_same_curve, column, e2e, flags, metrics, timeless, write_jsonl
 from support.models import differing_files, load_plain
-from support.ranks import Job, spawn, train
+from support.ranks import Job, run_pooled, train
 from support.reference import LR, loss_sum, streamed_rows, token_rows
 
 EXAMPLE = ROOT / "docs" / "examples" / "own_loop.py"
 OUT = "train.checkpoint.output_dir"
 
 
-@pytest.mark.parametrize(("ranks", "changes"), [(2, {}), e2e(1, {}), e2e(3, {"train.bitwise": True})])
+@pytest.mark.parametrize(("ranks", "changes"), [(1, {}), e2e(3, {"train.bitwise": True})])
 def test_the_example_skips_a_spike_and_logs_each_blocks_norm_as_plain_torch_would(
     ranks, changes, tiny, settings, tmp_path
 ):
@@ -49,9 +49,17 @@ def test_the_example_skips_a_spike_and_logs_each_blocks_norm_as_plain_torch_woul
     assert_same_curve(metrics(tmp_path / "run"), expected, names=expected[0].keys() - {"spike"})
 
 
+@pytest.fixture(scope="module")
+def settings(settings):
+    return settings | {"train.micro_batch_size": 2}
+
+
 def take_step(model, training, step, how):
     if not how or how.endswith(" it"):
         return train_step(model, training.optimizer, training.objective, step)
+    if how == "retries a failed pass":
+        with pytest.raises(ZeroDivisionError):
+            train_step(model, training.optimizer, lambda *_: 1 / 0, step)
     for _ in range(2 if how == "makes two passes" else 1):
         update = forward_backward(model, training.optimizer, language_model, step, *step.data.updates)
     if how == "has its own optimizer":
@@ -93,8 +101,9 @@ def own_loop(argv, third_step):
         assert config == loaded
 
 
-def run(settings, folder, third_step=None):
-    return spawn(1, own_loop, flags(settings | {OUT: folder, "train.checkpoint.save_steps": 9}), third_step)
+def run(settings, folder, third_step=None, ranks=1):
+    changes = {OUT: folder, "train.checkpoint.save_steps": 9}
+    return run_pooled(ranks, (__file__, "own_loop"), flags(settings | changes), third_step)
 
 
 def saved(folder):
@@ -108,12 +117,14 @@ def saved(folder):
         ("breaks within it", "end_step"),
         ("has its own optimizer", "optimizer.type"),
         ("makes two passes", "once an update"),
+        ("retries a failed pass", "zero_grad"),
         ("makes no update", "clip_and_step"),
     ],
 )
 def test_a_loop_that_would_lose_track_of_its_weights_is_refused(third_step, words, settings, tmp_path):
     run(settings, tmp_path, third_step).assert_refused(words)
-    assert not saved(tmp_path) and not (tmp_path / "model").exists()
+    assert saved(tmp_path) == (["global_step_2"] if third_step == "retries a failed pass" else [])
+    assert not (tmp_path / "model").exists()
 
 
 @pytest.mark.parametrize(("third_step", "expected"), [("fails before it", ["global_step_2"]), ("fails within it", [])])
@@ -122,7 +133,8 @@ def test_a_fault_saves_the_last_step_only_while_the_weights_are_still_its(third_
 
 
 def test_a_loop_that_breaks_between_steps_ends_as_a_shorter_run_does(settings, tmp_path):
-    settings = settings | {"train.optimizer.lr_decay_style": "constant", "data.eval_path": settings["data.train_path"]}
+    settings = settings | {"train.optimizer.lr_decay_style": "constant"}
+    settings["data.eval_path"] = write_jsonl(tmp_path / "held.jsonl", token_rows(3, seed=1))
     outcome = run(settings, tmp_path / "run", "breaks before it")
     assert outcome.status == 0 and saved(tmp_path / "run") == ["global_step_2"], outcome.output
     assert timeless(metrics(tmp_path / "run")) == timeless(train(settings | {"train.max_steps": 2}, tmp_path / "short"))
@@ -133,10 +145,11 @@ def test_a_loop_that_breaks_between_steps_ends_as_a_shorter_run_does(settings, t
 def test_forward_passes_of_the_scripts_own_change_nothing(ranks, settings, tmp_path):
     settings = settings | {
         "train.precision": "bf16",
+        "train.max_steps": 2,
         "train.checkpoint.export_dtype": "fp32",
         FSDP + "reshard_after_forward": False,
     }
-    outcome = spawn(ranks, own_loop, flags(settings | {OUT: tmp_path / "run"}), "looks at the model")
+    outcome = run(settings, tmp_path / "run", "looks at the model", ranks)
     assert outcome.status == 0, outcome.output
     assert timeless(metrics(tmp_path / "run")) == timeless(train(settings, tmp_path / "plain", ranks))
     assert not differing_files(tmp_path / "run/model", tmp_path / "plain/model")

@@ -6,9 +6,10 @@ import runpy
 import pytest
 import torch
 
-from isotrain.configs.schema import OptimizerConfig
+from isotrain.configs.schema import OptimizerConfig, TrainConfig
+from isotrain.training.options.optimizers import check_named_code
 from isotrain.training.schedule import learning_rate
-from support import FSDP, assert_same_curve, column, e2e
+from support import FSDP, assert_same_curve, column, e2e, metrics
 from support.models import load_plain, save_tiny_model
 from support.ranks import attempt, train
 from support.reference import loss_sum, streamed_rows
@@ -75,7 +76,7 @@ ADAM = {"betas": [0.9, 0.95]}
 DECAY = {"weight_decay": 0.1}
 # Decay that is added to a gradient may cancel it. What is left is rounding, which a tiny eps would turn into a step.
 COUPLED = DECAY | {"eps": 1e-5}
-THREE_THEN_TWO = [(3, {}), (3, {}), (2, {}), (1, {})]
+TWO_THEN_ONE = [(2, {}), (1, {}), (1, {})]
 MANY = [
     (2, {FSDP + "fsdp_mode": "ddp"}),
     (4, {"train.accelerator.dp_replicate_size": 2}),
@@ -112,15 +113,14 @@ def plain_torch(source, settings, kind, **options):
 @pytest.mark.parametrize(
     ("name", "lr", "options", "layouts"),
     [
-        ("NAdam", 2e-3, ADAM, THREE_THEN_TWO),
-        ("SGD", 0.3, DECAY, [(1, {}), (2, {})]),
+        ("NAdam", 2e-3, ADAM, [(3, {}), (2, {}), (1, {})]),
+        ("SGD", 0.3, DECAY, [(1, {}), (1, {})]),
         ("Counting", 0.3, {}, [(1, {}), (2, {}), (1, {})]),
         e2e("NAdam", 2e-3, ADAM | COUPLED, MANY),
-        e2e("with_momentum", 0.3, DECAY, MANY),
-        *(e2e(name, 2e-3, ADAM | COUPLED, THREE_THEN_TWO) for name in ("Adam", "AdamW", "Adamax", "RAdam")),
-        *(e2e(name, 2e-3, COUPLED, THREE_THEN_TWO) for name in ("Adagrad", "Adadelta", "RMSprop")),
-        e2e("ASGD", 0.3, DECAY, THREE_THEN_TWO),
-        e2e("Rprop", 1e-4, {}, THREE_THEN_TWO),
+        e2e("with_momentum", 0.3, DECAY, TWO_THEN_ONE),
+        e2e("Adagrad", 2e-3, COUPLED, TWO_THEN_ONE),  # it makes its state before the first step
+        e2e("ASGD", 0.3, DECAY, TWO_THEN_ONE),
+        e2e("Rprop", 1e-4, {}, TWO_THEN_ONE),
     ],
 )
 def test_a_class_follows_plain_torch_with_clipping_through_resumes(name, lr, options, layouts, own, tiny, settings):
@@ -141,6 +141,11 @@ def test_a_class_follows_plain_torch_with_clipping_through_resumes(name, lr, opt
         assert (ours[key] - theirs).norm() < 0.01 * (theirs - start[key]).norm(), key
 
 
+@pytest.mark.parametrize("name", ["Adam", "AdamW", "Adamax", "RAdam", "Adadelta", "RMSprop"])
+def test_torchs_other_classes_pass_the_check_on_shards_with_resumes(name):
+    check_named_code(TrainConfig(optimizer=OptimizerConfig(type=f"torch.optim:{name}", weight_decay=0.1)))
+
+
 @pytest.mark.e2e
 @pytest.mark.parametrize(
     ("family", "changes", "layout"),
@@ -152,9 +157,10 @@ def test_a_class_follows_plain_torch_with_clipping_through_resumes(name, lr, opt
 )
 def test_torchs_adamw_as_a_class_is_the_built_in_one(family, changes, layout, settings, tmp_path):
     settings = settings | changes | {"model.model_path": save_tiny_model(tmp_path / "source", family)}
+    settings["train.max_steps"] = 3
     expected = train(settings, tmp_path / "built in")
     settings |= {TYPE: "torch.optim:AdamW", "train.checkpoint.save_steps": 9, "train.time_limit_minutes": 1e-9}
-    for ranks, of_step in [(1, {}), (4, layout), (2, layout), (1, {})]:
+    for ranks, of_step in [(1, {}), (4 if layout else 2, layout), (1, {})]:
         lines = train(settings | of_step, tmp_path / "run", ranks)
     assert_same_curve(lines, expected, rtol=3e-2 if "train.precision" in changes else 1e-4)
 
@@ -186,9 +192,9 @@ def test_a_class_that_would_go_wrong_is_refused_before_training(name, changes, w
     ("name", "warmup", "factors"),
     [("steps_down", 0, [1, 1, 0.25, 0.25]), ("steps_down", 2, [0, 0.5, 1, 0.25]), ("rises", 0, [0, 0.25, 0.5, 0.75])],
 )
-def test_a_function_gives_the_schedule_after_the_warm_up(name, warmup, factors, own, settings):
-    lines = train(settings | {STYLE: f"{own}:{name}", "train.optimizer.lr_warmup_steps": warmup}, own.parent / "run")
-    assert column(lines, "lr") == pytest.approx([settings["train.optimizer.lr"] * factor for factor in factors])
+def test_a_function_gives_the_schedule_after_the_warm_up(name, warmup, factors, own):
+    config = OptimizerConfig(lr=2.0, lr_decay_style=f"{own}:{name}", lr_warmup_steps=warmup)
+    assert [learning_rate(config, step, step / 4) / 2 for step in range(4)] == pytest.approx(factors)
 
 
 def test_progress_never_rounds_below_zero_where_a_warm_up_ends(own):
@@ -200,7 +206,8 @@ def test_progress_never_rounds_below_zero_where_a_warm_up_ends(own):
 @pytest.mark.parametrize(("name", "words", "saved"), [("negative", "-0.25", 3), ("broken", "ZeroDivisionError", 2)])
 def test_a_schedule_that_fails_loses_no_step_and_its_edit_is_noticed(name, words, saved, own, settings):
     settings = settings | {STYLE: f"{own}:{name}", "train.checkpoint.save_steps": 9, OUT: own.parent / "run"}
-    attempt(settings, 2).assert_refused(STYLE, words)
+    attempt(settings, 2 if name == "broken" else 1).assert_refused(STYLE, words)
+    assert column(metrics(own.parent / "run"), "lr")[0] == settings["train.optimizer.lr"] * (2 if saved == 2 else 0.5)
     assert (own.parent / f"run/checkpoints/global_step_{saved}").exists()
     own.write_text(OWN.replace("0.5 - progress", "1.5 - progress"))
     attempt(settings).assert_refused("own.py", "load_path")

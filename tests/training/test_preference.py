@@ -9,7 +9,7 @@ import torch
 import trl
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from support import MODES, assert_same_curve, column, e2e, timeless, write_jsonl
+from support import MODES, assert_same_curve, column, e2e, metrics, timeless, write_jsonl
 from support.models import load_plain, save_tiny_model
 from support.ranks import attempt, train
 from support.reference import base_settings
@@ -68,17 +68,16 @@ def trl_curve(trainer, config, model, folder, **options):
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs"),
+    ("ranks", "ours", "theirs"),
     [
-        ({}, {}),
-        ({"dpo.loss_type": "ipo"}, {"loss_type": ["ipo"]}),
-        ({"dpo.loss_type": "hinge", "dpo.beta": 0.5}, {"loss_type": ["hinge"], "beta": 0.5}),
-        ({"dpo.loss_type": "robust", "dpo.label_smoothing": 0.2}, {"loss_type": ["robust"], "label_smoothing": 0.2}),
-        ({"dpo.sft_weight": 0.3}, {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.3]}),
+        (1, {}, {}),
+        (1, {"dpo.loss_type": "ipo"}, {"loss_type": ["ipo"]}),
+        (1, {"dpo.loss_type": "hinge", "dpo.beta": 0.5}, {"loss_type": ["hinge"], "beta": 0.5}),
+        (1, {"dpo.loss_type": "robust", "dpo.label_smoothing": 0.2}, {"loss_type": ["robust"], "label_smoothing": 0.2}),
+        (3, {"dpo.sft_weight": 0.3}, {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.3]}),
     ],
     ids=["sigmoid", "ipo", "hinge", "robust", "sft"],
 )
-@pytest.mark.parametrize("ranks", [1, e2e(3)])
 def test_dpo_matches_trl(ranks, ours, theirs, tiny, pairs, tmp_path):
     lines, expected = (
         train(pairs | ours, tmp_path / "run", ranks, task="dpo"),
@@ -88,8 +87,7 @@ def test_dpo_matches_trl(ranks, ours, theirs, tiny, pairs, tmp_path):
     assert_same_curve(lines[1:], expected[1:], rtol=1e-3, names=("accuracy", "margin"))
 
 
-@pytest.mark.parametrize("ranks", [1, e2e(2)])
-def test_simpo_matches_its_formula_and_a_named_reference_is_used(ranks, tiny, pairs, tmp_path):
+def test_simpo_matches_its_formula_and_a_named_reference_is_used(tiny, pairs, tmp_path):
     tokenizer, other = AutoTokenizer.from_pretrained(tiny), save_tiny_model(tmp_path / "other", "llama", seed=1)
 
     def logprobs(model, row, side):
@@ -107,11 +105,12 @@ def test_simpo_matches_its_formula_and_a_named_reference_is_used(ranks, tiny, pa
             [reduce(logprobs(model, x, "chosen")) - reduce(logprobs(model, x, "rejected")) for x in make_pairs(4)]
         )
 
-    simpo = train(pairs | {"dpo.loss_type": "simpo", "dpo.beta": 2}, tmp_path / "simpo", ranks, task="dpo")
+    pairs = pairs | {"train.max_steps": 1}
+    simpo = train(pairs | {"dpo.loss_type": "simpo", "dpo.beta": 2}, tmp_path / "simpo", task="dpo")
     assert simpo[0]["loss"] == pytest.approx(
         -(2 * margins(tiny, torch.mean) - 0.5).sigmoid().log().mean().item(), rel=1e-5
     )
-    named = train(pairs | {"dpo.ref_model_path": other}, tmp_path / "named", ranks, task="dpo")
+    named = train(pairs | {"dpo.ref_model_path": other}, tmp_path / "named", task="dpo")
     assert named[0]["margin"] == pytest.approx(
         0.1 * (margins(tiny, torch.sum) - margins(other, torch.sum)).mean().item(), rel=1e-4
     )
@@ -119,7 +118,8 @@ def test_simpo_matches_its_formula_and_a_named_reference_is_used(ranks, tiny, pa
 
 @pytest.mark.parametrize("ranks", [1, e2e(3)])
 def test_reward_matches_trl(ranks, tiny, pairs, tmp_path):
-    train(pairs | {"train.optimizer.lr": 0}, tmp_path / "start", task="reward")  # so that both begin with one head
+    one_head = {"train.optimizer.lr": 0, "train.max_steps": 1}  # for both to begin with
+    train(pairs | one_head, tmp_path / "start", task="reward")
     start = tmp_path / "start" / "model"
     lines = train(
         pairs | {"model.model_path": start, "reward.center_coefficient": 0.05}, tmp_path / "run", ranks, task="reward"
@@ -136,14 +136,14 @@ def test_reward_matches_trl(ranks, tiny, pairs, tmp_path):
     [
         pytest.param("dpo", {"train.max_steps": 2}, ["zero3"], id="dpo-full-zero3"),
         pytest.param("reward", LORA | {"train.max_steps": 1}, ["ulysses"], id="reward-lora-ulysses"),
-        e2e("dpo", {}, LAYOUTS, id="dpo-full"),
-        e2e("dpo", LORA, LAYOUTS, id="dpo-lora"),
-        e2e("reward", {}, LAYOUTS, id="reward-full"),
-        e2e("reward", LORA, LAYOUTS, id="reward-lora"),
+        e2e("dpo", {}, ["ddp", "ulysses"], id="dpo-full"),
+        e2e("dpo", LORA, ["zero2", "zero3"], id="dpo-lora"),
+        e2e("reward", {}, ["zero3", "hsdp"], id="reward-full"),
     ],
 )
 def test_every_mode_gives_one_curve_and_resumes_exactly(task, more, modes, pairs, tmp_path):
-    settings = pairs | more | {"data.eval_path": pairs["data.train_path"], "train.enable_full_determinism": True}
+    held = write_jsonl(tmp_path / "held.jsonl", make_pairs(5))
+    settings = pairs | more | {"data.eval_path": held, "train.enable_full_determinism": True}
     expected = train(settings | {"train.micro_batch_size": 4}, tmp_path / "one", task=task)
     for mode in modes:
         ranks, changes = LAYOUTS[mode]
@@ -159,11 +159,12 @@ def test_every_mode_gives_one_curve_and_resumes_exactly(task, more, modes, pairs
 @pytest.mark.parametrize("family", ["qwen3", e2e("qwen3_moe")])
 def test_the_reference_is_the_starting_adapter_and_dropout_is_off(family, pairs, settings, tmp_path):
     source = {"model.model_path": save_tiny_model(tmp_path / "source", family, attention_dropout=0.5)}
-    train(settings | source | LORA, tmp_path / "sft")
+    train(settings | source | LORA | {"train.max_steps": 1}, tmp_path / "sft")
     continued = pairs | source | LORA | {"model.lora.adapter_path": tmp_path / "sft" / "adapter"}
-    outcome = attempt(continued | {"train.checkpoint.output_dir": tmp_path / "shown"}, task="dpo")
+    continued["train.max_steps"] = 2
+    outcome = attempt(continued | {"train.checkpoint.output_dir": tmp_path / "dpo"}, 2, task="dpo")
     assert outcome.status == 0 and "frozen copy" not in outcome.output, outcome.output
-    lines = train(continued, tmp_path / "dpo", 2, task="dpo")
+    lines = metrics(tmp_path / "dpo")
     assert (lines[0]["loss"], lines[0]["margin"]) == pytest.approx((0.693147, 0), abs=1e-6) and lines[1]["margin"] != 0
     assert_same_curve(
         train(continued | {"dpo.ref_model_path": tmp_path / "sft" / "model"}, tmp_path / "named", task="dpo"), lines
@@ -177,9 +178,9 @@ def test_a_model_that_runs_apart_still_matches_trl(ranks, pairs, tmp_path):
     assert_same_curve(lines, trl_curve(trl.DPOTrainer, trl.DPOConfig, source, tmp_path))
 
 
-@pytest.mark.parametrize("lora", [{}, LORA], ids=["full", "lora"])
-@pytest.mark.parametrize("kind", ["chat", "plain"])
-@pytest.mark.parametrize("ranks", [1, e2e(2)])
+@pytest.mark.parametrize(
+    ("ranks", "kind", "lora"), [(1, "chat", {}), (1, "plain", LORA), e2e(1, "plain", {}), e2e(2, "chat", LORA)]
+)
 def test_the_reward_export_gives_the_same_scores_in_stock_transformers(ranks, kind, lora, tiny, pairs, tmp_path):
     rows = [{"chosen": "A" + x["chosen"], "rejected": "B" + x["rejected"]} for x in make_pairs(4)]  # nothing in common
     if kind == "chat":

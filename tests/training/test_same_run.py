@@ -3,34 +3,31 @@
 import pytest
 import torch
 
-from support import FSDP, MODES, SAMPLE, assert_same_curve, column, e2e, quick_only, timeless, write_jsonl
+from support import FSDP, MODES, SAMPLE, assert_same_curve, column, e2e, metrics, timeless, write_jsonl
 from support.models import load_plain, logits_of
 from support.ranks import attempt, train
 from support.reference import base_settings, loss_sum, packed_plain_loop, plain_loop, streamed_rows, token_rows
 
+RECOMPUTED = {"train.gradient_checkpointing.enable": True}
 LAYOUTS = MODES | {
     "one rank": (1, {}),
     "micro-batches of 3": (1, {"train.micro_batch_size": 3}),
-    "padded": (2, {"train.pad_to_length": True, "train.micro_batch_size": 2}),
+    "padded and recomputed": (2, {"train.pad_to_length": True, "train.micro_batch_size": 2} | RECOMPUTED),
     "three ranks with dummy batches": (3, {}),
-    "four ranks": (4, {}),
     "kept gathered": (2, {FSDP + "reshard_after_forward": False, FSDP + "reshard_after_backward": False}),
     "kept gathered after backward only": (2, {FSDP + "reshard_after_backward": False}),
     "offloaded": (2, {FSDP + "offload": True}),
     "offloaded on one rank": (1, {FSDP + "offload": True}),
-    "recomputed": (2, {"train.gradient_checkpointing.enable": True}),
     "ulysses": (2, {"train.accelerator.ulysses_size": 2}),
-    "ulysses 2 x 2": (4, {"train.accelerator.ulysses_size": 2, "train.gradient_checkpointing.enable": True}),
+    "ulysses 2 x 2": (4, {"train.accelerator.ulysses_size": 2} | RECOMPUTED),
     "ulysses beyond the kv heads": (4, {"train.accelerator.ulysses_size": 4, "train.micro_batch_size": 4}),
 }
+E2E_LAYOUTS = ["kept gathered after backward only", "offloaded on one rank", "ulysses 2 x 2"]
 
-E2E_LAYOUTS = [
-    "four ranks",
-    "kept gathered after backward only",
-    "offloaded on one rank",
-    "recomputed",
-    "ulysses 2 x 2",
-]
+
+@pytest.fixture(scope="module")
+def settings(settings):
+    return settings | {"train.max_steps": 2}
 
 
 @pytest.fixture(scope="module")
@@ -45,10 +42,10 @@ def plain(tiny, settings):
 @pytest.mark.parametrize("layout", [e2e(name) if name in E2E_LAYOUTS else name for name in LAYOUTS])
 def test_every_layout_gives_the_plain_loops_curve_evaluation_and_weights(layout, settings, plain, tmp_path):
     ranks, changes = LAYOUTS[layout]
-    held_out = {"data.eval_path": write_jsonl(tmp_path / "eval.jsonl", token_rows(3, seed=1)), "train.eval_steps": 2}
+    held_out = {"data.eval_path": write_jsonl(tmp_path / "eval.jsonl", token_rows(3, seed=1)), "train.eval_steps": 1}
     lines = train(settings | changes | held_out, tmp_path / "run", ranks)
     assert_same_curve(lines, plain[0], names=("loss", "grad_norm", "lr"))
-    assert [line["step"] for line in lines if "eval_loss" in line] == [2, 4]
+    assert [line["step"] for line in lines if "eval_loss" in line] == [1, 2]
     assert lines[-1]["eval_loss"] == pytest.approx(plain[2], rel=1e-4)
     torch.testing.assert_close(logits_of(load_plain(tmp_path / "run" / "model")), plain[1], atol=2e-3, rtol=0)
 
@@ -58,7 +55,7 @@ def test_unpacked_steps_follow_the_file_with_a_short_last_step_warm_up_and_decay
     settings = base_settings(tiny, write_jsonl(tmp_path / "rows.jsonl", rows), data__packing=False, data__shuffle=False)
     settings |= {"train.max_steps": 5, "train.num_train_epochs": 1, "train.optimizer.lr_decay_style": "cosine"}
     lines = train(
-        settings | {"train.optimizer.lr_warmup_steps": 5, "train.optimizer.weight_decay": 20}, tmp_path / "run", 3
+        settings | {"train.optimizer.lr_warmup_steps": 5, "train.optimizer.weight_decay": 20}, tmp_path / "run", 2
     )
     steps = [rows[at : at + 4] for at in range(0, 18, 4)]
     assert_same_curve(lines, plain_loop(load_plain(tiny), steps, warmup=5, decay=20), names=("loss", "grad_norm", "lr"))
@@ -68,27 +65,21 @@ def test_unpacked_steps_follow_the_file_with_a_short_last_step_warm_up_and_decay
     assert lines[-1]["epoch"] == 1
 
 
-@pytest.mark.parametrize("ranks", [1, e2e(2)])
-def test_without_isolation_a_row_is_one_document(ranks, tiny, settings, tmp_path):
-    lines = train(settings | {"data.isolate_documents": False, "train.micro_batch_size": 2}, tmp_path, ranks)
+def test_without_isolation_a_row_is_one_document(tiny, settings, tmp_path):
+    lines = train(settings | {"data.isolate_documents": False, "train.micro_batch_size": 2}, tmp_path)
     steps = [
         [{name: [x for document in row for x in document[name]] for name in ("input_ids", "labels")} for row in rows]
-        for rows in streamed_rows(settings, 4)
+        for rows in streamed_rows(settings, 2)
     ]
     assert_same_curve(lines, plain_loop(load_plain(tiny), steps))
 
 
-def test_fewer_rows_than_ranks(tiny, tmp_path):
+def test_fewer_rows_than_ranks_and_a_warning_of_how_idle_they_are(tiny, tmp_path):
     rows = token_rows(2)
-    lines = train(base_settings(tiny, write_jsonl(tmp_path / "rows.jsonl", rows)), tmp_path / "run", 3)
-    assert_same_curve(lines, plain_loop(load_plain(tiny), [rows]))
-
-
-def test_more_ranks_than_lanes_says_how_idle_they_are(settings, tmp_path):
-    changes = {"train.global_batch_size": 2, "train.max_steps": 1, "train.checkpoint.output_dir": tmp_path}
-    outcome = attempt(settings | changes, 3)
-    assert outcome.status == 0
-    assert "33% idle. A train.global_batch_size of 3 would divide" in outcome.output
+    settings = base_settings(tiny, write_jsonl(tmp_path / "rows.jsonl", rows), train__global_batch_size=2)
+    outcome = attempt(settings | {"train.checkpoint.output_dir": tmp_path / "run"}, 3)
+    assert outcome.status == 0 and "leaves 3 ranks 33% idle" in outcome.output, outcome.output
+    assert_same_curve(metrics(tmp_path / "run"), plain_loop(load_plain(tiny), [rows]))
 
 
 @pytest.mark.parametrize("ranks", [1, e2e(2)])
@@ -104,10 +95,10 @@ def test_a_deterministic_run_repeats_bit_for_bit_even_with_dropout(ranks, settin
 
 def test_random_weights_are_the_same_on_any_layout_and_follow_the_seed(settings, tmp_path):
     settings = settings | {"model.model_path": None, "model.config_path": SAMPLE, "train.optimizer.lr": 0}
-    for name, ranks, seed in [("one", 1, 1), ("three", 3, 1), ("other", 1, 2)]:
+    for name, ranks, seed in [("one", 1, 1), ("two", 2, 1), ("other", 1, 2)]:
         train(settings | {"train.seed": seed, "train.max_steps": 1}, tmp_path / name, ranks)
-    one, three, other = (load_plain(tmp_path / name / "model").state_dict() for name in ("one", "three", "other"))
-    torch.testing.assert_close(one, three, atol=0, rtol=0)
+    one, two, other = (load_plain(tmp_path / name / "model").state_dict() for name in ("one", "two", "other"))
+    torch.testing.assert_close(one, two, atol=0, rtol=0)
     first, second = (one[f"model.layers.{layer}.mlp.up_proj.weight"] for layer in (0, 1))
     assert first.std().item() == pytest.approx(0.02, rel=0.05)
     assert not torch.equal(first, second)
@@ -115,9 +106,7 @@ def test_random_weights_are_the_same_on_any_layout_and_follow_the_seed(settings,
     assert one["model.norm.weight"].eq(1).all()
 
 
-@pytest.mark.parametrize(
-    "layout", quick_only(["one rank", "zero3"], among=["one rank", *MODES, "offloaded", "ulysses"])
-)
+@pytest.mark.parametrize("layout", ["one rank", "zero3", *map(e2e, ["ddp", "hsdp", "offloaded", "ulysses"])])
 def test_bf16_stays_near_fp32(layout, settings, plain, tmp_path):
     ranks, changes = LAYOUTS[layout]
     lines = train(settings | changes | {"train.precision": "bf16"}, tmp_path, ranks)

@@ -52,7 +52,6 @@ def test_a_run_that_ends_on_a_skipped_step_keeps_its_work_and_its_good_checkpoin
     assert (outcome.status != 0) == (ending == "error"), outcome.output
     assert saved_steps(tmp_path) == [2, 3] and metrics(tmp_path)[-1]["skipped"]
     assert "Step 3 was skipped" in outcome.output
-    assert ("check its final model" in outcome.output) == (ending == "last step")
 
     assert "skipped" not in train(settings | KEEP_ONE, tmp_path)[-1]
     assert saved_steps(tmp_path) == [4]

@@ -26,14 +26,13 @@ def with_z_loss(model, document):
     ("family", "ranks", "changes"),
     [
         ("qwen3", 1, {}),
-        e2e("qwen3", 2, {"train.accelerator.ulysses_size": 2}),
+        e2e("gemma2", 2, {"train.accelerator.ulysses_size": 2}),
         e2e("qwen3", 3, {}),
-        e2e("gemma2", 1, {}),
     ],
 )
 def test_it_is_minimised_and_logged_apart_from_the_loss(family, ranks, changes, settings, tmp_path):
     source = save_tiny_model(tmp_path / "source", family)
-    settings = settings | {"model.model_path": source, "train.z_loss": WEIGHT}
+    settings = settings | {"model.model_path": source, "train.z_loss": WEIGHT, "train.max_steps": 2}
     lines = train(settings | changes, tmp_path / "run", ranks)
     expected = packed_plain_loop(load_plain(source), settings, loss=with_z_loss)
     minimised = [line | {"loss": line["loss"] + WEIGHT * line["z_loss"]} for line in lines]

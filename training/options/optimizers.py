@@ -249,9 +249,7 @@ def _check_optimizer(train: TrainConfig) -> None:
     except UserError:
         raise
     except Exception as error:
-        raise UserError(
-            f"{_TYPE}: {config.type} can't take a step on a weight's shard: {describe(error)}."
-        ) from None
+        raise UserError(f"{_TYPE}: {config.type} can't take a step on a weight's shard: {describe(error)}.") from None
     if not torch.allclose(sharded, whole, rtol=0, atol=1e-3 * (whole - start).abs().max().item() + 1e-6):
         raise UserError(
             f"{_TYPE}: {config.type} gives other weights on shards, or after a resume. It must update each element on "
