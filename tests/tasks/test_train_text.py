@@ -12,7 +12,7 @@ from isotrain.common.logs import start_logging
 from isotrain.data.edges.tail import full_steps
 from isotrain.data.stream import Stream
 from isotrain.tasks import train_text
-from support import SAMPLE, column, e2e, flags, hub_model, metrics, real_data, write_jsonl
+from support import SAMPLE, column, flags, hub_model, metrics, real_data, write_jsonl
 from support.data import samples_of
 from support.ranks import attempt, spawn, train
 from support.reference import base_settings, open_corpus, token_rows

@@ -12,7 +12,7 @@ from support import assert_same_curve, column, e2e, flags, write_jsonl
 from support.bits import bits_of, differing
 from support.fp32_models import save_fp32_model
 from support.models import load_plain, save_tiny_model, stored_weights
-from support.ranks import attempt, command, spawn, train
+from support.ranks import attempt, command, train
 from support.reference import loss_sum, streamed_rows, token_rows
 from support.releases import unpack_release
 
