@@ -24,16 +24,12 @@ _SCHEME = re.compile(r"\s*([A-Za-z][\w+.:-]+):/")  # one slash, since `Path` dro
 
 
 class UserError(Exception):
-    """Reports what the user can mend. Each message names the key, or the file and row, and the cause."""
-
-    @property
-    def messages(self) -> list[str]:
-        return [redact(str(message)) for message in self.args]
+    """Reports what the user can mend, with a message for each mistake: the key, or the file and row, and the cause."""
 
     def __str__(self) -> str:
         if len(self.args) < 2:
-            return "".join(self.messages)
-        shown = "".join(f"\n  - {message}" for message in self.messages[:_MOST_SHOWN])
+            return str(redact(super().__str__()))
+        shown = "".join(f"\n  - {redact(message)}" for message in self.args[:_MOST_SHOWN])
         return f"There are {len(self.args)} mistakes to mend:{shown}"
 
 
@@ -111,19 +107,8 @@ def writing(path: object) -> Iterator[None]:
         raise UserError(f"Could not write {path}: {reason(error)}.") from error
 
 
-class Mistakes:
-    """Collects errors without stopping. As a context manager, it raises them as one at the end of its block."""
-
-    def __init__(self) -> None:
-        self.messages: list[str] = []
-
-    def add(self, error: UserError) -> None:
-        self.messages += error.messages
-
-    def require(self, condition: object, message: str) -> None:
-        """Notes `message` unless `condition` holds."""
-        if not condition:
-            self.messages.append(message)
+class Mistakes(list[str]):
+    """Collects messages without stopping. As a context manager, it raises them as one error at the end of its block."""
 
     @contextmanager
     def catching(self) -> Iterator[None]:
@@ -131,16 +116,16 @@ class Mistakes:
         try:
             yield
         except UserError as error:
-            self.add(error)
+            self.extend(error.args)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, stack: Any) -> None:
         if isinstance(error, UserError):
-            self.add(error)
-        if self.messages and isinstance(error, UserError | None):
-            raise UserError(*dict.fromkeys(self.messages)) from None
+            self.extend(error.args)
+        if self and isinstance(error, UserError | None):
+            raise UserError(*dict.fromkeys(self)) from None
 
 
 def refuse_url(path: str | Path, name: str) -> None:

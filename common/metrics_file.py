@@ -16,11 +16,8 @@ FINGERPRINT = "weights_fingerprint"  # the one metric that is text
 
 def to_json(line: Line) -> str:
     """Returns the text of a line. JSON has no NaN or infinity, so they are written as null."""
-    finite = dict(line)
-    for name, value in line.items():
-        if isinstance(value, float) and not math.isfinite(value):
-            finite[name] = None
-    return json.dumps(finite, default=str)
+    unwritable = [name for name, value in line.items() if isinstance(value, float) and not math.isfinite(value)]
+    return json.dumps(line | dict.fromkeys(unwritable), default=str)
 
 
 def is_evaluated(line: Line) -> bool:

@@ -15,18 +15,9 @@ import yaml
 from isotrain.common.errors import Mistakes, UserError, close_names
 from isotrain.common.secrets import redact
 from isotrain.common.user_code import locate
+from isotrain.configs import recipes
 from isotrain.configs.keys import Key, build, find_key, keys_of, members_of, show, values_of
-from isotrain.configs.recipes import (
-    ADDED_KEYS,
-    UNSET,
-    Layer,
-    Setting,
-    final_value,
-    guess_type,
-    map_leaves,
-    read_overrides,
-    read_recipe,
-)
+from isotrain.configs.recipes import ADDED_KEYS, Layer, Setting, final_value
 from isotrain.configs.schema import Config
 
 log = logging.getLogger(__name__)
@@ -82,15 +73,16 @@ def _load(schema: type[ConfigT], argv: Sequence[str], is_tool: bool) -> ConfigT:
     mistakes = Mistakes()
     layers = _read_layers(argv, keys, mistakes, is_tool)
     with mistakes:
-        in_doubt = _refuse_unknown(layers, keys, mistakes, is_tool)  # the keys that the user failed to set
-        values = _final_values(_stack(layers, keys), keys, mistakes, in_doubt)
+        meant = _refuse_unknown(layers, keys, mistakes, is_tool)
+        stack = _stack(layers, keys)
+        values = _final_values(stack, keys, mistakes)
+        in_doubt = meant | (stack.keys() - values.keys())  # the keys that the user failed to set
         try:
             config: ConfigT = build(schema, values)
-        except UserError as error:
-            for message in error.messages:  # a check that names a key in doubt saw its default
-                mistakes.require(any(re.search(rf"{name}\b", message) for name in in_doubt), message)
+        except UserError as error:  # a check that names a key in doubt saw its default, so it is left out
+            mistakes += [text for text in error.args if in_doubt.isdisjoint(re.findall(r"[\w.]*\w", str(text)))]
         except Exception:
-            if not mistakes.messages:  # or else a user's own check has tripped over a value that is already reported
+            if not mistakes:  # or else a user's own check has tripped over a value that is already reported
                 raise
     config.recipe_path = locate(argv[0])
 
@@ -109,16 +101,17 @@ def _read_layers(argv: Sequence[str], keys: dict[str, Key], mistakes: Mistakes, 
     added_keys: list[str] = []
     path = locate(argv[0])
     if os.path.isfile(path) or not (path.startswith("-") or "=" in path):
-        layers, added_keys = read_recipe(Path(path), keys, mistakes)
+        layers, added_keys = recipes.read_recipe(Path(path), keys, mistakes)
         argv = argv[1:]
-    layers.append(list(read_overrides(argv, keys, mistakes)))
+    layers.append(list(recipes.read_overrides(argv, keys, mistakes)))
 
     undeclared = tuple(f"{name}." for name in added_keys if name not in keys and not members_of(name, keys))
 
     def is_skipped(setting: Setting) -> bool:
         section, dot, _ = setting.name.partition(".")
         if f"{setting.name}.".startswith(undeclared):
-            mistakes.require(is_tool, f"{setting.name} was added by another script. Run that script, or remove it.")
+            if not is_tool:
+                mistakes.append(f"{setting.name} was added by another script. Run that script, or remove the key.")
             return True
         if section in _TASK_SECTIONS and not members_of(section, keys) and (dot or not setting.typed):
             raise _OtherTask(setting.name)
@@ -140,14 +133,14 @@ def _refuse_unknown(layers: list[Layer], keys: dict[str, Key], mistakes: Mistake
         name = setting.name
         if members := members_of(name, keys):
             example = min(members, key=lambda member: keys[member].dangerous)
-            mistakes.add(setting.mistake(f"{name} is a section. Set a key in it, such as {example}."))
+            mistakes.append(setting.placed(f"{name} is a section. Set a key in it, such as {example}."))
             continue
         likely = [known for known in _close_keys(name, keys) if not keys[known].dangerous]
         meant.update(likely)
         hint = f"Did you mean {' or '.join(likely)}?" if likely else "--help lists the keys."
         if is_tool and setting.recipe and not likely:
             hint += f" If your own script declares it, list it or its section under {ADDED_KEYS} in the recipe."
-        mistakes.add(setting.mistake(f"Unknown key {name}. {hint}"))
+        mistakes.append(setting.placed(f"Unknown key {name}. {hint}"))
     return meant
 
 
@@ -165,7 +158,7 @@ def _stack(layers: list[Layer], keys: dict[str, Key]) -> dict[str, list[Setting]
     stack: dict[str, list[Setting]] = {}
 
     def is_on(name: str) -> bool:
-        return name in stack and stack[name][0].typed not in (*UNSET, "0", "0.0")
+        return name in stack and stack[name][0].typed not in (*recipes.UNSET, "0", "0.0")
 
     for layer in layers:
         given = set()
@@ -187,10 +180,8 @@ def _stack(layers: list[Layer], keys: dict[str, Key]) -> dict[str, list[Setting]
     return stack
 
 
-def _final_values(
-    stack: dict[str, list[Setting]], keys: dict[str, Key], mistakes: Mistakes, in_doubt: set[str]
-) -> dict[str, Any]:
-    """Returns the value of each key that is set. Those with a mistake go into `in_doubt` instead."""
+def _final_values(stack: dict[str, list[Setting]], keys: dict[str, Key], mistakes: Mistakes) -> dict[str, Any]:
+    """Returns the value of each key that is set, and has no mistake."""
     references = None
     if any(setting.recipe and "${" in str(setting.typed) for settings in stack.values() for setting in settings):
         from isotrain.configs.options.references import References
@@ -198,13 +189,14 @@ def _final_values(
         references = References(keys, stack)
     values = {}
     for name in stack:
-        try:
-            values[name] = references.value_of(name) if references else final_value(keys[name], stack[name])
-        except UserError as error:
-            mistakes.add(error)
-            in_doubt.add(name)
+        with mistakes.catching():
+            try:
+                values[name] = references.value_of(name) if references else final_value(keys[name], stack[name])
+            except RecursionError:
+                mistakes.append(f"{name} is nested over {recipes.MOST_LEVELS} levels deep, or refers to itself.")
     for first, second, _ in _ALTERNATIVES:
-        mistakes.require(not (values.get(first) and values.get(second)), f"{first} and {second} are alternatives.")
+        if values.get(first) and values.get(second):
+            mistakes.append(f"{first} and {second} are alternatives: set only one.")
 
     paths = values.get("data.train_path", [])
     if len(paths) == 1 and re.search(r",|\.ya?ml$", paths[0], re.IGNORECASE):
@@ -233,7 +225,7 @@ def dump_config(config: Config, already_there: str = "") -> str:
     def as_typed(value: Any, is_untyped: bool) -> Any:
         if not isinstance(value, str):
             return value
-        text = json.dumps(value) if is_untyped and guess_type(value) != value else str(value)
+        text = json.dumps(value) if is_untyped and recipes.guess_type(value) != value else str(value)
         if redact(text) != text and text not in already_there:
             name = next((name for name in os.environ if os.environ[name] == text), f"HIDDEN_{len(variables) + 1}")
             return f"${{oc.env:{variables.setdefault(text, name)}}}"
@@ -249,7 +241,7 @@ def dump_config(config: Config, already_there: str = "") -> str:
         branch = recipe
         for section in sections:
             branch = branch.setdefault(section, {})
-        branch[last] = map_leaves(partial(as_typed, is_untyped=keys[name].item_type is Any), value)
+        branch[last] = recipes.map_leaves(partial(as_typed, is_untyped=keys[name].item_type is Any), value)
     stock_keys = keys_of(next(base for base in type(config).__mro__ if base.__module__.startswith("isotrain.configs")))
     if added_keys := [name for name in keys if name not in stock_keys]:
         recipe[ADDED_KEYS] = added_keys

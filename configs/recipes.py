@@ -47,8 +47,8 @@ class Setting(NamedTuple):
     recipe: Path | None = None
     holds_anchors: bool = False  # then it needn't name a key
 
-    def mistake(self, message: object) -> UserError:
-        return UserError(f"{self.recipe}: {message}" if self.recipe else str(message))
+    def placed(self, message: object) -> str:
+        return f"{self.recipe}: {message}" if self.recipe else str(message)
 
 
 Layer = list[Setting]
@@ -83,13 +83,13 @@ def read_overrides(argv: Sequence[str], keys: dict[str, Key], mistakes: Mistakes
             yield Setting(name, value)
         elif not word.startswith("--"):
             usage = "The recipe comes first, an override is `--a.b value`, a list is `[a,b]`, and a glob needs quotes."
-            mistakes.add(UserError(f"Unexpected argument {brief(word)}. {usage}"))
+            mistakes.append(f"Unexpected argument {brief(word)}. {usage}")
             while words and is_value(words[0]):  # the rest of what a glob matched
                 words.pop(0)
         elif words and is_value(words[0]):
             yield Setting(name, words.pop(0))
         elif name in keys and (keys[name].item_type is not bool or keys[name].is_list):
-            mistakes.add(UserError(f"--{name} needs a value."))
+            mistakes.append(f"--{name} needs a value.")
         else:
             yield Setting(name, "true")
 
@@ -196,7 +196,7 @@ def _check_node(node: yaml.Node, path: Path, mistakes: Mistakes) -> None:
     for name, _ in node.value if isinstance(node, yaml.MappingNode) else []:
         if isinstance(name, yaml.ScalarNode) and name.value != "<<":
             if name.value in seen:
-                mistakes.add(UserError(f"{path}, line {name.start_mark.line + 1}: {name.value} is set twice."))
+                mistakes.append(f"{path}, line {name.start_mark.line + 1}: {name.value} is set twice.")
             seen.add(name.value)
 
 
@@ -228,9 +228,7 @@ def final_value(key: Key, settings: list[Setting]) -> Any:
         try:
             value = _update_fields(key, value or {}, setting) if key.is_dict else _convert(key, setting.typed)
         except UserError as error:
-            raise setting.mistake(error) from None
-        except RecursionError:
-            raise setting.mistake(f"{setting.name} is nested more than {MOST_LEVELS} levels deep.") from None
+            raise UserError(setting.placed(error)) from None
     return value
 
 

@@ -34,8 +34,7 @@ class Checked:
 
     def __post_init__(self) -> None:
         with Mistakes() as mistakes:
-            for message in self.find_mistakes():
-                mistakes.add(UserError(message))
+            mistakes.extend(self.find_mistakes())
 
 
 @dataclass

@@ -9,14 +9,15 @@ import logging
 import os
 import re
 from contextlib import suppress
-from functools import partial
+from dataclasses import MISSING
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from isotrain.common.errors import UserError, suggestion
+from isotrain.common.errors import UserError
 from isotrain.common.secrets import redact
-from isotrain.configs.keys import Key, find_key, members_of, show
-from isotrain.configs.recipes import MOST_LEVELS, MOST_REPEATED, Setting, final_value, map_leaves
+from isotrain.configs.keys import Key, find_key, show
+from isotrain.configs.recipes import MOST_REPEATED, Setting, final_value, map_leaves
 
 log = logging.getLogger(__name__)
 
@@ -35,26 +36,14 @@ class References:
 
     def __init__(self, keys: dict[str, Key], stack: dict[str, list[Setting]]) -> None:
         self.keys, self.stack = keys, stack
-        self._values: dict[str, Any] = {}
-        self._resolving: list[str] = []
+        self.value_of = cache(self._value_of)
 
-    def value_of(self, name: str) -> Any:
+    def _value_of(self, name: str) -> Any:
         """Returns the value of a key. For a dict's field, it returns the dict, which may lack the other fields."""
-        if name in self._resolving or len(self._resolving) > MOST_LEVELS:
-            circle = self._resolving[self._resolving.index(name) :] if name in self._resolving else self._resolving
-            raise UserError(f"The references of {' and '.join(sorted(circle))} go in a circle, or too far.")
-        if name not in self._values:
-            key = find_key(name, self.keys)
-            assert key is not None
-            settings = self.stack.get(key.name, [])
-            if name != key.name:
-                settings = [setting for setting in settings if setting.name in (name, key.name)]
-            self._resolving.append(name)
-            try:
-                self._values[name] = final_value(key, [self.resolve(setting) for setting in settings])
-            finally:
-                self._resolving.pop()
-        return self._values[name]
+        key = find_key(name, self.keys)
+        assert key is not None
+        settings = [each for each in self.stack.get(key.name, []) if name == key.name or each.name in (name, key.name)]
+        return final_value(key, [self.resolve(setting) for setting in settings])
 
     def resolve(self, setting: Setting) -> Setting:
         """Returns a setting as if the values had been typed in it. A reference alone may give a list or None."""
@@ -72,15 +61,13 @@ class References:
         """As in OmegaConf, a backslash before a reference makes it text, and two stand for one."""
         reference = match[0].lstrip("\\")
         if not _is_reference(match, self.keys):
-            word = match["key"]
-            if word in os.environ or ("." in word and members_of(word.partition(".")[0], self.keys)):
-                hint = f" Did you mean ${{oc.env:{word}}}?" if word in os.environ else suggestion(word, self.keys)
-                log.warning(f"{setting.recipe}: {reference} names no key, so it stays text in {setting.name}.{hint}")
+            if match["key"] in os.environ or "." in match["key"]:  # it may have been meant as one
+                log.warning(setting.placed(f"{reference} stays text, since it is neither a key nor ${{oc.env:NAME}}."))
             return match[0]
         pairs, is_escaped = divmod(len(match["backslashes"]), 2)
         value = reference if is_escaped else self._look_up(setting, match)
         if not isinstance(value, str):
-            raise setting.mistake(f"{setting.name}: {reference} is unset or a list, so it can't be a part of a text.")
+            raise _mistake(setting, f"{reference} is unset or a list, so it can't be a part of a text.")
         return "\\" * pairs + value
 
     def _look_up(self, setting: Setting, match: re.Match[str]) -> Any:
@@ -89,7 +76,7 @@ class References:
         if match["variable"] in os.environ:
             return os.environ[match["variable"]]
         if match["default"] is None:
-            raise setting.mistake(f"{setting.name}: the environment variable {match['variable']} is not set.")
+            raise _mistake(setting, f"the environment variable {match['variable']} is not set.")
         default = match["default"].strip()
         if default == "null":
             return None
@@ -100,15 +87,18 @@ class References:
         value, key = self.value_of(name), find_key(name, self.keys)
         assert key is not None
         if name != key.name:
-            field = name.removeprefix(key.name + ".")
-            if field not in (value or {}):
-                raise setting.mistake(f"{setting.name}: ${{{name}}} has no value, since nothing sets that field.")
-            value = value[field]
-        elif key.is_list and len(value or []) == 1:
+            value = (value or {}).get(name.removeprefix(key.name + "."), MISSING)
+        elif key.is_list and isinstance(value, list) and len(value) == 1:
             value = value[0]
+        if value is MISSING:
+            raise _mistake(setting, f"${{{name}}} has no value, since nothing sets it.")
         if len(str(value)) > MOST_REPEATED:  # a few references to references can repeat a text billions of times
-            raise setting.mistake(f"{setting.name}: ${{{name}}} stands for over {MOST_REPEATED:,} characters.")
+            raise _mistake(setting, f"${{{name}}} stands for over {MOST_REPEATED:,} characters.")
         return _as_typed(value)
+
+
+def _mistake(setting: Setting, cause: str) -> UserError:
+    return UserError(setting.placed(f"{setting.name}: {cause}"))
 
 
 def _as_typed(value: Any) -> Any:

@@ -161,7 +161,7 @@ def _pass_over(settings: dict[str, Setting], ours: dict[str, Any], mistakes: Mis
         elif entry in _DIFFERING:
             differences.append(f"Without {setting.name}, {_DIFFERING[entry]}.")
         else:
-            mistakes.add(UserError(f"{setting.name} is {brief(setting.typed)}, which isotrain can't follow: {cause}."))
+            mistakes.append(f"{setting.name} is {brief(setting.typed)}, which isotrain can't follow: {cause}.")
     if unneeded:
         log.info(f"Passed over, since they can't change the result: {', '.join(unneeded)}.")
     if differences:

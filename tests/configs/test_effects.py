@@ -1,12 +1,13 @@
-"""Each key that bears on what is learned changes a real run, in each task that accepts it."""
+"""Each key that bears on what is learned changes a real run."""
 
 import functools
 
 import pytest
 
+from isotrain.configs import UserError, load_config
 from isotrain.configs.keys import keys_of
 from isotrain.configs.options.tasks import TASKS
-from support import metrics, timeless, write_jsonl
+from support import ROOT, metrics, timeless, write_jsonl
 from support.models import save_tiny_model
 from support.ranks import attempt
 from support.reference import base_settings
@@ -84,7 +85,21 @@ NEED_INPUTS = """
     rl.environment rl.teacher_path rl.teacher_weight rl.engine rl.vllm_importance_sampling_clip_max data.transform
 """
 TEXT_ONLY = ("model.lora.dropout", "data.isolate_documents", "data.train_on", "train.z_loss")
-CASES = [(task, name) for task, schema in TASKS.items() for name in keys_of(schema) if name in CHANGES]
+# The tasks share the code behind the other shared keys, so each of those is tried in one task, in turn.
+BY_TASK = ("model.lora.enable", "data.max_seq_len", "data.eval_fraction")
+
+
+def task_for(number, name):
+    tasks = [task for task, schema in TASKS.items() if name in keys_of(schema)]
+    if name in (*TEXT_ONLY, "data.packing"):
+        tasks = ["text", "distill"]
+    elif name == "model.add_special_tokens":
+        tasks.remove("distill")
+    return tasks[number % len(tasks)]
+
+
+CASES = [(task_for(number, name), name) for number, name in enumerate(CHANGES) if name not in BY_TASK]
+CASES += [(task, name) for task in ("text", "dpo", "rl") for name in BY_TASK]
 
 
 def test_every_key_is_accounted_for():
@@ -140,15 +155,14 @@ def shortened(row):
 
 
 @pytest.mark.e2e
-@pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize(
-    ("name", "value"),
+    ("task", "name", "value"),
     [
-        (OPTIMIZER + "type", "torch.optim:SGD"),
-        (OPTIMIZER + "lr_decay_style", f"{__file__}:halved"),
-        ("data.transform", f"{__file__}:shortened"),
+        ("reward", OPTIMIZER + "type", "torch.optim:SGD"),
+        ("distill", OPTIMIZER + "lr_decay_style", f"{__file__}:halved"),
+        *((task, "data.transform", f"{__file__}:shortened") for task in ("text", "dpo", "rl")),
     ],
-    ids=["optimizer", "schedule", "transform"],
+    ids=lambda value: value.rpartition(":")[2],
 )
 def test_code_that_a_key_names_changes_the_run(task, name, value, run):
     changed, outcome = run(task, ((name, value),))
@@ -157,16 +171,24 @@ def test_code_that_a_key_names_changes_the_run(task, name, value, run):
 
 @pytest.mark.e2e
 @pytest.mark.parametrize(("task", "name"), CASES)
-def test_a_key_changes_the_run_or_is_named_as_having_no_place_in_it(task, name, run):
+def test_a_key_changes_the_run(task, name, run):
     value, needs = CHANGES[name]
     plain, outcome = run(task, tuple(needs.items()))
     assert plain, outcome.output
     changed, outcome = run(task, (*needs.items(), (name, value)))
-    if task in ("dpo", "reward", "rl") and name in TEXT_ONLY:
-        outcome.assert_refused(name)
-    elif task == "distill" and name == "model.add_special_tokens":
-        outcome.assert_refused("teacher", "another tokenizer")
-    elif task in ("dpo", "reward", "rl") and name == "data.packing":
-        assert changed == plain and "data.packing does nothing here" in outcome.output
-    else:
-        assert changed and changed != plain, outcome.output
+    assert changed and changed != plain, outcome.output
+
+
+@pytest.mark.e2e
+def test_a_student_cannot_add_tokens(run):
+    run("distill", (("model.add_special_tokens", "Is"),))[1].assert_refused("teacher", "another tokenizer")
+
+
+@pytest.mark.parametrize("task", ["dpo", "reward", "rl"])
+def test_a_key_that_has_no_place_in_a_task_is_named(task, warnings):
+    recipe = next(ROOT.glob(f"configs/{task}/*.yaml"))
+    for name in TEXT_ONLY:
+        with pytest.raises(UserError, match=name):
+            load_config(TASKS[task], [str(recipe), f"{name}={CHANGES[name][0]}"])
+    load_config(TASKS[task], [str(recipe), "data.packing=false"])
+    assert "data.packing does nothing here, since this task never packs." in warnings

@@ -10,6 +10,7 @@ with contextlib.suppress(SystemExit):
     main(["--help"])
 assert main(["compare", sys.argv[1], sys.argv[1]]) == 0
 assert main(["plot", sys.argv[1], "-o", sys.argv[1] + "/curves.svg"]) == 0
+assert main(["compare", "--exact", sys.argv[1], sys.argv[1]]) == 0
 assert "torch" not in sys.modules
 """
 

@@ -77,8 +77,8 @@ def test_large_whole_numbers_are_read_exactly(typed, value):
         ("rl.num_generations", "1e9", "must be at most"),
         ("rl.epsilon", "1e308", "must be at most"),
         ("model.model_config.num_hidden_layers", "1000000000", "must be a whole number up to"),
-        ("model.model_config.rope_parameters", "[" * 100 + "]" * 100, "is nested"),
-        ("model.model_config.rope_parameters", "[" * 50_000 + "]" * 50_000, "is nested"),
+        ("model.model_config", "[" * 100 + "]" * 100, "is nested"),
+        ("model.model_config", "[" * 50_000 + "]" * 50_000, "is nested"),
         ("data.train_path", "[a,\nb]", "is not a list"),
         ("model.model_config", nested_aliases(), "holds fields"),  # an override is never read as YAML
     ],

@@ -91,9 +91,8 @@ def test_veomnis_recipe_gives_the_config_that_ours_does(theirs, tmp_path):
 def test_it_trains_with_one_notice_and_one_warning(tiny, tmp_path):
     recipe = write_recipe(tmp_path, SHARED | NESTED | UNNEEDED | DIFFERING)
     changes = {"model.model_path": tiny, "data.train_path": SAMPLE / "train.jsonl", "data.max_seq_len": 64}
-    outcome = attempt(
-        changes | {"train.max_steps": 2, "train.checkpoint.output_dir": tmp_path / "run"}, 2, recipe=[recipe]
-    )
+    changes |= {"train.max_steps": 1, "train.checkpoint.output_dir": tmp_path / "run"}
+    outcome = attempt(changes, recipe=[recipe])
     assert outcome.status == 0, outcome.output
     (notice,) = [line for line in outcome.output.splitlines() if line.startswith("Passed over")]
     (warning,) = [line for line in outcome.output.splitlines() if line.startswith("warning:")]

@@ -31,6 +31,6 @@ def test_a_plain_field_needs_a_load_path_to_change(settings, tmp_path):
     def run(steps, *overrides):
         return run_pooled(1, (__file__, "main"), [*flags(settings | {"train.max_steps": steps}), *overrides])
 
-    assert run(1).status == run(2).status == run(3, "every=5").status == 0
-    run(4, "smoothing=0.2").assert_refused("smoothing: 0.1 -> 0.2", "load_path")
-    assert run(4, "smoothing=0.2", f"train.checkpoint.load_path={tmp_path}/checkpoints/global_step_3").status == 0
+    assert run(1).status == run(2, "every=5").status == 0
+    run(3, "smoothing=0.2").assert_refused("smoothing: 0.1 -> 0.2", "load_path")
+    assert run(3, "smoothing=0.2", f"train.checkpoint.load_path={tmp_path}/checkpoints/global_step_2").status == 0

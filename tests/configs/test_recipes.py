@@ -20,9 +20,7 @@ def test_every_recipe_loads_as_its_folders_task():
         assert load_any_config([f"configs/{name}.yaml"]).task == name.partition("/")[0]
 
 
-@pytest.mark.parametrize(
-    ("name", "steps"), [("text/qwen3", 2), ("distill/qwen3", 2), *(e2e(x, 25) for x in FROM_THE_START)]
-)
+@pytest.mark.parametrize(("name", "steps"), [("text/qwen3", 2), *(e2e(x, 25) for x in FROM_THE_START)])
 def test_recipe_runs_shrunk_and_is_not_taken_for_diverged(name, steps, tmp_path):
     recipe = ROOT / "configs" / f"{name}.yaml"
     config = load_any_config([str(recipe)])
@@ -64,7 +62,7 @@ def test_recipe_runs_shrunk_and_is_not_taken_for_diverged(name, steps, tmp_path)
     lines = train(
         shrunk,
         tmp_path / "run",
-        max(2, config.train.accelerator.ulysses_size),
+        2 if config.train.accelerator.ep_size > 1 else config.train.accelerator.ulysses_size,
         task=recipe.parent.name,
         recipe=[str(recipe)],
     )

@@ -95,10 +95,12 @@ def test_a_variable_that_is_unset_matters_only_if_its_value_is_used(load):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("train:\n  seed: ${train.max_steps}\n  max_steps: ${train.seed}\n", "go in a circle"),
+        ("train:\n  seed: ${train.max_steps}\n  max_steps: ${train.seed}\n", "refers to itself"),
         ("train.checkpoint.output_dir: run-${train.max_steps}\n", "is unset"),
         ("train.seed: ${oc.env:PLACE}\n", "must be a whole number, not '/scratch/me'"),
         ("train:\n  <<: 3\n", "line 2: not valid YAML (expected a mapping"),
+        ("x-a: &a {seed: 1}\ntrian: *a\n", "Did you mean train.seed"),
+        ("trian: {seed: &one 1, max_steps: 5}\ntrain.eval_steps: *one\n", "Did you mean train.max_steps"),
         ("trian: &unused\n  seed: 1\n", "Did you mean train.seed"),
         ("train:\n  seed:\xa01\n  max_steps: 2\n", "no-break spaces"),
     ],
@@ -109,12 +111,10 @@ def test_a_mistake_is_named(text, words, load):
     assert words in str(error.value)
 
 
-@pytest.mark.parametrize(
-    ("text", "hint"), [("${train.sede}", "Did you mean train.seed?"), ("${PLACE}", "Did you mean ${oc.env:PLACE}?")]
-)
-def test_text_that_was_likely_meant_as_a_reference_gets_a_warning(text, hint, load, warnings):
+@pytest.mark.parametrize("text", ["${train.sede}", "${PLACE}"])
+def test_text_that_was_likely_meant_as_a_reference_gets_a_warning(text, load, warnings):
     assert load(named(text)).train.wandb.name == text
-    assert len(warnings) == 1 and hint in warnings[0]
+    assert len(warnings) == 1 and f"{text} stays text" in warnings[0]
 
 
 def test_an_earlier_releases_config_yaml_repeats_its_run(load, tmp_path):
@@ -124,7 +124,8 @@ def test_an_earlier_releases_config_yaml_repeats_its_run(load, tmp_path):
 
 
 MERGES = """
-base: &base {lr: 0.5, weight_decay: 0.1}
+bases:
+  - &base {lr: 0.5, weight_decay: 0.1}
 x-more: &more {lr: 0.25, eps: 0.125, weight_decay: 0.2}
 train:
   optimizer:

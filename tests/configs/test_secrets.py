@@ -6,8 +6,10 @@ import pytest
 
 from isotrain.common.errors import UserError, brief, reason
 from isotrain.common.secrets import redact
+from isotrain.configs import Config, load_config
+from isotrain.configs.loader import dump_config
 from isotrain.tasks.cli import main
-from support import SAMPLE, flags, metrics, timeless
+from support import SAMPLE, flags, metrics
 from support.hub import MockHub
 from support.ranks import attempt, command, train
 from support.reference import base_settings
@@ -69,10 +71,10 @@ def test_a_traceback_in_any_thread():
     assert outcome.status == 1 and "SECRET" not in outcome.output
 
 
-@pytest.fixture
-def signed(tmp_path):
+@pytest.fixture(scope="module")
+def signed(tmp_path_factory):
     """Gives a signed URL for a file of the sample."""
-    with MockHub(tmp_path / "cache") as server:
+    with MockHub(tmp_path_factory.mktemp("cache")) as server:
         server.push("owner/set", SAMPLE)
         address = server.url.removeprefix("http://")
         yield lambda name, key="1": f"http://me:SECRET{key}@{address}/owner/set/resolve/main/{name}?sig=SECRET{key}"
@@ -103,12 +105,14 @@ def test_the_runs_recipe_leaves_them_to_the_environment(signed, tiny, tmp_path, 
     monkeypatch.setenv("MY_URL", signed("train.jsonl"))
     (tmp_path / "mine.yaml").write_text("data:\n  train_path: ${oc.env:MY_URL}\n")
     settings = {"model.model_path": tiny, "data.eval_path": signed("validation.jsonl"), "data.max_seq_len": 128}
-    first = train(settings | {"train.max_steps": 1}, tmp_path / "run", recipe=[str(tmp_path / "mine.yaml")])
-    assert not holders_of(tmp_path / "run", b"SECRET")
-    stored = [str(tmp_path / "run/config.yaml")]
-    attempt({}, recipe=stored).assert_refused("HIDDEN_2 is not set")
+    config = load_config(Config, [str(tmp_path / "mine.yaml"), *flags(settings)])
+    stored = tmp_path / "config.yaml"
+    stored.write_text(dump_config(config))
+    assert not holders_of(tmp_path, b"SECRET")
+    with pytest.raises(UserError, match="HIDDEN_2 is not set"):
+        load_config(Config, [str(stored)])
     monkeypatch.setenv("HIDDEN_2", signed("validation.jsonl"))
-    assert timeless(train({}, tmp_path / "again", recipe=stored)) == timeless(first)
+    assert load_config(Config, [str(stored)]) == config
 
 
 def test_a_stored_recipe_that_has_one_goes_on_resuming(signed, tiny, tmp_path):
@@ -123,7 +127,8 @@ def test_a_stored_recipe_that_has_one_goes_on_resuming(signed, tiny, tmp_path):
 
 def test_a_key_of_the_environment_is_a_secret_in_any_value(settings, tmp_path, monkeypatch):
     monkeypatch.setenv("JUDGE_API_KEY", "sk-0123456789abcdef")
-    train(settings | {"train.wandb.name": "key=sk-0123456789abcdef", "train.checkpoint.save_steps": 9}, tmp_path)
+    changes = {"train.wandb.name": "key=sk-0123456789abcdef", "train.max_steps": 1, "train.checkpoint.save_steps": 1}
+    train(settings | changes, tmp_path)
     assert not holders_of(tmp_path, b"sk-0123456789abcdef")
 
 

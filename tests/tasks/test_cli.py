@@ -1,10 +1,12 @@
 import json
+import tracemalloc
 from xml.etree import ElementTree
 
 import pytest
 from transformers import AutoTokenizer
 
 from isotrain.tasks.cli import main
+from isotrain.tasks.tools.curves import compare, compare_exactly
 from support import SAMPLE, write_jsonl
 
 DEMO = ["inspect", "configs/text/demo.yaml"]
@@ -38,6 +40,9 @@ def test_inspect_shows_targets_shares_and_repeats_and_no_control_characters(tmp_
         (lambda lines: lines[1].update(loss=None), 1, "Step 2 has no finite loss"),
         (lambda lines: lines[1].update(loss=float("nan")), 1, "Step 2"),
         (lambda lines: lines.pop(), 1, "Step 3 is missing"),
+        (lambda lines: lines.insert(0, {"step": 0, "eval_loss": 3.0}), 0, "agree over 3 steps"),
+        (lambda lines: lines.insert(1, lines[1] | {"loss": 9.0}), 0, "agree over 3 steps"),
+        (lambda lines: lines.append(lines[0]), 2, "step 1 follows step 3"),
     ],
 )
 def test_compare(change, status, words, tmp_path, capsys):
@@ -46,8 +51,20 @@ def test_compare(change, status, words, tmp_path, capsys):
     change(lines)
     write_jsonl(tmp_path / "b" / "metrics.jsonl", lines)
     assert main(["compare", str(tmp_path / "a"), str(tmp_path / "b")]) == status
-    assert words in capsys.readouterr().out
+    assert words in "".join(capsys.readouterr())
     assert main(["compare", str(tmp_path / "a"), str(tmp_path / "nowhere")]) == 2
+
+
+def test_compare_holds_neither_run_in_memory(tmp_path):
+    run = write_jsonl(
+        tmp_path / "metrics.jsonl", ({"step": step, "loss": 2.0, "grad_norm": 1.0} for step in range(3000))
+    )
+    tracemalloc.start()
+    try:
+        assert compare(run, run, 0)[0] and compare_exactly(run, run)[0]
+        assert tracemalloc.get_traced_memory()[1] < 200_000
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(
