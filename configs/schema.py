@@ -338,7 +338,7 @@ class TrainConfig(Checked):
     global_batch_size: int = key(8, "Packed rows, pairs or prompts in a step.", "stream", least=1, most=_MOST_ROWS)
     micro_batch_size: int = key(1, "Rows, pairs or completions in a forward pass.", "free", least=1, most=_MOST_ROWS)
     pad_to_length: bool = key(False, "Give every micro-batch one shape.", "free")
-    num_train_epochs: float | None = key(None, "Passes over the data; 1 if no limit is set.", "free", above=0, most=1e9)
+    num_train_epochs: float | None = key(None, "Data passes; 1 if no other limit is set.", "free", above=0, most=10**9)
     max_steps: int | None = key(None, "Steps in the whole run; 0 only evaluates.", "free", least=0, most=_MOST_STEPS)
     max_tokens: int | None = key(None, "Tokens in the whole run, such as 2.6e9.", "free", least=1, most=HUGE)
     time_limit_minutes: float | None = key(None, "Save and stop this long after the launch.", "free", above=0)
