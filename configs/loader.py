@@ -26,10 +26,10 @@ ConfigT = TypeVar("ConfigT", bound=Config)
 
 _TASK_SECTIONS = ("distill", "dpo", "reward", "rl")
 _MOST_UNKNOWN = 100  # a file of data in a recipe's place has too many names to find hints for
-# Each entry is two keys and the text that unsets them. Setting one unsets what an earlier layer gave the other.
-_ALTERNATIVES = [
-    ("model.model_path", "model.config_path", "null"),
-    ("train.optimizer.lr_warmup_ratio", "train.optimizer.lr_warmup_steps", "0"),
+# Each entry is two keys and the texts that leave them off. Setting one unsets what an earlier layer gave the other.
+_ALTERNATIVES: list[tuple[str, str, tuple[str | None, ...]]] = [
+    ("model.model_path", "model.config_path", recipes.UNSET),
+    ("train.optimizer.lr_warmup_ratio", "train.optimizer.lr_warmup_steps", ("0", "0.0")),
 ]
 
 
@@ -156,10 +156,6 @@ def _close_keys(name: str, keys: dict[str, Key]) -> list[str]:
 def _stack(layers: list[Layer], keys: dict[str, Key]) -> dict[str, list[Setting]]:
     """Returns each key's settings that no later one replaces: one, or for a dict one for each field."""
     stack: dict[str, list[Setting]] = {}
-
-    def is_on(name: str) -> bool:
-        return name in stack and stack[name][0].typed not in (*recipes.UNSET, "0", "0.0")
-
     for layer in layers:
         given = set()
         for setting in layer:
@@ -171,11 +167,12 @@ def _stack(layers: list[Layer], keys: dict[str, Key]) -> dict[str, list[Setting]
             is_whole_dict = key.is_dict and setting.name == key.name
             kept = [earlier for earlier in stack.get(key.name, []) if is_whole_dict or earlier.name != setting.name]
             stack[key.name] = [*kept, setting]
-        for first, second, unset in _ALTERNATIVES:
+        for first, second, off in _ALTERNATIVES:
+            turned_on = [name for name in (first, second) if name in stack and stack[name][0].typed not in off]
             for name, other in [(first, second), (second, first)]:
-                if name in given and other not in given and is_on(name):
-                    stack[other] = [Setting(other, unset)]
-                elif name in given and other not in given and unset == "0" and is_on(other):
+                if name in given and other not in given and name in turned_on:
+                    stack[other] = [Setting(other, off[0])]
+                elif name in given and other not in given and "0" in off and other in turned_on:
                     log.warning(f"{name} 0 does nothing here, since {other} is set.")
     return stack
 
