@@ -26,11 +26,11 @@ ON_ONE_RANK = [
     # Paths
     (f"{DEMO} --model.model_path ./nowhere", "Name a model's folder"),
     (f"{DEMO} --data.train_path TMP/trian.jsonl", "Did you mean"),
-    (f"{DEMO} --train.checkpoint.load_path TMP", "Name a folder like checkpoints/global_step_500"),
-    (f"{DEMO} --data.chat_template qwen", "chatml or a Jinja file"),
+    (f"{DEMO} --train.checkpoint.load_path TMP", "such as checkpoints/global_step_500"),
+    (f"{DEMO} --data.chat_template qwen", "auto, chatml or a file"),
     # Data
     (f"{DEMO} --data.train_path TMP/train.jsonl", "Name the columns to read in data.text_keys"),
-    (f"{DEMO} --data.train_path TMP/roles.jsonl", "Use system, user, assistant or tool"),
+    (f"{DEMO} --data.train_path TMP/roles.jsonl", "'customer'"),
     (f"{DEMO} --data.train_path configs/sample/pairs.jsonl", "Use train_dpo.py"),
     ("dpo --model.config_path configs/sample --data.train_path configs/sample/train.jsonl", "chosen+rejected"),
     (f"{DEMO} --data.max_seq_len 4", "Check data.max_seq_len"),
