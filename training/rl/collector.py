@@ -28,7 +28,6 @@ from isotrain.training.options.bitwise import WholeStepBatcher
 from isotrain.training.options.frozen import Reference
 from isotrain.training.rl.objectives import Outcome, advantages_of, is_flat, outcomes_of
 from isotrain.training.rl.prompts import PromptEncoder
-from isotrain.training.rl.prompts import prompt_encoder as prompt_encoder
 from isotrain.training.rl.rewards import Rewards
 from isotrain.training.rl.rollout import Engine, Respond, Rollout
 from isotrain.training.rl.tools import open_environments
