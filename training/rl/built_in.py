@@ -15,8 +15,7 @@ from subprocess import PIPE, Popen
 from typing import Any, Literal, NamedTuple
 
 from isotrain.common.errors import RowError, UserError, brief, import_extra
-from isotrain.data.rows.formats import structured
-from isotrain.data.rows.messages import Message
+from isotrain.data.rows.formats import Message, structured
 
 log = logging.getLogger(__name__)
 

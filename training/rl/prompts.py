@@ -10,9 +10,9 @@ import numpy as np
 from isotrain.common.errors import RowError
 from isotrain.configs.options.tasks import RLOptions
 from isotrain.data.batch import IGNORED, Sample
-from isotrain.data.encoder import Encoded, Encoder, tokenize_and_label
+from isotrain.data.encoder import Encoder
 from isotrain.data.files.container import Row
-from isotrain.data.options.column_dialects import (
+from isotrain.data.options.dialects import (
     BEFORE_AN_INPUT,
     CHAT_COLUMNS,
     holds_messages,
@@ -21,10 +21,9 @@ from isotrain.data.options.column_dialects import (
     to_chat,
 )
 from isotrain.data.options.marks import refuse_row_media
-from isotrain.data.rows.formats import Document, Format, Watched, format_of, formats_among, match_format
-from isotrain.data.rows.messages import Chat, Message
+from isotrain.data.rows.formats import Chat, Document, Format, Message, Watched, format_of, formats_among, match_format
 from isotrain.data.rows.template import RenderedText
-from isotrain.data.rows.tokenizer import TextTokenizer
+from isotrain.data.rows.tokenizer import Encoded, TextTokenizer
 from isotrain.training.rl.built_in import check_row
 from isotrain.training.rl.rollout import PromptRow
 from isotrain.training.rl.tools import Tools
@@ -98,7 +97,7 @@ class PromptEncoder(Encoder):
         *earlier, last = prompt.content
         messages = [*earlier, last | {"content": last["content"] + observation}]
         chat = Chat(messages, prompt.tools, template_kwargs=prompt.template_kwargs)
-        encoded = tokenize_and_label(self.text_tokenizer, [self.mark(chat, Counter())])
+        encoded = list(self.text_tokenizer.tokenize([self.mark(chat, Counter())]))
         samples = self.finish(encoded, prompt._replace(content=messages), Counter())
         if not samples:
             raise RowError(f"with it the prompt has {len(encoded[0][0]):,} tokens. Raise data.max_seq_len above that")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from isotrain.data.batch import IGNORED, Ints
-from isotrain.data.rows.messages import Message
+from isotrain.data.rows.formats import Message
 
 
 class PromptRow(NamedTuple):

@@ -23,11 +23,11 @@ from torch import Tensor, nn
 from isotrain.common.errors import reason
 from isotrain.configs.options.tasks import RLConfig
 from isotrain.configs.schema import require
+from isotrain.modeling.attention import Options, causal, masked_attention
 from isotrain.modeling.edges.build import build_model
 from isotrain.modeling.edges.hf_config import HFConfig, vocab_size
 from isotrain.modeling.edges.meta_model import assign, tied_names
 from isotrain.modeling.edges.probe import agree
-from isotrain.modeling.edges.sdpa import Options, causal, masked_attention
 from isotrain.modeling.model import Model
 from isotrain.modeling.options.onednn import prepacked
 from isotrain.modeling.options.padded import known_to_be_unpacked

@@ -26,7 +26,7 @@ from isotrain.common.errors import RowError, UserError, brief, reason
 from isotrain.common.options.named_code import Function, describe, load_function, split_entry
 from isotrain.common.seeds import derive_seed
 from isotrain.configs.options.tasks import RLOptions
-from isotrain.data.options.message_dialects import read_parts
+from isotrain.data.options.dialects import read_parts
 from isotrain.training.rl.built_in import calculator
 from isotrain.training.rl.rollout import Rollout
 

@@ -17,11 +17,10 @@ from typing import Any, NamedTuple
 
 from isotrain.common.errors import RowError, UserError, reason
 from isotrain.data.batch import IGNORED
-from isotrain.data.encoder import tokenize_and_label
-from isotrain.data.options.message_dialects import to_calls
+from isotrain.data.options.dialects import to_calls
 from isotrain.data.rows import delimiters
 from isotrain.data.rows.delimiters import ANSWER, ARGUMENTS, NAMES, ONE_RESULT, PARAMETER, USE_CHATML, assistant, probe
-from isotrain.data.rows.messages import Chat, Message
+from isotrain.data.rows.formats import Chat, Message
 from isotrain.data.rows.template import RenderedText
 from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.training.rl.rollout import Rollout, Token
@@ -257,7 +256,7 @@ class CallSyntax:
             rendered = self._render_probe([{"content": "Error: the result could not be shown."}], template_kwargs)
         # Tokens within the spans get labels, so this span picks all that follows the calls.
         after_calls = RenderedText(rendered.text, [(rendered.spans[-1][1], len(rendered.text))], rendered.trusted)
-        ids, labels = tokenize_and_label(self.text_tokenizer, [after_calls])[0]
+        ((ids, labels),) = self.text_tokenizer.tokenize([after_calls])
         return list(ids[labels != IGNORED].tolist())
 
     def _render_probe(self, results: Sequence[Message], template_kwargs: dict[str, Any] | None = None) -> RenderedText:

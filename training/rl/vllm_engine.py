@@ -16,9 +16,15 @@ from isotrain.common.seeds import derive_seed
 from isotrain.configs.options.tasks import RLConfig, RLOptions
 from isotrain.data.batch import Batch
 from isotrain.modeling.edges.hf_config import HFConfig
-from isotrain.modeling.edges.meta_model import group_by_block, plain_copy, stored_tensors, tied_names
-from isotrain.modeling.edges.names import base_name, is_adapter
-from isotrain.modeling.edges.stored_keys import as_stored
+from isotrain.modeling.edges.meta_model import (
+    base_name,
+    group_by_block,
+    is_adapter,
+    plain_copy,
+    stored_tensors,
+    tied_names,
+)
+from isotrain.modeling.edges.weights import as_stored
 from isotrain.modeling.model import Model
 from isotrain.modeling.options.lora import merging_reader
 from isotrain.parallel.edges.numerics import expand_segments

@@ -10,7 +10,7 @@ from trl.chat_template_utils import add_response_schema
 from isotrain.common.errors import UserError
 from isotrain.configs.options.tasks import RLOptions
 from isotrain.configs.schema import DataConfig
-from isotrain.data.rows.messages import Chat
+from isotrain.data.rows.formats import Chat
 from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.training.rl.rollout import Rollout, Token
 from isotrain.training.rl.tools import Tools
