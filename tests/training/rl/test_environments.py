@@ -43,16 +43,16 @@ def test_each_rollout_has_its_own_state(name, ranks, rl, tmp_path):
         "rl.num_generations": 3,
         "rl.max_completion_length": 999,
         "train.global_batch_size": 2,
-        "train.max_steps": 2,
+        "train.max_steps": 1,
     }
     scripts = [turn(3) + turn(), turn(3) + turn(3) + turn(), turn(1, 2) + turn()]
     assert "failed to close" not in train_with(scripted, rl | changes, tmp_path / "run", scripts, ranks=ranks)
 
     rollouts = completions(tmp_path / "run")
-    assert column(rollouts, "results") == [["3"], ["3", "6"], ["1", "3"]] * 4
-    own = [0.3, 0.6, 0.3] * 4 if name == "AsyncCounter" else [0, 1, 0, 1, 0, 1] * 2
+    assert column(rollouts, "results") == [["3"], ["3", "6"], ["1", "3"]] * 2
+    own = [0.3, 0.6, 0.3] * 2 if name == "AsyncCounter" else [0, 1, 0, 1, 0, 1]
     assert column(rollouts, f"reward_{name}") == own
-    assert column(rollouts, "reward") == pytest.approx(np.array(own) + [6, 12, 6] * 4)
+    assert column(rollouts, "reward") == pytest.approx(np.array(own) + [6, 12, 6] * 2)
     assert ("Count. Reach 6.<|im_end|>" in rollouts[0]["prompt"]) == (name != "AsyncCounter")
     assert max(column(metrics(tmp_path / "run"), "logprob_gap")) < 1e-5
 

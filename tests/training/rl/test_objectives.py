@@ -204,6 +204,7 @@ def test_every_mode_gives_one_run_and_resumes_exactly(algorithm, more, modes, rl
 
 def test_ranks_that_share_rows_give_one_ranks_step_with_lora(rl, tmp_path):
     settings = rl | LORA | {"rl.algorithm": "rloo", "rl.beta": 0.05, "train.max_steps": 1}
+    settings |= {"rl.max_completion_length": 4, "train.checkpoint.save_hf_weights": False}
     expected = train(settings, tmp_path / "one", task="rl")
     lines = train(settings | {"train.accelerator.ulysses_size": 2}, tmp_path / "two", 2, task="rl")
     assert column(completions(tmp_path / "two"), "ids") == column(completions(tmp_path / "one"), "ids")

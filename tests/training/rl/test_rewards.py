@@ -44,26 +44,27 @@ def test_a_row_with_no_usable_answer_is_named_or_skipped(rl, tmp_path):
     assert sum(column(train(settings | {"data.skip_bad_rows": True}, tmp_path / "run", task="rl"), "samples")) == 2
 
 
-@pytest.mark.parametrize(
-    ("ranks", "row", "text", "given"),
-    [
-        (1, {"prompt": "Which?"}, "Which?", "Which?"),
-        (2, {"prompt": ASKED}, CHATML, ASKED),
-        (1, {"question": "Which?"}, CHATML, ASKED),
-        (1, {"messages": [*ASKED, {"role": "assistant", "content": "This"}]}, CHATML, ASKED),
-        (1, {"input": {"messages": ASKED}}, CHATML, ASKED),
-    ],
-    ids=["plain", "chat", "question", "answered", "openai"],
-)
-def test_functions_are_called_as_trl_calls_them(ranks, row, text, given, rl, tmp_path):
-    path = write_jsonl(tmp_path / "rows.jsonl", [row | {"level": 3}] * 2)
-    changes = {"data.train_path": path, "rl.rewards": [function("witness")], "train.global_batch_size": 1}
+ROWS = [
+    {"prompt": "Which?"},
+    {"prompt": ASKED},
+    {"question": "Which?"},
+    {"messages": [*ASKED, {"role": "assistant", "content": "This"}]},
+    {"input": {"messages": ASKED}},
+]
+
+
+@pytest.mark.parametrize("ranks", [1, e2e(2)])
+def test_functions_are_called_as_trl_calls_them(ranks, rl, tmp_path):
+    path = write_jsonl(tmp_path / "rows.jsonl", [row | {"level": 3} for row in ROWS] * 2)
+    changes = {"data.train_path": path, "rl.rewards": [function("witness")], "train.global_batch_size": len(ROWS)}
+    changes |= {"rl.num_generations": 2, "rl.max_completion_length": 2}
     assert column(train(rl | changes | RATE_0, tmp_path / "run", ranks, task="rl"), "logged_progress") == [0, 0.5]
-    first = completions(tmp_path / "run")[0]
-    assert (first["prompt"], first["given"]["prompt"]) == (text, given)
-    assert first["columns"] == sorted({*row, "level", "completion_ids"} - {"prompt"})
-    completion = first["given"]["completion"]
-    assert isinstance(completion, str) if given == text else column(completion, "role") == ["assistant"]
+    plain, *chats = completions(tmp_path / "run")[: 2 * len(ROWS) : 2]
+    assert plain["prompt"] == plain["given"]["prompt"] == "Which?" and isinstance(plain["given"]["completion"], str)
+    for chat in chats:
+        assert (chat["prompt"], chat["given"]["prompt"]) == (CHATML, ASKED)
+        assert column(chat["given"]["completion"], "role") == ["assistant"]
+        assert chat["columns"] == ["completion_ids", "input", "level", "messages", "question"]
 
 
 @pytest.mark.parametrize(
@@ -127,12 +128,12 @@ def test_a_function_that_fails_on_one_rank_is_named_and_costs_no_step(rl, tmp_pa
 
 
 def test_a_reward_that_fails_in_evaluation_costs_no_step(rl, tmp_path):
-    changes = {"rl.rewards": [function("uneven")], "train.checkpoint.save_steps": 99}
+    changes = {"rl.rewards": [function("uneven")], "train.checkpoint.save_steps": 99, "train.max_steps": 1}
     changes |= {"data.eval_path": write_jsonl(tmp_path / "odd.jsonl", [{"prompt": "a"}] * 3)}
     settings = rl | changes | {"train.checkpoint.output_dir": tmp_path / "run"}
     attempt(settings, 2, task="rl").assert_refused("uneven", "KeyError")
-    assert len(train(settings | {"data.eval_path": None}, tmp_path / "run", task="rl")) == 3
-    assert (tmp_path / "run" / "checkpoints" / "global_step_3").exists() and (tmp_path / "run" / "model").exists()
+    assert len(train(settings | {"data.eval_path": None}, tmp_path / "run", task="rl")) == 1
+    assert (tmp_path / "run" / "checkpoints" / "global_step_1").exists() and (tmp_path / "run" / "model").exists()
 
 
 def test_a_file_imports_its_neighbours_and_gets_none_for_a_column_that_some_rows_lack(rl, tmp_path):

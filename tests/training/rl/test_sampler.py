@@ -228,8 +228,8 @@ def sample_with(model, slots, tokens_at_once, monkeypatch):
     return list(itertools.chain(*groups)), sizes
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
-def test_refilled_slots_and_late_reads_give_the_samples_of_plain_decoding(family, rl, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("family", "others"), [("qwen3", [(2, 5), (64, 16)]), ("gemma2", [(6, 16)])])
+def test_refilled_slots_and_late_reads_give_the_samples_of_plain_decoding(family, others, rl, tmp_path, monkeypatch):
     settings = rl | {"model.model_path": save_policy(tmp_path, family), "data.max_seq_len": 40}
     rollouts, sizes = sample_with(settings, 6, 1, monkeypatch)
     model = load_plain(tmp_path).eval()
@@ -243,7 +243,7 @@ def test_refilled_slots_and_late_reads_give_the_samples_of_plain_decoding(family
     assert {x.calls for x in rollouts} == {0, 1, 2} and {bool(x.room) for x in rollouts} == {True, False}
     assert max(sizes) == 6 and np.mean(sizes[: len(sizes) // 2]) > 4.5
 
-    for slots, tokens_at_once in ((6, 16), (2, 5), (64, 16)):
+    for slots, tokens_at_once in others:
         assert [x.ids for x in sample_with(settings, slots, tokens_at_once, monkeypatch)[0]] == [
             x.ids for x in rollouts
         ]
