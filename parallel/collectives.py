@@ -1,8 +1,10 @@
-"""The one collective of a step, besides FSDP's: it carries all of the step's sums and maxima."""
+"""What ranks exchange in every step, besides FSDP's tensors: sums and maxima, and in some runs Python objects."""
 
+import itertools
 import math
-from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+import pickle
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -11,7 +13,12 @@ from torch import Tensor
 
 from isotrain.parallel.world import World, upload
 
+T = TypeVar("T")
 Values = Mapping[Any, float | Tensor]  # by any name that can be hashed and pickled
+
+_LENGTH_BYTES = 8
+_HOST = torch.device("cpu")
+_all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # its name before torch 2.13
 
 
 class _Slot(NamedTuple):
@@ -32,67 +39,83 @@ class Reducer:
 
     def __init__(self, world: World) -> None:
         self.world = world
-        self.slots: list[_Slot] = []
+        # The buffer starts with a flag for new names, and a count of ranks comes before each value.
+        self.places: dict[_Slot, slice] = {}
+        self.length = 1
 
     def reduce(self, sums: Values, maxima: Values) -> dict[Any, Any]:
         """Returns every name that any rank passed. A scalar comes back as a float, and a tensor as an array."""
         values = {_Slot(name, False, np.shape(value)): value for name, value in sums.items()}
         values |= {_Slot(name, True, ()): value for name, value in maxima.items()}
-        new_slots = [slot for slot in values if slot not in self.slots]
         if self.world.size == 1:
-            self.slots += new_slots
-            new_slots = []
-
+            self._make_room(values)
+        new_slots = [slot for slot in values if slot not in self.places]
         buffer = self._all_reduce(values, has_new_names=bool(new_slots))
         if buffer[0]:
-            for slots_of_rank in self.world.gather(new_slots):
-                self.slots += [slot for slot in slots_of_rank if slot not in self.slots]
+            self._make_room(itertools.chain(*self.world.gather(new_slots)))
             buffer = self._all_reduce(values, has_new_names=False)
+        return {
+            slot.name: buffer[place].reshape(slot.shape) if slot.shape else float(buffer[place].max())
+            for slot, place in self.places.items()
+            if buffer[place.start - 1]
+        }
 
-        results: dict[Any, Any] = {}
-        for slot, (start, stop) in self._spans().items():
-            ranks_with_value, reduced = buffer[start - 1], buffer[start:stop]
-            if not ranks_with_value:
-                continue
-            if slot.shape:
-                results[slot.name] = reduced.reshape(slot.shape)
-            else:
-                results[slot.name] = float(reduced.max())
-        return results
-
-    def _spans(self) -> dict[_Slot, tuple[int, int]]:
-        """Lays the buffer out. It starts with a flag for new names, and a count of ranks comes before each value.
-
-        A maximum has a place for each rank, which that rank alone fills, so the same sum carries it.
-        """
-        spans = {}
-        stop = 1
-        for slot in self.slots:
-            start = stop + 1
-            stop = start + (self.world.size if slot.is_maximum else math.prod(slot.shape))
-            spans[slot] = (start, stop)
-        return spans
+    def _make_room(self, slots: Iterable[_Slot]) -> None:
+        """A maximum has a place for each rank, which that rank alone fills, so the same sum carries it."""
+        for slot in slots:
+            if slot not in self.places:
+                start = self.length + 1
+                self.length = start + (self.world.size if slot.is_maximum else math.prod(slot.shape))
+                self.places[slot] = slice(start, self.length)
 
     def _all_reduce(self, values: dict[_Slot, float | Tensor], has_new_names: bool) -> Any:
-        spans = self._spans()
-        host = np.zeros(max((stop for _, stop in spans.values()), default=1))
+        host = np.zeros(self.length)
         host[0] = has_new_names
         on_device = []
-        for slot, (start, stop) in spans.items():
-            host[start - 1] = slot in values
+        for slot, place in self.places.items():
+            host[place.start - 1] = slot in values
             if slot.is_maximum:
-                start, stop = start + self.world.rank, start + self.world.rank + 1
+                place = slice(place.start + self.world.rank, place.start + self.world.rank + 1)
             value = values.get(slot, -math.inf if slot.is_maximum else 0.0)
             if isinstance(value, Tensor) and not value.is_cpu:
-                on_device.append((start, stop, value))
+                on_device.append((place, value))
             else:
-                host[start:stop] = np.ravel(value)
+                host[place] = np.ravel(value)
         if self.world.size == 1 and not on_device:
             return host
 
         buffer = upload(torch.from_numpy(host), self.world.device)
-        for start, stop, value in on_device:
-            buffer[start:stop] = value.flatten()
+        for place, value in on_device:
+            buffer[place] = value.flatten()
         if self.world.size > 1:
             dist.all_reduce(buffer)
         return buffer.cpu().numpy()
+
+
+class ObjectGatherer:
+    """Gathers a Python object from each rank of a group, on the host or through the device's faster network.
+
+    torch's `all_gather_object` exchanges the sizes first. This keeps a size that was large enough before, and gathers
+    again only when an object has outgrown it.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device = _HOST) -> None:
+        self.group = group
+        self.device = device
+        self.capacity = 0
+
+    def gather(self, value: T) -> list[T]:
+        payload = pickle.dumps(value)
+        messages = self._exchange(payload)
+        longest = max(int.from_bytes(message[:_LENGTH_BYTES]) for message in messages)
+        if longest > self.capacity:
+            self.capacity = longest * 3 // 2
+            messages = self._exchange(payload)
+        return [pickle.loads(message[_LENGTH_BYTES:]) for message in messages]  # which ignores the padding
+
+    def _exchange(self, payload: bytes) -> list[memoryview]:
+        message = len(payload).to_bytes(_LENGTH_BYTES) + payload[: self.capacity].ljust(self.capacity)
+        sent = upload(torch.frombuffer(bytearray(message), dtype=torch.uint8), self.device)
+        received = sent.new_empty(self.group.size() * len(message))
+        _all_gather_single(received, sent, self.group)
+        return [row.data for row in received.cpu().numpy().reshape(-1, len(message))]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TypeVar
 
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
@@ -59,13 +60,9 @@ def build_mesh(config: AcceleratorConfig, world: World) -> Mesh:
     world.check_same({f"train.accelerator.{key}": value for key, value in values_of(config).items()})
     for key, size in (("dp_replicate_size", config.dp_replicate_size), ("ulysses_size", config.ulysses_size)):
         if world.size % size:
-            raise UserError(
-                f"train.accelerator.{key} ({size}) must divide the number of ranks ({world.size}). Change one of them."
-            )
-    dp_replicate = config.dp_replicate_size
-    if config.fsdp_config.fsdp_mode == "ddp":
-        dp_replicate = world.size
-    parameters = parameter_mesh(world, dp_replicate)
+            raise UserError(f"train.accelerator.{key} ({size}) must divide the number of ranks ({world.size}).")
+    is_ddp = config.fsdp_config.fsdp_mode == "ddp"
+    parameters = parameter_mesh(world, world.size if is_ddp else config.dp_replicate_size)
 
     data_size = world.size // config.ulysses_size
     balancing_size = max(size for size in range(1, _MAX_BALANCING_RANKS + 1) if data_size % size == 0)
@@ -90,10 +87,6 @@ def _group(world: World, size: int, stride: int) -> dist.ProcessGroup | None:
     """Returns this rank's group of `size` ranks that lie `stride` apart."""
     if size == 1:
         return None
-    span = size * stride
-    groups = []
-    for block in range(0, world.size, span):
-        for first in range(block, block + stride):
-            groups.append(list(range(first, first + span, stride)))
+    groups = torch.arange(world.size).view(-1, size, stride).mT.reshape(-1, size).tolist()
     own_group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(groups)[0]
     return own_group

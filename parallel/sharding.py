@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from isotrain.configs.schema import FSDPConfig, TrainConfig
-from isotrain.parallel.edges.numerics import compute_dtype
+from isotrain.parallel.edges.process import compute_dtype
 from isotrain.parallel.edges.tensors import local, uncast_parameters
 from isotrain.parallel.mesh import Mesh
 
@@ -62,7 +62,7 @@ def shard(
         dtypes |= dict.fromkeys(groups[module], dtype)
         if reshards:
             resharding_blocks += groups[module]
-    model.fsdp_config, model.resharding_blocks = fsdp, resharding_blocks  # type: ignore[assignment]
+    vars(model).update(fsdp_config=fsdp, fsdp_modules=list(dtypes), resharding_blocks=resharding_blocks)
     if config.bitwise and world.size > 1:
         from isotrain.parallel.options.bitwise import OrderedGradients
 
@@ -90,15 +90,12 @@ def shard_group(
     ignored: set[nn.Parameter],
 ) -> FSDPModule:
     """Shards the modules' parameters as one group, which is gathered in `dtype`, or with None as it is held."""
-    offload = OffloadPolicy()
-    if config.offload:
-        offload = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda")
     fully_shard(
         modules,
         mesh=mesh,
         reshard_after_forward=reshards,
         mp_policy=MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
-        offload_policy=offload,
+        offload_policy=CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if config.offload else OffloadPolicy(),
         ignored_params=ignored or None,
     )
     sharded = cast(FSDPModule, modules[0] if isinstance(modules, list) else modules)
@@ -150,9 +147,8 @@ def reshard(model: nn.Module) -> None:
     """Puts the fp32 shards back. A forward pass with no backward pass leaves parameters gathered, or cast."""
     if copies := getattr(model, "weight_copies", None):
         copies.swap_out()
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
+    for module in getattr(model, "fsdp_modules", ()):
+        module.reshard()
 
 
 def squared_norm(tensors: Iterable[Tensor], mesh: Mesh) -> Tensor:

@@ -99,9 +99,7 @@ class World:
     def first(self, message: str | None) -> str | None:
         """Gives every rank the message of the first rank that has one."""
         source = -int(self.max(-self.size if message is None else -self.rank))
-        if source == self.size:
-            return None
-        return self.broadcast(message, source)
+        return None if source == self.size else self.broadcast(message, source)
 
     @contextmanager
     def sync_errors(self) -> Iterator[None]:
@@ -120,15 +118,13 @@ class World:
     def check_same(self, facts: Mapping[str, object]) -> None:
         """Refuses to go on if a rank has another value than the first rank for any name that both have."""
         first_node, first = self.broadcast((self.node, facts))
-        message = None
-        for name in facts:
-            if name in first and facts[name] != first[name] and message is None:
-                message = (
-                    f"The nodes differ in {name}: {self.node} has {brief(facts[name], 200)}, and {first_node} has "
-                    f"{brief(first[name], 200)}. Give every node the same."
-                )
-        message = self.first(message)
-        if message is not None:
+        differences = (
+            f"The nodes differ in {name}: {self.node} has {brief(value, 200)}, and {first_node} has "
+            f"{brief(first[name], 200)}. Give every node the same."
+            for name, value in facts.items()
+            if name in first and value != first[name]
+        )
+        if message := self.first(next(differences, None)):
             raise UserError(message)
 
     def on_main(self, action: Callable[[], T]) -> T:

@@ -89,8 +89,7 @@ def compile_blocks(model: Model) -> None:
     log.info("Compiled, and checked against the eager path.")
     if _graph_breaks() > breaks_before:
         log.warning(
-            "A block doesn't compile as one graph, so parts of it run eagerly, or with recomputation all of it. "
-            "Attention dropout has that effect, and TORCH_LOGS=graph_breaks shows any other cause."
+            "A block doesn't compile as one graph, so it runs partly eagerly. TORCH_LOGS=graph_breaks says why."
         )
 
 
@@ -320,47 +319,37 @@ def segment_attention(
     """
     options = Options(scale, 0.0, window, softcap, sinks)
     output = _empty_output(q, k, v)
-    for queries, keys in _all_pieces(query_offsets, key_offsets, options):
+    for queries, keys in _all_pieces([query_offsets, key_offsets], options):
         output[queries] = attend_piece(q[queries], k[keys], v[keys], options)
     return output
 
 
 @torch.library.custom_op("isotrain::segment_attention_backward", mutates_args=())
 def _segment_attention_backward(
-    gradient: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sinks: Tensor | None,
-    query_offsets: Tensor,
-    key_offsets: Tensor,
+    grad: Tensor,
+    inputs: list[Tensor],
+    offsets: list[Tensor],
     scale: float | None,
     window: int | None,
-    softcap: float | None,
+    cap: float | None,
 ) -> list[Tensor]:
     """Returns the gradients of q, k, v and any sinks. It computes one piece at a time, and adds up their shares."""
 
     def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
-        return attend_piece(q, k, v, Options(scale, 0.0, window, softcap, sinks))
+        return attend_piece(q, k, v, Options(scale, 0.0, window, cap, sinks))
 
-    options = Options(scale, 0.0, window, softcap, sinks)
-    totals = _zero_gradients(gradient, q, k, v, sinks)
-    for queries, keys in _all_pieces(query_offsets, key_offsets, options):
-        inputs = [q[queries], k[keys], v[keys]]
-        input_slices = [queries, keys, keys]
-        if sinks is not None:
-            inputs.append(sinks[:])
-            input_slices.append(slice(None))
-        backward = torch.func.vjp(attend, *inputs)[1]
-        for total, input_slice, share in zip(totals, input_slices, backward(gradient[queries]), strict=True):
-            total[input_slice].add_(share)
+    totals = _zero_gradients(grad, inputs)
+    for queries, keys in _all_pieces(offsets, Options(scale, 0.0, window, cap, *inputs[3:])):
+        parts = [queries, keys, keys, slice(None)][: len(inputs)]
+        backward = torch.func.vjp(attend, *(tensor[part] for tensor, part in zip(inputs, parts, strict=True)))[1]
+        for total, part, share in zip(totals, parts, backward(grad[queries]), strict=True):
+            total[part].add_(share)
     return totals
 
 
-def _all_pieces(query_offsets: Tensor, key_offsets: Tensor, options: Options) -> Iterator[tuple[slice, slice]]:
+def _all_pieces(offsets: list[Tensor], options: Options) -> Iterator[tuple[slice, slice]]:
     """Yields the queries and the keys of each piece of each segment."""
-    query_bounds = itertools.pairwise(query_offsets.tolist())
-    key_bounds = itertools.pairwise(key_offsets.tolist())
+    query_bounds, key_bounds = (itertools.pairwise(starts.tolist()) for starts in offsets)
     for queries, keys in zip(query_bounds, key_bounds, strict=True):
         yield from pieces(range(*queries), range(*keys), options)
 
@@ -369,21 +358,20 @@ def _empty_output(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> Tensor:
     return q.new_empty(q.shape[0], q.shape[1], v.shape[2])
 
 
-def _zero_gradients(gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *_: Any) -> list[Tensor]:
-    return [tensor.new_zeros(tensor.shape) for tensor in (q, k, v, sinks) if tensor is not None]
+def _zero_gradients(grad: Tensor, inputs: list[Tensor], *settings: Any) -> list[Tensor]:
+    return [tensor.new_zeros(tensor.shape) for tensor in inputs]
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, scale, window, softcap = inputs
-    ctx.save_for_backward(*tensors)
-    ctx.settings = (scale, window, softcap)
+    ctx.save_for_backward(*(tensor for tensor in inputs[:-3] if tensor is not None))
+    ctx.settings = inputs[-3:]
 
 
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    gradients = _segment_attention_backward(gradient, *ctx.saved_tensors, *ctx.settings)
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    *inputs, query_offsets, key_offsets = ctx.saved_tensors
+    gradients = _segment_attention_backward(grad, inputs, [query_offsets, key_offsets], *ctx.settings)
     # Autograd wants an entry for every input, and the offsets and the settings have no gradient.
-    no_gradients = [None] * (len(ctx.needs_input_grad) - len(gradients))
-    return (*gradients, *no_gradients)
+    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
 
 # The compiler learns the shapes of the results from the fake functions.

@@ -61,20 +61,15 @@ def choose_flash_kernel(
     """Activates the newest kernel that passes on every rank. If none does, returns the reason."""
 
     def find_fault() -> str | None:
-        fault = None
-        for shape in shapes:
-            fault = _check_kernel(shape, dtype, world.device)
-            if fault:
-                break
-        return world.first(fault)
+        faults = (_check_kernel(shape, dtype, world.device) for shape in shapes)
+        return world.first(next(filter(None, faults), None))
 
     # Version 3 also takes over SDPA, and has no dropout.
     all_have_version_3 = all(world.gather(_has_version_3(world.device)))
     if has_dropout and current_flash_attention_impl() == "FA3":  # a teacher or a reference model has activated it
         restore_flash_attention_impl()
     if all_have_version_3 and shapes and not has_dropout:
-        activation_fault = world.first(_activate_version_3())
-        fault = activation_fault or find_fault()
+        fault = world.first(_activate_version_3()) or find_fault()
         if not fault:
             log.info("Using FlashAttention 3.")
             return None
@@ -105,16 +100,10 @@ def _check_kernel(shape: AttentionShape, dtype: torch.dtype, device: torch.devic
     prompt = max(2 * (shape.window or 0), 1800) + 1
     ends = list(itertools.accumulate([0, prompt, 67, *range(1, 14)]))
     segments = [Segment(*bounds, 0 if bounds[0] == prompt else None) for bounds in itertools.pairwise(ends)]
-
-    def random_tensor(heads: int) -> Tensor:
-        return torch.randn(ends[-1], heads, shape.head_dim, generator=generator).to(device, dtype)
-
-    q = random_tensor(shape.heads)
+    sizes = [(ends[-1], heads, shape.head_dim) for heads in (shape.heads, shape.kv_heads, shape.kv_heads, shape.heads)]
+    q, k, v, output_gradient = (torch.randn(size, generator=generator).to(device, dtype) for size in sizes)
     if shape.scale:  # the scores get the usual spread, for which the tolerance holds
         q /= shape.scale * shape.head_dim**0.5
-    k = random_tensor(shape.kv_heads)
-    v = random_tensor(shape.kv_heads)
-    output_gradient = random_tensor(shape.heads)
 
     @torch.enable_grad()
     def output_and_gradients(flash: bool, dtype: torch.dtype = dtype) -> list[Tensor]:

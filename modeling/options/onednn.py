@@ -58,29 +58,19 @@ def _matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 _linear = torch.library.custom_op("isotrain::linear", _matmul, mutates_args=())
 
 
-def _empty_output(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return x.new_empty(*x.shape[:-1], weight.shape[0])
-
-
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weight, _ = inputs
-    if not weight.requires_grad:  # only the weight's gradient needs the input
-        x = None
-    ctx.save_for_backward(x, weight)
+    ctx.save_for_backward(x if weight.requires_grad else None, weight)  # only the weight's gradient needs the input
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
+    needs_x, needs_weight, needs_bias = ctx.needs_input_grad
     flat_gradient = gradient.reshape(-1, gradient.shape[-1])
-    x_gradient = weight_gradient = bias_gradient = None
-    if ctx.needs_input_grad[0]:
-        x_gradient = _linear(gradient, weight.T, None)
-    if ctx.needs_input_grad[1]:
-        weight_gradient = flat_gradient.T @ x.reshape(-1, x.shape[-1])
-    if ctx.needs_input_grad[2]:
-        bias_gradient = flat_gradient.sum(0)
-    return x_gradient, weight_gradient, bias_gradient
+    x_gradient = _linear(gradient, weight.T, None) if needs_x else None
+    weight_gradient = flat_gradient.T @ x.reshape(-1, x.shape[-1]) if needs_weight else None
+    return x_gradient, weight_gradient, flat_gradient.sum(0) if needs_bias else None
 
 
-_linear.register_fake(_empty_output)
+_linear.register_fake(lambda x, weight, bias: x.new_empty(*x.shape[:-1], weight.shape[0]))
 _linear.register_autograd(_backward, setup_context=_setup_context)

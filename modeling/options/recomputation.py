@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from isotrain.common.errors import UserError
 from isotrain.parallel.options.experts import find_experts
 
 T = TypeVar("T")
@@ -19,30 +18,25 @@ _COSTLY = ("::mm", "::addmm", "::_grouped_mm", "isotrain::linear", "isotrain::ex
 
 
 def with_recomputation(block: nn.Module, is_selective: bool, ep_size: int) -> Callable[..., Any]:
-    kept = _worth_keeping(block) if is_selective else ()
+    """Returns the block's forward pass. A result that the block goes on to change in place can't be kept."""
+    kept = set(_COSTLY if is_selective else ())
+    if any(parameter.ndim > 1 and name.endswith("bias") for name, parameter in block.named_parameters()):
+        kept.discard("::_grouped_mm")  # experts add their biases to it
+    if any(hasattr(module, "parameter_name") for module in block.modules()):
+        kept.discard("::mm")  # as does peft's adapter on a bare parameter
     if ep_size > 1 and find_experts(block):
-        kept += ("isotrain::plan_exchange",)  # so the backward pass never waits for the sizes of its exchanges
+        kept.add("isotrain::plan_exchange")  # so the backward pass never waits for the sizes of its exchanges
     # What is kept must fit the routers' choices, which compiled code may round otherwise when it recomputes them.
     # Eager code repeats itself, and can't keep them: routers scale their scores in place.
-    kept_if_compiled = (*kept, "::topk") if kept else ()
+    kept_if_compiled = kept | {"::topk"} if kept else kept
     return functools.partial(_recomputed, block.forward, _keeping(kept), _keeping(kept_if_compiled))
 
 
-def _keeping(kept: tuple[str, ...]) -> _Options:
+def _keeping(kept: set[str]) -> _Options:
     """Returns the options with which `checkpoint` keeps the results of these operations."""
     if not kept:
         return {}
     return {"context_fn": functools.partial(create_selective_checkpoint_contexts, functools.partial(_keep, kept))}
-
-
-def _worth_keeping(block: nn.Module) -> tuple[str, ...]:
-    """Returns the costly operations, less those whose results this block goes on to change in place."""
-    changed_in_place = set()
-    if any(parameter.ndim > 1 and name.endswith("bias") for name, parameter in block.named_parameters()):
-        changed_in_place.add("::_grouped_mm")  # experts add their biases to it
-    if any(hasattr(module, "parameter_name") for module in block.modules()):
-        changed_in_place.add("::mm")  # as does peft's adapter on a bare parameter
-    return tuple(name for name in _COSTLY if name not in changed_in_place)
 
 
 def _recomputed(
@@ -51,22 +45,10 @@ def _recomputed(
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     options = if_compiled if torch.compiler.is_compiling() else if_eager
-    result: T = checkpoint(_explained, forward, *args, use_reentrant=False, **options, **kwargs)
+    result: T = checkpoint(forward, *args, use_reentrant=False, **options, **kwargs)
     return result
 
 
-def _explained(forward: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    try:
-        return forward(*args, **kwargs)
-    except RuntimeError as error:
-        if "has been mutated" not in str(error):
-            raise
-        raise UserError(
-            "This model changes the results of its matmuls in place, so they can't be kept. "
-            "Set train.gradient_checkpointing.selective to false."
-        ) from None
-
-
-def _keep(kept: tuple[str, ...], context: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+def _keep(kept: set[str], context: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
     is_costly = any(name in operation.name() for name in kept)
     return CheckpointPolicy.MUST_SAVE if is_costly else CheckpointPolicy.PREFER_RECOMPUTE

@@ -3,6 +3,7 @@
 For attention, a rank exchanges that slice for a slice of the heads of all tokens.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -66,16 +67,17 @@ class _OwnHeads:
     def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
         ranks = self.group.size()
         # KV heads are repeated until they divide between the ranks.
-        repeats = 1
-        while (k.shape[1] * repeats) % ranks != 0:
-            repeats += 1
-        if repeats > 1:
-            k = k.repeat_interleave(repeats, 1)
-            v = v.repeat_interleave(repeats, 1)
+        if (repeats := ranks // math.gcd(k.shape[1], ranks)) > 1:
+            k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
         if options.sinks is not None:
             options = replace(options, sinks=options.sinks.chunk(ranks)[self.group.rank()])
-        q, k, v = _gather_tokens(q, self.group), _gather_tokens(k, self.group), _gather_tokens(v, self.group)
-        return _scatter_tokens(self.segments.attend(module, q, k, v, options), self.group)
+        q, k, v = (self._exchange(x, cut=1, joined=0) for x in (q, k, v))  # [T / n, heads, D] to [T, heads / n, D]
+        return self._exchange(self.segments.attend(module, q, k, v, options), cut=0, joined=1)
+
+    def _exchange(self, x: Tensor, cut: int, joined: int) -> Tensor:
+        """Cuts one dimension into a piece for each rank, and joins the pieces that arrive along another."""
+        pieces = x.unflatten(cut, (self.group.size(), -1)).movedim(cut, 0)
+        return _all_to_all(pieces, self.group).movedim(0, joined).flatten(joined, joined + 1)
 
 
 class _AllToAll(torch.autograd.Function):
@@ -95,17 +97,3 @@ class _AllToAll(torch.autograd.Function):
 
 
 _all_to_all: Callable[[Tensor, dist.ProcessGroup], Tensor] = _AllToAll.apply
-
-
-def _gather_tokens(x: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """Exchanges this rank's tokens, [T / n, heads, D], for its heads of all tokens, [T, heads / n, D]."""
-    pieces = x.unflatten(1, (group.size(), -1)).transpose(0, 1)  # [n, T / n, heads / n, D]
-    received = _all_to_all(pieces, group)
-    return received.flatten(0, 1)
-
-
-def _scatter_tokens(x: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """Undoes `_gather_tokens`: it exchanges [T, heads / n, D] for [T / n, heads, D]."""
-    pieces = x.unflatten(0, (group.size(), -1))  # [n, T / n, heads / n, D]
-    received = _all_to_all(pieces, group)
-    return received.transpose(0, 1).flatten(1, 2)

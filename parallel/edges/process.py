@@ -1,10 +1,15 @@
-"""The life of a rank's process: joining the process group, and ending the job with one message."""
+"""The life of a rank's process: joining the process group, its settings, and ending the job with one message."""
 
+import ctypes
 import datetime
+import gc
 import glob
+import itertools
 import logging
 import math
 import os
+import platform
+import random
 import re
 import resource
 import sys
@@ -17,11 +22,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import NoReturn, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from isotrain.common.errors import UserError, printable, reason
 from isotrain.common.logs import start_logging
+from isotrain.configs.schema import TrainConfig
 from isotrain.parallel.edges.watchdog import REPORTED, Watchdog, may_restart
 from isotrain.parallel.world import World
 
@@ -32,21 +39,11 @@ T = TypeVar("T")
 _TIMEOUT = datetime.timedelta(minutes=30)  # until `World.set_timeout` brings the recipe's
 _REJOIN_TIMEOUT = datetime.timedelta(minutes=5)  # for all ranks to turn up, in a job that can go on without some
 _MOST_RANKS_CONNECTED = 128  # in a larger job, gloo connects only the ranks that talk to each other
-_TIMED_OUT = (
-    "A rank waited longer than train.timeout_minutes for the others. A warning above names the rank that held the job "
-    "up, if there was one. Run the same command to go on from the last checkpoint, and raise that key if the wait was "
-    "for real work."
-)
 _STORE_SECONDS = 10
 _GPU_DEVICE_FILES = "/dev/nvidia[0-9]*"
-_OUT_OF_HOST_MEMORY = (
-    "Out of host memory. Check data.max_seq_len, train.micro_batch_size and the model's size, and in RL "
-    "rl.max_completion_length and rl.sampling_batch_size."
-)
-_OUT_OF_MEMORY = (
-    "Out of device memory. A smaller train.micro_batch_size needs less, as does a smaller rl.sampling_batch_size in "
-    "RL. docs/parallelism.md lists the other keys that save memory."
-)
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # the numbers of two `mallopt` settings, from glibc's malloc.h
+_FULL_COLLECTION_STEPS = 100
+_MEMORY_KEYS = "data.max_seq_len, train.micro_batch_size, and in RL rl.sampling_batch_size. docs/scaling.md has more"
 
 # torch has no class of error for these. They are the words of its allocators, of CUDA's libraries and of gloo.
 _WORDS = re.compile(r"DefaultCPUAllocator|out of memory|ALLOC_FAILED|Timed out waiting|Connection (closed|reset) by")
@@ -71,21 +68,18 @@ def start_world() -> Iterator[World]:
             world = _join(store, rank, size, watchdog)
             with world.on_exit:
                 yield world
-    except UserError as error:
-        _fail(store, str(error))
-    except torch.OutOfMemoryError:
-        _fail(store, _OUT_OF_MEMORY)
-    except MemoryError:
-        _fail(store, _OUT_OF_HOST_MEMORY)
     except KeyboardInterrupt:
         with suppress(Failed):
             _fail(store, "Interrupted.")
         raise SystemExit(130) from None
-    except RuntimeError as error:
-        if "DefaultCPUAllocator" in str(error):
-            _fail(store, _OUT_OF_HOST_MEMORY)
+    except UserError as error:
+        _fail(store, str(error))
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error):
+            place = "device" if isinstance(error, torch.OutOfMemoryError) else "host"
+            _fail(store, f"Out of {place} memory. Besides the model's size, the need follows {_MEMORY_KEYS}.")
         if re.search(r"Timed out waiting \d+ms", str(error)):  # gloo's words; NCCL ends the process by itself
-            _fail(store, _TIMED_OUT)
+            _fail(store, "A rank waited longer than train.timeout_minutes for the others.")
         with suppress(RuntimeError, TimeoutError):
             if _ask_store(lambda: store.check([REPORTED])):  # this is only the echo of another rank's exit
                 raise SystemExit(1) from None
@@ -119,11 +113,13 @@ def _join(store: dist.Store, rank: int, size: int, watchdog: Watchdog) -> World:
         if gpu_fault:
             raise gpu_fault
     world.check_same({"whether CUDA starts": device.type == "cuda", "torch's version": str(torch.__version__)})
-    if device.type == "cpu":
-        _warn_of_unused_gpu()
-    is_elastic = may_restart() and world.nodes > 1 and os.environ.get("TORCHELASTIC_RUN_ID") != "none"  # has an id
-    if is_elastic and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        log.warning("Unless torchrun has TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1, a node that joins ends this job.")
+    # A job that falls back to the CPU is hundreds of times slower, and holds its GPUs all the while.
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if device.type == "cpu" and not is_hidden and glob.glob(_GPU_DEVICE_FILES):
+        log.warning(
+            f"TRAINING ON THE CPU, THOUGH THIS MACHINE HAS A GPU: torch {torch.__version__} has no CUDA, or can't "
+            "start it. To use the CPU on purpose, set CUDA_VISIBLE_DEVICES to an empty value."
+        )
     return replace(world, device=device, device_memory=memory)
 
 
@@ -140,7 +136,7 @@ def _start_gpu() -> tuple[torch.device, float]:
         torch.cuda.set_device(device)
         return device, torch.cuda.get_device_properties(device).total_memory
     except RuntimeError as error:
-        raise UserError(f"CUDA can't start on GPU {device.index}: {reason(error)}. Check nvidia-smi.") from None
+        raise UserError(f"CUDA can't start on GPU {device.index}: {reason(error)}.") from None
 
 
 def _allow_many_connections() -> None:
@@ -159,16 +155,6 @@ def _drop_unread_output() -> None:
             stream.flush()
         except OSError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-
-
-def _warn_of_unused_gpu() -> None:
-    """A job that falls back to the CPU is hundreds of times slower, and holds its GPUs all the while."""
-    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if not is_hidden and glob.glob(_GPU_DEVICE_FILES):
-        log.warning(
-            f"TRAINING ON THE CPU, THOUGH THIS MACHINE HAS A GPU: torch {torch.__version__} has no CUDA, or can't "
-            "start it. To use the CPU on purpose, set CUDA_VISIBLE_DEVICES to an empty value."
-        )
 
 
 class Finished(Exception):
@@ -242,3 +228,86 @@ def is_machine_fault(error: Exception) -> bool:
     if isinstance(error, (torch.OutOfMemoryError, MemoryError, dist.DistError)):
         return True
     return isinstance(error, RuntimeError) and _WORDS.search(str(error)) is not None
+
+
+# What holds for the whole process: determinism, the allocators, threads, precision and random state
+
+
+def set_up_process(config: TrainConfig, device: torch.device) -> None:
+    """Applies the config's determinism, and tunes the host and the kernels for the device."""
+    if config.enable_full_determinism or config.bitwise:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)  # an operation that can't comply raises
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    if device.type == "cpu":
+        keep_freed_memory()
+    else:
+        expand_segments(True)
+        if config.accelerator.fsdp_config.offload:  # the update runs on the host, where torchrun allows one thread
+            torch.set_num_threads(own_cores())
+    if config.bitwise:  # threads divide sums between them, and torchrun chooses their number by that of the ranks
+        torch.set_num_threads(1)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length, and ours keep changing
+
+
+def expand_segments(expands: bool) -> None:
+    """Lets CUDA's allocator grow its segments, or lengths that keep changing would fragment them. The call is private.
+
+    A user's own setting stays.
+    """
+    if not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
+        torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{expands}")
+
+
+def own_cores() -> int:
+    """Returns this rank's share of the host's cores."""
+    cores = len(os.sched_getaffinity(0))
+    ranks_on_host = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return max(cores // ranks_on_host, torch.get_num_threads())
+
+
+def keep_freed_memory() -> None:
+    """Makes glibc keep freed memory for reuse.
+
+    By default it maps each large tensor anew and unmaps it when freed, so a CPU step would spend much on page faults.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+@contextmanager
+def scheduled_garbage_collection() -> Iterator[Callable[[], int]]:
+    """Turns off automatic garbage collection, and yields a function that collects, to be called in each step.
+
+    Left to itself, Python pauses each rank at another time, and all the others wait.
+    """
+    steps = itertools.count(1)
+    was_enabled = gc.isenabled()
+    gc.disable()
+    gc.freeze()  # the libraries' millions of objects need never be visited again
+    try:
+        yield lambda: gc.collect(1 if next(steps) % _FULL_COLLECTION_STEPS else 2)  # the young generations, or all
+    finally:
+        gc.unfreeze()
+        if was_enabled:
+            gc.enable()
+
+
+def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """Returns the dtype that `train.precision` stands for. With auto, that is bf16 where the device is fast at it."""
+    if device.type == "cuda":
+        bf16_is_fast = torch.cuda.is_bf16_supported(including_emulation=False)
+        if precision == "bf16" and not bf16_is_fast:
+            raise UserError("This GPU has no bf16 arithmetic: set train.precision to fp32.")
+    else:
+        bf16_is_fast = torch.cpu._is_amx_tile_supported()  # Intel's matrix unit. The function is private to torch
+    return torch.bfloat16 if precision == "bf16" or (precision == "auto" and bf16_is_fast) else torch.float32
+
+
+def seed_everything(seed: int) -> None:
+    """Seeds Python, numpy and torch. Each step starts with a seed from its number, so no random state needs saving."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)

@@ -80,8 +80,7 @@ class Watchdog:
         last_progress = last_call = time.monotonic()
         while True:
             now = time.monotonic()
-            latest_counts = collective_counts()
-            if latest_counts != counts:
+            if (latest_counts := collective_counts()) != counts:
                 counts, last_progress = latest_counts, now
 
             # Of the ranks that propose a roll call, the store lets one through. A blank proposal only reads.
@@ -92,16 +91,13 @@ class Watchdog:
                     call = store.compare_set("call", answered, proposal).decode()
                 if call != answered:
                     answered, last_call = call, now
-                    self._answer(store, call, counts, now - last_progress)
+                    store.set(f"stacks/{self.rank}", _stacks())
+                    answer = {"rank": self.rank, "counts": counts, "seconds": now - last_progress}
+                    store.append(f"answers/{call}", json.dumps(answer) + "\n")  # type: ignore[attr-defined]
                 if call == proposal:
                     self._report(store, call, counts)
             if self.stopped.wait(self.poll_seconds):
                 return
-
-    def _answer(self, store: dist.Store, call: str, counts: dict[str, int], seconds: float) -> None:
-        store.set(f"stacks/{self.rank}", _stacks())
-        answer = {"rank": self.rank, "counts": counts, "seconds": seconds}
-        store.append(f"answers/{call}", json.dumps(answer) + "\n")  # type: ignore[attr-defined]
 
     def _report(self, store: dist.Store, call: str, counts: dict[str, int]) -> None:
         """Waits for the answers, and prints who holds the job up, unless it has moved on or nobody is waiting."""
@@ -109,28 +105,27 @@ class Watchdog:
             return
         if store.check([REPORTED]):  # the job has failed, and ranks that have left it would be taken for its cause
             return
-        answers = {}
-        for line in store.get(f"answers/{call}").splitlines():
-            answer = json.loads(line)
-            answers[answer["rank"]] = answer
+        answers = {answer["rank"]: answer for answer in map(json.loads, store.get(f"answers/{call}").splitlines())}
         store.delete_key(f"answers/{call}")
 
         silent = [rank for rank in range(self.size) if rank not in answers]
         late = silent or late_ranks(answers, self.patience)
         if not late:
             return
-        lines = [f"It waits for {_names(late)}."]
+        minutes = round(max(answer["seconds"] for answer in answers.values()) / 60, 2)
+        names = ", ".join(f"rank {rank}" for rank in late[:_RANKS_NAMED])
+        others = f" and {len(late) - _RANKS_NAMED} more" if len(late) > _RANKS_NAMED else ""
+        lines = [
+            f"The job has stalled for {minutes:g} minutes (train.timeout_minutes is {self.timeout_seconds / 60:g}). "
+            f"It waits for {names}{others}."
+        ]
         for rank in late[:_RANKS_DESCRIBED]:
             host = store.compare_set(f"host/{rank}", "", "an unknown host").decode()
             if silent:
                 lines.append(f"Rank {rank}, on {host}, is silent: dead, frozen, or cut off from the network.")
             else:
-                lines.append(f"Rank {rank}, on {host}, is at:")
-                lines.append(store.get(f"stacks/{rank}").decode())
-        minutes = round(max(answer["seconds"] for answer in answers.values()) / 60, 2)
-        limit = self.timeout_seconds / 60
-        heading = f"The job has stalled for {minutes:g} minutes (train.timeout_minutes is {limit:g}). "
-        _warn(heading + "\n".join(lines), has_lost_rank=bool(silent))
+                lines += [f"Rank {rank}, on {host}, is at:", store.get(f"stacks/{rank}").decode()]
+        _warn("\n".join(lines), has_lost_rank=bool(silent))
 
     @contextmanager
     def _expecting_the_store(self) -> Iterator[None]:
@@ -206,12 +201,3 @@ def _stacks() -> str:
             for frame, number in stack[:_FRAMES_SHOWN]:
                 lines.append(f"    {frame.f_code.co_filename}:{number} in {frame.f_code.co_name}")
     return "\n".join(lines)
-
-
-def _names(ranks: list[int]) -> str:
-    if len(ranks) == 1:
-        return f"rank {ranks[0]}"
-    names = "ranks " + ", ".join(map(str, ranks[:_RANKS_NAMED]))
-    if len(ranks) > _RANKS_NAMED:
-        names += f" and {len(ranks) - _RANKS_NAMED} more"
-    return names

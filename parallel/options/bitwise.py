@@ -8,7 +8,6 @@ import hashlib
 import importlib.util
 import io
 import itertools
-import logging
 import math
 import os
 import pickle
@@ -30,13 +29,12 @@ from isotrain.common.seeds import derive_seed
 from isotrain.configs.keys import show
 from isotrain.configs.schema import Config, TrainConfig
 from isotrain.data.batch import Batch
-from isotrain.parallel.edges.numerics import compute_dtype, own_cores, seed_everything
+from isotrain.parallel.collectives import ObjectGatherer
+from isotrain.parallel.edges.process import compute_dtype, own_cores, seed_everything
 from isotrain.parallel.edges.tensors import local, local_rows
 from isotrain.parallel.mesh import Mesh
-from isotrain.parallel.options.gatherer import ObjectGatherer
+from isotrain.parallel.sharding import reshard
 from isotrain.parallel.world import World, upload
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 ModelT = TypeVar("ModelT")
@@ -189,9 +187,7 @@ class OrderedGradients:
 
     def begin_micro_batch(self, is_last: bool) -> None:
         if not self.parameters:  # only now, since the model was on the meta device when this object was made
-            for module in self.model.modules():
-                if isinstance(module, FSDPModule):
-                    module.reshard()
+            reshard(self.model)
             self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         for parameter in self.parameters:  # FSDP gets the running total back, so it must not add that to the last one
             parameter.grad = None
@@ -336,41 +332,37 @@ class AlignedAdamW(torch.optim.AdamW):
 
     def _update(self, parameters: list[Any], group: dict[str, Any]) -> None:
         beta1, beta2 = group["betas"]
-        gradients = _aligned([local(parameter.grad) for parameter in parameters])[0]
+        gradients = _aligned([parameter.grad for parameter in parameters], [])
         if beta1 <= 0.5:  # the moment may then keep the sign of a zero, which a dummy batch's gradient can change
             torch._foreach_add_(gradients, 0.0)
         states = [self.state[parameter] for parameter in parameters]
-        weights, write_weights = _aligned([local(parameter) for parameter in parameters])
-        averages, write_averages = _aligned([local(state["exp_avg"]) for state in states])
-        squares, write_squares = _aligned([local(state["exp_avg_sq"]) for state in states])
-        steps = [state["step"] for state in states]
+        copies: list[tuple[Tensor, Tensor]] = []
+        weights = _aligned(parameters, copies)
+        averages = _aligned([state["exp_avg"] for state in states], copies)
+        squares = _aligned([state["exp_avg_sq"] for state in states], copies)
 
         settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize", "fused")}
         settings |= {"beta1": beta1, "beta2": beta2, "grad_scale": self.grad_scale}
-        adamw(weights, gradients, averages, squares, [], steps, **settings)
-        write_weights()
-        write_averages()
-        write_squares()
+        adamw(weights, gradients, averages, squares, [], [state["step"] for state in states], **settings)
+        if copies:
+            torch._foreach_copy_([shard for shard, _ in copies], [copy for _, copy in copies])
 
 
-def _aligned(shards: list[Tensor]) -> tuple[list[Tensor], Callable[[], None]]:
-    """Returns the shards flat, in whole vectors, with copies for those that aren't so. The function copies back."""
-    flat = [shard.view(-1) for shard in shards]
-    ragged = []
+def _aligned(tensors: list[Tensor], copies: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
+    """Returns the shards flat, in whole vectors. One that isn't so is copied, and added to `copies` with its copy."""
+    flat = [local(tensor).view(-1) for tensor in tensors]
+    ragged = {}
     for index, shard in enumerate(flat):
         if len(shard) % _VECTOR_ELEMENTS or (shard.is_cuda and shard.storage_offset() % _VECTOR_ELEMENTS):
-            ragged.append(index)
-    if not ragged:
-        return flat, lambda: None
-
-    originals = [flat[index] for index in ragged]
-    sizes = [math.ceil(len(original) / _VECTOR_ELEMENTS) * _VECTOR_ELEMENTS for original in originals]
-    copies = []
-    for index, padded in zip(ragged, flat[0].new_zeros(sum(sizes)).split(sizes), strict=True):
-        copies.append(padded[: len(flat[index])])
-        flat[index] = padded
-    torch._foreach_copy_(copies, originals)
-    return flat, lambda: torch._foreach_copy_(originals, copies)
+            ragged[index] = shard
+    if ragged:
+        sizes = [math.ceil(len(shard) / _VECTOR_ELEMENTS) * _VECTOR_ELEMENTS for shard in ragged.values()]
+        for index, padded in zip(ragged, flat[0].new_zeros(sum(sizes)).split(sizes), strict=True):
+            flat[index] = padded
+        unpadded = [flat[index][: len(shard)] for index, shard in ragged.items()]
+        torch._foreach_copy_(unpadded, list(ragged.values()))
+        copies += zip(ragged.values(), unpadded, strict=True)
+    return flat
 
 
 def one_matrix_at_a_time(function: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:
@@ -384,10 +376,10 @@ def one_matrix_at_a_time(function: Callable[[Tensor], Tensor], stack: Tensor) ->
 @contextmanager
 def _threads_for(tensor: Tensor) -> Iterator[None]:
     """The process has one thread. What a GPU offloads may have more, since it rounds alike on any number of them."""
+    threads = torch.get_num_threads()
     if not (isinstance(tensor, DTensor) and local(tensor).is_cpu and tensor.device_mesh.device_type != "cpu"):
         yield
         return
-    threads = torch.get_num_threads()
     torch.set_num_threads(own_cores())
     try:
         yield
@@ -403,7 +395,7 @@ def fingerprint(tensors: Mapping[str, Tensor], mesh: Mesh) -> str:
     """Returns 16 hex digits for the bits of fp32 tensors that are sharded over all ranks. Every rank calls this.
 
     Each row is hashed with its tensor's name and its place there, and the hashes are added modulo 2**64. Users keep
-    these values, so they must never change. docs/bitwise.md has the formula.
+    these values, so they must never change. docs/reproducing.md has the formula.
     """
     hashes = []
     for name, tensor in tensors.items():

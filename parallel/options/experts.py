@@ -81,7 +81,18 @@ def split_experts(model: nn.Module, mesh: Mesh) -> None:
     layers = find_experts(model)
     if not layers:
         return
-    _check_size(model, mesh)
+    shard_size = mesh.parameters.size(-1)
+    if other := next((name for experts in layers for name in _other_tensors(experts)), None):
+        raise UserError(
+            f"{_KEY} can't share out {type(layers[0]).__name__}, whose {other} is no plain stack of experts. "
+            "The only size that works is 1."
+        )
+    if mesh.ep_size not in (sizes := possible_ep_sizes(model, shard_size)):
+        counts = " and ".join(map(str, sorted({experts.num_experts for experts in layers})))
+        raise UserError(
+            f"{_KEY} ({mesh.ep_size}) must divide both the model's {counts} experts and the {shard_size} rank(s) that "
+            f"share a copy of the model. Sizes that work: {', '.join(map(str, sizes))}."
+        )
     assert mesh.experts is not None
     group_mesh = mesh.experts["expert"]
     adapters: list[Any] = [module for module in model.modules() if hasattr(module, "get_delta_factors")]
@@ -97,13 +108,6 @@ def split_experts(model: nn.Module, mesh: Mesh) -> None:
             adapter.forward = MethodType(_skip_adapter, adapter)
 
 
-class _Boundary(nn.Module):
-    """Passes its argument on. It gives FSDP's hooks a place to run."""
-
-    def forward(self, value: Any) -> Any:
-        return value
-
-
 def shard_experts(
     model: nn.Module, block: nn.Module, mesh: DeviceMesh, config: FSDPConfig, dtype: torch.dtype, reshards: bool
 ) -> list[FSDPModule]:
@@ -114,7 +118,7 @@ def shard_experts(
     """
     if not find_experts(block):
         return []
-    start, end = _Boundary(), _Boundary()
+    start, end = nn.Identity(), nn.Identity()  # they give FSDP's hooks a place to run
     start.experts = nn.ModuleList(find_experts(block))  # they stay where they are in the model too
     holders = mesh[mesh.mesh_dim_names[:-1]]  # type: ignore[index]
     sharded = shard_group([start, end], holders, config, dtype, reshards, ignored=set())
@@ -126,39 +130,16 @@ def shard_experts(
     return [sharded]
 
 
-def _check_size(model: nn.Module, mesh: Mesh) -> None:
-    shard_size = mesh.parameters.size(-1)
-    sizes = possible_ep_sizes(model, shard_size)
-    if mesh.ep_size in sizes:
-        return
-    layers = find_experts(model)
-    other_tensors = [name for experts in layers for name in _other_tensors(experts)]
-    if other_tensors:
-        raise UserError(
-            f"{_KEY} can't share out {type(layers[0]).__name__}, whose {other_tensors[0]} is no plain stack of "
-            "experts. The only size that works is 1."
-        )
-    counts = " and ".join(map(str, sorted({experts.num_experts for experts in layers})))
-    raise UserError(
-        f"{_KEY} ({mesh.ep_size}) must divide both the model's {counts} experts and the {shard_size} rank(s) that "
-        f"share a copy of the model. Sizes that work: {', '.join(map(str, sizes))}."
-    )
-
-
 def gather_stack(tensor: DTensor) -> Tensor:
     """Gathers a stack that is cut twice: between the ranks of a group, and by FSDP."""
-    mesh = tensor.device_mesh
+    mesh: Any = tensor.device_mesh
     # The cuts are undone one at a time, which needs nothing of torch's private code for uneven strided shards.
     first, second = cutting_dimensions(tensor)
-    part = _gather_rows(tensor.to_local(), len(tensor) // mesh.size(first), mesh, second)
-    return _gather_rows(part, len(tensor), mesh, first)
-
-
-def _gather_rows(shard: Tensor, rows: int, mesh: DeviceMesh, dimension: int) -> Tensor:
-    assert mesh.mesh_dim_names is not None
-    line = mesh[mesh.mesh_dim_names[dimension]]
-    whole = torch.empty(rows, *shard.shape[1:], device="meta")
-    return DTensor.from_local(shard, line, [Shard(0)], shape=whole.shape, stride=whole.stride()).full_tensor()
+    part = tensor.to_local()
+    for dimension, rows in ((second, len(tensor) // mesh.size(first)), (first, len(tensor))):
+        line, whole = mesh[mesh.mesh_dim_names[dimension]], torch.empty(rows, *part.shape[1:], device="meta")
+        part = DTensor.from_local(part, line, [Shard(0)], shape=whole.shape, stride=whole.stride()).full_tensor()
+    return part
 
 
 @contextmanager
@@ -167,11 +148,9 @@ def without_exchanges(model: nn.Module) -> Iterator[None]:
     group_names = {experts: experts.group_name for experts in find_split_experts(model)}
     for experts in group_names:
         experts.group_name = _NO_GROUP
-    try:
-        yield
-    finally:
-        for experts, name in group_names.items():
-            experts.group_name = name
+    yield
+    for experts, name in group_names.items():
+        experts.group_name = name
 
 
 class _OwnExperts:
@@ -181,17 +160,14 @@ class _OwnExperts:
         self.experts = experts
         self.num_experts = experts.num_experts // experts.ep_size
         self.weights = {name: stack.to_local() for name, stack in experts.named_parameters()}
+        # This rank's part of each LoRA adapter is added. FSDP shards those with the block, and so sums over the ranks.
+        own = slice(experts.ep_rank * self.num_experts, (experts.ep_rank + 1) * self.num_experts)
         for adapter in experts.adapters:
-            self._add(adapter)
-
-    def _add(self, adapter: Any) -> None:
-        """Adds this rank's part of a LoRA adapter, which FSDP shards with the block, and so sums over the ranks."""
-        own = slice(self.experts.ep_rank * self.num_experts, (self.experts.ep_rank + 1) * self.num_experts)
-        for name in adapter.active_adapters:
-            if name in adapter.lora_A:
-                left, right, scaling = adapter.get_delta_factors(name)
-                weight = self.weights[adapter.parameter_name]
-                self.weights[adapter.parameter_name] = torch.baddbmm(weight, left[own], right[own], alpha=scaling)
+            for name in adapter.active_adapters:
+                if name in adapter.lora_A:
+                    left, right, scaling = adapter.get_delta_factors(name)
+                    weight = self.weights[adapter.parameter_name]
+                    self.weights[adapter.parameter_name] = torch.baddbmm(weight, left[own], right[own], alpha=scaling)
 
     def __getattr__(self, name: str) -> Any:
         return self.weights[name] if name in self.weights else getattr(self.experts, name)

@@ -1,7 +1,7 @@
 """Mixed precision on one device, without FSDP: the weights are cast once a step."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -48,9 +48,7 @@ class WeightCopies:
             return
         if not self.copies:  # only now, since the model was on the meta device when this object was made
             self._make_copies()
-        weights: list[Tensor] = list(self.copies)
-        copies: list[Tensor] = list(self.copies.values())
-        torch._foreach_copy_(copies, weights)
+        torch._foreach_copy_([*self.copies.values()], [*self.copies])
         for module, name, weight in self.places:
             module._parameters[name] = self.copies[weight]
         self.are_in_place = True
@@ -65,19 +63,19 @@ class WeightCopies:
         uncast = uncast_parameters(self.model)
         for module in self.model.modules():
             for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
-                if weight.requires_grad and weight not in uncast:
-                    self.places.append((module, name, weight))
-        for _, _, weight in self.places:
-            if weight not in self.copies:
-                copy = nn.Parameter(torch.empty_like(weight, dtype=self.dtype))
-                copy.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, weight))
-                self.copies[weight] = copy
+                if not weight.requires_grad or weight in uncast:
+                    continue
+                self.places.append((module, name, weight))
+                if weight not in self.copies:
+                    copy = self.copies[weight] = nn.Parameter(torch.empty_like(weight, dtype=self.dtype))
+                    copy.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, weight))
 
     def _on_gradient(self, weight: nn.Parameter, copy: Tensor) -> None:
         """Autograd calls this when the gradient of a weight's copy is complete."""
         if not self.is_in_backward:
             self.is_in_backward = True
-            _call_after_backward(self._end_backward)
+            # The API is private to torch, whose FSDP uses it so too.
+            torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
         self.pending.append(weight)
         self.pending_elements += weight.numel()
         if self.pending_elements >= _FLUSH_ELEMENTS:
@@ -111,8 +109,3 @@ class WeightCopies:
             torch._foreach_add_(list(to_add), list(to_add.values()))
         self.pending = []
         self.pending_elements = 0
-
-
-def _call_after_backward(callback: Callable[[], None]) -> None:
-    """Calls back when the running backward pass ends. The API is private to torch, whose FSDP uses it so too."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -16,7 +16,7 @@ from isotrain.data.batch import Sample, collate
 from isotrain.modeling.edges.build import build_model, transform_blocks
 from isotrain.modeling.edges.meta_model import allocate
 from isotrain.parallel.collectives import Reducer
-from isotrain.parallel.edges.numerics import set_up_process
+from isotrain.parallel.edges.process import set_up_process
 from isotrain.parallel.mesh import build_mesh
 from isotrain.parallel.sharding import begin_micro_batch, shard
 from isotrain.parallel.world import World

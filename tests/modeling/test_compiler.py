@@ -13,7 +13,7 @@ from isotrain.modeling.head import Scored, Transform, score_logits
 from isotrain.modeling.model import ForwardPath
 from isotrain.modeling.options import compiler, onednn
 from isotrain.tasks import train_dpo, train_text
-from isotrain.tasks.tools.meter import Meter
+from isotrain.tasks.tools.plan import Meter
 from support import SAMPLE, assert_same_curve, e2e, flags, metrics
 from support.flash import cpu_flash
 from support.fp32_models import save_fp32_model

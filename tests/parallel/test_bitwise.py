@@ -17,7 +17,7 @@ from isotrain.parallel import build_mesh, start_world
 from isotrain.parallel.options import bitwise
 from isotrain.parallel.options.bitwise import fingerprint
 from isotrain.tasks import train_text
-from isotrain.tasks.tools.meter import Meter
+from isotrain.tasks.tools.plan import Meter
 from support import flags, metrics
 from support.ranks import run_pooled, spawn, train
 
@@ -184,7 +184,7 @@ def test_micro_batches_that_a_script_cuts_by_rank_are_refused(settings, tmp_path
 
 
 def documented_fingerprint(arrays):
-    """The formula of docs/bitwise.md, in Python's integers."""
+    """The formula of docs/reproducing.md, in Python's integers."""
 
     def mix(x):
         for multiplier in (6364136223846793005, 3935559000370003845):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from isotrain.configs.schema import TrainConfig
-from isotrain.parallel.edges import numerics, process
+from isotrain.parallel.edges import process
 from isotrain.tasks import train_text
 from support import flags
 from support.ranks import spawn
@@ -22,7 +22,7 @@ class Cycle:
 
 
 def test_garbage_is_collected_when_a_step_asks_and_only_then():
-    with numerics.scheduled_garbage_collection() as collect:
+    with process.scheduled_garbage_collection() as collect:
         young, old = weakref.ref(Cycle()), Cycle()
         garbage = [Cycle() for _ in range(10_000)]  # enough to set Python's own collector off
         assert young() is not None
@@ -43,7 +43,7 @@ def test_an_offloaded_update_gets_its_share_of_the_cores(offload, threads, monke
     config = TrainConfig()
     config.accelerator.fsdp_config.offload = offload
     try:
-        numerics.set_up_process(config, torch.device("cuda"))
+        process.set_up_process(config, torch.device("cuda"))
         assert torch.get_num_threads() == threads
     finally:
         torch.set_num_threads(1)
@@ -71,7 +71,7 @@ def test_a_gpus_segments_expand_unless_the_user_has_set_the_allocator(own, made,
     calls, set_allocator = [], torch._C._accelerator_setAllocatorSettings
     monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", lambda x: calls.append(x) or set_allocator(x))
     monkeypatch.setattr(os, "environ", {"PYTORCH_ALLOC_CONF": own} if own else {})
-    numerics.set_up_process(TrainConfig(), torch.device("cuda"))
+    process.set_up_process(TrainConfig(), torch.device("cuda"))
     assert calls == made
 
 
