@@ -88,9 +88,7 @@ def compile_blocks(model: Model) -> None:
     warnings.filterwarnings("ignore", message="FSDP2-wrapped module .* returned a view tensor")
     log.info("Compiled, and checked against the eager path.")
     if _graph_breaks() > breaks_before:
-        log.warning(
-            "A block doesn't compile as one graph, so it runs partly eagerly. TORCH_LOGS=graph_breaks says why."
-        )
+        log.warning("A block doesn't compile as one graph, and so is slower. TORCH_LOGS=graph_breaks says why.")
 
 
 def _score_any_rows(compiled: Score, logits: Tensor, targets: Tensor, *settings: Any) -> Scored:
@@ -326,23 +324,23 @@ def segment_attention(
 
 @torch.library.custom_op("isotrain::segment_attention_backward", mutates_args=())
 def _segment_attention_backward(
-    grad: Tensor,
+    gradient: Tensor,
     inputs: list[Tensor],
     offsets: list[Tensor],
     scale: float | None,
     window: int | None,
-    cap: float | None,
+    softcap: float | None,
 ) -> list[Tensor]:
     """Returns the gradients of q, k, v and any sinks. It computes one piece at a time, and adds up their shares."""
 
     def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
-        return attend_piece(q, k, v, Options(scale, 0.0, window, cap, sinks))
+        return attend_piece(q, k, v, Options(scale, 0.0, window, softcap, sinks))
 
-    totals = _zero_gradients(grad, inputs)
-    for queries, keys in _all_pieces(offsets, Options(scale, 0.0, window, cap, *inputs[3:])):
+    totals = _zero_gradients(gradient, inputs)
+    for queries, keys in _all_pieces(offsets, Options(scale, 0.0, window, softcap, *inputs[3:])):
         parts = [queries, keys, keys, slice(None)][: len(inputs)]
         backward = torch.func.vjp(attend, *(tensor[part] for tensor, part in zip(inputs, parts, strict=True)))[1]
-        for total, part, share in zip(totals, parts, backward(grad[queries]), strict=True):
+        for total, part, share in zip(totals, parts, backward(gradient[queries]), strict=True):
             total[part].add_(share)
     return totals
 
@@ -358,7 +356,7 @@ def _empty_output(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> Tensor:
     return q.new_empty(q.shape[0], q.shape[1], v.shape[2])
 
 
-def _zero_gradients(grad: Tensor, inputs: list[Tensor], *settings: Any) -> list[Tensor]:
+def _zero_gradients(gradient: Tensor, inputs: list[Tensor], *settings: Any) -> list[Tensor]:
     return [tensor.new_zeros(tensor.shape) for tensor in inputs]
 
 
@@ -367,9 +365,9 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.settings = inputs[-3:]
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     *inputs, query_offsets, key_offsets = ctx.saved_tensors
-    gradients = _segment_attention_backward(grad, inputs, [query_offsets, key_offsets], *ctx.settings)
+    gradients = _segment_attention_backward(gradient, inputs, [query_offsets, key_offsets], *ctx.settings)
     # Autograd wants an entry for every input, and the offsets and the settings have no gradient.
     return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 

@@ -24,6 +24,7 @@ from isotrain.parallel.world import World
 log = logging.getLogger(__name__)
 
 _TOLERANCE = 5e-2  # bf16 rounding gives about a tenth of this
+_LEAST_PROMPT = 1800  # in the check: it spans many of the kernel's tiles, whose order may differ between runs
 _REPEATS = 2  # how often a deterministic kernel must give the same bits again
 _PAIRS_IN_A_CALL = 500_000  # what a processor scores, in pairs of a query and a key, in the time that more calls cost
 
@@ -96,8 +97,7 @@ def _check_kernel(shape: AttentionShape, dtype: torch.dtype, device: torch.devic
     """Returns what is wrong with the active kernel's output or gradients on random inputs, or None if nothing is."""
     generator = torch.Generator().manual_seed(0)
     # A prompt, its child, and short documents, beside which the prompt gets a deterministic backward call of its own.
-    # It spans the window twice, and many of the kernel's tiles, whose order may differ from one run to the next.
-    prompt = max(2 * (shape.window or 0), 1800) + 1
+    prompt = max(2 * (shape.window or 0), _LEAST_PROMPT) + 1  # it spans the window twice
     ends = list(itertools.accumulate([0, prompt, 67, *range(1, 14)]))
     segments = [Segment(*bounds, 0 if bounds[0] == prompt else None) for bounds in itertools.pairwise(ends)]
     sizes = [(ends[-1], heads, shape.head_dim) for heads in (shape.heads, shape.kv_heads, shape.kv_heads, shape.heads)]

@@ -21,7 +21,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
 from isotrain.common.errors import UserError
@@ -318,34 +317,33 @@ def _sum_squares_of_rows(matrices: list[Tensor]) -> Tensor:
 
 
 class AlignedAdamW(torch.optim.AdamW):
-    """Is fused AdamW on whole vectors only. The kernel has other code, which rounds otherwise, for a shard's rest."""
+    """Steps with `aligned_adamw`."""
 
     grad_scale: Tensor
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-            if parameters:
-                with _threads_for(parameters[0]):
-                    self._update(parameters, group)
+            if weights := [weight for weight in group["params"] if weight.grad is not None]:
+                state = [[self.state[x][name] for x in weights] for name in ("exp_avg", "exp_avg_sq", "step")]
+                settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize", "fused")}
+                settings |= {"beta1": group["betas"][0], "beta2": group["betas"][1], "grad_scale": self.grad_scale}
+                aligned_adamw(weights, [x.grad for x in weights], state[0], state[1], [], state[2], **settings)
 
-    def _update(self, parameters: list[Any], group: dict[str, Any]) -> None:
-        beta1, beta2 = group["betas"]
-        gradients = _aligned([parameter.grad for parameter in parameters], [])
-        if beta1 <= 0.5:  # the moment may then keep the sign of a zero, which a dummy batch's gradient can change
-            torch._foreach_add_(gradients, 0.0)
-        states = [self.state[parameter] for parameter in parameters]
-        copies: list[tuple[Tensor, Tensor]] = []
-        weights = _aligned(parameters, copies)
-        averages = _aligned([state["exp_avg"] for state in states], copies)
-        squares = _aligned([state["exp_avg_sq"] for state in states], copies)
 
-        settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize", "fused")}
-        settings |= {"beta1": beta1, "beta2": beta2, "grad_scale": self.grad_scale}
-        adamw(weights, gradients, averages, squares, [], [state["step"] for state in states], **settings)
-        if copies:
-            torch._foreach_copy_([shard for shard, _ in copies], [copy for _, copy in copies])
+def aligned_adamw(
+    weights: list[Tensor], grads: list[Tensor], averages: list[Tensor], squares: list[Tensor], *args: Any, **kwargs: Any
+) -> None:
+    """Is torch's functional fused AdamW on whole vectors only. For a shard's rest, the kernel rounds otherwise."""
+    grads = _aligned(grads, [])
+    if kwargs["beta1"] <= 0.5:  # the moment may then keep the sign of a zero, which a dummy batch's gradient can change
+        torch._foreach_add_(grads, 0.0)
+    copies: list[tuple[Tensor, Tensor]] = []
+    weights, averages, squares = (_aligned(tensors, copies) for tensors in (weights, averages, squares))
+    with _threads_for(weights[0]):
+        adamw(weights, grads, averages, squares, *args, **kwargs)
+    if copies:
+        torch._foreach_copy_([shard for shard, _ in copies], [copy for _, copy in copies])
 
 
 def _aligned(tensors: list[Tensor], copies: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
@@ -376,14 +374,11 @@ def one_matrix_at_a_time(function: Callable[[Tensor], Tensor], stack: Tensor) ->
 @contextmanager
 def _threads_for(tensor: Tensor) -> Iterator[None]:
     """The process has one thread. What a GPU offloads may have more, since it rounds alike on any number of them."""
-    threads = torch.get_num_threads()
-    if not (isinstance(tensor, DTensor) and local(tensor).is_cpu and tensor.device_mesh.device_type != "cpu"):
-        yield
-        return
-    torch.set_num_threads(own_cores())
-    try:
-        yield
-    finally:
+    threads, is_offloaded = torch.get_num_threads(), local(tensor).is_cpu and torch.cuda.is_initialized()
+    if is_offloaded:
+        torch.set_num_threads(own_cores())
+    yield
+    if is_offloaded:
         torch.set_num_threads(threads)
 
 

@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
 from isotrain.common.errors import UserError, reason
 from isotrain.configs.keys import build, show, values_of
@@ -53,6 +53,7 @@ from isotrain.training.rl.sampler import Sampler
 
 # In a ring, a rank sends the call's largest tensor this many times, less its own share of that tensor.
 _TRAFFIC = {"allgather": 1, "reduce_scatter": 1, "alltoall": 1, "allreduce": 2}
+_VIEWS = {f"aten::{name}" for name in ("view", "detach", "t", "transpose.int", "slice.Tensor", "unsqueeze")}
 _UPDATE = {"grad_norm": 1.0, WEIGHT: 1.0}
 _GPUS_PER_NODE = 8
 _MOST_GPUS = 2**17
@@ -461,11 +462,11 @@ class _QuickFakes(FakeTensorMode):
     """Takes a view straight from the meta kernel. Half of a step's operations are views, and the cache is slower."""
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not (func.is_view and isinstance(args[0], FakeTensor) and args[0].constant is None):
+        if func.name() not in _VIEWS or not isinstance(args[0], FakeTensor) or args[0].constant is not None:
             return super().dispatch(func, types, args, kwargs)
-        with in_kernel_invocation_manager(self):
-            views = func(*args, **(kwargs or {}))
-        return tree_map(lambda view: FakeTensor(self, view, args[0].fake_device), views)
+        with in_kernel_invocation_manager(args[0].fake_mode):
+            view = func(*args, **(kwargs or {}))
+        return FakeTensor(args[0].fake_mode, view, args[0].fake_device)
 
 
 class Meter(TorchDispatchMode):

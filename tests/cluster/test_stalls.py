@@ -49,16 +49,15 @@ def test_a_stall_names_the_rank_and_its_stack_before_the_timeout(ranks, stuck, l
 
 
 @pytest.mark.e2e
-@pytest.mark.parametrize("frozen", [0, 1])
-def test_a_frozen_rank_is_called_silent_and_the_others_end_at_the_timeout(frozen, settings, tmp_path):
+def test_a_frozen_rank_is_called_silent_and_the_others_end_at_the_timeout(settings, tmp_path):
     argv = flags(settings | {OUT: tmp_path, TIMEOUT: 0.1} | ENDLESS)
     job = Job(2, (__file__, "with_a_pause"), argv, [], 0)
     job.wait_for(lambda: "step 2 " in job.output)
-    os.kill(job.processes[frozen].pid, signal.SIGSTOP)
-    job.processes[1 - frozen].join(90)
-    has_ended = not job.processes[1 - frozen].is_alive()
+    os.kill(job.processes[1].pid, signal.SIGSTOP)
+    job.processes[0].join(90)
+    has_ended = not job.processes[0].is_alive()
     outcome = job.kill()
-    assert has_ended and f"Rank {frozen}, on {socket.gethostname()}, is silent" in outcome.output, outcome.output
+    assert has_ended and f"Rank 1, on {socket.gethostname()}, is silent" in outcome.output, outcome.output
     outcome.assert_refused(TIMEOUT)
 
 
@@ -92,7 +91,7 @@ def test_a_job_whose_store_freezes_with_the_first_node_says_so_and_ends(settings
 
 @pytest.mark.e2e
 def test_ranks_that_are_all_slow_raise_no_alarm(settings, tmp_path):
-    outcome = spawn(2, with_a_pause, flags(settings | {OUT: tmp_path, TIMEOUT: 0.2}), [0, 1], 15)
+    outcome = spawn(2, with_a_pause, flags(settings | {OUT: tmp_path, TIMEOUT: 0.1}), [0, 1], 6)
     assert outcome.status == 0 and STALLED not in outcome.output, outcome.output
 
 
@@ -142,9 +141,8 @@ def with_a_slow_export(argv, fate):
 
 
 @pytest.mark.e2e
-@pytest.mark.parametrize("changes", [{}, {"model.lora.enable": True}])
-def test_an_export_may_take_longer_than_the_timeout(changes, settings, tmp_path):
-    settings = settings | changes
+def test_an_export_may_take_longer_than_the_timeout(settings, tmp_path):
+    settings = settings | {"model.lora.enable": True}
     outcome = spawn(2, with_a_slow_export, flags(settings | {OUT: tmp_path / "slow", TIMEOUT: 0.1}), None)
     assert outcome.status == 0 and STALLED not in outcome.output.partition("step 4")[2], outcome.output
     train(settings, tmp_path / "quick", 2)

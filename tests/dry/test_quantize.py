@@ -4,13 +4,13 @@ import pytest
 
 from dry import faults
 from dry.launch import dry_run
-from support import column, e2e, metrics
+from support import column, metrics
 from support.models import save_tiny_model
 
-pytestmark = pytest.mark.dry
+pytestmark = [pytest.mark.dry, pytest.mark.e2e]
 
 
-@pytest.mark.parametrize("fault", [None, e2e(faults.gather_codes_as_floats)])
+@pytest.mark.parametrize("fault", [None, faults.gather_codes_as_floats])
 def test_sharded_codes_arrive_bit_for_bit(fault, settings, tmp_path):
     """Both layouts run the same single row, so their losses can differ only if their weights do."""
     settings = settings | {

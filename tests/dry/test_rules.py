@@ -137,24 +137,18 @@ def check_rms_norm():
     torch.testing.assert_close(*results)
 
 
-def run_on_the_pretend_gpu(name):
+def run_on_the_pretend_gpu():
     device.install()
-    globals()[name]()
+    check_waits()
+    check_refusals()
+    check_costs()
+    check_nans()
+    check_slow_kernels()
+    check_rms_norm()
+    check_uneven_deterministic_attention()
 
 
-@pytest.mark.parametrize(
-    "check",
-    [
-        check_waits,
-        check_refusals,
-        check_costs,
-        check_nans,
-        check_slow_kernels,
-        check_uneven_deterministic_attention,
-        check_rms_norm,
-    ],
-)
-def test_the_pretend_gpu_behaves_as_cuda_does(check):
+def test_the_pretend_gpu_behaves_as_cuda_does():
     shim.build()
-    outcome = spawn(1, run_on_the_pretend_gpu, check.__name__)
+    outcome = spawn(1, run_on_the_pretend_gpu)
     assert outcome.status == 0, outcome.output

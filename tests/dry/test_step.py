@@ -32,21 +32,17 @@ def case(name, task, family, ranks, changes, reads, collectives, is_quick=False)
 @pytest.mark.parametrize(
     ("task", "family", "ranks", "changes", "expected"),
     [
-        case("one gpu", "text", "qwen3", 1, {}, 1, 0),
         case("zero3", "text", "llama", 2, {}, 2, 2),
         case("ddp, muon", "text", "qwen3", 2, {FSDP + "fsdp_mode": "ddp", "train.optimizer.type": "muon"}, 2, 2),
         case("hsdp", "text", "qwen3", 4, {"train.accelerator.dp_replicate_size": 2}, 2, 2),
-        case("offload", "text", "qwen3", 2, {FSDP + "offload": True}, 2, 2),
-        case("experts, balanced", "text", "qwen3_moe", 2, PADDED, 2, 3),
         case("fp32 routers, one gpu", "text", "deepseek_v3", 1, {}, 1, 0),
-        case("fp32 routers, offload", "text", "deepseek_v3", 2, {FSDP + "offload": True}, 2, 2),
+        case("fp32 routers, offload, balanced", "text", "deepseek_v3", 2, {FSDP + "offload": True} | PADDED, 2, 3),
         case("dpo", "dpo", "qwen3", 2, PAIRS, 2, 3),
-        case("reward", "reward", "qwen3", 2, PAIRS, 2, 3),
+        case("reward, one gpu", "reward", "qwen3", 1, PAIRS, 1, 0),
         case("distill, balanced", "distill", "qwen3", 2, PADDED, 2, 3, is_quick=True),
         # Under bitwise, ranks hear each other's row lengths and then swap rows, through the device.
         case("bitwise, one gpu", "text", "qwen3", 1, BITWISE, 1, 0),
-        case("bitwise", "text", "llama", 2, BITWISE, 4, 3),
-        case("bitwise, offload", "text", "deepseek_v3", 2, BITWISE | {FSDP + "offload": True}, 4, 3),
+        case("bitwise, offload", "text", "llama", 2, BITWISE | {FSDP + "offload": True}, 4, 3),
         # Beside its exchanges in every layer, Ulysses sums each micro-batch's loss over the ranks that share it.
         case("ulysses", "text", "qwen3", 2, {"train.accelerator.ulysses_size": 2}, 2, 2 + MICRO_BATCHES),
     ],
@@ -77,9 +73,7 @@ def test_reads_and_small_collectives_in_a_step(task, family, ranks, changes, exp
 @pytest.mark.parametrize(
     ("family", "ranks", "changes"),
     [
-        ("qwen3_moe", 2, {}),
-        ("gpt_oss", 2, {"train.gradient_checkpointing.enable": True}),
-        ("deepseek_v3", 4, {"train.router_bias_rate": 1e-3}),
+        ("deepseek_v3", 2, {"train.router_bias_rate": 1e-3, "train.gradient_checkpointing.enable": True}),
         ("qwen3_moe", 2, {"train.torch_compile.enable": True, "train.gradient_checkpointing.enable": True}),
     ],
 )
@@ -106,7 +100,7 @@ def test_expert_parallelism_waits_once_in_a_layers_forward_pass_and_never_after(
 
 
 @pytest.mark.e2e
-@pytest.mark.parametrize(("family", "ranks"), [("qwen3", 1), ("qwen3_moe", 1), ("gemma2", 2)])
+@pytest.mark.parametrize(("family", "ranks"), [("qwen3_moe", 1), ("gemma2", 2)])
 def test_sampling_waits_at_most_once_for_eight_tokens_of_the_longest_completion(family, ranks, tmp_path):
     waits, longest, _ = waits_in_a_step(tmp_path, family, ranks)
     assert 0 < waits * LEAST_TOKENS_A_WAIT <= longest

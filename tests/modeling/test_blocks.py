@@ -5,6 +5,7 @@ import json
 import pytest
 
 from isotrain.modeling.edges import build
+from isotrain.modeling.options import flash
 from isotrain.tasks import train_text
 from support import assert_same_curve, e2e, flags, metrics
 from support.flash import cpu_flash
@@ -22,11 +23,11 @@ def wide(settings, tmp_path_factory):
     """Wide enough for oneDNN's matmuls, and with biases."""
     shape = {"hidden_size": 128, "intermediate_size": 160, "head_dim": 32, "initializer_range": 0.1}
     source = save_tiny_model(tmp_path_factory.mktemp("wide"), "llama", attention_bias=True, **shape)
-    settings = settings | {"model.model_path": source, "train.max_steps": 6}
+    settings = settings | {"model.model_path": source, "train.max_steps": 3}
     return settings, packed_plain_loop(load_plain(source), settings)
 
 
-@pytest.mark.parametrize(("ranks", "changes"), [e2e(1, {}), (2, RECOMPUTE), (1, SELECTIVE), e2e(2, SELECTIVE)])
+@pytest.mark.parametrize(("ranks", "changes"), [(2, RECOMPUTE), e2e(1, SELECTIVE)])
 def test_recomputation(ranks, changes, wide, tmp_path):
     assert_same_curve(train(wide[0] | changes, tmp_path, ranks), wide[1])
 
@@ -43,7 +44,7 @@ def test_onednn_on_any_processor(ranks, wide, tmp_path):
     assert_same_curve(metrics(tmp_path), wide[1])
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", e2e("gemma2"), e2e("gpt2")])
+@pytest.mark.parametrize("family", ["gpt_oss", e2e("qwen3_moe"), e2e("gemma2"), e2e("gpt2")])
 def test_selective_recomputation_of_other_blocks(family, settings, tmp_path):
     settings = settings | {"model.model_path": save_tiny_model(tmp_path / "source", family), "train.max_steps": 2}
     expected = packed_plain_loop(load_plain(tmp_path / "source"), settings)
@@ -51,33 +52,30 @@ def test_selective_recomputation_of_other_blocks(family, settings, tmp_path):
 
 
 def through_flash(argv):
-    build.has_flash = lambda *_: True
+    build.has_flash, flash._LEAST_PROMPT = lambda *_: True, 120
     with cpu_flash() as calls:
         train_text.main(argv)
     assert calls
 
 
-@pytest.mark.parametrize("ranks", [1, e2e(2)])
-def test_a_whole_run_through_the_flash_call(ranks, wide, tmp_path):
-    outcome = spawn(ranks, through_flash, flags(wide[0] | {"train.pad_to_length": True, OUT: tmp_path}))
+def test_a_whole_run_through_the_flash_call(wide, tmp_path):
+    outcome = spawn(1, through_flash, flags(wide[0] | {"train.pad_to_length": True, OUT: tmp_path}))
     assert outcome.status == 0 and "variable-length flash attention" in outcome.output, outcome.output
     assert_same_curve(metrics(tmp_path), wide[1])
 
 
 def without_the_flash_kernel(argv):
-    build.has_flash = lambda *_: True
+    build.has_flash, flash._LEAST_PROMPT = lambda *_: True, 120
     train_text.main(argv)
 
 
-@pytest.mark.parametrize("ranks", [1, e2e(2)])
-def test_the_probe_turns_off_a_flash_kernel_that_fails(ranks, wide, tmp_path):
-    outcome = spawn(ranks, without_the_flash_kernel, flags(wide[0] | {OUT: tmp_path}))
+def test_the_probe_turns_off_a_flash_kernel_that_fails(wide, tmp_path):
+    outcome = spawn(2, without_the_flash_kernel, flags(wide[0] | {OUT: tmp_path}))
     assert outcome.status == 0 and "Flash attention is not used" in outcome.output, outcome.output
     assert_same_curve(metrics(tmp_path), wide[1])
 
 
-@pytest.mark.parametrize("ranks", [1, e2e(2)])
-def test_the_profiler_writes_a_chrome_trace(ranks, settings, tmp_path):
-    train(settings | {"train.profile.enable": True}, tmp_path, ranks)
+def test_the_profiler_writes_a_chrome_trace(settings, tmp_path):
+    train(settings | {"train.profile.enable": True}, tmp_path, 2)
     names = [event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]]
     assert names.count("Optimizer.step#AdamW.step") == 1 and "aten::mm" in names

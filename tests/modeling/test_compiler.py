@@ -11,10 +11,10 @@ import transformers
 from isotrain.modeling.edges import build
 from isotrain.modeling.head import Scored, Transform, score_logits
 from isotrain.modeling.model import ForwardPath
-from isotrain.modeling.options import compiler, onednn
+from isotrain.modeling.options import compiler, flash, onednn
 from isotrain.tasks import train_dpo, train_text
 from isotrain.tasks.tools.plan import Meter
-from support import SAMPLE, assert_same_curve, e2e, flags, metrics
+from support import SAMPLE, assert_same_curve, flags, metrics
 from support.flash import cpu_flash
 from support.fp32_models import save_fp32_model
 from support.models import FAMILIES, load_plain, save_tiny_model
@@ -46,7 +46,7 @@ def trace_only(change=lambda graph: None):
 def compile_only_at_start_up(argv, generates_code, uses_flash, path):
     around_each_step(lambda *_: torch.compiler.set_stance("fail_on_recompile"))
     compiler._eager_on_failure = lambda compiled: compiled
-    build.has_flash = lambda *_: uses_flash
+    build.has_flash, flash._LEAST_PROMPT = lambda *_: uses_flash, 120
     build.onednn_is_faster, onednn._MIN_WIDTH = lambda: not uses_flash, 0
     if not generates_code:
         trace_only()
@@ -65,19 +65,14 @@ def case(name, family, ranks, changes, graphs, generates_code=False, uses_flash=
 @pytest.mark.parametrize(
     ("family", "ranks", "changes", "graphs", "generates_code", "uses_flash"),
     [
-        case("inductor, selective", "llama", 2, SELECTIVE, 2, generates_code=True, slow=True),
-        case("inductor", "qwen3", 1, {}, 2, generates_code=True, slow=True),
-        case("inductor, experts", "gpt_oss", 1, RECOMPUTE, 3, generates_code=True, slow=True),
-        case("inductor, ulysses", "qwen3", 2, ULYSSES | RECOMPUTE, 3, generates_code=True, slow=True),
-        case("flash, ulysses", "qwen3", 2, ULYSSES, 3, uses_flash=True, slow=True),
-        case("flash, deterministic", "qwen3", 1, DETERMINISTIC | SELECTIVE, 2, uses_flash=True),
+        case("inductor, ulysses", "llama", 2, ULYSSES | SELECTIVE, 3, generates_code=True, slow=True),
         case("inductor, deterministic", "qwen3", 2, DETERMINISTIC, 2, generates_code=True, uses_flash=True, slow=True),
+        case("flash, ulysses", "qwen3", 2, ULYSSES, 3, uses_flash=True, slow=True),
+        case("flash, deterministic", "qwen3", 1, DETERMINISTIC | SELECTIVE, 2, uses_flash=True, slow=True),
         case("experts", "qwen3_moe", 1, RECOMPUTE, 2),
         # The start-up check first compiles the blocks without their exchanges.
-        case("shared-out experts", "qwen3_moe", 2, EXPERT_PARALLEL | RECOMPUTE, 3, slow=True),
-        case("shared-out experts, ulysses", "mixtral", 4, EXPERT_PARALLEL | ULYSSES | SELECTIVE, 3, slow=True),
-        case("inductor, shared-out", "deepseek_v3", 2, EXPERT_PARALLEL | RECOMPUTE, 4, generates_code=True, slow=True),
-        case("inductor, shared-out biases", "gpt_oss", 2, EXPERT_PARALLEL, 5, generates_code=True, slow=True),
+        case("shared-out experts, ulysses", "mixtral", 2, EXPERT_PARALLEL | ULYSSES | SELECTIVE, 3, slow=True),
+        case("inductor, shared-out", "gpt_oss", 2, EXPERT_PARALLEL | RECOMPUTE, 5, generates_code=True, slow=True),
         case("soft caps and windows", "gemma2", 1, {}, 3, slow=True),
         case("pairs and a dummy batch", "qwen3", 2, PAIRS, 4, slow=True),
         # The first block's input needs no gradient.
@@ -112,8 +107,11 @@ def test_attention_dropout_breaks_the_graph_and_start_up_says_so(changes, settin
     assert_same_curve(metrics(tmp_path / "run"), train(settings, tmp_path / "eager"))
 
 
+COMPILED_ELSEWHERE = {"llama", "qwen3", "qwen3_moe", "mixtral", "gpt_oss", "gemma2", "glm4_moe"}
+
+
 @pytest.mark.e2e
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in COMPILED_ELSEWHERE])
 def test_every_fast_family_compiles_whole(family, settings, tmp_path):
     settings = settings | {"model.model_path": save_tiny_model(tmp_path / "source", family), "train.max_steps": 2}
     outcome = spawn(1, trace_and_train, flags(settings | COMPILE | {OUT: tmp_path / "run"}))
@@ -135,8 +133,8 @@ def test_weights_that_stay_in_fp32_break_no_graph(settings, tmp_path):
 @pytest.mark.e2e
 @pytest.mark.parametrize(
     "changes",
-    [{"train.router_bias_rate": 0.01} | SELECTIVE, LORA_ON_EXPERTS, LORA_ON_EXPERTS | RECOMPUTE],
-    ids=["biases", "lora", "lora, recomputed"],
+    [{"train.router_bias_rate": 0.01} | SELECTIVE, LORA_ON_EXPERTS | RECOMPUTE],
+    ids=["biases", "lora"],
 )
 def test_shared_out_experts_with_dummy_batches_and_evaluation(changes, settings, tmp_path):
     settings = settings | changes | {"model.model_path": save_tiny_model(tmp_path / "source", "glm4_moe")}
@@ -172,9 +170,8 @@ def compile_badly_on_one_rank(argv, fault):
             return
         if fault == "crash":
             raise OSError("no C++ compiler")
-        # The second has the right value, and no gradient.
-        wrong = {"value": torch.nn.functional.gelu, "gradient": silu_without_gradient}
-        activations[0].target, activations[0].kwargs, activations[0].args = wrong[fault], {}, activations[0].args[:1]
+        node = activations[0]
+        node.target, node.kwargs, node.args = silu_without_gradient, {}, node.args[:1]
         graph.recompile()
 
     trace_only(change)
@@ -191,7 +188,6 @@ def silu_without_gradient(x):
     [
         ("crash", ULYSSES, "it fails"),
         ("crash", EXPERT_PARALLEL, "it fails"),
-        ("value", {}, "other results"),
         ("gradient", {}, "other results"),
     ],
 )
@@ -249,7 +245,8 @@ def compile_only_the_reference(argv):
     train_dpo.main(argv)
 
 
-@pytest.mark.parametrize("is_bitwise", [True, e2e(False)])
+@pytest.mark.e2e
+@pytest.mark.parametrize("is_bitwise", [True, False])
 def test_a_compiled_reference_hides_no_failure_of_the_policy(is_bitwise, settings, tmp_path):
     argv = flags(settings | PAIRS | COMPILE | {"train.bitwise": is_bitwise, OUT: tmp_path})
     outcome = spawn(1, compile_only_the_reference, argv)

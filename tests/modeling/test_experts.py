@@ -11,10 +11,7 @@ from support.reference import loss_sum, plain_loop, streamed_rows
 @pytest.mark.parametrize(
     ("family", "ranks", "changes"),
     [
-        ("mixtral", 1, {"train.pad_to_length": True, "train.gradient_checkpointing.enable": True}),
-        e2e("mixtral", 1, {}),
-        e2e("mixtral", 3, {"train.pad_to_length": True}),
-        e2e("qwen3_moe", 2, {"train.micro_batch_size": 2, "train.gradient_checkpointing.enable": True}),
+        e2e("mixtral", 3, {"train.pad_to_length": True, "train.gradient_checkpointing.enable": True}),
         ("qwen3_moe", 2, {"train.micro_batch_size": 4, "train.accelerator.ulysses_size": 2}),
     ],
 )

@@ -12,7 +12,13 @@ from isotrain.modeling.options.flash import AttentionShape, choose_flash_kernel
 from isotrain.parallel.world import World
 from support.flash import cpu_flash
 
-SHAPES = [AttentionShape(2, 1, 8, None), AttentionShape(2, 1, 8, 100)]
+SHAPES = [AttentionShape(2, 1, 8, None), AttentionShape(2, 1, 8, 30)]
+
+
+@pytest.fixture(autouse=True)
+def short_prompt(request, monkeypatch):
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(flash, "_LEAST_PROMPT", 120)
 
 
 def choose(has_dropout=False, dtype=torch.float32, shapes=SHAPES):
@@ -45,7 +51,7 @@ def test_nan_is_found(monkeypatch):
 
 @pytest.mark.parametrize(
     ("shape", "ignored"),
-    [(AttentionShape(2, 1, 8, 1500), {"window_size": (-1, 0)}), (AttentionShape(2, 1, 8, None, 1.0), {"scale": None})],
+    [(AttentionShape(2, 1, 8, 150), {"window_size": (-1, 0)}), (AttentionShape(2, 1, 8, None, 1.0), {"scale": None})],
 )
 def test_a_kernel_that_ignores_a_long_window_or_a_layers_scale_is_found(shape, ignored, monkeypatch):
     assert choose(shapes=[shape]) is None

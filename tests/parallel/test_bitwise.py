@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 from torch.distributed.tensor import Shard, distribute_tensor
+from torch.optim.adamw import adamw
 
 from isotrain.configs.schema import AcceleratorConfig
 from isotrain.data.batch import Sample, collate
@@ -88,34 +89,32 @@ def test_the_norm_is_right_and_the_same_for_any_cut(device, monkeypatch):
         assert bitwise.from_terms(sum(map(bitwise.squared_norm_terms, shards)).cpu().numpy()) == whole
 
 
-def updated(kind, cuts, device, gradients, beta1=0.9):
+def updated(step, cuts, device, gradients, beta1=0.9):
     """The weights and moments after some steps on a vector that is cut into shards."""
-    parameters = [x.clone() for x in wide_values(gradients.shape[1]).tanh().to(device).tensor_split(cuts)]
-    adamw = kind(parameters, lr=1e-2, betas=(beta1, 0.95), fused=True)
-    adamw.grad_scale = torch.full((), 3.0, device=device)
-    for x in parameters:
-        adamw.state[x] = {"exp_avg": x.clone().zero_(), "exp_avg_sq": x.clone().zero_(), "step": x.new_zeros(())}
+    weights = [x.clone() for x in wide_values(gradients.shape[1]).tanh().to(device).tensor_split(cuts)]
+    averages, squares = ([torch.zeros_like(x) for x in weights] for _ in range(2))
+    counts = [x.new_zeros(()) for x in weights]
+    settings = {"lr": 1e-2, "beta1": beta1, "beta2": 0.95, "eps": 1e-8, "weight_decay": 0.01, "fused": True}
+    settings |= {"amsgrad": False, "maximize": False, "grad_scale": torch.full((), 3.0, device=device)}
     for gradient in gradients.to(device, copy=True):
-        for parameter, part in zip(parameters, gradient.tensor_split(cuts), strict=True):
-            parameter.grad = part  # a view at any offset, as under FSDP
-        adamw.step()
-    moments = [torch.cat([adamw.state[x][name] for x in parameters]) for name in ("exp_avg", "exp_avg_sq")]
-    return torch.stack([torch.cat(parameters), *moments]).view(torch.int32)
+        parts = list(gradient.tensor_split(cuts))  # views at any offset, as under FSDP
+        step(weights, parts, averages, squares, [], counts, **settings)
+    return torch.stack([torch.cat(shards) for shards in (weights, averages, squares)]).view(torch.int32)
 
 
 @ON_EACH_DEVICE
 def test_the_update_is_torchs_own_on_a_whole_tensor_for_any_cut(device):
     gradients = wide_values(4, 4096)
-    expected = updated(torch.optim.AdamW, [], device, gradients)
+    expected = updated(adamw, [], device, gradients)
     for cuts in ([], [0, 5, 37, 2049], list(range(7, 4096, 7))):
-        assert torch.equal(updated(bitwise.AlignedAdamW, cuts, device, gradients), expected)
+        assert torch.equal(updated(bitwise.aligned_adamw, cuts, device, gradients), expected)
 
 
 @pytest.mark.parametrize("beta1", [0.0, 0.9])
 def test_the_sign_of_a_zero_gradient_leaves_no_trace(beta1):
     first = wide_values(64)
     runs = [torch.stack([torch.full((64,), zero), first, torch.full((64,), zero)]) for zero in (0.0, -0.0)]
-    assert torch.equal(*(updated(bitwise.AlignedAdamW, [], "cpu", gradients, beta1) for gradients in runs))
+    assert torch.equal(*(updated(bitwise.aligned_adamw, [], "cpu", gradients, beta1) for gradients in runs))
 
 
 @ON_EACH_DEVICE

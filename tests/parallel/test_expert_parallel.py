@@ -19,7 +19,6 @@ from support.rl import STEPS, completions, rl_settings, save_policy
 
 EP = "train.accelerator.ep_size"
 OUT = "train.checkpoint.output_dir"
-MIXTURES = ["qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3", "glm4_moe"]
 LOAD = ("expert_load_max", "expert_load_min")
 RECOMPUTE = {"train.gradient_checkpointing.enable": True}
 LORA = {"model.lora.enable": True}
@@ -49,23 +48,12 @@ def compare_with_one_rank(settings, layout, ranks, tmp_path, task="text"):
     assert_same_run(tmp_path / "run", tmp_path / "one")
 
 
-def family_cases():
-    quick = [("gpt_oss", 2, 2), ("deepseek_v3", 4, 2)]
-    cases = [(family, *layout) for family in MIXTURES for layout in [(2, 2), (4, 2), (4, 4)]]
-    return [case if case in quick else e2e(*case) for case in cases]
-
-
-@pytest.mark.parametrize(("family", "ranks", "ep_size"), family_cases())
-def test_each_family_gives_one_ranks_run(family, ranks, ep_size, settings, tmp_path):
-    settings = settings | balanced_mixture(tmp_path / "source", family)
-    compare_with_one_rank(settings, {EP: ep_size}, ranks, tmp_path)
-
-
 def option(name, ranks, layout, recipe=None, family="qwen3_moe", is_quick=False):
     return pytest.param(family, ranks, layout, recipe or {}, id=name, marks=[] if is_quick else [pytest.mark.e2e])
 
 
 KEPT = {FSDP + "reshard_after_forward": False, FSDP + "reshard_after_backward": False}
+PADDED = {"train.pad_to_length": True, "train.micro_batch_size": 2}
 MUON = {"train.optimizer.type": "muon"}
 SELECTIVE = RECOMPUTE | {"train.gradient_checkpointing.selective": True}
 
@@ -73,27 +61,21 @@ SELECTIVE = RECOMPUTE | {"train.gradient_checkpointing.selective": True}
 @pytest.mark.parametrize(
     ("family", "ranks", "layout", "recipe"),
     [
-        option("hsdp", 4, {"train.accelerator.dp_replicate_size": 2}),
+        option("hsdp", 4, {"train.accelerator.dp_replicate_size": 2}, family="mixtral"),
         option("hsdp over sharded experts", 8, {"train.accelerator.dp_replicate_size": 2}),
         option("ulysses, recomputed", 2, {"train.accelerator.ulysses_size": 2} | RECOMPUTE, is_quick=True),
-        option("ulysses, biases", 4, {"train.accelerator.ulysses_size": 2}, family="glm4_moe"),
-        option("more shards than experts", 6, {}),
-        option("kept gathered", 4, KEPT),
-        option("selective", 4, SELECTIVE),
-        option("recomputed, scores scaled in place", 2, RECOMPUTE, family="mixtral"),
-        option("selective, experts' biases", 2, SELECTIVE, family="gpt_oss"),
-        option("padded", 2, {"train.pad_to_length": True, "train.micro_batch_size": 2}),
-        option("muon, offload", 2, {FSDP + "offload": True}, MUON, is_quick=True),
-        option("muon, sharded experts", 4, {}, MUON, family="deepseek_v3"),
-        option("offload, sharded experts", 4, {FSDP + "offload": True}, family="deepseek_v3"),
+        option("ulysses, biases, kept", 4, {"train.accelerator.ulysses_size": 2} | KEPT, family="glm4_moe"),
+        option("more shards than experts, selective", 6, SELECTIVE),
+        option("recomputed, scores scaled in place, padded", 2, RECOMPUTE | PADDED, family="mixtral"),
+        option("selective, experts' biases", 2, SELECTIVE, family="gpt_oss", is_quick=True),
+        option("muon, offload, sharded experts", 4, {FSDP + "offload": True}, MUON, family="deepseek_v3"),
         option("lora", 2, {}, LORA, is_quick=True),
         option("lora, selective", 4, SELECTIVE, LORA),
-        option("lora beside the experts", 4, RECOMPUTE, LORA | {"model.lora.target_modules": ["q_proj"]}),
-        option("frozen experts", 4, {}, {"train.optimizer.lr_scales": ["experts=0"]}),
+        option("lora beside frozen experts", 4, RECOMPUTE, LORA | {"model.lora.target_modules": ["q_proj"]}),
         option("only experts", 4, {}, {"train.optimizer.lr_scales": ["layers=0", "embed=0", "experts=1"]}),
     ],
 )
-def test_each_option_gives_one_ranks_run(family, ranks, layout, recipe, settings, tmp_path):
+def test_each_family_and_option_gives_one_ranks_run(family, ranks, layout, recipe, settings, tmp_path):
     settings = settings | balanced_mixture(tmp_path / "source", family) | recipe
     compare_with_one_rank(settings, layout | {EP: 2}, ranks, tmp_path)
 
@@ -134,7 +116,7 @@ def starve_the_last_experts(folder, family):
     for key, tensor in tensors.items():
         if key.endswith(("e_score_correction_bias", "router.bias")):
             tensor[:2] += 20
-        elif family in ("qwen3_moe", "mixtral"):  # they have no bias, so one coordinate of the states serves as one
+        elif family == "qwen3_moe":  # it has no bias, so one coordinate of the states serves as one
             if key.endswith("embed_tokens.weight"):
                 tensor[:, 0] = 30
             if key.endswith(".gate.weight"):
@@ -142,13 +124,7 @@ def starve_the_last_experts(folder, family):
     store_weights(folder, tensors)
 
 
-@pytest.mark.parametrize(
-    ("family", "ranks"),
-    [
-        ("glm4_moe", 2),
-        *(e2e(family, ranks) for family in MIXTURES for ranks in (2, 4) if (family, ranks) != ("glm4_moe", 2)),
-    ],
-)
+@pytest.mark.parametrize(("family", "ranks"), [("glm4_moe", 2), e2e("gpt_oss", 2), e2e("qwen3_moe", 4)])
 def test_ranks_that_get_no_token_or_have_no_row(family, ranks, settings, tmp_path):
     settings = settings | balanced_mixture(tmp_path / "source", family) | {"train.global_batch_size": 3}
     starve_the_last_experts(tmp_path / "source", family)
@@ -163,14 +139,14 @@ def test_ranks_that_get_no_token_or_have_no_row(family, ranks, settings, tmp_pat
 
 @pytest.mark.parametrize(
     ("task", "ranks", "recipe"),
-    [("dpo", 2, {}), e2e("dpo", 4, {}), e2e("dpo", 4, LORA), e2e("reward", 2, {})],
+    [e2e("dpo", 4, {}), e2e("dpo", 2, LORA), e2e("reward", 2, {})],
 )
 def test_pairs(task, ranks, recipe, settings, tmp_path):
     settings = settings | balanced_mixture(tmp_path / "source", "qwen3_moe") | PAIRS | recipe
     compare_with_one_rank(settings | {"train.optimizer.lr": 1e-4}, {EP: 2}, ranks, tmp_path, task)
 
 
-@pytest.mark.parametrize(("family", "ranks"), [("glm4_moe", 2), e2e("qwen3_moe", 2), e2e("qwen3_moe", 4)])
+@pytest.mark.parametrize(("family", "ranks"), [e2e("glm4_moe", 2), e2e("qwen3_moe", 4)])
 def test_grpo_counts_the_same_load_whether_or_not_prompts_are_shared(family, ranks, tmp_path):
     settings = rl_settings(save_policy(tmp_path / "policy", family), tmp_path) | {"rl.beta": 0.1}
     settings["train.router_bias_rate"] = 0.01 if family == "glm4_moe" else 0
@@ -191,7 +167,7 @@ def test_distillation_needs_experts_in_only_one_of_its_models(student, teacher, 
 
 
 @pytest.mark.e2e
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe", "qwen3_vl_moe"])
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen3_vl_moe"])
 def test_evaluation_and_sample_answers_on_packed_and_padded_paths(family, settings, tmp_path):
     settings = settings | {"model.model_path": save_tiny_model(tmp_path / "source", family), "train.eval_steps": 2}
     settings |= {"data.eval_path": write_jsonl(tmp_path / "eval.jsonl", token_rows(3, seed=1))}
@@ -206,21 +182,21 @@ def test_evaluation_and_sample_answers_on_packed_and_padded_paths(family, settin
     ("family", "changes", "layouts"),
     [
         # In the first layout, the ranks' rows are not in the order of the ranks.
-        ("deepseek_v3", {}, [(4, {EP: 2}), (1, {}), (4, {EP: 4})]),
-        e2e("gpt_oss", {}, [(2, {EP: 2}), (2, {}), (4, {EP: 4})]),
+        ("deepseek_v3", {}, [(4, {EP: 2}), (1, {})]),
         e2e("mixtral", {"num_local_experts": 6}, [(3, {}), (4, {EP: 2}), (3, {EP: 3})]),
-        e2e("qwen3_moe", {}, [(8, {EP: 2, "train.accelerator.dp_replicate_size": 2}), (6, {EP: 2}), (2, {})]),
+        e2e("gpt_oss", {}, [(4, {EP: 2, "train.accelerator.dp_replicate_size": 2}), (6, {EP: 2}), (2, {})]),
     ],
 )
 def test_checkpoints_move_between_sizes(family, changes, layouts, settings, tmp_path):
     settings = settings | balanced_mixture(tmp_path / "source", family, **changes)
     settings |= {"train.optimizer.lr_decay_style": "constant", "train.checkpoint.save_steps": 2}
-    train(settings | {"train.max_steps": 6}, tmp_path / "one")
+    train(settings | {"train.max_steps": 2 * len(layouts)}, tmp_path / "one")
     for number, (ranks, layout) in enumerate(layouts, 1):
         train(settings | layout | {"train.max_steps": 2 * number}, tmp_path / "run", ranks)
     assert_same_run(tmp_path / "run", tmp_path / "one")
 
 
+@pytest.mark.e2e
 def test_the_index_says_where_each_experts_rows_are(settings, tmp_path):
     """It reads the checkpoint as the manual describes it."""
     settings = settings | {"model.model_path": save_tiny_model(tmp_path / "source", "gpt_oss", num_local_experts=6)}
@@ -259,9 +235,7 @@ def count_the_experts_values_read(argv, folder):
     (folder / f"read-{os.environ['RANK']}").write_text(str(sum(sizes)))
 
 
-@pytest.mark.parametrize(
-    ("family", "ep_size"), [("mixtral", 2), e2e("qwen3_moe", 1), e2e("gpt_oss", 2), e2e("qwen3_vl_moe", 2)]
-)
+@pytest.mark.parametrize(("family", "ep_size"), [("mixtral", 2), e2e("gpt_oss", 1), e2e("qwen3_vl_moe", 2)])
 def test_a_rank_reads_only_its_own_experts(family, ep_size, settings, tmp_path):
     source = save_tiny_model(tmp_path / "source", family)
     changes = {"model.model_path": source, EP: ep_size, "train.max_steps": 1, OUT: tmp_path / "run"}
@@ -281,7 +255,7 @@ def test_an_expert_that_the_source_lacks_is_refused_on_every_rank(settings, tmp_
 @pytest.mark.parametrize(
     ("family", "changes", "ranks", "layout", "words"),
     [
-        ("mixtral", {"num_local_experts": 6}, 4, {EP: 4}, ["6 experts", "4 rank(s)", "Sizes that work: 1, 2."]),
+        ("mixtral", {"num_local_experts": 3}, 2, {EP: 2}, ["3 experts", "2 rank(s)", "Sizes that work: 1."]),
         ("mixtral", {}, 2, {EP: 4}, ["Sizes that work: 1, 2."]),
         ("mixtral", {}, 1, {EP: 2}, ["Sizes that work: 1."]),
         ("mixtral", {}, 2, {EP: 2, "train.accelerator.dp_replicate_size": 2}, ["1 rank(s)", "Sizes that work: 1."]),

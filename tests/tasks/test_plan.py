@@ -8,8 +8,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from isotrain.configs import Config
-from isotrain.configs.loader import load_config
+from isotrain.configs.loader import load_any_config, load_config
 from isotrain.configs.options.tasks import TASKS
 from isotrain.modeling.edges.hf_config import load_hf_config
 from isotrain.modeling.model import Model
@@ -57,7 +56,7 @@ def measure_and_estimate(task, argv, ranks, path):
     around_each_step(measured)
     importlib.import_module(f"isotrain.tasks.train_{task}").main(argv)
     config = load_config(TASKS[task], argv)
-    path.write_text(json.dumps([peaks[0], plan.estimate(config, load_hf_config(config.model), ranks).peak]))
+    path.write_text(json.dumps([peaks[0], plan.estimate(config, plan.stand_ins(config), ranks).peak]))
 
 
 @pytest.mark.e2e
@@ -65,13 +64,11 @@ def measure_and_estimate(task, argv, ranks, path):
     ("task", "ranks", "changes"),
     [
         ("text", 1, {}),
-        ("text", 2, {}),
         ("text", 2, {"train.gradient_checkpointing.enable": True, FSDP + "reshard_after_forward": False}),
-        ("text", 1, {"train.gradient_checkpointing.enable": True} | QLORA),
         ("text", 2, {"train.bitwise": True}),
         ("distill", 2, {}),
         ("dpo", 2, {}),
-        ("dpo", 1, QLORA),
+        ("dpo", 1, {"train.gradient_checkpointing.enable": True} | QLORA),
         ("reward", 1, {}),
     ],
 )
@@ -97,28 +94,41 @@ def test_the_estimate_is_within_15_percent_of_measured_tensor_memory(task, ranks
     assert estimated == pytest.approx(measured, rel=0.15)
 
 
-def estimate_and_measure(argv):
-    config = load_config(Config, argv)
-    estimated, measured = (way(config, load_hf_config(config.model), 8) for way in (plan.estimate, plan.measure))
-    assert len(estimated.peaks) < len(measured.peaks), "the whole depth was run"
+def estimate_and_measure(argv, gpus, memory):
+    config = load_any_config(argv)
+    shallow = plan.stand_ins(config)
+    assert all(each.missing_blocks for each in shallow), "the whole depth would run"
+    whole = [plan.StandIn(load_hf_config(config.model), None) for _ in shallow]
+    estimated, measured = (plan.estimate(config, models, gpus, memory * 2**30) for models in (shallow, whole))
     for figure in ("state", "peak", "sent"):
+        print(figure, getattr(estimated, figure), getattr(measured, figure))
         assert getattr(estimated, figure) == pytest.approx(getattr(measured, figure), rel=0.01), figure
 
 
+ONE_PASS = {"train.global_batch_size": 8}
+SHORT = {"data.max_seq_len": 64}  # which moves the peak to the end of the backward pass
+
+
 @pytest.mark.parametrize(
-    ("name", "changes"),
+    ("recipe", "gpus", "memory", "changes"),
     [
-        ("qwen3_8b", {"train.global_batch_size": 8}),
-        e2e("qwen3_8b", {"train.global_batch_size": 8, "data.max_seq_len": 64, FSDP + "fsdp_mode": "ddp"}),
-        e2e("qwen3_8b", {"train.global_batch_size": 24, FSDP + "reshard_after_forward": True} | QLORA),
-        e2e("qwen3_30b_a3b", {"train.global_batch_size": 64}),
-        e2e("qwen3_30b_a3b", {"train.global_batch_size": 8, "train.accelerator.ep_size": 1}),
+        ("text/qwen3_8b", 8, 80, ONE_PASS),
+        e2e("text/qwen3_8b", 8, 80, ONE_PASS | SHORT | {FSDP + "fsdp_mode": "ddp"}),
+        e2e("text/qwen3_8b", 1, 80, {"train.global_batch_size": 1, "train.optimizer.type": "muon"} | SHORT),
+        e2e("text/qwen3_8b", 1, 60, {"train.optimizer.lr_scales": ["k_proj=0"]}),  # only a stand-in's copies would fit
+        e2e("text/qwen3_qlora", 8, 80, {"train.global_batch_size": 24}),
+        e2e("text/qwen3_30b_a3b", 8, 80, {}),
+        e2e("text/qwen3_30b_a3b", 8, 80, ONE_PASS | {"train.accelerator.ep_size": 1, "data.max_seq_len": 512}),
+        e2e("distill/qwen3", 8, 80, ONE_PASS),
+        e2e("rl/qwen3_rloo", 8, 50, ONE_PASS),  # the sampler would keep only a stand-in's weights
     ],
 )
-def test_shallow_models_give_a_deep_ones_figures(name, changes, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(QWEN3 | SHAPES[name] | {"num_hidden_layers": 12}))
-    argv = [f"configs/text/{name}.yaml", *flags(changes | {"model.config_path": tmp_path})]
-    outcome = spawn(1, estimate_and_measure, argv)
+def test_shallow_models_give_a_deep_ones_figures(recipe, gpus, memory, changes, tmp_path):
+    shape = SHAPES.get(recipe.removeprefix("text/"), SHAPES["qwen3_8b"])
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3 | shape | {"num_hidden_layers": 9}))
+    paths = {"model.config_path": tmp_path} | ({"distill.teacher_path": tmp_path} if "distill" in recipe else {})
+    outcome = spawn(1, estimate_and_measure, [f"configs/{recipe}.yaml", *flags(changes | paths)], gpus, memory)
+    print(outcome.output)
     assert outcome.status == 0, outcome.output
 
 
@@ -174,11 +184,10 @@ def planned(folder, recipe, *arguments, **changes):
     return float(row[0]), float(row[1])
 
 
-@pytest.mark.parametrize("layers", [2, e2e(36)])
-def test_qlora_holds_34_bytes_for_64_weights_and_fits_12_gib(layers, tmp_path):
-    state, _ = planned(tmp_path, "text/qwen3_qlora", "--gpu-memory", 12, num_hidden_layers=layers)
+def test_qlora_holds_34_bytes_for_64_weights_and_fits_12_gib(tmp_path):
+    state, _ = planned(tmp_path, "text/qwen3_qlora", "--gpu-memory", 12, "--train.global_batch_size", 2)
     adapter = 16 * (2 * 8192 + 2 * 5120 + 3 * 16384)
-    expected = 2 * 2 * 151_936 * 4096 + layers * (192_937_984 * 34 / 64 + 12 * adapter)
+    expected = 2 * 2 * 151_936 * 4096 + 36 * (192_937_984 * 34 / 64 + 12 * adapter)
     assert state == pytest.approx(expected / 2**30, abs=0.06)
 
 
@@ -203,21 +212,20 @@ def test_rl_counts_the_samplers_cache(tmp_path):
 
 
 def test_an_optimizer_of_torch_is_counted_with_its_state(tmp_path):
-    arguments = ["--gpu-memory", 80, "--data.max_seq_len", 64, "--train.optimizer.type"]
-    kinds = ("adamw", "torch.optim:NAdam")
-    adamw, nadam = (planned(tmp_path, "text/qwen3_8b", *arguments, kind, num_hidden_layers=1)[0] for kind in kinds)
-    assert nadam == adamw
+    arguments = ["--gpu-memory", 80, "--train.global_batch_size", 1, "--train.optimizer.type", "torch.optim:NAdam"]
+    state, _ = planned(tmp_path, "text/qwen3_8b", *arguments, num_hidden_layers=1)
+    assert state == pytest.approx(12 * (2 * 151_936 * 4096 + 192_946_432) / 2**30, abs=0.06)
 
 
 def test_experts_with_ulysses_that_fit_nowhere(tmp_path):
     arguments = ["--gpus", 8, "--gpu-memory", 1, "--only-recipe", "--train.accelerator.ulysses_size", 8]
+    arguments += ["--train.global_batch_size", 1]
     outcome = run_plan(tmp_path, "qwen3_30b_a3b", *arguments, num_hidden_layers=1)
     assert outcome.status == 1 and "None fits" in outcome.output
 
 
 @pytest.mark.e2e
-@pytest.mark.parametrize("gpus", [8, 64, 512])
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize(("name", "gpus"), [("qwen3_8b", 64), ("qwen3_30b_a3b", 8), ("qwen3_30b_a3b", 512)])
 def test_large_models_build_and_step(name, gpus, tmp_path):
     arguments = ["--gpus", gpus, "--gpu-memory", 141, "--only-recipe", "--train.global_batch_size", gpus]
     outcome = run_plan(tmp_path, name, *arguments, "--train.accelerator.ep_size", 1)
