@@ -269,6 +269,8 @@ def measure(config: Config, models: Sequence[StandIn], gpus: int, device_memory:
 
             weights = [parameter for each in (model, *frozen_models) for parameter in each.parameters()]
             with Meter(map(local, [*weights, *optimizer.state.values()])) as meter:
+                sample()  # the sampler may keep frozen weights from its first call
+                meter.sent = 0.0
                 sample()
                 state, sent_in_sampling, meter.sent = meter.held, meter.sent, 0.0
                 # The second pass holds the first one's gradients, and later ones repeat it.
