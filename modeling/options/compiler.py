@@ -296,7 +296,7 @@ def _are_close(results: Sequence[Tensor], expected: Sequence[Tensor], tolerance:
     return bool((limits.isfinite() & (errors <= limits)).all())
 
 
-# Per-segment attention, as compiled blocks call it
+# Per-segment attention, as compiled blocks call it. Graphs in torch's cache on disk rely on these signatures.
 
 
 @torch.library.custom_op("isotrain::segment_attention", mutates_args=())
@@ -317,7 +317,7 @@ def segment_attention(
     """
     options = Options(scale, 0.0, window, softcap, sinks)
     output = _empty_output(q, k, v)
-    for queries, keys in _all_pieces([query_offsets, key_offsets], options):
+    for queries, keys in _all_pieces(query_offsets, key_offsets, options):
         output[queries] = attend_piece(q[queries], k[keys], v[keys], options)
     return output
 
@@ -325,8 +325,12 @@ def segment_attention(
 @torch.library.custom_op("isotrain::segment_attention_backward", mutates_args=())
 def _segment_attention_backward(
     gradient: Tensor,
-    inputs: list[Tensor],
-    offsets: list[Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    query_offsets: Tensor,
+    key_offsets: Tensor,
     scale: float | None,
     window: int | None,
     softcap: float | None,
@@ -336,18 +340,20 @@ def _segment_attention_backward(
     def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
         return attend_piece(q, k, v, Options(scale, 0.0, window, softcap, sinks))
 
-    totals = _zero_gradients(gradient, inputs)
-    for queries, keys in _all_pieces(offsets, Options(scale, 0.0, window, softcap, *inputs[3:])):
-        parts = [queries, keys, keys, slice(None)][: len(inputs)]
-        backward = torch.func.vjp(attend, *(tensor[part] for tensor, part in zip(inputs, parts, strict=True)))[1]
-        for total, part, share in zip(totals, parts, backward(gradient[queries]), strict=True):
+    options = Options(scale, 0.0, window, softcap, sinks)
+    totals = _zero_gradients(gradient, q, k, v, sinks)
+    for queries, keys in _all_pieces(query_offsets, key_offsets, options):
+        inputs = [q[queries], k[keys], v[keys], *([] if sinks is None else [sinks[:]])]
+        shares = torch.func.vjp(attend, *inputs)[1](gradient[queries])
+        for total, part, share in zip(totals, (queries, keys, keys, slice(None)), shares, strict=False):
             total[part].add_(share)
     return totals
 
 
-def _all_pieces(offsets: list[Tensor], options: Options) -> Iterator[tuple[slice, slice]]:
+def _all_pieces(query_offsets: Tensor, key_offsets: Tensor, options: Options) -> Iterator[tuple[slice, slice]]:
     """Yields the queries and the keys of each piece of each segment."""
-    query_bounds, key_bounds = (itertools.pairwise(starts.tolist()) for starts in offsets)
+    query_bounds = itertools.pairwise(query_offsets.tolist())
+    key_bounds = itertools.pairwise(key_offsets.tolist())
     for queries, keys in zip(query_bounds, key_bounds, strict=True):
         yield from pieces(range(*queries), range(*keys), options)
 
@@ -356,18 +362,18 @@ def _empty_output(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> Tensor:
     return q.new_empty(q.shape[0], q.shape[1], v.shape[2])
 
 
-def _zero_gradients(gradient: Tensor, inputs: list[Tensor], *settings: Any) -> list[Tensor]:
-    return [tensor.new_zeros(tensor.shape) for tensor in inputs]
+def _zero_gradients(gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *_: Any) -> list[Tensor]:
+    return [tensor.new_zeros(tensor.shape) for tensor in (q, k, v, sinks) if tensor is not None]
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*(tensor for tensor in inputs[:-3] if tensor is not None))
-    ctx.settings = inputs[-3:]
+    *tensors, scale, window, softcap = inputs
+    ctx.save_for_backward(*tensors)
+    ctx.settings = (scale, window, softcap)
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    *inputs, query_offsets, key_offsets = ctx.saved_tensors
-    gradients = _segment_attention_backward(gradient, inputs, [query_offsets, key_offsets], *ctx.settings)
+    gradients = _segment_attention_backward(gradient, *ctx.saved_tensors, *ctx.settings)
     # Autograd wants an entry for every input, and the offsets and the settings have no gradient.
     return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
