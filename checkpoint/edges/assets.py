@@ -26,8 +26,7 @@ from isotrain.configs.schema import ModelConfig
 from isotrain.data.edges.corpus import Corpus
 from isotrain.data.rows.tokenizer import load_tokenizer
 from isotrain.modeling.edges.hf_config import TOKEN_IDS, HFConfig, is_classifier, vocab_size, with_vocabulary
-from isotrain.modeling.edges.meta_model import HFModel, plain_copy
-from isotrain.modeling.edges.stored_keys import StoredKeys
+from isotrain.modeling.edges.meta_model import HFModel
 from isotrain.modeling.edges.weights import open_weights, weight_files
 
 log = logging.getLogger(__name__)
@@ -46,8 +45,7 @@ class Source:
     """What an export needs to know of the starting model. It is empty for random weights."""
 
     headers: dict[str, Header] = field(default_factory=dict)  # by the name of each file of weights, without offsets
-    unused_keys: list[str] = field(default_factory=list)  # tensors that the model doesn't load
-    dropped_keys: list[str] = field(default_factory=list)  # those that the recipe or the task took out of the model
+    dropped_keys: list[str] = field(default_factory=list)  # tensors that the recipe or the task took out of the model
     # If the text model trains alone, its names' prefixes map to those in the whole model, which an adapter must have.
     adapter_prefixes: dict[str, str] = field(default_factory=dict)
     card: dict[str, Any] = field(default_factory=dict)  # its name on the hub, and its licence
@@ -116,7 +114,7 @@ def _has_own_code(part: object) -> bool:
 
 
 def _note_weights(source: Source, lm: HFModel, hf_config: HFConfig, config: ModelConfig) -> Files:
-    """Notes how the weights are stored, and which of them the model doesn't load. Returns their index, if any."""
+    """Notes how the weights are stored, and which of them the model has lost. Returns their index, if any."""
     names, index = [WEIGHTS], {}
     if not model_file(config.source, WEIGHTS):
         index[WEIGHTS_INDEX] = Path(model_file(config.source, WEIGHTS_INDEX) or "").read_bytes()
@@ -140,11 +138,10 @@ def _note_weights(source: Source, lm: HFModel, hf_config: HFConfig, config: Mode
         if sample.to(getattr(torch, name)).float().allclose(sample, 0, 1e-7):
             source.narrow_dtypes.append(name)
 
-    source.unused_keys = StoredKeys(plain_copy(lm), weights).unused
-    if source.unused_keys and (config.model_config or is_classifier(hf_config) != hasattr(lm, "score")):
-        from isotrain.checkpoint.options.frozen import note_dropped_keys
+    if config.model_config or is_classifier(hf_config) != hasattr(lm, "score"):
+        from isotrain.checkpoint.options.frozen import dropped_keys
 
-        note_dropped_keys(source, config)
+        source.dropped_keys = dropped_keys(lm, config, weights)
     return index
 
 
@@ -167,7 +164,7 @@ def _write_config(assets: Files, lm: HFModel, hf_config: HFConfig, config: Model
     assets[CONFIG] = assets.get(CONFIG) or Path(folder).read_bytes()  # a path may name the file
     trained = copy.deepcopy(hf_config)
     if config.lora.adapter_path:
-        from isotrain.modeling.options.adapter_files import adapted_config
+        from isotrain.modeling.options.lora import adapted_config
 
         trained = adapted_config(trained, lm, config.lora.adapter_path)
     trained = with_vocabulary(trained, vocab_size(lm.config))

@@ -26,12 +26,20 @@ from isotrain.common.errors import UserError, writing
 from isotrain.common.hub_models import files_that_may_leave
 from isotrain.common.seeds import derive_seed
 from isotrain.configs.schema import Config, ModelConfig
-from isotrain.modeling.edges import meta_model
 from isotrain.modeling.edges.hf_config import is_multimodal
-from isotrain.modeling.edges.layer_kinds import set_precision
-from isotrain.modeling.edges.meta_model import HFModel, stored_tensors
-from isotrain.modeling.edges.names import base_name, is_adapter, is_within
-from isotrain.modeling.edges.stored_keys import StoredKeys, as_stored
+from isotrain.modeling.edges.meta_model import (
+    HFModel,
+    base_name,
+    group_by_block,
+    is_adapter,
+    is_within,
+    plain_copy,
+    set_precision,
+    stored_tensors,
+    tied_names,
+    unquantized_shapes,
+)
+from isotrain.modeling.edges.weights import StoredKeys, as_stored
 from isotrain.parallel.edges.tensors import full_tensor
 from isotrain.parallel.world import World
 
@@ -141,7 +149,7 @@ def export_model(folder: Path, trained: Trained, dtype_name: str, may_leave_out:
 
             stack.enter_context(with_towers(lm))
             towers = other_parts(lm)
-        names = list(meta_model.unquantized_shapes(lm, stored_tensors(lm)))
+        names = list(unquantized_shapes(lm, stored_tensors(lm)))
         if trained.source.headers and not trained.config.lora.adapter_path:  # a stored adapter may change a tower too
             names = [name for name in names if not is_within(name, towers)]
         read = trained.reader(names)
@@ -165,7 +173,7 @@ def export_model(folder: Path, trained: Trained, dtype_name: str, may_leave_out:
             small[CONFIG] = with_dtype(small[CONFIG], new_dtype)
 
         # transformers may fuse several tensors of one block on disk. A tower's layers are no blocks, and are small.
-        blocks = meta_model.group_by_block(lm, [name for name in names if not is_within(name, towers)])
+        blocks = group_by_block(lm, [name for name in names if not is_within(name, towers)])
         with new_folder(folder, small, layout.entries, trained.source) as write:
             for block in [*blocks.values(), [name for name in names if is_within(name, towers)]]:
                 layout.write({base_name(name): read(name).cpu() for name in block}, write)
@@ -177,7 +185,7 @@ class Layout:
     """Decides the key, file and type of the tensors `names`. `new_dtype` converts the model."""
 
     def __init__(self, trained: Trained, names: Collection[str], new_dtype: torch.dtype | None) -> None:
-        self.plain = plain = meta_model.plain_copy(trained.lm)
+        self.plain = plain = plain_copy(trained.lm)
         self.seed = trained.seed
         self.of_source = {
             key: Entry(file, DTYPES[header[key]["dtype"]], tuple(header[key]["shape"]))
@@ -200,7 +208,7 @@ class Layout:
 
     def _match_keys(self) -> set[str]:
         """Finds the source's keys for the model's tensors, and returns all those that these tensors replace."""
-        theirs, ties = StoredKeys(self.plain, self.stored), meta_model.tied_names(self.plain)
+        theirs, ties = StoredKeys(self.plain, self.stored), tied_names(self.plain)
         for name, key in theirs.renamed.items():
             if ties.get(name, name) in self.tensors:
                 self.keys_by_name.setdefault(ties.get(name, name), []).append(key)

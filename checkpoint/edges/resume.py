@@ -23,13 +23,12 @@ from isotrain.checkpoint.edges.state import Checkpoint, RunState, newest_intact,
 from isotrain.checkpoint.store import CHECKSUMS, STATE, list_checkpoints
 from isotrain.common.errors import UserError
 from isotrain.common.hub_models import is_hub_name
-from isotrain.common.paths import locate
 from isotrain.common.secrets import redact
-from isotrain.common.user_code import fingerprint_imports, imported_code
+from isotrain.common.user_code import fingerprint_imports, imported_code, locate
 from isotrain.configs.keys import Change, keys_of, show, values_of
 from isotrain.configs.schema import Config, ModelConfig, parse_lr_scales
 from isotrain.data.edges.corpus import EVAL_FILES, Corpus
-from isotrain.data.edges.decisions import Decisions
+from isotrain.data.order import Decisions
 from isotrain.modeling.edges.weights import fingerprint_model
 from isotrain.parallel.edges.process import Finished
 from isotrain.parallel.world import World

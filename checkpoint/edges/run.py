@@ -23,13 +23,13 @@ from isotrain.checkpoint.edges.state import ASSETS, read_checkpoint, read_record
 from isotrain.checkpoint.store import Saver, folder_name, list_checkpoints
 from isotrain.common.errors import UserError, refuse_url, writing
 from isotrain.common.hub_models import is_hub_name
-from isotrain.common.paths import locate
 from isotrain.common.secrets import redact
+from isotrain.common.user_code import locate
 from isotrain.configs.keys import values_of
 from isotrain.configs.loader import dump_config
 from isotrain.configs.schema import Config, ModelConfig
 from isotrain.data.edges.corpus import EVAL_FILES, Corpus
-from isotrain.data.edges.decisions import Decisions
+from isotrain.data.order import Decisions
 from isotrain.modeling.edges.hf_config import HFConfig
 from isotrain.modeling.edges.meta_model import HFModel
 from isotrain.modeling.model import Model
@@ -69,6 +69,11 @@ def lock_folder(folder: Path) -> SoftFileLease:
     raise UserError(f"Another job is running in {folder}: it holds {path.name}{holder}.")
 
 
+def _release(lease: SoftFileLease) -> None:
+    with suppress(OSError):  # it then expires, and this error would hide the one that is ending the run
+        lease.release()
+
+
 def _has_flock(path: Path) -> bool:
     """That is how a job of an earlier release holds the file, and a lease would take it away."""
     try:
@@ -100,7 +105,7 @@ class RunFolder:
         with writing(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
             self._lease = lock_folder(self.folder)
-            stack.callback(self._lease.release)
+            stack.callback(_release, self._lease)
             files.flush(Path(self._lease.lock_file))  # so that other nodes can read it
         self._check_inputs(config)
         record, checkpoints = read_record(self.folder), list(list_checkpoints(self.checkpoints).values())

@@ -19,7 +19,7 @@ from isotrain.checkpoint import store
 from isotrain.checkpoint.edges.files import Files, read_json
 from isotrain.common.errors import UserError
 from isotrain.common.metrics_file import Line
-from isotrain.data.edges.decisions import Decisions
+from isotrain.data.order import Decisions
 from isotrain.modeling.edges.meta_model import HFModel, stored_tensors
 from isotrain.parallel.world import World
 

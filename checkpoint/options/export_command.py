@@ -7,20 +7,17 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
-from isotrain.checkpoint.edges.assets import Source
 from isotrain.checkpoint.edges.export import Trained, export_model
 from isotrain.checkpoint.edges.files import read_files
 from isotrain.checkpoint.edges.state import ASSETS, Checkpoint, newest_intact, read_checkpoint, read_record
-from isotrain.checkpoint.options.frozen import export_adapter
+from isotrain.checkpoint.options.frozen import check_source, export_adapter
 from isotrain.checkpoint.store import STATE, Tensors, folder_name
 from isotrain.common.errors import UserError, reason, refuse_url
 from isotrain.configs.keys import build
 from isotrain.configs.schema import ModelConfig
 from isotrain.modeling.edges.hf_config import is_classifier
 from isotrain.modeling.edges.meta_model import HFModel, build_meta_model
-from isotrain.modeling.edges.names import ADAPTER
-from isotrain.modeling.options.adapter_files import import_peft
-from isotrain.modeling.options.lora import inject
+from isotrain.modeling.options.lora import import_peft, inject
 from isotrain.parallel.world import World
 
 log = logging.getLogger(__name__)
@@ -61,11 +58,10 @@ def export_checkpoint(
 
         assets |= upgrade_assets(assets, recipe)
     lm = _trained_model(folder / ASSETS, config, tensors)
-    needs_source = Source.from_assets(assets).unused_keys or not all(x.requires_grad for x in lm.parameters())
-    if model_path and not needs_source:
-        raise UserError(f"{folder} has no frozen weights, as a LoRA run has, so --model-path doesn't apply.")
     seed = recipe["train.seed"]
     trained = Trained(lm, config, assets, checkpoint.fingerprints, seed, step, tensors.shapes, tensors.read)
+    if model_path:
+        check_source(trained)
     if adapter_only:
         export_adapter(out, trained)
     else:
@@ -104,7 +100,7 @@ def _trained_model(assets_folder: Path, config: ModelConfig, tensors: Tensors) -
     lm = build_meta_model(hf_config, config.trust_remote_code, scores)
     if config.lora.enable:
         peft = import_peft("A LoRA checkpoint")
-        inject(lm, peft.LoraConfig.from_pretrained(str(assets_folder)), ADAPTER)
+        inject(lm, peft.LoraConfig.from_pretrained(str(assets_folder)))
     for name, parameter in lm.named_parameters():
         parameter.requires_grad_(f"model.{name}" in tensors.shapes)
     return lm

@@ -8,7 +8,7 @@ import dataclasses
 import json
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -23,32 +23,47 @@ from isotrain.checkpoint.edges.files import Entry, is_finite
 from isotrain.checkpoint.edges.resume import is_same
 from isotrain.common.errors import UserError
 from isotrain.common.hub_models import is_settings_file
-from isotrain.common.paths import locate
+from isotrain.common.user_code import locate
 from isotrain.configs.schema import ModelConfig
 from isotrain.modeling.edges.hf_config import HFConfig, is_classifier, load_hf_config, vocab_size
-from isotrain.modeling.edges.initialize import grow_embedding
-from isotrain.modeling.edges.meta_model import HFModel, build_meta_model, stored_tensors, tied_names
-from isotrain.modeling.edges.names import ADAPTER, PEFT_PREFIX, ROWS, is_adapter, peft_name
-from isotrain.modeling.edges.stored_keys import StoredKeys
-from isotrain.modeling.edges.weights import Loader, fingerprint_model, is_leftover, open_weights, starting_weights
+from isotrain.modeling.edges.meta_model import (
+    ADAPTER,
+    PEFT_PREFIX,
+    ROWS,
+    HFModel,
+    build_meta_model,
+    is_adapter,
+    peft_name,
+    plain_copy,
+    stored_tensors,
+    tied_names,
+)
+from isotrain.modeling.edges.weights import (
+    Loader,
+    StoredKeys,
+    fingerprint_model,
+    grow_embedding,
+    is_leftover,
+    open_weights,
+    starting_weights,
+)
 from isotrain.modeling.options import multimodal
-from isotrain.modeling.options.adapter_files import load_settings, rename_layers
-from isotrain.modeling.options.lora import exclude_parts
-from isotrain.modeling.options.token_rows import trained_rows
+from isotrain.modeling.options.lora import exclude_parts, load_settings, rename_layers, trained_rows
 
 log = logging.getLogger(__name__)
 
 
-def note_dropped_keys(source: Source, config: ModelConfig) -> None:
-    """Tells the unused keys that overrides or a new head have taken out of the model from those that it never loads."""
-    with suppress(UserError):  # it may not build without the overrides
-        hf_config = load_hf_config(dataclasses.replace(config, model_config={}))
-        own_model = build_meta_model(hf_config, config.trust_remote_code, is_classifier(hf_config))
-        never_used = StoredKeys(own_model, source.unused_keys).unused
-        source.unused_keys, source.dropped_keys = never_used, sorted(set(source.unused_keys) - set(never_used))
+def dropped_keys(lm: HFModel, config: ModelConfig, keys: Iterable[str]) -> list[str]:
+    """Returns those of the source's keys that its own model loads, and that overrides or a new head have taken out."""
+    if unused := StoredKeys(plain_copy(lm), keys).unused:
+        with suppress(UserError):  # it may not build without the overrides
+            hf_config = load_hf_config(dataclasses.replace(config, model_config={}))
+            own_model = build_meta_model(hf_config, config.trust_remote_code, is_classifier(hf_config))
+            return sorted(set(unused) - set(StoredKeys(own_model, unused).unused))
+    return []
 
 
-def _check_source(trained: Trained) -> None:
+def check_source(trained: Trained) -> None:
     """Makes sure that the source is still the model that the run began from. That may read gigabytes."""
     config = trained.config
     if trained.is_source_checked or not (config.model_path or config.lora.adapter_path):  # or it comes from the seed
@@ -64,7 +79,7 @@ def _check_source(trained: Trained) -> None:
 
 def frozen_weights(trained: Trained, names: list[str]) -> dict[str, Loader]:
     """Returns a loader for each. A random model's buffer keeps the value that it was built with."""
-    _check_source(trained)
+    check_source(trained)
     loaders, built = starting_weights(trained.lm, trained.config, names, trained.seed), stored_tensors(trained.lm)
     return {name: loaders.get(name, partial(built.get, name)) for name in names}
 
@@ -72,7 +87,7 @@ def frozen_weights(trained: Trained, names: list[str]) -> dict[str, Loader]:
 def carry(layout: Layout, trained: Trained, may_leave_out: bool) -> Iterator[tuple[str, Tensor]]:
     """Settles the carried tensors' entries in the `layout` at once, and returns the tensors one by one."""
     try:
-        _check_source(trained)
+        check_source(trained)
     except UserError as error:
         needed = [key for key in layout.carried if not is_leftover(key)]
         lacking = f"{len(layout.carried)} tensor(s) that training never used, such as {min(needed or layout.carried)}"

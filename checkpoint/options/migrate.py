@@ -22,13 +22,10 @@ from isotrain.common.metrics_file import iter_metrics
 from isotrain.common.seeds import derive_seed
 from isotrain.configs.schema import Config, ModelConfig
 from isotrain.data.edges.corpus import TRAIN_FILES, Corpus
-from isotrain.data.edges.decisions import Decisions, LaneState, SourceState
 from isotrain.data.files.manifest import Manifest
-from isotrain.data.order import choose_readers, count_few_readers, most_merged_bytes
+from isotrain.data.order import Decisions, LaneState, SourceState, choose_readers, count_few_readers, most_merged_bytes
 from isotrain.modeling.edges.hf_config import load_hf_config
-from isotrain.modeling.edges.layer_kinds import bypassed_layers
-from isotrain.modeling.edges.meta_model import HFModel
-from isotrain.modeling.edges.names import is_within
+from isotrain.modeling.edges.meta_model import HFModel, bypassed_layers, is_within
 from isotrain.modeling.options.experts import is_router_bias
 from isotrain.modeling.options.multimodal import other_parts, with_towers
 from isotrain.parallel.world import World

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from isotrain.checkpoint.edges.resume import versions
 from isotrain.common.hub_models import is_tokenizer_file
-from isotrain.common.paths import locate
 from isotrain.common.secrets import redact
-from isotrain.common.user_code import imported_code
+from isotrain.common.user_code import imported_code, locate
 from isotrain.configs.keys import keys_of, values_of
 from isotrain.configs.schema import Config
 from isotrain.data.files.storage import checksums, stride_for

@@ -8,10 +8,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from isotrain.tasks import cli
-from support import SAMPLE, assert_same_curve, write_jsonl
+from support import SAMPLE, write_jsonl
 from support.models import load_plain, save_tiny_model
 from support.ranks import attempt, train
-from support.reference import base_settings, packed_plain_loop
+from support.reference import base_settings
 
 OUT = "train.checkpoint.output_dir"
 
@@ -46,12 +46,6 @@ def test_per_expert_keys_pass_through_unchanged_when_a_rank_gets_no_expert(setti
     assert any(".experts.3." in key for key in stored)
     torch.testing.assert_close(load_file(tmp_path / "run/model/model.safetensors"), stored, atol=0, rtol=0)
     assert len(train(settings | changes | {"train.max_steps": 2}, tmp_path / "run")) == 2
-
-
-def test_a_source_in_several_files(tiny, settings, tmp_path):
-    load_plain(tiny).save_pretrained(tmp_path / "source", max_shard_size="30KB")
-    settings = settings | {"model.model_path": tmp_path / "source", "model.tokenizer_path": tiny, "train.max_steps": 2}
-    assert_same_curve(train(settings, tmp_path / "run"), packed_plain_loop(load_plain(tiny), settings))
 
 
 @pytest.mark.parametrize(

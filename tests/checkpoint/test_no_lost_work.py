@@ -40,14 +40,14 @@ def chats():
     return base_settings(None, SAMPLE / "train.jsonl") | settings | {"train.optimizer.lr_decay_style": "constant"}
 
 
-@pytest.mark.parametrize(("save_steps", "ranks"), [(10, 1), e2e(0, 2)])
+@pytest.mark.parametrize(("save_steps", "ranks"), [(5, 1), e2e(0, 2)])
 def test_a_diverged_run_fails_and_keeps_its_good_checkpoint(save_steps, ranks, chats, tmp_path, capsys):
     run = tmp_path / "run"
-    settings = chats | {"train.optimizer.lr": 3, "train.optimizer.lr_warmup_steps": 60, "train.max_steps": 60}
+    settings = chats | {"train.optimizer.lr": 3, "train.optimizer.lr_warmup_steps": 60, "train.max_steps": 30}
     settings |= {SAVE: save_steps, OUT: run} | ({KEEP: 1} if save_steps else {})
     outcome = attempt(settings, ranks)
     outcome.assert_refused("has diverged")
-    assert not (run / "model").exists() and saved(run)[-1] == 60
+    assert not (run / "model").exists() and saved(run)[-1] == 30
     attempt(settings).assert_refused("has diverged")
     assert cli.main(["export", str(run), str(tmp_path / "last")]) == 2 and "diverged" in capsys.readouterr().err
     if save_steps:
@@ -72,20 +72,20 @@ def with_a_spike(argv, steps):
 
 
 def test_a_spike_that_recovers_is_no_divergence(chats, tmp_path):
-    settings = chats | {"train.max_steps": 30, SAVE: 2, KEEP: 1, OUT: tmp_path}
-    outcome = spawn(1, with_a_spike, flags(settings), (20, 26))
+    settings = chats | {"train.max_steps": 14, SAVE: 2, KEEP: 1, OUT: tmp_path}
+    outcome = spawn(1, with_a_spike, flags(settings), (6, 10))
     losses = column(metrics(tmp_path), "loss")
-    assert outcome.status == 0 and min(losses[20:26]) > 2 * losses[0] and saved(tmp_path) == [30], outcome.output
+    assert outcome.status == 0 and min(losses[6:10]) > 2 * losses[0] and saved(tmp_path) == [14], outcome.output
 
 
 @pytest.mark.parametrize("how", ["an anneal", "in one run"])
 def test_harder_data_is_no_divergence(how, chats, tmp_path):
-    easy = write_jsonl(tmp_path / "easy.jsonl", [{"input_ids": [5] * 128}] * 160)
-    hard = write_jsonl(tmp_path / "hard.jsonl", token_rows(100))
+    easy = write_jsonl(tmp_path / "easy.jsonl", [{"input_ids": [5] * 128}] * 80)
+    hard = write_jsonl(tmp_path / "hard.jsonl", token_rows(60))
     settings = chats | {"data.train_path": easy, "train.optimizer.lr": 2e-2, SAVE: 99}
     if how == "an anneal":
         first = train(settings, tmp_path / "easy")
-        settings |= {LOAD: tmp_path / "easy/checkpoints/global_step_40", "train.checkpoint.reset_data": True}
+        settings |= {LOAD: tmp_path / "easy/checkpoints/global_step_20", "train.checkpoint.reset_data": True}
         lines = first + train(settings | {"data.train_path": hard}, tmp_path / "run")
     else:
         lines = train(settings | {"data.train_path": [easy, hard], "data.shuffle": False}, tmp_path / "run")

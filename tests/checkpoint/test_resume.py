@@ -329,8 +329,10 @@ def test_tensorboard_and_wandb_go_on_with_no_step_twice(settings, tmp_path):
     assert list(losses) == pytest.approx(column(lines, "loss"), rel=1e-5)
 
 
-def test_export_from_a_checkpoint_equals_the_runs_own(unbroken, tmp_path, capsys):
-    assert cli.main(["export", str(unbroken), str(tmp_path / "model")]) == 0
+def test_export_from_a_checkpoint_equals_the_runs_own_and_reads_each_header_once(unbroken, tmp_path, capsys):
+    with mock.patch.object(files, "read_header", wraps=files.read_header) as read_header:
+        assert cli.main(["export", str(unbroken), str(tmp_path / "model")]) == 0
+    assert read_header.call_count == 2
     assert {x.name: x.read_bytes() for x in (tmp_path / "model").iterdir()} == {
         x.name: x.read_bytes() for x in (unbroken / "model").iterdir()
     }
@@ -388,9 +390,3 @@ def test_an_earlier_releases_checkpoint_with_another_rope_gives_a_warning(tmp_pa
     for warns in (True, False):
         outcome = attempt(settings, recipe=[str(fixture / "config.yaml")])
         assert outcome.status == 0 and ("trained with the rope" in outcome.output) == warns, outcome.output
-
-
-def test_an_export_reads_each_header_once(unbroken, tmp_path):
-    with mock.patch.object(files, "read_header", wraps=files.read_header) as read_header:
-        assert cli.main(["export", str(unbroken), str(tmp_path / "model")]) == 0
-    assert read_header.call_count == 2

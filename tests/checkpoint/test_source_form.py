@@ -161,6 +161,7 @@ def test_a_prediction_layer_is_carried_and_stays_out_of_checkpoints(with_predict
 
     moved = source.rename(tmp_path / "moved")
     assert export(tmp_path / "run", tmp_path / "again") == 2 and "--model-path" in capsys.readouterr().err
+    assert export(tmp_path / "run", tmp_path / "again", "--model-path", SAMPLE) == 2
     assert export(tmp_path / "run", tmp_path / "again", "--model-path", moved) == 0
     assert not differing_files(tmp_path / "run/model", tmp_path / "again")
 
