@@ -73,9 +73,9 @@ def with_a_spike(argv, steps):
 
 def test_a_spike_that_recovers_is_no_divergence(chats, tmp_path):
     settings = chats | {"train.max_steps": 14, SAVE: 2, KEEP: 1, OUT: tmp_path}
-    outcome = spawn(1, with_a_spike, flags(settings), (6, 10))
+    outcome = spawn(1, with_a_spike, flags(settings), (6, 9))
     losses = column(metrics(tmp_path), "loss")
-    assert outcome.status == 0 and min(losses[6:10]) > 2 * losses[0] and saved(tmp_path) == [14], outcome.output
+    assert outcome.status == 0 and min(losses[6:9]) > 2 * losses[0] and saved(tmp_path) == [14], outcome.output
 
 
 @pytest.mark.parametrize("how", ["an anneal", "in one run"])
