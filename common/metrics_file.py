@@ -20,10 +20,6 @@ def to_json(line: Line) -> str:
     return json.dumps(line | dict.fromkeys(unwritable), default=str)
 
 
-def is_evaluated(line: Line) -> bool:
-    return any(name.startswith("eval_") for name in line)
-
-
 class MovingAverage:
     """An exponential moving average, corrected for its start. At each step the past keeps the share `weight`."""
 

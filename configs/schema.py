@@ -129,10 +129,6 @@ class DataConfig(Checked):
     skip_bad_rows: bool = key(False, "Skip and count broken rows instead of stopping.", dangerous=True)
     eval_fraction: float = key(0.0, "Share of train_path held out for evaluation.", "stream", least=0, below=1)
 
-    @property
-    def has_eval_sets(self) -> bool:
-        return bool(self.eval_path or self.eval_fraction)
-
     def __post_init__(self) -> None:
         if self.text_keys == ["auto"]:
             self.text_keys = []
@@ -450,7 +446,7 @@ class Config(Checked):
             "train.max_steps 0": train.only_evaluates and not train.sample_prompts,
         }
         names = " and ".join(name for name, is_set in evaluating.items() if is_set)
-        if names and not self.data.has_eval_sets:
+        if names and not (self.data.eval_path or self.data.eval_fraction):
             yield f"There is nothing to evaluate for {names}: set data.eval_path or data.eval_fraction."
         yield from self._task_mistakes()
 

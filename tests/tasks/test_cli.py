@@ -1,5 +1,6 @@
 import json
 import tracemalloc
+from importlib.machinery import PathFinder
 from xml.etree import ElementTree
 
 import pytest
@@ -7,9 +8,15 @@ from transformers import AutoTokenizer
 
 from isotrain.tasks.cli import main
 from isotrain.tasks.tools.curves import compare, compare_exactly
-from support import SAMPLE, write_jsonl
+from support import ROOT, SAMPLE, write_jsonl
 
 DEMO = ["inspect", "configs/text/demo.yaml"]
+
+
+def test_the_tools_folder_leaves_its_name_to_a_users_module(tmp_path):
+    """A task script's folder comes first on the module path."""
+    (tmp_path / "tools.py").touch()
+    assert PathFinder.find_spec("tools", [str(ROOT / "tasks"), str(tmp_path)]).origin == str(tmp_path / "tools.py")
 
 
 def test_inspect_json_is_the_file_in_order(capsys):
