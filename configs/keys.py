@@ -63,7 +63,7 @@ def keys_of(schema: Any, prefix: str = "") -> dict[str, Key]:
     defaults: dict[str, Any] = {}
     for field in dataclasses.fields(schema):
         name, annotation = prefix + field.name, annotations[field.name]
-        if not dataclasses.is_dataclass(annotation):
+        if not dataclasses.is_dataclass(annotations[field.name]):
             keys[name] = _describe(name, annotation, field)
             continue
         keys |= keys_of(annotation, name + ".")
