@@ -19,8 +19,7 @@ from isotrain.data.rows import formats
 from isotrain.data.rows.delimiters import Span
 from isotrain.data.rows.formats import Chat, Document, Message, Tokens, Watched
 from isotrain.data.rows.template import RenderedText
-from isotrain.data.rows.tokenizer import Encoded as Encoded
-from isotrain.data.rows.tokenizer import TextTokenizer
+from isotrain.data.rows.tokenizer import Encoded, TextTokenizer
 
 if TYPE_CHECKING:
     from isotrain.data.options.holdout import HoldOut
@@ -294,10 +293,6 @@ class TextEncoder(Encoder):
             return pieces[:1]
         counts.update(too_long=1, lost_tokens=len(sample))
         return []
-
-
-def tokenize_and_label(tokenizer: TextTokenizer, texts: list[RenderedText]) -> list[Encoded]:
-    return list(tokenizer.tokenize(texts))
 
 
 def _turns(chat: Chat, rendered: RenderedText, first: int) -> list[tuple[Span, bool]]:

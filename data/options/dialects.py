@@ -77,7 +77,7 @@ def _parse_chat(row: Row, column: str, data_type: str) -> Document | Chat:
             raise RowError(formats.IS_A_PAIR)
     # Many data sets repeat the first question in `prompt`.
     asked = [] if column == "prompt" or is_blank(peek(row, "prompt")) else as_messages(row, "prompt", "user")
-    if not _repeats(messages, asked):
+    if asked and not _repeats(messages, asked):
         first = next((message["role"] for message in messages if message["role"] != "system"), None)
         if first != "user" or lead_in(asked, messages):
             raise _unknown_shape(f"the chat begins in prompt and goes on in {column}")
@@ -175,11 +175,11 @@ def to_chat(messages: list[Message], row: Row, prompt_length: int = 0, asked: Se
 
     `asked` is the row's prompt. If the messages have another in its place, that is counted.
     """
-    events = [] if _repeats(messages, asked) else ["other_prompt"]
+    events = ["other_prompt"] if asked and not _repeats(messages, asked) else []
     system = _system_messages(row)
     if system and messages[0]["role"] != "system":
         messages, prompt_length = system + messages, prompt_length + 1
-    elif not _repeats(messages, system):
+    elif system and not _repeats(messages, system):
         events.append("other_system")
 
     tools = _first_filled(row, "tools", "functions") or _first_filled(_request(row), "tools", "functions")
@@ -505,7 +505,10 @@ def _as_json(value: Any, what: str) -> str:
 
 def _first_filled(fields: Fields, *names: str) -> Any:
     """Returns the first of the named fields that isn't blank, or None."""
-    return next((fields[name] for name in names if name in fields and not is_blank(fields[name])), None)
+    for name in names:
+        if name in fields and not is_blank(fields[name]):
+            return fields[name]
+    return None
 
 
 def _first_present(fields: Fields, *names: str) -> Any:

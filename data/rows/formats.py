@@ -207,7 +207,7 @@ def match_format(names: Collection[str], formats: Sequence[Format]) -> list[Form
     found = ", ".join(map(str, names))[:300] or "none"
     raise RowError(
         f"the columns found ({found}) make no known format ({', '.join(map('+'.join, formats))}). "
-        "Name the columns to read in data.text_keys, or convert the rows with data.transform"
+        "Name the columns to read in data.text_keys, or set data.transform"
     )
 
 

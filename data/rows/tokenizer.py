@@ -168,9 +168,6 @@ class TextTokenizer:
         elif new_tokens:
             log.info(f"Training has no chats, so evaluation spells these tokens as text: {new_tokens}")
 
-    def agrees_with_transformers(self, chat: Chat, given: Any) -> bool:
-        return True
-
     @property
     def message_keys(self) -> Collection[str]:
         return self.template.renderer.message_keys if self.template else ()

@@ -12,8 +12,8 @@ from isotrain.common.errors import UserError
 from isotrain.data import PairEncoder, TextEncoder
 from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.tasks import train_reward
-from isotrain.training.rl.calls import CallSyntax
 from isotrain.training.rl.prompts import PromptEncoder
+from isotrain.training.rl.turns import CallSyntax
 from support import SAMPLE, assert_same_curve, e2e, flags, metrics, write_jsonl
 from support.data import corpus_of, learned, samples_of
 from support.models import differing_files
