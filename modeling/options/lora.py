@@ -150,7 +150,7 @@ def _is_text_model_alone(lm: HFModel) -> bool:
     return not any(TEXT_MODEL in name for name, _ in lm.named_parameters())
 
 
-def inject(lm: HFModel, settings: Any, name: str = ADAPTER) -> None:
+def inject(lm: HFModel, settings: Any) -> None:
     """Has peft put an adapter's layers into the model, with their parameters on the meta device."""
     peft = import_peft()
     if _is_text_model_alone(lm):  # the settings may name a whole multimodal model's layers
@@ -161,7 +161,7 @@ def inject(lm: HFModel, settings: Any, name: str = ADAPTER) -> None:
     rows, settings.trainable_token_indices = settings.trainable_token_indices or {}, None
     try:
         with meta_parameters(), warnings.catch_warnings(action="ignore"):  # about settings that peft mends itself
-            peft.inject_adapter_in_model(settings, lm, name)
+            peft.inject_adapter_in_model(settings, lm, ADAPTER)
     except ValueError as error:
         if "lora_dropout" in str(error):
             raise UserError("peft has no dropout for adapters on experts: set model.lora.dropout to 0.") from None

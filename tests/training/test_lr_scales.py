@@ -14,7 +14,7 @@ from isotrain.modeling.edges.hf_config import load_hf_config
 from isotrain.modeling.options.lr_scales import lr_factors
 from isotrain.parallel.world import World
 from isotrain.tasks import cli
-from isotrain.tasks.tools.plan import estimate
+from isotrain.tasks.tools.plan import estimate, stand_ins
 from support import FSDP, MODES, ROOT, SAMPLE, assert_same_curve, e2e, flags
 from support.models import load_plain, save_tiny_model
 from support.ranks import attempt, train
@@ -189,7 +189,7 @@ def test_the_plan_counts_no_state_for_frozen_weights(settings, tmp_path):
         config = load_config(
             Config, flags(settings | {"model.model_path": source, "train.precision": "bf16"} | changes)
         )
-        return estimate(config, load_hf_config(config.model), gpus=2).state
+        return estimate(config, stand_ins(config), gpus=2).state
 
     saved = state({}) - state({KEY: "embed_tokens=0", "train.z_loss": 1e-4})
     assert saved == pytest.approx(10 * weights(source)["model.embed_tokens.weight"].numel() / 2, rel=1e-3)
