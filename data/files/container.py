@@ -123,7 +123,7 @@ def open_text(file: File, first_bytes: bytes) -> tuple[TextFile, str]:
     if compression:
         with file.open() as stream:
             first_bytes = pa.CompressedInputStream(stream, compression).read(HEAD_BYTES)
-    encoding = json.detect_encoding(first_bytes)
+    encoding: str = json.detect_encoding(first_bytes)
     if encoding not in ("utf-16", "utf-32"):  # any other is a guess, made without a byte-order mark
         encoding = _UTF8
     head = first_bytes.decode(encoding, "ignore")
