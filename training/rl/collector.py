@@ -22,10 +22,10 @@ from isotrain.data.batch import IGNORED, Batch, Ints, Sample
 from isotrain.data.order import ONE_EPOCH
 from isotrain.parallel.options.bitwise import Item
 from isotrain.training.loader import DataLoader, StepBatch, Steps, batcher_for, warn_of_idle_ranks
-from isotrain.training.metrics import Metric
+from isotrain.training.metrics import SIGNAL, Metric
 from isotrain.training.objectives import sum_by_sequence
 from isotrain.training.options.bitwise import WholeStepBatcher
-from isotrain.training.options.frozen import Reference
+from isotrain.training.options.objectives import Reference
 from isotrain.training.rl.objectives import Outcome, advantages_of, is_flat, outcomes_of
 from isotrain.training.rl.prompts import PromptEncoder
 from isotrain.training.rl.rewards import Rewards
@@ -150,8 +150,10 @@ class RolloutCollector:
         if self.options.has_tools:
             metrics["tool_calls"] = Metric(sum(rollout.calls for rollout in rollouts), len(rollouts))
             metrics["tool_failures"] = Metric(sum(rollout.failures for rollout in rollouts), len(rollouts))
+        flat_groups = sum(is_flat(_rewards(group)) for group in groups)
         if "reward" in metrics:  # a teacher needs no rewards
-            metrics["flat_share"] = Metric(sum(is_flat(_rewards(group)) for group in groups), len(groups))
+            metrics["flat_share"] = Metric(flat_groups, len(groups))
+        metrics[SIGNAL] = Metric.sum(len(groups) - flat_groups + bool(self.options.teacher_path))
         return metrics
 
     def _trainer_state(self, epoch_progress: int) -> SimpleNamespace:

@@ -25,7 +25,7 @@ from isotrain.configs.schema import ModelConfig
 from isotrain.data.rows.tokenizer import load_tokenizer
 from isotrain.modeling.edges.hf_config import load_hf_config
 from isotrain.modeling.edges.weights import weight_files
-from isotrain.parallel.edges.numerics import compute_dtype
+from isotrain.parallel.edges.process import compute_dtype
 from isotrain.parallel.world import upload
 from isotrain.training.metrics import Metric
 from isotrain.training.rl.built_in import BUILT_IN, built_in_reward

@@ -27,8 +27,7 @@ from isotrain.modeling.edges.meta_model import (
 from isotrain.modeling.edges.weights import as_stored
 from isotrain.modeling.model import Model
 from isotrain.modeling.options.lora import merging_reader
-from isotrain.parallel.edges.numerics import expand_segments
-from isotrain.parallel.edges.process import is_machine_fault
+from isotrain.parallel.edges.process import expand_segments, is_machine_fault
 from isotrain.parallel.edges.tensors import full_tensor, uncast_parameters
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import reshard
