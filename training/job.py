@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from isotrain.checkpoint.edges.assets import ADAPTER_CONFIG, CONFIG, stop_ids_of
 from isotrain.checkpoint.edges.run import Run
-from isotrain.checkpoint.store import Tensors
 from isotrain.common.errors import UserError
 from isotrain.configs.schema import Config, ModelConfig
 from isotrain.data.edges.corpus import Corpus
@@ -81,7 +80,7 @@ class Job:
             check_has_experts([model, *self.frozen_models], mesh)
 
         load_weights(model, config, mesh.world, resumes=run.checkpoint is not None)
-        optimizer = Optimizer(model, config.train, Tensors(run.checkpoint.folder).shapes if run.checkpoint else None)
+        optimizer = Optimizer(model, config.train, run.checkpoint.tensors.shapes if run.checkpoint else None)
         run.restore(model.lm, optimizer.state)
         warn_of_jump(run.checkpoint, run.state, config.train)
         log.info("Checking the fast path against the model's own forward pass.")

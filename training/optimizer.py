@@ -1,12 +1,14 @@
 """The optimizer: clipping, and the update. Its state goes by name, so that a checkpoint fits any layout."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
+from torch.profiler import record_function
 
 from isotrain.common.errors import UserError
 from isotrain.configs.schema import OptimizerConfig, TrainConfig, parse_lr_scales
@@ -82,9 +84,8 @@ class Optimizer:
 
     def refuse_other(self, other: torch.optim.Optimizer, *arguments: Any) -> None:
         """Is called before any torch optimizer's step. Another would miss the clipping, and the checkpoints."""
-        is_ours = any(isinstance(rule, AdamW) and rule.adamw is other for rule in self.rules)
         theirs = (parameter for group in other.param_groups for parameter in group["params"])
-        if not is_ours and not set(self.parameters).isdisjoint(theirs):
+        if not set(self.parameters).isdisjoint(theirs):
             raise UserError("Only training.optimizer may update the model. For another kind, set train.optimizer.type.")
 
     def measure(self) -> dict[str, Metric]:
@@ -138,44 +139,49 @@ def gradient_norm(squares: Any, update: Update) -> float:
 def _group(
     parameters: dict[str, nn.Parameter], factors: dict[str, float], decayed: Collection[str], weight_decay: float
 ) -> list[Group]:
-    """Groups parameters by their factor of the learning rate, and by weight decay, which only matrices get.
-
-    Experts that are shared out have a mesh of their own, and so groups of their own: one kernel takes one mesh.
-    """
-    groups: dict[tuple[Any, ...], Group] = {}
+    """Groups parameters by their factor of the learning rate, and by weight decay, which only matrices get."""
+    groups: dict[tuple[float, ...], Group] = {}
     for name, parameter in parameters.items():
         settings = {"factor": factors[name], "weight_decay": weight_decay if name in decayed else 0.0}
-        key = (*settings.values(), getattr(parameter, "device_mesh", None))
-        group = groups.setdefault(key, {"params": [], "names": [], **settings})
+        group = groups.setdefault(tuple(settings.values()), {"params": [], "names": [], **settings})
         group["params"].append(parameter)
         group["names"].append(name)
     return list(groups.values())
 
 
 class AdamW:
-    """Is torch's fused AdamW, with all of its state there from the start."""
+    """Is torch's fused AdamW on this rank's shards, with all of its state there from the start."""
 
     def __init__(self, groups: list[Group], config: OptimizerConfig, is_bitwise: bool) -> None:
-        kind = torch.optim.AdamW
+        self.groups = groups
+        self.kernel: Callable[..., None] = adamw
         if is_bitwise:
-            from isotrain.parallel.options.bitwise import AlignedAdamW
+            from isotrain.parallel.options.bitwise import aligned_adamw
 
-            kind = AlignedAdamW
-        self.adamw = kind(groups, betas=(config.betas[0], config.betas[1]), eps=config.eps, fused=True)
+            self.kernel = aligned_adamw
+        beta1, beta2 = config.betas
+        self.settings = {"beta1": beta1, "beta2": beta2, "eps": config.eps, "amsgrad": False, "maximize": False}
         self.state: dict[str, Tensor] = {}
         for group in groups:
             for name, parameter in zip(group["names"], group["params"], strict=True):
                 self.device = local(parameter).device
-                self.adamw.state[parameter] = {
-                    "exp_avg": torch.zeros_like(parameter),
-                    "exp_avg_sq": torch.zeros_like(parameter),
-                    "step": torch.zeros((), device=self.device),
-                }
-                self.state |= {f"{name}.{part}": tensor for part, tensor in self.adamw.state[parameter].items()}
+                self.state[f"{name}.exp_avg"] = torch.zeros_like(parameter)
+                self.state[f"{name}.exp_avg_sq"] = torch.zeros_like(parameter)
+                self.state[f"{name}.step"] = torch.zeros((), device=self.device)
+        self.shards = {name: local(tensor) for name, tensor in self.state.items()}
 
+    @record_function("Optimizer.step#AdamW.step")  # the name in a profile that torch's own class has
     def step(self, lr: float, scale: float) -> None:
-        for group in self.adamw.param_groups:
-            group["lr"] = lr * group["factor"]
         # The fused kernel divides by this as it reads the gradients, as it does for a GradScaler, which saves a pass.
-        self.adamw.grad_scale = torch.full((), 1 / scale, device=self.device)  # type: ignore[attr-defined]
-        self.adamw.step()
+        settings = self.settings | {"fused": True, "grad_scale": torch.full((), 1 / scale, device=self.device)}
+        for group in self.groups:
+            used = {name: x for name, x in zip(group["names"], group["params"], strict=True) if x.grad is not None}
+            if not used:
+                continue
+            weights = [local(parameter) for parameter in used.values()]
+            gradients = [local(parameter.grad) for parameter in used.values()]
+            averages = [self.shards[f"{name}.exp_avg"] for name in used]
+            squares = [self.shards[f"{name}.exp_avg_sq"] for name in used]
+            steps = [self.shards[f"{name}.step"] for name in used]
+            rates = {"lr": lr * group["factor"], "weight_decay": group["weight_decay"]}
+            self.kernel(weights, gradients, averages, squares, [], steps, **rates, **settings)
