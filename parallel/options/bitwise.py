@@ -316,21 +316,6 @@ def _sum_squares_of_rows(matrices: list[Tensor]) -> Tensor:
 # An update that doesn't depend on the shards
 
 
-class AlignedAdamW(torch.optim.AdamW):
-    """Steps with `aligned_adamw`."""
-
-    grad_scale: Tensor
-
-    @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            if weights := [weight for weight in group["params"] if weight.grad is not None]:
-                state = [[self.state[x][name] for x in weights] for name in ("exp_avg", "exp_avg_sq", "step")]
-                settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize", "fused")}
-                settings |= {"beta1": group["betas"][0], "beta2": group["betas"][1], "grad_scale": self.grad_scale}
-                aligned_adamw(weights, [x.grad for x in weights], state[0], state[1], [], state[2], **settings)
-
-
 def aligned_adamw(
     weights: list[Tensor], grads: list[Tensor], averages: list[Tensor], squares: list[Tensor], *args: Any, **kwargs: Any
 ) -> None:

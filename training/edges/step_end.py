@@ -25,7 +25,7 @@ from isotrain.training.edges.monitor import Monitor, log_end
 from isotrain.training.edges.throughput import Speedometer
 from isotrain.training.job import Job
 from isotrain.training.loader import DataLoader, StepBatch, StepSource
-from isotrain.training.metrics import CROSS_ENTROPY, Metric, Update, without_internal
+from isotrain.training.metrics import CROSS_ENTROPY, SIGNAL, Metric, Update, without_internal
 from isotrain.training.objectives import Objective
 from isotrain.training.optimizer import Optimizer, Phase
 from isotrain.training.schedule import is_due, is_over
@@ -256,13 +256,17 @@ class StepEnd:
 
     def _judge(self, line: Line, update: Update) -> None:
         """Notes whether the run learns or diverges, which decides at its end whether it is exported."""
+        health = self.state.health
+        health.has_learned |= 0 < line["grad_norm"] < math.inf and update.get(SIGNAL, 1) > 0
+        if SIGNAL in update:  # a loss on the model's own samples says nothing of the model
+            return
         # With a cross-entropy above this floor, a model knows at best how common each token is. Data in a fixed order
         # may just get harder.
         floor = None
         is_shuffled = self.job.config.data.shuffle and type(self.source) is DataLoader
         if is_shuffled and math.isclose(update["loss"], update.get(CROSS_ENTROPY, math.nan)):
             floor = math.log(vocab_size(self.model.lm.config)) / 2
-        self.state.health.note(line, floor)
+        health.note_loss(line["loss"], floor)
 
     def _check_skipped_steps(self, is_last: bool) -> None:
         """Warns of a skipped step, and ends a run that has skipped several in a row, or all that it had."""
