@@ -117,7 +117,7 @@ class DataConfig(Checked):
     transform: str | None = key(None, "A file.py:function from a row to a row, or None to drop it.", "stream")
     text_unit: Literal["line", "paragraph", "file"] = key("line", "A document in a .txt file.", "stream")
     chat_template: str | None = key(
-        None, "chatml or a Jinja file. Unset: the tokenizer's, if any. auto: the same, if it fits the data.", "content"
+        None, "chatml, or a Jinja file. Unset: the tokenizer's, else chatml. auto: chatml too if that fails.", "content"
     )
     chat_template_kwargs: dict[str, Any] = key({}, "The template's variables; a row's own override them.", "stream")
     template_date: str | None = key(None, "YYYY-MM-DD, for templates; unset means the run's first day.", "stream")
@@ -178,7 +178,7 @@ _OPTIMIZER_CHOICES = {"type": ["adamw", "muon"], "lr_decay_style": ["constant", 
 class OptimizerConfig(Checked):
     """Holds `train.optimizer`: the optimizer, its schedule and gradient clipping."""
 
-    type: str = key("adamw", "adamw, muon, or a class such as torch.optim:NAdam.", "fixed")
+    type: str = key("adamw", "adamw, muon (on hidden matrices), or a class such as torch.optim:NAdam.", "fixed")
     lr: float = key(5e-5, "Peak learning rate.", least=0, most=_MOST_FACTOR)
     lr_min: float = key(0.0, "The rate after the decay.", least=0)
     lr_decay_style: str = key("cosine", "constant, linear, cosine, wsd (hold, then fall), or a file.py:function.")

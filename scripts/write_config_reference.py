@@ -35,8 +35,8 @@ that the recipe switches off, such as `model.lora.rank` without `enable`, gets a
 | `<<: *base`, `<<: [*first, *second]` | YAML's merge |
 
 Nothing is resolved on the command line, or in what a variable holds. A run stores the resolved values,
-[but for secrets](runs.md#secrets). A top-level entry may only hold anchors, if its name begins with `x-` or aliases
-use all of it.
+[but for secrets](runs.md#secrets). A top-level entry may be there just for its anchors, if its name begins with `x-`
+or aliases use all of it.
 
 ## Overriding a model's config
 
@@ -54,7 +54,7 @@ A field of `model.model_config` or `data.chat_template_kwargs` is read as JSON i
 
 The first limit of epochs, steps or tokens ends a run. Wherever `file.py:name` names code, `module:name` does too. The
 last column says whether a [resumed run](runs.md#resuming) may change the key: yes, no, with `load_path`, with
-`reset_data` as well, or if what it names has the same content.
+`reset_data` as well, or if what it names has the same content. A resume never changes what `lr_scales` freezes.
 """
 
 
