@@ -56,7 +56,7 @@ def lock_folder(folder: Path) -> SoftFileLease:
             return path.stat().st_mtime_ns
         return None
 
-    if not _has_flock(path):
+    if _clear_for_lease(path):
         with suppress(Timeout):
             lease.acquire(WAIT_SECONDS)
             return lease
@@ -74,14 +74,22 @@ def _release(lease: SoftFileLease) -> None:
         lease.release()
 
 
-def _has_flock(path: Path) -> bool:
-    """That is how a job of an earlier release holds the file, and a lease would take it away."""
+def _clear_for_lease(path: Path) -> bool:
+    """Returns False if a job of an earlier release holds the file, as it does with flock.
+
+    Such a job leaves the file empty, as a crash may, and a lease would wait for an empty one for ever.
+    """
     try:
         with open(path, "r+") as stream:
             fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
+    except BlockingIOError:
+        return False
+    except OSError:  # there is no such file, or the file system has no flock
+        pass
+    with suppress(FileNotFoundError):
+        if path.stat().st_size == 0:
+            path.unlink()  # a job that was just about to fill it finds that out before it writes anything
+    return True
 
 
 class RunFolder:

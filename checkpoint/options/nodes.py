@@ -11,8 +11,7 @@ from isotrain.common.user_code import imported_code, locate
 from isotrain.configs.keys import keys_of, values_of
 from isotrain.configs.schema import Config
 from isotrain.data.files.storage import checksums, stride_for
-from isotrain.parallel.edges.numerics import compute_dtype
-from isotrain.parallel.edges.process import leads_node
+from isotrain.parallel.edges.process import compute_dtype, leads_node
 from isotrain.parallel.world import World
 
 _MOST_BYTES = 1 << 30  # that a node reads of the models, and again of the data

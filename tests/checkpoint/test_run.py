@@ -66,6 +66,14 @@ def test_a_job_of_an_earlier_release_keeps_a_run_out(open_run, tmp_path):
             open_run()
 
 
+@pytest.mark.parametrize("content", ["", "process 7 on gpu-3\n12\n"], ids=["ended", "killed"])
+def test_the_lock_that_an_earlier_release_left_keeps_nobody_out(content, open_run, tmp_path, monkeypatch):
+    monkeypatch.setattr("isotrain.checkpoint.edges.run.STALE_SECONDS", 3)
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / ".lock").write_text(content)
+    open_run().close()
+
+
 def test_a_file_system_that_cannot_flock_still_keeps_a_live_job_out(open_run, monkeypatch):
     def flock(descriptor, operation):
         raise OSError(errno.ENOLCK, "No locks here")
