@@ -33,7 +33,7 @@ ON_ONE_RANK = [
     (f"{DEMO} --data.train_path TMP/roles.jsonl", "'customer'"),
     (f"{DEMO} --data.train_path configs/sample/pairs.jsonl", "Use train_dpo.py"),
     ("dpo --model.config_path configs/sample --data.train_path configs/sample/train.jsonl", "chosen+rejected"),
-    (f"{DEMO} --data.max_seq_len 4", "Check data.max_seq_len"),
+    (f"{DEMO} --data.max_seq_len 4", "not fitting data.max_seq_len"),
 ]
 CASES = [
     *((run_pooled, 1, *mistake) for mistake in ON_ONE_RANK),
