@@ -42,12 +42,6 @@ class Health:
     good_step: int | None = None  # of the newest checkpoint whose weights gave a usual loss
     good_loss: float = 0.0  # that loss, or else the first
 
-    def note(self, line: Line, floor: float | None) -> None:
-        has_advantages = line.get("flat_share") != 1 or "teacher_kl" in line
-        self.has_learned |= 0 < line["grad_norm"] < math.inf and has_advantages
-        if "completion_length" not in line:
-            self.note_loss(line["loss"], floor)
-
     def note_loss(self, loss: float, floor: float | None) -> None:
         """A cross-entropy has a `floor`, which no working model's exceeds. Another loss has only its first value."""
         if not math.isfinite(loss):
