@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from isotrain.parallel.edges.numerics import keep_freed_memory
+from isotrain.parallel.edges.process import keep_freed_memory
 from isotrain.training.edges.throughput import peak_memory_gib
 
 IS_MAIN = os.environ.get("RANK", "0") == "0"

@@ -17,7 +17,7 @@ from isotrain.configs.loader import load_config
 from isotrain.configs.schema import Config
 from isotrain.data.batch import collate
 from isotrain.data.edges.corpus import Corpus
-from isotrain.data.edges.prefetch import Prefetcher
+from isotrain.data.edges.tail import Prefetcher
 from isotrain.data.encoder import TextEncoder
 from isotrain.data.stream import Stream
 

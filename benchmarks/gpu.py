@@ -24,7 +24,7 @@ LOG = "log.txt"
 DEADLINE_SECONDS = 8 * 60
 HEADLINE_SECONDS = 9 * 60 + 15  # for these parts together, which leaves the rest of ten minutes to the set-up
 HEADLINE = {"speed": 160, "commands": 180, "blocks": 80, "lora": 130}  # the seconds that earlier ones leave to each
-REQUIRED = ("transformers", "omegaconf", "pytest", "pytest-xdist")
+REQUIRED = ("transformers", "pytest", "pytest-xdist")
 LISTED = ("torch", "triton", "transformers", "peft", "trl", "liger-kernel", "flash-attn", "flash-attn-3")
 
 

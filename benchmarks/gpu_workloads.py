@@ -10,7 +10,7 @@ import torch
 from trainers import HAS_GPU
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
 
-from isotrain.common.paths import locate
+from isotrain.common.user_code import locate
 
 Shape = dict[str, Any]
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from isotrain.common.metrics_file import read_metrics
 from isotrain.common.options.named_code import load_function
-from isotrain.common.paths import locate
+from isotrain.common.user_code import locate
 from isotrain.configs.options.tasks import RLOptions
 from isotrain.training.rl.tools import Tools
 

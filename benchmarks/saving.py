@@ -33,8 +33,7 @@ from isotrain.modeling.edges.build import build_model
 from isotrain.modeling.edges.hf_config import load_hf_config
 from isotrain.modeling.edges.probe import choose_path
 from isotrain.modeling.edges.weights import load_weights
-from isotrain.parallel.edges.numerics import set_up_process
-from isotrain.parallel.edges.process import start_world
+from isotrain.parallel.edges.process import set_up_process, start_world
 from isotrain.parallel.mesh import build_mesh
 from isotrain.parallel.sharding import shard
 from isotrain.training.metrics import WEIGHT

@@ -15,10 +15,9 @@ from isotrain.modeling.edges.build import build_model
 from isotrain.modeling.edges.hf_config import load_hf_config
 from isotrain.modeling.edges.probe import choose_path
 from isotrain.modeling.edges.weights import load_weights
-from isotrain.parallel.edges.numerics import set_up_process
-from isotrain.parallel.edges.process import start_world
+from isotrain.parallel.edges.process import set_up_process, start_world
 from isotrain.parallel.mesh import build_mesh
-from isotrain.tasks.tools.meter import Meter
+from isotrain.tasks.tools.plan import Meter
 
 SHAPE = {"vocab_size": 151_936, "hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4, "head_dim": 32}
 

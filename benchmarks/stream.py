@@ -27,12 +27,11 @@ import pyarrow.parquet as pq
 from isotrain.configs.loader import load_config
 from isotrain.configs.schema import Config
 from isotrain.data.edges.corpus import Corpus
-from isotrain.data.edges.decisions import LaneState
-from isotrain.data.edges.ranks import OneRank
 from isotrain.data.edges.tail import full_steps
 from isotrain.data.encoder import TextEncoder
+from isotrain.data.files.manifest import OneRank
 from isotrain.data.files.storage import File, traffic
-from isotrain.data.order import ONE_EPOCH
+from isotrain.data.order import ONE_EPOCH, LaneState
 from isotrain.data.stream import Stream, lanes_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -19,7 +19,7 @@ from isotrain.modeling.edges.hf_config import HFConfig, load_hf_config, vocab_si
 from isotrain.modeling.edges.probe import choose_path
 from isotrain.modeling.edges.weights import load_weights
 from isotrain.modeling.model import Model
-from isotrain.parallel.edges.numerics import set_up_process
+from isotrain.parallel.edges.process import set_up_process
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import is_sharded
 from isotrain.training.loader import DataLoader

@@ -15,12 +15,10 @@ from isotrain.common.metrics_file import Line
 from isotrain.configs.schema import Config
 from isotrain.data.batch import Batch, Sample, collate, join
 from isotrain.data.edges.corpus import Corpus
-from isotrain.data.edges.decisions import LaneState
-from isotrain.data.edges.prefetch import Prefetcher
-from isotrain.data.edges.tail import Tail
+from isotrain.data.edges.tail import Prefetcher, Tail
 from isotrain.data.encoder import EVENTS, describe_events
 from isotrain.data.files.manifest import Manifest
-from isotrain.data.order import ONE_EPOCH
+from isotrain.data.order import ONE_EPOCH, LaneState
 from isotrain.data.stream import LocalStep, Pending, Stream, lanes_of
 from isotrain.modeling.model import Model
 from isotrain.parallel.collectives import Reducer

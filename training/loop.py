@@ -11,7 +11,7 @@ from torch.profiler import record_function
 from isotrain.common.seeds import derive_seed
 from isotrain.data.batch import Batch
 from isotrain.modeling.model import Model
-from isotrain.parallel.edges.numerics import scheduled_garbage_collection, seed_everything
+from isotrain.parallel.edges.process import scheduled_garbage_collection, seed_everything
 from isotrain.parallel.sharding import begin_micro_batch, reshard
 from isotrain.training.edges.monitor import log_summary
 from isotrain.training.edges.step_end import StepEnd

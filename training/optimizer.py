@@ -12,7 +12,7 @@ from torch.profiler import record_function
 
 from isotrain.common.errors import UserError
 from isotrain.configs.schema import OptimizerConfig, TrainConfig, parse_lr_scales
-from isotrain.modeling.edges.layer_kinds import matrices
+from isotrain.modeling.edges.meta_model import matrices
 from isotrain.modeling.model import Model
 from isotrain.parallel.edges.tensors import local
 from isotrain.parallel.sharding import reshard, squared_norm

@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from isotrain.common.errors import UserError, reason
 from isotrain.common.hub_models import is_hub_name, model_folder
-from isotrain.common.paths import locate
+from isotrain.common.user_code import locate
 from isotrain.configs.schema import DataConfig, ModelConfig
 from isotrain.data.batch import IGNORED, Ints
 from isotrain.data.rows.delimiters import Span, assistant, user

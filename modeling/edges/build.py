@@ -15,7 +15,7 @@ from isotrain.modeling.attention import has_flash
 from isotrain.modeling.edges.hf_config import HFConfig, check_length, is_multimodal, vocab_size, with_vocabulary
 from isotrain.modeling.edges.meta_model import build_meta_model, has_experts, set_precision
 from isotrain.modeling.model import Model
-from isotrain.parallel.edges.numerics import compute_dtype
+from isotrain.parallel.edges.process import compute_dtype
 from isotrain.parallel.mesh import Mesh
 
 

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from isotrain.common.errors import UserError, reason
 from isotrain.data.batch import Batch, Sample, collate
+from isotrain.modeling.attention import Options, attend_piece, pieces
+from isotrain.modeling.edges.build import fuse_norms
 from isotrain.modeling.edges.hf_config import vocab_size
-from isotrain.modeling.edges.norms import fuse_norms
-from isotrain.modeling.edges.sdpa import Options, attend_piece, pieces
 from isotrain.modeling.head import Head, Score, Scored, score_logits, split_evenly
 from isotrain.modeling.model import Model, OwnTokens
 from isotrain.modeling.options.experts import (

@@ -15,8 +15,7 @@ from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
 from isotrain.common.errors import reason
 from isotrain.data.batch import Segment
-from isotrain.modeling.attention import GQA, Segments, flash_is_exact
-from isotrain.modeling.edges.sdpa import Options
+from isotrain.modeling.attention import GQA, Options, Segments, flash_is_exact
 from isotrain.modeling.model import Model
 from isotrain.parallel.edges.process import is_machine_fault
 from isotrain.parallel.world import World

@@ -14,9 +14,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from isotrain.common.errors import UserError
-from isotrain.modeling.attention import AttentionLayout
+from isotrain.modeling.attention import AttentionLayout, Options
 from isotrain.modeling.edges.hf_config import HFConfig, layer_values
-from isotrain.modeling.edges.sdpa import Options
 from isotrain.modeling.model import OwnTokens, Places
 from isotrain.parallel.world import upload
 

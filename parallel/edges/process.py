@@ -26,8 +26,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from isotrain.common.errors import UserError, printable, reason
-from isotrain.common.logs import start_logging
+from isotrain.common.errors import UserError, printable, reason, start_logging
 from isotrain.configs.schema import TrainConfig
 from isotrain.parallel.edges.watchdog import REPORTED, Watchdog, may_restart
 from isotrain.parallel.world import World

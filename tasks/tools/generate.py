@@ -12,10 +12,10 @@ import torch
 import transformers
 
 from isotrain.checkpoint import stop_ids_of
-from isotrain.checkpoint.edges.folder import read_record
+from isotrain.checkpoint.edges.state import read_record
 from isotrain.common.errors import RowError, UserError, brief, reason
 from isotrain.common.hub_models import model_file, model_folder, revision_of
-from isotrain.common.paths import locate
+from isotrain.common.user_code import locate
 from isotrain.configs.schema import LoraConfig, ModelConfig
 from isotrain.data.files.container import parse_json
 from isotrain.data.options.dialects import to_tools
@@ -25,7 +25,7 @@ from isotrain.data.rows.tokenizer import load_tokenizer
 from isotrain.modeling.edges.hf_config import HFConfig, is_classifier, load_hf_config, vocab_size
 from isotrain.modeling.edges.meta_model import HFModel, language_model_class
 from isotrain.modeling.edges.weights import weight_files
-from isotrain.modeling.options.adapter_files import embedding_rows, import_peft
+from isotrain.modeling.options.lora import embedding_rows, import_peft
 
 
 @dataclass

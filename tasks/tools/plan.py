@@ -29,10 +29,9 @@ from isotrain.configs.options.tasks import DistillConfig, DPOConfig, RewardConfi
 from isotrain.configs.schema import AcceleratorConfig, Config, ModelConfig
 from isotrain.data.batch import IGNORED, Batch, Sample, collate
 from isotrain.modeling.attention import Unsupported
-from isotrain.modeling.edges.build import build_model, transform_blocks
+from isotrain.modeling.edges.build import build_model, fuse_norms, transform_blocks
 from isotrain.modeling.edges.hf_config import HFConfig, load_hf_config, vocab_size, with_vocabulary
 from isotrain.modeling.edges.meta_model import allocate
-from isotrain.modeling.edges.norms import fuse_norms
 from isotrain.modeling.head import CHUNK_TARGETS
 from isotrain.modeling.model import ForwardPath, Model
 from isotrain.parallel.edges.process import scheduled_garbage_collection
@@ -45,11 +44,9 @@ from isotrain.parallel.world import World
 from isotrain.training.metrics import WEIGHT
 from isotrain.training.objectives import language_model
 from isotrain.training.optimizer import Optimizer
-from isotrain.training.options.distillation import distill
-from isotrain.training.options.frozen import Reference, teacher_layout
-from isotrain.training.rl.cache import SlotCache
+from isotrain.training.options.objectives import Reference, distill, teacher_layout
 from isotrain.training.rl.rollout import Rollout
-from isotrain.training.rl.sampler import Sampler
+from isotrain.training.rl.sampler import Sampler, SlotCache
 
 # In a ring, a rank sends the call's largest tensor this many times, less its own share of that tensor.
 _TRAFFIC = {"allgather": 1, "reduce_scatter": 1, "alltoall": 1, "allreduce": 2}

@@ -7,10 +7,10 @@ import pytest
 import torch.distributed as dist
 
 from isotrain.configs.schema import AcceleratorConfig
-from isotrain.training.options.balancing import balance_by_length
 from isotrain.parallel.mesh import build_mesh
 from isotrain.tasks import train_text
 from isotrain.tasks.tools import plan
+from isotrain.training.options.balancing import balance_by_length
 from support import assert_same_curve, flags, metrics, write_jsonl
 from support.models import load_plain
 from support.ranks import spawn

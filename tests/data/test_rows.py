@@ -15,7 +15,7 @@ from isotrain.data import PairEncoder, RewardEncoder, TextEncoder
 from isotrain.data.batch import collate
 from isotrain.data.encoder import EVENTS
 from isotrain.data.files import manifest
-from isotrain.data.files.textual import HEAD_BYTES
+from isotrain.data.files.container import HEAD_BYTES
 from isotrain.data.order import ONE_EPOCH
 from isotrain.data.stream import Stream
 from isotrain.tasks.cli import main

@@ -9,7 +9,7 @@ from torch._dynamo.variables.torch import constant_fold_functions
 
 from dry import cuda_only, kernels, rules, shim
 from isotrain.common.errors import UserError
-from isotrain.modeling.options.adapter_files import import_bitsandbytes
+from isotrain.modeling.options.lora import import_bitsandbytes
 
 H100 = types.SimpleNamespace(
     name="NVIDIA H100 80GB HBM3",

@@ -10,8 +10,7 @@ from torch.nn.attention.varlen import varlen_attn
 
 from dry import device, ledger, shim
 from isotrain.data.batch import Segment
-from isotrain.modeling.attention import Segments
-from isotrain.modeling.edges.sdpa import Options
+from isotrain.modeling.attention import Options, Segments
 from support.ranks import spawn
 
 pytestmark = pytest.mark.dry

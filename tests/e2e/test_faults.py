@@ -5,6 +5,7 @@ import itertools
 import os
 import pkgutil
 import random
+import shutil
 import signal
 import time
 from collections import Counter
@@ -85,13 +86,13 @@ def train_through_kills(kills, settings, folder, most_ranks):
 # Where an error may come, and what is raised there. The first group fails on all ranks, and the rest on the first.
 PLACES = {
     "evaluation": ("isotrain.training.options.evaluation.evaluate", UserError("The reward's server is down.")),
-    "samples": ("isotrain.training.options.samples.SampleWriter._complete", torch.OutOfMemoryError()),
+    "samples": ("isotrain.training.options.evaluation.SampleWriter._complete", torch.OutOfMemoryError()),
     "evaluation on one rank": ("isotrain.training.options.evaluation.reshard", torch.OutOfMemoryError()),
-    "logging": ("isotrain.training.edges.monitor.Monitor._append", OSError(errno.EIO, "Input/output error")),
-    "a dashboard": ("isotrain.training.options.dashboards.Dashboards.write", RuntimeError("It broke.")),
+    "logging": ("isotrain.training.edges.monitor.LogFile.write", OSError(errno.EIO, "Input/output error")),
+    "a dashboard": ("isotrain.training.options.dashboards.Dashboards.send", RuntimeError("It broke.")),
     "pruning": ("isotrain.checkpoint.store.discard_checkpoint", OSError(errno.EBUSY, "Device or resource busy")),
     "deleting": ("isotrain.checkpoint.edges.files.shutil.rmtree", OSError(errno.EBUSY, "Device or resource busy")),
-    "run.json": ("isotrain.checkpoint.edges.folder.replace_file", OSError(errno.EIO, "Input/output error")),
+    "run.json": ("isotrain.checkpoint.edges.files.replace_file", OSError(errno.EIO, "Input/output error")),
     "export": ("isotrain.checkpoint.edges.export.converted", OSError(errno.EIO, "Input/output error")),
 }
 
@@ -131,6 +132,11 @@ def with_a_fault(argv, fault, after, disk):
     train_text.main(argv)
 
 
+def delete_replaced_exports(run):
+    for folder in run.glob("replaced-*"):
+        shutil.rmtree(folder)
+
+
 @pytest.fixture
 def disk(tmp_path):
     (folder := tmp_path / "disk").mkdir()
@@ -156,6 +162,7 @@ def test_errors_anywhere_end_on_the_unbroken_bytes_and_metrics(settings, disk, t
         argv = flags(settings | launch | {"train.checkpoint.output_dir": run})
         outcome = spawn(rng.randint(1, 2), with_a_fault, argv, fault, rng.randrange(3), disk)
         (disk / "filler").unlink(missing_ok=True)
+        delete_replaced_exports(run)
         met[fault] += "FAULT" in outcome.output or (fault == "a kill" and outcome.status == signal.SIGKILL)
         assert newest(run) >= before and "damaged" not in outcome.output, outcome.output
         assert not (run / "metrics.jsonl").exists() or read_metrics(run) == metrics(run), "a line is torn"
@@ -163,6 +170,7 @@ def test_errors_anywhere_end_on_the_unbroken_bytes_and_metrics(settings, disk, t
 
     settings["train.max_steps"] = length + 2
     train(settings, run, 2, timeout=900)
+    delete_replaced_exports(run)
     train(settings, tmp_path / "unbroken", timeout=900)
     assert not differing(bits_of(run), bits_of(tmp_path / "unbroken"))
     assert timeless(metrics(run)) == timeless(metrics(tmp_path / "unbroken"))

@@ -16,7 +16,7 @@ from pathlib import Path
 from isotrain.common.errors import UserError, printable
 from isotrain.common.metrics_file import read_metrics
 from isotrain.configs.loader import load_any_config
-from isotrain.tasks.tools.compare import OF_THE_MACHINE, compare, compare_exactly
+from isotrain.tasks.tools.curves import OF_THE_MACHINE, compare, compare_exactly
 
 CASES = sorted(Path(__file__).with_name("cases").glob("[!_]*.yaml"))
 FSDP = "train.accelerator.fsdp_config."

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from isotrain.configs.loader import load_any_config
-from isotrain.tasks.tools.compare import compare
+from isotrain.tasks.tools.curves import compare
 from support import ROOT, e2e
 from support.ranks import command, train
 

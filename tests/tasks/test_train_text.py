@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 import torch
 
-from isotrain.common.logs import start_logging
+from isotrain.common.errors import start_logging
 from isotrain.data.edges.tail import full_steps
 from isotrain.data.stream import Stream
 from isotrain.tasks import train_text

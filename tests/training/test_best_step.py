@@ -9,7 +9,7 @@ import torch
 
 from isotrain.checkpoint.store import list_checkpoints
 from isotrain.common.errors import UserError
-from isotrain.configs.options.goals import parse_goal
+from isotrain.configs.schema import parse_goal
 from isotrain.tasks import cli
 from support import assert_same_curve, column, e2e, metrics, write_jsonl
 from support.models import differing_files, load_plain

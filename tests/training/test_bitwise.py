@@ -9,15 +9,16 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.optim.adamw import adamw
 
-from isotrain.checkpoint.edges import provenance
+from isotrain.checkpoint.edges import resume
 from isotrain.configs import Config, UserError, load_config
 from isotrain.modeling.options import compiler
 from isotrain.parallel import sharding
 from isotrain.parallel.options import bitwise
 from isotrain.tasks import cli, train_text
 from isotrain.training import job, loop, metrics
-from isotrain.training.options import muon
+from isotrain.training.options import optimizers
 from isotrain.training.options.bitwise import WholeStepBatcher
 from isotrain.training.rl.collector import RolloutCollector
 from support import FSDP, ROOT, SAMPLE, assert_same_curve, e2e, flags, quick_only, write_jsonl
@@ -242,8 +243,8 @@ def without(ingredient, task, argv, threads):
         "the norm's order within a row": [
             (bitwise, "_sum_squares_of_rows", lambda x: torch.cat(x).square().sum()[None])
         ],
-        "the aligned update": [(bitwise, "AlignedAdamW", torch.optim.AdamW)],
-        "one expert at a time": [(muon, "one_matrix_at_a_time", lambda function, stack: function(stack))],
+        "the aligned update": [(bitwise, "aligned_adamw", adamw)],
+        "one expert at a time": [(optimizers, "one_matrix_at_a_time", lambda function, stack: function(stack))],
         "seeds by micro-batch": [(bitwise, "seed_each_micro_batch", lambda objective, *_: objective)],
         "exact metrics": [(loop, "metrics_for", lambda model: metrics.Metrics(model.world))],
         "fixed sampling batches": [(RolloutCollector, "_own_batches", lambda self, groups: [groups])],
@@ -325,7 +326,7 @@ def test_a_resume_under_other_conditions_says_so(settings, tmp_path):
 
 def with_another_torch(rank, argv):
     if os.environ["RANK"] == rank:
-        provenance.versions = lambda: {"torch": "9.9"}
+        resume.versions = lambda: {"torch": "9.9"}
     train_text.main(argv)
 
 

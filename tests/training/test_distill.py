@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from isotrain.configs.options.tasks import DistillOptions
 from isotrain.modeling.head import Head, TargetLogits, Transform
-from isotrain.tasks.tools.meter import Meter
+from isotrain.tasks.tools.plan import Meter
 from isotrain.training.options import objectives
 from support import FSDP, MODES, assert_same_curve, column, write_jsonl
 from support.models import load_plain, save_tiny_model

@@ -7,7 +7,7 @@ import torch
 
 from isotrain.configs import UserError
 from isotrain.parallel import World, start_world
-from isotrain.parallel.options.gatherer import ObjectGatherer
+from isotrain.parallel.collectives import ObjectGatherer
 from isotrain.training.metrics import WEIGHT, Metric, Metrics
 from support.ranks import run_pooled
 

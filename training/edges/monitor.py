@@ -16,8 +16,7 @@ from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from isotrain.checkpoint.edges.files import flush, partial_of
-from isotrain.checkpoint.edges.folder import COMPLETIONS, METRICS, SAMPLES
-from isotrain.checkpoint.edges.run import Run
+from isotrain.checkpoint.edges.run import COMPLETIONS, METRICS, SAMPLES, Run
 from isotrain.common.errors import UserError, writing
 from isotrain.common.metrics_file import Line, MovingAverage, iter_metrics, to_json
 from isotrain.data.encoder import describe_events

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from isotrain.configs.schema import Config
 from isotrain.data.batch import Batch, Sample
 from isotrain.modeling.model import Model
-from isotrain.parallel.options.gatherer import ObjectGatherer
+from isotrain.parallel.collectives import ObjectGatherer
 from isotrain.training.loader import Batcher, PackedRows
 
 _MAX_PADDING_SHARE = 0.2

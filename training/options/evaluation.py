@@ -22,7 +22,7 @@ from isotrain.common.metrics_file import Line
 from isotrain.data.batch import IGNORED, Ints, Sample
 from isotrain.data.encoder import describe_events
 from isotrain.data.files.manifest import Manifest
-from isotrain.data.rows.messages import Chat
+from isotrain.data.rows.formats import Chat
 from isotrain.data.rows.template import RenderedText
 from isotrain.modeling.edges.meta_model import seeded
 from isotrain.modeling.model import Model
@@ -34,8 +34,8 @@ from isotrain.training.metrics import metrics_for, without_internal
 from isotrain.training.objectives import Objective
 
 if TYPE_CHECKING:
-    from isotrain.training.rl.cache import OpenCache
     from isotrain.training.rl.rollout import Rollout
+    from isotrain.training.rl.sampler import OpenCache
 
 log = logging.getLogger(__name__)
 
@@ -232,8 +232,8 @@ class SampleWriter:
         ]
 
     def _complete(self, running: list["Rollout"]) -> None:
-        from isotrain.training.rl.cache import choose_cache
         from isotrain.training.rl.rollout import Token
+        from isotrain.training.rl.sampler import choose_cache
 
         model = self.model
         if self.open_cache is None:

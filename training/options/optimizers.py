@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from isotrain.common.errors import UserError
 from isotrain.common.options.named_code import describe, load_function
 from isotrain.configs.schema import OptimizerConfig, TrainConfig
-from isotrain.modeling.edges.layer_kinds import matrices
+from isotrain.modeling.edges.meta_model import matrices
 from isotrain.modeling.model import Model
 from isotrain.modeling.options.experts import Routers
 from isotrain.parallel.edges.tensors import local

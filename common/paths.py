@@ -1,2 +1,0 @@
-# MOVED
-from isotrain.common.user_code import locate as locate

@@ -1,2 +1,0 @@
-# MOVED
-from isotrain.configs.recipes import count_uses as count_uses

@@ -1,2 +1,0 @@
-# MOVED
-from isotrain.data.edges.tail import Prefetcher as Prefetcher

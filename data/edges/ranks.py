@@ -1,2 +1,0 @@
-# MOVED
-from isotrain.data.files.manifest import OneRank as OneRank

@@ -1,2 +1,0 @@
-# MOVED
-from isotrain.data.files.container import HEAD_BYTES as HEAD_BYTES

@@ -1,2 +1,0 @@
-# MOVED
-from isotrain.modeling.options.lora import trained_rows as trained_rows

@@ -1,2 +1,0 @@
-# MOVED
-from isotrain.parallel.collectives import ObjectGatherer as ObjectGatherer

@@ -1,2 +1,0 @@
-# MOVED
-from isotrain.tasks.tools.plan import Meter as Meter

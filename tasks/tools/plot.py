@@ -1,2 +1,0 @@
-# MOVED
-from isotrain.tasks.tools.curves import plot as plot

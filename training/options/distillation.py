@@ -1,2 +1,0 @@
-# MOVED
-from isotrain.training.options.objectives import distill as distill

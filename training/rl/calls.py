@@ -1,2 +1,0 @@
-# MOVED
-from isotrain.training.rl.turns import CallSyntax as CallSyntax
