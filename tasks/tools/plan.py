@@ -145,12 +145,13 @@ def _layouts(config: Config, models: Sequence[StandIn], gpus: int) -> Layouts:
     """Returns the layouts to try. A mixture also gets the largest `ep_size` within a node, and the largest of all."""
     train = config.train
     rows = train.global_batch_size * (config.rl.num_generations if isinstance(config, RLConfig) else 1)
-    accumulates = rows > max(1, gpus // train.accelerator.ulysses_size) * train.micro_batch_size
+    ulysses_size = math.gcd(train.accelerator.ulysses_size, gpus)  # the recipe's, if that divides them
+    accumulates = rows > gpus // ulysses_size * train.micro_batch_size
     zero3 = {_MODE: "fsdp2", _RESHARD: True, _REPLICAS: 1, _RECOMPUTE: False, _SELECTIVE: False}
     if accumulates:  # with one micro-batch, this key makes no difference
         zero3[_RESHARD_AFTER_BACKWARD] = True
     name = "ZeRO-3" if gpus > 1 else "one GPU"
-    plain = {name: zero3}
+    plain: Layouts = {name: zero3}
     if gpus > _GPUS_PER_NODE and gpus % _GPUS_PER_NODE == 0 and not train.bitwise:
         plain[f"HSDP {gpus // _GPUS_PER_NODE} x {_GPUS_PER_NODE}"] = zero3 | {_REPLICAS: gpus // _GPUS_PER_NODE}
     if gpus > 1:
@@ -164,6 +165,7 @@ def _layouts(config: Config, models: Sequence[StandIn], gpus: int) -> Layouts:
 
     layouts: Layouts = {}
     for name, changes in plain.items():
+        changes = changes | {"train.accelerator.ulysses_size": ulysses_size}
         layouts[name] = changes | {_EP: 1}
         if name != "DDP" and not train.bitwise:
             sizes = possible_ep_sizes(nn.ModuleList(each.model for each in models), gpus // changes[_REPLICAS])
@@ -243,7 +245,7 @@ def estimate(config: Config, models: Sequence[StandIn], gpus: int, device_memory
 
 def measure(config: Config, models: Sequence[StandIn], gpus: int, device_memory: float = math.inf) -> Estimate:
     """Measures the first rank's step, with the longest samples that the recipe allows, and as many targets."""
-    precision = config.train.precision.replace("auto", "bf16")
+    precision = "bf16" if config.train.precision == "auto" else config.train.precision
     train = replace(config.train, precision=precision, torch_compile=replace(config.train.torch_compile, enable=False))
     config = replace(config, train=train)
     # One GPU and RL's sampler choose what to keep by the model's share of the memory, so that must be the real one's.
