@@ -3,7 +3,6 @@
 For attention, a rank exchanges that slice for a slice of the heads of all tokens.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -66,7 +65,10 @@ class _OwnHeads:
     def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
         ranks = self.group.size()
         # KV heads are repeated until they divide between the ranks.
-        if (repeats := ranks // math.gcd(k.shape[1], ranks)) > 1:
+        repeats = 1
+        while (k.shape[1] * repeats) % ranks:  # `math.gcd` would break a compiled block's graph
+            repeats += 1
+        if repeats > 1:
             k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
         if options.sinks is not None:
             options = replace(options, sinks=options.sinks.chunk(ranks)[self.group.rank()])
