@@ -178,10 +178,14 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def set_aside(paths: Iterable[Path], why: str) -> str:
-    """Moves each path that exists into a new folder beside it, and so on its own file system. Returns that name."""
+def set_aside(paths: Iterable[Path], why: str, copied: Iterable[Path] = ()) -> None:
+    """Moves each path that exists into a new folder beside it, and so on its own file system.
+
+    The `copied` files go there too, and first, since the caller is about to write over them.
+    """
     name = f"{why}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+    for path in filter(Path.exists, copied):
+        flush(shutil.copyfile(path, place_in(path.parent, f"{name}/{path.name}")))
     moved = [path.rename(place_in(path.parent, f"{name}/{path.name}")) for path in paths if os.path.lexists(path)]
-    for folder, group in itertools.groupby(moved, lambda path: path.parent):
-        log.info(f"Moved {', '.join(path.name for path in group)} to {folder}.")
-    return name
+    for folder, group in itertools.groupby(sorted(moved), lambda path: path.parent):
+        log.info(f"Moved {', '.join(path.name for path in group)} to {folder}, which stays until you delete it.")

@@ -1,19 +1,22 @@
 """A run and its folder through one launch: the lock, the record in run.json, the saves and the export."""
 
 import dataclasses
+import errno
 import fcntl
 import json
 import logging
 import os
-import shutil
+import socket
 import sys
+import threading
+import time
 import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
+from io import FileIO
 from pathlib import Path
 from typing import Any
 
-from filelock import SoftFileLease, Timeout
 from torch import Tensor
 
 from isotrain.checkpoint.edges import files, resume
@@ -21,7 +24,7 @@ from isotrain.checkpoint.edges.assets import build_assets
 from isotrain.checkpoint.edges.export import export_run
 from isotrain.checkpoint.edges.state import ASSETS, read_checkpoint, read_record, saved_files, saved_tensors
 from isotrain.checkpoint.store import Saver, folder_name, list_checkpoints
-from isotrain.common.errors import UserError, refuse_url, writing
+from isotrain.common.errors import UserError, reason, refuse_url, writing
 from isotrain.common.hub_models import is_hub_name
 from isotrain.common.secrets import redact
 from isotrain.common.user_code import locate
@@ -46,50 +49,85 @@ HEARTBEAT_SECONDS = 2.0
 STALE_SECONDS = 45.0  # longer than a busy file system usually keeps a live job from writing
 
 
-def lock_folder(folder: Path) -> SoftFileLease:
-    """Takes a lease, since a shared file system may keep a dead node's flock, or not show it to other nodes."""
-    path = folder.absolute() / ".lock"
-    lease = SoftFileLease(path, lease_duration=STALE_SECONDS, heartbeat_interval=HEARTBEAT_SECONDS, thread_local=False)
+class FolderLock:
+    """Takes the file `.lock` in a folder, in a way that a job on a dead node can't hold on to.
 
-    def heartbeat() -> int | None:
-        with suppress(FileNotFoundError):
-            return path.stat().st_mtime_ns
-        return None
-
-    if _clear_for_lease(path):
-        with suppress(Timeout):
-            lease.acquire(WAIT_SECONDS)
-            return lease
-        log.info(f"{folder} is locked. Waiting up to {STALE_SECONDS:.0f} s for a sign of life from its job.")
-        last = heartbeat()
-        with suppress(Timeout):
-            lease.acquire(2 * STALE_SECONDS, cancel_check=lambda: heartbeat() not in (last, None))
-            return lease
-    holder = f" (process {owner.pid} on {owner.hostname})" if (owner := lease.owner) else ""
-    raise UserError(f"Another job is running in {folder}: it holds {path.name}{holder}.")
-
-
-def _release(lease: SoftFileLease) -> None:
-    with suppress(OSError):  # it then expires, and this error would hide the one that is ending the run
-        lease.release()
-
-
-def _clear_for_lease(path: Path) -> bool:
-    """Returns False if a job of an earlier release holds the file, as it does with flock.
-
-    Such a job leaves the file empty, as a crash may, and a lease would wait for an empty one for ever.
+    The kernel drops an flock however its process ends, but a shared file system may keep one long after its node has
+    died, or not show it to other nodes. So the holder keeps writing a count into the file, and a lock whose count
+    stands still is replaced. No clocks of different machines are compared. filelock's leases won't do: they replace a
+    stale file by exchanging two names, which NFS can't.
     """
-    try:
-        with open(path, "r+") as stream:
-            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError:  # there is no such file, or the file system has no flock
-        pass
-    with suppress(FileNotFoundError):
-        if path.stat().st_size == 0:
-            path.unlink()  # a job that was just about to fill it finds that out before it writes anything
-    return True
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder.absolute() / ".lock"
+        self._file = self._acquire(folder)
+        self._write_beat(0)
+        self._released = threading.Event()
+        self._heartbeat = threading.Thread(target=self._keep_beating, name="lock", daemon=True)
+        self._heartbeat.start()
+
+    def _acquire(self, folder: Path) -> FileIO:
+        began = silent_since = time.monotonic()
+        last_beat = None
+        while True:
+            file = FileIO(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666), "r+")  # anew, so that NFS asks the server
+            failure = None
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                failure = error
+            is_held, beat, now = isinstance(failure, BlockingIOError), file.readall(), time.monotonic()
+            if not is_held and not beat:
+                if failure:
+                    log.warning(f"Can't lock {folder} ({reason(failure)}): make sure that no other job uses it.")
+                return file
+            with file:
+                holder = beat.partition(b"\n")[0][:200].decode(errors="replace") or "one that doesn't name itself"
+                if last_beat is None and is_held:
+                    log.info(f"{folder} is locked by {holder}. Waiting up to {STALE_SECONDS:.0f} s.")
+                if not beat or last_beat not in (None, beat):  # a holder that writes no count is taken to live
+                    silent_since = now
+                last_beat = beat
+                if silent_since - began > WAIT_SECONDS:
+                    raise UserError(
+                        f"Another job is running in {folder} ({holder}). "
+                        "Wait for it, or choose another train.checkpoint.output_dir."
+                    )
+                was_killed = not failure and holder.endswith(f" on {socket.gethostname()}")
+                if was_killed or now - silent_since > (STALE_SECONDS if is_held else 3 * HEARTBEAT_SECONDS):
+                    if is_held:
+                        log.warning(f"Taking {folder} over from a job that has gone silent ({holder}).")
+                    self.path.unlink(missing_ok=True)  # if it does come back, a new file tells it to stop
+            time.sleep(0.05)
+
+    def _keep_beating(self) -> None:
+        count = 0
+        while not self._released.wait(HEARTBEAT_SECONDS):
+            count += 1
+            self._write_beat(count)
+
+    def _write_beat(self, count: int) -> None:
+        with suppress(OSError):  # a full disk is for the run's own writes to report
+            os.pwrite(self._file.fileno(), f"process {os.getpid()} on {socket.gethostname()}\n{count}\n".encode(), 0)
+            os.fsync(self._file.fileno())
+
+    def is_taken_over(self) -> bool:
+        """Returns whether another job's lock has taken the place of this one."""
+        try:
+            current = self.path.stat()
+        except OSError:
+            return False
+        try:
+            return not self._file.closed and not os.path.samestat(current, os.fstat(self._file.fileno()))
+        except OSError as error:  # NFS forgets a file that another node has deleted
+            return error.errno == errno.ESTALE
+
+    def close(self) -> None:
+        self._released.set()
+        self._heartbeat.join()
+        with suppress(OSError), self._file as file:
+            file.truncate(0)
+            fcntl.flock(file, fcntl.LOCK_UN)  # closing isn't enough while a forked child has the file open
 
 
 class RunFolder:
@@ -106,15 +144,13 @@ class RunFolder:
         self._results = [*self._logs, "checkpoints", *_EXPORTS, "runs", "trace.json"]
         self._record_path = self.folder.absolute() / "run.json"
         self._has_recorded = False
-        self._lease: SoftFileLease | None = None
+        self._lock: FolderLock | None = None
 
     def _claim(self, config: Config, stack: ExitStack) -> dict[str, Any]:
         """Locks the folder. Returns the earlier run's record, unless it left no results or is to be overwritten."""
         with writing(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
-            self._lease = lock_folder(self.folder)
-            stack.callback(_release, self._lease)
-            files.flush(Path(self._lease.lock_file))  # so that other nodes can read it
+            self._lock = stack.enter_context(closing(FolderLock(self.folder)))
         self._check_inputs(config)
         record, checkpoints = read_record(self.folder), list(list_checkpoints(self.checkpoints).values())
         results = [name for name in self._results if files.holds_something(self.folder / name)]
@@ -146,19 +182,12 @@ class RunFolder:
                     )
 
     def check_folder(self) -> None:
-        """Raises on the first rank if the folder has gone or is another job's. The lease itself would tell too late."""
-        if not (self._lease and self._lease.token):
-            return
-        try:
-            is_ours = self._lease.token.encode() in Path(self._lease.lock_file).read_bytes()
-            is_ours &= not self._has_recorded or self._record_path.exists()
-        except OSError as error:  # a fault that may pass is for the next write to report
-            is_ours = not isinstance(error, FileNotFoundError)
-        if not is_ours:
-            raise UserError(
-                f"{self.folder}, or its run.json or .lock, was removed or moved during the run, or another job has "
-                "taken it over. This job writes no more there."
-            )
+        """Raises on the first rank if another job has taken the folder over, or it was removed, moved or emptied."""
+        if self._lock and self._lock.is_taken_over():
+            raise UserError(f"Another job has taken {self.folder} over, so this one writes no more there.")
+        with suppress(OSError):  # another error is for the next write to report, since it may pass
+            if self._has_recorded and not self._record_path.exists():
+                raise UserError(f"{self.folder}, or the run.json in it, was removed or moved during the run.")
 
     def update_record(self, **values: Any) -> None:
         """Writes values to run.json."""
@@ -178,9 +207,7 @@ class RunFolder:
                 copied += self._logs
             else:
                 moved += [self.folder / name for name in (*self._logs, "runs", "trace.json")]
-        name = files.set_aside(moved, "replaced")
-        for path in filter(os.path.exists, (self.folder / file for file in copied)):
-            shutil.copyfile(path, files.place_in(self.folder, f"{name}/{path.name}"))
+        files.set_aside(moved, "replaced", [self.folder / name for name in copied])
 
 
 class Run(RunFolder):
@@ -351,11 +378,11 @@ class Run(RunFolder):
             self.config = self._start.as_it_finished()
         step = self.state.step_to_export(bool(self.options.keep_best), self.checkpoints)
         self.take_over()
-        with self.world.sync_errors(), writing(self.folder):
-            if self.world.is_main:
-                self.check_folder()
-                files.set_aside([self.folder / name for name in _EXPORTS], "replaced")  # made by a user meanwhile
         if self.options.save_hf_weights:
+            with self.world.sync_errors(), writing(self.folder):
+                if self.world.is_main:
+                    self.check_folder()
+                    files.set_aside([self.folder / name for name in _EXPORTS], "replaced")  # made by a user meanwhile
             if step != self.state.step:
                 log.info(f"Going back to step {step}, the best, for the export.")
                 read_checkpoint(self.checkpoints / folder_name(step), self.world).load(lm, None, self.world)

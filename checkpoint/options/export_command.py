@@ -79,7 +79,8 @@ def _choose_checkpoint(folder: Path) -> Checkpoint:
         raise UserError(f"Every checkpoint in {folder} is damaged.")
     if newest is None:
         raise UserError(f"{folder} is not a checkpoint. Name a folder like output/checkpoints/global_step_500.")
-    newest.state.take_evaluation(read_record(parent.absolute().parent))
+    above = parent.absolute().parent  # checkpoints/replaced-X has its run.json in the run's replaced-X
+    newest.state.take_evaluation(read_record(above) or read_record(above.parent / parent.name))
     step = newest.state.step_to_export(bool(newest.recipe.get("train.checkpoint.keep_best")), parent)
     if step == newest.state.step:
         return newest

@@ -78,6 +78,6 @@ def check_shared_folder(folder: Path, world: World) -> None:
         for parent in reversed(lock.parents):
             with suppress(OSError):  # opening a folder makes NFS forget what it didn't find there a moment ago
                 os.close(os.open(parent, os.O_RDONLY))
-        text = lock.read_text(errors="replace") if lock.exists() else "no lock"
-        holder = {"the lock in train.checkpoint.output_dir, which must be on a file system that they share": text}
+        first_line = lock.read_text(errors="replace").partition("\n")[0] if lock.exists() else "no lock"
+        holder = {"the lock in train.checkpoint.output_dir, which must be on a file system that they share": first_line}
     world.check_same(holder)

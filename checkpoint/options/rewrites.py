@@ -10,14 +10,7 @@ from typing import Any
 
 import torch
 
-from isotrain.checkpoint.edges.assets import (
-    CONFIG,
-    TOKENIZER,
-    TOKENIZER_CONFIG,
-    Fields,
-    editing,
-    json_file,
-)
+from isotrain.checkpoint.edges.assets import CONFIG, TOKENIZER, TOKENIZER_CONFIG, Fields, editing, json_file
 from isotrain.checkpoint.edges.files import Files
 from isotrain.modeling.edges.hf_config import HFConfig
 from isotrain.modeling.edges.meta_model import HFModel

@@ -1,15 +1,19 @@
 """`overwrite` sets the earlier run aside, and only once the first step has worked."""
 
+import itertools
 import json
+import os
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 
 from isotrain.checkpoint.store import list_checkpoints
-from support import column, e2e, metrics
-from support.models import files_of
-from support.ranks import attempt, train
+from isotrain.tasks import cli, train_text
+from support import column, e2e, flags, metrics
+from support.models import differing_files, files_of
+from support.ranks import attempt, spawn, train
 from support.rl import function, rl_settings
 
 OUT = "train.checkpoint.output_dir"
@@ -90,3 +94,35 @@ def test_going_back_to_a_checkpoint_replaces_only_what_came_after_it(settings, e
     assert lines[:2] == first[:2] and column(lines, "step") == [1, 2, 3]
     assert list(list_checkpoints(earlier / "checkpoints")) == [2, 3]
     assert (results(earlier) | set_aside(earlier)).items() >= before.items()
+
+
+def dying_after_renames(argv, renames):
+    rename, count = Path.rename, itertools.count(1)
+
+    def rename_and_die(path, target):
+        renamed = rename(path, target)
+        if next(count) == renames:
+            os._exit(9)
+        return renamed
+
+    Path.rename = rename_and_die
+    train_text.main(argv)
+
+
+@pytest.mark.parametrize("renames", [e2e(2), 5])  # of the export, two checkpoints, the metrics and TensorBoard's folder
+def test_a_kill_while_results_move_loses_none(renames, settings, earlier):
+    before, settings = results(earlier), settings | {"train.max_steps": 1}
+    assert spawn(1, dying_after_renames, flags(settings | OVERWRITE | {OUT: earlier}), renames).status == 9
+    assert {"run.json", "config.yaml"} < set_aside(earlier).keys()
+    train(settings | OVERWRITE, earlier)
+    assert set_aside(earlier) == before
+
+
+def test_replaced_checkpoints_export_the_best_step(settings, tmp_path):
+    best = {"data.eval_path": settings["data.train_path"], "train.checkpoint.keep_best": "eval_loss"}
+    train(settings | best | {"train.max_steps": 2, "train.eval_steps": 1}, tmp_path)
+    assert json.loads((tmp_path / "run.json").read_text())["best"]["step"] == 2  # which its own checkpoint can't know
+    train(settings | {"train.checkpoint.overwrite": True, "train.max_steps": 1}, tmp_path)
+    (checkpoints,) = tmp_path.glob("checkpoints/replaced-*")
+    assert cli.main(["export", str(checkpoints), str(tmp_path / "again")]) == 0
+    assert not differing_files(tmp_path / checkpoints.name / "model", tmp_path / "again")

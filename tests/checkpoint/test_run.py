@@ -38,7 +38,13 @@ def open_run(settings, tmp_path, monkeypatch):
 
 
 def is_locked(folder):
-    return (folder / ".lock").exists()
+    """Tries the lock as earlier releases take it."""
+    with open(folder / ".lock", "a") as stream:
+        try:
+            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 def test_closing_finishes_the_save_and_frees_the_thread_and_the_folder(open_run):
@@ -67,8 +73,7 @@ def test_a_job_of_an_earlier_release_keeps_a_run_out(open_run, tmp_path):
 
 
 @pytest.mark.parametrize("content", ["", "process 7 on gpu-3\n12\n"], ids=["ended", "killed"])
-def test_the_lock_that_an_earlier_release_left_keeps_nobody_out(content, open_run, tmp_path, monkeypatch):
-    monkeypatch.setattr("isotrain.checkpoint.edges.run.STALE_SECONDS", 3)
+def test_the_lock_that_an_earlier_release_left_keeps_nobody_out(content, open_run, tmp_path):
     (tmp_path / "run").mkdir()
     (tmp_path / "run" / ".lock").write_text(content)
     open_run().close()
@@ -79,6 +84,8 @@ def test_a_file_system_that_cannot_flock_still_keeps_a_live_job_out(open_run, mo
         raise OSError(errno.ENOLCK, "No locks here")
 
     monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setattr("isotrain.checkpoint.edges.run.HEARTBEAT_SECONDS", 0.2)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # a busy disk would delay so quick a heartbeat
     with closing(open_run()) as run:
         with pytest.raises(UserError, match=f"Another job is running.*process {os.getpid()}"):
             open_run()
@@ -90,10 +97,10 @@ def test_a_job_stops_even_if_the_one_that_took_its_folder_has_ended(open_run):
     with closing(open_run()) as run:
         (run.folder / ".lock").unlink()
         with closing(open_run()) as other:
-            with pytest.raises(UserError, match="another job has taken it over"):
+            with pytest.raises(UserError, match="Another job has taken"):
                 run.check_folder()
             other.check_folder()
-        with pytest.raises(UserError, match="another job has taken it over"):
+        with pytest.raises(UserError, match="Another job has taken"):
             run.update_record(finished=True)
 
 

@@ -3,12 +3,15 @@
 import os
 import shutil
 import signal
+import socket
+import threading
 import time
 
 import pytest
 
 from isotrain.checkpoint.edges import run as lock
 from isotrain.checkpoint.store import list_checkpoints
+from isotrain.common.errors import UserError
 from isotrain.tasks import cli, train_text
 from support import column, e2e, flags, metrics
 from support.ranks import Job, attempt, spawn
@@ -42,14 +45,14 @@ def test_a_frozen_job_loses_its_lock_and_changes_nothing_when_it_wakes(ranks, se
         for process in frozen.processes:
             os.kill(process.pid, signal.SIGSTOP)
         outcome = spawn(1, with_quick_locks, restart)
-        assert outcome.status == 0 and "is locked" in outcome.output and "Resuming" in outcome.output, outcome.output
+        assert outcome.status == 0 and "gone silent" in outcome.output and "Resuming" in outcome.output, outcome.output
     except BaseException:
         frozen.kill()
         raise
     before = contents(tmp_path)
     for process in frozen.processes:
         os.kill(process.pid, signal.SIGCONT)
-    frozen.wait(60).assert_refused("another job has taken", tmp_path)
+    frozen.wait(60).assert_refused("Another job has taken", tmp_path)
     assert contents(tmp_path).items() >= before.items()
     steps = column(metrics(tmp_path), "step")
     assert steps == list(range(1, len(steps) + 1)) and max(list_checkpoints(tmp_path / "checkpoints")) == steps[-1]
@@ -73,11 +76,27 @@ def test_a_folder_that_goes_away_stops_the_run(change, ranks, settings, tmp_path
     job.wait(60).assert_refused("was removed or moved", tmp_path / "run")
 
 
+def test_a_live_job_on_a_node_that_this_ones_locks_do_not_reach_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.2)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    monkeypatch.setattr(lock.fcntl, "flock", lambda file, operation: None)  # as with Lustre's localflock
+    monkeypatch.setattr(socket, "gethostname", lambda: "first")
+    first = lock.FolderLock(tmp_path)
+    monkeypatch.setattr(lock, "WAIT_SECONDS", 0)
+    monkeypatch.setattr(
+        socket, "gethostname", lambda: "first" if threading.current_thread().name == "lock" else "second"
+    )
+    with pytest.raises(UserError, match="on first"):
+        lock.FolderLock(tmp_path)
+    assert not first.is_taken_over()
+    first.close()
+
+
 def test_a_job_that_was_killed_on_this_node_holds_nothing_up(settings, tmp_path):
     start_endless(settings, tmp_path, 1).kill()
-    assert (tmp_path / ".lock").exists()
+    assert (tmp_path / ".lock").read_bytes()
     began = time.monotonic()
-    lock.lock_folder(tmp_path).release()
+    lock.FolderLock(tmp_path).close()
     assert time.monotonic() - began < lock.WAIT_SECONDS
 
 
