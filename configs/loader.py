@@ -26,10 +26,11 @@ ConfigT = TypeVar("ConfigT", bound=Config)
 
 _TASK_SECTIONS = ("distill", "dpo", "reward", "rl")
 _MOST_UNKNOWN = 100  # a file of data in a recipe's place has too many names to find hints for
-# Each entry is two keys and the texts that leave them off. Setting one unsets what an earlier layer gave the other.
-_ALTERNATIVES: list[tuple[str, str, tuple[str | None, ...]]] = [
-    ("model.model_path", "model.config_path", recipes.UNSET),
-    ("train.optimizer.lr_warmup_ratio", "train.optimizer.lr_warmup_steps", ("0", "0.0")),
+# Each entry is two keys, the text that unsets them, and a pattern for all such texts. Setting one of the keys unsets
+# what an earlier layer gave the other.
+_ALTERNATIVES = [
+    ("model.model_path", "model.config_path", "null", "null|None|"),
+    ("train.optimizer.lr_warmup_ratio", "train.optimizer.lr_warmup_steps", "0", "[0.]+"),
 ]
 
 
@@ -167,12 +168,12 @@ def _stack(layers: list[Layer], keys: dict[str, Key]) -> dict[str, list[Setting]
             is_whole_dict = key.is_dict and setting.name == key.name
             kept = [earlier for earlier in stack.get(key.name, []) if is_whole_dict or earlier.name != setting.name]
             stack[key.name] = [*kept, setting]
-        for first, second, off in _ALTERNATIVES:
-            turned_on = [name for name in (first, second) if name in stack and stack[name][0].typed not in off]
+        for first, second, unset, off in _ALTERNATIVES:
+            turned_on = [x for x in (first, second) if x in stack and not re.fullmatch(off, str(stack[x][0].typed))]
             for name, other in [(first, second), (second, first)]:
                 if name in given and other not in given and name in turned_on:
-                    stack[other] = [Setting(other, off[0])]
-                elif name in given and other not in given and "0" in off and other in turned_on:
+                    stack[other] = [Setting(other, unset)]
+                elif name in given and other not in given and unset == "0" and other in turned_on:
                     log.warning(f"{name} 0 does nothing here, since {other} is set.")
     return stack
 
@@ -191,7 +192,7 @@ def _final_values(stack: dict[str, list[Setting]], keys: dict[str, Key], mistake
                 values[name] = references.value_of(name) if references else final_value(keys[name], stack[name])
             except RecursionError:
                 mistakes.append(f"{name} is nested over {recipes.MOST_LEVELS} levels deep, or refers to itself.")
-    for first, second, _ in _ALTERNATIVES:
+    for first, second, *_ in _ALTERNATIVES:
         if values.get(first) and values.get(second):
             mistakes.append(f"{first} and {second} are alternatives: set only one.")
 

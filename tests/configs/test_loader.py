@@ -69,6 +69,12 @@ def test_layers_apply_in_order_and_replace_their_alternatives(tmp_path):
     assert config.model.model_config == {"rms_norm_eps": 1e-5, "hidden_act": "gelu"}
 
 
+def test_a_zero_in_any_spelling_leaves_the_other_warm_up(tmp_path, warnings):
+    (tmp_path / "r.yaml").write_text("extends: configs/text/qwen3.yaml\ntrain.optimizer.lr_warmup_steps: 3\n")
+    config = load_config(Config, [str(tmp_path / "r.yaml"), "--train.optimizer.lr_warmup_ratio", "0.00"])
+    assert config.train.optimizer.lr_warmup_steps == 3 and "does nothing" in warnings[0]
+
+
 @pytest.mark.parametrize(
     ("argv", "words"),
     [
