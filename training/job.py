@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
-from isotrain.checkpoint.edges.assets import ADAPTER_CONFIG, CONFIG, stop_ids_of
 from isotrain.checkpoint.edges.run import Run
 from isotrain.common.errors import UserError
 from isotrain.configs.schema import Config, ModelConfig
@@ -15,16 +14,16 @@ from isotrain.data.edges.corpus import Corpus
 from isotrain.data.encoder import Encoder
 from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.modeling.edges.build import build_model, transform_blocks
-from isotrain.modeling.edges.hf_config import HFConfig, load_hf_config, vocab_size, with_vocabulary
+from isotrain.modeling.edges.hf_config import HFConfig, vocab_size
 from isotrain.modeling.edges.probe import choose_path
 from isotrain.modeling.edges.weights import load_weights
 from isotrain.modeling.model import Model
 from isotrain.parallel.edges.process import set_up_process
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import is_sharded
+from isotrain.training.edges.start_up import hf_config_of, stored_text_config, unseen_tokens, warn_of_jump
 from isotrain.training.loader import DataLoader
 from isotrain.training.optimizer import Optimizer
-from isotrain.training.schedule import warn_of_jump
 
 if TYPE_CHECKING:
     from isotrain.training.options.objectives import Reference
@@ -82,7 +81,7 @@ class Job:
         load_weights(model, config, mesh.world, resumes=run.checkpoint is not None)
         optimizer = Optimizer(model, config.train, run.checkpoint.tensors.shapes if run.checkpoint else None)
         run.restore(model.lm, optimizer.state)
-        warn_of_jump(run.checkpoint, run.state, config.train)
+        warn_of_jump(run)
         log.info("Checking the fast path against the model's own forward pass.")
         choose_path(model, mesh, config.data.max_seq_len)  # the fastest one that gives the model's own results
         model.train(dropout)
@@ -111,11 +110,8 @@ def set_up(
             from isotrain.training.options.optimizers import check_named_code
 
             check_named_code(config.train)
-        hf_config = load_hf_config(config.model)
-        stored = run.stored_settings(CONFIG)
-        stored = stored.get("text_config", stored)
-        if not config.model.model_path and not config.model.model_config.get("vocab_size"):
-            hf_config = with_vocabulary(hf_config, stored.get("vocab_size", 0))  # earlier releases kept unused rows
+
+        hf_config = hf_config_of(run)
         log.info("Opening the tokenizer and the data.")
         corpus = Corpus(config, encoder, vocab_size(hf_config), mesh.world, run.recall)
         if config.model.model_config:
@@ -125,7 +121,7 @@ def set_up(
         if scores:
             from isotrain.training.options.objectives import give_one_score
 
-            give_one_score(hf_config, config, corpus, stored)
+            give_one_score(hf_config, config, corpus, stored_text_config(run))
         frozen_config = None
         if frozen_model_key:
             from isotrain.training.options.objectives import frozen_model_config
@@ -142,7 +138,7 @@ def set_up(
             scores=scores,
             new_tokens=corpus.text_tokenizer.adds_tokens,
             shares_prompts=not corpus.encoder.packs,  # samples that aren't packed are prompts with their answers
-            unseen_tokens=_unseen_tokens(run, hf_config, corpus) if config.model.lora.enable else [],
+            unseen_tokens=unseen_tokens(run, hf_config, corpus),
         )
         if config.model.model_config and run.checkpoint is None:  # a run that has begun must be able to go on
             from isotrain.modeling.options.overrides import check_overrides_kept
@@ -150,17 +146,3 @@ def set_up(
             check_overrides_kept(config.model, model.lm.config)
         on_failure.pop_all()
     return Job(config, run, corpus, hf_config, model, frozen_config, frozen_models=[])
-
-
-def _unseen_tokens(run: Run, hf_config: HFConfig, corpus: Corpus) -> list[int]:
-    """Returns the data's special tokens if the model may not know them, since their rows must train under LoRA too."""
-    stored = run.stored_settings(ADAPTER_CONFIG).get("trainable_token_indices")
-    if stored:  # a stored run keeps its own choice
-        return list(next(iter(stored.values())))
-    template = corpus.text_tokenizer.template if corpus.trains_on_chats else None
-    is_base = template and not corpus.text_tokenizer.came_with_template
-    has_new_stop = not stop_ids_of(run.config.model, hf_config, []) >= set(corpus.stop_ids)
-    goes_on = run.checkpoint and run.checkpoint.fingerprints["chat template"] == run.fingerprints["chat template"]
-    if goes_on or not corpus.encoder.packs or not (is_base or has_new_stop):
-        return []
-    return sorted({*corpus.stop_ids, *corpus.tokenizer.convert_tokens_to_ids(template.delimiters if template else [])})

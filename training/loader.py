@@ -19,7 +19,7 @@ from isotrain.data.edges.tail import Prefetcher, Tail
 from isotrain.data.encoder import EVENTS, describe_events
 from isotrain.data.files.manifest import Manifest
 from isotrain.data.order import ONE_EPOCH, LaneState
-from isotrain.data.stream import LocalStep, Pending, Stream, lanes_of
+from isotrain.data.stream import LocalStep, Stream, lanes_of
 from isotrain.modeling.model import Model
 from isotrain.parallel.collectives import Reducer
 from isotrain.training.metrics import Metric, without_internal
@@ -276,9 +276,7 @@ class DataLoader:
             tokens_by_source[item.source] += len(item.sample)
 
         # Packing takes long samples first, so the pending ones too are needed to tell how many tokens an epoch has.
-        pending: list[Pending] = []
-        for snapshot in local.snapshots:
-            pending += snapshot.pending
+        pending = [item for snapshot in local.snapshots for item in snapshot.pending]
         return {
             "samples": len(samples),
             "tokens": sum(tokens_by_source),

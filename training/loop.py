@@ -1,6 +1,5 @@
 """The parts of the training loop. `tasks/train_text.py` puts them together, and so does `fit` for the other tasks."""
 
-import itertools
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -13,7 +12,6 @@ from isotrain.data.batch import Batch
 from isotrain.modeling.model import Model
 from isotrain.parallel.edges.process import scheduled_garbage_collection, seed_everything
 from isotrain.parallel.sharding import begin_micro_batch, reshard
-from isotrain.training.edges.monitor import log_summary
 from isotrain.training.edges.step_end import StepEnd
 from isotrain.training.job import Job
 from isotrain.training.loader import StepBatch, Steps, StepSource
@@ -127,19 +125,15 @@ class Training:
         return [gradient_norm(squares[str(index)], update) for index in range(len(modules))]
 
     def _steps(self) -> Generator[Step, None, None]:
-        state, metrics = self.job.run.state, metrics_for(self.job.model)
+        state, train, metrics = self.job.run.state, self.job.config.train, metrics_for(self.job.model)
         with closing(self._read_source()) as batches:
-            first = next(batches, None)  # it tells how long the run will be
-            log_summary(self.job, first)
-            self.end.evaluate_baseline()
-            if first is None or self.end.is_stopping:
-                return
-            self.end.monitor.terminal.start()
-            for data in itertools.chain([first], batches):
-                self.optimizer.phase = "begun"
-                lr = next_learning_rate(state, self.job.config.train, data)
-                yield Step(state.step + 1, lr, data, metrics, self.end)
-                self.end.check_phase("between steps")
+            data = next(batches, None)
+            self.end.begin(data)  # prints the summary, and evaluates the baseline
+            while data and not self.end.is_stopping:
+                self.end.begin_step()
+                yield Step(state.step + 1, next_learning_rate(state, train, data), data, metrics, self.end)
+                self.end.check_step_has_ended()
+                data = next(batches, None)
 
     def _read_source(self) -> Steps:
         config, run = self.job.config, self.job.run

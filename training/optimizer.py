@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
@@ -23,9 +23,6 @@ if TYPE_CHECKING:
 
 Group = dict[str, Any]  # as in torch.optim, with the "names" of its "params" and their "factor" of the learning rate
 
-# How far a step has come, in order. Weights can change only from "has gradients" on, and a later update stays there.
-Phase = Literal["between steps", "begun", "accumulating", "has gradients", "updated"]
-
 
 class Rule(Protocol):
     """Updates some of the parameters."""
@@ -43,7 +40,7 @@ class Optimizer:
 
     def __init__(self, model: Model, train: TrainConfig, stored: Mapping[str, torch.Size] | None = None) -> None:
         self.model, self.config = model, train.optimizer
-        self.phase: Phase = "between steps"
+        self.has_gradients = False
         trained = {name: parameter for name, parameter in model.lm.named_parameters() if parameter.requires_grad}
         self.parameters = list(trained.values())
         factors = dict.fromkeys(trained, 1.0)
@@ -78,19 +75,12 @@ class Optimizer:
         return {name: tensor for rule in self.rules for name, tensor in rule.state.items()}
 
     def begin_update(self) -> None:
-        if self.phase in ("accumulating", "has gradients"):  # they would be divided by the last pass's weight alone
+        if self.has_gradients:  # they would be divided by the last pass's weight alone
             raise UserError("forward_backward comes once an update. Follow it with clip_and_step or zero_grad.")
-        self.phase = "accumulating" if self.phase == "begun" else "has gradients"
-
-    def refuse_other(self, other: torch.optim.Optimizer, *arguments: Any) -> None:
-        """Is called before any torch optimizer's step. Another would miss the clipping, and the checkpoints."""
-        theirs = (parameter for group in other.param_groups for parameter in group["params"])
-        if not set(self.parameters).isdisjoint(theirs):
-            raise UserError("Only training.optimizer may update the model. For another kind, set train.optimizer.type.")
+        self.has_gradients = True
 
     def measure(self) -> dict[str, Metric]:
         """Returns this rank's part of what `clip_and_step` needs from all ranks, once the gradients are there."""
-        self.phase = "has gradients"
         parts = {"_squared_norm": self.squared_gradient_norm(self.parameters)}
         if self.experts:
             parts |= self.experts.measure()
@@ -123,10 +113,7 @@ class Optimizer:
 
     def zero_grad(self) -> None:
         """Clears the gradients. In place of `clip_and_step`, it skips the update."""
-        if self.phase == "has gradients":
-            self.phase = "updated"
-        elif self.phase == "accumulating":  # a pass has failed
-            self.phase = "begun"
+        self.has_gradients = False
         for parameter in self.parameters:
             parameter.grad = None
 

@@ -3,8 +3,7 @@
 import logging
 import math
 
-from isotrain.checkpoint.edges.state import Checkpoint, Position, RunState
-from isotrain.configs.keys import build
+from isotrain.checkpoint.edges.state import Position, RunState
 from isotrain.configs.schema import Config, OptimizerConfig, TrainConfig
 from isotrain.data.order import ONE_EPOCH
 from isotrain.training.loader import StepBatch
@@ -12,7 +11,6 @@ from isotrain.training.loader import StepBatch
 log = logging.getLogger(__name__)
 
 _LARGE_STEP = 0.08  # of a run's tokens: a tenth, less a margin, since a step's share is an estimate
-_JUMP = 0.1  # a relative change of the rate that is worth a warning
 _BEGINNING = Position()
 
 
@@ -43,18 +41,6 @@ def is_over(state: RunState, config: Config) -> bool:
     return state.epoch_progress / (train.epochs * ONE_EPOCH) >= 1 - 1e-10  # epoch progress is rounded down
 
 
-def expected_steps(state: RunState, config: TrainConfig, step: StepBatch) -> float:
-    """Estimates the step at which the run ends, if those to come are like the next. It is infinite if nothing tells."""
-    if step.is_last:
-        return state.step + 1
-    steps_left = []
-    if config.max_tokens:
-        steps_left.append((config.max_tokens - state.total_tokens) / max(step.totals["tokens"], 1))
-    if config.epochs and step.epoch_share:
-        steps_left.append((config.epochs - state.epoch_progress / ONE_EPOCH) / step.epoch_share)
-    return min([config.max_steps or math.inf, *(state.step + math.ceil(left - 0.01) for left in steps_left)])
-
-
 def is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
@@ -62,7 +48,7 @@ def is_due(step: int, every: int) -> bool:
 def next_learning_rate(state: RunState, config: TrainConfig, step: StepBatch) -> float:
     """Returns the rate for the step that follows `state`. A warm-up starts at zero, unless that wastes the run."""
     optimizer = config.optimizer
-    lr = _scheduled_rate(state, config)
+    lr = scheduled_rate(state, config)
     warms_up = optimizer.lr and (optimizer.lr_warmup_steps or optimizer.lr_warmup_ratio)
     if lr > 0 or not warms_up or progress_of(state, config, state.schedule_start) > 0:
         return lr
@@ -81,7 +67,7 @@ def next_learning_rate(state: RunState, config: TrainConfig, step: StepBatch) ->
     return lr
 
 
-def _scheduled_rate(state: RunState, config: TrainConfig) -> float:
+def scheduled_rate(state: RunState, config: TrainConfig) -> float:
     start = state.schedule_start
     return learning_rate(config.optimizer, state.step - start.step, progress_of(state, config, start))
 
@@ -120,16 +106,3 @@ def _share_of_epochs(state: RunState, config: TrainConfig, epoch_share: float) -
         return 0.0
     span = config.epochs * ONE_EPOCH - state.schedule_start.epoch_progress
     return min(1.0, epoch_share * ONE_EPOCH / max(span, 1))
-
-
-def warn_of_jump(checkpoint: Checkpoint | None, state: RunState, config: TrainConfig) -> None:
-    """Warns if a resumed run goes on at another rate than the checkpoint's own recipe would have."""
-    if checkpoint is None or config.only_evaluates:
-        return
-    earlier = build(TrainConfig, checkpoint.recipe, "train.")
-    if ":" in earlier.optimizer.lr_decay_style and earlier.optimizer.lr_decay_style != config.optimizer.lr_decay_style:
-        return  # only code that this recipe names is run
-    before = _scheduled_rate(checkpoint.state, earlier)
-    after = _scheduled_rate(state, config)
-    if progress_of(state, config, state.schedule_start) < 1 and not math.isclose(before, after, rel_tol=_JUMP):
-        log.warning(f"The learning rate jumps from {before:.3g} to {after:.3g} after step {state.step}.")

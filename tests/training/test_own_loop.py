@@ -69,7 +69,7 @@ def take_step(model, training, step, how):
         with torch.no_grad():
             model.logprobs(step.data.updates[0][0])
         training.optimizer.clip_and_step(step.lr, update)
-    return [update]
+    return [] if how == "loses its update" else [update]
 
 
 def own_loop(argv, third_step):
@@ -119,6 +119,7 @@ def saved(folder):
         ("makes two passes", "once an update"),
         ("retries a failed pass", "zero_grad"),
         ("makes no update", "clip_and_step"),
+        ("loses its update", "a step's updates"),
     ],
 )
 def test_a_loop_that_would_lose_track_of_its_weights_is_refused(third_step, words, settings, tmp_path):

@@ -20,10 +20,11 @@ from isotrain.checkpoint.edges.run import COMPLETIONS, METRICS, SAMPLES, Run
 from isotrain.common.errors import UserError, writing
 from isotrain.common.metrics_file import Line, MovingAverage, iter_metrics, to_json
 from isotrain.data.encoder import describe_events
+from isotrain.data.order import ONE_EPOCH
 from isotrain.modeling.edges.meta_model import count_parameters
 from isotrain.training.job import Job
 from isotrain.training.loader import StepBatch
-from isotrain.training.schedule import expected_steps, progress_of
+from isotrain.training.schedule import progress_of
 
 if TYPE_CHECKING:
     from isotrain.training.options.dashboards import Dashboards
@@ -300,8 +301,16 @@ def _describe_data(job: Job) -> str:
 
 
 def _describe_steps(run: Run, step: StepBatch) -> str:
-    train = run.config.train
-    steps = expected_steps(run.state, train, step)
+    """Estimates the step at which the run ends, if those to come are like the next."""
+    state, train = run.state, run.config.train
+    steps_left = []
+    if train.max_tokens:
+        steps_left.append((train.max_tokens - state.total_tokens) / max(step.totals["tokens"], 1))
+    if train.epochs and step.epoch_share:
+        steps_left.append((train.epochs - state.epoch_progress / ONE_EPOCH) / step.epoch_share)
+    steps = min([train.max_steps or math.inf, *(state.step + math.ceil(left - 0.01) for left in steps_left)])
+    if step.is_last:
+        steps = state.step + 1
     length = f"{steps:,}" if steps == train.max_steps else f"about {steps:,}"
     if math.isinf(steps):
         length = f"for {train.epochs:g} epoch(s)"
@@ -330,5 +339,5 @@ def log_end(run: Run, first_step: int, stop_reason: str | None) -> None:
         log.info(f"Stopped at step {step}, for {stop_reason}.")
         if not run.options.saves:
             log.info("Nothing was saved, since train.checkpoint.save_steps is 0.")
-        elif run.options.overwrite:  # the same command would delete what was saved
+        elif run.options.overwrite:  # the same command would start afresh
             log.info("Run it without train.checkpoint.overwrite to go on.")

@@ -8,8 +8,9 @@ import statistics
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
+import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from isotrain.checkpoint.store import list_checkpoints
@@ -21,13 +22,13 @@ from isotrain.data.order import ONE_EPOCH
 from isotrain.modeling.edges.hf_config import vocab_size
 from isotrain.parallel.sharding import reshard
 from isotrain.parallel.world import World
-from isotrain.training.edges.monitor import Monitor, log_end
+from isotrain.training.edges.monitor import Monitor, log_end, log_summary
 from isotrain.training.edges.throughput import Speedometer
 from isotrain.training.job import Job
 from isotrain.training.loader import DataLoader, StepBatch, StepSource
 from isotrain.training.metrics import CROSS_ENTROPY, SIGNAL, Metric, Update, without_internal
 from isotrain.training.objectives import Objective
-from isotrain.training.optimizer import Optimizer, Phase
+from isotrain.training.optimizer import Optimizer
 from isotrain.training.schedule import is_due, is_over
 
 if TYPE_CHECKING:
@@ -38,7 +39,6 @@ log = logging.getLogger(__name__)
 MAX_SKIPPED_STEPS = 3
 _SIGNAL_SECONDS = 3.0  # a signal to the whole job reaches its ranks within this time of each other
 _TIME_LIMIT = "train.time_limit_minutes"
-_UNCHANGED: tuple[Phase, ...] = ("begun", "accumulating")  # the weights are then still those of the last step
 
 
 class Stopped(Exception):
@@ -104,6 +104,7 @@ class StepEnd:
         self.evaluator: Evaluator | None = None
         self.evaluated_step = self.state.step if str(self.state.step) in self.run.record.get("evaluated", {}) else None
         self.unsaved: StepBatch | None = None  # the last step that ended, until it is saved
+        self.phase: Literal["between steps", "computing", "updating"] = "between steps"  # weights change in the last
         self.is_save_due = False
         self.saved_step = None if self.run.starts_folder else self.state.step
         self.saved_best = self.run.best_step  # as a resume from that step would have it
@@ -118,7 +119,7 @@ class StepEnd:
             self.stop = StopRequests(run.world, self.config.time_limit_minutes, resources)
             self.speedometer = Speedometer(self.model, self.config.profile, run.folder, resources)
             resources.callback(run.saver.wait)
-            resources.enter_context(register_optimizer_step_pre_hook(self.optimizer.refuse_other))
+            resources.enter_context(register_optimizer_step_pre_hook(self._refuse_other_optimizer))
             with self._between_steps():
                 if self.evaluates or state.best:
                     from isotrain.training.options.evaluation import Evaluator
@@ -131,11 +132,12 @@ class StepEnd:
             try:
                 yield
             except Exception:
-                if self.optimizer.phase in _UNCHANGED:
+                if self.phase == "computing":
                     self._save_after_error(may_be_alone=True)
                 raise
 
-            self.check_phase("between steps", *_UNCHANGED)  # a loop may well break before it has trained on a step
+            if self.phase == "updating":  # a loop may well break before it has trained on a step
+                self.check_step_has_ended()
             if run.has_taken_over and self.evaluates and self.evaluated_step != state.step and not self.is_stopping:
                 with self._between_steps():  # a loop or a source may end without having marked its last step
                     self._evaluate_logged_step(is_last=True)
@@ -148,8 +150,9 @@ class StepEnd:
         if not self.config.only_evaluates:
             log_end(run, first_step, stop_reason)
 
-    def evaluate_baseline(self) -> None:
-        """Evaluates the model as it starts, if the recipe asks for that."""
+    def begin(self, first_step: StepBatch | None) -> None:
+        """Prints the summary, evaluates the model as it starts if the recipe asks for that, and starts the clock."""
+        log_summary(self.job, first_step)
         is_wanted = self.config.only_evaluates or (self.config.eval_at_start and self.run.starts_folder)
         if self.evaluator and is_wanted and not self.is_stopping:
             with self._between_steps():
@@ -159,9 +162,15 @@ class StepEnd:
                     self.run.take_over()
                 self.monitor.hold(line)
                 self.monitor.release(samples, is_last=False)
+        if first_step and not self.is_stopping:
+            self.monitor.terminal.start()
+
+    def begin_step(self) -> None:
+        self.phase = "computing"
 
     def measure(self, step: StepBatch, micro_batches: Sequence[Batch]) -> list[dict[str, Metric]]:
         """Returns this rank's part of what `end_step` needs from all ranks, once an update's gradients are there."""
+        self.phase = "updating"
         lora = self.job.config.model.lora
         if self.state.step == 0 and lora.enable and not lora.adapter_path:
             from isotrain.modeling.options.lora import check_adapters_learn
@@ -171,17 +180,21 @@ class StepEnd:
         own = self.speedometer.measure(micro_batches) | {"_needs_stop": Metric.sum(needs_stop)}
         return [step.metrics, *step.more_metrics, own]
 
-    def check_phase(self, *allowed: Phase) -> None:
+    def check_step_has_ended(self) -> None:
         """Refuses a script's loop whose checkpoints wouldn't hold the weights of the step that they name."""
-        if self.optimizer.phase not in allowed:
-            raise UserError(
-                f"Step {self.state.step + 1} is out of order. A step is forward_backward, then training.optimizer's "
-                "clip_and_step or zero_grad, and then training.end_step."
-            )
+        if self.phase != "between steps":
+            raise UserError(f"The loop left step {self.state.step + 1} without calling training.end_step.")
+
+    def _refuse_other_optimizer(self, other: torch.optim.Optimizer, *arguments: Any) -> None:
+        """Is called before any torch optimizer's step. Another would miss the clipping, and the checkpoints."""
+        theirs = (parameter for group in other.param_groups for parameter in group["params"])
+        if not set(self.optimizer.parameters).isdisjoint(theirs):
+            raise UserError("Only training.optimizer may update the model. For another kind, set train.optimizer.type.")
 
     def end_step(self, step: StepBatch, lr: float, updates: Sequence[Update]) -> None:
-        self.check_phase("updated")
-        self.optimizer.phase = "between steps"
+        if self.phase != "updating" or self.optimizer.has_gradients or not updates:
+            raise UserError("end_step takes a step's updates once, after the optimizer's clip_and_step or zero_grad.")
+        self.phase = "between steps"
         state = self.state
         self.run.take_over()  # only now that a step has worked does an earlier run give way
         self._count(step, updates)
