@@ -72,8 +72,15 @@ def _fit_to_tokenizer(hf_config: HFConfig, config: ModelConfig, tokenizer: Any) 
             fields["pad_token_id"] = None
     for name, value in fields.items():
         for part in (text, hf_config):
-            if hasattr(part, name) and not config.model_config.keys() & {name, f"text_config.{name}"}:
+            if hasattr(part, name) and name not in text_overrides(config):
                 setattr(part, name, value)
+
+
+def text_overrides(config: ModelConfig) -> dict[str, Any]:
+    """Returns `model.model_config` with the text model's fields under their own names, however they were written."""
+    nested = config.model_config.get("text_config")
+    fields = {name.removeprefix("text_config."): value for name, value in config.model_config.items()}
+    return (nested if isinstance(nested, dict) else {}) | fields
 
 
 def _cache_own_code(path: str, auto_map: dict[str, Any]) -> None:

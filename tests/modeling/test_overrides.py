@@ -18,7 +18,7 @@ from support.reference import packed_plain_loop
 OUT = "train.checkpoint.output_dir"
 YARN = {"rope_scaling.rope_type": "yarn", "rope_scaling.factor": 4}
 NEW_FORM = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
-DEEPER = {"num_hidden_layers": 6}
+GEMMA3 = {"model_type": "gemma3", "text_config": {"num_hidden_layers": 12}}
 OWN_WINDOWS = {"use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"] * 2}
 OLD_FORM = {"rope_theta": 1e6, "rope_scaling": None}
 
@@ -87,6 +87,7 @@ def test_a_multimodal_models_overrides_go_to_its_text_model_and_full_attention(o
         ("smollm3", {"num_hidden_layers": 8}, {"num_hidden_layers": 12}),
         ("llama4_text", {"num_hidden_layers": 8}, {"num_hidden_layers": 4}),
         ("qwen2", {"num_hidden_layers": 4, "use_sliding_window": True}, {"max_window_layers": 2}),
+        ("gemma4_text", {"num_hidden_layers": 6, "global_head_dim": 8}, {"num_hidden_layers": 12}),
     ],
 )
 def test_a_stored_config_becomes_the_one_that_transformers_builds_anew(family, fields, overrides, overridden):
@@ -102,15 +103,17 @@ def test_a_stored_config_becomes_the_one_that_transformers_builds_anew(family, f
         ({}, {"rope_scaling.factor": 4}, "Set its rope_type too"),
         ({}, YARN | {"rope_scaling.beta_fats": 8}, "Did you mean beta_fast"),
         ({}, YARN | {"rope_scaling.rope_type": None}, "rope_type must be one of"),
-        ({}, {"rope_theta": 1e5, "rope_parameters.rope_theta": 2e5}, "rope_theta should be 100000.0, but"),
+        ({}, {"rope_theta": 1e5, "rope_parameters.rope_theta": 2e5}, "another override replaces that"),
         ({}, {"model_type": "llama"}, "model_type can't be changed"),
         ({}, {"hiden_size": 8, "colour": 1}, "2 mistakes"),
         ({"model_type": "gpt2"}, {"rope_parameters.rope_theta": 1e5}, "has no field"),
-        ({"model_type": "gpt2"}, {"n_embd": 24, "hidden_size": 48}, "n_embd should be 24, but"),
+        ({"model_type": "gpt2"}, {"n_embd": 24, "hidden_size": 48}, "both set n_embd"),
         ({"model_type": "gemma3_text"}, {"rope_parameters.rope_theta": 1e5}, "rope_parameters.full_attention"),
-        ({}, {"rope_parameters.full_attention": {"rope_theta": 1e5}}, "doesn't fit this model's rope"),
-        ({"model_type": "gemma4_text", "global_head_dim": 8}, {"global_head_dim": 16}, "no field global_head_dim"),
-        ({"model_type": "gemma4_text", "per_layer_config": {3: {"head_dim": 8}}}, DEEPER, "per_layer_config is for"),
+        ({}, {"rope_parameters.full_attention": {"rope_theta": 1e5}}, "has no field full_attention"),
+        ({}, {"rope_local_base_freq": 5e4}, "doesn't fit this model's rope"),
+        (GEMMA3, {"text_config": {"num_hidden_layers": -1}}, "must be a whole number"),
+        (GEMMA3, {"text_config": {"num_hidden_layers": 2.5}}, "must be a whole number"),
+        (GEMMA3, {"text_config": {"num_hidden_layers": 10**9}}, "must be a whole number"),
         (OWN_WINDOWS, {"max_window_layers": 1}, "has layer_types of its own"),
     ],
 )
@@ -118,6 +121,25 @@ def test_an_override_that_would_not_take_effect_is_refused(stored, overrides, wo
     with pytest.raises(UserError, match=r"model\.model_config") as error:
         overridden(stored, overrides)
     assert words in str(error.value)
+
+
+def test_a_field_that_the_class_turns_into_others_takes_effect(overridden):
+    rope = overridden(GEMMA3, {"rope_local_base_freq": 5e4}).text_config.rope_parameters
+    assert (rope["sliding_attention"]["rope_theta"], rope["full_attention"]["rope_theta"]) == (5e4, 1e6)
+    config = overridden({"model_type": "gemma4_text", "global_head_dim": 8}, {"global_head_dim": 16})
+    assert config.per_layer_config[3].head_dim == 16
+
+
+def test_a_models_own_code_may_have_its_own_kind_of_rope(overridden, monkeypatch):
+    monkeypatch.setattr(type(AutoConfig.for_model("qwen3")), "__module__", "transformers_modules.own")
+    assert overridden({}, {"rope_scaling.rope_type": "own"}).rope_parameters["rope_type"] == "own"
+
+
+@pytest.mark.parametrize("overrides", [{"text_config.vocab_size": 4096}, {"text_config": {"vocab_size": 4096}}])
+def test_an_overridden_vocabulary_is_not_fitted_to_the_tokenizer(overrides, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(GEMMA3))
+    config = ModelConfig(config_path=str(tmp_path), tokenizer_path=str(SAMPLE), model_config=overrides)
+    assert load_hf_config(config).text_config.vocab_size == 4096
 
 
 def test_a_change_that_does_not_follow_from_the_overrides_is_refused(overridden, monkeypatch):
