@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -112,8 +112,8 @@ class Segments:
         self.key_lengths = [sum(segment.stop - segment.start for segment in parts) for parts in keys]
         self.offsets = (_offsets(self.query_lengths), _offsets(self.key_lengths))
         if flash:
-            on_device = (upload(self.offsets[0], device), upload(self.offsets[1], device))
-            self.bounds = Bounds(self.offsets, on_device, (max(self.query_lengths), max(self.key_lengths)))
+            self.device_offsets = (upload(self.offsets[0], device), upload(self.offsets[1], device))
+            self.longest = (max(self.query_lengths), max(self.key_lengths))
         self.key_index: Tensor | None = None  # the token of each key, where a parent's keys are repeated
         if shared_prompts or self.key_lengths != self.query_lengths:
             key_tokens = [torch.arange(segment.start, segment.stop) for parts in keys for segment in parts]
@@ -125,7 +125,7 @@ class Segments:
             k, v = k.index_select(0, self.key_index), v.index_select(0, self.key_index)
         output: Tensor
         if self.flash and flash_is_exact(q, v, options):
-            output = flash_attention(q, k, v, self.bounds, options)
+            output = flash_attention(q, k, v, self, options)
         elif torch.compiler.is_compiling() and not options.dropout:
             from isotrain.modeling.options.compiler import segment_attention
 
@@ -161,23 +161,16 @@ def flash_is_exact(q: Tensor, v: Tensor, options: Options) -> bool:
     return head_dim == v.shape[-1] and head_dim % 8 == 0 and head_dim <= 256
 
 
-class Bounds(NamedTuple):
-    """Says where the segments start. Each field is a pair, for the queries and for the keys."""
-
-    on_host: tuple[Tensor, Tensor]
-    on_device: tuple[Tensor, Tensor]
-    longest: tuple[int, int]
-
-
-def flash_attention(q: Tensor, k: Tensor, v: Tensor, bounds: Bounds, options: Options) -> Any:
+def flash_attention(q: Tensor, k: Tensor, v: Tensor, layout: Segments, options: Options) -> Any:
     q = q.contiguous()  # the compiler expects a result with the strides of q, and FlashAttention 3 gives a dense one
     # The kernel's window counts the keys before and after the query's own, and -1 stands for all.
     window = (options.window - 1 if options.window else -1, 0)
+    offsets, longest = layout.device_offsets, layout.longest
     if torch.are_deterministic_algorithms_enabled():
         from isotrain.modeling.options.flash import repeatable
 
-        return repeatable(q, k, v, *bounds.on_device, *bounds.on_host, options.scale, window[0], *bounds.longest)[0]
-    return varlen_attn(q, k, v, *bounds.on_device, *bounds.longest, scale=options.scale, window_size=window, **GQA)
+        return repeatable(q, k, v, *offsets, *layout.offsets, options.scale, window[0], *longest)[0]
+    return varlen_attn(q, k, v, *offsets, *longest, scale=options.scale, window_size=window, **GQA)
 
 
 # One segment at a time. This runs on any device, and has soft caps, sinks and dropout.

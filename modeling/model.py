@@ -114,7 +114,6 @@ class Model(nn.Module):
         self.shares_prompts = shares_prompts  # whether its batches have prompts with children
         self.transform = Transform.of(lm.config)
         self.routers: Routers | None = None  # of a mixture of experts
-        self.arguments: dict[str, Any] = {}  # what each pass over a batch asks of `lm`, besides its states
         self.z_loss = 0.0  # the weight of the z-loss, which `token_loss` adds
         self.is_bitwise = False  # as `train.bitwise`
         self.score: Score = score_logits
@@ -212,17 +211,18 @@ class Model(nn.Module):
     @_as_forward_pass
     def states(self, batch: Batch) -> tuple[Tensor, Balance]:
         """Returns the last hidden states of this rank's tokens, [T, H]. With no chunked head, they are the logits."""
+        asked: dict[str, Any] = {"output_router_logits": True} if self.routers and self.routers.reads_logits else {}
         if self.path.packs:
             layout = self.own_tokens.layout(Segments(batch.segments, self.device, self.path.flash, self.shares_prompts))
             ids = self._upload(self.own_tokens.of(batch.input_ids)[None])
             positions = self._upload(self.own_tokens.of(batch.positions)[None])
             # transformers passes `layout` down to each layer's attention function, which `use` has made ours.
-            states, output = self.run(ids, position_ids=positions, layout=layout, **self.arguments)
+            states, output = self.run(ids, position_ids=positions, layout=layout, **asked)
             states, padded = states.flatten(0, 1), None
         else:
             from isotrain.modeling.options.padded import run_padded
 
-            states, output, padded = run_padded(self, batch)
+            states, output, padded = run_padded(self, batch, asked)
         if self.routers:
             return states, self.routers.follow(batch, output, self.own_tokens, padded)
         return states, lambda: None

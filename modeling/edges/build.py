@@ -59,9 +59,9 @@ def build_model(
 
         model.own_tokens = TokenSlice(mesh.sequence_group, hf_config)
     if has_experts(lm):
-        from isotrain.modeling.options.experts import follow_routers
+        from isotrain.modeling.options.experts import Routers
 
-        follow_routers(model)
+        model.routers = Routers(lm, device)
     if config.train.router_bias_rate and not is_frozen and not (model.routers and model.routers.biases):
         raise UserError(
             f"train.router_bias_rate needs routers with one bias for each expert, as DeepSeek-V3's have, and "
@@ -98,8 +98,7 @@ def transform_blocks(model: Model, config: TrainConfig) -> None:
     if model.device.type == "cpu" and model.dtype == torch.float32 and onednn_is_faster():
         from isotrain.modeling.options.onednn import use_onednn
 
-        for block in model.blocks:
-            use_onednn(block)
+        use_onednn(nn.ModuleList(model.blocks))
     if config.gradient_checkpointing.enable:
         from isotrain.modeling.options.recomputation import with_recomputation
 

@@ -352,9 +352,8 @@ def _segment_attention_backward(
 
 def _all_pieces(query_offsets: Tensor, key_offsets: Tensor, options: Options) -> Iterator[tuple[slice, slice]]:
     """Yields the queries and the keys of each piece of each segment."""
-    query_bounds = itertools.pairwise(query_offsets.tolist())
-    key_bounds = itertools.pairwise(key_offsets.tolist())
-    for queries, keys in zip(query_bounds, key_bounds, strict=True):
+    bounds = (itertools.pairwise(offsets.tolist()) for offsets in (query_offsets, key_offsets))
+    for queries, keys in zip(*bounds, strict=True):
         yield from pieces(range(*queries), range(*keys), options)
 
 

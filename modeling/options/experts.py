@@ -14,7 +14,8 @@ from transformers.integrations import moe
 from transformers.utils.output_capturing import _active_collector
 
 from isotrain.data.batch import Batch
-from isotrain.modeling.model import Balance, Model, OwnTokens
+from isotrain.modeling.edges.meta_model import owner_of
+from isotrain.modeling.model import Balance, OwnTokens
 from isotrain.parallel.options.experts import find_experts
 from isotrain.parallel.world import upload
 
@@ -76,12 +77,6 @@ class _Choices:
 
     def __call__(self, experts: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.chosen = args[1] if len(args) > 1 else kwargs.get("top_k_index")
-
-
-def follow_routers(model: Model) -> None:
-    model.routers = Routers(model.lm, model.device)
-    if model.routers.reads_logits:
-        model.arguments["output_router_logits"] = True
 
 
 class Routers:
@@ -196,11 +191,9 @@ def _balance(router_logits: Sequence[Tensor], rows: Tensor, count: int, top_k: i
 
 def _routed_layers(lm: nn.Module) -> list[Any]:
     """Returns the experts modules that are told which experts to use. A few predate transformers' interface."""
-    older = []
-    for name, module in lm.named_modules():
-        if name.endswith(".experts") and "top_k_index" in inspect.signature(module.forward).parameters:
-            older.append(module)
-    return find_experts(lm) or [module for module in older if hasattr(module, "num_experts")]
+    older = [module for name, module in lm.named_modules() if name.endswith(".experts")]
+    told = [module for module in older if "top_k_index" in inspect.signature(module.forward).parameters]
+    return find_experts(lm) or [module for module in told if hasattr(module, "num_experts")]
 
 
 def _token_weights(batch: Batch) -> Tensor:
@@ -224,7 +217,6 @@ def hold_biases_as_buffers(lm: nn.Module) -> None:
     """Most models hold a router's bias as a buffer, and a few as a frozen parameter, which no checkpoint would hold."""
     for name, parameter in list(lm.named_parameters()):
         if is_router_bias(name) and not parameter.requires_grad:
-            path, _, attribute = name.rpartition(".")
-            owner = lm.get_submodule(path)
+            owner, attribute = owner_of(lm, name), name.rpartition(".")[2]
             delattr(owner, attribute)
             owner.register_buffer(attribute, torch.zeros(parameter.shape))

@@ -46,11 +46,11 @@ def can_pad(model: Model, ids: Tensor, first: int, packing_fault: str, max_seq_l
     return not fault
 
 
-def run_padded(model: Model, batch: Batch) -> tuple[Tensor, Any, Padded]:
+def run_padded(model: Model, batch: Batch, arguments: dict[str, Any]) -> tuple[Tensor, Any, Padded]:
     """Returns the states of the batch's tokens in their own order, the model's whole output, and the rows that ran."""
     padded = _pad_sequences(batch)
     with known_to_be_unpacked():
-        states, output = model.run(upload(padded.input_ids, model.device), **model.arguments)
+        states, output = model.run(upload(padded.input_ids, model.device), **arguments)
     return states.flatten(0, 1).index_select(0, upload(padded.indices, model.device)), output, padded
 
 

@@ -42,9 +42,7 @@ class QuantizedLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         apply: Callable[..., Tensor] = _Matmul.apply
         output = apply(x, self.weight, self.scales, self.out_features)
-        if self.bias is None:
-            return output
-        return output + self.bias
+        return output if self.bias is None else output + self.bias
 
     def load(self, stored: Any, device: torch.device) -> None:
         """Quantises this rank's blocks on `device`, and reads no more of the stored weight than the rows they span."""
@@ -78,7 +76,7 @@ def quantize_blocks(lm: HFModel) -> None:
         if is_linear and not layer.weight.requires_grad and layer.weight not in uncast:
             blocks.set_submodule(path, QuantizedLinear(layer))
 
-    if not quantized_layers(blocks):
+    if not any(isinstance(layer, QuantizedLinear) for layer in blocks.modules()):
         raise UserError(f"model.lora.quantize: {lm.config.model_type} has no plain linear layer. Leave it out.")
 
 
@@ -97,10 +95,6 @@ def _make_fsdp_copy_bits() -> None:
 
     vars(copy_bits)["default"] = copy_in.default  # a dispatch mode, as in `isotrain plan`, looks it up by this name
     torch.ops.fsdp.all_gather_copy_in = copy_bits  # type: ignore[attr-defined]
-
-
-def quantized_layers(module: nn.Module) -> dict[str, QuantizedLinear]:
-    return {path: layer for path, layer in module.named_modules() if isinstance(layer, QuantizedLinear)}
 
 
 @torch.library.custom_op("isotrain::dequantize", mutates_args=())

@@ -110,7 +110,7 @@ def check_uneven_deterministic_attention():
     layout = Segments(segments, torch.device("cuda"), flash=True)
     q, k, v = (torch.randn(ends[-1], heads, 8).bfloat16().cuda().requires_grad_() for heads in (8, 2, 2))
     keys, values = (x.index_select(0, layout.key_index) for x in (k, v))
-    bounds = (*layout.bounds.on_device, *layout.bounds.longest)
+    bounds = (*layout.device_offsets, *layout.longest)
     at_once = varlen_attn(q, keys, values, *bounds, scale=0.3, window_size=(-1, 0), enable_gqa=True)
     ours, upstream = layout.attend(None, q, k, v, Options(scale=0.3)), torch.randn_like(q)
 

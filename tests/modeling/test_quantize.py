@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from isotrain.modeling.options.quantize import QuantizedLinear, quantized_layers
+from isotrain.modeling.options.quantize import QuantizedLinear
 from isotrain.parallel.edges.tensors import local
 from isotrain.tasks import cli, train_text
 from support import FSDP, MODES, SAMPLE, assert_same_curve, e2e, flags
@@ -137,7 +137,7 @@ def measure_layers(argv, folder):
     @contextmanager
     def measured(model, optimizer, step):
         yield
-        layers = quantized_layers(model).values()
+        layers = [layer for layer in model.modules() if isinstance(layer, QuantizedLinear)]
         held = sum(local(x).untyped_storage().nbytes() for layer in layers for x in layer.parameters())
         in_bf16 = sum(2 * layer.in_features * layer.out_features for layer in layers)
         (folder / f"{model.world.rank}.json").write_text(json.dumps([len(layers), held, in_bf16]))
