@@ -75,7 +75,7 @@ class Encoder:
 
     packs = False  # whether several samples may share a packed row
     sequences = 1  # how many sequences a sample holds
-    unread_phrase = "columns not used"  # what start-up calls those that `unused_columns` gives
+    unread_phrase = "columns not used"  # what start-up calls those that `parse` and `screen` never look up
     # The corpus sets these three.
     zero_label = ""  # see `Decisions`
     hold_out: "HoldOut | None" = None
@@ -151,10 +151,6 @@ class Encoder:
     def screen(self, row: Watched, texts: list[Document | Chat], counts: Counter[str]) -> bool:
         """Says whether to keep a parsed row, and counts the reason if not. It leaves alone what `parse` has read."""
         return True
-
-    def unused_columns(self, row: Watched) -> list[str]:
-        """Returns the columns that made no difference to a row that has been parsed and screened."""
-        return row.unused()
 
     def finish(self, texts: list[Encoded], extra: Any, counts: Counter[str]) -> list[Sample]:
         """Returns the samples that a row's tokenised texts make. Returning none drops the row."""

@@ -16,8 +16,8 @@ from isotrain.common.errors import Misread, RowError, UserError, printable
 from isotrain.common.secrets import redact
 from isotrain.common.seeds import derive_seed
 from isotrain.common.user_code import locate
-from isotrain.configs.schema import Config
-from isotrain.data.batch import Sample
+from isotrain.configs.schema import Config, DataConfig
+from isotrain.data.batch import IGNORED, Sample
 from isotrain.data.encoder import Encoder
 from isotrain.data.files.container import Dropped, Record, Selection
 from isotrain.data.files.manifest import Manifest, OneRank, Ranks, build_manifest, share_of
@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 TRAIN_FILES, EVAL_FILES = "files of data.train_path", "files of data.eval_path"  # the names of their fingerprints
 
 _ROWS_FOR_TEMPLATE = 100_000  # of each source, for `data.chat_template: auto`
+_CHECKED_ROWS = 8  # of each source, against transformers' ids
 _MOST_NAMES = 12
 _KIND_NAMES = {Chat: "chats", Document: "plain text", Tokens: "token ids"}
 
@@ -66,7 +67,7 @@ class Survey:
                 examples += [extra] if isinstance(extra, Tokens) else texts
                 is_parsed = True
                 if encoder.screen(row, texts, Counter()):
-                    self.unused_columns |= dict.fromkeys(encoder.unused_columns(row))
+                    self.unused_columns |= dict.fromkeys(row.unused())
                     for message in itertools.chain(*(text.messages for text in texts if isinstance(text, Chat))):
                         has_name = "name" in message and message["role"] != "tool"
                         self.message_keys |= dict.fromkeys(["name"] * has_name + list(other_keys(message)))
@@ -106,6 +107,7 @@ class Corpus:
         self.text_tokenizer = TextTokenizer(self.tokenizer, self.config)
         self.text_tokenizer.add_special_tokens(config.model.add_special_tokens)
         self.encoder = encoder(self.text_tokenizer, max(vocab_size, len(self.tokenizer)))
+        self._choices: dict[str, set[str]] = {}  # by entry, whether it has a "split" and a "subset" to choose
         self._transform = None
         if self.config.transform:
             from isotrain.data.options.transform import Transform
@@ -131,6 +133,7 @@ class Corpus:
         self.survey = ranks.on_main(self._take_survey)
         self.trains_on_documents = Document in self.survey.kinds
         self.trains_on_chats = self._set_up_chats()
+        self._check_keys()
         self.stop_ids = self.survey.endings + [self.text_tokenizer.eos] * self.trains_on_documents  # that it learns
         if self.text_tokenizer.template and Chat in self.survey.kinds:
             self.stop_ids += self.tokenizer.convert_tokens_to_ids(self.text_tokenizer.template.stops)
@@ -194,8 +197,10 @@ class Corpus:
         return self._build_manifest(source.name, source.files, merged_bytes)
 
     def _open(self, key: str, entries: list[str], split: str | None, lanes: int = 1) -> Manifest:
-        subset = self.config.subset
-        files = self._ranks.on_main(lambda: [x for entry in entries for x in _find_files(key, entry, subset, split)])
+        found = self._ranks.on_main(lambda: [_find_files(key, entry, self.config.subset, split) for entry in entries])
+        files_by_entry, choices = zip(*found, strict=True)
+        self._choices.update(zip(entries, choices, strict=True))
+        files = list(itertools.chain(*files_by_entry))
         merged_bytes = most_merged_bytes(sum(file.size for file in files), lanes) if self.config.shuffle else 0
         return self._build_manifest(", ".join(redact(entries)), files, merged_bytes)
 
@@ -229,17 +234,11 @@ class Corpus:
         self.decisions.sources = states + earlier
 
     def _check_files(self) -> None:
-        config, trained, evaluated = self.config, _files_of(self.sources), self.encoder.eval_files
-        if config.split != "train" or config.eval_split:
-            from isotrain.data.options.folders import check_split
-
-            check_split("data.split", config.split, config.train_path, trained)
-            check_split("data.eval_split", config.eval_split or "test", config.eval_path, list(evaluated))
-        if shared := next((file for file in trained if file in evaluated), None):
+        if shared := next((file for file in _files_of(self.sources) if file in self.encoder.eval_files), None):
             log.warning(f"{shared} is both trained and evaluated on, so that evaluation is not held out.")
         for source in self.sources:
             largest = source.chunk(int(source.sizes.argmax()))
-            if config.shuffle and largest.size > WINDOW_BYTES // 2:
+            if self.config.shuffle and largest.size > WINDOW_BYTES // 2:
                 log.warning(
                     f"{largest.container.file} has {largest.size >> 20} MiB that can only be read in order, so its "
                     f"rows are shuffled only within windows of up to {WINDOW_BYTES >> 20} MiB."
@@ -251,7 +250,7 @@ class Corpus:
             examples = survey.add(self.encoder, self.first_rows(source))
             survey.kinds.update(map(type, examples))
             tokenized = [example for example in examples if isinstance(example, Tokens)]
-            last_targets = Counter(token for example in tokenized for token in example.targets[-1:].tolist())
+            last_targets = Counter(token for x in tokenized for token in x.labels[x.labels != IGNORED][-1:].tolist())
             for token, count in last_targets.most_common(1):
                 added = self.tokenizer.added_tokens_decoder.get(token)
                 if 2 * count > len(tokenized) and added and added.special:
@@ -274,8 +273,7 @@ class Corpus:
             if config.chat_template == "auto":
                 tokenizer.template_choice = self._ranks.on_main(lambda: tokenizer.choose_template(self._many_chats()))
             tokenizer.enable_chats(trains_on_chats)
-        else:
-            self._check_keys_without_chats()
+            self._ranks.on_main(self._check_first_chats)
         self.decisions.added_tokens = tokenizer.template_tokens
         return trains_on_chats
 
@@ -287,15 +285,42 @@ class Corpus:
                 with suppress(RowError):
                     yield from (text for text in self.encoder.parse_record(record)[1] if isinstance(text, Chat))
 
-    def _check_keys_without_chats(self) -> None:
-        """A recipe is often run on other data than it was written for, so a key with no effect is no mistake."""
+    def _check_first_chats(self) -> None:
+        """Holds them to transformers' own ids, if they are in the form that it takes."""
+        for manifest in [*self.sources, *self.eval_sets.values()]:
+            for record in itertools.islice(self.first_rows(manifest), _CHECKED_ROWS):
+                with suppress(RowError):
+                    row, texts, _ = self.encoder.parse_record(record)
+                    for text, given in itertools.product(texts, row.values()):
+                        if isinstance(text, Chat) and not self.text_tokenizer.agrees_with_transformers(text, given):
+                            raise UserError(
+                                f"{record}: the chat's tokens differ from those of the tokenizer's "
+                                "apply_chat_template. Tokenise the data with that, and give it as input_ids and labels."
+                            )
+
+    def _check_keys(self) -> None:
+        """Warns of each key that has nothing to apply to. A recipe is often run on other data than its own."""
         config = self.config
-        has_labels = {"input_ids", "labels"} <= self.survey.columns.keys() and config.data_type in ("auto", "tokenized")
-        if config.train_on != "assistant" and has_labels and not config.text_keys:
-            raise UserError("data.train_on can't apply to tokenised rows, whose labels say what is learned.")
-        for name in ("chat_template", "chat_template_kwargs", "train_on"):
-            if getattr(config, name) not in (None, {}, "assistant", "all"):
-                log.warning(f"data.{name} does nothing here, since the data's first rows hold no chats.")
+        changed = {name for name, value in vars(config).items() if value and value != getattr(DataConfig, name, None)}
+        causes = {}
+        if not self.text_tokenizer.template:
+            reads_ids = config.data_type in ("auto", "tokenized") and not config.text_keys
+            if "train_on" in changed and reads_ids and {"input_ids", "labels"} <= self.survey.columns.keys():
+                raise UserError("data.train_on can't apply to tokenised rows, whose labels say what is learned.")
+            for name in ["chat_template", "chat_template_kwargs"] + ["train_on"] * (config.train_on == "last_turn"):
+                causes[name] = "the data's first rows hold no chats"
+        if not any(".txt" in file.name.lower() for file in [*_files_of(self.sources), *self.encoder.eval_files]):
+            causes["text_unit"] = "the data has no .txt file"
+        if whole := [entry for entry, choices in self._choices.items() if "subset" not in choices]:
+            causes["subset"] = f"{redact(whole[0])} has no such subset"
+        for name, entries in (("split", config.train_path), ("eval_split", config.eval_path)):
+            if name in changed and entries and not any("split" in self._choices[entry] for entry in entries):
+                from isotrain.data.options.folders import check_split
+
+                check_split(name, getattr(config, name), entries)
+                causes[name] = "single files have no splits"
+        for name in sorted(changed & causes.keys()):
+            log.warning(f"data.{name} does nothing here, since {causes[name]}.")
 
     def _hash_content(self, files: list[File]) -> str:
         """Returns a further part for the fingerprint of local files, which reads them, each rank a share."""
@@ -307,10 +332,10 @@ class Corpus:
         return ":" + hashlib.sha256(repr(list(itertools.chain(*self._ranks.gather(own)))).encode()).hexdigest()
 
 
-def _find_files(key: str, entry: str, subset: str | None, split: str | None) -> list[File]:
+def _find_files(key: str, entry: str, subset: str | None, split: str | None) -> tuple[list[File], set[str]]:
     path = locate(entry)
     if os.path.isfile(path):
-        return [File(path, os.path.getsize(path))]
+        return [File(path, os.path.getsize(path))], set()
     from isotrain.data.options.folders import find_files
 
     return find_files(key, entry, subset, split)

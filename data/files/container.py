@@ -234,9 +234,10 @@ def parse_json(text: str) -> Any:
 
 def check_value(value: Any, depth: int = 0) -> None:
     """Refuses what would break the template or the tokenizer later: deep nesting, and text that isn't Unicode."""
-    if isinstance(value, str) and not value.isascii():
+    if isinstance(value, str):
         try:
-            value.encode()
+            if not value.isascii():
+                value.encode()
         except UnicodeEncodeError:
             raise RowError(
                 "the text is not valid UTF-8: the file has another encoding, such as Windows-1252, or an escape "

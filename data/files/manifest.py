@@ -6,7 +6,7 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -35,9 +35,8 @@ T = TypeVar("T")
 
 LINE_CHUNK_BYTES = 1 << 20
 _MAX_LINE_CHUNKS = 1 << 16  # in a source; more data gets larger chunks
-PEEKED_FILES = 32
 PEEKED_ROWS = 64
-PEEKED_BYTES = 4 << 20  # of each file
+_PEEKED_BYTES = 4 << 20  # of each file
 
 # Files of each kind begin with these bytes.
 _PARQUET = b"PAR1"
@@ -102,25 +101,29 @@ class Manifest:
         stop = int(self.starts[number + 1]) if number + 1 < self.first_chunks[file + 1] else None
         return Chunk(self.containers[file], int(self.starts[number]), int(self.sizes[number]), stop)
 
-    def records(self) -> Iterator[Record]:
-        """Yields all rows in file order."""
-        for number in range(len(self.sizes)):
-            yield from read_chunk(self.chunk(number))
+    def records(self, chunks: Iterable[int] | None = None, rows_of_each: int | None = None) -> Iterator[Record]:
+        """Yields the rows of the chunks with these numbers, or else all rows in file order."""
+        for number in range(len(self.sizes)) if chunks is None else chunks:
+            yield from itertools.islice(read_chunk(self.chunk(number)), rows_of_each)
 
-    def spread_chunks(self, count: int) -> list[Chunk]:
-        """Returns the first chunks of up to `count` files, spread over the source."""
-        stride = math.ceil(len(self.containers) / count)
-        return [self.chunk(number) for number in self.first_chunks[:-1:stride]]
+    def spread_files(self, count: int = 32) -> list[range]:
+        """Returns the numbers of the chunks of up to `count` files, spread over the source."""
+        files = [range(*bounds) for bounds in itertools.pairwise(self.first_chunks.tolist())]
+        return files[:: math.ceil(len(files) / count)]
 
     def peek(self) -> Iterator[Record]:
         """Yields the first rows of some files, spread over the source."""
-        for chunk in self.spread_chunks(PEEKED_FILES):
-            size = 0
-            for record in itertools.islice(read_chunk(chunk), PEEKED_ROWS):
-                yield record
-                size += record.size
-                if size > PEEKED_BYTES:
-                    break
+        for chunks in self.spread_files():
+            yield from first_few(self.records(chunks[:1]))
+
+
+def first_few(records: Iterable[Record]) -> Iterator[Record]:
+    size = 0
+    for record in itertools.islice(records, PEEKED_ROWS):
+        yield record
+        size += record.size
+        if size > _PEEKED_BYTES:
+            return
 
 
 def read_chunk(chunk: Chunk) -> Iterator[Record]:

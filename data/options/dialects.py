@@ -77,10 +77,11 @@ def _parse_chat(row: Row, column: str, data_type: str) -> Document | Chat:
             raise RowError(formats.IS_A_PAIR)
     # Many data sets repeat the first question in `prompt`.
     asked = [] if column == "prompt" or is_blank(peek(row, "prompt")) else as_messages(row, "prompt", "user")
-    if asked and not _repeats(messages, asked):
-        first = next((message["role"] for message in messages if message["role"] != "system"), None)
-        if first != "user" or lead_in(asked, messages):
-            raise _unknown_shape(f"the chat begins in prompt and goes on in {column}")
+    if not asked or _repeats(messages, asked):
+        return to_chat(messages, row)
+    first = next((message["role"] for message in messages if message["role"] != "system"), None)
+    if first != "user" or lead_in(asked, messages):
+        raise _unknown_shape(f"the chat begins in prompt and goes on in {column}")
     return to_chat(messages, row, asked=asked)
 
 
@@ -94,11 +95,12 @@ def _parse_exchange(row: Row, columns: formats.Format, data_type: str) -> Docume
 
     prompt = prompt_messages(row, prompt_column, columns)
     answer = as_messages(row, answer_column, "assistant")
+    if not has_messages:
+        return to_chat(prompt + answer, row)  # so the answers in Alpaca's history are learned too
     earlier = lead_in(prompt, answer)
     messages = earlier + answer
     has_whole_prompt = len(messages) > len(prompt) and comparable(messages[: len(prompt)]) == comparable(prompt)
-    prompt_length = len(prompt if has_whole_prompt else earlier)
-    return to_chat(messages, row, prompt_length if has_messages else 0, prompt)  # Alpaca's history is learned too
+    return to_chat(messages, row, len(prompt if has_whole_prompt else earlier), prompt)
 
 
 def as_messages(row: Row, column: str, role: str) -> list[Message]:
@@ -314,7 +316,8 @@ def _from_gemini(item: Fields) -> list[Fields]:
         if isinstance(result, dict) and result.get("response") is not None:
             content = result["response"]
             text = content if isinstance(content, str) else _as_json(content, "a tool's result")
-            results.append({"role": "tool", "content": text, "name": result.get("name"), "call_id": result.get("id")})
+            others = _without(result, "response", "id")
+            results.append(others | {"role": "tool", "content": text, "call_id": result.get("id")})
         elif call := _first_filled(part, "functionCall", "function_call"):
             parts.append(part | {"type": "tool_call", "tool_call": call})
         elif part.get("text") is not None:
@@ -339,7 +342,8 @@ def _to_message(raw: Fields) -> Message:
 
     message = body.to_message(role, marks.message_weight(raw))
     message |= {name: value for name, value in raw.items() if name not in _REWRITTEN and value is not None}
-    marks.refuse_masks(message, message)
+    if len(message) > 2:
+        marks.refuse_masks(message, message)
     if not any(body) and _first_present(raw, "content", "value") is None and formats.other_keys(message):
         message["lacks_content"] = None  # which is a mistake, unless the template reads what it has instead
     if speaker in ("developer", "ipython", "environment"):
@@ -418,6 +422,8 @@ def read_parts(parts: list[Any]) -> Body:
 
 def _join_turns(messages: list[Message]) -> list[Message]:
     """Joins the messages that make one turn of the assistant's, as many formats give each call one of its own."""
+    if all(earlier["role"] != message["role"] for earlier, message in itertools.pairwise(messages)):
+        return messages
     turns: list[list[Message]] = []
     runs = [list(run) for _, run in itertools.groupby(messages, lambda message: message["role"])]
     for run, following in zip(runs, [*runs[1:], []], strict=True):
@@ -468,7 +474,8 @@ def to_calls(raw: Any) -> list[Fields]:
 def to_tools(raw: Any) -> list[Fields]:
     """Normalises one tool's schema, or a list of them."""
     tools = []
-    for raw_tool in as_list(structured(raw, "tools") or []):
+    for item in as_list(structured(raw, "tools") or []):
+        raw_tool = structured(item, "a tool")
         filled = [name for name, value in raw_tool.items() if value is not None] if isinstance(raw_tool, dict) else []
         if filled in (["functionDeclarations"], ["function_declarations"]):  # Gemini lists its functions in one tool
             tools += to_tools(raw_tool[filled[0]])

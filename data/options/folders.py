@@ -21,10 +21,10 @@ import yaml
 from fsspec.utils import glob_translate
 
 from isotrain.common.errors import UserError, reason, suggestion
-from isotrain.common.secrets import redact
 from isotrain.common.user_code import locate
 from isotrain.configs.recipes import count_uses
 from isotrain.data.files.storage import File
+from isotrain.data.rows.formats import as_list
 
 T = TypeVar("T")
 
@@ -56,11 +56,14 @@ _ENDING = re.compile(r"( ?\(\d+\)| copy| - copy)?\.\w+(\.gz|\.zstd?)?$", re.IGNO
 _TABLE_LOGS = ("_delta_log", ".hoodie", "metadata/*.metadata.json")
 
 
-def find_files(key: str, entry: str, subset: str | None, split: str | None) -> list[File]:
-    """Returns the data files of `entry`, which the config key `key` holds. A `split` of None means the held-out one."""
+def find_files(key: str, entry: str, subset: str | None, split: str | None) -> tuple[list[File], set[str]]:
+    """Returns the data files of `entry`, which the config key `key` holds, and which of the other two could choose.
+
+    A `split` of None means the held-out one.
+    """
     files, is_single = list_files(locate(entry))
     if is_single:
-        return list(files.values())
+        return list(files.values()), set()
     if not files:
         folder, name = os.path.split(locate(entry))
         hint = suggestion(name, glob.glob("*", root_dir=folder or "."))
@@ -70,7 +73,7 @@ def find_files(key: str, entry: str, subset: str | None, split: str | None) -> l
 
     _refuse_table(entry, files)
     files = {path: _with_partition(path, file) for path, file in _without_runs(files).items()}
-    globs = _declared_globs(entry, files["README.md"], subset) if "README.md" in files else {}
+    declared, globs = _declared_globs(entry, files["README.md"], subset) if "README.md" in files else ("", {})
     if globs:
         patterns = globs.get("") or _choose_split(key, entry, globs, split)
         files = {path: files[path] for pattern in patterns for path in _matches(entry, pattern, files)}
@@ -85,7 +88,8 @@ def find_files(key: str, entry: str, subset: str | None, split: str | None) -> l
         raise UserError(f"{key}: {entry} holds no Parquet, Arrow, JSON, CSV, TSV or .txt file.")
     chosen.sort(key=str)
     _check_shards(entry, chosen, patterns)
-    return chosen
+    has_subset = subset == declared or subset in str(chosen[0]).split("/")
+    return chosen, {"split", "subset"} if has_subset else {"split"}
 
 
 def list_files(location: str) -> tuple[_Files, bool]:
@@ -141,21 +145,21 @@ def _with_partition(path: str, file: File) -> File:
     return replace(file, partition=tuple(columns))
 
 
-def _declared_globs(entry: str, card: File, subset: str | None) -> dict[str, list[str]]:
-    """Returns the globs of each split that a hub data set's README declares. The empty name leaves it to the paths."""
+def _declared_globs(entry: str, card: File, subset: str | None) -> tuple[str, dict[str, list[str]]]:
+    """Returns a subset that a README declares, and the globs of its splits. The empty split leaves it to the paths."""
     try:
         subsets = {str(each["config_name"]): each for each in _read_header(card).get("configs") or []}
         if not subsets:
-            return {}
+            return "", {}
         default = next((name for name, each in subsets.items() if each.get("default") or name == "default"), None)
-        name = next(iter(subsets)) if len(subsets) == 1 else subset or default
+        name = next(iter(subsets)) if len(subsets) == 1 else subset or default or ""
         if name not in subsets:
             raise UserError(f"{entry} has several subsets: set data.subset to one of {', '.join(subsets)}.")
-        declared = _as_list(subsets[name].get("data_files") or {"split": "", "path": "**"})
+        declared = as_list(subsets[name].get("data_files") or {"split": "", "path": "**"})
         if isinstance(declared[0], str):
             declared = [{"split": "train", "path": declared}]
         folder = subsets[name].get("data_dir") or ""
-        return {str(item["split"]): [posixpath.join(folder, x) for x in _as_list(item["path"])] for item in declared}
+        return name, {str(x["split"]): [posixpath.join(folder, path) for path in as_list(x["path"])] for x in declared}
     except (yaml.YAMLError, AttributeError, LookupError, TypeError, ValueError, RecursionError):
         raise UserError(f"Can't read the `configs` of {card}. Name the data files instead.") from None
 
@@ -172,10 +176,6 @@ def _read_header(card: File) -> Any:
     allowance = min(_MAX_ALIAS_GROWTH * len(header[1]), 2 * _MAX_HEADER_BYTES)
     count_uses(root, allowance, card, remedy="Name the data files instead.")
     return yaml.SafeLoader("").construct_document(root) or {}
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 def _matches(entry: str, pattern: str, files: _Files) -> list[str]:
@@ -196,8 +196,6 @@ def _subset_files(entry: str, files: _Files, subset: str | None) -> _Files:
         return inside
     if folders := sorted({path.split("/")[0] for path in files if "/" in path}):
         raise UserError(f"data.subset: {entry} has no subset {subset}. Its folders are: {', '.join(folders)}.")
-    if subset not in entry.split("/"):  # no error, since a recipe's subset may be meant for its other entries
-        log.warning(f"data.subset does nothing for {entry}, which has no subsets.")
     return files
 
 
@@ -222,18 +220,16 @@ def _choose_split(key: str, entry: str, splits: dict[str, list[T]], split: str |
     )
 
 
-def check_split(key: str, split: str, entries: list[str], files: list[File]) -> None:
-    """Refuses a split where each entry is one file, and none is named for it. Beside a folder, a file is read whole."""
+def check_split(key: str, split: str, entries: list[str]) -> None:
+    """Refuses a split for entries that are single files, unless it only says what one of them is."""
     alias = _SPLIT_ALIASES.get(split.lower())
-    if not entries or alias == "train" or (alias and key == "data.eval_split"):  # the word only says what the file is
+    if alias == "train" or (alias and key == "eval_split"):
         return
-    names = {file.name for file in files}
-    for entry in redact(entries):
-        path = "/".join(entry.lower().split("/")[-2:])
-        is_spelled_out = re.search(rf"(?<![a-z]){re.escape(split.lower())}(?![a-z])", path)
-        if posixpath.basename(entry) not in names or is_spelled_out or _split_in_path(path)[0] == alias:
+    for entry in entries:
+        path = "/".join(entry.lower().partition("?")[0].split("/")[-2:])
+        if re.search(rf"(?<![a-z]){re.escape(split.lower())}(?![a-z])", path) or _split_in_path(path)[0] == alias:
             return
-    raise UserError(f"{key} is {split}, but single files have no splits. Name the folder, or leave {key} out.")
+    raise UserError(f"data.{key} is {split}, but single files have no splits. Name the folder, or leave it out.")
 
 
 def _saved_splits(files: _Files) -> _Splits:

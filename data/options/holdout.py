@@ -16,7 +16,7 @@ from isotrain.common.errors import RowError, UserError
 from isotrain.data.batch import IGNORED
 from isotrain.data.edges.corpus import Corpus
 from isotrain.data.files.container import Chunk, Container, Record
-from isotrain.data.files.manifest import Manifest, Ranks, read_chunk, share_of
+from isotrain.data.files.manifest import Manifest, Ranks, share_of
 from isotrain.data.rows.formats import Chat, Document, Tokens
 
 log = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ class HoldOut:
         digest = hashlib.sha256("".join(words).encode())
         if isinstance(extra, Tokens):
             ids = extra.ids
-            if self.by_prompt and extra.labels is not None and (extra.labels[:2] == IGNORED).all():
+            if self.by_prompt and (extra.labels[:2] == IGNORED).all():
                 ids = ids[: np.argmax(np.append(extra.labels != IGNORED, True))]
             digest.update(ids.astype("<i8").tobytes())
         return int.from_bytes(digest.digest()[:8]) < self.fraction * 2**64
@@ -89,13 +89,12 @@ class HoldOut:
         held = []
         rows = 0
         with ranks.sync_errors():
-            for number in share_of(range(len(source.sizes)), ranks):
-                for record in read_chunk(source.chunk(number)):
-                    with suppress(RowError):  # training reports a broken row when it meets it
-                        _, texts, extra = corpus.encoder.parse_record(record)
-                        if self.holds(texts, extra):
-                            held.append(record.container.detach(record))
-                        rows += 1
+            for record in source.records(share_of(range(len(source.sizes)), ranks)):
+                with suppress(RowError):  # training reports a broken row when it meets it
+                    _, texts, extra = corpus.encoder.parse_record(record)
+                    if self.holds(texts, extra):
+                        held.append(record.container.detach(record))
+                    rows += 1
         shares, row_counts = zip(*ranks.gather((held, rows)), strict=True)
         return list(itertools.chain(*shares)), sum(row_counts)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from isotrain.data import order
 from isotrain.data.files.container import Container, Record
-from isotrain.data.files.manifest import Manifest, read_chunk
+from isotrain.data.files.manifest import Manifest
 from isotrain.data.order import MAX_READERS, RECORD_OVERHEAD, permutation, share_out
 
 _MIN_FILES_AT_ONCE = 64  # a small batch has several readers for each lane, so that it still mixes this many files
@@ -35,9 +35,9 @@ def merge_chunks(container: Container, sizes: dict[int, int], chunk_bytes: int, 
 def may_fit_window(manifest: Manifest) -> bool:
     """Scales up from the beginning of the sampled file that expands least, so it errs towards yes."""
     expansions = []
-    for chunk in manifest.spread_chunks(_SAMPLED_FILES):
-        content, stored = 0, chunk.size
-        for record in read_chunk(chunk):
+    for chunks in manifest.spread_files(_SAMPLED_FILES):
+        content, stored = 0, int(manifest.sizes[chunks[0]])
+        for record in manifest.records(chunks[:1]):
             if record.offset > _SAMPLED_BYTES or (record.offset and content > order.WINDOW_BYTES):
                 stored = record.offset
                 break

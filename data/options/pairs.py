@@ -92,9 +92,13 @@ def _scored_answers(row: Row) -> tuple[list[Message], list[Message]]:
     with suppress(KeyError, TypeError, ValueError):
         worse, better = sorted(completions, key=lambda item: float(item["score"]))
         if worse["score"] != better["score"]:
-            chosen, rejected = (dialects.as_messages(item, "completion", "assistant") for item in (better, worse))
-            return chosen, rejected
+            return _as_answer(better["completion"]), _as_answer(worse["completion"])
     raise RowError(f"completions must be two objects, with a completion and unequal scores, not {brief(completions)}")
+
+
+def _as_answer(value: Any) -> list[Message]:
+    is_text = isinstance(value, str)  # even if it is JSON
+    return dialects.to_messages({"role": "assistant", "content": value} if is_text else value, "completions")
 
 
 def _to_chats(row: Row, column: str | None, chosen: list[Message], rejected: list[Message]) -> list[Document | Chat]:
@@ -145,6 +149,8 @@ class PairEncoder(Encoder):
 
     def screen(self, row: Watched, texts: list[Document | Chat], counts: Counter[str]) -> bool:
         chosen, rejected = texts
+        if row.get("margin") and not self.is_scored:
+            row.used.remove("margin")
         marks.refuse_row_media(row, texts)
         if marks.has_no_weight(row):
             counts["no_weight"] += 1
@@ -157,11 +163,6 @@ class PairEncoder(Encoder):
         if self.has_blank_answer(rejected):
             counts["blank_rejected"] += 1
         return True
-
-    def unused_columns(self, row: Watched) -> list[str]:
-        if row.get("margin") and not self.is_scored:
-            return [*row.unused(), "margin"]
-        return row.unused()
 
     def finish(self, texts: list[Encoded], extra: tuple[float, bool | None], counts: Counter[str]) -> list[Sample]:
         margin, has_plain_prompt = extra

@@ -1,16 +1,15 @@
 """`data.transform`: the user's function, which every row goes through as soon as it is decoded."""
 
 import itertools
-import math
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from isotrain.common.errors import RowError, UserError, brief
 from isotrain.common.options.named_code import describe, load_function
 from isotrain.data.files.container import Dropped, Record, Row
-from isotrain.data.files.manifest import PEEKED_BYTES, PEEKED_FILES, PEEKED_ROWS, Manifest, read_chunk
+from isotrain.data.files.manifest import Manifest, first_few
 
 _SEARCHED_ROWS = 1 << 20  # in each of start-up's three searches for rows that are kept
 _ROWS_OF_EACH_CHUNK = 1 << 12  # in the second
@@ -58,25 +57,15 @@ class Transform:
 
 def _searches(manifest: Manifest) -> Iterator[Iterator[Record]]:
     """Looks in the files that `peek` does, then in the first rows of any chunks, and then in whole chunks."""
-
-    def records_of(chunks: Iterable[int], rows_of_each: int | None = None) -> Iterator[Record]:
-        for number in chunks:
-            yield from itertools.islice(read_chunk(manifest.chunk(number)), rows_of_each)
-
-    files = list(itertools.pairwise(manifest.first_chunks.tolist()))
-    files = files[:: math.ceil(len(files) / PEEKED_FILES)]
-    yield itertools.chain(*(_kept(records_of(range(*file)), _SEARCHED_ROWS // len(files)) for file in files))
+    files = manifest.spread_files()
+    yield itertools.chain(*(first_few(_kept(manifest.records(file), _SEARCHED_ROWS // len(files))) for file in files))
     chunks = random.Random(0).sample(range(len(manifest.sizes)), len(manifest.sizes))
-    yield _kept(records_of(chunks, _ROWS_OF_EACH_CHUNK), _SEARCHED_ROWS)
-    yield _kept(records_of(chunks), _SEARCHED_ROWS)
+    for rows_of_each in (_ROWS_OF_EACH_CHUNK, None):
+        yield first_few(_kept(manifest.records(chunks, rows_of_each), _SEARCHED_ROWS))
 
 
 def _kept(records: Iterator[Record], searched_rows: int) -> Iterator[Record]:
-    rows = size = 0
     for record in itertools.islice(records, searched_rows):
         with suppress(RowError):  # the stream reports a broken row
             record.decode()
             yield record
-            rows, size = rows + 1, size + record.size
-        if rows == PEEKED_ROWS or size > PEEKED_BYTES:
-            return

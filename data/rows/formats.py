@@ -99,10 +99,6 @@ class Tokens:
     labels: Ints
     starts: list[int]  # of each document but the first, if the row was packed
 
-    @property
-    def targets(self) -> Ints:
-        return np.compress(self.labels != IGNORED, self.labels)
-
     def documents(self) -> list[Sample]:
         """Returns a sample of each document, so that none attends to another."""
         bounds = itertools.pairwise([0, *self.starts, len(self.ids)])
@@ -225,10 +221,11 @@ def format_of(row: Row, matching: Callable[[Collection[str]], list[Format]]) -> 
 
 def plain_messages(value: Any) -> list[Message]:
     """Returns a list of messages if each has only a usual role and text. For anything else, the list is empty."""
-    if not isinstance(value, list) or not all(isinstance(item, dict) and len(item) == 2 for item in value):
+    if not isinstance(value, list):
         return []
     for item in value:
-        if item.get("role") not in ("system", "user", "assistant") or not isinstance(item.get("content"), str):
+        is_plain = isinstance(item, dict) and len(item) == 2 and isinstance(item.get("content"), str)
+        if not is_plain or item.get("role") not in ("system", "user", "assistant"):
             return []
     return [{"role": item["role"], "content": item["content"]} for item in value]
 
@@ -327,7 +324,7 @@ def structured(value: Any, what: str) -> Any:
 
 def maybe_structured(value: Any) -> Any:
     """Parses a value if it is the JSON text of a list or an object, and otherwise returns it as it is."""
-    if not is_prose(value):
+    if isinstance(value, str) and not is_prose(value):
         with suppress(RowError):
             return structured(value, "a value")
     return value

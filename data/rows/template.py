@@ -61,8 +61,8 @@ class Renderer:
         self.words = set(re.findall(r"\w+", text))
         self.message_keys = set(_LOOKED_UP_KEY.findall(text))  # those that the template looks up in a message
 
-    def render(self, chat: Chat, prompt: bool = False) -> str:
-        """With `prompt`, the text ends by opening a turn for the assistant."""
+    def arguments(self, chat: Chat) -> dict[str, Any]:
+        """Returns those of `apply_chat_template`, with the messages spelled as the template needs them."""
         variables = self.variables | chat.template_kwargs
         if reserved := RESERVED.intersection(variables):
             raise RowError(f"chat_template_kwargs can't set {brief(min(reserved))}, which isotrain sets itself")
@@ -75,10 +75,13 @@ class Renderer:
         ]
         tools = chat.tools or None
         template = _with_date(self.tokenizer.get_chat_template(self.source, tools), self.date)
+        return variables | {"conversation": messages, "tools": tools, "chat_template": template}
+
+    def render(self, chat: Chat, prompt: bool = False) -> str:
+        """With `prompt`, the text ends by opening a turn for the assistant."""
+        arguments = self.arguments(chat)
         try:
-            text: str = self.tokenizer.apply_chat_template(
-                messages, tools, chat_template=template, tokenize=False, add_generation_prompt=prompt, **variables
-            )
+            text: str = self.tokenizer.apply_chat_template(**arguments, tokenize=False, add_generation_prompt=prompt)
         except Exception as error:  # a template is a program, and can raise anything
             raise RowError(f"the chat template fails ({reason(error)}). {probes.USE_CHATML}") from None
         return text

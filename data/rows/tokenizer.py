@@ -21,7 +21,7 @@ from isotrain.common.hub_models import is_hub_name, model_folder
 from isotrain.common.user_code import locate
 from isotrain.configs.schema import DataConfig, ModelConfig
 from isotrain.data.batch import IGNORED, Ints
-from isotrain.data.rows.delimiters import Span, assistant, user
+from isotrain.data.rows.delimiters import Span
 from isotrain.data.rows.formats import Chat
 from isotrain.data.rows.template import ChatTemplate, RenderedText, Renderer
 
@@ -149,12 +149,6 @@ class TextTokenizer:
         if source == self.tokenizer.chat_template:
             source = None
         self.template = self._learn_template(source)
-        # Texts go straight to the backend, which would pass over whatever the tokenizer's class does to them.
-        sample = self.template.renderer.attempt(user(_FINGERPRINT_TEXT), assistant(_FINGERPRINT_TEXT))
-        ids = self.backend.encode(sample, add_special_tokens=False).ids
-        if source is None and ids != self.tokenizer(sample, add_special_tokens=False)["input_ids"]:
-            raise UserError("A chat's tokens differ from those of the tokenizer's apply_chat_template. Give input_ids.")
-
         new_tokens = " ".join(self.template.added_tokens)
         known = self.tokenizer.get_added_vocab()
         missing = [token for token in self.template.needed_tokens if token not in known]
@@ -167,6 +161,16 @@ class TextTokenizer:
                 log.info(f"Added the chat template's tokens to the tokenizer: {new_tokens}")
         elif new_tokens:
             log.info(f"Training has no chats, so evaluation spells these tokens as text: {new_tokens}")
+
+    def agrees_with_transformers(self, chat: Chat, given: Any) -> bool:
+        """Compares a chat's ids with those of the messages as they were `given`, unless it has had to respell them."""
+        assert self.template is not None
+        renderer = self.template.renderer
+        arguments = renderer.arguments(chat)
+        if renderer.source is not None or arguments.pop("conversation") != given:
+            return True
+        ((ids, _),) = self.tokenize([RenderedText(renderer.render(chat), [])])
+        return bool(ids.tolist() == self.tokenizer.apply_chat_template(given, return_dict=False, **arguments))
 
     @property
     def message_keys(self) -> Collection[str]:

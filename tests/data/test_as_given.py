@@ -73,9 +73,13 @@ def test_real_chats_have_transformers_ids(name, tmp_path):
 def test_a_tokenizer_that_gives_other_ids_than_its_backend_is_refused_at_start_up(tmp_path, monkeypatch):
     save_tokenizer(tmp_path, TULU)
     call = PreTrainedTokenizerBase.__call__
-    monkeypatch.setattr(PreTrainedTokenizerBase, "__call__", lambda self, text, **more: call(self, " " + text, **more))
+
+    def changing_one_word(self, text, **more):
+        return call(self, text.replace("ferry", "boat"), **more)
+
+    monkeypatch.setattr(PreTrainedTokenizerBase, "__call__", changing_one_word)
     path = write_jsonl(tmp_path / "chats.jsonl", [{"messages": FERRY}])
-    assert "chat's tokens differ" in refusal(path, model__config_path=tmp_path, data__skip_bad_rows=True)
+    assert "line 1: the chat's tokens differ" in refusal(path, model__config_path=tmp_path, data__skip_bad_rows=True)
 
 
 def test_a_format_in_a_variable_gets_the_recipes_date(tmp_path):

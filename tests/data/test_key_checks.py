@@ -23,10 +23,10 @@ def file(tmp_path):
     [
         ("data__split", "train[:50%]", "set train.num_train_epochs to a fraction"),
         ("data__split", "train+test", "list their files"),
-        ("data__split", "nonsense", "leave data.split out"),
+        ("data__split", "nonsense", "data.split is nonsense"),
         ("data__split", "test", "Name the folder"),
         ("data__eval_split", "test[:10]", "can't slice"),
-        ("data__eval_split", "nonsense", "leave data.eval_split out"),
+        ("data__eval_split", "nonsense", "data.eval_split is nonsense"),
     ],
 )
 def test_a_split_that_one_file_cannot_have_is_refused(key, split, remedy, file):
@@ -50,6 +50,8 @@ def test_train_on_is_refused_for_rows_with_labels_of_their_own(tokens):
     ("name", "value"),
     [
         ("subset", "en"),
+        ("text_unit", "paragraph"),
+        ("eval_split", "test"),
         ("chat_template", "chatml"),
         ("chat_template_kwargs.enable_thinking", False),
         ("train_on", "last_turn"),
@@ -57,9 +59,18 @@ def test_train_on_is_refused_for_rows_with_labels_of_their_own(tokens):
 )
 def test_a_key_with_nothing_to_apply_to_gets_a_warning(name, value, file, caplog):
     assert texts_of(file, data__eval_path=file) == ["one", "two"] and "does nothing" not in caplog.text
-    assert texts_of(file.parent, data__eval_path=file, **{f"data__{name}": value}) == ["one", "two"]
+    assert texts_of(file, data__eval_path=file, **{f"data__{name}": value}) == ["one", "two"]
     warnings = [record.message for record in caplog.records if "does nothing" in record.message]
     assert warnings and all(text.startswith(f"data.{name.partition('.')[0]} does nothing") for text in warnings)
+
+
+@pytest.mark.parametrize("card", ["", "---\nconfigs:\n- config_name: fr\n  data_files: rows.jsonl\n---\n"])
+def test_a_folder_that_lacks_the_subset_gets_a_warning(card, file, caplog):
+    (file.parent / "README.md").write_text(card)
+    assert texts_of(file.parent, data__subset="fr" if card else "data") == ["one", "two"]
+    assert "does nothing" not in caplog.text
+    assert texts_of(file.parent, data__subset="en") == ["one", "two"]
+    assert f"data.subset does nothing here, since {file.parent} has no such subset" in caplog.text
 
 
 def test_scaling_ordinary_weights_changes_no_share_by_a_bit():

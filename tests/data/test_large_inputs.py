@@ -130,4 +130,4 @@ def test_a_readme_may_use_aliases(tmp_path):
         write_jsonl(tmp_path / f"{name}.jsonl", [{"text": "a"}])
     configs = "- {config_name: one, data_files: &files [b.jsonl]}\n- {config_name: two, data_files: *files}"
     (tmp_path / "README.md").write_text(f"---\nconfigs:\n{configs}\n---\n")
-    assert [file.name for file in find_files("data.train_path", str(tmp_path), "two", "train")] == ["b.jsonl"]
+    assert [file.name for file in find_files("data.train_path", str(tmp_path), "two", "train")[0]] == ["b.jsonl"]

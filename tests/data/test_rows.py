@@ -516,6 +516,20 @@ def test_plain_text_that_holds_its_prompt_is_left_as_it_is(read):
     assert (data.texts, data.unused) == (["Answer: Yes.<|endoftext|>"], ["columns not used: context"])
 
 
+def test_a_scored_completion_that_is_text_stays_text(read):
+    text = json.dumps([YES])
+    row = {"prompt": "On?", "completions": [{"score": 1, "completion": text}, {"score": 0, "completion": "No."}]}
+    assert read(row, encoder=PairEncoder).learned[0] == [f"{text}<|im_end|>"]
+
+
+def test_a_gemini_tool_may_be_json_text_and_a_results_other_keys_are_named(read):
+    row = gemini_agent("systemInstruction", "functionDeclarations", "functionCall", "functionResponse")
+    expected = read(row).texts
+    row["tools"] = list(map(json.dumps, row["tools"]))
+    row["contents"][2]["parts"][0]["functionResponse"]["scheduling"] = "SILENT"
+    assert (read(row).texts, read(row).unused) == (expected, ["message keys not used: scheduling"])
+
+
 def test_only_a_reward_model_uses_a_margin(read):
     row = {"prompt": "On?", "chosen": "Yes.", "rejected": "No.", "margin": 2}
     assert read(row, encoder=PairEncoder).unused == ["columns not used: margin"]
