@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 ConfigT = TypeVar("ConfigT", bound=Config)
 
-_TASK_SECTIONS = ("distill", "dpo", "reward", "rl")
+_TASKS = {"distill": "distill", "dpo": "dpo", "reward": "reward", "rl": "rl", "dpo_config": "dpo"}  # by section
 _MOST_UNKNOWN = 100  # a file of data in a recipe's place has too many names to find hints for
 # Each entry is two keys, the text that unsets them, and a pattern for all such texts. Setting one of the keys unsets
 # what an earlier layer gave the other.
@@ -38,7 +38,7 @@ class _OtherTask(UserError):
     """A key is in the section of another task."""
 
     def __init__(self, name: str) -> None:
-        self.task = name.partition(".")[0]
+        self.task = _TASKS[name.partition(".")[0]]
         super().__init__(f"{name} belongs to another task. Run tasks/train_{self.task}.py, or remove it.")
 
 
@@ -114,7 +114,8 @@ def _read_layers(argv: Sequence[str], keys: dict[str, Key], mistakes: Mistakes, 
             if not is_tool:
                 mistakes.append(f"{setting.name} was added by another script. Run that script, or remove the key.")
             return True
-        if section in _TASK_SECTIONS and not members_of(section, keys) and (dot or not setting.typed):
+        is_ours = members_of(section, keys) or members_of(_TASKS.get(section, section), keys)
+        if section in _TASKS and not is_ours and (dot or not setting.typed):
             raise _OtherTask(setting.name)
         return setting.holds_anchors and not members_of(section, keys)
 

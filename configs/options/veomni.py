@@ -54,10 +54,12 @@ _RENAMED = {
     "train.use_wandb": "train.wandb.enable",
     "train.wandb_project": "train.wandb.project",
     "train.wandb_name": "train.wandb.name",
+    "dpo_config.beta": "dpo.beta",
 }
 _VALUES = {  # ours for each of VeOmni's that differs
     "model.lora.enable": {"full": "false", "lora": "true"},
     "data.chat_template": {"default": "null"},
+    "data.data_type": {"dpo": "auto"},
     "train.precision": {"true": "auto", "false": "fp32"},
     f"{_FSDP}fsdp_mode": {"fsdp1": "fsdp2"},
     "train.accelerator.dp_replicate_size": {"-1": "1"},
@@ -72,7 +74,7 @@ _UNNEEDED = """
     train.empty_cache_steps train.gc_steps train.gradient_checkpointing.enable_reentrant train.checkpoint.manager
     train.checkpoint.save_epochs train.ckpt_manager train.save_epochs
     train.broadcast_model_weights_from_rank0 train.ep_sharded_stream_load
-    train.optimizer.muon_ns_implementation train.optimizer.muon_expert_zero_comm
+    train.optimizer.muon_ns_implementation train.optimizer.muon_expert_zero_comm dpo_config.refer_model_precision
 """.split()  # noqa: SIM905
 # These are passed over with a warning.
 _DIFFERING = {
@@ -101,6 +103,9 @@ _REFUSED = {
     "train.optimizer.muon_nesterov": ("true", "Muon's momentum is Nesterov's"),
     "train.optimizer.muon_ns_steps": ("5", "Muon takes five Newton-Schulz steps"),
     "train.optimizer.muon_adjust_lr_fn": ("match_rms_adamw", "Muon's updates have the size of AdamW's"),
+    "dpo_config.loss_type": ("sigmoid", "set dpo.loss_type instead, whose ipo averages over tokens"),
+    "dpo_config.label_smoothing": ("0", "only dpo.loss_type robust takes a dpo.label_smoothing"),
+    "dpo_config.reference_free": ("false", "only dpo.loss_type simpo has no reference"),
 }
 # Muon and AdamW share these, so VeOmni's key for Muon must have the value of ours.
 _SHARED = {

@@ -10,6 +10,7 @@ from trl.scripts.grpo import GRPOScriptArguments
 
 from isotrain.configs import Config, UserError, load_config
 from isotrain.configs.keys import keys_of, members_of, values_of
+from isotrain.configs.loader import load_any_config
 from isotrain.configs.options.tasks import TASKS
 from support import FSDP, ROOT, SAMPLE, flags
 from support.ranks import attempt
@@ -86,6 +87,20 @@ def write_recipe(folder, settings):
 def test_veomnis_recipe_gives_the_config_that_ours_does(theirs, tmp_path):
     recipe = write_recipe(tmp_path, SHARED | theirs | UNNEEDED | DIFFERING)
     assert values_of(load_config(Config, [recipe])) == values_of(load_config(Config, flags(OURS)))
+
+
+def test_veomnis_recipe_for_dpo_loads_for_its_task_and_for_the_tools(tmp_path):
+    theirs = {"data.data_type": "dpo", "data.text_keys": "auto", "dpo_config.beta": 0.3}
+    theirs |= {"dpo_config.loss_type": "sigmoid", "dpo_config.label_smoothing": 0.0}
+    theirs |= {"dpo_config.reference_free": False, "dpo_config.refer_model_precision": "bfloat16"}
+    recipe = write_recipe(tmp_path, SHARED | theirs)
+    config = load_config(TASKS["dpo"], [recipe])
+    assert (config.dpo.beta, config.data.data_type) == (0.3, "auto") and load_any_config([recipe]) == config
+    with pytest.raises(UserError, match="Run tasks/train_dpo"):
+        load_config(Config, [recipe])
+    for change in ("dpo_config.label_smoothing=0.1", "dpo_config.reference_free=true", "dpo_config.loss_type=ipo"):
+        with pytest.raises(UserError, match="can't follow"):
+            load_any_config([recipe, change])
 
 
 def test_it_trains_with_one_notice_and_one_warning(tiny, tmp_path):
