@@ -34,6 +34,7 @@ from isotrain.modeling.edges.hf_config import HFConfig, load_hf_config, vocab_si
 from isotrain.modeling.edges.meta_model import allocate
 from isotrain.modeling.head import CHUNK_TARGETS
 from isotrain.modeling.model import ForwardPath, Model
+from isotrain.modeling.options import overrides
 from isotrain.parallel.edges.process import scheduled_garbage_collection
 from isotrain.parallel.edges.tensors import local
 from isotrain.parallel.mesh import Mesh, build_mesh
@@ -135,8 +136,8 @@ def plan(argv: list[str], gpus: int, gpu_memory: float, only_recipe: bool) -> bo
         return False
 
     best = _choose(layouts, traffic_of_fitting, gpus)
-    overrides = " ".join(f"--{key} {show(value)}" for key, value in layouts[best].items() if value != recipe[key])
-    advice = f"Add: {overrides}" if overrides else "The recipe needs no overrides."
+    flags = " ".join(f"--{key} {show(value)}" for key, value in layouts[best].items() if value != recipe[key])
+    advice = f"Add: {flags}" if flags else "The recipe needs no overrides."
     print(f"\nBest that fits: {best}. {advice}")
     return True
 
@@ -212,7 +213,8 @@ def _stand_in(config: Config, mesh: Mesh, frozen: ModelConfig | None) -> StandIn
     blocks = whole.model.blocks
     kinds = {tuple((name, x.shape, x.requires_grad) for name, x in block.named_parameters()) for block in blocks}
     if len(kinds) == 1 and len(blocks) > 2 + 3:
-        with suppress(UserError):  # the depth can't be set, or the recipe names a deeper block
+        # The depth may not be settable, or the recipe may name a deeper block. What follows from it is no news.
+        with suppress(UserError), mock.patch.object(overrides.log, "disabled", True):
             two, three = build_with(num_hidden_layers=2), build_with(num_hidden_layers=3)
             if len(three.model.blocks) == 3:
                 two.share, three.share = size(two) / size(whole), size(three) / size(whole)
