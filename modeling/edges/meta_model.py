@@ -146,7 +146,8 @@ def allocate(model: nn.Module, device: torch.device, offload: bool = False) -> N
 def find_blocks(lm: HFModel) -> list[nn.Module]:
     """Returns the repeated layers, each of which is sharded, recomputed and compiled on its own."""
     stacks = [module for module in lm.get_decoder().modules() if isinstance(module, nn.ModuleList)]
-    return list(max(stacks, key=count_parameters, default=nn.ModuleList()))
+    largest = max(stacks, key=count_parameters, default=nn.ModuleList())
+    return list(largest)
 
 
 def outer_layers(lm: HFModel) -> dict[str, Any]:
