@@ -27,6 +27,11 @@ RECURRENT = {
 }
 
 
+@pytest.fixture(scope="module")
+def settings(settings):
+    return settings | {"train.micro_batch_size": 4}
+
+
 @pytest.mark.parametrize("family", ["jamba", "lfm2", e2e("mamba")])
 def test_only_matrices_get_muon_and_weight_decay(family, settings, tmp_path):
     source = save_tiny_model(tmp_path / "source", family, **RECURRENT[family])

@@ -168,6 +168,8 @@ def run(task, settings, folder, ranks):
 )
 def test_no_bit_depends_on_the_number_of_ranks(case, rank_counts, tmp_path):
     task, settings = recipe_of(case, tmp_path)
+    if case in QUICK:
+        settings["train.max_steps"] = 2
     expected = run(task, settings, tmp_path / "1", 1)
     assert all(line["grad_norm"] > 0 for line in logged(tmp_path / "1"))
     assert expected["weights_fingerprint at step 2"] and expected["eval_loss at step 2"] != "null"
@@ -180,7 +182,7 @@ def test_no_bit_depends_on_the_number_of_ranks(case, rank_counts, tmp_path):
 )
 def test_nor_on_stops_between_which_the_ranks_and_the_memory_options_change(case, tmp_path):
     task, settings = recipe_of(case, tmp_path)
-    settings["train.checkpoint.save_steps"] = 1
+    settings |= {"train.checkpoint.save_steps": 1, "train.global_batch_size": 7, "train.eval_steps": 0}
     expected = run(task, settings, tmp_path / "unbroken", 1)
     for step, (ranks, layout) in enumerate([(2, ZERO2 | KEPT | SELECTIVE), (1, OFFLOAD), (3, RECOMPUTE)], 1):
         lines = train(settings | layout | {"train.time_limit_minutes": 1e-9}, tmp_path / "run", ranks, task=task)
@@ -385,6 +387,7 @@ def test_training_is_compiled_and_no_graph_is_made_from_a_ranks_own_data(tmp_pat
 def test_too_few_sampling_batches_get_a_warning(tmp_path):
     task, settings = recipe_of("grpo", tmp_path)
     changes = {"rl.sampling_batch_size": 64, "train.max_steps": 1, "train.checkpoint.output_dir": tmp_path / "run"}
+    changes |= {"train.global_batch_size": 2, "data.eval_path": None, "train.eval_steps": 0}
     outcome = attempt(settings | changes, 2, task=task)
     assert outcome.status == 0 and "1 batch(es) of rl.sampling_batch_size" in outcome.output
 

@@ -21,11 +21,16 @@ OUT = "train.checkpoint.output_dir"
 LAYOUTS = {
     "ddp": MODES["ddp"],
     "hsdp": MODES["hsdp"],
-    "one rank": (1, {"train.micro_batch_size": 4}),
+    "one rank": (1, {"train.micro_batch_size": 1}),
     "ulysses": (2, {"train.accelerator.ulysses_size": 2, "train.pad_to_length": True}),
     "offload, recomputed": (3, {FSDP + "offload": True, "train.gradient_checkpointing.enable": True}),
     "zero2": MODES["zero2"],
 }
+
+
+@pytest.fixture(scope="module")
+def settings(settings):
+    return settings | {"train.micro_batch_size": 4}
 
 
 def formula(teacher, temperature=TEMPERATURE, sft_weight=SFT_WEIGHT):

@@ -20,6 +20,11 @@ ULYSSES = {"train.accelerator.ulysses_size": 2}
 QUESTIONS = ["What is the capital of Kenya?", "Gold \x1b[2J"]
 
 
+@pytest.fixture(scope="module")
+def settings(settings):
+    return settings | {"train.micro_batch_size": 4}
+
+
 def samples(run):
     return [json.loads(line) for line in (run / "samples.jsonl").read_text().splitlines()]
 

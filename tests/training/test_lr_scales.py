@@ -25,6 +25,11 @@ SCALES = ["lm_head=0", "layers.0.=0", "layers.1.=0.5", "layers.1.mlp=2"]  # the 
 DECAY = 0.5
 
 
+@pytest.fixture(scope="module")
+def settings(settings):
+    return settings | {"train.micro_batch_size": 4}
+
+
 def factor_of(name):
     if "embed_tokens" in name or "lm_head" in name or "layers.0." in name:
         return 0
@@ -78,7 +83,7 @@ def scaled(settings):
         ("adamw", 2, {}),
         ("muon", 1, {}),
         e2e("muon", 2, {"train.accelerator.ulysses_size": 2}),
-        e2e("adamw", 2, MODES["ddp"][1] | {"train.gradient_checkpointing.enable": True}),
+        e2e("adamw", 2, MODES["ddp"][1] | {"train.gradient_checkpointing.enable": True, "train.micro_batch_size": 1}),
         e2e("adamw", 4, MODES["hsdp"][1] | MODES["zero2"][1] | {FSDP + "offload": True}),
     ],
 )

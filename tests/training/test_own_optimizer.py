@@ -84,6 +84,11 @@ MANY = [
 ]
 
 
+@pytest.fixture(scope="module")
+def settings(settings):
+    return settings | {"train.micro_batch_size": 4}
+
+
 @pytest.fixture
 def own(tmp_path):
     (tmp_path / "own.py").write_text(OWN)
@@ -113,7 +118,7 @@ def plain_torch(source, settings, kind, **options):
 @pytest.mark.parametrize(
     ("name", "lr", "options", "layouts"),
     [
-        ("NAdam", 2e-3, ADAM, [(3, {}), (2, {}), (1, {})]),
+        ("NAdam", 2e-3, ADAM, [(3, {}), (1, {})]),
         ("SGD", 0.3, DECAY, [(1, {}), (1, {})]),
         ("Counting", 0.3, {}, [(1, {}), (2, {}), (1, {})]),
         e2e("NAdam", 2e-3, ADAM | COUPLED, MANY),

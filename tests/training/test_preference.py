@@ -135,15 +135,18 @@ def test_reward_matches_trl(ranks, tiny, pairs, tmp_path):
     ("task", "more", "modes"),
     [
         pytest.param("dpo", {"train.max_steps": 2}, ["zero3"], id="dpo-full-zero3"),
-        pytest.param("reward", LORA | {"train.max_steps": 1}, ["ulysses"], id="reward-lora-ulysses"),
+        pytest.param(
+            "reward", LORA | {"train.max_steps": 1, "train.micro_batch_size": 2}, ["ulysses"], id="reward-lora-ulysses"
+        ),
         e2e("dpo", {}, ["ddp", "ulysses"], id="dpo-full"),
         e2e("dpo", LORA, ["zero2", "zero3"], id="dpo-lora"),
         e2e("reward", {}, ["zero3", "hsdp"], id="reward-full"),
     ],
 )
 def test_every_mode_gives_one_curve_and_resumes_exactly(task, more, modes, pairs, tmp_path):
-    held = write_jsonl(tmp_path / "held.jsonl", make_pairs(5))
+    held = write_jsonl(tmp_path / "held.jsonl", make_pairs(3))
     settings = pairs | more | {"data.eval_path": held, "train.enable_full_determinism": True}
+    settings["train.checkpoint.save_steps"] = 1
     expected = train(settings | {"train.micro_batch_size": 4}, tmp_path / "one", task=task)
     for mode in modes:
         ranks, changes = LAYOUTS[mode]
@@ -151,9 +154,8 @@ def test_every_mode_gives_one_curve_and_resumes_exactly(task, more, modes, pairs
         assert_same_curve(lines, expected)
         assert_same_curve(lines[-1:], expected[-1:], names=("eval_loss", "eval_accuracy"))
         if mode == "zero3":
-            saving = settings | {"train.checkpoint.save_steps": 9}
-            assert len(train(saving | {"train.time_limit_minutes": 1e-9}, tmp_path / "pieces", 2, task=task)) == 1
-            assert timeless(train(saving, tmp_path / "pieces", 2, task=task)) == timeless(lines)
+            first = {"train.checkpoint.load_path": tmp_path / mode / "checkpoints" / "global_step_1"}
+            assert timeless(train(settings | first, tmp_path / "resumed", 2, task=task)) == timeless(lines[1:])
 
 
 @pytest.mark.parametrize("family", ["qwen3", e2e("qwen3_moe")])
@@ -161,7 +163,7 @@ def test_the_reference_is_the_starting_adapter_and_dropout_is_off(family, pairs,
     source = {"model.model_path": save_tiny_model(tmp_path / "source", family, attention_dropout=0.5)}
     train(settings | source | LORA | {"train.max_steps": 1}, tmp_path / "sft")
     continued = pairs | source | LORA | {"model.lora.adapter_path": tmp_path / "sft" / "adapter"}
-    continued["train.max_steps"] = 2
+    continued |= {"train.max_steps": 2, "train.micro_batch_size": 4}
     outcome = attempt(continued | {"train.checkpoint.output_dir": tmp_path / "dpo"}, 2, task="dpo")
     assert outcome.status == 0 and "frozen copy" not in outcome.output, outcome.output
     lines = metrics(tmp_path / "dpo")

@@ -13,16 +13,16 @@ LAYOUTS = MODES | {
     "one rank": (1, {}),
     "micro-batches of 3": (1, {"train.micro_batch_size": 3}),
     "padded and recomputed": (2, {"train.pad_to_length": True, "train.micro_batch_size": 2} | RECOMPUTED),
-    "three ranks with dummy batches": (3, {}),
+    "offloaded, with dummy batches": (3, {FSDP + "offload": True}),
     "kept gathered": (2, {FSDP + "reshard_after_forward": False, FSDP + "reshard_after_backward": False}),
     "kept gathered after backward only": (2, {FSDP + "reshard_after_backward": False}),
-    "offloaded": (2, {FSDP + "offload": True}),
     "offloaded on one rank": (1, {FSDP + "offload": True}),
     "ulysses": (2, {"train.accelerator.ulysses_size": 2}),
     "ulysses 2 x 2": (4, {"train.accelerator.ulysses_size": 2} | RECOMPUTED),
     "ulysses beyond the kv heads": (4, {"train.accelerator.ulysses_size": 4, "train.micro_batch_size": 4}),
 }
 E2E_LAYOUTS = ["kept gathered after backward only", "offloaded on one rank", "ulysses 2 x 2"]
+COVERED = ["zero3", "ulysses"]  # by the layouts that add something to them
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +39,9 @@ def plain(tiny, settings):
     return lines, logits_of(model), sum(sums).item() / sum(counts)
 
 
-@pytest.mark.parametrize("layout", [e2e(name) if name in E2E_LAYOUTS else name for name in LAYOUTS])
+@pytest.mark.parametrize(
+    "layout", [e2e(name) if name in E2E_LAYOUTS else name for name in LAYOUTS if name not in COVERED]
+)
 def test_every_layout_gives_the_plain_loops_curve_evaluation_and_weights(layout, settings, plain, tmp_path):
     ranks, changes = LAYOUTS[layout]
     held_out = {"data.eval_path": write_jsonl(tmp_path / "eval.jsonl", token_rows(3, seed=1)), "train.eval_steps": 1}
@@ -54,6 +56,7 @@ def test_unpacked_steps_follow_the_file_with_a_short_last_step_warm_up_and_decay
     rows = token_rows(18)
     settings = base_settings(tiny, write_jsonl(tmp_path / "rows.jsonl", rows), data__packing=False, data__shuffle=False)
     settings |= {"train.max_steps": 5, "train.num_train_epochs": 1, "train.optimizer.lr_decay_style": "cosine"}
+    settings["train.micro_batch_size"] = 2
     lines = train(
         settings | {"train.optimizer.lr_warmup_steps": 5, "train.optimizer.weight_decay": 20}, tmp_path / "run", 2
     )
@@ -96,7 +99,9 @@ def test_a_deterministic_run_repeats_bit_for_bit_even_with_dropout(ranks, settin
 def test_random_weights_are_the_same_on_any_layout_and_follow_the_seed(settings, tmp_path):
     settings = settings | {"model.model_path": None, "model.config_path": SAMPLE, "train.optimizer.lr": 0}
     for name, ranks, seed in [("one", 1, 1), ("two", 2, 1), ("other", 1, 2)]:
-        train(settings | {"train.seed": seed, "train.max_steps": 1}, tmp_path / name, ranks)
+        train(
+            settings | {"train.seed": seed, "train.max_steps": 1, "train.global_batch_size": 2}, tmp_path / name, ranks
+        )
     one, two, other = (load_plain(tmp_path / name / "model").state_dict() for name in ("one", "two", "other"))
     torch.testing.assert_close(one, two, atol=0, rtol=0)
     first, second = (one[f"model.layers.{layer}.mlp.up_proj.weight"] for layer in (0, 1))
@@ -106,7 +111,9 @@ def test_random_weights_are_the_same_on_any_layout_and_follow_the_seed(settings,
     assert one["model.norm.weight"].eq(1).all()
 
 
-@pytest.mark.parametrize("layout", ["one rank", "zero3", *map(e2e, ["ddp", "hsdp", "offloaded", "ulysses"])])
+@pytest.mark.parametrize(
+    "layout", ["one rank", "zero3", *map(e2e, ["ddp", "hsdp", "offloaded, with dummy batches", "ulysses"])]
+)
 def test_bf16_stays_near_fp32(layout, settings, plain, tmp_path):
     ranks, changes = LAYOUTS[layout]
     lines = train(settings | changes | {"train.precision": "bf16"}, tmp_path, ranks)

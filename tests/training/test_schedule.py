@@ -19,6 +19,11 @@ STYLE, RESET = "train.optimizer.lr_decay_style", "train.checkpoint.reset_schedul
 ONE_STEP = {"train.time_limit_minutes": 1e-9}
 
 
+@pytest.fixture(scope="module")
+def settings(settings):
+    return settings | {"train.micro_batch_size": 4}
+
+
 def run(settings, folder, **options):
     outcome = attempt(settings | {OUT: folder}, **options)
     assert outcome.status == 0, outcome.output

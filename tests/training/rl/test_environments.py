@@ -98,6 +98,7 @@ def test_methods_run_in_the_objects_own_thread_and_stop_when_they_are_late():
 def test_an_environment_that_writes_random_prompts_gives_one_run_and_resumes_exactly(ranks, more, policy, rl, tmp_path):
     path = write_jsonl(tmp_path / "rows.jsonl", [{"level": level} for level in range(6)])
     settings = rl | more | {"data.train_path": path, "rl.environment": named("Dice")}
+    settings["rl.max_completion_length"] = 4
     expected = train(settings | {"train.accelerator.ulysses_size": 1}, tmp_path / "one", task="rl")
     rollouts = completions(tmp_path / "one")
     assert len(set(column(rollouts, "reward_Dice"))) == len(rollouts) == 6 * GROUP

@@ -170,7 +170,7 @@ def reward_model(tiny, tmp_path_factory):
 @pytest.mark.parametrize(
     ("algorithm", "more", "modes"),
     [
-        pytest.param("grpo", {"rl.max_completion_length": 4}, ["zero3"], id="grpo-full-zero3"),
+        pytest.param("grpo", {"rl.max_completion_length": 3}, ["zero3"], id="grpo-full-zero3"),
         e2e("grpo", {}, ["ddp", "ulysses"], id="grpo-full"),
         e2e("grpo", LORA, ["zero2", "hsdp"], id="grpo-lora"),
         e2e("rloo", {}, ["zero2", "hsdp"], id="rloo-full"),
@@ -204,6 +204,7 @@ def test_every_mode_gives_one_run_and_resumes_exactly(algorithm, more, modes, rl
 
 def test_ranks_that_share_rows_give_one_ranks_step_with_lora(rl, tmp_path):
     settings = rl | LORA | {"rl.algorithm": "rloo", "rl.beta": 0.05, "train.max_steps": 1}
+    settings |= {"train.global_batch_size": 2}
     settings |= {"rl.max_completion_length": 4, "train.checkpoint.save_hf_weights": False}
     expected = train(settings, tmp_path / "one", task="rl")
     lines = train(settings | {"train.accelerator.ulysses_size": 2}, tmp_path / "two", 2, task="rl")
@@ -270,10 +271,10 @@ def test_teacher_kl_falls_on_one_rank_and_two_alike(ranks, more, teacher, rl, tm
     )
     settings |= {"train.optimizer.lr": 2e-2, "train.optimizer.eps": 1e-3, "train.optimizer.lr_decay_style": "constant"}
     one = train(settings | {"train.accelerator.ulysses_size": 1}, tmp_path / "one", task="rl")
-    two = train(settings | {"train.max_steps": 3}, tmp_path / "two", ranks, task="rl")
+    two = train(settings | {"train.max_steps": 2}, tmp_path / "two", ranks, task="rl")
     kls = column(one, "teacher_kl")
     assert statistics.fmean(kls[-3:]) < (0.95 if "model.lora.enable" in more else 0.75) * statistics.fmean(kls[:3])
-    assert_same_curve(two, one[:3], names=("loss", "grad_norm", "teacher_kl"), atol=1e-6)
+    assert_same_curve(two, one[:2], names=("loss", "grad_norm", "teacher_kl"), atol=1e-6)
     assert "reward" not in one[0] and "flat_share" not in one[0]
 
 

@@ -121,7 +121,11 @@ def test_a_reward_models_template_gets_the_recipes_variables_and_the_rows(tiny, 
 
 
 def test_a_function_that_fails_on_one_rank_is_named_and_costs_no_step(rl, tmp_path):
-    changes = {"rl.rewards": [function("fails_later")], "train.checkpoint.save_steps": 99}
+    changes = {
+        "rl.rewards": [function("fails_later")],
+        "rl.max_completion_length": 2,
+        "train.checkpoint.save_steps": 99,
+    }
     outcome = attempt(rl | changes | {"train.checkpoint.output_dir": tmp_path}, 2, task="rl")
     outcome.assert_refused("functions.py:fails_later", "ZeroDivisionError", "functions.py, line")
     assert len(metrics(tmp_path)) == 2 and (tmp_path / "checkpoints" / "global_step_2").exists()

@@ -192,7 +192,7 @@ def test_equal_prompts_get_different_completions(rl, tmp_path):
 @pytest.mark.parametrize(("lora", "ranks"), [(False, 1), (True, 2), e2e(False, 2)])
 def test_in_bf16_sampling_keeps_up_with_the_updates(lora, ranks, rl, tmp_path):
     changes = {"train.precision": "bf16", "model.lora.enable": lora, "train.optimizer.lr": 2e-2}
-    changes |= {"train.accelerator.fsdp_config.offload": lora, "train.max_steps": 2}
+    changes |= {"train.accelerator.fsdp_config.offload": lora, "train.max_steps": 2, "rl.max_completion_length": 5}
     assert max(column(train(rl | changes, tmp_path, ranks, task="rl"), "logprob_gap")) < 0.03
 
 
@@ -266,7 +266,7 @@ def print_addresses(argv, keeps):
 
 @pytest.mark.parametrize("keeps", [True, e2e(False)])
 def test_the_samplers_weights_stay_at_their_addresses_and_follow_the_updates(keeps, rl, tmp_path):
-    changes = {"train.optimizer.lr": 1e-2, "train.max_steps": 2}
+    changes = {"train.optimizer.lr": 1e-2, "train.max_steps": 2, "rl.max_completion_length": 3}
     output = train_with(print_addresses, rl | changes, tmp_path, keeps, ranks=2)
     addresses = re.findall(r"addresses (-?\d+)", output)
     assert len(addresses) == 4 and (len(set(addresses)) == 2 or not keeps), output
