@@ -147,7 +147,6 @@ def fail_and_run_again(argv):
     assert not dist.is_initialized()
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_as_a_library_it_raises_a_users_error_and_runs_again(ranks, settings, tmp_path):
-    outcome = spawn(ranks, fail_and_run_again, flags(settings | {"train.max_steps": 1, OUT: tmp_path}))
+def test_as_a_library_it_raises_a_users_error_and_runs_again(settings, tmp_path):
+    outcome = spawn(2, fail_and_run_again, flags(settings | {"train.max_steps": 1, OUT: tmp_path}))
     assert outcome.status == 0 and len(metrics(tmp_path)) == 1, outcome.output

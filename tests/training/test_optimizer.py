@@ -81,6 +81,7 @@ def test_muon_gives_one_curve_on_any_layout_and_resumes(family, layouts, setting
     """Each layout takes one step of the run."""
     source = save_tiny_model(tmp_path / "source", family)
     settings = settings | MUON | {"model.model_path": source, "train.max_steps": len(layouts)}
+    settings["train.micro_batch_size"] = 4
     lines = train(settings, tmp_path / "one")
     settings |= {"train.checkpoint.save_steps": 9, "train.time_limit_minutes": 1e-9}
     for ranks, changes in layouts:

@@ -80,7 +80,7 @@ def trl_curve(trainer, config, model, folder, **options):
 )
 def test_dpo_matches_trl(ranks, ours, theirs, tiny, pairs, tmp_path):
     lines, expected = (
-        train(pairs | ours, tmp_path / "run", ranks, task="dpo"),
+        train(pairs | ours | {"train.micro_batch_size": 2}, tmp_path / "run", ranks, task="dpo"),
         trl_curve(trl.DPOTrainer, trl.DPOConfig, tiny, tmp_path, **theirs),
     )
     assert_same_curve(lines, expected)
@@ -176,7 +176,9 @@ def test_the_reference_is_the_starting_adapter_and_dropout_is_off(family, pairs,
 @pytest.mark.parametrize("ranks", [1, e2e(3)])
 def test_a_model_that_runs_apart_still_matches_trl(ranks, pairs, tmp_path):
     source = save_tiny_model(tmp_path / "source", "lfm2")
-    lines = train(pairs | {"model.model_path": source}, tmp_path / "run", ranks, task="dpo")
+    lines = train(
+        pairs | {"model.model_path": source, "train.micro_batch_size": 2}, tmp_path / "run", ranks, task="dpo"
+    )
     assert_same_curve(lines, trl_curve(trl.DPOTrainer, trl.DPOConfig, source, tmp_path))
 
 
