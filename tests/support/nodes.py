@@ -48,7 +48,7 @@ class Node:
 
 
 class Cluster(ExitStack):
-    """Holds the rendezvous apart from the nodes, as docs/clusters.md does, so that any of them may go."""
+    """Holds the rendezvous apart from the nodes, as docs/scaling.md does, so that any of them may go."""
 
     def __init__(self, nnodes, max_restarts=0):
         super().__init__()
