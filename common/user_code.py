@@ -1,12 +1,12 @@
 """Finds the user's files: one that a recipe names, and the code that a script has imported, which it hashes."""
 
 import hashlib
-import inspect
 import os
 import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from types import ModuleType
 
 BUNDLED = Path(__file__).resolve().parents[1] / "configs"
 _PYTHON = os.path.dirname(os.__file__) + "/"
@@ -28,11 +28,16 @@ def imported_code() -> dict[str, Path]:
     script_package = getattr(sys.modules["__main__"], "__package__", None) or "__main__"
     files = {}
     for name, module in list(sys.modules.items()):
-        file = str(inspect.getattr_static(module, "__file__", ""))  # text, since making thousands of paths is slow
+        file = str(_attributes(module).get("__file__"))  # text, since making thousands of paths is slow
         is_own = name.partition(".")[0] in ("__main__", "isotrain", script_package.partition(".")[0])
         if (is_own or not is_installed(file)) and file.endswith(".py") and os.path.isfile(file):
             files[name] = Path(file)
     return files
+
+
+def _attributes(module: object) -> dict[str, object]:
+    """Reads a module without waking it, if it is lazy."""
+    return object.__getattribute__(module, "__dict__") if isinstance(module, ModuleType) else {}
 
 
 def fingerprint_imports(earlier: Iterable[str] = ()) -> dict[str, str]:

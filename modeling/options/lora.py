@@ -84,6 +84,8 @@ def import_bitsandbytes() -> ModuleType:
 
 def add_lora(lm: HFModel, config: LoraConfig) -> None:
     """Adds adapters to a meta model in place, and freezes what doesn't train along with them."""
+    if config.quantize:
+        import_bitsandbytes()  # so that its lack shows before the weights are downloaded
     held = _stored_shapes(config.adapter_path) if config.adapter_path else {}
     linear = {name: layer for name, layer in lm.named_modules() if isinstance(layer, nn.Linear)}
     if config.adapter_path:

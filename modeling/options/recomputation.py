@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from isotrain.common.errors import UserError
 from isotrain.parallel.options.experts import find_experts
 
 T = TypeVar("T")
@@ -45,8 +46,19 @@ def _recomputed(
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     options = if_compiled if torch.compiler.is_compiling() else if_eager
-    result: T = checkpoint(forward, *args, use_reentrant=False, **options, **kwargs)
+    result: T = checkpoint(_explained, forward, *args, use_reentrant=False, **options, **kwargs)
     return result
+
+
+def _explained(forward: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    try:
+        return forward(*args, **kwargs)
+    except RuntimeError as error:
+        if "has been mutated" not in str(error):
+            raise
+        raise UserError(
+            "train.gradient_checkpointing.selective can't keep a matmul's result that this model changes in place."
+        ) from None
 
 
 def _keep(kept: set[str], context: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:

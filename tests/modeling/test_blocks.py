@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP
 
 from isotrain.modeling.edges import build
 from isotrain.modeling.options import flash
@@ -79,3 +80,13 @@ def test_the_profiler_writes_a_chrome_trace(settings, tmp_path):
     train(settings | {"train.profile.enable": True}, tmp_path, 2)
     names = [event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]]
     assert names.count("Optimizer.step#AdamW.step") == 1 and "aten::mm" in names
+
+
+def with_a_result_changed_in_place(argv):
+    Qwen3MLP.forward = lambda mlp, states: mlp.down_proj(mlp.up_proj(states).mul_(2) * mlp.gate_proj(states))
+    train_text.main(argv)
+
+
+def test_selective_recomputation_refuses_a_result_that_is_changed_in_place(settings, tmp_path):
+    outcome = spawn(1, with_a_result_changed_in_place, flags(settings | SELECTIVE | {OUT: tmp_path}))
+    outcome.assert_refused("gradient_checkpointing.selective", "in place")

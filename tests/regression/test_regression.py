@@ -18,7 +18,7 @@ FAULTS = {
     "loss scale": ("parallel/sharding.py", "sharded.set_gradient_divide_factor(1.0)", "pass"),
     "leak": ("data/batch.py", "first_position=0, parent=None)", "first_position=0, parent=0 if start else None)"),
     "shifted mask": (
-        "data/encoder.py",
+        "data/rows/tokenizer.py",
         "            labels[first:last] =",
         "            first -= 1; labels[first:last] =",
     ),
