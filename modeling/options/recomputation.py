@@ -27,17 +27,30 @@ def with_recomputation(block: nn.Module, is_selective: bool, ep_size: int) -> Ca
         kept.discard("::mm")  # as does peft's adapter on a bare parameter
     if ep_size > 1 and find_experts(block):
         kept.add("isotrain::plan_exchange")  # so the backward pass never waits for the sizes of its exchanges
+    if not kept:
+        return functools.partial(_recomputed, block.forward, {}, {})
     # What is kept must fit the routers' choices, which compiled code may round otherwise when it recomputes them.
     # Eager code repeats itself, and can't keep them: routers scale their scores in place.
-    kept_if_compiled = kept | {"::topk"} if kept else kept
-    return functools.partial(_recomputed, block.forward, _keeping(kept), _keeping(kept_if_compiled))
+    policy = functools.partial(_keep, kept | {"::topk"})
+    if_compiled = {"context_fn": functools.partial(create_selective_checkpoint_contexts, policy)}
+    if_eager = {"context_fn": functools.partial(_eager_contexts, kept)}
+    return functools.partial(_recomputed, block.forward, if_eager, if_compiled)
 
 
-def _keeping(kept: set[str]) -> _Options:
-    """Returns the options with which `checkpoint` keeps the results of these operations."""
-    if not kept:
-        return {}
-    return {"context_fn": functools.partial(create_selective_checkpoint_contexts, functools.partial(_keep, kept))}
+def _eager_contexts(kept: set[str]) -> Any:
+    """Also keeps the view that gives a matmul's result its shape, which takes no memory.
+
+    torch doesn't see a change through that view in the result itself, and would recompute from the changed values.
+    """
+    follows_kept = False
+
+    def policy(context: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+        nonlocal follows_kept
+        choice = _keep(kept | {"::_unsafe_view"} if follows_kept else kept, context, operation)
+        follows_kept = choice == CheckpointPolicy.MUST_SAVE and operation.name() == "aten::mm"
+        return choice
+
+    return create_selective_checkpoint_contexts(policy)
 
 
 def _recomputed(
