@@ -115,16 +115,14 @@ def rows(scale, folder):
 
 
 def plan_every_recipe():
-    print("| Recipe | Seconds on 1 GPU | On 8 or 16 |\n| --- | --- | --- |")
+    print("| Recipe | GPUs | CPU seconds, with imports |\n| --- | --- | --- |")
     for recipe in sorted(ROOT.glob("configs/*/*.yaml")):
-        cells = []
-        for gpus in (1, GPUS.get(recipe.stem, 8)):
-            start = time.perf_counter()
-            words = [Path(sys.executable).with_name("isotrain"), "plan", recipe, f"--gpus={gpus}", "--gpu-memory=80"]
-            done = subprocess.run(words, capture_output=True, text=True)
-            error = done.stderr.partition("isotrain: error:")[2][:60].strip()
-            cells.append(f"{time.perf_counter() - start:.1f} {error}".strip())
-        print(f"| {recipe.parent.name}/{recipe.stem} | {' | '.join(cells)} |", flush=True)
+        gpus, before = GPUS.get(recipe.stem, 8), os.times()
+        words = [Path(sys.executable).with_name("isotrain"), "plan", recipe, f"--gpus={gpus}", "--gpu-memory=80"]
+        subprocess.run(words, stdout=subprocess.DEVNULL, check=True)
+        after = os.times()
+        seconds = after.children_user + after.children_system - before.children_user - before.children_system
+        print(f"| {recipe.parent.name}/{recipe.stem} | {gpus} | {seconds:.1f} |", flush=True)
 
 
 def main(names):

@@ -24,7 +24,8 @@ def checkout(tmp_path):
 
 
 def follow(guide, folder):
-    outcome = command(["bash", "-ec", "\n".join(blocks(guide, "bash"))], 1200, folder, CUDA_VISIBLE_DEVICES="")
+    script = "\n".join(blocks(guide, "bash"))
+    outcome = command(["bash", "-ec", script], 1200, folder, CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
     assert outcome.status == 0, outcome.output
     return outcome.output
 
