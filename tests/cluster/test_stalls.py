@@ -127,13 +127,12 @@ def test_the_timeout_governs_every_group(settings, tmp_path):
 
 
 def with_a_slow_export(argv, fate):
-    converted = export.converted
+    converted, pauses = export.converted, iter([9])
 
     def slowly_converted(*arguments):
-        export.converted = converted
         if fate:
             os.kill(os.getpid(), fate)
-        read_a_slow_disk(9)
+        read_a_slow_disk(next(pauses, 0))
         return converted(*arguments)
 
     export.converted = slowly_converted

@@ -151,11 +151,11 @@ def test_errors_anywhere_end_on_the_unbroken_bytes_and_metrics(settings, disk, t
     held = write_jsonl(tmp_path / "held.jsonl", token_rows(6, seed=1))
     settings = settings | {"train.bitwise": True, "train.optimizer.lr_decay_style": "constant", "data.eval_path": held}
     settings |= {"train.optimizer.lr": 2e-5, "train.eval_steps": 2, "train.checkpoint.keep_best": "eval_loss"}
-    settings |= {"train.sample_eval_rows": 1, "train.sample_max_new_tokens": 2}
+    settings |= {"train.sample_eval_rows": 1, "train.sample_max_new_tokens": 2, "train.tensorboard.enable": True}
     settings |= {"train.checkpoint.save_steps": 1, "train.checkpoint.keep_last": 1}
     rng, run, met, length = random.Random(0), disk / "run", Counter(), 6
     while met.total() < FAULTS or len(+met) < len(PLACES) + 2:
-        assert length < 40 * FAULTS, f"some fault never comes: {met}"
+        assert length < 10 * FAULTS, f"some fault never comes: {met}"
         fault, before = rng.choice([*PLACES, "a full disk", "a kill"]), newest(run)
         length = max(length, before + (2 if fault == "export" else 6)) // 2 * 2
         launch = {"train.max_steps": length, "train.checkpoint.save_async": rng.random() < 0.7}

@@ -191,7 +191,8 @@ class Reference:
         frozen = source or config.model
         starting_adapter = dataclasses.replace(frozen.lora, enable=bool(frozen.lora.adapter_path))
         frozen = dataclasses.replace(frozen, lora=starting_adapter)
-        log.info(f"Reference: a frozen copy of {frozen.source}.")
+        if load is None:  # the planner builds one for each layout
+            log.info(f"Reference: a frozen copy of {frozen.source}.")
         self.model = (load or _load_frozen)(config, frozen, mesh, tokens, policy.shares_prompts)
 
     @torch.no_grad()
