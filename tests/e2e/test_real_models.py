@@ -95,7 +95,7 @@ def test_preference_training_on_orca(task, lr, tmp_path):
         "model.model_path": hub_model("HuggingFaceTB/SmolLM2-135M-Instruct"),
         "data.train_path": tmp_path / "train.jsonl",
         "data.eval_path": tmp_path / "held_out.jsonl",
-        "data.max_seq_len": 256,
+        "data.max_seq_len": 512,
         "train.global_batch_size": 4,
         "train.micro_batch_size": 2,
         "train.checkpoint.save_hf_weights": False,
