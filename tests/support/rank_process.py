@@ -5,6 +5,7 @@ import gc
 import importlib
 import os
 import runpy
+import signal
 import sys
 import warnings
 from contextlib import contextmanager
@@ -32,6 +33,7 @@ def _call(environment, log, function, arguments):
 
 def run_once(environment, log, function, arguments):
     """Is the whole life of a fresh rank."""
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the suite itself may run under nohup
     sys.exit(_call(environment, log, function, arguments))
 
 
