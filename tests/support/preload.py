@@ -26,6 +26,15 @@ gc.disable()  # imports make many objects and little garbage
 try:
     for name in MODULES:
         importlib.import_module(name)
+    import torch
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    from isotrain.modeling.options.lora import import_peft
+
+    # The first call builds the table for all families, which every fresh rank would otherwise do again.
+    get_checkpoint_conversion_mapping("qwen3")
+    if not torch.cuda.is_available():  # with a GPU, bitsandbytes would start CUDA, which doesn't survive a fork
+        import_peft()
 finally:
     gc.freeze()  # a collection in a rank would otherwise visit, and so copy, every page of the server
     gc.enable()

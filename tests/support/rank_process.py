@@ -44,7 +44,8 @@ def serve(connection):
     ends it too, with the usual traceback.
     """
     os.fsync = lambda descriptor: None  # no test cuts the power
-    # The libraries' objects stay frozen and a run's never are, so the collection after each call is quick and complete.
+    # The libraries' objects stay frozen and a run's are not, so the collection after each call is quick and complete.
+    freeze = gc.freeze
     gc.freeze = gc.unfreeze = lambda: None
     for calls in range(1, _MAX_CALLS + 1):
         try:
@@ -60,6 +61,7 @@ def serve(connection):
         if calls == _MAX_CALLS or not isinstance(status, int | None) or _has_lasting_state():
             sys.exit(status)
         _reset()
+        freeze()  # what is left, such as the modules that this call imported
         connection.send(status or 0)
 
 
