@@ -128,7 +128,10 @@ def mixing(texts: list[str], scratch: Path, steps: int) -> None:
     """How many files a step draws on."""
     config, corpus = open_data(link_copies(write_gzip(texts, scratch / "28.json.gz", 28), 60), batch=64)
     with closing(Stream(corpus, config.train, range(64))) as stream:
-        counts = [len({item.file for item in step.taken}) for step in itertools.islice(stream, min(steps, 600))]
+        counts = [
+            len({item.record.container.file for item in step.taken})
+            for step in itertools.islice(stream, min(steps, 600))
+        ]
     print(f"60 gzip files of 28 MiB, batch 64: each of {len(counts)} steps draws on at least {min(counts)}", flush=True)
 
 

@@ -7,12 +7,13 @@ import os
 import re
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType, TracebackType
-from typing import Any, Self, TextIO
+from typing import Any, BinaryIO, Self, TextIO
 
 from isotrain.common.secrets import redact
 
@@ -134,12 +135,14 @@ def refuse_url(path: str | Path, name: str) -> None:
         raise UserError(f"{name} must be a path on a local or mounted file system, not a URL ({match[1]}://...).")
 
 
-class _Handler(logging.StreamHandler[TextIO]):
-    """Prints plain lines, and goes on in stderr when the stream's reader has gone."""
-
+class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         mark = "warning: " if record.levelno >= logging.WARNING else ""
         return mark + printable(redact(record.getMessage()))
+
+
+class _Handler(logging.StreamHandler[TextIO]):
+    """Goes on in stderr when the stream's reader has gone."""
 
     def handleError(self, record: logging.LogRecord) -> None:
         if not isinstance(sys.exception(), BrokenPipeError):
@@ -147,6 +150,42 @@ class _Handler(logging.StreamHandler[TextIO]):
         with suppress(OSError):  # Ctrl-C ends a `| tee` at once, while the run still has its last words to say
             os.dup2(sys.stderr.fileno(), self.stream.fileno())
             self.flush()
+
+
+class _Transcript(logging.Handler):
+    """Holds the log's lines until it is given a file. A line that can't be written is left out."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.waiting: list[str] = []
+        self.file: BinaryIO | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.add(self.format(record))
+
+    def add(self, text: str) -> None:
+        self.waiting.append(f"{time.strftime('%F %T')} {text}\n")
+        self.flush()
+
+    def flush(self) -> None:
+        if self.file and not self.file.closed:
+            lines, self.waiting = self.waiting, []
+            with suppress(OSError):
+                self.file.write("".join(lines).encode())
+
+
+@contextmanager
+def keeping_log(path: Path) -> Iterator[None]:
+    """Adds the log so far to a file, then that of the block, and the error that it ends in, if any."""
+    handlers = logging.getLogger("isotrain").handlers
+    transcript = next((handler for handler in handlers if isinstance(handler, _Transcript)), _Transcript())
+    with open(path, "ab", buffering=0) as transcript.file:
+        transcript.flush()
+        yield
+        if isinstance(error := sys.exception(), UserError):
+            transcript.add(f"error: {printable(str(error))}")
+        elif error:
+            transcript.add(printable(redact("".join(traceback.format_exception(error)))))
 
 
 def _print_traceback(kind: type[BaseException], error: BaseException | None, stack: TracebackType | None) -> None:
@@ -158,7 +197,9 @@ def _print_traceback(kind: type[BaseException], error: BaseException | None, sta
 def start_logging(stream: TextIO, speaks: bool = True) -> None:
     """Sends isotrain's log to `stream`. In a job, one rank `speaks` for all, and the others log only errors."""
     logger = logging.getLogger("isotrain")
-    logger.handlers = [_Handler(stream)]
+    logger.handlers = [_Handler(stream), _Transcript()]
+    for handler in logger.handlers:
+        handler.setFormatter(_Formatter())
     logger.propagate = False
     logger.setLevel(logging.INFO if speaks else logging.ERROR)
     if sys.excepthook is sys.__excepthook__:  # a script's own hook stays

@@ -56,6 +56,11 @@ def fingerprint_imports(earlier: Iterable[str] = ()) -> dict[str, str]:
     return {name: " ".join(sorted(set(of_name))) for name, of_name in digests.items()}
 
 
+def is_same(fingerprint: str, other: str) -> bool:
+    """Compares the parts that both have. A later release, or a file that is now local, may add one."""
+    return all(ours == theirs for ours, theirs in zip(fingerprint.split(":"), other.split(":"), strict=False))
+
+
 def is_installed(path: str | Path) -> bool:
     """Says whether a file belongs to Python itself or to an installed package."""
     return str(path).startswith(_PYTHON) or "/site-packages/" in str(path) or "/dist-packages/" in str(path)

@@ -128,6 +128,7 @@ class DataConfig(Checked):
     shuffle: bool = key(True, "false reads the files in order.", "stream")
     skip_bad_rows: bool = key(False, "Skip and count broken rows instead of stopping.", dangerous=True)
     eval_fraction: float = key(0.0, "Share of train_path held out for evaluation.", "stream", least=0, below=1)
+    eval_max_tokens: int | None = key(None, "Evaluate on about this many tokens of each set.", "free", least=1)
 
     def __post_init__(self) -> None:
         if self.text_keys == ["auto"]:
@@ -272,7 +273,8 @@ def parse_goal(text: str) -> Goal:
     name = metric.partition("/")[0]  # without its evaluation set
     if direction:
         return Goal(metric, maximises=direction == "max")
-    if name.endswith(("_accuracy", "_reward", "_margin")) or name.startswith("eval_reward_"):
+    is_reward = name.startswith("eval_reward_") or (name.endswith("_reward") and name != "eval_rejected_reward")
+    if is_reward or name.endswith(("_accuracy", "_margin")):
         return Goal(metric, maximises=True)
     if name.endswith(("_loss", "_kl", "_perplexity")) or name == "eval_cross_entropy":
         return Goal(metric, maximises=False)
@@ -337,6 +339,7 @@ class TrainConfig(Checked):
     num_train_epochs: float | None = key(None, "Data passes; 1 if no other limit is set.", "free", above=0, most=10**9)
     max_steps: int | None = key(None, "Steps in the whole run; 0 only evaluates.", "free", least=0, most=_MOST_STEPS)
     max_tokens: int | None = key(None, "Tokens in the whole run, such as 2.6e9.", "free", least=1, most=HUGE)
+    stop_step: int | None = key(None, "Save and stop after this step, on the same schedule.", "free", least=1)
     time_limit_minutes: float | None = key(None, "Save and stop this long after the launch.", "free", above=0)
     timeout_minutes: float = key(30.0, "How long a rank waits for the others.", "free", above=0, most=10_000)
     seed: int = key(42, "Seeds data order, initial weights, dropout and sampling.", "stream", least=0)
@@ -466,6 +469,7 @@ class Config(Checked):
             (lora.adapter_path, "model.lora.rank model.lora.alpha model.lora.target", "the adapter has its own"),
             (len(data.weights) < 2, "data.weights", "data.weights mixes no two sources"),
             (not data.eval_path, "data.eval_split", "data.eval_path is empty"),
+            (not (data.eval_path or data.eval_fraction), "data.eval_max_tokens", "there is nothing to evaluate"),
             (not data.packing, "data.isolate_documents", "data.packing is false"),
             (style != "wsd", "train.optimizer.lr_decay_ratio", "train.optimizer.lr_decay_style is not wsd"),
             (style == "wsd" and not optimizer.lr_decay_ratio, "train.optimizer.lr_min", "lr_decay_ratio is 0"),

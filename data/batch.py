@@ -25,6 +25,7 @@ class Sample:
     labels: Ints  # unshifted, and IGNORED where nothing is learned
     children: tuple[int, ...] = ()  # their lengths
     extra: Any = None  # whatever else the objective needs
+    source: int | Ints = 0  # its number in a mix, or each token's
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -84,7 +85,7 @@ def join(samples: Sequence[Sample]) -> Sample:
     """Joins documents into one, so that attention runs across them and each one's end predicts the next's start."""
     ids = np.concatenate([sample.ids for sample in samples])
     labels = np.concatenate([sample.labels for sample in samples])
-    return Sample(ids, labels)
+    return Sample(ids, labels, source=np.repeat([sample.source for sample in samples], list(map(len, samples))))
 
 
 def collate(rows: Sequence[Sequence[Sample]], length: int = 0, multiple: int = 1) -> Batch:

@@ -18,8 +18,8 @@ from isotrain.common.errors import UserError
 from isotrain.configs.schema import TrainConfig
 from isotrain.data.batch import Sample
 from isotrain.data.edges.corpus import Corpus
+from isotrain.data.files.container import Record
 from isotrain.data.files.manifest import Manifest
-from isotrain.data.files.storage import File
 from isotrain.data.order import (
     ONE_EPOCH,
     DealtRow,
@@ -73,7 +73,7 @@ class Pending(NamedTuple):
     epoch_progress: int  # its part of the row's, and of those that were dropped around it
     sample: Sample
     source: int  # the number of its source in the data mix
-    file: File
+    record: Record  # without its content
 
 
 class Snapshot(NamedTuple):
@@ -293,8 +293,8 @@ class Lane:
             are_kept.append(bool(samples))
             if record and samples:
                 for piece, sample in enumerate(samples):
-                    progress, file = even_share(row_progress, piece, len(samples)), record.container.file
-                    self.pending.append(Pending(cursor, piece, len(samples), progress, sample, source, file))
+                    progress, origin = even_share(row_progress, piece, len(samples)), record._replace(raw=None)
+                    self.pending.append(Pending(cursor, piece, len(samples), progress, sample, source, origin))
             else:
                 self.dropped[source] += row_progress
         return are_kept

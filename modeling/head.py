@@ -14,6 +14,8 @@ from isotrain.common.errors import UserError
 from isotrain.modeling.edges.hf_config import HFConfig
 
 CHUNK_TARGETS = {"cpu": 512, "cuda": 2048}
+EACH = "_each"  # beside a loss's sums, each target's loss as it is logged, [N]
+WITHOUT_Z_LOSS = "_without_z_loss"
 
 Score = Callable[..., "Scored"]
 # From fp32 logits [n, V], targets [n] and any other inputs, to named values [n], of which "loss" is minimised.
@@ -102,28 +104,31 @@ class Head:
 
     def cross_entropy_sums(self, hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Returns the sums of what `cross_entropy` gives, in fewer passes than autograd would take."""
-        hits = [torch.zeros(0, dtype=torch.bool, device=hidden.device)]
+        hits, each = [hidden.new_zeros(0, dtype=torch.bool)], [hidden.new_zeros(0, dtype=torch.float32)]
 
         def chunk_loss(chunk: slice, wants_gradient: bool) -> tuple[Tensor, Tensor | None]:
             scored = self.chunk(hidden[chunk], targets[chunk], wants_gradient, wants_accuracy=True)
             assert scored.is_likeliest is not None
             hits.append(scored.is_likeliest)
-            return -scored.logprobs.sum(), scored.gradient
+            each.append(-scored.logprobs)
+            return each[-1].sum(), scored.gradient
 
         loss = self._sum_over(split_evenly(len(hidden), self.chunk_targets), hidden, chunk_loss)
-        return {"loss": loss, "token_accuracy": torch.cat(hits).sum(dtype=torch.float32)}
+        return {"loss": loss, "token_accuracy": torch.cat(hits).sum(dtype=torch.float32), EACH: torch.cat(each)}
 
     def token_loss_sums(
         self, hidden: Tensor, targets: Tensor, loss: TokenLoss, inputs: Sequence["Tensor | TargetLogits"]
     ) -> dict[str, Tensor]:
         """Returns the sum of each value that `loss` gives. Autograd differentiates it, one chunk at a time."""
         sums: dict[str, Tensor] = {}
+        each: list[Tensor] = []
 
         def chunk_loss(chunk: slice, wants_gradient: bool) -> tuple[Tensor, Tensor | None]:
             logits = F.linear(hidden[chunk], self.weight, self.bias).requires_grad_(wants_gradient)
             inputs_of_chunk = [values[chunk] for values in inputs]
             with torch.set_grad_enabled(wants_gradient):
                 of_chunk = apply_token_loss(loss, self.transform(logits), targets[chunk], inputs_of_chunk)
+            each.append(of_chunk.pop(EACH))
             for name, total in of_chunk.items():
                 sums[name] = total.detach() + sums.get(name, 0.0)
             if not wants_gradient:
@@ -136,7 +141,7 @@ class Head:
             with torch.no_grad():
                 chunk_loss(slice(0, 0), wants_gradient=False)
         total = self._sum_over(chunks, hidden, chunk_loss)
-        return sums | {"loss": total}
+        return sums | {"loss": total, EACH: torch.cat(each)}
 
     def logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """Returns each target's log-probability."""
@@ -178,7 +183,8 @@ def apply_token_loss(loss: TokenLoss, logits: Tensor, targets: Tensor, inputs: S
     """Calls a user's loss, and sums its values."""
     values = loss(logits.float(), targets, *inputs)
     check_token_values(values, targets)
-    return {name: value.sum(dtype=torch.float32) for name, value in values.items()}
+    each = values.get(WITHOUT_Z_LOSS, values["loss"]).detach()
+    return {name: value.sum(dtype=torch.float32) for name, value in values.items()} | {EACH: each}
 
 
 def check_token_values(values: object, targets: Tensor) -> None:

@@ -16,6 +16,7 @@ from isotrain.modeling.attention import AttentionLayout, Segments
 from isotrain.modeling.edges.meta_model import HFModel, find_blocks, outer_layers, tied_names
 from isotrain.modeling.head import (
     CHUNK_TARGETS,
+    EACH,
     Head,
     Score,
     TargetLogits,
@@ -163,6 +164,7 @@ class Model(nn.Module):
             sums = self._as_head(lambda states: self.head().cross_entropy_sums(states, targets), states)
         else:
             sums = apply_token_loss(cross_entropy, states, targets, ())
+        batch.memo[EACH] = sums.pop(EACH)
         return self.own_tokens.totals(sums), balance()
 
     @_as_forward_pass
@@ -178,6 +180,7 @@ class Model(nn.Module):
             sums = self._as_head(lambda states: self.head().token_loss_sums(states, targets, loss, own_inputs), states)
         else:
             sums = apply_token_loss(loss, states, targets, [values[:] for values in own_inputs])
+        batch.memo[EACH] = sums.pop(EACH)
         return self.own_tokens.totals(sums), balance()
 
     @_as_forward_pass

@@ -6,6 +6,7 @@ a regular package named `tools` would shadow a user's own tools.py.
 
 import argparse
 import dataclasses
+import io
 import os
 import sys
 from collections.abc import Iterator
@@ -15,12 +16,22 @@ from pathlib import Path
 from isotrain.common.errors import UserError, printable, start_logging
 from isotrain.common.secrets import redact
 
-_RECIPE_COMMANDS = ("inspect", "plan")  # these leave the recipe and its overrides to the config loader
+_USAGES = {  # of the commands that leave a recipe and its overrides to the config loader
+    "inspect": "CONFIG [overrides] [options]\n       %(prog)s RUN --step N [overrides] [options]",
+    "plan": "CONFIG [overrides] [options]",
+    "regress": "CURVE [options] -- SCRIPT RECIPE [overrides]",
+}
 
 
 def _run(args: argparse.Namespace, recipe: list[str]) -> bool:
     """Runs a subcommand, and returns false if its answer is no: the runs differ, or the recipe doesn't fit."""
-    if args.command == "inspect":
+    if args.command == "inspect" and args.step:
+        from isotrain.tasks.tools.inspect_step import inspect_step
+
+        if args.steps or args.ranks:
+            raise UserError("--step shows one step of a run, and --steps and --ranks measure a recipe. Give only one.")
+        inspect_step(recipe, args.step, args.json, args.limit)
+    elif args.command == "inspect":
         from isotrain.tasks.tools.inspect_data import inspect_data
 
         inspect_data(recipe, args.json, args.limit, args.steps, args.ranks)
@@ -36,6 +47,14 @@ def _run(args: argparse.Namespace, recipe: list[str]) -> bool:
         is_same, verdict = compare_exactly(first, second) if args.exact else compare(first, second, args.rtol)
         print(printable(verdict))
         return is_same
+    elif args.command == "regress":
+        from isotrain.tasks.tools.regress import regress
+
+        return regress(args.curve, recipe, args.rewrite, args.steps, args.ranks, args.exact)
+    elif args.command == "runs":
+        from isotrain.tasks.tools.runs import tabulate
+
+        print(*tabulate(args.runs), sep="\n")
     elif args.command == "plan":
         from isotrain.tasks.tools.plan import plan
 
@@ -84,12 +103,13 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
-        usage = "%(prog)s CONFIG [overrides] [options]" if name in _RECIPE_COMMANDS else None
+        usage = f"%(prog)s {_USAGES[name]}" if name in _USAGES else None
         return commands.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
 
     add = command("inspect", "Show samples as they will be trained, or what reading them costs a rank.").add_argument
     add("--json", action="store_true", help="print a line for each sample in file order, or each step")
     add("--limit", type=_positive, metavar="N", help="read no more than N samples")
+    add("--step", type=_positive, metavar="N", help="show the samples of a run's step N, with their files and rows")
     add("--steps", type=_positive, metavar="N", help="run the first rank's share of N steps")
     add("--ranks", type=_positive, metavar="R", help="with --steps: the job's ranks (default: 1)")
 
@@ -107,6 +127,16 @@ def _parser() -> argparse.ArgumentParser:
     add = compare.add_mutually_exclusive_group().add_argument
     add("--rtol", type=float, default=1e-4, help="relative tolerance (default: %(default)s)")
     add("--exact", action="store_true", help="every metric but times and memory, bit for bit")
+
+    add = command("regress", "Run a job's first steps, and compare them with a stored curve.").add_argument
+    add("curve", type=Path, metavar="CURVE", help="a JSON file")
+    add("--rewrite", action="store_true", help="store the curve")
+    add("--steps", type=_positive, metavar="N", help="default: the curve's, or 10")
+    add("--ranks", type=_positive, nargs="+", metavar="N", help="a run on each number (default: the curve's, or 1)")
+    add("--exact", action="store_true", help="allow no differing bit; with --rewrite, store it under train.bitwise")
+
+    add = command("runs", "Tabulate a sweep: what differs, how each did, and the spread over seeds.").add_argument
+    add("runs", type=Path, nargs="+", metavar="RUN", help="a run's folder")
 
     add = command("plan", "Memory per GPU for each layout, with no GPU.").add_argument
     add("--gpus", type=_positive, required=True, metavar="N", help="required: the job's GPUs")
@@ -141,12 +171,16 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: list[str] | None = None) -> int:
     """Runs one subcommand, and returns the exit status: 2 for a user's mistake."""
     parser = _parser()
-    args, others = parser.parse_known_args(argv)
-    if others and args.command not in _RECIPE_COMMANDS:
+    words = sys.argv[1:] if argv is None else argv
+    end = words.index("--") if words[:1] == ["regress"] and "--" in words else len(words)  # the job's words follow
+    args, others = parser.parse_known_args(words[:end])
+    if others and args.command not in ("inspect", "plan"):
         parser.error(f"unrecognized arguments: {redact(' '.join(others))}")
     start_logging(sys.stderr)  # stdout is for results
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return 0 if _run(args, others) else 1
+        return 0 if _run(args, others + words[end + 1 :]) else 1
     except UserError as error:
         print(f"isotrain: error: {printable(str(error))}", file=sys.stderr)
         return 2

@@ -1,6 +1,7 @@
 """Setting a job up: `set_up` comes before the model is sharded, and `Job.load` after."""
 
 import logging
+import os
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from isotrain.checkpoint.edges.run import Run
 from isotrain.common.errors import UserError
+from isotrain.common.metrics_file import TRIAL
 from isotrain.configs.schema import Config, ModelConfig
 from isotrain.data.edges.corpus import Corpus
 from isotrain.data.encoder import Encoder
@@ -102,6 +104,10 @@ def set_up(
     `encoder` turns rows into samples. With `scores` the model gives one score for a sequence, as a reward model does.
     `frozen_model_key` is the config key that holds the path of a teacher or a reference model.
     """
+    if TRIAL in os.environ:
+        from isotrain.training.options.trial import prepare
+
+        prepare(config)
     set_up_process(config.train, mesh.world.device)
     with ExitStack() as on_failure:
         run = on_failure.enter_context(closing(Run(config, mesh.world, frozen_model_key)))

@@ -9,13 +9,11 @@ from torch import Tensor
 
 from isotrain.common.errors import UserError
 from isotrain.data.batch import Batch
-from isotrain.modeling.head import TargetLogits, TokenLoss, check_token_values, cross_entropy
+from isotrain.modeling.head import WITHOUT_Z_LOSS, TargetLogits, TokenLoss, check_token_values, cross_entropy
 from isotrain.modeling.model import Model
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.world import upload
 from isotrain.training.metrics import CROSS_ENTROPY, WEIGHT, Metric
-
-_WITHOUT_Z_LOSS = "_without_z_loss"
 
 
 @dataclass
@@ -92,14 +90,14 @@ def _with_z_loss(weight: float, loss: TokenLoss, logits: Tensor, targets: Tensor
     values = loss(logits, targets, *inputs)
     check_token_values(values, targets)
     z_loss = logits.logsumexp(-1).square()
-    return {**values, "loss": values["loss"] + weight * z_loss, "z_loss": z_loss, _WITHOUT_Z_LOSS: values["loss"]}
+    return {**values, "loss": values["loss"] + weight * z_loss, "z_loss": z_loss, WITHOUT_Z_LOSS: values["loss"]}
 
 
 def _result(model: Model, batch: Batch, sums: dict[str, Tensor], balance: Tensor | None) -> Result:
     """Adds the balancing loss of a mixture of experts. The logged loss leaves that out, and the z-loss."""
     metrics = {name: total for name, total in sums.items() if name != "loss"}
-    if _WITHOUT_Z_LOSS in metrics:
-        metrics["loss"] = metrics.pop(_WITHOUT_Z_LOSS)
+    if WITHOUT_Z_LOSS in metrics:
+        metrics["loss"] = metrics.pop(WITHOUT_Z_LOSS)
     if balance is None or model.routers is None:
         return Result(sums["loss"], len(batch.targets), metrics)
     # A packed row's balancing loss counts as often as the row has targets, so it is averaged as the main loss is.

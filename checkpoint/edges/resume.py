@@ -10,7 +10,7 @@ import os
 import platform
 import subprocess
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -24,7 +24,7 @@ from isotrain.checkpoint.store import CHECKSUMS, STATE, list_checkpoints
 from isotrain.common.errors import UserError
 from isotrain.common.hub_models import is_hub_name
 from isotrain.common.secrets import redact
-from isotrain.common.user_code import fingerprint_imports, imported_code, locate
+from isotrain.common.user_code import fingerprint_imports, imported_code, is_same, locate
 from isotrain.configs.keys import Change, keys_of, show, values_of
 from isotrain.configs.schema import Config, ModelConfig, parse_lr_scales
 from isotrain.data.edges.corpus import EVAL_FILES, Corpus
@@ -56,6 +56,7 @@ BUNDLED = "bundled script"  # its name, if the script is one of isotrain's own
 _PACKAGES = ("isotrain", "transformers", "tokenizers", "safetensors", "numpy", "pyarrow", "peft", "bitsandbytes")
 _GPU_PACKAGES = ("triton", "flash-attn-3")
 _ROOT = Path(__file__).resolve().parents[2]
+_Read = Callable[[Path, World], Checkpoint]
 
 
 class Difference(NamedTuple):
@@ -72,14 +73,16 @@ class Start:
     `record` is the earlier run's run.json. Every rank makes one, and calls its methods.
     """
 
-    def __init__(self, config: Config, folder: Path, record: dict[str, Any], world: World) -> None:
+    def __init__(
+        self, config: Config, folder: Path, record: dict[str, Any], world: World, read: _Read = read_checkpoint
+    ) -> None:
         self.options, self.folder, self.record, self.world = config.train.checkpoint, folder, record, world
         own = folder / "checkpoints"
         checkpoint, self.damaged = (None, []) if self.options.overwrite else newest_intact(own, world)
         # The user has chosen the checkpoint for this launch, unless the job began there and was requeued.
         self.is_explicit = self.options.load_path not in ("auto", checkpoint and checkpoint.recipe[_LOAD_PATH])
         if self.is_explicit:
-            checkpoint = self._named_checkpoint(checkpoint)
+            checkpoint = self._named_checkpoint(checkpoint, read)
         if checkpoint is None and any(map(holds_something, self.damaged)):
             raise UserError(f"Every checkpoint in {folder} is damaged. Restore one, or {FRESH_START}.")
 
@@ -105,7 +108,7 @@ class Start:
             today = world.broadcast(datetime.date.today().isoformat())
             self.config.data.template_date = self.recipe.get("data.template_date") or today
 
-    def _named_checkpoint(self, newest: Checkpoint | None) -> Checkpoint:
+    def _named_checkpoint(self, newest: Checkpoint | None, read: _Read) -> Checkpoint:
         """Reads the checkpoint in `load_path`, unless going on from it would replace results in the folder."""
         path = Path(self.options.load_path).expanduser()
         if not (path / STATE).exists() and not (path / CHECKSUMS).exists():
@@ -118,9 +121,19 @@ class Start:
         began_there = self.record.get("recipe", {}).get(_LOAD_PATH) == self.options.load_path
         if (newest or (self.record and not began_there)) and not self.options.overwrite:
             raise UserError(f"{self.folder} holds results that going on from {path} would replace: {FRESH_START}.")
-        return read_checkpoint(path, self.world)
+        return read(path, self.world)
 
-    def apply_resets(self, corpus: Corpus) -> None:
+    def recall(self, corpus: Corpus) -> Decisions:
+        """Returns what the earlier run decided about the data, upgraded and reset as far as need be."""
+        if self.checkpoint and self.checkpoint.has_older_format:
+            from isotrain.checkpoint.options.migrate import upgrade
+
+            upgrade(self.state, self.checkpoint, self.config, corpus, self.world)
+        if self.is_explicit:
+            self._apply_resets(corpus)
+        return self.state.decisions
+
+    def _apply_resets(self, corpus: Corpus) -> None:
         """Starts the data's epochs or the schedule anew, if asked to. Steps and tokens count on."""
         state = self.state
         if self.options.reset_data:
@@ -157,9 +170,12 @@ class Start:
                 f"trained on. Leave it at {min(fractions):g}, and name other rows in data.eval_path."
             )
 
+    def differences(self, fingerprints: dict[str, str]) -> list[Difference]:
+        return [*self._changed_keys(), *self._changed_content(fingerprints)] if self.recipe else []
+
     def check_changes(self, fingerprints: dict[str, str]) -> list[Difference]:
         """Refuses the changes since the earlier run that the user hasn't asked for, and returns the rest."""
-        found = [*self._changed_keys(), *self._changed_content(fingerprints)] if self.recipe else []
+        found = self.differences(fingerprints)
         resets_data = self.is_explicit and self.options.reset_data
         is_allowed = {"free": True, "explicit": self.is_explicit, "stream": resets_data, "fixed": False}
         refused = {difference.text: difference.change for difference in found if not is_allowed[difference.change]}
@@ -293,11 +309,6 @@ def _fingerprint_origin(load_path: str, earlier: dict[str, str]) -> dict[str, st
         tensors = sorted(listed[file]["crc32"] for file in listed if file.endswith(".safetensors"))
         return {name: hashlib.sha256(repr(tensors).encode()).hexdigest()}
     return {name: earlier[name]} if name in earlier else {}
-
-
-def is_same(fingerprint: str, other: str) -> bool:
-    """Compares the parts that both have. A later release, or a file that is now local, may add one."""
-    return all(ours == theirs for ours, theirs in zip(fingerprint.split(":"), other.split(":"), strict=False))
 
 
 def named_models(config: Config) -> list[tuple[str, str]]:

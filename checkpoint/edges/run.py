@@ -24,7 +24,7 @@ from isotrain.checkpoint.edges.assets import build_assets
 from isotrain.checkpoint.edges.export import export_run
 from isotrain.checkpoint.edges.state import ASSETS, read_checkpoint, read_record, saved_files, saved_tensors
 from isotrain.checkpoint.store import Saver, folder_name, list_checkpoints
-from isotrain.common.errors import UserError, reason, refuse_url, writing
+from isotrain.common.errors import UserError, keeping_log, reason, refuse_url, writing
 from isotrain.common.hub_models import is_hub_name
 from isotrain.common.secrets import redact
 from isotrain.common.user_code import locate
@@ -41,6 +41,7 @@ from isotrain.parallel.world import World
 log = logging.getLogger(__name__)
 
 METRICS, COMPLETIONS, SAMPLES = "metrics.jsonl", "completions.jsonl", "samples.jsonl"
+LOG = "isotrain.log"
 _EXPORTS = ("model", "adapter")
 _MODEL_KEYS = ("model.model_path", "model.config_path", "model.tokenizer_path", "model.lora.adapter_path")
 
@@ -206,7 +207,7 @@ class RunFolder:
             if last_step:  # the logs go on, once they are cut back to that step
                 copied += self._logs
             else:
-                moved += [self.folder / name for name in (*self._logs, "runs", "trace.json")]
+                moved += [self.folder / name for name in (*self._logs, LOG, "runs", "trace.json")]
         files.set_aside(moved, "replaced", [self.folder / name for name in copied])
 
 
@@ -272,13 +273,7 @@ class Run(RunFolder):
 
     def recall(self, corpus: Corpus) -> Decisions:
         """A corpus calls this once its sources are open, and adds its own decisions, which checkpoints then store."""
-        if self.checkpoint and self.checkpoint.has_older_format:
-            from isotrain.checkpoint.options.migrate import upgrade
-
-            upgrade(self.state, self.checkpoint, self.config, corpus, self.world)
-        if self.is_explicit:
-            self._start.apply_resets(corpus)
-        return self.state.decisions
+        return self._start.recall(corpus)
 
     def check(self, corpus: Corpus, reference: ModelConfig | None = None) -> None:
         """Compares this run with the earlier one, before the model loads. `reference` is a second, frozen model."""
@@ -334,6 +329,8 @@ class Run(RunFolder):
                 files.set_aside(self._start.damaged, "damaged")
                 self._set_results_aside(self.checkpoint.state.step if self.checkpoint and not self.starts_folder else 0)
                 self._record_start()
+                self._resources.enter_context(keeping_log(self.folder / LOG))
+                self._resources.callback(self._record_counts)
         self.has_taken_over = True
 
     def _record_start(self) -> None:
@@ -350,6 +347,11 @@ class Run(RunFolder):
         path = self.folder / "config.yaml"
         is_the_recipe = path.exists() and os.path.isfile(config.recipe_path) and path.samefile(config.recipe_path)
         files.replace_file(path, dump_config(config, path.read_text(errors="replace") if is_the_recipe else ""))
+
+    def _record_counts(self) -> None:
+        """Notes in run.json how many rows were read, dropped, cut or changed, however the launch ends."""
+        with suppress(UserError):
+            self.update_record(data_counts=dict(self.state.counts))
 
     def save(self, lm: HFModel, optimizer_state: dict[str, Tensor], lanes: Sequence[Any], is_last: bool) -> None:
         """Saves a checkpoint. `lanes` holds the states of this rank's lanes, or none if another rank has the same."""

@@ -179,7 +179,7 @@ class SavedLanes(Sequence[Any]):
 
 @dataclass
 class Checkpoint:
-    """A checkpoint that has been found intact. Its tensors and its lanes are read when they are asked for."""
+    """A checkpoint. Its tensors and its lanes are read when they are asked for."""
 
     folder: Path
     state: RunState
@@ -206,6 +206,10 @@ class Checkpoint:
 def read_checkpoint(folder: Path, world: World) -> Checkpoint:
     """Checks a checkpoint, and reads its state. Every rank calls this."""
     store.check_intact(folder, world)
+    return open_checkpoint(folder, world)
+
+
+def open_checkpoint(folder: Path, world: World) -> Checkpoint:
     stored = world.on_main(lambda: read_json(folder / store.STATE))
     version = stored["format_version"]
     if version > FORMAT_VERSION:

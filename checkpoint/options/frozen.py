@@ -20,10 +20,9 @@ from torch import Tensor
 from isotrain.checkpoint.edges.assets import ADAPTER_CONFIG, Source
 from isotrain.checkpoint.edges.export import Layout, Trained, converted, new_folder
 from isotrain.checkpoint.edges.files import Entry, is_finite
-from isotrain.checkpoint.edges.resume import is_same
 from isotrain.common.errors import UserError
 from isotrain.common.hub_models import is_settings_file
-from isotrain.common.user_code import locate
+from isotrain.common.user_code import is_same, locate
 from isotrain.configs.schema import ModelConfig
 from isotrain.modeling.edges.hf_config import HFConfig, is_classifier, load_hf_config, vocab_size
 from isotrain.modeling.edges.meta_model import (

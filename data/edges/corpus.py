@@ -144,6 +144,11 @@ class Corpus:
             from isotrain.data.options import holdout
 
             self.hold_out = self.encoder.hold_out = holdout.HoldOut(self, ranks)
+        self._evaluated_files = _files_of(self.eval_sets.values())
+        if self.config.eval_max_tokens:
+            from isotrain.data.options.holdout import limit_tokens
+
+            self.eval_sets = ranks.on_main(lambda: {name: limit_tokens(self, name) for name in self.eval_sets})
         self.barren_sources: set[int] = set()  # those of a mix whose first rows give nothing to learn
         if len(self.sources) > 1:
             from isotrain.data.options.mix import find_barren_sources
@@ -179,7 +184,7 @@ class Corpus:
         trained = _files_of(self.sources)
         fingerprints = {
             TRAIN_FILES: " ".join(source.fingerprint for source in self.sources) + self._hash_content(trained),
-            EVAL_FILES: self._hash_content(_files_of(self.eval_sets.values())),
+            EVAL_FILES: self._hash_content(self._evaluated_files),
         }
         if not all(file.is_local for file in trained):
             from isotrain.data.options.remote import fingerprint_remote

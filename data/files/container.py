@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +21,7 @@ DECODER = json.JSONDecoder(strict=False)  # a raw tab or line break inside a str
 
 HEAD_BYTES = 64 << 10
 BLANKS = " \t\r\n\ufeff\x1a"  # a byte-order mark is left inside when files are joined; DOS ends files with 1a
+_LINES = 1 << 40  # in text that is read from the top, `where` is the row's number times this, plus its line's
 _UTF8 = "utf-8-sig"  # which skips a byte-order mark, if there is one
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}  # pzstd's is last
 
@@ -108,7 +110,11 @@ class Container:
 
     def describe(self, where: int) -> str:
         """Says where in the file a record is, for messages."""
-        return f"line {where}"
+        return f"line {where % _LINES}"
+
+    def row_numbers(self, wheres: list[int]) -> dict[int, int]:
+        """Numbers the rows at some ascending positions, from 1. Where a row is a line, that is the line's number."""
+        return {where: where % _LINES for where in wheres}
 
 
 class TextFile(NamedTuple):
@@ -150,8 +156,9 @@ class Text(Container):
         errors = "surrogateescape" if self.text.encoding == _UTF8 else "surrogatepass"
         with self.file.open() as stored:
             binary = pa.CompressedInputStream(stored, self.text.compression) if self.text.compression else stored
-            for line_number, raw, size in self.parse(io.TextIOWrapper(binary, self.text.encoding, errors)):
-                yield Record(self, line_number, raw, size, stored.tell())
+            rows = self.parse(io.TextIOWrapper(binary, self.text.encoding, errors))
+            for number, (line_number, raw, size) in enumerate(rows, 1):
+                yield Record(self, number * _LINES + line_number, raw, size, stored.tell())
 
     def parse(self, stream: IO[str]) -> RawRows:
         """Cuts the text, in which every line end is \\n, into rows."""
@@ -196,8 +203,22 @@ class Lines(Text):
         return super().decode(raw.decode("utf-8", "surrogateescape"))
 
     def describe(self, where: int) -> str:
-        blocks = (self.file.read(start, min(start + (4 << 20), where)) for start in range(0, where, 4 << 20))
-        return super().describe(1 + sum(block.count(b"\n") for block in blocks))
+        return super().describe(self.row_numbers([where])[where])
+
+    def row_numbers(self, wheres: list[int]) -> dict[int, int]:
+        numbers, line = {}, 1
+        for before, where in itertools.pairwise([0, *wheres]):
+            for start in range(before, where, 4 << 20):
+                line += self.file.read(start, min(start + (4 << 20), where)).count(b"\n")
+            numbers[where] = line
+        return numbers
+
+
+class Counted(Text):
+    """Is text whose rows don't go by their lines."""
+
+    def row_numbers(self, wheres: list[int]) -> dict[int, int]:
+        return {where: where // _LINES for where in wheres}
 
 
 def open_lines(text: TextFile, head: str, column: str | None, chunk_bytes: int) -> Text:

@@ -63,8 +63,11 @@ class _Columnar(Container):
         return record._replace(raw=(pa.concat_batches([batch.slice(index, 1)]), 0))  # concatenating makes a copy
 
     def describe(self, where: int) -> str:
-        chunk_start, row = divmod(where, _ROWS_PER_CHUNK)
-        return f"row {self.rows_before(chunk_start) + row + 1}"
+        return f"row {self.row_numbers([where])[where]}"
+
+    def row_numbers(self, wheres: list[int]) -> dict[int, int]:
+        rows_before = functools.cache(self.rows_before)
+        return {where: rows_before(where // _ROWS_PER_CHUNK) + where % _ROWS_PER_CHUNK + 1 for where in wheres}
 
     def part(self, batch: pa.RecordBatch, start: int) -> pa.RecordBatch:
         """Returns the rows from `start` on that are measured together, and that records will refer to."""

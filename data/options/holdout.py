@@ -1,11 +1,12 @@
-"""`data.eval_fraction`: rows of the training files that are evaluated on, and never trained on.
+"""Evaluation sets that are held in memory: `data.eval_fraction` of the training rows, and `data.eval_max_tokens`.
 
-A row's side follows from a hash of its text alone, so it is the same for any layout, seed, order or file format.
+A row is held out by a hash of its text alone, so its side is the same for any layout, seed, order or file format.
 """
 
 import hashlib
 import itertools
 import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -17,6 +18,7 @@ from isotrain.data.batch import IGNORED
 from isotrain.data.edges.corpus import Corpus
 from isotrain.data.files.container import Chunk, Container, Record
 from isotrain.data.files.manifest import Manifest, Ranks, share_of
+from isotrain.data.order import RECORD_OVERHEAD, Reader, SourceOrder, SourceState, permutation
 from isotrain.data.rows.formats import Chat, Document, Tokens
 
 log = logging.getLogger(__name__)
@@ -51,14 +53,7 @@ class HoldOut:
             while name in corpus.eval_sets:
                 name += "_"
             if held:
-                corpus.eval_sets[name] = Manifest(
-                    f"the held-out part of {source.name}",
-                    containers=[_Records(source, held)],
-                    first_chunks=np.array([0, 1]),
-                    starts=np.array([0]),
-                    sizes=np.array([len(held)]),
-                    fingerprint=f"{fraction} of {source.fingerprint}",
-                )
+                corpus.eval_sets[name] = _part_of(source, held, "the held-out part", f"{fraction}")
             elif len(corpus.sources) > 1:
                 log.warning(f"data.eval_fraction holds out none of the {rows:,} rows of {source_name}.")
         if not self.held_rows:
@@ -105,6 +100,49 @@ def _words(text: Document | Chat, only_prompt: bool) -> str:
     else:
         parts = [each["content"] for each in text.messages if not only_prompt or each["role"] in ("system", "user")]
     return " ".join(" ".join(parts).split())
+
+
+def limit_tokens(corpus: Corpus, name: str) -> Manifest:
+    """Returns random rows of an evaluation set that make `data.eval_max_tokens`, whatever the batch or the seed is."""
+    whole, most = corpus.eval_sets[name], corpus.config.eval_max_tokens or 0
+    chosen: list[Record] = []
+    tokens, size, digest = 0, 0, hashlib.sha256()
+    records = _shuffled(whole)
+    while group := list(itertools.islice(records, min(len(chosen) + 1, 256))):
+        for record, samples in zip(group, corpus.encode(group, Counter(), for_training=False), strict=True):
+            if tokens >= most:
+                log.info(f"Evaluation data, {name}: {tokens:,} tokens in {len(chosen):,} rows (data.eval_max_tokens).")
+                return _part_of(whole, chosen, "a part", digest.hexdigest())
+            chosen.append(record.container.detach(record))
+            size += record.size + RECORD_OVERHEAD
+            for sample in samples:
+                tokens += len(sample)
+                digest.update(sample.ids.tobytes() + sample.labels.tobytes())
+        if size > MOST_HELD_BYTES:
+            limit = f"{MOST_HELD_BYTES >> 20} MiB of {name}"
+            raise UserError(f"data.eval_max_tokens takes over {limit}, which each rank would hold. Lower or unset it.")
+    return whole
+
+
+def _shuffled(manifest: Manifest) -> Iterator[Record]:
+    """Yields the rows of one window after another, as training would with a fixed seed and one lane."""
+    order = SourceOrder(manifest, SourceState(manifest.fingerprint, seed=0), lanes=1)
+    reader, place = Reader(order, 0, manifest.size), order.starts[0]
+    while place.epoch == 0:
+        window = reader.read(place)
+        yield from filter(None, (window.records[index] for index in permutation(len(window.records), 0)))
+        place = window.next
+
+
+def _part_of(whole: Manifest, records: list[Record], name: str, fingerprint: str) -> Manifest:
+    return Manifest(
+        f"{name} of {whole.name}",
+        containers=[_Records(whole, records)],
+        first_chunks=np.array([0, 1]),
+        starts=np.array([0]),
+        sizes=np.array([len(records)]),
+        fingerprint=f"{fingerprint} of {whole.fingerprint}",
+    )
 
 
 class _Records(Container):

@@ -53,13 +53,13 @@ class MixedLane(Lane):
         self._offset = (number + 0.5) / context.lane_count
 
     def pack(self) -> list[Pending]:
-        if not self.by_tokens:
-            return super().pack()
-        due = self._due_to_pack()
-        self.pending = [self.pending[index] for index in sorted(range(len(due)), key=due.__getitem__)]
+        if self.by_tokens:
+            due = self._due_to_pack()
+            self.pending = [self.pending[index] for index in sorted(range(len(due)), key=due.__getitem__)]
         packed_row = super().pack()
         for pending in packed_row:
-            self.amounts[pending.source] += len(pending.sample.ids)
+            pending.sample.source = pending.source
+            self.amounts[pending.source] += len(pending.sample.ids) if self.by_tokens else 0
         return packed_row
 
     def snapshot(self) -> Snapshot:

@@ -17,6 +17,7 @@ from isotrain.data.files.container import (
     MAX_ROW_BYTES,
     TOO_DEEP,
     TOO_LARGE,
+    Counted,
     RawRows,
     Select,
     Text,
@@ -42,7 +43,7 @@ class _Header(NamedTuple):
     filled: int  # how many of those aren't empty
 
 
-class Table(Text):
+class Table(Counted):
     """Reads a table. Its header is the first line with known columns under some delimiter; titles may precede it."""
 
     def __init__(self, text: TextFile, head: str, select: Select, config: DataConfig, is_tsv: bool) -> None:
@@ -167,7 +168,7 @@ def begins_with_chat(head: str) -> bool:
     return False
 
 
-class JsonValues(Text):
+class JsonValues(Counted):
     """Reads a JSON array of rows, or JSON rows that each take several lines, without holding the whole file."""
 
     def __init__(self, text: TextFile, lists_are_rows: bool) -> None:

@@ -1,5 +1,6 @@
 """The life of a rank's process: joining the process group, its settings, and ending the job with one message."""
 
+import atexit
 import ctypes
 import datetime
 import gc
@@ -56,6 +57,8 @@ def start_world() -> Iterator[World]:
     if "RANK" in os.environ:
         _allow_many_connections()
         store, rank, size = next(dist.rendezvous("env://", timeout=_REJOIN_TIMEOUT if may_restart() else _TIMEOUT))
+        atexit.unregister(_wait_for_gloo)
+        atexit.register(_wait_for_gloo)
         store = dist.PrefixStore(_attempt_name(store, rank, size), store)
     else:
         store, rank, size = dist.HashStore(), 0, 1
@@ -145,6 +148,11 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     if int(os.environ.get("WORLD_SIZE", 1)) > _MOST_RANKS_CONNECTED:
         os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
+
+
+def _wait_for_gloo() -> None:
+    """Its threads outlive their group, and can't be joined. One that frees a tensor as Python ends would abort it."""
+    time.sleep(0.2)
 
 
 def _drop_unread_output() -> None:

@@ -15,7 +15,8 @@ from isotrain.common.errors import UserError, import_extra, printable, refuse_ur
 from isotrain.common.metrics_file import FINGERPRINT, Line, MovingAverage, iter_metrics
 
 _COMPARED = ("loss", "grad_norm")
-OF_THE_MACHINE = ("step_seconds", "data_seconds", "sampling_seconds", "tokens_per_second", "mfu", "peak_memory_gib")
+_TIMES = ("step_seconds", "data_seconds", "sampling_seconds", "eval_seconds")
+OF_THE_MACHINE = (*_TIMES, "tokens_per_second", "mfu", "peak_memory_gib")
 _RL_LOSS_SIZE = 0.1  # an RL loss is what is left when advantages cancel, and has the rounding error of their size
 
 _PANELS = {
@@ -51,18 +52,22 @@ def compare(first: Path, second: Path, rtol: float) -> tuple[bool, str]:
     for step, ours, theirs in _side_by_side(*trained):
         if not ours or not theirs:
             return False, f"Step {step} is missing from {second if ours else first}."
-        is_rl = any(name in ours or name in theirs for name in ("reward", "teacher_kl"))
         for name in _COMPARED:
             our, their = ours.get(name), theirs.get(name)
             if not isinstance(our, int | float) or not isinstance(their, int | float):
                 return False, f"Step {step} has no finite {name}: {our} against {their}."
-            size = max(abs(our), abs(their), _RL_LOSS_SIZE if is_rl and name == "loss" else 0)
-            difference = abs(our - their) / (size or 1.0)
+            difference = relative_difference(name, our, their, ours | theirs)
             if not difference <= rtol:  # also true of NaN
                 return False, f"Step {step} differs: {name} is {our} against {their} ({difference:.1e} relative)."
             worst = max(worst, difference)
         count += 1
     return True, f"The runs agree over {count} steps: the largest relative difference is {worst:.1e}."
+
+
+def relative_difference(name: str, first: float, second: float, line: Line) -> float:
+    """Compares two values of a metric. The rest of its `line` tells whether the run is RL."""
+    cancels = "loss" in name and not line.keys().isdisjoint(("reward", "teacher_kl", "eval_reward"))
+    return abs(first - second) / (max(abs(first), abs(second), _RL_LOSS_SIZE if cancels else 0) or 1.0)
 
 
 def compare_exactly(first: Path, second: Path) -> tuple[bool, str]:
@@ -142,7 +147,7 @@ def plot(
             handles = _draw_panel(axes, curves, name, sets, smooth)
             axes.grid(alpha=0.25)
             axes.locator_params("x", integer=x != "epoch", nbins=6)
-        figure.legend(handles, _labels(runs), loc="outside upper center", ncols=columns, frameon=False)
+        figure.legend(handles, labels_of(runs), loc="outside upper center", ncols=columns, frameon=False)
         with writing(output):
             figure.savefig(output)
 
@@ -190,7 +195,7 @@ def _draw_panel(
     return handles
 
 
-def _labels(runs: list[Path]) -> list[str]:
+def labels_of(runs: list[Path]) -> list[str]:
     """Returns each run's path, without the folders that all of them have in common."""
     paths = [run.resolve().parent if run.name == "metrics.jsonl" else run.resolve() for run in runs]
     shared = os.path.commonpath([path.parent for path in paths])

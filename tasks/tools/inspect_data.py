@@ -9,7 +9,7 @@ import resource
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 
 import numpy as np
@@ -25,7 +25,7 @@ from isotrain.data.encoder import TextEncoder, describe_events
 from isotrain.data.files.container import Record
 from isotrain.data.files.storage import File, traffic
 from isotrain.data.options.pairs import PairEncoder, RewardEncoder
-from isotrain.data.order import ONE_EPOCH
+from isotrain.data.order import ONE_EPOCH, Decisions
 from isotrain.data.rows.formats import IS_A_PAIR
 from isotrain.data.stream import LocalStep, Stream, lanes_of
 from isotrain.modeling.edges.hf_config import load_hf_config, vocab_size
@@ -51,31 +51,33 @@ def inspect_data(
     config = load_any_config(argv)
     began = time.perf_counter()
     try:
-        corpus = _open_corpus(config)
+        corpus = open_corpus(config)
     except UserError as error:
         if config.task != "text" or IS_A_PAIR not in str(error):
             raise
         config = load_tool_config(DPOConfig, argv)  # a recipe with no section of a task's own may be meant for pairs
-        corpus = _open_corpus(config)
+        corpus = open_corpus(config)
 
     if steps:
         _print_steps(corpus, config.train, steps, ranks or 1, as_json, opened_in=time.perf_counter() - began)
     elif as_json:
         _print_json(corpus, limit)
     else:
-        _print_samples(corpus, min(limit or _DEFAULT_LIMIT, _SHOWN_SAMPLES))
+        shown = itertools.islice(_in_file_order(corpus, Counter()), min(limit or _DEFAULT_LIMIT, _SHOWN_SAMPLES))
+        print_samples(corpus, [(str(record), sample) for record, sample in shown])
         print("", *map(printable, _summary(corpus, config.train, limit or _DEFAULT_LIMIT)), sep="\n")
 
 
-def _open_corpus(config: Config) -> Corpus:
+def open_corpus(config: Config, recall: Callable[[Corpus], Decisions] = lambda corpus: Decisions()) -> Corpus:
     vocabulary = 0
     with suppress(UserError):  # a tokenizer is enough
         vocabulary = vocab_size(load_hf_config(config.model))
     if isinstance(config, RLConfig):
         from isotrain.training.rl import Tools, prompt_encoder
 
-        return Corpus(config, prompt_encoder(config.rl, Tools(config.rl)), vocabulary)
-    return Corpus(config, {"dpo": PairEncoder, "reward": RewardEncoder}.get(config.task, TextEncoder), vocabulary)
+        return Corpus(config, prompt_encoder(config.rl, Tools(config.rl)), vocabulary, recall=recall)
+    encoder = {"dpo": PairEncoder, "reward": RewardEncoder}.get(config.task, TextEncoder)
+    return Corpus(config, encoder, vocabulary, recall=recall)
 
 
 def _print_json(corpus: Corpus, limit: int | None) -> None:
@@ -84,21 +86,20 @@ def _print_json(corpus: Corpus, limit: int | None) -> None:
     sample = None
     for _, sample in itertools.islice(_in_file_order(corpus, counts), limit):
         for sequence in sample.sequences():
-            print(json.dumps({"input_ids": sequence.ids.tolist(), "labels": _labels(sequence)}))
+            print(json.dumps(ids_and_labels(sequence)))
     if sample is None:
         raise _nothing_to_learn(counts)
     for event in describe_events(counts):
         print(event, file=sys.stderr)
 
 
-def _print_samples(corpus: Corpus, count: int) -> None:
-    """Prints the first samples as text, with marks around what is learned and the middle of long stretches left out."""
+def print_samples(corpus: Corpus, shown: list[tuple[str, Sample]]) -> None:
+    """Prints each under its place, with marks around what is learned and the middle of long stretches left out."""
     marked = "\x1b[30;42m{}\x1b[0m" if sys.stdout.isatty() and "NO_COLOR" not in os.environ else "\u27e6{}\u27e7"
-    shown = list(itertools.islice(_in_file_order(corpus, Counter()), count))
     print(f"What is learned is marked {marked.format('like this')}.")
-    for record, sample in shown:
-        print(f"\n--- {printable(str(record))}: {len(sample)} tokens, {sample.target_count} learned")
-        tokens = zip(sample.ids.tolist(), _labels(sample), strict=True)
+    for place, sample in shown:
+        print(f"\n--- {printable(place)}: {len(sample)} tokens, {sample.target_count} learned")
+        tokens = zip(*ids_and_labels(sample).values(), strict=True)
         lengths = [len(sample) - sum(sample.children), *sample.children]
         for name, length in zip(["prompt", "chosen", "rejected"], lengths, strict=False):
             if sample.children:
@@ -120,8 +121,9 @@ def _in_file_order(corpus: Corpus, counts: Counter[str]) -> Iterator[tuple[Recor
             yield from ((record, sample) for sample in samples)
 
 
-def _labels(sample: Sample) -> list[int]:
-    return [IGNORED, *sample.labels[1:].tolist()]  # nothing comes before the first token to predict it
+def ids_and_labels(sample: Sample) -> dict[str, list[int]]:
+    """The first token has no label, since nothing comes before it to predict it."""
+    return {"input_ids": sample.ids.tolist(), "labels": [IGNORED, *sample.labels[1:].tolist()]}
 
 
 def _steps(corpus: Corpus, train: TrainConfig, lanes: range) -> Iterator[LocalStep]:
@@ -196,7 +198,8 @@ def _print_steps(corpus: Corpus, train: TrainConfig, count: int, ranks: int, as_
         clock.append(time.process_time())
         if number == 1 and not step.rows:
             raise _nothing_to_learn(step.counts)
-        its_files, its_tokens = {item.file for item in step.taken}, sum(len(item.sample) for item in step.taken)
+        its_files = {item.record.container.file for item in step.taken}
+        its_tokens = sum(len(item.sample) for item in step.taken)
         if as_json:
             print(json.dumps({"step": number, "rows": len(step.rows), "tokens": its_tokens, "files": len(its_files)}))
         files_by_step.append(len(its_files))

@@ -24,7 +24,7 @@ def token_shares(config, corpus, steps):
     stream, tokens = Stream(corpus, config.train, range(config.train.global_batch_size)), Counter()
     for _ in range(steps):
         for item in next(stream).taken:
-            tokens[item.file.name.partition(".")[0]] += len(item.sample.ids)
+            tokens[item.record.container.file.name.partition(".")[0]] += len(item.sample.ids)
     return {name: count / tokens.total() for name, count in tokens.items()}
 
 

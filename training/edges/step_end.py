@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from isotrain.checkpoint.store import list_checkpoints
 from isotrain.common.errors import UserError
-from isotrain.common.metrics_file import FINGERPRINT, Line
+from isotrain.common.metrics_file import FINGERPRINT, TRIAL, Line
 from isotrain.data.batch import Batch
 from isotrain.data.encoder import describe_events
 from isotrain.data.order import ONE_EPOCH
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 MAX_SKIPPED_STEPS = 3
 _SIGNAL_SECONDS = 3.0  # a signal to the whole job reaches its ranks within this time of each other
-_TIME_LIMIT = "train.time_limit_minutes"
+_TIME_LIMIT, _STOP_STEP = "train.time_limit_minutes", "train.stop_step"
 
 
 class Stopped(Exception):
@@ -109,12 +109,21 @@ class StepEnd:
         self.saved_step = None if self.run.starts_folder else self.state.step
         self.saved_best = self.run.best_step  # as a resume from that step would have it
         self.is_stopping = False
+        self.source_names = job.corpus.source_names if len(job.corpus.sources) > 1 else []
+
+    @property
+    def _is_at_stop_step(self) -> bool:
+        return self.state.step >= (self.config.stop_step or math.inf)
 
     @contextmanager
     def launch(self) -> Iterator[None]:
         """Surrounds the loop. It first makes up for an evaluation that the last launch left undone."""
         run, state, first_step = self.run, self.state, self.state.step
         with ExitStack() as resources:
+            if TRIAL in os.environ:
+                from isotrain.training.options.trial import recording
+
+                resources.enter_context(recording(self.job))
             self.monitor = Monitor(run, resources)
             self.stop = StopRequests(run.world, self.config.time_limit_minutes, resources)
             self.speedometer = Speedometer(self.model, self.config.profile, run.folder, resources)
@@ -128,6 +137,7 @@ class StepEnd:
                     self.evaluator.resume_best()
                 if state.awaits_evaluation:
                     self._evaluate_logged_step(is_last=False)
+            self.is_stopping |= self._is_at_stop_step and not is_over(state, self.job.config)
 
             try:
                 yield
@@ -146,7 +156,9 @@ class StepEnd:
             if self.is_stopping:
                 run.saver.wait()  # this and the next line raise if a failure of theirs was the reason
             self.monitor.finish(has_ended=not self.is_stopping)
-            stop_reason = self.stop.agree_on_reason(state.step) if self.is_stopping else None
+            stop_reason = None
+            if self.is_stopping:
+                stop_reason = _STOP_STEP if self._is_at_stop_step else self.stop.agree_on_reason(state.step)
         if not self.config.only_evaluates:
             log_end(run, first_step, stop_reason)
 
@@ -178,7 +190,16 @@ class StepEnd:
             check_adapters_learn(self.model.lm)
         needs_stop = bool(self.stop.reason() or self.run.saver.has_failed or self.monitor.failure)
         own = self.speedometer.measure(micro_batches) | {"_needs_stop": Metric.sum(needs_stop)}
-        return [step.metrics, *step.more_metrics, own]
+        parts = [step.metrics, *step.more_metrics, own]
+        if self.source_names:
+            from isotrain.training.options.sources import measure_losses
+
+            parts += measure_losses(self.model, micro_batches, len(self.source_names))
+        if TRIAL in os.environ:
+            from isotrain.training.options.trial import measure_tokens
+
+            parts.append(measure_tokens(self.job, step))
+        return parts
 
     def check_step_has_ended(self) -> None:
         """Refuses a script's loop whose checkpoints wouldn't hold the weights of the step that they name."""
@@ -204,7 +225,8 @@ class StepEnd:
         if self.saved_step == state.step - 1:  # a loss tells of the weights before its step, so they are judged now
             self._prune()
 
-        is_last, needs_stop = step.is_last or is_over(state, self.job.config), bool(updates[-1]["_needs_stop"])
+        is_last = step.is_last or is_over(state, self.job.config)
+        needs_stop = bool(updates[-1]["_needs_stop"]) or self._is_at_stop_step
         with self._between_steps():
             self.monitor.hold(line, step.completions or [])
             self._check_skipped_steps(is_last)
@@ -263,6 +285,10 @@ class StepEnd:
         line |= {name: step.totals[name] for name in ("samples", "tokens", "target_tokens")}
         line["total_tokens"] = self.state.total_tokens
         line |= {f"tokens/{source}": tokens for source, tokens in step.tokens_by_source.items()}
+        if self.source_names:
+            from isotrain.training.options.sources import losses_by_source
+
+            line |= losses_by_source(updates[0], self.source_names)
         if self.state.skipped:
             line["skipped"] = True
         return line

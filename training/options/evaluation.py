@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import logging
 import math
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ from isotrain.common.metrics_file import Line
 from isotrain.data.batch import IGNORED, Ints, Sample
 from isotrain.data.encoder import describe_events
 from isotrain.data.files.manifest import Manifest
+from isotrain.data.order import ONE_EPOCH
 from isotrain.data.rows.formats import Chat
 from isotrain.data.rows.template import RenderedText
 from isotrain.modeling.edges.meta_model import seeded
@@ -39,6 +41,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_PROGRESS_SECONDS = 10.0
 _SHOWN_SAMPLES = 4  # samples.jsonl has them all, in full
 _SHOWN_CHARACTERS = 200
 _MAX_GATHERED_SHARE = 0.1  # of a GPU's memory; up to this, `_kept_gathered` holds all the blocks
@@ -61,6 +64,7 @@ class Evaluator:
 
     def evaluate_into(self, line: Line) -> list[Line]:
         """Adds the evaluation's metrics to the current step's line, and returns the sample answers: all or nothing."""
+        began = time.monotonic()
         with self._evaluating():
             results = evaluate(self.model, self.objective, self.source, self.must_stop) if self.source.eval_sets else {}
             samples = self.sample_writer.write() if self.sample_writer else []
@@ -73,7 +77,7 @@ class Evaluator:
                 state.best = Best(self.goal.metric, value, state.step, self.fingerprint)
             elif state.best and state.best.step != state.step:
                 state.best.evaluations_since += 1
-        line |= results
+        line |= results | {"eval_seconds": time.monotonic() - began}
         return samples
 
     def resume_best(self) -> None:
@@ -127,7 +131,7 @@ def evaluate(model: Model, objective: Objective, source: StepSource, must_stop: 
     overall = metrics_for(model)
     by_set = {name: metrics_for(model) for name in source.eval_sets}
     for name, of_set in by_set.items():
-        for step in source.eval_steps(name):
+        for step in _with_progress(name, source.eval_steps(name)):
             if must_stop():
                 raise Stopped
             parts = [objective(model, batch).to_metrics(batch, model.mesh) for batch in step.updates[0]]
@@ -143,10 +147,22 @@ def evaluate(model: Model, objective: Objective, source: StepSource, must_stop: 
     return line
 
 
+def _with_progress(name: str, steps: Steps) -> Steps:
+    """Says now and then how far a long pass over a set has come."""
+    began = shown = time.monotonic()
+    done = 0.0
+    for step in steps:
+        yield step
+        done, now = done + step.epoch_progress / ONE_EPOCH, time.monotonic()
+        if now - shown >= _PROGRESS_SECONDS and done > 0 and not step.is_last:
+            shown = now
+            log.info(f"Evaluation set {name}: {done:.0%}, {(now - began) * (1 - done) / done:,.0f} s left.")
+
+
 def check_eval_set(name: str, steps: Steps) -> None:
     """Reads a set once before training, so that a broken row doesn't show only at the end."""
     samples, events = 0, Counter[str]()
-    for step in steps:
+    for step in _with_progress(name, steps):
         samples += step.totals["samples"]
         events += step.events
     summary = "; ".join(describe_events(events))

@@ -32,9 +32,11 @@ from isotrain.parallel.mesh import Mesh, parameter_mesh
 from isotrain.parallel.sharding import shard
 from isotrain.parallel.world import upload
 from isotrain.training.objectives import Result, sum_by_sequence, token_loss
+from isotrain.training.options.sources import EACH_PAIR
 
 log = logging.getLogger(__name__)
 
+_DPO_METRICS = ("chosen_reward", "rejected_reward", "chosen_logprob", "rejected_logprob")
 _TOKENIZER_PROBE = " The Café's 1234.5\n\n\tx_y  = f(z)"
 
 
@@ -69,18 +71,20 @@ def dpo(options: DPOOptions, reference: Callable[[Batch], Tensor] | None, model:
     reference_logprobs = reference(batch) if reference else torch.zeros_like(ones)
     policy = _sum_by_answer(model.logprobs(batch), batch)
     lengths = _sum_by_answer(ones, batch)
-    losses, margins = dpo_losses(policy, _sum_by_answer(reference_logprobs, batch), lengths, options)
+    log_ratios = policy - _sum_by_answer(reference_logprobs, batch)
+    losses, margins = dpo_losses(log_ratios, lengths, options)
     if options.sft_weight:
         # This term is a mean over the step's chosen tokens, where the rest is a mean over its pairs.
         chosen = policy[:, 0]
         losses = losses - options.sft_weight * chosen * batch.totals["samples"] / batch.totals["chosen_tokens"]
-    return _pair_result(losses, margins)
+    rewards = options.beta * (log_ratios / lengths if options.loss_type == "simpo" else log_ratios)
+    sums = torch.cat([rewards, policy], 1).detach().sum(0)
+    return _pair_result(batch, losses, margins, **dict(zip(_DPO_METRICS, sums, strict=True)))
 
 
-def dpo_losses(policy: Tensor, reference: Tensor, lengths: Tensor, options: DPOOptions) -> tuple[Tensor, Tensor]:
-    """Returns each pair's loss and its margin in reward, from summed log-probabilities and lengths, each [pairs, 2]."""
+def dpo_losses(log_ratios: Tensor, lengths: Tensor, options: DPOOptions) -> tuple[Tensor, Tensor]:
+    """Returns each pair's loss and its margin in reward, from its answers' log-ratios and lengths, each [pairs, 2]."""
     beta = options.beta
-    log_ratios = policy - reference
     lead = log_ratios[:, 0] - log_ratios[:, 1]
     mean_log_ratios = log_ratios / lengths
     lead_per_token = mean_log_ratios[:, 0] - mean_log_ratios[:, 1]
@@ -104,7 +108,7 @@ def bradley_terry(options: RewardOptions, model: Model, batch: Batch) -> Result:
     margins_of_rows = upload(torch.tensor([sample.extra for sample in batch.samples]), model.device)
     losses = -F.logsigmoid(chosen - rejected - options.margin - margins_of_rows)
     losses = losses + options.center_coefficient * (chosen + rejected).square()
-    return _pair_result(losses, chosen - rejected)
+    return _pair_result(batch, losses, chosen - rejected)
 
 
 def _sum_by_answer(values: Tensor, batch: Batch) -> Tensor:
@@ -112,8 +116,9 @@ def _sum_by_answer(values: Tensor, batch: Batch) -> Tensor:
     return sum_by_sequence(values.double(), batch).view(-1, 2)
 
 
-def _pair_result(losses: Tensor, margins: Tensor) -> Result:
-    return Result(losses.sum(), len(losses), {"accuracy": (margins > 0).sum(), "margin": margins.sum()})
+def _pair_result(batch: Batch, losses: Tensor, margins: Tensor, **metrics: Tensor) -> Result:
+    batch.memo[EACH_PAIR] = losses.detach()
+    return Result(losses.sum(), len(losses), {"accuracy": (margins > 0).sum(), "margin": margins.sum(), **metrics})
 
 
 def give_one_score(hf_config: HFConfig, config: Config, corpus: Corpus, stored: dict[str, Any]) -> None:
