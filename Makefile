@@ -21,11 +21,12 @@ test: setup  ## The quick suite: a case of every behaviour, on tiny models
 test-e2e: setup  ## The rest: full matrices of layouts and families, compilation, kills, torchrun and real models
 	$(BIN)/pytest -m e2e -n 2 --dist loadgroup
 
-regression: setup  ## Every task in every mode through torchrun, against the stored curves
-	$(BIN)/python tests/regression/run.py
+regression: setup  ## Every task in every sharding mode through `isotrain regress`
+	bash tests/regression/run.sh
 
 regression-rewrite: setup  ## Replace the stored curves, after a change that is meant to move them
-	$(BIN)/python tests/regression/run.py --rewrite
+	REWRITE=1 bash tests/regression/run.sh
+	REWRITE=1 bash tests/e2e/sft.sh
 
 gpu:  ## On a GPU machine, with no download: speeds and a profile in ten minutes, then tests. Takes PARTS and REHEARSE=1
 	@$(PYTHON) benchmarks/gpu.py --output "$(GPU_OUTPUT)" $(if $(filter-out 0,$(REHEARSE)),--rehearse) $(PARTS)

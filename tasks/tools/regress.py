@@ -134,10 +134,10 @@ def _judge(stored: Curve, now: Curve, exact: bool, is_whole: bool) -> tuple[bool
         return True, f"{len(now['metrics'])} step(s) agree with the curve {closeness}."
 
     lines = [difference or schedule or f"The first {len(now['metrics'])} step(s) agree, but the job is another one."]
-    lines += [f"  Cause: {cause}." for cause in causes or suspects]
-    if causes:
-        lines += [f"  Also changed: {suspect}." for suspect in suspects]
-    elif not suspects:
+    if causes or suspects:
+        lines += [f"  Cause: {cause}." for cause in causes or suspects]
+        lines += [f"  Also changed: {other}." for other in (suspects if causes else arithmetic)]
+    else:
         lines.append(f"  Cause: only the arithmetic ({'; '.join(arithmetic) or 'nothing that is recorded differs'}).")
     return False, "\n".join(lines)
 

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import signal
-import sys
 import time
 from contextlib import contextmanager
 from dataclasses import replace
@@ -19,9 +18,9 @@ from isotrain.checkpoint.store import list_checkpoints
 from isotrain.tasks import cli, train_text
 from isotrain.training import DataLoader
 from isotrain.training.edges import monitor
-from support import ROOT, SAMPLE, column, e2e, flags, metrics, timeless, write_jsonl
+from support import SAMPLE, column, e2e, flags, metrics, timeless, write_jsonl
 from support.models import differing_files, files_of
-from support.ranks import Job, attempt, command, spawn, train
+from support.ranks import Job, attempt, spawn, train
 from support.reference import base_settings, token_rows
 from support.rl import function, rl_settings, save_policy
 from support.steps import around_each_step
@@ -112,15 +111,6 @@ def test_a_finished_run_with_a_lower_limit_changes_nothing_and_a_users_files_are
     train(settings | {"train.max_steps": 3}, tmp_path)
     assert set(own.values()) < set(files_of(tmp_path).values()) and saved(tmp_path) == [3]
     assert [path.name for path in tmp_path.glob("checkpoints/global_step_2.kept-*/*")] == ["notes"]
-
-
-@pytest.mark.e2e
-def test_the_regression_script_replaces_only_a_curve(tmp_path):
-    data = shutil.copy(SAMPLE / "train.jsonl", tmp_path / "support.jsonl")
-    (tmp_path / "support.yaml").write_text(f"extends: configs/text/demo.yaml\ndata:\n  train_path: {data}\n")
-    outcome = command([sys.executable, ROOT / "tests/regression/run.py", tmp_path / "support.yaml", "--rewrite"])
-    assert outcome.status == 1 and "is not a stored curve" in outcome.output
-    assert data.read_bytes() == (SAMPLE / "train.jsonl").read_bytes()
 
 
 def with_a_fault_in_evaluation(argv, fault):

@@ -64,9 +64,12 @@ def test_scaling(checkout):
 
 
 def test_reproducing(checkout):
-    follow("reproducing", checkout)
+    shutil.copy(ROOT / "docs/examples/own_objective.py", checkout / "train.py")
+    (checkout / "recipe.yaml").write_text("extends: configs/text/demo.yaml\n")
+    output = follow("reproducing", checkout)
     assert cli.main(["compare", "--exact", str(checkout / "output/one"), str(checkout / "output/two")]) == 0
-    assert len((checkout / "mine.jsonl").read_text().splitlines()) == 5
+    assert len(json.loads((checkout / "curve.json").read_text())["metrics"]) == 10
+    assert "the noise of seeds" in output and "train.jsonl, row" in output
 
 
 def test_extending(checkout):

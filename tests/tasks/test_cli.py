@@ -1,3 +1,5 @@
+import contextlib
+import io
 import json
 import tracemalloc
 from importlib.machinery import PathFinder
@@ -17,6 +19,12 @@ def test_the_tools_folder_leaves_its_name_to_a_users_module(tmp_path):
     """A task script's folder comes first on the module path."""
     (tmp_path / "tools.py").touch()
     assert PathFinder.find_spec("tools", [str(ROOT / "tasks"), str(tmp_path)]).origin == str(tmp_path / "tools.py")
+
+
+def test_inspect_spells_out_what_the_terminal_cannot_show():
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)) as terminal:
+        assert main([*DEMO, "--limit", "1"]) == 0
+    assert b"\\u27e6From the atlas" in terminal.buffer.getvalue()
 
 
 def test_inspect_json_is_the_file_in_order(capsys):

@@ -64,6 +64,8 @@ def trl_curve(trainer, config, model, folder, **options):
     run = trainer(str(model), args=arguments, train_dataset=datasets.Dataset.from_list(make_pairs()))
     run.train()
     renamed = {"rewards/accuracies": "accuracy", "rewards/margins": "margin"}
+    for side in ("chosen", "rejected"):
+        renamed |= {f"rewards/{side}": f"{side}_reward", f"logps/{side}": f"{side}_logprob"}
     return [{renamed.get(name, name): value for name, value in line.items()} for line in run.state.log_history[:STEPS]]
 
 
@@ -85,6 +87,8 @@ def test_dpo_matches_trl(ranks, ours, theirs, tiny, pairs, tmp_path):
     )
     assert_same_curve(lines, expected)
     assert_same_curve(lines[1:], expected[1:], rtol=1e-3, names=("accuracy", "margin"))
+    assert_same_curve(lines, expected, names=("chosen_logprob", "rejected_logprob"))
+    assert_same_curve(lines, expected, rtol=1e-3, atol=1e-5, names=("chosen_reward", "rejected_reward"))
 
 
 def test_simpo_matches_its_formula_and_a_named_reference_is_used(tiny, pairs, tmp_path):
@@ -107,6 +111,9 @@ def test_simpo_matches_its_formula_and_a_named_reference_is_used(tiny, pairs, tm
 
     pairs = pairs | {"train.max_steps": 1}
     simpo = train(pairs | {"dpo.loss_type": "simpo", "dpo.beta": 2}, tmp_path / "simpo", task="dpo")
+    chosen = [2 * logprobs(load_plain(tiny), row, "chosen").mean().item() for row in make_pairs(4)]
+    assert simpo[0]["chosen_reward"] == pytest.approx(sum(chosen) / 4, rel=1e-4)
+    assert simpo[0]["chosen_reward"] - simpo[0]["rejected_reward"] == pytest.approx(simpo[0]["margin"])
     assert simpo[0]["loss"] == pytest.approx(
         -(2 * margins(tiny, torch.mean) - 0.5).sigmoid().log().mean().item(), rel=1e-5
     )

@@ -27,6 +27,7 @@ from isotrain.training.metrics import Metric
 from isotrain.training.schedule import learning_rate
 
 _SCHEDULE_POINTS = 40
+_START = "the checkpoint that it begins from"
 # A trial sets these, or the keys in them, so its curve doesn't hold them.
 _OF_THE_TRIAL = re.compile(r"train\.(checkpoint\.(?!load|reset)|wandb|tensorboard|profile|sample_|eval_|stop_|time_)")
 # A resume may change these, but they change the rest of the run, or what it measures.
@@ -55,7 +56,8 @@ def recording(job: Job) -> Iterator[None]:
         yield
     finally:
         if job.run.world.is_main:
-            Path(job.run.folder, "trial.json").write_text(json.dumps(redact(_facts(job))))
+            here = json.dumps(os.getcwd() + "/")[:-1]  # a path within it is made relative, since checkouts move
+            Path(job.run.folder, "trial.json").write_text(json.dumps(redact(_facts(job))).replace(here, '"'))
 
 
 def measure_tokens(job: Job, step: StepBatch) -> dict[str, Metric]:
@@ -95,12 +97,12 @@ def _facts(job: Job) -> dict[str, Any]:
 def _fingerprints(job: Job) -> dict[str, dict[str, str]]:
     """Sorts the run's fingerprints by what they are of, under the names that a message gives them."""
     sets = " ".join(manifest.fingerprint for manifest in job.corpus.eval_sets.values())
-    found: dict[str, dict[str, str]] = {"data": {"the evaluation sets": sets}, "model": {}, "script": {}}
+    found: dict[str, dict[str, str]] = {"data": {"the evaluation sets": sets}, "model": {_START: ""}, "script": {}}
     for name, digest in (fingerprint_user_code() | job.run.fingerprints).items():
         if name.startswith(CODE):
             found["script"][name.removeprefix(CODE)] = digest
         elif name.startswith(ORIGIN):
-            found["model"]["the checkpoint that it begins from"] = digest
+            found["model"][_START] = digest
         elif name in ("model", REFERENCE):
             found["model"][f"the {name}"] = digest
         elif name not in ("task", BUNDLED) and not name.startswith(BITWISE):

@@ -12,5 +12,6 @@ data:
 train:
   global_batch_size: 4
   max_steps: 6
+  precision: fp32
   optimizer:
     lr: 1e-3

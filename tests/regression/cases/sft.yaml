@@ -1,1 +1,4 @@
 extends: _base.yaml
+
+data:
+  eval_path: configs/sample/validation.jsonl

@@ -1,4 +1,9 @@
-"""A tiny Qwen3, and Parquet shards with tulu's columns, sorted by source as tulu's are."""
+"""A tiny Qwen3, and Parquet shards with tulu's columns, sorted by source as tulu's are.
+
+    PYTHONPATH=tests python -m support.write_stand_ins tests/e2e/stand_ins
+
+The result is committed, since stored curves hash its bytes, which vary with the processor and the libraries.
+"""
 
 import json
 import random
@@ -23,7 +28,7 @@ def write_stand_ins(root):
         table = pa.table(
             {"id": [f"{shard}-{at}" for at in range(count)], "messages": chats, "source": [source] * count}
         )
-        pq.write_table(table, folder / f"train-{shard:05}-of-00003.parquet", row_group_size=100)
+        pq.write_table(table, folder / f"train-{shard:05}-of-00003.parquet", row_group_size=100, compression="zstd")
 
 
 if __name__ == "__main__":
