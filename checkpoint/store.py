@@ -207,8 +207,9 @@ class Saver:
     def wait_for_all_ranks(self) -> None:
         """Raises unless all ranks call this within a few seconds."""
         self.wait()
-        if self.world.size > 1:
-            dist.monitored_barrier(self.group, _FAILING_TOGETHER)
+        options = dist.BarrierOptions()  # `monitored_barrier` would hold only the first rank to its time-out
+        options.timeout = _FAILING_TOGETHER
+        self.group.barrier(options).wait()
 
     def close(self) -> None:
         """Lets the save in progress end. Raising its error would hide the one that is ending the run."""

@@ -13,7 +13,7 @@ Line = dict[str, Any]
 
 FINGERPRINT = "weights_fingerprint"  # the one metric that is text
 TRIAL = "ISOTRAIN_TRIAL"  # the variable in which `isotrain regress` asks a job for its first steps
-CHECKSUM = "tokens_checksum"  # a metric that only such a job logs
+CHECKSUM = "tokens_checksum"
 
 
 def to_json(line: Line) -> str:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import yaml
 
 from isotrain.common.errors import Mistakes, UserError, close_names
+from isotrain.common.metrics_file import TRIAL
 from isotrain.common.secrets import redact
 from isotrain.common.user_code import locate
 from isotrain.configs import recipes
@@ -86,6 +87,8 @@ def _load(schema: type[ConfigT], argv: Sequence[str], is_tool: bool) -> ConfigT:
             if not mistakes:  # or else a user's own check has tripped over a value that is already reported
                 raise
     config.recipe_path = locate(argv[0])
+    if TRIAL in os.environ:  # under `isotrain regress`, not even the script may write to the user's folder
+        config.train.checkpoint.output_dir = json.loads(os.environ[TRIAL])["folder"]
 
     changed = [name for name, value in values.items() if value != keys[name].default]
     changed += [f"model.model_config.{field}" for field in config.model.model_config]

@@ -1,11 +1,13 @@
 """Hands the stream's steps to training: made ahead on a thread, and kept full as the lanes reach an epoch's end."""
 
 import itertools
+import zlib
 from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
+from isotrain.data.batch import Sample
 from isotrain.data.files.manifest import OneRank, Ranks
 from isotrain.data.order import even_share
 from isotrain.data.stream import Lane, LocalStep, Snapshot, Stream, Turn
@@ -152,6 +154,11 @@ def _ready_lanes(offers: dict[int, _Offer]) -> list[int]:
         if all(offer.oldest_before[s] <= reached[s] for s in offer.begins):
             behind.append(lane)
     return ready or behind or list(offers)  # lanes may wait for each other on different sources
+
+
+def checksum_of(rows: list[list[Sample]]) -> int:
+    """Hashes packed rows' ids and labels. It is a sum, so the ranks' parts of a step add up alike on any layout."""
+    return sum(zlib.crc32(b"".join(x.ids.tobytes() + x.labels.tobytes() for x in row)) for row in rows)
 
 
 def full_steps(stream: Stream, ranks: Ranks | None = None) -> Iterator[LocalStep]:

@@ -7,18 +7,19 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from tqdm import tqdm
 
 from isotrain.checkpoint.edges.resume import Start
 from isotrain.checkpoint.edges.state import open_checkpoint, read_record
 from isotrain.checkpoint.store import list_checkpoints
 from isotrain.common.errors import UserError, printable
-from isotrain.common.metrics_file import Line, iter_metrics
+from isotrain.common.metrics_file import CHECKSUM, Line, iter_metrics
 from isotrain.configs.loader import load_any_config
 from isotrain.configs.schema import Config
 from isotrain.data.edges.corpus import Corpus
-from isotrain.data.edges.tail import full_steps
+from isotrain.data.edges.tail import checksum_of, full_steps
 from isotrain.data.files.container import Container
-from isotrain.data.stream import Pending, Stream
+from isotrain.data.stream import LocalStep, Pending, Stream
 from isotrain.parallel.world import World
 from isotrain.tasks.tools.inspect_data import ids_and_labels, open_corpus, print_samples
 
@@ -37,9 +38,9 @@ def inspect_step(argv: list[str], step: int, as_json: bool, limit: int | None) -
         raise UserError(f"{folder} has no step {step}. Its last is {last}.")
 
     config = load_any_config([str(folder / "config.yaml"), *argv[1:]])
-    corpus, taken = _replay(config, folder, step)
-    counts = {"samples": len(taken)} | ({} if config.task == "rl" else {"tokens": sum(len(x.sample) for x in taken)})
-    if not taken or any(logged.get(name, count) != count for name, count in counts.items()):
+    corpus, local = _replay(config, folder, step)
+    taken = local.taken
+    if not taken or (logged and logged.get(CHECKSUM) != checksum_of(local.rows)):
         raise UserError(f"Step {step} can't be found again: it was read by other code, or under an earlier recipe.")
 
     places = list(zip((str(item.record.container.file) for item in taken), _row_numbers(taken), strict=True))
@@ -54,7 +55,7 @@ def inspect_step(argv: list[str], step: int, as_json: bool, limit: int | None) -
     print_samples(corpus, [("{}, row {}".format(*places[index]), taken[index].sample) for index in order])
 
 
-def _replay(config: Config, folder: Path, step: int) -> tuple[Corpus, list[Pending]]:
+def _replay(config: Config, folder: Path, step: int) -> tuple[Corpus, LocalStep]:
     """Goes on from a checkpoint as a resume would, but runs every lane, and reads no tensor."""
     options, record, world = config.train.checkpoint, read_record(folder), World(0, 1, torch.device("cpu"))
     earlier = [path for at, path in list_checkpoints(folder / "checkpoints").items() if at < step]
@@ -70,11 +71,11 @@ def _replay(config: Config, folder: Path, step: int) -> tuple[Corpus, list[Pendi
 
     number = start.state.step
     with closing(Stream(corpus, config.train, range(config.train.global_batch_size), start.state.lanes)) as stream:
-        for local in full_steps(stream):
+        for local in tqdm(full_steps(stream), f"From step {number}", step - number, leave=False, delay=5):
             number += bool(local.taken)
             if number >= step or not local.has_more:
                 break
-    return corpus, local.taken if number == step else []
+    return corpus, local if number == step else LocalStep()
 
 
 def _row_numbers(taken: list[Pending]) -> list[int]:

@@ -11,8 +11,9 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -51,11 +52,12 @@ def regress(path: Path, job: list[str], rewrite: bool, steps: int | None, ranks:
     ranks = ranks or [stored["arithmetic"][_RANKS] if stored else 1]
 
     if rewrite:
-        stored, failure = _run(job, ranks[0], {"steps": steps, "bitwise": exact, "template_date": None})
+        request = {"steps": steps, "bitwise": exact or stored.get("bitwise", False)}
+        stored, failure = _run(job, ranks[0], request)
         if failure:
             raise failure
-        del stored["decisive"], stored["new_keys"]
-        _write_curve(path, {_FORMAT: 1, "steps": steps, "bitwise": exact} | stored)
+        del stored["repeats"], stored["decisive"], stored["new_keys"]
+        _write_curve(path, {_FORMAT: 1} | request | stored)
         print(printable(f"Wrote {path}, from {ranks[0]} rank(s)."), flush=True)
         stored, ranks = _read_curve(path), ranks[1:]
 
@@ -125,13 +127,17 @@ def _run(job: list[str], ranks: int, request: dict[str, Any]) -> tuple[Curve, Us
 
 def _judge(stored: Curve, now: Curve, exact: bool, is_whole: bool) -> tuple[bool, str]:
     """A changed recipe, schedule, model or data is a difference by itself, since it may show only in later steps."""
-    tolerance = 0.0 if exact else _TOLERANCES[stored["recipe"]["train.precision"]]
-    difference, worst = _compare_steps(stored["metrics"], now["metrics"], tolerance, is_whole)
     causes, suspects, arithmetic = _changes(stored, now)
+    tolerance = first = 0.0 if exact else _TOLERANCES[stored["recipe"]["train.precision"]]
+    has_same_versions = all(name.startswith("isotrain") for name in _differing(stored, now, "library"))
+    if now["repeats"] and has_same_versions and not arithmetic:  # so the first step should round as it did
+        first = min(tolerance, _TOLERANCES["fp32"])
+    difference, worst = _compare_steps(stored["metrics"], now["metrics"], chain([first], repeat(tolerance)), is_whole)
     schedule = None if causes else _compare_schedules(stored["schedule"], now["schedule"])
     if not (difference or causes or schedule):
         closeness = "bit for bit" if exact else f"within {worst:.1e}, of {tolerance:.0e} allowed"
-        return True, f"{len(now['metrics'])} step(s) agree with the curve {closeness}."
+        lines = [f"{len(now['metrics'])} step(s) agree with the curve {closeness}."]
+        return True, "\n".join(lines + [f"  Changed: {suspect}." for suspect in suspects])
 
     lines = [difference or schedule or f"The first {len(now['metrics'])} step(s) agree, but the job is another one."]
     if causes or suspects:
@@ -142,16 +148,17 @@ def _judge(stored: Curve, now: Curve, exact: bool, is_whole: bool) -> tuple[bool
     return False, "\n".join(lines)
 
 
-def _compare_steps(stored: list[Line], now: list[Line], tolerance: float, is_whole: bool) -> tuple[str | None, float]:
+def _compare_steps(stored: list[Line], now: list[Line], limits: Iterable[float], is_whole: bool) -> tuple[str, float]:
     """Returns a sentence on the first step that differs, if one does, and the largest difference before it."""
     worst = 0.0
-    for before, line in zip(stored, now, strict=False):
+    for before, line, tolerance in zip(stored, now, limits, strict=False):
         step = before["step"]
         if before.get(CHECKSUM) != line.get(CHECKSUM):
             return f"Step {step} differs: it trains on other tokens.", worst
         for name in sorted(before, key=lambda name: name != "lr"):  # a rate explains what follows it
             is_compared = name.removeprefix("eval_").partition("/")[0] in _COMPARED
-            if (tolerance and not is_compared and name not in ("lr", "step")) or not (is_whole or name in line):
+            may_lack = not is_whole or "/" in name  # a source or a set is named after its file, which may move
+            if (tolerance and not is_compared and name not in ("lr", "step")) or (may_lack and name not in line):
                 continue
             old, new = before[name], line.get(name, "missing")
             difference = 0.0 if old == new else math.inf
@@ -162,7 +169,7 @@ def _compare_steps(stored: list[Line], now: list[Line], tolerance: float, is_who
             worst = max(worst, difference)
     if is_whole and len(stored) != len(now):
         return f"The job takes {len(now)} step(s), and the curve has {len(stored)}.", worst
-    return None, worst
+    return "", worst
 
 
 def _compare_schedules(stored: list[float], now: list[float]) -> str | None:
@@ -192,7 +199,8 @@ def _changes(stored: Curve, now: Curve) -> tuple[list[str], list[str], list[str]
             names = [x if x.startswith("isotrain.") else _as_change(x, stored[kind], now[kind]) for x in names]
         if names:
             more = f", and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-            found.append(f"{'a' if kind == 'library' else 'the'} {kind} ({', '.join(names[:_MOST_NAMED])}{more})")
+            label = "a library" if kind == "library" else f"the {kind}"
+            found.append(label if names == [label] else f"{label} ({', '.join(names[:_MOST_NAMED])}{more})")
     return causes, suspects, arithmetic
 
 

@@ -17,7 +17,8 @@ from isotrain.tasks.tools.curves import labels_of
 # The first of these that the runs have ranks them. A sign of -1 means that more is better.
 _SIGNS = {"eval_reward": -1, "eval_loss": 1, "reward": -1, "loss": 1, "eval_accuracy": -1}
 _IGNORED = re.compile(
-    r"train\.(seed|checkpoint\.(output_dir|overwrite)|wandb\.)|data\.template_date|origin/|bitwise/|bundled script"
+    r"train\.(seed|checkpoint\.(?!load|reset)|wandb|tensorboard|profile|time|stop_step)"
+    r"|data\.template_date|origin/|bitwise/|bundled script"
 )
 _T_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23)  # Student's t, by degrees of freedom from 1
 
@@ -32,7 +33,8 @@ class _Run:
 
 
 def tabulate(folders: list[Path]) -> list[str]:
-    """Returns a row for each setting, the best first, and a sentence on whether that one's lead is more than noise."""
+    """Returns a row for each setting, the best first, and says whether the first two differ by more than noise."""
+    folders = [folder for folder in folders if not folder.is_file()] or folders  # a glob may match a job's output too
     runs = [_read(folder, name) for folder, name in zip(folders, labels_of(folders), strict=True)]
     keys = _differing(runs)
     groups: defaultdict[tuple[Any, ...], list[_Run]] = defaultdict(list)
@@ -115,7 +117,7 @@ def _mean_and_spread(values: list[float]) -> str:
 def _verdict(first: list[float], second: list[float], column: str) -> str:
     """Is a two-sided t-test at 5%, with the two rows' variances pooled."""
     lead, freedom = abs(statistics.fmean(first) - statistics.fmean(second)), len(first) + len(second) - 2
-    text = f"The first row leads the second by {lead:.4f} in the {column}"
+    text = f"The first two rows differ by {lead:.4f} in the {column}"
     if not freedom:
         return f"{text}. With one seed each, that may be noise."
     variance = sum(len(values) * statistics.pvariance(values) for values in (first, second)) / freedom

@@ -120,7 +120,7 @@ def with_a_fault_in_evaluation(argv, fault):
         if not torch.is_grad_enabled() and fault == "slow":
             print("Evaluating.", flush=True)
             time.sleep(0.2)
-        elif not torch.is_grad_enabled() and (fault == "everywhere" or os.environ["RANK"] == "0"):
+        elif not torch.is_grad_enabled() and fault in ("everywhere", f"on rank {os.environ['RANK']}"):
             raise torch.OutOfMemoryError
         return objective(model, batch)
 
@@ -152,9 +152,15 @@ def assert_resumes_to(unbroken, settings, run):
 
 
 def test_the_last_step_is_saved_before_its_evaluation(evaluated, unbroken, tmp_path):
-    outcome = spawn(2, with_a_fault_in_evaluation, flags(evaluated | {OUT: tmp_path}), "on one rank")
+    outcome = spawn(2, with_a_fault_in_evaluation, flags(evaluated | {OUT: tmp_path}), "on rank 0")
     assert "Out of device memory" in outcome.output and saved(tmp_path) == [4] and len(metrics(tmp_path)) == 4
     assert_resumes_to(unbroken, evaluated, tmp_path)
+
+
+@pytest.mark.e2e
+def test_an_error_on_a_later_rank_alone_ends_the_job(evaluated, tmp_path):
+    argv = flags(evaluated | {"train.eval_steps": 3, OUT: tmp_path})
+    assert "Out of device memory" in spawn(2, with_a_fault_in_evaluation, argv, "on rank 1", timeout=60).output
 
 
 def test_an_error_on_every_rank_saves_a_step_that_was_not_due(evaluated, tmp_path):

@@ -1,10 +1,12 @@
 """A URL's password and signature reach no disk and no terminal."""
 
+import logging
 import sys
 
 import pytest
+from tqdm.contrib.logging import logging_redirect_tqdm
 
-from isotrain.common.errors import UserError, brief, reason
+from isotrain.common.errors import UserError, brief, reason, start_logging
 from isotrain.common.secrets import redact
 from isotrain.configs import Config, load_config
 from isotrain.configs.loader import dump_config
@@ -149,3 +151,13 @@ def test_inspect_and_its_messages(key, name, status, signed, capsys):
     assert main(["inspect", *flags(settings), "--limit", "5"]) == status
     output = "".join(capsys.readouterr())
     assert "127.0.0.1" in output and "SECRET" not in output
+
+
+def test_the_log_is_as_safe_under_a_progress_bar(capsys, monkeypatch):
+    logger = logging.getLogger("isotrain")
+    monkeypatch.setattr(logger, "handlers", [])
+    monkeypatch.setattr(logger, "propagate", logger.propagate)
+    start_logging(sys.stdout)
+    with logging_redirect_tqdm([logger]):
+        logger.warning("https://me:hunter2@example.org/a \x1b[2J")
+    assert capsys.readouterr().out == "warning: https://example.org/a \\x1b[2J\n"

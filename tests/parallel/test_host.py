@@ -3,6 +3,7 @@
 import gc
 import os
 import resource
+import sys
 import warnings
 import weakref
 
@@ -13,7 +14,7 @@ from isotrain.configs.schema import TrainConfig
 from isotrain.parallel.edges import process
 from isotrain.tasks import train_text
 from support import flags
-from support.ranks import spawn
+from support.ranks import command, spawn
 
 
 class Cycle:
@@ -90,3 +91,32 @@ def test_a_large_job_may_open_enough_files_and_connects_lazily(settings, tmp_pat
     changes = {"train.checkpoint.output_dir": tmp_path, "train.checkpoint.save_steps": 2}
     outcome = spawn(3, train_as_a_large_job, flags(settings | changes))
     assert outcome.status == 0 and (tmp_path / "model").exists(), outcome.output
+
+
+EXITS = """
+import glob, os, socket, sys
+import torch.distributed as dist
+from isotrain.parallel import start_world
+
+def rank(number, port):
+    os.environ.update(RANK=str(number), WORLD_SIZE="3", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    with start_world() as world:
+        sys.group = dist.group.WORLD  # as torch's caches of meshes hold on to it
+        for path in glob.glob("/proc/self/task/*/comm"):  # on a busy machine, gloo's threads run late
+            if "runloop" in open(path).read():
+                os.sched_setscheduler(int(path.split("/")[4]), os.SCHED_IDLE, os.sched_param(0))
+        world.max(1)
+    sys.exit()
+
+for _ in range(15):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    ranks = [os.fork() or rank(number, port) for number in range(3)]
+    assert not any([os.waitpid(process, 0)[1] for process in ranks])
+"""
+
+
+@pytest.mark.e2e
+def test_a_job_that_ends_on_a_collective_exits_cleanly():
+    outcome = command([sys.executable, "-c", EXITS], CUDA_VISIBLE_DEVICES="")
+    assert outcome.status == 0, outcome.output

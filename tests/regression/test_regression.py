@@ -52,7 +52,7 @@ PLANTED = {
         "Step 1 differs: it trains",
         "data.train_path",
     ),
-    "late row": (("train.jsonl", "Kenya is Nairobi", "Kenya is Mombasa"), "", "the data (the files of data.train_path"),
+    "late row": (("train.jsonl", "radon is Rn", "radon is Ra"), "3 step(s) agree", "data.train_path"),
     "evaluation": (("validation.jsonl", "the", "a"), "Step 3 differs: eval_loss", "the data (the evaluation sets"),
     "model": (("start/config.json", "192", "128"), "Step 1 differs", "the model"),
     "objective": (("train.py", "** 2", "** 3"), "Step 1 differs: loss", "the script"),
@@ -187,6 +187,26 @@ def test_the_same_job_passes_on_any_layout_after_a_move_and_a_harmless_edit(layo
     (project / "train.jsonl").rename(project / "chats.jsonl")
     outcome = regress(project, "curve.json", "--ranks", "1", "2", "3", *JOB, "--data.train_path=chats.jsonl", *layout)
     assert outcome.status == 0 and outcome.output.count("3 step(s) agree with the curve") == 3
+    assert "Changed: the script." in outcome.output
+
+
+@pytest.mark.e2e
+def test_sources_may_be_renamed(project):
+    shutil.copy(project / "validation.jsonl", project / "renamed.jsonl")
+    for words, name in [(["--rewrite"], "validation"), ([], "renamed")]:
+        mix = [f"--data.train_path=[train.jsonl,{name}.jsonl]", "--data.weights=[1,1]"]
+        assert regress(project, "curve.json", *words, *JOB, *mix).status == 0
+
+
+@pytest.mark.e2e
+def test_small_changes_show_in_bf16_too(project):
+    job, script = [*JOB, "--train.precision=bf16"], (project / "train.py").read_text()
+    outcome = regress(project, "curve.json", "--rewrite", "--ranks", "1", "3", *job, "--train.pad_to_length")
+    assert outcome.status == 0
+    for old, new in [("** 2", "** 2 * 1.002"), ('"none"', '"none", label_smoothing=0.01')]:
+        (project / "train.py").write_text(script.replace(old, new))
+        outcome = regress(project, "curve.json", *job, "--train.pad_to_length")
+        assert outcome.status == 1 and "Step 1 differs" in outcome.output and "Cause: the script." in outcome.output
 
 
 @pytest.mark.e2e
@@ -214,6 +234,8 @@ def test_exact_allows_no_differing_bit(project):
     (project / "train.py").write_text((project / "train.py").read_text().replace("** 2", "** 2.0001"))
     assert regress(project, "curve.json", *job).status == 0
     assert regress(project, "curve.json", "--exact", *job).status == 1
+    assert regress(project, "curve.json", "--rewrite", *job).status == 0  # which keeps it exact
+    assert regress(project, "curve.json", "--exact", "--ranks", "3", *job).status == 0
 
 
 @pytest.mark.e2e
@@ -231,7 +253,8 @@ def test_a_job_that_fails_leaves_the_curve_and_exits_with_2(project):
 def test_a_script_that_chooses_its_own_folder_and_checkpoint_is_guarded_too(project):
     assert command([sys.executable, "train.py", "recipe.yaml", "--train.stop_step=2"], cwd=project).status == 0
     script = (project / "train.py").read_text()
-    own_folder = 'config.train.checkpoint.output_dir = "run"; mesh = '
+    own_folder = 'open(config.train.checkpoint.output_dir + "/notes", "w"); '
+    own_folder += 'config.train.checkpoint.output_dir = "run"; mesh = '
     (project / "train.py").write_text(
         script.replace("mesh = ", own_folder).replace("(Config, argv)", "(Config, argv[:3])")
     )

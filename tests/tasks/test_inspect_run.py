@@ -99,6 +99,17 @@ def test_it_starts_from_the_nearest_checkpoint_and_follows_an_anneal(tiny, tmp_p
     assert "is not a checkpoint" in refusal(capsys, run, 5) and "no step 2" in refusal(capsys, run, 2)
 
 
+def test_other_rows_of_the_same_lengths_are_never_shown(tiny, tmp_path, capsys):
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": [number] * 64} for number in range(3, 43)])
+    for name, shift in [("before", 1), ("after", 2)]:
+        code = f"def shift(row):\n    return {{'input_ids': [x + {shift} for x in row['input_ids']]}}\n"
+        (tmp_path / f"{name}.py").write_text(code)
+    shutil.copy(tmp_path / "before.py", tmp_path / "code.py")
+    train(base_settings(tiny, data, train__max_steps=2, data__transform=f"{tmp_path}/code.py:shift"), tmp_path / "run")
+    shutil.copy(tmp_path / "after.py", tmp_path / "code.py")
+    assert "read by other code" in refusal(capsys, tmp_path / "run", 2)
+
+
 @pytest.mark.parametrize("case", quick_only(["dpo"], ["dpo", "reward", "grpo", "distill"]))
 def test_other_tasks(case, tmp_path, capsys):
     task = {"grpo": "rl"}.get(case, case)

@@ -49,13 +49,13 @@ def test_a_lead_is_held_to_a_t_test(shift, words, tmp_path, capsys):
 def test_only_runs_that_are_alike_count_as_seeds(tmp_path, capsys):
     runs = [
         write_run(tmp_path / "diverged", [2, None], lr=9),
-        write_run(tmp_path / "one", [3, 1, 2], lr=1),
-        write_run(tmp_path / "two", [3, 2, 4], seed=2, lr=1),
+        write_run(tmp_path / "one", [3, 1, 2], lr=1, **{"train.checkpoint.save_steps": 5}),
+        write_run(tmp_path / "two", [3, 2, 4], seed=2, lr=1, **{"train.checkpoint.save_steps": 7}),
         write_run(tmp_path / "again", [3, 1, 2], lr=1),
         write_run(tmp_path / "edited\x1b", [5], seed=3, script="b", lr=1),
         write_run(tmp_path / "stopped", [6], seed=4, finished=False, lr=1),
     ]
-    rows, _ = table(capsys, *runs)
+    rows, _ = table(capsys, *runs, write_jsonl(tmp_path / "slurm.out", []))
     assert [row["runs"] for row in rows] == ["again", "one,two", "edited\\x1b", "stopped", "diverged"]
     assert (rows[1]["last eval_loss"], rows[1]["best eval_loss"]) == ("3.0000 +- 1.4142", "1.5000 +- 0.7071")
     assert (rows[2]["code/the script"], rows[3]["state"], rows[4]["best eval_loss"]) == ("b", "at step 1", "2.0000")

@@ -15,8 +15,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from isotrain.checkpoint.store import list_checkpoints
 from isotrain.common.errors import UserError
-from isotrain.common.metrics_file import FINGERPRINT, TRIAL, Line
+from isotrain.common.metrics_file import CHECKSUM, FINGERPRINT, TRIAL, Line
 from isotrain.data.batch import Batch
+from isotrain.data.edges.tail import checksum_of
 from isotrain.data.encoder import describe_events
 from isotrain.data.order import ONE_EPOCH
 from isotrain.modeling.edges.hf_config import vocab_size
@@ -190,15 +191,12 @@ class StepEnd:
             check_adapters_learn(self.model.lm)
         needs_stop = bool(self.stop.reason() or self.run.saver.has_failed or self.monitor.failure)
         own = self.speedometer.measure(micro_batches) | {"_needs_stop": Metric.sum(needs_stop)}
+        own[CHECKSUM] = Metric.sum(checksum_of(step.local.rows) if self.model.mesh.is_first_in_sequence_group else 0)
         parts = [step.metrics, *step.more_metrics, own]
         if self.source_names:
             from isotrain.training.options.sources import measure_losses
 
             parts += measure_losses(self.model, micro_batches, len(self.source_names))
-        if TRIAL in os.environ:
-            from isotrain.training.options.trial import measure_tokens
-
-            parts.append(measure_tokens(self.job, step))
         return parts
 
     def check_step_has_ended(self) -> None:

@@ -7,7 +7,6 @@ import hashlib
 import json
 import os
 import re
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,14 +15,12 @@ from typing import Any
 import torch
 
 from isotrain.checkpoint.edges.resume import BITWISE, BUNDLED, CODE, ORIGIN, REFERENCE, fingerprint_user_code, versions
-from isotrain.common.metrics_file import CHECKSUM, TRIAL
+from isotrain.common.metrics_file import TRIAL
 from isotrain.common.secrets import redact
 from isotrain.common.user_code import imported_code
 from isotrain.configs.keys import keys_of, values_of
 from isotrain.configs.schema import Config
 from isotrain.training.job import Job
-from isotrain.training.loader import StepBatch
-from isotrain.training.metrics import Metric
 from isotrain.training.schedule import learning_rate
 
 _SCHEDULE_POINTS = 40
@@ -41,7 +38,7 @@ def prepare(config: Config) -> None:
     train.checkpoint.save_steps, train.checkpoint.keep_every, train.checkpoint.keep_best = 0, None, None
     train.checkpoint.save_hf_weights = train.wandb.enable = train.tensorboard.enable = train.profile.enable = False
     train.time_limit_minutes, train.eval_at_start, train.sample_prompts, train.sample_eval_rows = None, False, [], 0
-    config.data.template_date = config.data.template_date or request["template_date"]
+    config.data.template_date = config.data.template_date or request.get("template_date")
     if request["bitwise"]:
         train.bitwise = True
         train.__post_init__()  # which refuses the layouts that can't be
@@ -58,13 +55,6 @@ def recording(job: Job) -> Iterator[None]:
         if job.run.world.is_main:
             here = json.dumps(os.getcwd() + "/")[:-1]  # a path within it is made relative, since checkouts move
             Path(job.run.folder, "trial.json").write_text(json.dumps(redact(_facts(job))).replace(here, '"'))
-
-
-def measure_tokens(job: Job, step: StepBatch) -> dict[str, Metric]:
-    """Returns this rank's part of a checksum of the step's packed rows. It is a sum, so any layout gives the same."""
-    rows = step.local.rows if job.model.mesh.is_first_in_sequence_group else []
-    contents = (b"".join(sample.ids.tobytes() + sample.labels.tobytes() for sample in row) for row in rows)
-    return {CHECKSUM: Metric.sum(sum(map(zlib.crc32, contents)))}
 
 
 def _facts(job: Job) -> dict[str, Any]:
@@ -89,6 +79,7 @@ def _facts(job: Job) -> dict[str, Any]:
             "attention": job.model.path.describe_attention(),
         },
         # The rest is for the comparison, and is not stored.
+        "repeats": device.type == "cpu" or torch.are_deterministic_algorithms_enabled(),
         "decisive": [name for name in decisive if not name.startswith(idle)],
         "new_keys": [name for name in recipe if recipe[name] == keys[name].default],
     }
