@@ -111,6 +111,7 @@ def rows(scale, folder):
     yield "`export`, by layers", lambda: measure("cli", ["export", deep, folder / "exported"])
     yield "`generate`, by layers", lambda: measure("cli", ["generate", deep, "--prompt=Hi", "--max-new-tokens=8"])
     yield "`compare`, by lines", lambda: measure("cli", ["compare", long, long], imports=())
+    yield "`runs`, by lines", lambda: measure("cli", ["runs", long], imports=())
     yield "`plot`, by lines", lambda: measure("cli", ["plot", long, "--output", long / "a.png"], ["matplotlib.figure"])
 
 

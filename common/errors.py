@@ -9,11 +9,11 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType, TracebackType
-from typing import Any, BinaryIO, Self, TextIO
+from typing import Any, Self, TextIO
 
 from isotrain.common.secrets import redact
 
@@ -153,12 +153,12 @@ class _Handler(logging.StreamHandler[TextIO]):
 
 
 class _Transcript(logging.Handler):
-    """Holds the log's lines until it is given a file. A line that can't be written is left out."""
+    """Holds the log's lines until it is told how to write them."""
 
     def __init__(self) -> None:
         super().__init__()
         self.waiting: list[str] = []
-        self.file: BinaryIO | None = None
+        self.write: Callable[[str], None] | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
         self.add(self.format(record))
@@ -168,18 +168,24 @@ class _Transcript(logging.Handler):
         self.flush()
 
     def flush(self) -> None:
-        if self.file and not self.file.closed:
+        if self.write:
             lines, self.waiting = self.waiting, []
-            with suppress(OSError):
-                self.file.write("".join(lines).encode())
+            self.write("".join(lines))
 
 
 @contextmanager
-def keeping_log(path: Path) -> Iterator[None]:
-    """Adds the log so far to a file, then that of the block, and the error that it ends in, if any."""
+def keeping_log(path: Path, is_lost: Callable[[], bool]) -> Iterator[None]:
+    """Adds the log so far to a file, then the block's and its error, while the folder is this job's and has room."""
+
+    def write(text: str) -> None:
+        with suppress(OSError):
+            if not file.closed and not is_lost():
+                file.write(text.encode())
+
     handlers = logging.getLogger("isotrain").handlers
     transcript = next((handler for handler in handlers if isinstance(handler, _Transcript)), _Transcript())
-    with open(path, "ab", buffering=0) as transcript.file:
+    with open(path, "ab", buffering=0) as file:
+        transcript.write = write
         transcript.flush()
         yield
         if isinstance(error := sys.exception(), UserError):

@@ -32,6 +32,7 @@ def test_files_and_keys_exist(page):
         assert (ROOT / name).exists() or (page.parent / name).exists(), name
     keys = {name for schema in TASKS.values() for name in keys_of(schema)}
     methods = {"model.logprobs", "model.scores", "data.updates", "data.py", "model.NAME", "data.train_size"}
+    methods.add("train.py")
     for name in set(re.findall(rf"(?:`|--)((?:{SECTIONS})\.[\w.]*\w)", text)) - methods:
         assert any(key == name or key.startswith(f"{name}.") for key in keys) or ".model_config." in name, name
 

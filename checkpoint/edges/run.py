@@ -205,7 +205,7 @@ class RunFolder:
             moved += [path for step, path in reversed(list_checkpoints(self.checkpoints).items()) if step > last_step]
             copied = ["run.json", "config.yaml"]  # which may be this run's recipe
             if last_step:  # the logs go on, once they are cut back to that step
-                copied += self._logs
+                copied += [*self._logs, LOG]
             else:
                 moved += [self.folder / name for name in (*self._logs, LOG, "runs", "trace.json")]
         files.set_aside(moved, "replaced", [self.folder / name for name in copied])
@@ -321,7 +321,7 @@ class Run(RunFolder):
         if self.has_taken_over:
             return
         with self.world.sync_errors(), writing(self.folder):
-            if self.world.is_main:
+            if self._lock:  # which the first rank holds
                 self.check_folder()
                 for unfinished in list(self.checkpoints.glob(".global_step_*")):
                     with suppress(OSError):  # NFS holds on to a file that is open
@@ -329,7 +329,7 @@ class Run(RunFolder):
                 files.set_aside(self._start.damaged, "damaged")
                 self._set_results_aside(self.checkpoint.state.step if self.checkpoint and not self.starts_folder else 0)
                 self._record_start()
-                self._resources.enter_context(keeping_log(self.folder / LOG))
+                self._resources.enter_context(keeping_log(self.folder / LOG, self._lock.is_taken_over))
                 self._resources.callback(self._record_counts)
         self.has_taken_over = True
 

@@ -125,6 +125,7 @@ def test_the_resolved_recipe_repeats_the_run(settings, tmp_path):
         "step_seconds",
         "data_seconds",
     }
+    fields.add("tokens_checksum")
     assert set(first[0]) == fields | {"total_tokens", "token_accuracy", "tokens_per_second", "peak_memory_gib"}
 
 

@@ -93,6 +93,7 @@ def test_evaluating_alone_writes_one_line_and_never_harms_a_run(settings, held, 
     train(alone, run)
     (baseline,) = train(alone, run, 2)
     assert baseline["step"] == 0 and {path.name for path in run.glob("[!.]*")} == {
+        "isotrain.log",
         "metrics.jsonl",
         "run.json",
         "config.yaml",

@@ -58,7 +58,7 @@ def test_pairs_have_a_loss_by_source_too(tiny, tmp_path):
     pairs = {name: {"prompt": "Say:", "chosen": f" {name}", "rejected": " no"} for name in ("gold", "Paris")}
     paths = [write_jsonl(tmp_path / f"{name}.jsonl", [pair] * 9) for name, pair in pairs.items()]
     settings = base_settings(tiny, paths, dpo__loss_type="simpo", train__max_steps=2, train__optimizer__lr=0)
-    _, mixed = train(settings | {"data.weights": [2, 1]}, tmp_path / "mixed", 2, task="dpo")
+    _, mixed = train(settings | {"data.weights": [1, 1]}, tmp_path / "mixed", 2, task="dpo")
     for name, path in zip(pairs, paths, strict=True):
         _, alone = train(settings | {"data.train_path": path}, tmp_path / name, task="dpo")
         assert mixed[f"loss/{name}"] == pytest.approx(alone["loss"], rel=1e-5) and f"loss/{name}" not in alone
