@@ -26,6 +26,7 @@ from isotrain.tasks.tools.curves import OF_THE_MACHINE, relative_difference
 Curve = dict[str, Any]
 
 _FORMAT = "isotrain_curve"
+_PARTS = {"steps", "bitwise", "recipe", "schedule", "data", "model", "script", "library", "arithmetic", "metrics"}
 _MOST_BYTES = 64 << 20
 _DEFAULT_STEPS = 10
 _TOLERANCES = {"fp32": 1e-4, "bf16": 2e-2}
@@ -84,7 +85,7 @@ def _read_curve(path: Path) -> Curve:
         if path.is_file() and size < _MOST_BYTES:
             with suppress(ValueError, TypeError, KeyError, RecursionError):
                 curve: Curve = json.loads(path.read_bytes())
-                if curve[_FORMAT] == 1 and curve["metrics"] and curve["arithmetic"][_RANKS]:
+                if curve[_FORMAT] == 1 and curve.keys() >= _PARTS:
                     return curve
     except FileNotFoundError:
         return {}
