@@ -157,7 +157,7 @@ def _compare_steps(stored: list[Line], now: list[Line], limits: Iterable[float],
         if before.get(CHECKSUM) != line.get(CHECKSUM):
             return f"Step {step} differs: it trains on other tokens.", worst
         for name in sorted(before, key=lambda name: name != "lr"):  # a rate explains what follows it
-            is_compared = name.removeprefix("eval_").partition("/")[0] in _COMPARED
+            is_compared = name.removeprefix("eval_") in _COMPARED
             may_lack = not is_whole or "/" in name  # a source or a set is named after its file, which may move
             if (tolerance and not is_compared and name not in ("lr", "step")) or (may_lack and name not in line):
                 continue
