@@ -50,7 +50,7 @@ def inspect_step(argv: list[str], step: int, as_json: bool, limit: int | None) -
                 print(json.dumps({"file": file, "row": row} | ids_and_labels(sequence)))
         return
     losses = "".join(f", {name} {value}" for name, value in logged.items() if name.partition("/")[0] == "loss")
-    print(printable(f"Step {step}: {len(taken):,} samples{losses}. Those with the rarest tokens come first."))
+    print(printable(f"Step {step}: {len(taken):,} samples{losses}. Those least like the rest come first."))
     order = np.argsort(_commonness(taken), kind="stable")[:limit]
     print_samples(corpus, [("{}, row {}".format(*places[index]), taken[index].sample) for index in order])
 
@@ -88,10 +88,10 @@ def _row_numbers(taken: list[Pending]) -> list[int]:
 
 
 def _commonness(taken: list[Pending]) -> list[float]:
-    """Returns for each sample the mean log of how often its tokens occur in the others. Junk tends to score low."""
+    """Says how much more often each sample's tokens occur in the others than in itself. Junk tends to score low."""
     counts = np.bincount(np.concatenate([item.sample.ids for item in taken]))
     scores = []
     for item in taken:
         tokens, own = np.unique(item.sample.ids, return_counts=True)
-        scores.append(float(np.average(np.log1p(counts[tokens] - own), weights=own)))
+        scores.append(float(np.average(np.log((counts[tokens] - own + 1) / own), weights=own)))
     return scores
