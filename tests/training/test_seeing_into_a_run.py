@@ -32,7 +32,7 @@ def test_stop_step_saves_and_leaves_the_schedule_alone(settings, tokens, tmp_pat
         (1, {"train.z_loss": 0.5, "data.weights_by": "tokens"}),
         (3, {"data.isolate_documents": False, "train.global_batch_size": 2}),
         e2e(3, {"train.bitwise": True}),
-        e2e(2, {"data.packing": False, "train.pad_to_length": True, "train.micro_batch_size": 2}),
+        e2e(2, {"data.packing": False, "data.weights": [1, 1], "train.pad_to_length": True}),
     ],
 )
 def test_each_source_has_the_loss_that_plain_transformers_gives_its_targets(ranks, changes, tiny, tmp_path):
