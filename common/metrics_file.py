@@ -1,4 +1,4 @@
-"""Writes and reads the lines of a run's metrics.jsonl."""
+"""Writes and reads the lines of a run's metrics.jsonl, and reads its run.json."""
 
 import json
 import math
@@ -37,6 +37,13 @@ class MovingAverage:
         self.total = self.weight * self.total + value
         self.count = self.weight * self.count + 1
         return self.total / self.count
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """Returns the content of a run's run.json, or nothing if it can't be read."""
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder / "run.json").read_bytes()))
+    return {}
 
 
 def read_metrics(run: Path) -> list[Line]:

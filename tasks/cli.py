@@ -16,7 +16,7 @@ from pathlib import Path
 from isotrain.common.errors import UserError, printable, start_logging
 from isotrain.common.secrets import redact
 
-_USAGES = {  # of the commands that leave a recipe and its overrides to the config loader
+_USAGES = {  # of the commands whose recipe and overrides argparse never sees
     "inspect": "CONFIG [overrides] [options]\n       %(prog)s RUN --step N [overrides] [options]",
     "plan": "CONFIG [overrides] [options]",
     "regress": "CURVE [options] -- SCRIPT RECIPE [overrides]",

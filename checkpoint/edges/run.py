@@ -22,10 +22,11 @@ from torch import Tensor
 from isotrain.checkpoint.edges import files, resume
 from isotrain.checkpoint.edges.assets import build_assets
 from isotrain.checkpoint.edges.export import export_run
-from isotrain.checkpoint.edges.state import ASSETS, read_checkpoint, read_record, saved_files, saved_tensors
+from isotrain.checkpoint.edges.state import ASSETS, read_checkpoint, saved_files, saved_tensors
 from isotrain.checkpoint.store import Saver, folder_name, list_checkpoints
 from isotrain.common.errors import UserError, keeping_log, reason, refuse_url, writing
 from isotrain.common.hub_models import is_hub_name
+from isotrain.common.metrics_file import read_record
 from isotrain.common.secrets import redact
 from isotrain.common.user_code import locate
 from isotrain.configs.keys import values_of

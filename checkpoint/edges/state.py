@@ -8,7 +8,6 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -234,13 +233,6 @@ def newest_intact(parent: Path, world: World) -> tuple[Checkpoint | None, list[P
             log.warning(f"{damage} Falling back to the one before.")
             damaged.append(path)
     return None, damaged
-
-
-def read_record(folder: Path) -> dict[str, Any]:
-    """Returns the content of a run's run.json, or nothing if it can't be read."""
-    with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads((folder / "run.json").read_bytes()))
-    return {}
 
 
 def saved_files(state: RunState, recipe: dict[str, Any], fingerprints: dict[str, str], assets: Files) -> Files:

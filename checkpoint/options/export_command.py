@@ -9,10 +9,11 @@ from transformers import AutoConfig
 
 from isotrain.checkpoint.edges.export import Trained, export_model
 from isotrain.checkpoint.edges.files import read_files
-from isotrain.checkpoint.edges.state import ASSETS, Checkpoint, newest_intact, read_checkpoint, read_record
+from isotrain.checkpoint.edges.state import ASSETS, Checkpoint, newest_intact, read_checkpoint
 from isotrain.checkpoint.options.frozen import check_source, export_adapter
 from isotrain.checkpoint.store import STATE, Tensors, folder_name
 from isotrain.common.errors import UserError, reason, refuse_url
+from isotrain.common.metrics_file import read_record
 from isotrain.configs.keys import build
 from isotrain.configs.schema import ModelConfig
 from isotrain.modeling.edges.hf_config import is_classifier

@@ -12,9 +12,9 @@ import torch
 import transformers
 
 from isotrain.checkpoint import stop_ids_of
-from isotrain.checkpoint.edges.state import read_record
 from isotrain.common.errors import RowError, UserError, brief, reason
 from isotrain.common.hub_models import model_file, model_folder, revision_of
+from isotrain.common.metrics_file import read_record
 from isotrain.common.user_code import locate
 from isotrain.configs.schema import LoraConfig, ModelConfig
 from isotrain.data.files.container import parse_json

@@ -4,16 +4,17 @@ import json
 from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
 from isotrain.checkpoint.edges.resume import Start
-from isotrain.checkpoint.edges.state import open_checkpoint, read_record
+from isotrain.checkpoint.edges.state import open_checkpoint
 from isotrain.checkpoint.store import list_checkpoints
 from isotrain.common.errors import UserError, printable
-from isotrain.common.metrics_file import CHECKSUM, Line, iter_metrics
+from isotrain.common.metrics_file import CHECKSUM, Line, iter_metrics, read_record
 from isotrain.configs.loader import load_any_config
 from isotrain.configs.schema import Config
 from isotrain.data.edges.corpus import Corpus
@@ -27,18 +28,19 @@ from isotrain.tasks.tools.inspect_data import ids_and_labels, open_corpus, print
 def inspect_step(argv: list[str], step: int, as_json: bool, limit: int | None) -> None:
     """`argv` is the run's folder, and any overrides that say where its files are now."""
     folder = Path(argv[0] if argv else "")
-    if not read_record(folder):
+    record = read_record(folder)
+    if not record:
         raise UserError(f"--step needs a run's folder, and {folder} holds no run.json.")
     logged: Line = {}
     last = step - 1
     for line in iter_metrics(folder):
         if (last := line["step"]) == step:
             logged = line
-    if not logged and (step != last + 1 or read_record(folder).get("finished")):  # it may have failed in the next
+    if not logged and (step != last + 1 or record.get("finished")):  # it may have failed in the next
         raise UserError(f"{folder} has no step {step}. Its last is {last}.")
 
     config = load_any_config([str(folder / "config.yaml"), *argv[1:]])
-    corpus, local = _replay(config, folder, step)
+    corpus, local = _replay(config, folder, record, step)
     taken = local.taken
     if not taken or (logged and logged.get(CHECKSUM) != checksum_of(local.rows)):
         raise UserError(f"Step {step} can't be found again: it was read by other code, or under an earlier recipe.")
@@ -55,9 +57,9 @@ def inspect_step(argv: list[str], step: int, as_json: bool, limit: int | None) -
     print_samples(corpus, [("{}, row {}".format(*places[index]), taken[index].sample) for index in order])
 
 
-def _replay(config: Config, folder: Path, step: int) -> tuple[Corpus, LocalStep]:
+def _replay(config: Config, folder: Path, record: dict[str, Any], step: int) -> tuple[Corpus, LocalStep]:
     """Goes on from a checkpoint as a resume would, but runs every lane, and reads no tensor."""
-    options, record, world = config.train.checkpoint, read_record(folder), World(0, 1, torch.device("cpu"))
+    options, world = config.train.checkpoint, World(0, 1, torch.device("cpu"))
     earlier = [path for at, path in list_checkpoints(folder / "checkpoints").items() if at < step]
     if earlier and earlier[-1].resolve() != Path(options.load_path).expanduser().resolve():
         options.load_path, options.reset_data = str(earlier[-1]), False

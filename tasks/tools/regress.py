@@ -58,9 +58,10 @@ def regress(path: Path, job: list[str], rewrite: bool, steps: int | None, ranks:
         if failure:
             raise failure
         del stored["repeats"], stored["decisive"], stored["new_keys"]
-        _write_curve(path, {_FORMAT: 1} | request | stored)
+        stored = {_FORMAT: 1} | request | stored
+        _write_curve(path, stored)
         print(printable(f"Wrote {path}, from {ranks[0]} rank(s)."), flush=True)
-        stored, ranks = _read_curve(path), ranks[1:]
+        ranks = ranks[1:]
 
     agrees = True
     request = {"steps": steps, "bitwise": stored["bitwise"], "template_date": stored["recipe"]["data.template_date"]}

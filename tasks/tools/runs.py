@@ -1,6 +1,5 @@
 """`isotrain runs` makes a table of a sweep: what differs between its runs, how each did, and the spread over seeds."""
 
-import json
 import math
 import re
 import statistics
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from isotrain.common.errors import UserError, printable
-from isotrain.common.metrics_file import iter_metrics
+from isotrain.common.metrics_file import iter_metrics, read_record
 from isotrain.configs.keys import show
 from isotrain.tasks.tools.curves import labels_of
 
@@ -70,11 +69,10 @@ def tabulate(folders: list[Path]) -> list[str]:
 
 
 def _read(folder: Path, name: str) -> _Run:
-    try:
-        record = json.loads((folder / "run.json").read_bytes())
-        recipe, fingerprints = dict(record["recipe"]), dict(record["fingerprints"])
-    except (OSError, ValueError, KeyError, TypeError):
-        raise UserError(f"{folder} is not a run's folder: it has no run.json that can be read.") from None
+    record = read_record(folder)
+    recipe, fingerprints = record.get("recipe"), record.get("fingerprints")
+    if not isinstance(recipe, dict) or not isinstance(fingerprints, dict):
+        raise UserError(f"{folder} is not a run's folder: it has no run.json that can be read.")
     results: dict[str, float] = {}
     step = 0
     for line in iter_metrics(folder):

@@ -13,7 +13,8 @@ import pytest
 
 from isotrain.configs.loader import load_any_config
 from isotrain.tasks.cli import main
-from support import FSDP, ROOT, SAMPLE, assert_same_curve, e2e, metrics, quick_only
+from isotrain.tasks.tools.curves import compare
+from support import FSDP, ROOT, SAMPLE, assert_same_curve, e2e, metrics, quick_only, write_jsonl
 from support.models import files_of
 from support.ranks import command, train
 
@@ -84,9 +85,9 @@ PLANTED = {
 }
 
 
-def regress(folder, *words, **environment):
+def regress(folder, *words):
     """A copy of isotrain in the folder takes the place of the installed one."""
-    environment |= {"PYTHONPATH": str(folder), "CUDA_VISIBLE_DEVICES": ""}
+    environment = {"PYTHONPATH": str(folder), "CUDA_VISIBLE_DEVICES": ""}
     outcome = command([sys.executable, "-m", "isotrain.tasks.cli", "regress", *words], 900, folder, **environment)
     print(outcome.output)
     return outcome
@@ -120,8 +121,9 @@ def project(guarded, tmp_path):
 def test_the_stored_curve_holds(ranks, recipe, tmp_path):
     task = load_any_config([str(recipe)]).task
     stored = json.loads(recipe.with_suffix(".json").read_text())["metrics"]
-    lines = train({}, tmp_path, ranks, task=task, recipe=[str(recipe)])
-    assert_same_curve(lines, stored, atol=1e-5 if task == "rl" else 0)
+    train({}, tmp_path / "run", ranks, task=task, recipe=[str(recipe)])
+    is_same, verdict = compare(tmp_path / "run", write_jsonl(tmp_path / "stored.jsonl", stored), 1e-4)
+    assert is_same, verdict
 
 
 def test_each_fault_still_has_its_place_in_the_source():

@@ -81,7 +81,7 @@ def test_the_junk_row_behind_a_spike_comes_first(tiny, tmp_path, capsys):
     assert text.split("--- ")[1].startswith(f"{data}, row 751:") and text.count("--- ") > 5 and "\x1b" not in text
 
 
-def test_it_starts_from_the_nearest_checkpoint_and_follows_an_anneal(tiny, tmp_path, capsys, monkeypatch):
+def test_it_starts_from_the_nearest_checkpoint_and_follows_an_anneal(tiny, tmp_path, capsys):
     paths = [write_jsonl(tmp_path / f"{at}.jsonl", [{"text": text} for text in TEXTS[at::2]]) for at in (0, 1)]
     settings = base_settings(tiny, paths[0], train__max_steps=3, train__checkpoint__save_steps=3)
     train(settings, tmp_path / "stable")

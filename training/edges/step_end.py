@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 
 MAX_SKIPPED_STEPS = 3
 _SIGNAL_SECONDS = 3.0  # a signal to the whole job reaches its ranks within this time of each other
-_TIME_LIMIT, _STOP_STEP = "train.time_limit_minutes", "train.stop_step"
+_TIME_LIMIT = "train.time_limit_minutes"
 
 
 class Stopped(Exception):
@@ -110,7 +110,6 @@ class StepEnd:
         self.saved_step = None if self.run.starts_folder else self.state.step
         self.saved_best = self.run.best_step  # as a resume from that step would have it
         self.is_stopping = False
-        self.source_names = job.corpus.source_names if len(job.corpus.sources) > 1 else []
 
     @property
     def _is_at_stop_step(self) -> bool:
@@ -159,7 +158,7 @@ class StepEnd:
             self.monitor.finish(has_ended=not self.is_stopping)
             stop_reason = None
             if self.is_stopping:
-                stop_reason = _STOP_STEP if self._is_at_stop_step else self.stop.agree_on_reason(state.step)
+                stop_reason = "train.stop_step" if self._is_at_stop_step else self.stop.agree_on_reason(state.step)
         if not self.config.only_evaluates:
             log_end(run, first_step, stop_reason)
 
@@ -193,10 +192,10 @@ class StepEnd:
         own = self.speedometer.measure(micro_batches) | {"_needs_stop": Metric.sum(needs_stop)}
         own[CHECKSUM] = Metric.sum(checksum_of(step.local.rows) if self.model.mesh.is_first_in_sequence_group else 0)
         parts = [step.metrics, *step.more_metrics, own]
-        if self.source_names:
+        if step.tokens_by_source:
             from isotrain.training.options.sources import measure_losses
 
-            parts += measure_losses(self.model, micro_batches, len(self.source_names))
+            parts += measure_losses(self.model, micro_batches, len(step.tokens_by_source))
         return parts
 
     def check_step_has_ended(self) -> None:
@@ -283,10 +282,10 @@ class StepEnd:
         line |= {name: step.totals[name] for name in ("samples", "tokens", "target_tokens")}
         line["total_tokens"] = self.state.total_tokens
         line |= {f"tokens/{source}": tokens for source, tokens in step.tokens_by_source.items()}
-        if self.source_names:
+        if step.tokens_by_source:
             from isotrain.training.options.sources import losses_by_source
 
-            line |= losses_by_source(updates[0], self.source_names)
+            line |= losses_by_source(updates[0], list(step.tokens_by_source))
         if self.state.skipped:
             line["skipped"] = True
         return line
