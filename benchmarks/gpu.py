@@ -26,6 +26,7 @@ HEADLINE_SECONDS = 9 * 60 + 15  # for these parts together, which leaves the res
 HEADLINE = {"speed": 160, "commands": 180, "blocks": 80, "lora": 130}  # the seconds that earlier ones leave to each
 REQUIRED = ("transformers", "pytest", "pytest-xdist")
 LISTED = ("torch", "triton", "transformers", "peft", "trl", "liger-kernel", "flash-attn", "flash-attn-3")
+LISTED += ("fla-core", "causal-conv1d")
 
 
 @dataclass
@@ -55,7 +56,7 @@ def all_parts(output: Path, rehearse: bool) -> list[Part]:
     def measuring(*names: str) -> list[Part]:
         return [Part(name, ["benchmarks/gpu_speed.py", name, str(output)]) for name in names]
 
-    return measuring(*HEADLINE, "profile") + tests + measuring("bitwise", "small")
+    return measuring(*HEADLINE, "profile") + tests + measuring("bitwise", "small", "hybrid")
 
 
 def summarize_tests(printed: str) -> str:

@@ -20,10 +20,12 @@ import torch
 from gpu_trace import CPU_WORK, GPU_WORK, read_activity, top_kernels
 from gpu_workloads import (
     CHAT_LENGTHS,
+    QWEN3_5_SMALL,
     QWEN3_8B_BLOCKS,
     QWEN3_SMALL,
     QWEN_7B,
     TINY,
+    TINY_HYBRID,
     Shape,
     random_qwen3,
     token_flops,
@@ -59,7 +61,8 @@ class Bench:
         self, title: str, shape: Shape, batch: int, length: int, scratch: Path, chats: int = 0, lora: bool = False
     ) -> None:
         if not HAS_GPU:
-            title, shape = f"Rehearsal on the CPU. A tiny stand-in for {title}", shape | TINY
+            tiny = TINY_HYBRID if shape is QWEN3_5_SMALL else TINY
+            title, shape = f"Rehearsal on the CPU. A tiny stand-in for {title}", shape | tiny
         length, lengths = length // SHRINK, [each // SHRINK for each in CHAT_LENGTHS]
         self.scratch, self.flops = scratch, token_flops(shape, lengths, is_frozen=lora)
         self.measured: list[Measurement] = []
@@ -255,6 +258,18 @@ def lora(scratch: Path) -> None:
     bench.conclude(against_aim(f"{speed:,.0f} tokens/s", aim, speed >= PUBLISHED_LORA))
 
 
+def hybrid(scratch: Path) -> None:
+    """TRL doesn't pack here, since it has no check that documents stay apart."""
+    bench = Bench("Qwen3.5-0.8B's shape", QWEN3_5_SMALL, 8, 2048, scratch, chats=48)
+    isotrain = bench.measure_or_exit(Contender("isotrain", rows(24, torch_compile__enable=True)))
+    padded = bench.measure(next(contender for contender in rivals() if "padded" in contender.name))
+    findings = [re.search("Attention: .*", isotrain.run.log.read_text())[0]]
+    if padded:
+        ratio = isotrain.speed / padded.speed
+        findings.append(against_aim(f"{ratio:.2f} times the speed of padded chats", "twice that", ratio >= 2))
+    bench.conclude(*findings)
+
+
 def small(scratch: Path) -> None:
     bench = Bench("Qwen3-0.6B's shape under train.pad_to_length", QWEN3_SMALL, 8, 2048, scratch)
     padded = ours(1, pad_to_length=True)
@@ -302,7 +317,7 @@ def profile(scratch: Path, output: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = {part.__name__: part for part in (speed, commands, blocks, lora, profile, small, bitwise)}
+    parts = {part.__name__: part for part in (speed, commands, blocks, lora, profile, small, bitwise, hybrid)}
     parser.add_argument("part", choices=parts)
     parser.add_argument("output", type=Path, help="the folder for the profile's trace")
     options = parser.parse_args()

@@ -21,10 +21,13 @@ from typing import Any
 
 import torch
 from gpu_setup import link_isotrain
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HAS_GPU = torch.cuda.is_available()
+# Qwen3.5-0.8B at half its width and two thirds of its depth, with the vocabulary of MODEL.
+HYBRID = {"hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 16, "tie_word_embeddings": True}
+HYBRID |= {"num_attention_heads": 4, "num_key_value_heads": 1, "linear_num_key_heads": 8, "linear_num_value_heads": 8}
 
 
 class ContenderFailed(SystemExit):
@@ -61,6 +64,7 @@ TRL_FASTEST = Contender("TRL, one sample a forward", SINGLY)
 TRL_GROUPS = Contender("TRL, a group a forward", SINGLY | {"per_device_train_batch_size": 8})
 TRL_ALLOCATOR = Contender("TRL, the same with our allocator setting", SINGLY | {"allocator": True})
 TRL_PACKED = Contender("TRL, packed (padding_free)", {"padding_free": True, "gradient_checkpointing": False})
+TRL_PADDED = Contender("TRL, two padded samples a forward", SINGLY | {"per_device_train_batch_size": 2})
 TRL_DEFAULT = Contender("TRL, defaults")
 ONE_THREAD = Contender("isotrain, one rank of one thread", rows(4), 1, 1)
 TWO_RANKS = Contender("isotrain, two sharded ranks", rows(4), 2, 1)
@@ -71,6 +75,8 @@ WORKLOADS: dict[str, tuple[str, list[Contender]]] = {
     "chat": ("chat", [TRL_FASTEST, OURS, TRL_ALLOCATOR, Contender("isotrain, one row a forward", rows(1))]),
     "chat-fastest": ("chat", [TRL_FASTEST, OURS]),
     "chat-others": ("chat", [TRL_FASTEST, TRL_DEFAULT, TRL_PACKED]),
+    "hybrid": ("chat", [TRL_FASTEST, OURS]),
+    "hybrid-others": ("chat", [TRL_FASTEST, TRL_ALLOCATOR, TRL_PADDED]),
     "pretrain": ("text", [TRL_FASTEST, OURS, TRL_ALLOCATOR]),
     "lora": ("chat", [TRL_FASTEST, OURS, TRL_ALLOCATOR]),
     "ranks": ("chat", [ONE_THREAD, TWO_RANKS, Contender("TRL, two ranks", SINGLY, 2, 1)]),
@@ -129,6 +135,16 @@ def samples(kind: str, folder: Path, model: str) -> Iterator[dict[str, Any]]:
             answers = [row[side][0]["content"].strip() for side in ("preferred_output", "non_preferred_output")]
             if max(len(tokenizer.encode(prompt + answer)) for answer in answers) < 1024:
                 yield {"prompt": prompt, "chosen": answers[0], "rejected": answers[1]}
+
+
+def save_hybrid(folder: Path) -> str:
+    """Its weights are random."""
+    torch.manual_seed(0)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    config = AutoConfig.for_model("qwen3_5_text", vocab_size=len(tokenizer), **HYBRID)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
 
 
 def product_rate() -> float:
@@ -206,7 +222,8 @@ def race(workload: str, folder: Path, steps: int, scratch: Path, beside: Path | 
     data = scratch / f"{workload}.jsonl"
     # One more batch follows, since a run's last step does more than the others.
     data.write_text("".join(json.dumps(row) + "\n" for step in [*batches, batches[0]] for row in step))
-    job = {"model": MODEL, "data": str(data), "batch": batch, "length": 4096, "lora": workload == "lora"}
+    model = save_hybrid(scratch / "hybrid") if workload.startswith("hybrid") else MODEL
+    job = {"model": model, "data": str(data), "batch": batch, "length": 4096, "lora": workload == "lora"}
     task = {"pairs": "dpo", "prompts": "rl"}.get(kind, "text")
     job |= {"task": task, "lr": 1e-5 if task == "text" else 1e-6}
     runs, rates = [Running(contender, job, scratch) for contender in contenders], []

@@ -46,6 +46,9 @@ class Sample:
         return sequences
 
 
+PackedRows = Sequence[Sequence[Sample]]
+
+
 class Segment(NamedTuple):
     """A stretch of a batch's tokens that attends causally to itself, to its parent, and to nothing else."""
 
@@ -88,7 +91,7 @@ def join(samples: Sequence[Sample]) -> Sample:
     return Sample(ids, labels, source=np.repeat([sample.source for sample in samples], list(map(len, samples))))
 
 
-def collate(rows: Sequence[Sequence[Sample]], length: int = 0, multiple: int = 1) -> Batch:
+def collate(rows: PackedRows, length: int = 0, multiple: int = 1) -> Batch:
     """Lays packed rows end to end, padded to at least `length` tokens and to a `multiple`. No rows make a dummy."""
     samples = list(itertools.chain(*rows))
     real_tokens = sum(map(len, samples))

@@ -34,6 +34,7 @@ _IRRELEVANT_ARGUMENTS = frozenset(
         "return_dict",
         "logits_to_keep",
         "is_causal",
+        "sequences",  # ours, for a hybrid model's other layers
     ]
 )
 
@@ -123,6 +124,12 @@ class Segments:
         """Attends within the segments, with the fastest kernel that supports the options."""
         if self.key_index is not None:
             k, v = k.index_select(0, self.key_index), v.index_select(0, self.key_index)
+        value_dim = v.shape[-1]
+        if value_dim < q.shape[-1]:  # as in latent attention. Flash kernels take one size, on a CPU too
+            return self._attend(q, k, F.pad(v, (0, q.shape[-1] - value_dim)), options)[..., :value_dim]
+        return self._attend(q, k, v, options)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
         output: Tensor
         if self.flash and flash_is_exact(q, v, options):
             output = flash_attention(q, k, v, self, options)
@@ -158,7 +165,7 @@ def flash_is_exact(q: Tensor, v: Tensor, options: Options) -> bool:
     if options.dropout or options.softcap or options.sinks is not None:
         return False
     head_dim = q.shape[-1]
-    return head_dim == v.shape[-1] and head_dim % 8 == 0 and head_dim <= 256
+    return head_dim >= v.shape[-1] and head_dim % 8 == 0 and head_dim <= 256
 
 
 def flash_attention(q: Tensor, k: Tensor, v: Tensor, layout: Segments, options: Options) -> Any:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from isotrain.common.errors import UserError
-from isotrain.data.batch import Batch
+from isotrain.data.batch import Batch, Segment
 from isotrain.modeling import attention
 from isotrain.modeling.attention import AttentionLayout, Segments
 from isotrain.modeling.edges.meta_model import HFModel, find_blocks, outer_layers, tied_names
@@ -49,21 +49,29 @@ class ForwardPath:
     flash: bool = False  # attention uses the variable-length flash kernel
     mixed_matmul: bool = False  # bf16 matmuls can add straight into an fp32 tensor
     fits_flash: bool = True  # every layer can use that kernel, where a soft cap or sinks rule it out for some
+    mixers: tuple[str, ...] = ()  # the layers that would carry state from one segment to the next, and are kept from it
+    mixer_kernels: bool = False  # their own kernels do that, given the boundaries
 
     def describe_attention(self) -> str:
         if not self.packs:
             return "the model's own, without packing"
         kind = "variable-length flash attention" if self.flash and self.fits_flash else "per-segment attention"
+        if self.mixers:
+            kind += f", with recurrent layers {'in packed kernels' if self.mixer_kernels else 'document by document'}"
         return f"{kind}, checked against the model's own"
 
 
 class OwnTokens:
     """Says which of a batch's tokens this rank computes. Here it is all, and sequence parallelism has a subclass."""
 
-    ranks = 1  # that share a batch
+    rank, ranks = 0, 1  # among those that share a batch
 
     def of(self, values: Tensor) -> Tensor:
         """Returns this rank's part of a tensor that has an entry for each token."""
+        return values
+
+    def whole(self, values: Tensor) -> Tensor:
+        """Undoes `of`, with the parts of the other ranks."""
         return values
 
     def layout(self, segments: AttentionLayout) -> AttentionLayout:
@@ -140,6 +148,10 @@ class Model(nn.Module):
         if self.lm.base_model is self.lm and self.lm.config.model_type == "llama4_text":
             return self.lm.model
         return self.lm.base_model
+
+    def blocks_with_mixers(self) -> list[nn.Module]:
+        mixers = set(map(self.lm.get_submodule, self.path.mixers))
+        return [block for block in self.blocks if not mixers.isdisjoint(block.modules())]
 
     def use(self, path: ForwardPath) -> None:
         """Takes this path from now on. The probe calls it at start-up, and a model such as Qwen3 gets the fastest."""
@@ -219,6 +231,7 @@ class Model(nn.Module):
             layout = self.own_tokens.layout(Segments(batch.segments, self.device, self.path.flash, self.shares_prompts))
             ids = self._upload(self.own_tokens.of(batch.input_ids)[None])
             positions = self._upload(self.own_tokens.of(batch.positions)[None])
+            asked |= self.for_mixers(batch.segments, self.own_tokens)
             # transformers passes `layout` down to each layer's attention function, which `use` has made ours.
             states, output = self.run(ids, position_ids=positions, layout=layout, **asked)
             states, padded = states.flatten(0, 1), None
@@ -229,6 +242,14 @@ class Model(nn.Module):
         if self.routers:
             return states, self.routers.follow(batch, output, self.own_tokens, padded)
         return states, lambda: None
+
+    def for_mixers(self, segments: list[Segment], own_tokens: OwnTokens) -> dict[str, Any]:
+        """Returns what a hybrid model needs to know of a packed row, besides its layout."""
+        if self.path.mixers:
+            from isotrain.modeling.options.recurrent import sequences_for
+
+            return {"sequences": sequences_for(self, segments, own_tokens)}
+        return {}
 
     @_as_forward_pass
     def logits(self, states: Tensor, temperature: float) -> Tensor:

@@ -15,7 +15,7 @@ from dry import graphs, ledger
 from dry.launch import dry_run, use_gloo_for_nccl
 from support import FSDP, SAMPLE, assert_same_curve, column, flags, metrics, write_jsonl
 from support.bits import bits_of, differing
-from support.models import SLOW_FAMILIES, load_plain, logits_of, save_tiny_model
+from support.models import HYBRID_FAMILIES, SLOW_FAMILIES, load_plain, logits_of, save_tiny_model
 from support.ranks import Job, attempt, train
 from support.reference import token_rows
 from support.rl import rl_settings, save_policy
@@ -76,7 +76,10 @@ CASES = {
     "experts": Case("text", "qwen3_moe", 2, SELECTIVE),
     "expert_parallel": Case("text", "qwen3_moe", 2, EXPERT_PARALLEL | RECOMPUTE),
     "expert_parallel_offloaded": Case("text", "glm4_moe", 4, EXPERT_PARALLEL | OFFLOAD | EAGER, MUON | BIASED),
-    "unpacked": Case("text", "lfm2", 1, {}),
+    "unpacked": Case("text", "mamba", 1, {}),
+    "hybrid": Case("text", "qwen3_5_text", 1, RECOMPUTE),
+    "hybrid_dpo_ulysses": Case("dpo", "lfm2", 2, ULYSSES | EAGER, PAIRS),
+    "latent_attention": Case("text", "deepseek_v3", 1, {}),
     "distill": Case("distill", "llama", 2, {}, {"distill.sft_weight": 0.5}),
     "dpo_lora": Case("dpo", "qwen3", 1, EAGER, PAIRS | LORA),
     "dpo": Case("dpo", "llama", 2, {}, PAIRS),
@@ -90,7 +93,7 @@ BITWISE_CASES = {
 RL_CASES = {
     "one_gpu": Case("rl", "qwen3", 1, EAGER, is_quick=True),
     "zero3": Case("rl", "llama", 2, {}),
-    "unpacked": Case("rl", "lfm2", 1, EAGER),
+    "hybrid": Case("rl", "lfm2", 1, EAGER),
 }
 
 
@@ -134,7 +137,7 @@ def assert_took_the_fast_path(case, output):
 
 def assert_kept_the_gpu_busy(case, run):
     faults = run.faults()
-    if case.task == "rl" and not case.packs:  # transformers' own cache uploads a counter, once for each prompt
+    if case.task == "rl" and case.family in HYBRID_FAMILIES:  # its own cache uploads a counter for each prompt
         faults = [x for x in faults if not re.match(r"pageable upload in a step .* transformers/cache_utils", x)]
     if "train.accelerator.ep_size" in case.layout:  # tests/dry/test_step.py counts these
         faults = [x for x in faults if not x.startswith("host wait in a micro-batch at parallel/options/experts.py")]
@@ -142,7 +145,7 @@ def assert_kept_the_gpu_busy(case, run):
     assert ledger.select(run.entries, ledger.OPERATION, ledger.MICRO_BATCH)
     called = {entry.name for entry in ledger.select(run.entries, ledger.GRAPH_CALL, ledger.MICRO_BATCH)}
     assert (graphs.BLOCK in called) == case.layout.get("train.torch_compile.enable", case.packs), run.output
-    assert graphs.REST_OF_BLOCK not in called
+    assert graphs.REST_OF_BLOCK not in called or case.family in HYBRID_FAMILIES
 
 
 @on_each_device(CASES)

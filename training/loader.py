@@ -13,7 +13,7 @@ from isotrain.checkpoint.edges.state import RunState
 from isotrain.common.errors import UserError
 from isotrain.common.metrics_file import Line
 from isotrain.configs.schema import Config
-from isotrain.data.batch import Batch, Sample, collate, join
+from isotrain.data.batch import Batch, PackedRows, Sample, collate, join
 from isotrain.data.edges.corpus import Corpus
 from isotrain.data.edges.tail import Prefetcher, Tail
 from isotrain.data.encoder import EVENTS, describe_events
@@ -26,7 +26,6 @@ from isotrain.training.metrics import Metric, without_internal
 
 log = logging.getLogger(__name__)
 
-PackedRows = Sequence[Sequence[Sample]]
 Totals = dict[str, int]
 
 
@@ -61,7 +60,7 @@ class Batcher:
         if self._packs():
             return parts
 
-        from isotrain.training.options.balancing import padded_batches
+        from isotrain.modeling.options.padded import padded_batches
 
         return padded_batches(parts, can_pad=all(model.path.pads for model in self.models))
 

@@ -1,5 +1,6 @@
 """The start-up probe. It compares the fast path with the model's own forward pass, and rules out what differs."""
 
+import functools
 import itertools
 import logging
 from dataclasses import replace
@@ -13,7 +14,7 @@ from isotrain.common.errors import UserError, reason
 from isotrain.data.batch import Segment
 from isotrain.modeling.attention import Options, Segments, Unsupported, flash_is_exact
 from isotrain.modeling.edges.hf_config import layer_values, vocab_size
-from isotrain.modeling.model import ForwardPath, Model
+from isotrain.modeling.model import ForwardPath, Model, OwnTokens
 from isotrain.parallel.edges.process import is_machine_fault
 from isotrain.parallel.mesh import Mesh
 from isotrain.parallel.sharding import reshard
@@ -21,7 +22,8 @@ from isotrain.parallel.world import World
 
 log = logging.getLogger(__name__)
 
-_FIRST, _SECOND = 7, 12  # the lengths of the two documents
+_FIRST, _SECOND = 9, 12  # the lengths of the two documents, which are alike enough to run side by side
+_SEGMENTS = [Segment(0, _FIRST), Segment(_FIRST, _FIRST + _SECOND)]
 _MASKED = -1e30  # a logit below this stands for a token that the model rules out
 
 
@@ -61,7 +63,7 @@ def _probe(model: Model, world: World, max_seq_len: int) -> ForwardPath:
     model.use(padded)
     packing_fault = world.first(model(lambda: _check_packing(model, ids, layout, max_seq_len)))
     if not packing_fault:
-        packed = replace(padded, packs=True, fits_flash=all(flash_is_exact(*call) for call in layout.calls))
+        packed = replace(model.path, fits_flash=all(flash_is_exact(*call) for call in layout.calls))
         if not offered.flash:
             return packed
         from isotrain.modeling.options.flash import flash_works
@@ -77,11 +79,13 @@ class _Watched(Segments):
     """Is the layout of the probe's two documents. It notes the queries, values and options that each layer passes."""
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__([Segment(0, _FIRST), Segment(_FIRST, _FIRST + _SECOND)], device, flash=False)
+        super().__init__(_SEGMENTS, device, flash=False)
         self.calls: list[tuple[Tensor, Tensor, Options]] = []
+        self.attending: set[nn.Module] = set()
 
     def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
         self.calls.append((q, v, options))
+        self.attending.add(module)
         return super().attend(module, q, k, v, options)
 
 
@@ -143,40 +147,53 @@ def _check_packing(model: Model, ids: Tensor, layout: _Watched, max_seq_len: int
         raise UserError(f"{lm.config.model_type} lets tokens see later ones, so it can't learn to predict them.")
 
     model.use(replace(model.path, packs=True))
-    positions = torch.cat([torch.arange(_FIRST), torch.arange(_SECOND)])[None].to(ids.device)
-    # NaN in the first document reaches the second by any leak, however small, and in any precision.
-    poison = torch.tensor([torch.nan] * _FIRST + [0.0] * _SECOND, device=ids.device)[:, None]
+    run_packed = functools.partial(_behind_nan, model, ids, layout)
     try:
-        with lm.get_input_embeddings().register_forward_hook(lambda _, __, output: output + poison.to(output.dtype)):
-            packed = model.run(ids, position_ids=positions, layout=layout)[0][:, _FIRST:]
+        packed = run_packed()
+        if not layout.calls and any(layer_values(lm.config, "num_attention_heads")):
+            return "its attention can't be replaced"
+        if packed.isnan().any():
+            from isotrain.modeling.options.recurrent import isolate_mixers
+
+            isolate_mixers(model, run_packed, _SEGMENTS, layout.attending)
+            packed = run_packed()
     except Unsupported as error:
         return str(error)
     except Exception as error:
         if is_machine_fault(error):
             raise
         return f"packing fails ({reason(error)})"
-    if not layout.calls:
-        return "its attention can't be replaced"
     if packed.isnan().any():
         return "its layers carry state from one packed document to the next"
     if not agree(model, packed, alone):
         return "packed documents give other results than separate ones"
-    windows = [options.window for _, _, options in layout.calls]
-    return _check_long_range(lm.config.get_text_config(), windows, max_seq_len)
+    return _check_long_range(model, layout, max_seq_len)
 
 
-def _check_long_range(config: Any, windows: list[int | None], max_seq_len: int) -> str | None:
+def _behind_nan(model: Model, ids: Tensor, layout: _Watched) -> Tensor:
+    """Returns the second document's states. NaN in the first reaches them by any leak, in any precision."""
+    layout.calls.clear()
+    positions = torch.cat([torch.arange(_FIRST), torch.arange(_SECOND)])[None].to(ids.device)
+    poison = torch.tensor([torch.nan] * _FIRST + [0.0] * _SECOND, device=ids.device)[:, None]
+    with model.lm.get_input_embeddings().register_forward_hook(lambda _, __, output: output + poison.to(output.dtype)):
+        states, _ = model.run(ids, position_ids=positions, layout=layout, **model.for_mixers(_SEGMENTS, OwnTokens()))
+    return states[:, _FIRST:]
+
+
+def _check_long_range(model: Model, layout: _Watched, max_seq_len: int) -> str | None:
     """Reads from the config what would only show on more tokens than the probe has."""
-    kinds = list(getattr(config, "layer_types", None) or [])
-    others = set(kinds) - {"full_attention", "sliding_attention"}
+    config, windows = model.lm.config.get_text_config(), [options.window for _, _, options in layout.calls]
+    sizes = layer_values(config, "sliding_window")
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(windows)
+    layers = list(zip(kinds, itertools.cycle(sizes)))
+    if model.path.mixers and len(layers) == len(model.blocks):  # only the blocks that attend have masks
+        layers = list(itertools.compress(layers, (layout.attending & set(block.modules()) for block in model.blocks)))
+    others = {kind for kind, _ in layers} - {"full_attention", "sliding_attention", "hybrid"}  # which has a mixer too
     if others:
         return f"it has layers of the kind {min(others)}"
-    sizes = layer_values(config, "sliding_window")
-    if any(size and size < max_seq_len for size in sizes):
-        layers = zip(kinds or ["sliding_attention"] * len(windows), itertools.cycle(sizes))
-        expected_windows = [size if kind == "sliding_attention" else None for kind, size in layers]
-        if windows != expected_windows:
-            return "only its own masks know its sliding window"
+    expected_windows = [None if kind == "full_attention" else size for kind, size in layers]
+    if any(size and size < max_seq_len for size in sizes) and windows != expected_windows:
+        return "only its own masks know its sliding window"
     return check_rope(config, max_seq_len)
 
 

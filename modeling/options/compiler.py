@@ -17,6 +17,7 @@ from isotrain.data.batch import Batch, Sample, collate
 from isotrain.modeling.attention import Options, attend_piece, pieces
 from isotrain.modeling.edges.build import fuse_norms
 from isotrain.modeling.edges.hf_config import vocab_size
+from isotrain.modeling.edges.meta_model import has_experts
 from isotrain.modeling.head import Head, Score, Scored, score_logits, split_evenly
 from isotrain.modeling.model import Model, OwnTokens
 from isotrain.modeling.options.experts import (
@@ -24,6 +25,7 @@ from isotrain.modeling.options.experts import (
     make_grouped_mm_traceable,
     run_collecting_router_logits,
 )
+from isotrain.modeling.options.recurrent import MIXER_BREAK
 from isotrain.parallel.edges.process import is_machine_fault
 from isotrain.parallel.edges.tensors import local
 from isotrain.parallel.options.experts import find_split_experts, without_exchanges
@@ -115,9 +117,10 @@ def _configure_dynamo() -> None:
 
 
 def _graph_breaks() -> int:
-    """Counts the places where Dynamo split a graph, and the functions that it gave up on."""
+    """Counts the places where Dynamo split a graph, other than at a mixer, and the functions that it gave up on."""
     counters = torch._dynamo.utils.counters
-    return sum(counters["graph_break"].values()) + sum(counters["unimplemented"].values())
+    breaks = counters["graph_break"] + counters["unimplemented"]
+    return sum(count for why, count in breaks.items() if MIXER_BREAK not in why)
 
 
 def never_recompiling(compiled: Forward) -> Forward:
@@ -280,8 +283,7 @@ def _random_batch(model: Model) -> Batch:
 
 def _tolerance(model: Model) -> float:
     """Rounding can send a token to another expert, in any precision."""
-    has_experts = any(parameter.ndim == 3 for parameter in model.parameters())
-    return 1e-3 if model.dtype == torch.float32 and not has_experts else 0.1
+    return 1e-3 if model.dtype == torch.float32 and not has_experts(model.lm) else 0.1
 
 
 def _are_close(results: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> bool:

@@ -1,21 +1,26 @@
 """Runs a model that can't be packed, with each sequence in a row of a padded batch."""
 
+import itertools
 import logging
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import masking_utils
 
 from isotrain.common.errors import UserError
-from isotrain.data.batch import Batch
+from isotrain.data.batch import Batch, Ints, PackedRows, Sample, Segment
 from isotrain.modeling.edges.probe import agree, check_rope
 from isotrain.modeling.model import Model
 from isotrain.parallel.world import upload
 
 log = logging.getLogger(__name__)
+
+_MAX_PADDING_SHARE = 0.2
 
 
 class Padded(NamedTuple):
@@ -55,24 +60,38 @@ def run_padded(model: Model, batch: Batch, arguments: dict[str, Any]) -> tuple[T
 
 
 def _pad_sequences(batch: Batch) -> Padded:
-    """Puts each sequence in a row of its own. Padding goes on the right, where a causal model needs no mask for it."""
-    spans = [torch.arange(segment.start, segment.stop) for segment in batch.segments]
-    ends = set(batch.ends.tolist())
-    if batch.is_dummy:
-        ends = {batch.segments[0].stop - 1}
-    sequences = []
-    for segment, span in zip(batch.segments, spans, strict=True):
-        if segment.stop - 1 not in ends:  # it is a prompt, or padding
-            continue
-        prompt = [] if segment.parent is None else [spans[segment.parent]]
-        sequences.append(torch.cat([*prompt, span]))
+    length = len(batch.input_ids)
+    sequences = sequences_of(batch.segments, range(length))[: max(len(batch.ends), 1)]  # the rest are padding
+    tokens, places = map(torch.from_numpy, pad_rows([sequences], length))
+    tokens = tokens.view(len(sequences), -1)
+    is_filled = torch.arange(tokens.shape[1]) < torch.tensor(list(map(len, sequences)))[:, None]
+    return Padded(batch.input_ids[tokens], places, is_filled & (batch.rows[tokens] >= 0))
 
-    tokens = nn.utils.rnn.pad_sequence(sequences, batch_first=True)
-    indices = torch.zeros_like(batch.input_ids)
-    for row, sequence in enumerate(sequences):
-        indices[sequence] = row * tokens.shape[1] + torch.arange(len(sequence))
-    is_real = nn.utils.rnn.pad_sequence([batch.rows[sequence] >= 0 for sequence in sequences], batch_first=True)
-    return Padded(batch.input_ids[tokens], indices, is_real)
+
+def sequences_of(segments: list[Segment], own: range) -> list[Ints]:
+    """Returns the tokens of each sequence that has some in `own`, from its start to the last of those."""
+    present = [number for number, each in enumerate(segments) if max(each.start, own.start) < min(each.stop, own.stop)]
+    prompts = {segments[number].parent for number in present}
+    sequences = []
+    for start, stop, parent in (segments[number] for number in present if number not in prompts):
+        prompt = Segment(0, 0) if parent is None else segments[parent]
+        sequences.append(np.r_[prompt.start : prompt.stop, start : min(stop, own.stop)])
+    return sequences
+
+
+def pad_rows(groups: Sequence[Sequence[Ints]], length: int) -> tuple[Ints, Ints]:
+    """Lays sequences end to end, each padded to its group's longest. On the right, a causal model needs no mask for it.
+
+    Returns the token at each place, and the place of each of a batch's `length` tokens.
+    """
+    rows, places, start = [], np.zeros(length, np.int64), 0
+    for group in groups:
+        width = max(map(len, group))
+        for sequence in group:
+            rows += [sequence, np.full(width - len(sequence), sequence[-1])]
+            places[sequence] = start + np.arange(len(sequence))
+            start += width
+    return np.concatenate(rows), places
 
 
 @contextmanager
@@ -84,3 +103,47 @@ def known_to_be_unpacked() -> Iterator[None]:
         yield
     finally:
         masking_utils.find_packed_sequence_indices = find_packed
+
+
+# Samples of like length go side by side.
+
+
+def padded_batches(parts: list[PackedRows], can_pad: bool) -> list[PackedRows]:
+    """Regroups the samples of micro-batches by length. None takes more room than the largest would have, packed."""
+    samples = [list(itertools.chain(*part)) for part in parts]
+    token_budget = max((sum(map(padded_size, of_part)) for of_part in samples), default=0) if can_pad else 0
+    groups = group_by_length(list(itertools.chain(*samples)), token_budget)
+    return [[[sample] for sample in group] for group in groups]
+
+
+def group_by_length(samples: Sequence[Sample], budget: float = math.inf) -> list[list[Sample]]:
+    """Returns groups that each take at most `budget` tokens with their padding, unless they are a single sample."""
+    groups: list[list[Sample]] = []
+    # These describe the last group. Its first sample is its longest, and the others are padded to that width.
+    width = sequences = needed_tokens = 0
+    for sample in sorted(samples, key=_longest_sequence, reverse=True):
+        sequences += _count_sequences(sample)
+        needed_tokens += padded_size(sample)
+        is_too_large = sequences * width > budget
+        is_too_padded = needed_tokens < (1 - _MAX_PADDING_SHARE) * sequences * width
+        if not groups or is_too_large or is_too_padded:
+            groups.append([])
+            width = _longest_sequence(sample)
+            sequences = _count_sequences(sample)
+            needed_tokens = padded_size(sample)
+        groups[-1].append(sample)
+    return groups
+
+
+def padded_size(sample: Sample) -> int:
+    """Counts the tokens that a sample takes in a batch of its own, where each child repeats the prompt."""
+    return _count_sequences(sample) * _longest_sequence(sample)
+
+
+def _count_sequences(sample: Sample) -> int:
+    return len(sample.children) or 1
+
+
+def _longest_sequence(sample: Sample) -> int:
+    prompt_length = len(sample) - sum(sample.children)
+    return prompt_length + max(sample.children, default=0)

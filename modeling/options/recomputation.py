@@ -18,7 +18,9 @@ _ATTENTION = ("::_scaled_dot_product", "::_varlen_attn", "isotrain::flash_forwar
 _COSTLY = ("::mm", "::addmm", "::_grouped_mm", "isotrain::linear", "isotrain::exchange_rows", *_ATTENTION)
 
 
-def with_recomputation(block: nn.Module, is_selective: bool, ep_size: int) -> Callable[..., Any]:
+def with_recomputation(
+    block: nn.Module, is_selective: bool, ep_size: int, is_compiled: bool = False
+) -> Callable[..., Any]:
     """Returns the block's forward pass. A result that the block goes on to change in place can't be kept."""
     kept = set(_COSTLY if is_selective else ())
     if any(parameter.ndim > 1 and name.endswith("bias") for name, parameter in block.named_parameters()):
@@ -27,7 +29,7 @@ def with_recomputation(block: nn.Module, is_selective: bool, ep_size: int) -> Ca
         kept.discard("::mm")  # as does peft's adapter on a bare parameter
     if ep_size > 1 and find_experts(block):
         kept.add("isotrain::plan_exchange")  # so the backward pass never waits for the sizes of its exchanges
-    if not kept:
+    if not kept or is_compiled:  # code that is compiled already would overwrite what is kept, unnoticed
         return functools.partial(_recomputed, block.forward, {}, {})
     # What is kept must fit the routers' choices, which compiled code may round otherwise when it recomputes them.
     # Eager code repeats itself, and can't keep them: routers scale their scores in place.

@@ -23,13 +23,16 @@ class TokenSlice(OwnTokens):
     """Gives this rank its slice of the tokens, and every rank of the group the results of all."""
 
     def __init__(self, group: dist.ProcessGroup, hf_config: HFConfig) -> None:
-        self.group, self.ranks = group, group.size()
+        self.group, self.rank, self.ranks = group, group.rank(), group.size()
         for heads in layer_values(hf_config, "num_attention_heads"):
             if (heads or 1) % group.size():
                 raise UserError(f"train.accelerator.ulysses_size must divide the model's {heads or 1} attention heads.")
 
     def of(self, values: Tensor) -> Tensor:
         return values.chunk(self.group.size())[self.group.rank()]
+
+    def whole(self, values: Tensor) -> Tensor:
+        return _all_to_all(values.expand(self.ranks, *values.shape), self.group).flatten(0, 1)
 
     def layout(self, segments: AttentionLayout) -> AttentionLayout:
         return _OwnHeads(segments, self.group)

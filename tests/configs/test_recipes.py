@@ -32,6 +32,7 @@ def test_recipe_runs_shrunk_and_is_not_taken_for_diverged(name, steps, tmp_path)
     config = load(name)
     model = config.model.source.lower()
     family = "qwen3_moe" if "a3b" in model else "llama" if "llama" in model or "smollm" in model else "qwen3"
+    family = "qwen3_5_text" if "qwen3.5" in model else family
     shrunk = {
         "model.model_path" if config.model.model_path else "model.config_path": save_tiny_model(
             tmp_path / "tiny", family

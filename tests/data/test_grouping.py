@@ -3,7 +3,7 @@ import random
 import numpy as np
 
 from isotrain.data.batch import Sample
-from isotrain.training.options.balancing import group_by_length
+from isotrain.modeling.options.padded import group_by_length
 
 
 def sample(prompt, children=()):

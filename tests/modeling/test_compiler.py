@@ -69,6 +69,7 @@ def case(name, family, ranks, changes, graphs, generates_code=False, uses_flash=
         case("inductor, deterministic", "qwen3", 2, DETERMINISTIC, 2, generates_code=True, uses_flash=True, slow=True),
         case("flash, ulysses", "qwen3", 2, ULYSSES, 3, uses_flash=True, slow=True),
         case("flash, deterministic", "qwen3", 1, DETERMINISTIC | SELECTIVE, 2, uses_flash=True, slow=True),
+        case("flash, latent attention", "deepseek_v3", 1, {}, 3, uses_flash=True, slow=True),
         case("experts", "qwen3_moe", 1, RECOMPUTE, 2),
         # The start-up check first compiles the blocks without their exchanges.
         case("shared-out experts, ulysses", "mixtral", 2, EXPERT_PARALLEL | ULYSSES | SELECTIVE, 3, slow=True),

@@ -44,7 +44,7 @@ def test_family_takes_the_fast_path_and_matches(family, settings, tmp_path):
     assert output.count("warning:") == output.count("AutoTokenizer reads this tokenizer's files") == (trained != served)
 
 
-@pytest.mark.parametrize("family", quick_only(["lfm2"], among=SLOW_FAMILIES))
+@pytest.mark.parametrize("family", quick_only(["bloom"], among=SLOW_FAMILIES))
 def test_the_probe_finds_a_slower_correct_path(family, settings, tmp_path):
     assert SLOW_FAMILIES[family][1] in run_family(family, settings, tmp_path)
 
@@ -61,7 +61,7 @@ def probed(lm, sequence_size=1):
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen2", "gemma2", "gemma4_text", "granite", "bloom", "llama4_text", "mamba2", "hyperclovax"]
+    "family", ["qwen2", "gemma2", "gemma4_text", "granite", "bloom", "llama4_text", "mamba", "hyperclovax"]
 )
 def test_a_batch_has_the_loss_and_gradients_of_its_documents_alone(family, tmp_path, caplog):
     source = save_tiny_model(tmp_path, family)
@@ -76,7 +76,7 @@ def test_a_batch_has_the_loss_and_gradients_of_its_documents_alone(family, tmp_p
     assert (gradients[0] - gradients[1]).norm() <= 1e-4 * gradients[1].norm()
 
 
-@pytest.mark.parametrize(("family", "packs"), [("lfm2", False), ("gemma2", True), ("mixtral", True)])
+@pytest.mark.parametrize(("family", "packs"), [("bloom", False), ("gemma2", True), ("mixtral", True)])
 def test_the_probe_works_in_bf16(family, packs, tmp_path):
     path = probed(load_plain(save_tiny_model(tmp_path, family)).bfloat16()).path
     assert path.packs == packs and path.pads and path.chunks_head
@@ -99,7 +99,7 @@ def test_a_model_that_sees_the_future_is_refused():
 
 def test_ulysses_is_refused_for_a_model_that_runs_apart(tmp_path):
     with pytest.raises(UserError, match="ulysses_size"):
-        probed(load_plain(save_tiny_model(tmp_path, "lfm2")), sequence_size=2)
+        probed(load_plain(save_tiny_model(tmp_path, "bloom")), sequence_size=2)
 
 
 def test_a_models_own_code_runs_only_when_asked(settings, tmp_path, monkeypatch):

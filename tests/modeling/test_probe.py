@@ -86,7 +86,7 @@ def test_faulty_packing_is_ruled_out(change, words, dtype, tiny, monkeypatch, ca
 
 
 def test_samples_that_disturb_each_other_run_one_at_a_time(tmp_path):
-    lm = load_plain(save_tiny_model(tmp_path, "lfm2"))
+    lm = load_plain(save_tiny_model(tmp_path, "bloom"))
     assert probed(lm).path.pads
     lm.get_input_embeddings().register_forward_hook(lambda _, __, output: output / (2 - len(output)))
     assert not probed(lm).path.pads  # a batch of two gives NaN

@@ -12,6 +12,7 @@ def _attend(q, k, v, cu_q, cu_k, max_q, max_k, is_causal, scale, window):
     assert cu_q.dtype == cu_k.dtype == torch.int32 and cu_q.is_contiguous() and cu_k.is_contiguous()
     assert (cu_q.diff().max(), cu_k.diff().max(), cu_q[-1], cu_k[-1]) == (max_q, max_k, len(q), len(k))
     assert is_causal or window[1] == 0
+    assert q.shape[-1] == k.shape[-1] == v.shape[-1]
     outputs = []
     for query, key, value in zip(
         q.split(cu_q.diff().tolist()), *(x.split(cu_k.diff().tolist()) for x in (k, v)), strict=True

@@ -57,23 +57,34 @@ FAMILIES = {
     "deepseek_v3": _BIASED | _LATENT | {"num_key_value_heads": 4},
     "glm4_moe": _BIASED | {"use_qk_norm": True, "attention_bias": True},
 }
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+_DELTA = _HYBRID | {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+_DELTA_MOE = _DELTA | FAMILIES["qwen3_moe"] | {"shared_expert_intermediate_size": 16}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 8}
+_NEMOTRON = {"mamba_num_heads": 8, "mamba_head_dim": 8, "ssm_state_size": 8, "n_groups": 2, "chunk_size": 8}
+_NEMOTRON |= {"n_routed_experts": 4, "moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 16}
+# Those with layers that carry state along the row.
+HYBRID_FAMILIES = {
+    "qwen3_5_text": _DELTA,
+    "qwen3_5_moe_text": _DELTA_MOE,
+    "qwen3_next": _DELTA_MOE,
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "granitemoehybrid": _HYBRID | _MAMBA | _EXPERTS | {"num_local_experts": 4, "shared_intermediate_size": 16},
+    "nemotron_h": _NEMOTRON | {"hybrid_override_pattern": "ME*M-", "num_hidden_layers": 5},
+    "bamba": _MAMBA | {"attn_layer_indices": [1]},
+    "falcon_h1": _MAMBA | {"mamba_d_ssm": 64},  # each block has both a mixer and attention
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, **_EXPERTS, "num_experts": 4},  # passes no arguments on
+    "minimax": _HYBRID | _EXPERTS | {"num_local_experts": 4},  # has no convolution, and returns its last state too
+    "mamba2": {"num_heads": 8, "n_groups": 1, "state_size": 8, "chunk_size": 8, "num_attention_heads": None},
+}
 # Those that the probe must send down a slower path, with the reason it gives.
 SLOW_FAMILIES = {
-    "qwen3_5_text": (
-        {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8, "linear_value_head_dim": 8},
-        "carry state",
-    ),
-    "lfm2": ({"layer_types": ["conv", "full_attention"]}, "carry state"),
     "bloom": ({}, "side by side"),
     "llama4_text": (
         {"attention_chunk_size": 32, "intermediate_size_mlp": 48, "num_local_experts": 2, "router_aux_loss_coef": 0.0},
         "chunked_attention",
     ),
-    "mamba2": ({"num_heads": 8, "n_groups": 1, "state_size": 8, "chunk_size": 8}, "can't be replaced"),
-    "bamba": (
-        {"attn_layer_indices": [1], "mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 8},
-        "side by side",
-    ),
+    "mamba": ({"state_size": 4, "num_attention_heads": None}, "carry state"),
     "hyperclovax": ({"logits_scaling": 3.0}, "logits for every token"),
 }
 _VISION = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -87,11 +98,8 @@ MULTIMODAL = {
         FAMILIES["gemma4_text"] | {"pad_token_id": 0},
         _VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16, "standardize": True},
     ),
-    "qwen3_5": (SLOW_FAMILIES["qwen3_5_text"][0], _QWEN_VISION),
-    "qwen3_5_moe": (
-        SLOW_FAMILIES["qwen3_5_text"][0] | FAMILIES["qwen3_moe"] | {"shared_expert_intermediate_size": 16},
-        _QWEN_VISION,
-    ),
+    "qwen3_5": (_DELTA, _QWEN_VISION),
+    "qwen3_5_moe": (_DELTA_MOE, _QWEN_VISION),
     "qwen3_vl": (_QWEN_VL, _QWEN_VISION | {"deepstack_visual_indexes": [0]}),
     "qwen3_vl_moe": (
         _QWEN_VL | FAMILIES["qwen3_moe"] | {"moe_intermediate_size": 12},
@@ -112,7 +120,7 @@ def save_tiny_model(folder, family="qwen3", dtype=torch.float32, seed=0, **chang
         config = AutoConfig.for_model(family, text_config=_COMMON | text | changes, vision_config=dict(vision))
         model = AutoModelForImageTextToText.from_config(config)
     else:
-        own = FAMILIES.get(family) or SLOW_FAMILIES.get(family, [{}])[0]
+        own = (FAMILIES | HYBRID_FAMILIES).get(family) or SLOW_FAMILIES.get(family, [{}])[0]
         fields = _COMMON | own | changes
         if family in ("gpt2", "bloom"):
             unknown = ("head_dim", "num_key_value_heads", "intermediate_size")

@@ -72,7 +72,10 @@ CASES = {
     "text, padded, z-loss": ("text", "llama", BF16 | {"train.pad_to_length": True, "train.z_loss": 0.01}),
     "text, to the end of the data": ("text", "qwen3", {"train.max_steps": None, "data.eval_fraction": 0.2}),
     "text, samples": ("text", "qwen3", {"train.sample_eval_rows": 2, "train.sample_max_new_tokens": 4}),
-    "a model that can't be packed": ("text", "lfm2", {}),
+    "a model that can't be packed": ("text", "bloom", {}),
+    "hybrid": ("text", "qwen3_5_text", {}),
+    "hybrid, compiled, bf16, recomputed": ("text", "qwen3_5_text", COMPILED | BF16 | RECOMPUTE),
+    "hybrid, dpo, lora": ("dpo", "lfm2", LORA | {"model.lora.dropout": 0.2}),
     "a model with shared keys": ("text", "gemma4_text", {}),
     "a model with skips": ("text", "own", {"model.trust_remote_code": True}),
     "lora, dropout": ("text", "qwen3", LORA | {"model.lora.dropout": 0.2}),
@@ -100,7 +103,8 @@ CASES = {
     "grpo": ("rl", "qwen3", {"rl.scale_rewards": "batch"}),
     "grpo, bf16, lora": ("rl", "llama", BF16 | LORA | {"rl.beta": 0.1, "rl.num_iterations": 2}),
     "rloo": ("rl", "llama", RLOO | KEPT),
-    "rloo, a model that can't be packed": ("rl", "lfm2", RLOO | BF16),
+    "rloo, a model that can't be packed": ("rl", "bloom", RLOO | BF16),
+    "rloo, hybrid": ("rl", "lfm2", RLOO | BF16),
 }
 # Three ranks are the fewest whose sums have an order, and they share five micro-batches unevenly.
 QUICK = ["text, bf16, dropout", "rloo"]

@@ -101,7 +101,8 @@ def test_it_resumes_on_other_layouts_and_only_with_its_teacher(recipe, expected,
     [
         ("hyperclovax", {"vocab_size": 520}, "gemma2", {}),  # a head that can't be chunked, and a capped one
         pytest.param("granite", {}, "hyperclovax", {"vocab_size": 530}, marks=pytest.mark.e2e),
-        pytest.param("qwen3_moe", {}, "lfm2", {}, marks=pytest.mark.e2e),  # a teacher that can't be packed
+        pytest.param("qwen3_moe", {}, "mamba", {}, marks=pytest.mark.e2e),  # a teacher that can't be packed
+        pytest.param("lfm2", {}, "qwen3_5_text", {}, marks=pytest.mark.e2e),
         pytest.param("llama", {}, "qwen3_moe", {}, marks=pytest.mark.e2e),
     ],
 )

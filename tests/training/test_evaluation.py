@@ -146,6 +146,7 @@ def greedy_answer(folder, ids):
         e2e("qwen3_moe", 2, ULYSSES),
         e2e("qwen3", 1, {"train.torch_compile.enable": True}),
         e2e("lfm2", 1, {}),
+        e2e("bloom", 1, {}),
         e2e("hyperclovax", 1, {}),
     ],
 )

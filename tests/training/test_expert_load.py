@@ -134,7 +134,7 @@ def test_bitwise_runs_have_the_same_biases_and_the_fingerprint_covers_them(setti
     [
         ("glm4_moe", "dpo", {"model.lora.enable": True}),
         e2e("mixtral", "reward", {}),
-        e2e("qwen3_5_moe", "dpo", {}),  # it can't be packed
+        e2e("qwen3_5_moe", "dpo", {}),
         e2e("llama4_text", "dpo", {}),  # its experts aren't told which of them were chosen
     ],
 )

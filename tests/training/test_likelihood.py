@@ -153,7 +153,8 @@ def write_tasks(folder, source):
     [
         ("qwen3", "text", 3, {}),
         ("qwen3", "text", 2, ULYSSES),
-        ("lfm2", "text", 1, {}),
+        ("bloom", "text", 1, {}),
+        e2e("lfm2", "text", 2, ULYSSES),
         e2e("qwen3_moe", "text", 2, {"train.accelerator.ep_size": 2}),
         e2e("gemma2", "text", 2, {"train.bitwise": True}),
         e2e("qwen3", "text", 1, {"train.torch_compile.enable": True}),

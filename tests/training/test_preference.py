@@ -180,9 +180,9 @@ def test_the_reference_is_the_starting_adapter_and_dropout_is_off(family, pairs,
     )
 
 
-@pytest.mark.parametrize("ranks", [1, e2e(3)])
-def test_a_model_that_runs_apart_still_matches_trl(ranks, pairs, tmp_path):
-    source = save_tiny_model(tmp_path / "source", "lfm2")
+@pytest.mark.parametrize(("family", "ranks"), [("bloom", 1), e2e("bloom", 3), e2e("lfm2", 3)])
+def test_a_padded_or_hybrid_model_matches_trl(family, ranks, pairs, tmp_path):
+    source = save_tiny_model(tmp_path / "source", family)
     lines = train(
         pairs | {"model.model_path": source, "train.micro_batch_size": 2}, tmp_path / "run", ranks, task="dpo"
     )

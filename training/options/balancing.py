@@ -1,4 +1,4 @@
-"""Micro-batches of rows that differ in length: shared evenly among ranks, or padded for a model that can't pack."""
+"""Shares rows that differ in length evenly among micro-batches and ranks."""
 
 import heapq
 import itertools
@@ -7,12 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from isotrain.configs.schema import Config
-from isotrain.data.batch import Batch, Sample
+from isotrain.data.batch import Batch, PackedRows, Sample
 from isotrain.modeling.model import Model
 from isotrain.parallel.collectives import ObjectGatherer
-from isotrain.training.loader import Batcher, PackedRows
-
-_MAX_PADDING_SHARE = 0.2
+from isotrain.training.loader import Batcher
 
 
 class BalancingBatcher(Batcher):
@@ -87,44 +85,3 @@ def fill_micro_batches(lengths: Sequence[int], sizes: Sequence[int], room: int, 
                 heapq.heappush(with_room, (lightest.tokens, number))
     batches.sort(key=lambda batch: batch.tokens, reverse=True)
     return [batch.rows for batch in batches if batch.rows]
-
-
-def padded_batches(parts: list[PackedRows], can_pad: bool) -> list[PackedRows]:
-    """Regroups the samples of micro-batches by length. None takes more room than the largest would have, packed."""
-    samples = [list(itertools.chain(*part)) for part in parts]
-    token_budget = max((sum(map(padded_size, of_part)) for of_part in samples), default=0) if can_pad else 0
-    groups = group_by_length(list(itertools.chain(*samples)), token_budget)
-    return [[[sample] for sample in group] for group in groups]
-
-
-def group_by_length(samples: Sequence[Sample], budget: int) -> list[list[Sample]]:
-    """Returns groups that each take at most `budget` tokens with their padding, unless they are a single sample."""
-    groups: list[list[Sample]] = []
-    # These describe the last group. Its first sample is its longest, and the others are padded to that width.
-    width = sequences = needed_tokens = 0
-    for sample in sorted(samples, key=_longest_sequence, reverse=True):
-        sequences += _count_sequences(sample)
-        needed_tokens += padded_size(sample)
-        is_too_large = sequences * width > budget
-        is_too_padded = needed_tokens < (1 - _MAX_PADDING_SHARE) * sequences * width
-        if not groups or is_too_large or is_too_padded:
-            groups.append([])
-            width = _longest_sequence(sample)
-            sequences = _count_sequences(sample)
-            needed_tokens = padded_size(sample)
-        groups[-1].append(sample)
-    return groups
-
-
-def padded_size(sample: Sample) -> int:
-    """Counts the tokens that a sample takes in a batch of its own, where each child repeats the prompt."""
-    return _count_sequences(sample) * _longest_sequence(sample)
-
-
-def _count_sequences(sample: Sample) -> int:
-    return len(sample.children) or 1
-
-
-def _longest_sequence(sample: Sample) -> int:
-    prompt_length = len(sample) - sum(sample.children)
-    return prompt_length + max(sample.children, default=0)

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from isotrain.configs.schema import Config, TrainConfig
-from isotrain.data.batch import Batch
+from isotrain.data.batch import Batch, PackedRows
 from isotrain.modeling.model import Model
 from isotrain.parallel.options.bitwise import Item, Partitioner, fingerprint, from_terms, to_terms
 from isotrain.parallel.sharding import reshard
 from isotrain.parallel.world import World, upload
-from isotrain.training.loader import Batcher, PackedRows
+from isotrain.training.loader import Batcher
 from isotrain.training.metrics import Metrics, Number
 from isotrain.training.options.balancing import fill_micro_batches
 

@@ -18,11 +18,12 @@ from isotrain.data.rows.tokenizer import TextTokenizer
 from isotrain.modeling.edges.hf_config import vocab_size
 from isotrain.modeling.head import EACH
 from isotrain.modeling.model import Model
+from isotrain.modeling.options.padded import group_by_length
 from isotrain.parallel.world import upload
 from isotrain.training.edges.step_end import Stopped
 from isotrain.training.metrics import Metric, metrics_for
 from isotrain.training.objectives import Objective, language_model, sum_by_sequence
-from isotrain.training.options.balancing import fill_micro_batches, group_by_length
+from isotrain.training.options.balancing import fill_micro_batches
 
 if TYPE_CHECKING:
     from isotrain.data.options.eval_tasks import Task

@@ -341,7 +341,7 @@ class OwnCaches:
 def choose_cache(model: Model) -> OpenCache:
     """Returns the fastest kind of cache that gives the model's own results, and sets the model on the path for it."""
     if model.path.packs:
-        fault = _find_fault(model, partial(SlotCache, model))
+        fault = "recurrent layers keep no state" if model.path.mixers else _find_fault(model, partial(SlotCache, model))
         if not fault:
             return partial(SlotCache, model)
         log.warning(f"Completions are sampled one at a time, which is slower: with a batched cache, {fault}.")

@@ -20,7 +20,7 @@ from isotrain.training.rl.rollout import Rollout, Token
 from isotrain.training.rl.sampler import Sampler, draw
 from support import column, e2e, flags, metrics, quick_only
 from support.in_process import wrap
-from support.models import FAMILIES, SLOW_FAMILIES, load_plain
+from support.models import FAMILIES, HYBRID_FAMILIES, SLOW_FAMILIES, load_plain
 from support.ranks import train
 from support.rl import (
     GROUP,
@@ -39,7 +39,7 @@ from support.rl import (
 QUICK_FAMILIES = ["qwen2", "gemma2", "gpt_oss", "lfm2", "bloom", "mamba2", "hyperclovax"]
 
 
-@pytest.mark.parametrize("family", quick_only(QUICK_FAMILIES, among=[*FAMILIES, *SLOW_FAMILIES]))
+@pytest.mark.parametrize("family", quick_only(QUICK_FAMILIES, among=[*FAMILIES, *HYBRID_FAMILIES, *SLOW_FAMILIES]))
 def test_greedy_rollouts_equal_generate(family, rl, tmp_path):
     wide = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 32, "initializer_range": 0.1}  # for oneDNN
     policy = save_policy(tmp_path / "policy", family, **(wide if family == "qwen2" else {}))
