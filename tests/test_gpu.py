@@ -51,6 +51,7 @@ class Case:
     layout: dict  # what must not change the run
     recipe: dict = field(default_factory=dict)  # what does
     is_quick: bool = False  # whether the quick suite runs it on the pretend GPU
+    fields: dict = field(default_factory=dict)  # of the model's config, where bf16 would soon take another course
 
     @property
     def packs(self):
@@ -77,9 +78,9 @@ CASES = {
     "expert_parallel": Case("text", "qwen3_moe", 2, EXPERT_PARALLEL | RECOMPUTE),
     "expert_parallel_offloaded": Case("text", "glm4_moe", 4, EXPERT_PARALLEL | OFFLOAD | EAGER, MUON | BIASED),
     "unpacked": Case("text", "mamba", 1, {}),
-    "hybrid": Case("text", "qwen3_5_text", 1, RECOMPUTE),
+    "hybrid": Case("text", "qwen3_5_text", 1, RECOMPUTE, fields={"initializer_range": 0.05}),
     "hybrid_dpo_ulysses": Case("dpo", "lfm2", 2, ULYSSES | EAGER, PAIRS),
-    "latent_attention": Case("text", "deepseek_v3", 1, {}),
+    "latent_attention": Case("text", "deepseek_v3", 1, {}, fields={"first_k_dense_replace": 3}),
     "distill": Case("distill", "llama", 2, {}, {"distill.sft_weight": 0.5}),
     "dpo_lora": Case("dpo", "qwen3", 1, EAGER, PAIRS | LORA),
     "dpo": Case("dpo", "llama", 2, {}, PAIRS),
@@ -151,7 +152,7 @@ def assert_kept_the_gpu_busy(case, run):
 @on_each_device(CASES)
 def test_a_resumed_run_follows_the_cpus(case, device, settings, tmp_path):
     recipe = settings | case.recipe | {"train.max_steps": 3}
-    recipe["model.model_path"] = save_tiny_model(tmp_path / "model", case.family)
+    recipe["model.model_path"] = save_tiny_model(tmp_path / "model", case.family, **case.fields)
     if case.task == "distill":
         recipe["distill.teacher_path"] = save_tiny_model(tmp_path / "teacher", seed=1, hidden_size=48)
     if case.task in ("text", "distill"):

@@ -101,7 +101,7 @@ def transform_blocks(model: Model, config: TrainConfig) -> None:
         use_onednn(nn.ModuleList(model.blocks))
     # A mixer breaks its block's graph, and the compiler gives up on a recomputed function that has a break.
     with_mixers = model.blocks_with_mixers()
-    _recompute([block for block in model.blocks if block not in with_mixers], config, model.mesh)
+    _recompute([block for block in model.blocks if block not in with_mixers], config, model.mesh.ep_size)
     compiles = config.torch_compile.enable
     if compiles is None:
         # Layers that can't be packed often loop over the sequence in Python, and would compile anew for each length.
@@ -110,17 +110,15 @@ def transform_blocks(model: Model, config: TrainConfig) -> None:
         from isotrain.modeling.options.compiler import compile_blocks
 
         compile_blocks(model)
-    _recompute(with_mixers, config, model.mesh, is_compiled=compiles)
+    _recompute(with_mixers, config, model.mesh.ep_size, is_compiled=compiles)
 
 
-def _recompute(blocks: list[nn.Module], config: TrainConfig, mesh: Mesh, is_compiled: bool = False) -> None:
+def _recompute(blocks: list[nn.Module], config: TrainConfig, ep_size: int, is_compiled: bool = False) -> None:
     if config.gradient_checkpointing.enable:
         from isotrain.modeling.options.recomputation import with_recomputation
 
         for block in blocks:
-            block.forward = with_recomputation(
-                block, config.gradient_checkpointing.selective, mesh.ep_size, is_compiled
-            )
+            block.forward = with_recomputation(block, config.gradient_checkpointing.selective, ep_size, is_compiled)
 
 
 def onednn_is_faster() -> bool:

@@ -155,7 +155,7 @@ def _check_packing(model: Model, ids: Tensor, layout: _Watched, max_seq_len: int
         if packed.isnan().any():
             from isotrain.modeling.options.recurrent import isolate_mixers
 
-            isolate_mixers(model, run_packed, _SEGMENTS, layout.attending)
+            isolate_mixers(model, run_packed, _SEGMENTS[1], layout.attending)
             packed = run_packed()
     except Unsupported as error:
         return str(error)

@@ -118,13 +118,11 @@ class Routers:
         logits = getattr(output, "router_logits", None) or ()
         # Evaluation and a reference's pass have no gradients, and aren't part of the load.
         if torch.is_grad_enabled() and (self.layers or logits):
-            weights = padded.is_real.flatten().long() if padded else own.of(_token_weights(batch))
+            weights = padded.spread(_token_weights(batch), 0) if padded else own.of(_token_weights(batch))
             self._count(upload(weights, self.device), logits)
         if not logits or self.coefficient is None:
             return lambda: None
-        rows = own.of(batch.rows)
-        if padded:
-            rows = torch.full((padded.input_ids.numel(),), -1).scatter_(0, padded.indices, batch.rows)
+        rows = padded.spread(batch.rows, -1) if padded else own.of(batch.rows)
         return lambda: _balance(logits, upload(rows, self.device), batch.row_count, self.top_k, own)
 
     def _count(self, weights: Tensor, router_logits: Sequence[Tensor]) -> None:

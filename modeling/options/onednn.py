@@ -1,7 +1,7 @@
 """Runs a CPU's matmuls and convolutions through kernels of oneDNN that can be faster than those that torch picks."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from types import MethodType
 from typing import Any
@@ -78,19 +78,15 @@ _linear.register_fake(lambda x, weight, bias: x.new_empty(*x.shape[:-1], weight.
 _linear.register_autograd(_backward, setup_context=_setup_context)
 
 
-def with_channels_last(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+class ChannelsLast(TorchFunctionMode):
     """Convolves tokens as they lie in memory, in half the time. `conv1d` would transpose them, and `conv2d` doesn't."""
-    with _ChannelsLast():
-        return forward(*args, **kwargs)
 
-
-class _ChannelsLast(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (_conv1d if function is F.conv1d else function)(*args, **kwargs or {})
 
 
 def _conv1d(
     x: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, padding: Any = 0, *more: Any, **named: Any
-) -> Tensor:
+) -> Any:
     padding = (0, padding) if isinstance(padding, int) else (0, *padding)
     return F.conv2d(x.unsqueeze(2), weight.unsqueeze(2), bias, stride, padding, *more, **named).squeeze(2)

@@ -24,9 +24,11 @@ _MAX_PADDING_SHARE = 0.2
 
 
 class Padded(NamedTuple):
-    input_ids: Tensor  # [sequences, longest]
-    indices: Tensor  # [T] where each of the batch's tokens is in the flattened `input_ids`
-    is_real: Tensor  # [sequences, longest] whether each place holds a sample's token
+    size: int  # the places in all rows
+    places: Tensor  # [T] that of each of the batch's tokens. A prompt has its last one
+
+    def spread(self, values: Tensor, filler: int) -> Tensor:
+        return torch.full((self.size,), filler).scatter_(0, self.places, values)
 
 
 def can_pad(model: Model, ids: Tensor, first: int, packing_fault: str, max_seq_len: int) -> bool:
@@ -53,19 +55,11 @@ def can_pad(model: Model, ids: Tensor, first: int, packing_fault: str, max_seq_l
 
 def run_padded(model: Model, batch: Batch, arguments: dict[str, Any]) -> tuple[Tensor, Any, Padded]:
     """Returns the states of the batch's tokens in their own order, the model's whole output, and the rows that ran."""
-    padded = _pad_sequences(batch)
+    sequences = sequences_of(batch.segments, range(len(batch.input_ids)))
+    tokens, places = pad_rows([sequences], len(batch.input_ids))
     with known_to_be_unpacked():
-        states, output = model.run(upload(padded.input_ids, model.device), **arguments)
-    return states.flatten(0, 1).index_select(0, upload(padded.indices, model.device)), output, padded
-
-
-def _pad_sequences(batch: Batch) -> Padded:
-    length = len(batch.input_ids)
-    sequences = sequences_of(batch.segments, range(length))[: max(len(batch.ends), 1)]  # the rest are padding
-    tokens, places = map(torch.from_numpy, pad_rows([sequences], length))
-    tokens = tokens.view(len(sequences), -1)
-    is_filled = torch.arange(tokens.shape[1]) < torch.tensor(list(map(len, sequences)))[:, None]
-    return Padded(batch.input_ids[tokens], places, is_filled & (batch.rows[tokens] >= 0))
+        states, output = model.run(upload(batch.input_ids[tokens].view(len(sequences), -1), model.device), **arguments)
+    return states.flatten(0, 1).index_select(0, upload(places, model.device)), output, Padded(len(tokens), places)
 
 
 def sequences_of(segments: list[Segment], own: range) -> list[Ints]:
@@ -79,7 +73,7 @@ def sequences_of(segments: list[Segment], own: range) -> list[Ints]:
     return sequences
 
 
-def pad_rows(groups: Sequence[Sequence[Ints]], length: int) -> tuple[Ints, Ints]:
+def pad_rows(groups: Sequence[Sequence[Ints]], length: int) -> tuple[Tensor, Tensor]:
     """Lays sequences end to end, each padded to its group's longest. On the right, a causal model needs no mask for it.
 
     Returns the token at each place, and the place of each of a batch's `length` tokens.
@@ -91,7 +85,7 @@ def pad_rows(groups: Sequence[Sequence[Ints]], length: int) -> tuple[Ints, Ints]
             rows += [sequence, np.full(width - len(sequence), sequence[-1])]
             places[sequence] = start + np.arange(len(sequence))
             start += width
-    return np.concatenate(rows), places
+    return torch.from_numpy(np.concatenate(rows)), torch.from_numpy(places)
 
 
 @contextmanager
@@ -105,14 +99,11 @@ def known_to_be_unpacked() -> Iterator[None]:
         masking_utils.find_packed_sequence_indices = find_packed
 
 
-# Samples of like length go side by side.
-
-
 def padded_batches(parts: list[PackedRows], can_pad: bool) -> list[PackedRows]:
     """Regroups the samples of micro-batches by length. None takes more room than the largest would have, packed."""
     samples = [list(itertools.chain(*part)) for part in parts]
-    token_budget = max((sum(map(padded_size, of_part)) for of_part in samples), default=0) if can_pad else 0
-    groups = group_by_length(list(itertools.chain(*samples)), token_budget)
+    sizes = [sum(math.prod(_shape(sample)) for sample in of_part) for of_part in samples]
+    groups = group_by_length(list(itertools.chain(*samples)), max(sizes, default=0) if can_pad else 0)
     return [[[sample] for sample in group] for group in groups]
 
 
@@ -121,29 +112,19 @@ def group_by_length(samples: Sequence[Sample], budget: float = math.inf) -> list
     groups: list[list[Sample]] = []
     # These describe the last group. Its first sample is its longest, and the others are padded to that width.
     width = sequences = needed_tokens = 0
-    for sample in sorted(samples, key=_longest_sequence, reverse=True):
-        sequences += _count_sequences(sample)
-        needed_tokens += padded_size(sample)
+    for sample in sorted(samples, key=lambda sample: _shape(sample)[1], reverse=True):
+        count, longest = _shape(sample)
+        sequences += count
+        needed_tokens += count * longest
         is_too_large = sequences * width > budget
         is_too_padded = needed_tokens < (1 - _MAX_PADDING_SHARE) * sequences * width
         if not groups or is_too_large or is_too_padded:
             groups.append([])
-            width = _longest_sequence(sample)
-            sequences = _count_sequences(sample)
-            needed_tokens = padded_size(sample)
+            width, sequences, needed_tokens = longest, count, count * longest
         groups[-1].append(sample)
     return groups
 
 
-def padded_size(sample: Sample) -> int:
-    """Counts the tokens that a sample takes in a batch of its own, where each child repeats the prompt."""
-    return _count_sequences(sample) * _longest_sequence(sample)
-
-
-def _count_sequences(sample: Sample) -> int:
-    return len(sample.children) or 1
-
-
-def _longest_sequence(sample: Sample) -> int:
-    prompt_length = len(sample) - sum(sample.children)
-    return prompt_length + max(sample.children, default=0)
+def _shape(sample: Sample) -> tuple[int, int]:
+    """Returns the rows and the width of a sample in a batch of its own, where each child repeats the prompt."""
+    return len(sample.children) or 1, len(sample) - sum(sample.children) + max(sample.children, default=0)

@@ -18,9 +18,7 @@ _ATTENTION = ("::_scaled_dot_product", "::_varlen_attn", "isotrain::flash_forwar
 _COSTLY = ("::mm", "::addmm", "::_grouped_mm", "isotrain::linear", "isotrain::exchange_rows", *_ATTENTION)
 
 
-def with_recomputation(
-    block: nn.Module, is_selective: bool, ep_size: int, is_compiled: bool = False
-) -> Callable[..., Any]:
+def with_recomputation(block: nn.Module, is_selective: bool, ep_size: int, is_compiled: bool) -> Callable[..., Any]:
     """Returns the block's forward pass. A result that the block goes on to change in place can't be kept."""
     kept = set(_COSTLY if is_selective else ())
     if any(parameter.ndim > 1 and name.endswith("bias") for name, parameter in block.named_parameters()):

@@ -7,7 +7,7 @@ import functools
 import itertools
 import logging
 from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -22,7 +22,7 @@ from isotrain.modeling.attention import Unsupported
 from isotrain.modeling.edges.meta_model import is_within
 from isotrain.modeling.edges.probe import agree
 from isotrain.modeling.model import Model, OwnTokens
-from isotrain.modeling.options.onednn import with_channels_last
+from isotrain.modeling.options.onednn import ChannelsLast
 from isotrain.modeling.options.padded import group_by_length, pad_rows, sequences_of
 from isotrain.parallel.edges.process import is_machine_fault
 from isotrain.parallel.world import upload
@@ -55,22 +55,23 @@ class Sequences:
         self.shapes = [(len(group), len(group[0])) for group in groups]
         self.is_packed_row = own_tokens.ranks == 1 and self.shapes == [(1, self.length)]
         tokens, places = pad_rows(groups, segments[-1].stop)
-        self.tokens = upload(torch.from_numpy(tokens), device)
-        self.places = upload(torch.from_numpy(places[own.start : own.stop]), device)
+        self.tokens, self.places = upload(tokens, device), upload(places[own.start : own.stop], device)
 
     @torch.compiler.disable(reason=MIXER_BREAK)  # type: ignore[untyped-decorator]  # no graph depends on the boundaries
     def run(self, forward: Forward, args: Any, kwargs: Any) -> Any:
         """Calls a mixer on each group of sequences. The tensors that it takes must all be [1, T, ...]."""
-        if self.tokens.is_cpu:
-            forward = functools.partial(with_channels_last, forward)
         if self.is_packed_row:
-            return forward(*args, **kwargs | self.boundaries)
+            return self._call(forward, args, kwargs)
         parts = {tensor: self._cut(tensor) for tensor in _tensors(args, kwargs)}
         outputs = []
         for group in zip(*parts.values(), strict=True):
-            own_args, own_kwargs = tree_map_only(Tensor, dict(zip(parts, group, strict=True)).get, (args, kwargs))
-            outputs.append(forward(*own_args, **own_kwargs | self.boundaries))
+            part_of = dict(zip(parts, group, strict=True))
+            outputs.append(self._call(forward, *tree_map_only(Tensor, part_of.get, (args, kwargs))))
         return tree_map(self._join, *outputs)
+
+    def _call(self, forward: Forward, args: Any, kwargs: Any) -> Any:
+        with ChannelsLast() if self.tokens.is_cpu else nullcontext():
+            return forward(*args, **kwargs | self.boundaries)
 
     def _cut(self, values: Tensor) -> list[Tensor]:
         if values.shape[:2] != (1, self.length):
@@ -112,20 +113,8 @@ class _Relay:
         return self.sequences.run(forward, args, kwargs) if self.sequences else forward(*args, **kwargs)
 
 
-def isolate_mixers(model: Model, run: Callable[[], Any], documents: list[Segment], attending: Collection[Any]) -> None:
-    """Finds the mixers, and has them keep sequences apart whenever the model runs packed.
-
-    `run` is a forward pass on two packed `documents`, of which the first is NaN.
-    """
-    faults = _find_mixers(model, run, documents[1], attending)
-    names = tuple(name for name in faults if not is_within(name, faults.keys() - {name}))
-    fault = model.world.first(next(filter(None, map(faults.get, names)), None))
-    if fault == _KERNEL_LEAK or (fault and model.device.type == "cuda"):
-        log.warning(f"The recurrent layers run document by document, which is slower: {fault}.")
-    keep_apart(model, names, kernels=not fault)
-
-
 def keep_apart(model: Model, names: tuple[str, ...], kernels: bool) -> None:
+    """Has these layers keep sequences apart whenever the model runs packed."""
     model.use(replace(model.path, mixers=names, mixer_kernels=kernels))
     relay = _Relay()
     for layer in map(model.lm.get_submodule, names):
@@ -134,26 +123,26 @@ def keep_apart(model: Model, names: tuple[str, ...], kernels: bool) -> None:
         block.forward = functools.partial(relay.run_block, block.forward)
 
 
-def _find_mixers(
-    model: Model, run: Callable[[], Any], second: Segment, attending: Collection[Any]
-) -> dict[str, str | None]:
-    """Returns the layers that let NaN into the second document, each with any reason not to hand it boundaries."""
-    faults: dict[str, str | None] = {}
+def isolate_mixers(model: Model, run: Callable[[], Any], second: Segment, attending: Collection[Any]) -> None:
+    """Takes the layers that let NaN into the `second` document for mixers. `run` packs that behind one of NaN."""
+    names: list[str] = []
+    fault = None
 
     def of_second(tree: Any) -> list[Tensor]:
         return [tensor[:, second.start :] for tensor in _tensors(tree) if tensor.shape[:2] == (1, second.stop)]
 
     def watch(name: str, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        nonlocal fault
         inputs, results = of_second((args, kwargs)), of_second(output)
         if not inputs or inputs[0].isnan().any() or not any(result.isnan().any() for result in results):
             return
+        names[:] = [*(other for other in names if not is_within(other, [name])), name]
         for result in results:
             result.fill_(1)  # so that the layers after it are tested too
-        fault = next(filter(None, faults.values()), None)  # the check is here, where FSDP has gathered the weights
-        for mode in (True, False):  # it may have other kernels for training. Its dropout layers stay off
+        # Only now has FSDP gathered its weights. It may have other kernels for training. Its dropout layers stay off.
+        for mode in (True, False):
             layer.training = mode
             fault = fault or _check_kernels(model, layer.forward, (args, kwargs), second)
-        faults[name] = fault
 
     inner = {layer for block in model.blocks for layer in block.modules()} - set(model.blocks)
     with ExitStack() as hooks:
@@ -162,7 +151,10 @@ def _find_mixers(
             if layer in inner and not any(part in attending or hasattr(part, "experts") for part in layer.modules()):
                 hooks.enter_context(layer.register_forward_hook(functools.partial(watch, name), with_kwargs=True))
         run()
-    return faults
+    fault = model.world.first(fault)
+    if fault == _KERNEL_LEAK or (fault and model.device.type == "cuda"):
+        log.warning(f"The recurrent layers run document by document, which is slower: {fault}.")
+    keep_apart(model, tuple(names), kernels=not fault)
 
 
 @torch.enable_grad()

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+import transformers
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.distributed.tensor import DTensor
@@ -72,7 +73,7 @@ Phase = tuple[int, str]  # the number of a pass, or 0 outside the passes, and a 
 
 @dataclass
 class Estimate:
-    """What a rank holds and sends, in bytes."""
+    """What the first rank holds and sends, in bytes."""
 
     state: int  # weights and optimizer state, any frozen model, and the weights that RL's sampler keeps
     peaks: dict[Phase, int]
@@ -103,6 +104,7 @@ def plan(argv: list[str], gpus: int, gpu_memory: float, only_recipe: bool) -> bo
         raise UserError("--gpu-memory must be above 0.")
     if gpus > _MOST_GPUS:
         raise UserError(f"--gpus must be at most {_MOST_GPUS:,}.")
+    transformers.logging.set_verbosity_error()  # it would warn that a GPU's kernels don't run here
     models, recipe = stand_ins(config), values_of(config)
     layouts: Layouts = {"the recipe's": {}} if only_recipe else _layouts(config, models, gpus)
 
@@ -250,14 +252,12 @@ def estimate(config: Config, models: Sequence[StandIn], gpus: int, device_memory
 
 
 def measure(config: Config, models: Sequence[StandIn], gpus: int, device_memory: float = math.inf) -> Estimate:
-    """Measures one rank's step, with the longest samples that the recipe allows, and as many targets."""
+    """Measures the first rank's step, with the longest samples that the recipe allows, and as many targets."""
     precision = "bf16" if config.train.precision == "auto" else config.train.precision
     train = replace(config.train, precision=precision, torch_compile=replace(config.train.torch_compile, enable=False))
     config = replace(config, train=train)
     # One GPU and RL's sampler choose what to keep by the model's share of the memory, so that must be the real one's.
-    memory = device_memory * models[0].share
-    rank = min(train.accelerator.ulysses_size, gpus) - 1  # the last of a row's ranks has the most work in a mixer
-    with _fake_world(gpus, memory, rank) as (world, fake_tensors), scheduled_garbage_collection():
+    with _fake_world(gpus, device_memory * models[0].share) as (world, fake_tensors), scheduled_garbage_collection():
         mesh = build_mesh(train.accelerator, world)
         batch, passes = _micro_batch(config, mesh)
         hf_configs = [each.hf_config for each in models]
@@ -420,6 +420,7 @@ def _shard_as_on_a_gpu(model: Model, config: Config) -> None:
     # Nearly every mixer has a convolution. They run on torch's own operations, which take more memory than kernels.
     convolutions = [name for name, layer in model.lm.named_modules() if isinstance(layer, nn.Conv1d)]
     keep_apart(model, tuple({name.rpartition(".")[0]: None for name in convolutions}), kernels=False)
+    model.own_tokens.rank = model.own_tokens.ranks - 1  # only mixers read it, and the last rank has the most of them
     if model.dtype == torch.bfloat16:
         # A GPU's RMSNorm is one kernel that keeps only its input, as LayerNorm is. The CPU's keeps fp32 copies.
         for norm in fuse_norms(model.lm):
@@ -456,13 +457,13 @@ def _sampling(config: Config, hf_config: HFConfig, policy: Model) -> Callable[[]
 
 
 @contextmanager
-def _fake_world(size: int, device_memory: float = math.inf, rank: int = 0) -> Iterator[tuple[World, FakeTensorMode]]:
+def _fake_world(size: int, device_memory: float = math.inf) -> Iterator[tuple[World, FakeTensorMode]]:
     """Gives a process group that sends nothing, and a mode for tensors with no memory."""
     # DTensor works out each operation on full-size fakes, which the meter must not see.
     name = "_propagate_tensor_meta_non_cached"
     unmetered = _disable_current_modes()(getattr(ShardingPropagator, name))
-    world = World(rank, size, torch.device("cpu"), device_memory=device_memory)
-    dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
+    world = World(0, size, torch.device("cpu"), device_memory=device_memory)
+    dist.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
     try:
         with mock.patch.object(ShardingPropagator, name, unmetered):
             yield world, _QuickFakes(allow_non_fake_inputs=True)

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import re
 from contextlib import contextmanager
 
@@ -34,6 +35,7 @@ SHAPES = {
     | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
 }
 QLORA = {"model.lora.enable": True, "model.lora.quantize": "nf4"}
+HYBRID = {"family": "qwen3_5_text"}
 PARAMETERS = {"qwen3_8b": 8_190_735_360, "qwen3_30b_a3b": 30_532_122_624}  # counted by hand from the shapes
 
 
@@ -56,6 +58,8 @@ def measure_and_estimate(task, argv, ranks, path):
     around_each_step(measured)
     importlib.import_module(f"isotrain.tasks.train_{task}").main(argv)
     config = load_config(TASKS[task], argv)
+    if int(os.environ.get("RANK", 0)) != config.train.accelerator.ulysses_size - 1:  # which has the most of a mixer
+        return
     path.write_text(json.dumps([peaks[0], plan.estimate(config, plan.stand_ins(config), ranks).peak]))
 
 
@@ -70,12 +74,18 @@ def measure_and_estimate(task, argv, ranks, path):
         ("dpo", 2, {}),
         ("dpo", 1, {"train.gradient_checkpointing.enable": True} | QLORA),
         ("reward", 1, {}),
+        ("text", 1, HYBRID),
+        ("text", 2, HYBRID | {"train.accelerator.ulysses_size": 2}),
     ],
 )
 def test_the_estimate_is_within_15_percent_of_measured_tensor_memory(task, ranks, changes, tmp_path):
     shape = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 6, "head_dim": 64, "vocab_size": 4096}
+    changes = dict(changes)
+    if family := changes.pop("family", None):
+        shape |= {"layer_types": ["linear_attention"] * 5 + ["full_attention"], "linear_value_head_dim": 32}
     data = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": list(range(512))}] * 4)
-    settings = base_settings(save_tiny_model(tmp_path / "model", **shape), data, data__max_seq_len=512)
+    source = save_tiny_model(tmp_path / "model", family or "qwen3", **shape)
+    settings = base_settings(source, data, data__max_seq_len=512)
     if task == "distill":
         settings["distill.teacher_path"] = settings["model.model_path"]
     elif task != "text":  # a token for each character

@@ -75,7 +75,7 @@ CASES = {
     "a model that can't be packed": ("text", "bloom", {}),
     "hybrid": ("text", "qwen3_5_text", {}),
     "hybrid, compiled, bf16, recomputed": ("text", "qwen3_5_text", COMPILED | BF16 | RECOMPUTE),
-    "hybrid, dpo, lora": ("dpo", "lfm2", LORA | {"model.lora.dropout": 0.2}),
+    "hybrid, dpo, lora": ("dpo", "lfm2", LORA),
     "a model with shared keys": ("text", "gemma4_text", {}),
     "a model with skips": ("text", "own", {"model.trust_remote_code": True}),
     "lora, dropout": ("text", "qwen3", LORA | {"model.lora.dropout": 0.2}),
