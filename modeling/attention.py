@@ -124,12 +124,6 @@ class Segments:
         """Attends within the segments, with the fastest kernel that supports the options."""
         if self.key_index is not None:
             k, v = k.index_select(0, self.key_index), v.index_select(0, self.key_index)
-        value_dim = v.shape[-1]
-        if value_dim < q.shape[-1]:  # as in latent attention. Flash kernels take one size, on a CPU too
-            return self._attend(q, k, F.pad(v, (0, q.shape[-1] - value_dim)), options)[..., :value_dim]
-        return self._attend(q, k, v, options)
-
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
         output: Tensor
         if self.flash and flash_is_exact(q, v, options):
             output = flash_attention(q, k, v, self, options)
@@ -169,6 +163,8 @@ def flash_is_exact(q: Tensor, v: Tensor, options: Options) -> bool:
 
 
 def flash_attention(q: Tensor, k: Tensor, v: Tensor, layout: Segments, options: Options) -> Any:
+    if missing := q.shape[-1] - v.shape[-1]:  # latent attention has narrower values, and the kernel takes one size
+        return flash_attention(q, k, F.pad(v, (0, missing)), layout, options)[..., :-missing]
     q = q.contiguous()  # the compiler expects a result with the strides of q, and FlashAttention 3 gives a dense one
     # The kernel's window counts the keys before and after the query's own, and -1 stands for all.
     window = (options.window - 1 if options.window else -1, 0)

@@ -4,6 +4,7 @@ Each case runs on three devices: a real GPU, the pretend one of tests/dry, and t
 """
 
 import importlib
+import importlib.util
 import os
 import re
 from dataclasses import dataclass, field, replace
@@ -132,6 +133,8 @@ def assert_took_the_fast_path(case, output):
     """A failed start-up check only warns, and the slower path gives the same curve."""
     assert "is not used" not in output, output
     assert "WON'T CONVERT" not in output, output  # Dynamo's words, for a graph that fails after start-up
+    if case.family == "qwen3_5_text" and all(map(importlib.util.find_spec, ["fla", "causal_conv1d"])):
+        assert "in packed kernels" in output or not torch.cuda.is_available(), output
     if case.packs and case.layout.get("train.precision") != "fp32":
         assert "Attention: variable-length flash attention" in output, output
 

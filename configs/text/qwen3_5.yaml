@@ -5,6 +5,6 @@ model:
   model_path: Qwen/Qwen3.5-0.8B-Base
 
 train:
-  micro_batch_size: 4  # this fits 80 GB without the kernels too
+  micro_batch_size: 4  # `isotrain plan` gives 55 GiB without the kernels
   checkpoint:
     output_dir: output/qwen3_5

@@ -109,7 +109,7 @@ def transform_blocks(model: Model, config: TrainConfig) -> None:
     if compiles:
         from isotrain.modeling.options.compiler import compile_blocks
 
-        compile_blocks(model)
+        compiles = compile_blocks(model)
     _recompute(with_mixers, config, model.mesh.ep_size, is_compiled=compiles)
 
 

@@ -49,8 +49,8 @@ _LONGEST_DOCUMENT = 1000
 _MOST_REROUTED = 0.25  # of a block's tokens
 
 
-def compile_blocks(model: Model) -> None:
-    """Compiles now, and checks the result against the eager path. On any failure, the model stays as it was."""
+def compile_blocks(model: Model) -> bool:
+    """Compiles now, and tells whether that gave the eager path's results. If not, the model stays as it was."""
     log.info("Compiling, which can take a minute the first time.")
     _configure_dynamo()
     make_grouped_mm_traceable()
@@ -81,7 +81,7 @@ def compile_blocks(model: Model) -> None:
     if fault:
         fuse_norms(blocks)
         log.warning(f"torch.compile is not used, which is slower: {fault}.")
-        return
+        return False
     guarded = never_recompiling if model.is_bitwise else _eager_on_failure
     for block, forward in zip(model.blocks, forwards, strict=True):
         block.forward = guarded(forward)
@@ -91,6 +91,7 @@ def compile_blocks(model: Model) -> None:
     log.info("Compiled, and checked against the eager path.")
     if _graph_breaks() > breaks_before:
         log.warning("A block doesn't compile as one graph, and so is slower. TORCH_LOGS=graph_breaks says why.")
+    return True
 
 
 def _score_any_rows(compiled: Score, logits: Tensor, targets: Tensor, *settings: Any) -> Scored:

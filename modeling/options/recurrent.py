@@ -33,7 +33,7 @@ Forward = Callable[..., Any]
 
 MIXER_BREAK = "isotrain runs mixers outside the graph"
 _CHECK_LENGTHS = (70, 1, 3, 130, 2, 67)  # some span a kernel's chunks, and some are shorter than a convolution
-_KERNEL_LEAK = "given the boundaries, they still let one document reach another"
+_KERNEL_LEAK = "given the boundaries, they still let NaN from one document reach another"
 
 
 class Sequences:

@@ -25,8 +25,8 @@ class TokenSlice(OwnTokens):
     def __init__(self, group: dist.ProcessGroup, hf_config: HFConfig) -> None:
         self.group, self.rank, self.ranks = group, group.rank(), group.size()
         for heads in layer_values(hf_config, "num_attention_heads"):
-            if (heads or 1) % group.size():
-                raise UserError(f"train.accelerator.ulysses_size must divide the model's {heads or 1} attention heads.")
+            if heads and heads % group.size():
+                raise UserError(f"train.accelerator.ulysses_size must divide the model's {heads} attention heads.")
 
     def of(self, values: Tensor) -> Tensor:
         return values.chunk(self.group.size())[self.group.rank()]

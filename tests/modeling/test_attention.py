@@ -24,10 +24,11 @@ def dense(q, k, v, options):
     return torch.einsum("hqk,khd->qhd", weights / total, v.repeat_interleave(2, 1))
 
 
-def check(flash, device="cpu", dtype=torch.float32, tolerance=1e-5, **features):
+def check(flash, device="cpu", dtype=torch.float32, tolerance=1e-5, value_dim=16, **features):
     torch.manual_seed(0)
-    inputs = [torch.randn(50, heads, 16, device=device).to(dtype).requires_grad_() for heads in (4, 2, 2)]
-    options, probe = Options(scale=0.3, **features), torch.randn(50, 4, 16, device=device)
+    shapes = [(50, 4, 16), (50, 2, 16), (50, 2, value_dim)]
+    inputs = [torch.randn(shape, device=device).to(dtype).requires_grad_() for shape in shapes]
+    options, probe = Options(scale=0.3, **features), torch.randn(50, 4, value_dim, device=device)
     ours = Segments(SEGMENTS, torch.device(device), flash).attend(None, *inputs, options).float()
     theirs = dense(*(x.float() for x in inputs), options)
     for a, b in zip(*([x, *torch.autograd.grad((x * probe).sum(), inputs)] for x in (ours, theirs)), strict=True):
@@ -43,7 +44,9 @@ def test_per_segment(features, block, monkeypatch):
     check(flash=False, **features)
 
 
-@pytest.mark.parametrize(("features", "calls"), [({}, 1), ({"window": 5}, 1), ({"softcap": 1.5}, 0)], ids=str)
+@pytest.mark.parametrize(
+    ("features", "calls"), [({}, 1), ({"window": 5}, 1), ({"value_dim": 8}, 1), ({"softcap": 1.5}, 0)], ids=str
+)
 def test_the_flash_call_is_wired_right_and_used_only_where_exact(features, calls):
     with cpu_flash() as made:
         check(flash=True, **features)
@@ -52,6 +55,6 @@ def test_the_flash_call_is_wired_right_and_used_only_where_exact(features, calls
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("flash", [True, False])
-@pytest.mark.parametrize("features", [{}, {"window": 5}, {"softcap": 1.5}], ids=str)
+@pytest.mark.parametrize("features", [{}, {"window": 5}, {"value_dim": 8}, {"softcap": 1.5}], ids=str)
 def test_on_a_gpu(features, flash):
     check(flash, "cuda", torch.bfloat16, 5e-2, **features)

@@ -138,7 +138,12 @@ def check_one_step(family, task, ranks, tokens, folder, changes=None, kernels=No
 
 
 QUICK = [("qwen3_5_text", "text", 2), ("nemotron_h", "dpo", 1)]
-CASES = [*itertools.product(NAMED, ["text", "dpo"], [1, 2]), ("lfm2", "text", 4), ("qwen3_5_moe_text", "dpo", 4)]
+CASES = [
+    *itertools.product(NAMED, ["text", "dpo"], [1, 2]),
+    ("lfm2", "text", 4),
+    ("mamba2", "dpo", 2),
+    ("qwen3_5_moe_text", "dpo", 4),
+]
 
 
 @pytest.mark.parametrize(("family", "task", "ranks"), [case if case in QUICK else e2e(*case) for case in CASES])
