@@ -266,7 +266,9 @@ def hybrid(scratch: Path) -> None:
     findings = [re.search("Attention: .*", isotrain.run.log.read_text())[0]]
     if padded:
         ratio = isotrain.speed / padded.speed
-        findings.append(against_aim(f"{ratio:.2f} times the speed of padded chats", "twice that", ratio >= 2))
+        findings.append(
+            against_aim(f"{ratio:.2f} times the speed of padded chats", "twice TRL at that setting", ratio >= 2)
+        )
     bench.conclude(*findings)
 
 
