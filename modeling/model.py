@@ -37,6 +37,7 @@ Arguments = ParamSpec("Arguments")
 Method = Callable[Concatenate["Model", Arguments], T]
 Places = Tensor | slice  # which of a batch's targets or sequences this rank has
 Balance = Callable[[], Tensor | None]  # computes the loss that balances a pass's experts, for each packed row
+MIXER_BREAK = "isotrain runs mixers outside the graph"  # the one reason for a graph break that is expected
 
 
 @dataclass(frozen=True)

@@ -17,15 +17,13 @@ from isotrain.data.batch import Batch, Sample, collate
 from isotrain.modeling.attention import Options, attend_piece, pieces
 from isotrain.modeling.edges.build import fuse_norms
 from isotrain.modeling.edges.hf_config import vocab_size
-from isotrain.modeling.edges.meta_model import has_experts
 from isotrain.modeling.head import Head, Score, Scored, score_logits, split_evenly
-from isotrain.modeling.model import Model, OwnTokens
+from isotrain.modeling.model import MIXER_BREAK, Model, OwnTokens
 from isotrain.modeling.options.experts import (
     collected_router_logits,
     make_grouped_mm_traceable,
     run_collecting_router_logits,
 )
-from isotrain.modeling.options.recurrent import MIXER_BREAK
 from isotrain.parallel.edges.process import is_machine_fault
 from isotrain.parallel.edges.tensors import local
 from isotrain.parallel.options.experts import find_split_experts, without_exchanges
@@ -284,7 +282,8 @@ def _random_batch(model: Model) -> Batch:
 
 def _tolerance(model: Model) -> float:
     """Rounding can send a token to another expert, in any precision."""
-    return 1e-3 if model.dtype == torch.float32 and not has_experts(model.lm) else 0.1
+    has_experts = model.routers and any(parameter.ndim == 3 for parameter in model.parameters())
+    return 1e-3 if model.dtype == torch.float32 and not has_experts else 0.1
 
 
 def _are_close(results: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> bool:

@@ -21,7 +21,7 @@ from isotrain.data.batch import Sample, Segment
 from isotrain.modeling.attention import Unsupported
 from isotrain.modeling.edges.meta_model import is_within
 from isotrain.modeling.edges.probe import agree
-from isotrain.modeling.model import Model, OwnTokens
+from isotrain.modeling.model import MIXER_BREAK, Model, OwnTokens
 from isotrain.modeling.options.onednn import ChannelsLast
 from isotrain.modeling.options.padded import group_by_length, pad_rows, sequences_of
 from isotrain.parallel.edges.process import is_machine_fault
@@ -31,7 +31,6 @@ log = logging.getLogger(__name__)
 
 Forward = Callable[..., Any]
 
-MIXER_BREAK = "isotrain runs mixers outside the graph"
 _CHECK_LENGTHS = (70, 1, 3, 130, 2, 67)  # some span a kernel's chunks, and some are shorter than a convolution
 _KERNEL_LEAK = "given the boundaries, they still let NaN from one document reach another"
 
